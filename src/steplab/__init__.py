@@ -1,0 +1,35 @@
+"""Check and measure a PyTorch training step from one description of it.
+
+Public names load on first use, so that importing steplab does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steplab.spec.errors import InputError as InputError
+    from steplab.spec.errors import Unsupported as Unsupported
+    from steplab.spec.setup import Setup as Setup
+    from steplab.spec.workload import Workload as Workload
+    from steplab.train.trainer import Trainer as Trainer
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "InputError": "spec.errors",
+    "Setup": "spec.setup",
+    "Trainer": "train.trainer",
+    "Unsupported": "spec.errors",
+    "Workload": "spec.workload",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'steplab' has no attribute {name!r}")
+    return getattr(import_module(f"steplab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

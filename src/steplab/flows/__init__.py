@@ -1,0 +1,1 @@
+"""Many cases toward one answer. Never imports torch."""

@@ -1,0 +1,1 @@
+"""What a worker process does to one case."""

@@ -1,0 +1,1 @@
+"""Stored results as tables and files. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Runs and results in SQLite, with their logs beside them. Never imports torch."""

@@ -1,0 +1,1 @@
+"""The one training step that every command uses."""

@@ -1,0 +1,1 @@
+"""Ready-made workloads, and the loader of named ones."""
