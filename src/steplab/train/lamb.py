@@ -1,0 +1,76 @@
+"""LAMB, from "Large Batch Optimization for Deep Learning" (You et al., 2019), algorithm 2."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Lamb(torch.optim.Optimizer):
+    """Adam's direction, rescaled so that each tensor moves by `lr` times its own norm.
+
+    A tensor whose weights or direction are all zero moves by the direction itself.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor] | Iterable[dict[str, Any]],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+    ) -> None:
+        if min(lr, eps, weight_decay) < 0 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError("LAMB needs lr, eps and weight_decay >= 0, and betas in [0, 1)")
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, without waiting for the device."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if weights := [p for p in group["params"] if p.grad is not None]:
+                directions = self._directions(weights, group)
+                torch._foreach_mul_(directions, _trust_ratios(weights, directions))
+                torch._foreach_add_(weights, directions, alpha=-float(group["lr"]))
+        return loss
+
+    def _directions(self, weights: list[Any], group: dict[str, Any]) -> list[Tensor]:
+        beta1, beta2 = group["betas"]
+        grads = [p.grad.to_dense() for p in weights]
+        states = [self._advance(p) for p in weights]
+        means = [state["exp_avg"] for state in states]
+        squares = [state["exp_avg_sq"] for state in states]
+        torch._foreach_lerp_(means, grads, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, grads, grads, value=1 - beta2)
+
+        # One temporary per weight: it holds the denominator, and then the direction.
+        directions = list(torch._foreach_div(squares, [1 - beta2 ** s["step"] for s in states]))
+        torch._foreach_sqrt_(directions)
+        torch._foreach_add_(directions, group["eps"])
+        torch._foreach_mul_(directions, [1 - beta1 ** s["step"] for s in states])
+        torch._foreach_reciprocal_(directions)
+        torch._foreach_mul_(directions, means)
+        if group["weight_decay"]:
+            torch._foreach_add_(directions, weights, alpha=group["weight_decay"])
+        return directions
+
+    def _advance(self, weight: Tensor) -> dict[str, Any]:
+        state = self.state[weight]
+        if not state:
+            state.update(
+                step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
+            )
+        state["step"] += 1
+        return state
+
+
+def _trust_ratios(weights: list[Tensor], directions: list[Tensor]) -> list[Tensor]:
+    weight_norms = torch.stack(torch._foreach_norm(weights))
+    direction_norms = torch.stack(torch._foreach_norm(directions))
+    defined = (weight_norms > 0) & (direction_norms > 0)
+    return list(torch.where(defined, weight_norms / direction_norms, 1.0).unbind())
