@@ -1,0 +1,73 @@
+"""What this process may use of the machine. Containers and Slurm allow less than there is."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cpus() -> int:
+    """Logical CPUs that this process may keep busy."""
+    return max(1, min([len(_allowed_cpus()), *_cpu_quotas()]))
+
+
+def cores() -> int:
+    """Physical cores among those CPUs. A second thread on a core adds little arithmetic."""
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    siblings = {_read(Path(topology.format(cpu))) for cpu in _allowed_cpus()} - {""}
+    return min(len(siblings) or psutil.cpu_count(logical=False) or 1, cpus())
+
+
+def available_memory() -> int:
+    """Bytes that can still be used before the machine, or this cgroup, runs out."""
+    return max(0, min([psutil.virtual_memory().available, *_memory_headrooms()]))
+
+
+def _allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _cpu_quotas() -> Iterator[int]:
+    for folder in _cgroup_folders("cpu"):
+        words = _read(folder / "cpu.max").split() or [
+            _read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
+        if all(word.isdigit() for word in words):
+            yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def _memory_headrooms() -> Iterator[int]:
+    for folder in _cgroup_folders("memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if not limit.isdigit() or int(limit) >= 2**60:  # version 1 writes "no limit" as 2**63
+            continue
+        used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
+        stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+        # Cached files count as used, but the kernel drops them before it kills anything.
+        cached = sum(
+            int(stat.get(f"total_{name}", stat.get(name, 0)))
+            for name in ("active_file", "inactive_file")
+        )
+        yield int(limit) - int(used or 0) + cached
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, each of which may set a limit."""
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (_CGROUPS / controllers / folder for folder in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
