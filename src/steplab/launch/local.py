@@ -1,0 +1,124 @@
+"""Runs jobs on this machine, each in processes of its own.
+
+    coordinator → warm server → keeper → ranks → whatever they start
+
+Forking from a server that has already imported torch makes a case cost milliseconds instead of
+seconds. The server is a fresh interpreter that never imports the user's script, which therefore
+needs no `__main__` guard. There is one for each environment, as libraries read theirs on loading.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from steplab.launch import environment
+from steplab.launch.plan import Plan
+from steplab.launch.team import Team
+from steplab.launch.warm import WarmServer
+from steplab.spec.errors import CaseFailed
+
+__all__ = ["Launcher", "Team"]
+
+_Key = frozenset[tuple[str, str]]
+_MOST_SERVERS = 3
+_ATTEMPTS = 3
+
+
+class Launcher:
+    """Starts teams of ranks. Leaving its `with` ends every process. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self._servers: dict[_Key, WarmServer] = {}  # the most recently used comes last
+        self._modules: dict[_Key, dict[str, None]] = {}
+        self._cold: set[_Key] = set()
+        self._teams: dict[Team, _Key] = {}
+        self._starting: Team | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def warm(self, modules: Sequence[str], env: Mapping[str, str] = {}) -> None:
+        """Have the server for `env` import these modules. Returns at once; failures are ignored."""
+        key = frozenset(env.items())
+        self._modules.setdefault(key, {}).update(dict.fromkeys(modules))
+        self._server(key)
+
+    def start(
+        self,
+        job: str,
+        *,
+        ranks: int = 1,
+        threads: int = 1,
+        env: Mapping[str, str] = {},
+        log: Path = Path(os.devnull),
+        memory_limit: int | None = None,
+        timeout: float | None = None,
+    ) -> Team:
+        """Fork ranks that serve the class `job` (`module:Class`), once the server is ready.
+
+        `memory_limit` is in bytes for each rank with its descendants, and `timeout` in seconds
+        for all calls together. Raises CaseFailed if no server can be started.
+        """
+        key = frozenset(env.items())
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.open("ab").close()
+            for attempt in range(1, _ATTEMPTS + 1):
+                if attempt == _ATTEMPTS:
+                    self._cold.add(key)  # An import may be what kills it: leave them to the ranks.
+                server, plan = self._server(key), _plan(job, ranks, threads, env, log)
+                team = self._starting = Team(plan, server.fork(plan), memory_limit, timeout)
+                if team.wait_until_started():
+                    self._teams[team] = key
+                    return team
+                team.close()
+                output = server.output().strip()
+                self._servers.pop(key).stop()
+        except OSError as error:
+            raise CaseFailed("error", f"could not start the workers: {error}") from error
+        self._cold.discard(key)
+        cause = output.splitlines()[-1] if output else "the warm server died"
+        raise CaseFailed("error", f"could not start the workers: {cause}", output or None)
+
+    def close(self) -> None:
+        # These run last to first, and all of them even if an interrupt cuts one short.
+        with contextlib.ExitStack() as stack:
+            if self._starting:
+                # If its start was interrupted, the request is still with a server that is busy.
+                stack.callback(self._starting.close)
+            for server in self._servers.values():
+                stack.callback(server.stop)
+            for team in self._teams:
+                stack.callback(team.close)
+            self._servers, self._teams, self._starting = {}, {}, None
+
+    def _server(self, key: _Key) -> WarmServer:
+        server = self._servers.get(key)
+        if server is not None and not server.alive:
+            server.stop()
+            server = None
+        self._servers.pop(key, None)
+        self._servers[key] = server = server or WarmServer(dict(key))
+        if key not in self._cold:
+            server.load(self._modules.get(key, ()))
+        self._retire_servers(keep=key)
+        return server
+
+    def _retire_servers(self, keep: _Key) -> None:
+        self._teams = {team: key for team, key in self._teams.items() if not team.closed}
+        idle = [key for key in self._servers if key != keep and key not in self._teams.values()]
+        for key in idle[: max(len(self._servers) - _MOST_SERVERS, 0)]:
+            self._servers.pop(key).stop()
+
+
+def _plan(job: str, ranks: int, threads: int, env: Mapping[str, str], log: Path) -> Plan:
+    scratch = Path(tempfile.gettempdir(), f"steplab-{os.urandom(6).hex()}")
+    variables = environment.for_team(env, ranks, threads, scratch)
+    path = environment.team_path(env)
+    return Plan(job, ranks, threads, variables, path, str(Path.cwd()), log.absolute(), scratch)

@@ -1,0 +1,198 @@
+"""The coordinator's side of one case's ranks: calls, the deadline, and the verdict on a failure."""
+
+import contextlib
+import math
+import os
+import pickle
+import selectors
+import signal
+import socket
+import time
+from typing import Any, Self
+
+from steplab.launch import failures, memory, processes, stacks
+from steplab.launch.channel import Channel, encode
+from steplab.launch.failures import Failure
+from steplab.launch.plan import Plan
+from steplab.spec.errors import CaseFailed
+
+_WAIT_FOR_CAUSE_S = 3.0
+# A killed process can be stuck in a driver or a dead file system; the run must still go on.
+_WAIT_FOR_EXIT_S = 60.0
+_LOG_TAIL = 4000
+
+
+class Team:
+    """The processes of one case. `Launcher.start` makes it; leaving its `with` kills them."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        sockets: list[socket.socket],
+        memory_limit: int | None,
+        timeout: float | None,
+    ) -> None:
+        self._plan, self._memory_limit = plan, memory_limit
+        self._timeout, self._spent = math.inf if timeout is None else timeout, 0.0
+        self._keeper = Channel(sockets[0])
+        self._channels = [Channel(sock, blocking=False) for sock in sockets[1:]]
+        self._oom_kills = memory.oom_kills()
+        self._log_start = plan.log.stat().st_size
+        self._replies: dict[int, Any] = {}
+        self._failures: dict[int, Failure] = {}
+        self._paused: dict[int, processes.Process] = {}
+        self._verdict: CaseFailed | None = None
+        self.closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def wait_until_started(self) -> bool:
+        """False if the server or the keeper died first."""
+        try:
+            keeper, *self._ranks = self._keeper.receive()
+        except EOFError:
+            return False
+        except BaseException:
+            self._keeper.hang_up()
+            raise
+        self._keeper.socket.setblocking(False)
+        self._family = processes.Family(keeper)
+        self._memory = memory.MemoryWatch(self._memory_limit, self._ranks, self._family)
+        self._selector = selectors.PollSelector()
+        for rank, channel in enumerate(self._channels):
+            self._selector.register(channel.socket, selectors.EVENT_READ, rank)
+        self._selector.register(self._keeper.socket, selectors.EVENT_READ, None)
+        return True
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of the job on every rank, and return the replies in rank order.
+
+        Raises CaseFailed once every process of the team is dead.
+        """
+        if self.closed:
+            raise self._verdict or CaseFailed("error", "the workers have been stopped")
+        request = encode((method, args))
+        started = time.monotonic()
+        try:
+            self.resume()
+            return self._exchange(request, started + self._timeout - self._spent)
+        except BaseException as error:
+            self._verdict = error if isinstance(error, CaseFailed) else None
+            self.close()
+            raise
+        finally:
+            self._spent += time.monotonic() - started
+
+    def pause(self) -> None:
+        """Stop what the ranks have started, such as DataLoader workers, until the next call."""
+        if self.closed:
+            return
+        ranks = {rank.pid for rank in self._ranks}
+        # One of them may fork before it stops, so look again until nobody is new.
+        while fresh := [
+            process
+            for process in self._family.members()
+            if process.pid not in ranks and process.pid not in self._paused
+        ]:
+            for process in fresh:
+                self._paused[process.pid] = process
+                processes.send_signal(process, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        while self._paused:
+            processes.send_signal(self._paused.popitem()[1], signal.SIGCONT)
+
+    def close(self) -> None:
+        """Have the keeper kill every process, and wait until it has."""
+        if self.closed:
+            return
+        self._keeper.hang_up()
+        self._keeper.socket.settimeout(_WAIT_FOR_EXIT_S)
+        with contextlib.suppress(OSError):
+            while self._keeper.socket.recv(65536):
+                pass
+        self.closed = True
+        self._paused.clear()
+        for channel in (self._keeper, *self._channels):
+            channel.close()
+        self._plan.remove_scratch()
+
+    def _exchange(self, request: bytes, deadline: float) -> list[Any]:
+        everyone = set(range(len(self._ranks)))
+        for channel in self._channels:
+            channel.write(request)
+        while not self._failures and len(self._replies) < len(everyone):
+            self._listen(min(deadline, self._memory.due))
+            now = time.monotonic()
+            if now >= self._memory.due:
+                self._failures = self._memory.check() | self._failures
+            if now >= deadline and not self._failures and (busy := everyone - set(self._replies)):
+                dumps = stacks.of_living(self._plan, dict(enumerate(self._ranks)))
+                raise failures.from_hang(self._timeout, dumps, busy)
+        self._failures = self._memory.check_limit() | self._failures
+        if self._failures:
+            self._wait_for_cause()
+            raise failures.root_cause(self._failures, len(everyone))
+        return [self._replies.pop(rank) for rank in sorted(everyone)]
+
+    def _wait_for_cause(self) -> None:
+        """A rank can notice that its peer has gone before we hear what happened to the peer."""
+        deadline = time.monotonic() + _WAIT_FOR_CAUSE_S
+        self._listen(0)
+        while (
+            all(failure.echo for failure in self._failures.values())
+            and len(self._failures) < len(self._ranks)
+            and time.monotonic() < deadline
+        ):
+            self._listen(deadline)
+
+    def _listen(self, until: float) -> None:
+        """Wait for something to happen, and note all that has."""
+        for key in list(self._selector.get_map().values()):
+            if key.data is not None:
+                writing = selectors.EVENT_WRITE if self._channels[key.data].sending else 0
+                self._selector.modify(key.fileobj, selectors.EVENT_READ | writing, key.data)
+        for key, _ in self._selector.select(max(until - time.monotonic(), 0)):
+            try:
+                if key.data is None:
+                    self._hear_keeper()
+                else:
+                    self._hear_rank(key.data)
+            except EOFError:
+                # For a rank this tells nothing: the keeper knows whether it died, and how.
+                self._selector.unregister(key.fileobj)
+                if key.data is None:
+                    reason = "the process that kept the workers was killed"
+                    self._failures.setdefault(0, Failure("error", reason, general=True))
+
+    def _hear_rank(self, rank: int) -> None:
+        channel = self._channels[rank]
+        channel.flush()
+        if (payload := channel.read()) is None:
+            return
+        try:
+            message = pickle.loads(payload)
+        except Exception as error:
+            message = Failure("error", f"its reply could not be read: {error!r}")
+        if isinstance(message, Failure):
+            self._failures.setdefault(rank, message)
+        else:
+            (self._replies[rank],) = message
+
+    def _hear_keeper(self) -> None:
+        while (payload := self._keeper.read()) is not None:
+            rank, code = pickle.loads(payload)
+            dump = stacks.of_crash(self._plan, rank)
+            kernel_killed = memory.oom_kills() > self._oom_kills
+            death = failures.from_death(code, dump, self._log_tail(), kernel_killed)
+            self._failures.setdefault(rank, death)
+
+    def _log_tail(self) -> str:
+        with contextlib.suppress(OSError), self._plan.log.open("rb") as log:
+            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_TAIL))
+            return log.read(_LOG_TAIL).decode(errors="replace").strip()
+        return ""
