@@ -1,0 +1,65 @@
+"""From a workload's name to the Workload. No model is built here."""
+
+import contextlib
+import dataclasses
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from steplab.spec.errors import InputError, unknown
+from steplab.spec.imports import load_object
+from steplab.spec.workload import Workload
+from steplab.zoo import arguments, catalogue
+
+_SIZES = ("full", "tiny")
+
+
+def load(name: str, arg: Mapping[str, Any] | None = None, size: str = "full") -> Workload:
+    """The workload of this name. What a user's own code raises is passed on unchanged."""
+    if size not in _SIZES:
+        raise unknown("size", size, _SIZES)
+    catalogue.check_name(name)
+    prefix, _, rest = name.partition(":")
+    if entry := catalogue.entries().get(name):
+        return _build(name, entry.builder, entry.arguments(size), arg or {})
+    if prefix in catalogue.SOURCES:
+        return _build(name, catalogue.SOURCES[prefix], {"name": rest.strip()}, arg or {})
+    return _own(name, arg or {}, size)
+
+
+def _build(name: str, builder: str, fixed: dict[str, Any], arg: Mapping[str, Any]) -> Workload:
+    build = pkgutil.resolve_name(builder)
+    with _about(name):
+        workload = build(**fixed | arguments.for_builder(build, arg))
+    return dataclasses.replace(workload, name=name)
+
+
+def _own(name: str, arg: Mapping[str, Any], size: str) -> Workload:
+    found = load_object(name)
+    if isinstance(found, Workload):
+        if arg:
+            raise InputError(
+                f"{name} is a Workload, which takes no arguments; "
+                f"to pass {next(iter(arg))!r}, name a function that returns one"
+            )
+        return found
+    if not callable(found) or hasattr(found, "state_dict"):
+        raise InputError(
+            f"{name} must be a steplab.Workload or a function that returns one, "
+            f"not {found.__name__ if isinstance(found, type) else type(found).__name__}"
+        )
+    with _about(name):
+        given = arguments.for_function(found, arg, size)
+    workload = found(**given)
+    if not isinstance(workload, Workload):
+        raise InputError(f"{name} must return a steplab.Workload, not {type(workload).__name__}")
+    return workload
+
+
+@contextlib.contextmanager
+def _about(name: str) -> Iterator[None]:
+    """Says which workload a refusal is about, since a sweep has many."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
