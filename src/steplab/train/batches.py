@@ -1,0 +1,110 @@
+"""Batches: any nesting of tensors, walked without changing the types of its containers."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steplab.spec.errors import InputError
+
+
+def map_tensors(function: Callable[[Tensor], Any], batch: Any, *, fresh: bool = False) -> Any:
+    """Applies `function` to each tensor. Containers in which nothing changed are returned as they
+    are, unless `fresh` asks for copies."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    old = _items(batch)
+    if old is None:
+        return batch
+    new = {key: map_tensors(function, value, fresh=fresh) for key, value in old.items()}
+    if not fresh and all(new[key] is value for key, value in old.items()):
+        return batch
+    return _rebuild(batch, new)
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    """The batch's tensors, in the order that `map_tensors` visits them."""
+    if isinstance(batch, Tensor):
+        return [batch]
+    return [tensor for value in (_items(batch) or {}).values() for tensor in tensors_in(value)]
+
+
+def _items(batch: Any) -> dict[Any, Any] | None:
+    if isinstance(batch, (tuple, list)):
+        return dict(enumerate(batch))
+    if isinstance(batch, Mapping):
+        return dict(batch.items())
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return {field.name: getattr(batch, field.name, None) for field in dataclasses.fields(batch)}
+    return None
+
+
+def _rebuild(batch: Any, items: dict[Any, Any]) -> Any:
+    kind: Any = type(batch)
+    if isinstance(batch, tuple):
+        return kind._make(items.values()) if hasattr(kind, "_make") else kind(items.values())
+    if isinstance(batch, Mapping) and not isinstance(batch, (dict, UserDict)):
+        # A copy of an unknown mapping might share its storage with the original.
+        return kind(items)
+    clone = copy.copy(batch)
+    for key, value in items.items():
+        if isinstance(clone, (list, dict, UserDict)):
+            clone[key] = value
+        else:
+            object.__setattr__(clone, key, value)  # a dataclass may be frozen
+    return clone
+
+
+def split(batch: Any, size: int, count: int) -> list[Any]:
+    """Cuts `size × count` samples into `count` micro-batches, as views along dimension 0."""
+    if count == 1:
+        return [batch]
+    shapes = [tuple(tensor.shape) for tensor in tensors_in(batch) if tensor.ndim]
+    wrong = [shape for shape in shapes if shape[0] != size * count]
+    if wrong or not shapes:
+        found = f"a tensor of shape {wrong[0]}" if wrong else "no tensor to split"
+        raise InputError(
+            f"a step takes batch {size} × accum {count} = {size * count} samples along dimension "
+            f"0, but the batch has {found}; if it cannot be split so, pass micro_batches=[...]"
+        )
+    return [_rows(batch, start, size) for start in range(0, size * count, size)]
+
+
+def _rows(batch: Any, start: int, size: int) -> Any:
+    return map_tensors(lambda t: t.narrow(0, start, size) if t.ndim else t, batch, fresh=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where and in what form the model wants its inputs."""
+
+    device: torch.device
+    dtype: torch.dtype | None
+    """What floating tensors are cast to; None leaves them."""
+    channels_last: bool
+
+    def __call__(self, batch: Any) -> Any:
+        if not isinstance(batch, Tensor) and _moves_itself(batch):
+            return batch.to(self.device)
+        return map_tensors(self._tensor, batch)
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.device != self.device:
+            # A copy to the host must be complete before it is read.
+            tensor = tensor.to(self.device, non_blocking=self.device.type != "cpu")
+        if self.dtype and tensor.dtype != self.dtype and tensor.is_floating_point():
+            tensor = tensor.to(self.dtype)
+        if self.channels_last and tensor.ndim == 4 and tensor.layout == torch.strided:
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        return tensor
+
+
+def _moves_itself(batch: Any) -> bool:
+    """Graph batches and packed sequences know which of their tensors belong on the device."""
+    if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
+        return True
+    return hasattr(batch, "to") and _items(batch) is None

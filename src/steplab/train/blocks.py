@@ -1,0 +1,88 @@
+"""Chooses the parts of a model whose activations are recomputed."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+_CONTAINERS = (nn.Sequential, *_LISTS)
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The model's repeated blocks and chains of layers, or else its children."""
+    found = list(_search(model))
+    if not found:
+        children = list(_callable_children(model))
+        found = [child for child in children if _composite(child)]
+        found = found or [child for child in children if _size(child)]
+    return list(dict.fromkeys(found))
+
+
+def is_chain(module: nn.Module) -> bool:
+    """Whether this is a plain Sequential of single layers, which is cut into runs of them."""
+    plain = isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+    return plain and sum(not _composite(child) for child in module.children()) > 1
+
+
+def cut_chain(layers: list[nn.Module]) -> list[list[nn.Module]]:
+    """About √n runs of √n layers, which needs the least memory. One layer alone would save none,
+    and a run cannot begin with a layer that overwrites its input."""
+    length = max(2, math.ceil(math.sqrt(len(layers))))
+    runs: list[list[nn.Module]] = []
+    for layer in layers:
+        if not runs or (len(runs[-1]) >= length and not starts_in_place(layer)):
+            runs.append([])
+        runs[-1].append(layer)
+    return runs
+
+
+def starts_in_place(module: nn.Module) -> bool:
+    """Whether the module is known to overwrite its input, as `ReLU(inplace=True)` does."""
+    if isinstance(module, nn.Sequential) and len(module):
+        return starts_in_place(module[0])
+    return not _composite(module) and getattr(module, "inplace", False) is True
+
+
+def _search(module: nn.Module) -> Iterator[nn.Module]:
+    children = [child for child in module.children() if _composite(child)]
+    if is_chain(module) and not any(map(_holds_blocks, children)):
+        yield module
+        return
+    # Stages differ in size and are looked into. Layers have twins, whatever they hold.
+    kinds = Counter((type(child), _size(child)) for child in children)
+    for child in children:
+        twin = kinds[type(child), _size(child)] > 1
+        listed = isinstance(module, _CONTAINERS) and not isinstance(child, _LISTS)
+        if listed and (twin or not _holds_blocks(child)):
+            yield child
+        else:
+            yield from _search(child)
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    for inner in module.modules():
+        if isinstance(inner, _CONTAINERS):
+            blocks = [child for child in inner.children() if _composite(child)]
+            if inner is not module:
+                blocks = [block for block in blocks if not isinstance(block, nn.Sequential)]
+            if len({type(block) for block in blocks}) < len(blocks):
+                return True
+    return False
+
+
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, _LISTS):
+            yield from _callable_children(child)
+        elif not isinstance(child, (nn.ParameterList, nn.ParameterDict)):
+            yield child
+
+
+def _composite(module: nn.Module) -> bool:
+    return any(name != "parametrizations" for name, _ in module.named_children())
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

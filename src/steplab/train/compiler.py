@@ -1,0 +1,128 @@
+"""torch.compile, applied to the whole of `loss(model, batch)`."""
+
+import inspect
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from steplab.spec.errors import InputError, Unsupported, unknown
+from steplab.spec.imports import load_object
+from steplab.spec.setup import Setup
+from steplab.train import torch_private
+
+Loss = Callable[[Any, Any], Any]
+
+_serial = itertools.count()
+
+
+def backend_names() -> list[str]:
+    """The backends that `compile` takes by name."""
+    return ["none", *torch.compiler.list_backends(exclude_tags=())]
+
+
+def check_compile(setup: Setup) -> None:
+    """Raises InputError if the setup's backend, mode or options cannot work."""
+    if setup.compile != "none":
+        _arguments(setup)
+
+
+def compile_stats() -> tuple[float, int]:
+    """Seconds spent compiling in this process, backward passes included, and graphs compiled."""
+    return torch_private.compile_totals()
+
+
+def compile_loss(loss: Loss, setup: Setup) -> Loss:
+    """The loss as the setup wants it run. Compilation itself happens at the first call."""
+    if setup.compile == "none":
+        return loss
+    if setup.freezing and (setup.mode, setup.compile) != ("infer", "inductor"):
+        raise Unsupported(
+            "freezing makes the weights constants of Inductor's code, so it needs mode infer and "
+            f"compile inductor, not mode {setup.mode} and compile {setup.compile}"
+        )
+    compiled = torch.compile(_own_frame(loss), dynamic=setup.dynamic, **_arguments(setup))
+    return torch_private.with_freezing(compiled) if setup.freezing else compiled
+
+
+def uses_cuda_graphs(setup: Setup) -> bool:
+    """Whether the compiled code replays CUDA graphs, which must be told where a step begins."""
+    if setup.compile == "inductor":
+        return bool(_inductor_options(setup).get("triton.cudagraphs"))
+    return setup.compile == "cudagraphs"
+
+
+def _own_frame(loss: Loss) -> Loss:
+    """Dynamo keeps its graphs, its recompile limit and its guesses at dynamic shapes per code
+    object. With a new one, no Trainer inherits those of another."""
+
+    def step_loss(model: Any, batch: Any) -> Any:
+        return loss(model, batch)
+
+    code = step_loss.__code__.replace(co_name=f"step_loss_{next(_serial)}")
+    return types.FunctionType(code, step_loss.__globals__, closure=step_loss.__closure__)
+
+
+def _arguments(setup: Setup) -> dict[str, Any]:
+    if setup.compile == "inductor":
+        return {"backend": "inductor", "options": _inductor_options(setup) or None}
+    backend = _backend(setup.compile)
+    mode = None if setup.compile_mode == "default" else setup.compile_mode
+    given = {"mode": mode, "options": dict(setup.compile_options)}
+    given = {keyword: value for keyword, value in given.items() if value}
+    for keyword in given:
+        if not _takes(backend, keyword) or _ignores_keywords(setup.compile):
+            raise InputError(
+                f"backend {setup.compile!r} takes no compile_{keyword}; leave it out, "
+                "or use inductor"
+            )
+    if len(given) < 2:
+        return {"backend": backend, **given}
+    # torch.compile refuses a mode together with options.
+    return {"backend": lambda graph, inputs: backend(graph, inputs, **given)}
+
+
+def _backend(name: str) -> Callable[..., Any]:
+    if ":" in name:
+        backend = load_object(name)
+        if not callable(backend):
+            raise InputError(f"backend {name!r} must be a function, not {type(backend).__name__}")
+        return backend
+    if name not in backend_names():
+        raise unknown("backend", name, backend_names())
+    return torch_private.backend_function(name)
+
+
+def _takes(backend: Callable[..., Any], keyword: str) -> bool:
+    try:
+        inspect.signature(backend).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    return True
+
+
+def _ignores_keywords(name: str) -> bool:
+    """torch's debugging backends accept any keyword, and drop it."""
+    return ":" not in name and name not in torch.compiler.list_backends()
+
+
+def _inductor_options(setup: Setup) -> dict[str, Any]:
+    """The mode's options, overridden by those given."""
+    options = torch_private.inductor_mode_options(setup.compile_mode or "default")
+    kinds = torch_private.inductor_option_types() if setup.compile_options else {}
+    for given, value in setup.compile_options.items():
+        name = given.replace("-", "_")
+        if name not in kinds:
+            raise unknown("Inductor option", given, kinds)
+        options[name] = _option_value(name, value, kinds[name])
+    return options
+
+
+def _option_value(name: str, value: Any, kind: Any) -> Any:
+    if kind not in (bool, int, float, str) or isinstance(value, kind):
+        return value
+    if (kind is float and isinstance(value, int)) or (kind is bool and value in (0, 1)):
+        return kind(value)
+    raise InputError(f"Inductor option {name} takes a value of type {kind.__name__}, not {value!r}")

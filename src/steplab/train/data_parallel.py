@@ -1,0 +1,229 @@
+"""Replicas that each hold the model, and average their gradients once per step.
+
+A parameter may go unused on any rank in any micro-batch. It then counts as zero in the mean, and
+which ones were used anywhere travels with the loss, so that the others end with no gradient.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from steplab.spec.errors import Unsupported
+from steplab.spec.setup import Setup
+from steplab.train import torch_private
+from steplab.train.replicas import Objective, Replicas, sparse_parameters
+
+
+def replicate(
+    objective: Objective, setup: Setup, group: dist.ProcessGroup | None, local: Iterable[Tensor]
+) -> Replicas:
+    """The strategy that the setup asks for. `local` parameters are not replicated."""
+    if group is None:
+        return Replicas(objective)
+    bucketed = setup.allreduce == "buckets" and setup.mode != "infer"
+    return (Bucketed if bucketed else Flat)(objective, setup, group, frozenset(local))
+
+
+class Flat(Replicas):
+    """One all-reduce of all gradients (one per number format) after the last backward pass."""
+
+    def __init__(
+        self, objective: Objective, setup: Setup, group: dist.ProcessGroup, local: frozenset[Tensor]
+    ) -> None:
+        super().__init__(objective)
+        self.group, self.size, self.index, self.local = group, group.size(), group.rank(), local
+        self._barrier, self._trains = setup.barrier, setup.mode != "infer"
+        model = objective.model
+        shared = [p for p in model.parameters() if p not in local]
+        sparse = sparse_parameters(model)
+        self._dense: list[Tensor] = [p for p in shared if p.requires_grad and p not in sparse]
+        self._sparse = [p for p in shared if p.requires_grad and p in sparse]
+        # By name, because a module may replace its buffer instead of changing it in place.
+        self._buffers = [
+            (module, name)
+            for module in model.modules()
+            if local.isdisjoint(module.parameters(recurse=False))
+            for name, _ in module.named_buffers(recurse=False)
+        ]
+        self.sharded = any(self._gather(bool(local)))
+        torch_private.broadcast_from_first([*shared, *self._current_buffers()], group)
+
+    def begin(self) -> None:
+        if self._barrier:
+            dist.barrier(self.group)
+
+    def sum(self, value: Tensor) -> Tensor:
+        total = value.clone()
+        dist.all_reduce(total, group=self.group)
+        return total
+
+    @torch.no_grad()
+    def finish(self, totals: list[Tensor]) -> list[Tensor]:
+        if not self._trains:
+            return list(self.sum(torch.stack(totals)).unbind())
+        used = self._reduce_dense()
+        # fp64, so that ranks whose losses differ in format still send the same bytes.
+        flags = torch.tensor(used, dtype=torch.float64).to(totals[0].device, non_blocking=True)
+        sums = self.sum(torch.cat([torch.stack(totals).double(), flags]))
+        if not all(used):  # only then does the host wait for the answer
+            for parameter, users in zip(self._dense, sums[len(totals) :].tolist(), strict=True):
+                if not users:
+                    parameter.grad = None
+        for table in self._sparse:
+            self._reduce_table(table, sums.device)
+        for shard in self.local:
+            if shard.grad is not None:
+                shard.grad /= self.size  # it holds the sum over all replicas' losses
+        torch_private.broadcast_from_first(self._current_buffers(), self.group)
+        return list(sums[: len(totals)].to(totals[0].dtype).unbind())
+
+    def _current_buffers(self) -> list[Tensor]:
+        return [getattr(module, name) for module, name in self._buffers]
+
+    def _used(self) -> list[bool]:
+        return [parameter.grad is not None for parameter in self._dense]
+
+    def _reduce_dense(self) -> list[bool]:
+        """Gives every dense parameter its mean gradient. Returns which ones this rank used."""
+        used = self._used()
+        for alike in torch_private.by_dtype(self._dense):
+            flat = _flatten_gradients(alike)
+            dist.all_reduce(flat.div_(self.size), group=self.group)
+        return used
+
+    def _reduce_table(self, table: Tensor, device: torch.device) -> None:
+        """An embedding's gradient may be missing on some ranks, or dense if the table is tied."""
+        grad = table.grad
+        kinds = [grad is not None, grad is not None and not grad.is_sparse]
+        used, dense = self.sum(torch.tensor(kinds, dtype=torch.int32, device=device)).tolist()
+        if not used:
+            return
+        if grad is None:
+            rows = torch.zeros((1, 0), dtype=torch.long, device=device)
+            values = table.new_zeros((0, *table.shape[1:]))
+            grad = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
+        if dense or table.is_cuda:  # NCCL reduces dense tensors only
+            mean = self.sum(grad.to_dense() / self.size)
+            table.grad = mean if dense else mean.to_sparse(1)
+        else:
+            table.grad = self.sum(grad.coalesce() / self.size)
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        if not self.sharded:
+            return state
+        held = self.objective.model.state_dict(keep_vars=True)
+        own = [name for name, t in held.items() if isinstance(t, Tensor) and t in self.local]
+        first, *others = self._gather(list(state))
+        claimed = [name for names in self._gather(own) for name in names]
+        if len(set(claimed)) < len(claimed):
+            raise Unsupported(
+                "several ranks hold a shard under the same name, so they make no whole state; "
+                "in `parallelize`, give each rank's parameters names of their own"
+            )
+        parts: Any = [None] * (1 + len(others)) if self.index == 0 else None
+        missing = {name: state[name] for name in state.keys() - first}
+        dist.gather_object(missing, parts, group=self.group, group_dst=0)
+        for part in parts or ():
+            state.update(part)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.sharded:
+            own = self.objective.model.state_dict()
+            elsewhere = set().union(*self._gather(list(own))) - own.keys()
+            state = {name: value for name, value in state.items() if name not in elsewhere}
+        super().load_state_dict(state)
+
+
+def _flatten_gradients(parameters: list[Tensor]) -> Tensor:
+    """Makes each gradient a view, with its parameter's strides, of one new tensor."""
+    sizes = [parameter.numel() for parameter in parameters]
+    flat = parameters[0].new_empty(sum(sizes))
+    views, grads = [], []
+    for parameter, piece in zip(parameters, flat.split(sizes), strict=True):
+        if parameter.is_contiguous():
+            view = piece.view_as(parameter)
+        else:
+            strides = torch.empty_like(parameter, device="meta").stride()
+            view = piece.as_strided(parameter.shape, strides)
+        if parameter.grad is None:
+            view.zero_()
+        else:
+            views.append(view)
+            grads.append(parameter.grad.to_dense())
+        parameter.grad = view
+    torch_private.copy_all(views, grads)
+    return flat
+
+
+class Bucketed(Flat):
+    """DDP: buckets of gradients are reduced while the last backward pass is still running."""
+
+    def __init__(
+        self, objective: Objective, setup: Setup, group: dist.ProcessGroup, local: frozenset[Tensor]
+    ) -> None:
+        super().__init__(objective, setup, group, local)
+        self._reached: list[bool] = []
+        self._ddp = None
+        if not self._dense:
+            return
+        dense = set(self._dense)
+        named = [
+            *objective.named_parameters(remove_duplicate=False),
+            *objective.named_buffers(remove_duplicate=False),
+        ]
+        torch_private.hide_from_ddp(objective, (name for name, t in named if t not in dense))
+        self._ddp = DistributedDataParallel(
+            objective,
+            process_group=group,
+            bucket_cap_mb=setup.bucket_mb,  # type: ignore[arg-type]
+            gradient_as_bucket_view=True,
+            init_sync=False,
+        )
+
+    def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if closing or self._ddp is None else self._ddp.no_sync()
+
+    def forward(self, batch: Any) -> Any:
+        return (self._ddp or self.objective)(batch)
+
+    def backward(self, loss: Tensor, closing: bool) -> None:
+        if closing:
+            loss = _ReachAll.apply(loss, self._note_used, *self._dense)
+        super().backward(loss, closing)
+
+    def _note_used(self) -> None:
+        self._reached = self._used()
+
+    def _reduce_dense(self) -> list[bool]:
+        return self._reached
+
+
+class _ReachAll(torch.autograd.Function):
+    """Passes the loss through, and sends every parameter an undefined gradient.
+
+    DDP then waits for none in vain. Its own `find_unused_parameters` walks the graph in every
+    step, keeps the first guess at the buckets' order, and hangs on a loss that is a constant.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, done: Callable[[], None], *parameters: Tensor) -> Tensor:
+        ctx.done, ctx.others = done, 1 + len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # Queued before DDP's own callback, which fills in the gradients that are missing.
+        torch_private.after_backward(ctx.done)
+        return grad, *[None] * ctx.others

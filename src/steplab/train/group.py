@@ -1,0 +1,65 @@
+"""The process group, and this process's device in it."""
+
+import atexit
+import os
+
+import torch
+import torch.distributed as dist
+
+from steplab.spec.errors import InputError, Unsupported
+
+
+def default_device() -> str:
+    """The accelerator if there is one."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def world_size() -> int:
+    """The processes that were launched together, whether or not they have joined yet."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def require_ranks(dp: int, pp: int) -> None:
+    """Raises InputError unless exactly dp × pp processes were launched."""
+    if (launched := world_size()) != dp * pp:
+        raise InputError(
+            f"dp {dp} × pp {pp} needs {dp * pp} process(es), but this script runs on {launched}; "
+            f"launch it with `torchrun --standalone --nproc-per-node {dp * pp} SCRIPT`, "
+            f"or set dp and pp so that their product is {launched}"
+        )
+
+
+def join(device: str | torch.device) -> torch.device:
+    """Joins the process group unless alone or already in it. Returns this rank's device."""
+    own = _own_device(torch.device(device).type)
+    if dist.is_initialized() or world_size() == 1:
+        return own
+    # NCCL refuses two ranks on one GPU.
+    nccl = own.type == "cuda" and (
+        int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) <= torch.cuda.device_count()
+    )
+    dist.init_process_group(
+        "nccl" if nccl else "gloo",
+        init_method=os.environ.get("STEPLAB_RENDEZVOUS") or "env://",
+        rank=int(os.environ.get("RANK", -1)),
+        world_size=world_size(),
+        device_id=own if nccl else None,
+    )
+    atexit.register(_leave)
+    return own
+
+
+def _own_device(kind: str) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise Unsupported("device cuda needs a GPU, and torch finds none here; try device cpu")
+    if "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _leave() -> None:
+    """A group whose threads outlive the interpreter can abort the process as it exits."""
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,90 @@
+"""Number formats, and the loss scaling that fp16 needs."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steplab.spec.errors import Unsupported
+from steplab.train import torch_private
+
+_AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
+_CAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_GROWTH_INTERVAL = 2000
+
+
+class Precision:
+    """What one value of the `precision` key means on a device."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        if name == "tf32" and device.type != "cuda":
+            raise Unsupported("precision tf32 exists only on CUDA devices; try fp32 or amp-bf16")
+        self.name, self.device = name, device
+        self.dtype = _CAST.get(name)
+        """What the model and its floating inputs are cast to, if anything."""
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Surrounds a forward pass."""
+        dtype = _AUTOCAST.get(self.name)
+        return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
+
+    def flags(self) -> AbstractContextManager[None]:
+        """Surrounds a step: torch's global flags are this precision's only while it lasts."""
+        return _tf32(self.name == "tf32")
+
+    def scaler(self) -> "LossScaler | None":
+        """A new loss scaler, if gradients pass through fp16."""
+        # GradScaler's first scale is not finite in fp16, where a pure fp16 backward pass begins.
+        first = {"amp-fp16": 2.0**16, "fp16": 2.0**15}.get(self.name)
+        return LossScaler(first, self.device) if first else None
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """torch has an old and a new set of flags, and raises where it reads two that disagree."""
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    new_flags = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul)
+    before = [flag.fp32_precision for flag in new_flags]
+    matmul_before, cudnn_before = "highest", True
+    with suppress(RuntimeError):
+        matmul_before = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        cudnn_before = cudnn.allow_tf32
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    cudnn.allow_tf32 = allowed
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul_before)
+        cudnn.allow_tf32 = cudnn_before
+        for flag, value in zip(new_flags, before, strict=True):
+            flag.fp32_precision = value
+
+
+class LossScaler:
+    """GradScaler's rule on GradScaler's kernels, with its state on the device.
+
+    GradScaler itself needs an optimizer, refuses fp16 gradients and hides its verdict, which the
+    ranks and the learning-rate schedule have to share.
+    """
+
+    def __init__(self, first_scale: float, device: torch.device) -> None:
+        self.scale = torch.full((), first_scale, dtype=torch.float32, device=device)
+        self.overflows = torch.zeros((), dtype=torch.float32, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
+
+    def unscale(self, grads: list[Tensor], correction: Tensor | None) -> Tensor:
+        """Divides by the scale and multiplies by `correction`. Returns 1 on overflow, else 0."""
+        overflow = torch.zeros_like(self.scale)
+        factor = self.scale.reciprocal() if correction is None else correction / self.scale
+        torch_private.unscale_all(grads, factor, overflow)
+        return overflow
+
+    def update(self, overflow: Tensor) -> None:
+        """Adapts the scale to a step's verdict."""
+        self.overflows += overflow
+        torch_private.update_scale(self.scale, self._good_steps, overflow, _GROWTH_INTERVAL)

@@ -1,0 +1,182 @@
+"""Activation checkpointing for a model that was not written for it.
+
+A block's `forward` is replaced on the instance, so names, types and hooks stay as they were. The
+second run of a block must see what the first saw, and leave no trace: inputs that the block
+overwrites, lists that its caller extends, buffers and key-value caches all need care.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from steplab.spec.errors import Unsupported
+from steplab.train import torch_private
+from steplab.train.batches import map_tensors, tensors_in
+from steplab.train.blocks import cut_chain, find_blocks, is_chain, starts_in_place
+
+_Buffers = dict[tuple[nn.Module, str], Tensor]
+_SMALL = 2**14
+"""Buffers up to this size are saved at every call; larger ones only if the first changed them."""
+
+
+class Recompute:
+    """Checkpoints a model's blocks, except inside `paused`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        blocks = find_blocks(model)
+        if not blocks:
+            raise Unsupported(
+                f"recompute finds no submodule to checkpoint in {type(model).__name__}; "
+                "group its layers into modules, or turn recompute off"
+            )
+        self._parts: list[_Checkpointed] = []
+        for block in blocks:
+            # A Sequential among repeated blocks is short, and saves most when it stays whole.
+            if is_chain(block) and len(block) > (1 if block is model else 8):  # type: ignore[arg-type]
+                runs = [nn.Sequential(*run) for run in cut_chain(list(block))]  # type: ignore[call-overload]
+                parts = [_Checkpointed(run) for run in runs]
+                block.forward = partial(_in_turn, [part.run for part in parts])
+            else:
+                parts = [_Checkpointed(block)]
+                block.forward = parts[0].run
+            self._parts += parts
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Runs the model as it was written."""
+        for part in self._parts:
+            part.active = False
+        try:
+            yield
+        finally:
+            for part in self._parts:
+                part.active = True
+
+
+def _in_turn(functions: list[Callable[[Any], Any]], value: Any) -> Any:
+    for function in functions:
+        value = function(value)
+    return value
+
+
+class _Checkpointed:
+    """One block. Its first call works on copies, to learn what it changes."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.active = True
+        self._forward = block.forward
+        self._buffers = [
+            (module, name)
+            for module in block.modules()
+            for name, _ in module.named_buffers(recurse=False)
+        ]
+        self._starts_in_place = starts_in_place(block)
+        self._needs_cache = getattr(block, "_can_checkpoint_with_cache", False)
+        self._first_call = True
+        self._overwrites = False
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the block's `forward`."""
+        if not (self.active and torch.is_grad_enabled()):
+            return self._forward(*args, **kwargs)
+        if not self._needs_cache:
+            args = tuple(_without_cache(value) for value in args)
+            kwargs = {key: _without_cache(value) for key, value in kwargs.items()}
+        if torch.compiler.is_compiling():
+            return self._run_traced(args, kwargs)
+        saved = {(module, name): getattr(module, name).clone() for module, name in self._buffers}
+        if self._first_call or self._overwrites:
+            output = self._run_on_copies((args, kwargs), saved)
+        else:
+            output = self._run_directly((args, kwargs), saved)
+        if self._first_call:
+            self._first_call = False
+            self._buffers = [
+                key
+                for key, old in saved.items()
+                if old.numel() <= _SMALL or not torch.equal(old, getattr(*key))
+            ]
+        return output
+
+    def _run_directly(self, call: Any, saved: _Buffers) -> Any:
+        # Naming the tensors to `checkpoint` lets autograd notice if one is changed later.
+        return checkpoint(self._replayable(call, saved), *tensors_in(call), use_reentrant=False)
+
+    def _run_on_copies(self, call: Any, saved: _Buffers) -> Any:
+        """The block gets copies of its inputs, and what it does to them is copied back."""
+        inputs = list(dict.fromkeys(t for t in tensors_in(call) if t.is_floating_point()))
+        run = self._replayable(call, saved)
+
+        def on_copies(*kept: Tensor) -> Any:
+            copies = {old: new.clone() for old, new in zip(inputs, kept, strict=True)}
+            output = run(swap=copies)
+            return output, {old: new for old, new in copies.items() if torch_private.version(new)}
+
+        kept = [tensor.clone() for tensor in inputs]
+        output, changed = checkpoint(on_copies, *kept, use_reentrant=False)
+        for tensor, value in changed.items():
+            tensor.copy_(value)
+        self._overwrites = self._overwrites or bool(changed)
+        return output
+
+    def _replayable(self, call: Any, saved: _Buffers) -> Callable[..., Any]:
+        as_given = map_tensors(lambda tensor: tensor, call, fresh=True)
+
+        def run(*_: Tensor, swap: dict[Tensor, Tensor] | None = None) -> Any:
+            again = torch_private.in_backward()
+            args, kwargs = map_tensors(
+                lambda tensor: swap.get(tensor, tensor) if swap else tensor,
+                as_given if again else call,
+                fresh=again,
+            )
+            with _borrowed(saved if again else {}):
+                return self._forward(*args, **kwargs)
+
+        return run
+
+    def _run_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The compiler replays a pure graph, so only overwritten inputs need care."""
+        args = tuple(list(value) if type(value) is list else value for value in args)
+        if not self._starts_in_place:
+            return checkpoint(self._traced, *args, use_reentrant=False, **kwargs)
+        output, changed = checkpoint(self._traced_on_copy, args[0].clone(), use_reentrant=False)
+        args[0].copy_(changed)
+        return output
+
+    def _traced_on_copy(self, tensor: Tensor) -> tuple[Any, Tensor]:
+        copy = tensor.clone()
+        return self._traced(copy), copy.clone()
+
+    def _traced(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not torch_private.in_backward():
+            return self._forward(*args, **kwargs)
+        # A graph break has left this block to eager checkpointing.
+        with _borrowed({key: getattr(*key) for key in self._buffers}):
+            return self._forward(*args, **kwargs)
+
+
+@contextmanager
+def _borrowed(buffers: _Buffers) -> Iterator[None]:
+    """Lends modules throw-away copies of these buffers."""
+    own = {key: getattr(*key) for key in buffers}
+    for (module, name), value in buffers.items():
+        setattr(module, name, value.clone())
+    try:
+        yield
+    finally:
+        for (module, name), value in own.items():
+            setattr(module, name, value)
+
+
+def _without_cache(value: Any) -> Any:
+    """A second run would append to a key-value cache again, and training has no use for one."""
+    if isinstance(value, Tensor) or not hasattr(value, "get_seq_length"):
+        return value
+    if value.get_seq_length():
+        raise Unsupported("recompute cannot replay a block that reads a filled key-value cache")
+    return None

@@ -1,0 +1,84 @@
+"""How a step's replicas share their work. `Replicas` is the interface, and the case of one."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Objective(nn.Module):
+    """A model with its loss. Wrappers such as DDP go around this, so that a loss may use its model
+    in any way."""
+
+    def __init__(self, model: nn.Module, loss: Any) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, batch: Any) -> Any:
+        return self.loss(self.model, batch)
+
+
+class Replicas:
+    """A single replica, which has nobody to agree with."""
+
+    size = 1
+    index = 0
+    local: frozenset[Tensor] = frozenset()
+    """The parameters that only this rank holds."""
+    sharded = False
+    """Whether any rank has such parameters."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+
+    def begin(self) -> None:
+        """Starts a step."""
+
+    def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
+        """Surrounds a micro-batch's forward and backward pass; `closing` marks a step's last."""
+        return nullcontext()
+
+    def forward(self, batch: Any) -> Any:
+        """What the workload's loss returns."""
+        return self.objective.forward(batch)
+
+    def backward(self, loss: Tensor, closing: bool) -> None:
+        """Accumulates the loss's gradients."""
+        if loss.requires_grad:
+            loss.backward()
+
+    def finish(self, totals: list[Tensor]) -> list[Tensor]:
+        """Leaves mean gradients and the first replica's buffers, and sums the 0-dim `totals`."""
+        return totals
+
+    def sum(self, value: Tensor) -> Tensor:
+        """The sum over the replicas."""
+        return value
+
+    def any_shard(self, flag: Tensor) -> Tensor:
+        """Makes a flag that was computed from this rank's finished gradients true of all ranks'."""
+        return self.sum(flag).clamp(max=1) if self.sharded else flag
+
+    def state_dict(self) -> dict[str, Any]:
+        """CPU copies of the model's state. Tied weights share one copy."""
+        copies: dict[Tensor, Tensor] = {}
+        state = self.objective.model.state_dict(keep_vars=True)
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                if value not in copies:
+                    layout = torch.preserve_format if value.is_sparse else torch.contiguous_format
+                    copies[value] = value.detach().to("cpu", copy=True, memory_format=layout)
+                state[name] = copies[value]
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes this rank's part of the whole model's state."""
+        self.objective.model.load_state_dict(state)
+
+
+def sparse_parameters(model: nn.Module) -> set[Tensor]:
+    """The embedding tables that ask for sparse gradients."""
+    tables = (m for m in model.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
+    return {table.weight for table in tables if table.sparse}

@@ -1,0 +1,124 @@
+"""Every use that the training step makes of a private torch API, each behind one function."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+_BROADCAST_BYTES = 250 * 2**20
+
+
+def broadcast_from_first(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
+    """Overwrites the tensors with those of the group's first rank, in few messages."""
+    if tensors:
+        dist._broadcast_coalesced(group, [t.detach() for t in tensors], _BROADCAST_BYTES, 0)
+
+
+def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
+    """Makes DDP leave these parameters and buffers alone."""
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = list(names)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: runs `callback` when it ends, before those queued later."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with each in-place change."""
+    return tensor._version
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The tensor itself, or a view of a sparse one's values."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies each source into its target, in few kernels."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiplies dense tensors in place by a 0-dim tensor."""
+    for alike in by_dtype(tensors):
+        torch._foreach_mul_(alike, factor)
+
+
+def unscale_all(tensors: list[Tensor], factor: Tensor, overflow: Tensor) -> None:
+    """Like `multiply_all`, and sets `overflow` to 1 if any value was not finite."""
+    for alike in by_dtype(torch.view_as_real(t) if t.is_complex() else t for t in tensors):
+        torch._amp_foreach_non_finite_check_and_unscale_(alike, overflow, factor.float())
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The 2-norm of all the values together, in at least fp32."""
+    norms: list[Tensor] = []
+    for alike in by_dtype(tensors):
+        norms += torch._foreach_norm(alike, 2, torch.promote_types(alike[0].dtype, torch.float32))
+    return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
+
+
+def by_dtype(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """The grouping that torch's list operations need for their fast path."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.dtype].append(tensor)
+    return list(groups.values())
+
+
+def update_scale(scale: Tensor, good_steps: Tensor, overflow: Tensor, interval: int) -> None:
+    """GradScaler's rule: halves the scale on overflow, doubles it after `interval` good steps."""
+    torch._amp_update_scale_(scale, good_steps, overflow, 2.0, 0.5, interval)
+
+
+def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer reads a `found_inf` tensor itself, as the fused ones do."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def compile_totals() -> tuple[float, int]:
+    """Seconds that Dynamo and its backends have spent in this process, and graphs made."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    if utils is None:
+        return 0.0, 0
+    return utils.calculate_time_spent()["total_wall_time"], utils.counters["stats"]["unique_graphs"]
+
+
+def backend_function(name: str) -> Callable[..., Any]:
+    """The function behind a registered backend's name."""
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend(name)
+
+
+def inductor_option_types() -> dict[str, Any]:
+    """Inductor's options, each with the type of its values."""
+    from torch._inductor import config
+
+    settings: Any = config
+    return {name: settings.get_type(name) for name in settings.get_config_copy()}
+
+
+def inductor_mode_options(mode: str) -> dict[str, Any]:
+    """The options that a mode of torch.compile stands for."""
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode))
+
+
+def with_freezing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo reads Inductor's global flag while tracing, so the compile option is not enough."""
+    from torch._inductor import config
+
+    return config.patch(freezing=True)(function)
