@@ -35,7 +35,7 @@ class Launcher:
         self._modules: dict[_Key, dict[str, None]] = {}
         self._cold: set[_Key] = set()
         self._teams: dict[Team, _Key] = {}
-        self._starting: Team | None = None
+        self._latest: Team | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -66,6 +66,7 @@ class Launcher:
         for all calls together. Raises CaseFailed if no server can be started.
         """
         key = frozenset(env.items())
+        strangers = self._latest.family.strangers if self._latest else {}
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             log.open("ab").close()
@@ -73,8 +74,8 @@ class Launcher:
                 if attempt == _ATTEMPTS:
                     self._cold.add(key)  # An import may be what kills it: leave them to the ranks.
                 server, plan = self._server(key), _plan(job, ranks, threads, env, log)
-                team = self._starting = Team(plan, server.fork(plan), memory_limit, timeout)
-                if team.wait_until_started():
+                team = self._latest = Team(plan, server.fork(plan), memory_limit, timeout)
+                if team.wait_until_started(strangers):
                     self._teams[team] = key
                     return team
                 team.close()
@@ -89,14 +90,14 @@ class Launcher:
     def close(self) -> None:
         # These run last to first, and all of them even if an interrupt cuts one short.
         with contextlib.ExitStack() as stack:
-            if self._starting:
+            if self._latest:
                 # If its start was interrupted, the request is still with a server that is busy.
-                stack.callback(self._starting.close)
+                stack.callback(self._latest.close)
             for server in self._servers.values():
                 stack.callback(server.stop)
             for team in self._teams:
                 stack.callback(team.close)
-            self._servers, self._teams, self._starting = {}, {}, None
+            self._servers, self._teams, self._latest = {}, {}, None
 
     def _server(self, key: _Key) -> WarmServer:
         server = self._servers.get(key)
@@ -118,7 +119,7 @@ class Launcher:
 
 
 def _plan(job: str, ranks: int, threads: int, env: Mapping[str, str], log: Path) -> Plan:
-    scratch = Path(tempfile.gettempdir(), f"steplab-{os.urandom(6).hex()}")
+    scratch = Path(tempfile.gettempdir()).resolve() / f"steplab-{os.urandom(6).hex()}"
     variables = environment.for_team(env, ranks, threads, scratch)
     path = environment.team_path(env)
     return Plan(job, ranks, threads, variables, path, str(Path.cwd()), log.absolute(), scratch)

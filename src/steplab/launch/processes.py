@@ -7,9 +7,10 @@ process of the machine would cost milliseconds. Elsewhere psutil stands in.
 import contextlib
 import os
 import signal
+import stat
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,9 +58,10 @@ def _listing() -> dict[int, int]:
 class Family:
     """The descendants of a process. Remembers who is not one, so that asking again is cheap."""
 
-    def __init__(self, root: Process | None) -> None:
+    def __init__(self, root: Process | None, strangers: Mapping[int, int] = {}) -> None:
+        """`strangers` may be those that another family had found before `root` was born."""
         self._root = root
-        self._strangers: dict[int, int] = {}
+        self.strangers = strangers
 
     def members(self) -> list[Process]:
         """Parents come before their children."""
@@ -67,11 +69,11 @@ class Family:
         if root is None or not _exists(root):
             return []
         listing = _listing()
-        self._strangers = dict(self._strangers.items() & listing.items())
+        self.strangers = strangers = dict(self.strangers.items() & listing.items())
         children: dict[int, list[Process]] = {}
-        for process in filter(None, map(look_up, listing.keys() - self._strangers - {root.pid})):
-            if process.started < root.started or process.parent in self._strangers:
-                self._strangers[process.pid] = listing[process.pid]
+        for process in filter(None, map(look_up, listing.keys() - strangers - {root.pid})):
+            if process.started < root.started or process.parent in strangers:
+                strangers[process.pid] = listing[process.pid]
             else:
                 children.setdefault(process.parent, []).append(process)
         found = [root]
@@ -120,6 +122,32 @@ def kill_descendants(spare: Callable[[Process], bool] = lambda child: False) -> 
         for process in doomed:
             send_signal(process, signal.SIGKILL)
         reap(process.pid for process in doomed if process.parent == me)
+
+
+def kill_marked(folder: Path) -> None:
+    """Kill what has a rank's marks: its variable, kept over exec, or its file, kept over fork.
+
+    The last resort, for when the keeper and the server have both died and ancestry is lost.
+    """
+    deadline = time.monotonic() + 10
+    while LINUX and time.monotonic() < deadline:
+        marked = [p for p in filter(None, map(look_up, _listing())) if _is_marked(p.pid, folder)]
+        if not marked:
+            return
+        for process in marked:
+            send_signal(process, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _is_marked(pid: int, folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        variable = os.fsencode(f"STEPLAB_RENDEZVOUS=file://{folder}/")
+        if variable in Path(f"/proc/{pid}/environ").read_bytes():
+            return True
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            if link.readlink().parent == folder and link.lstat().st_mode & stat.S_IWUSR:
+                return True
+    return False
 
 
 def reap(children: Iterable[int]) -> None:

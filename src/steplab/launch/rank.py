@@ -30,6 +30,8 @@ def main(plan: Plan, index: int, channel: Channel, keeper: int) -> NoReturn:
         if os.getpid() != me:
             _end_stray_fork(error)
         failure = failures.from_exception(error)
+        with contextlib.suppress(OSError):
+            os.write(2, (failure.detail or "").encode())
         channel.send(failure)
         # Stay until killed: leaving would break the other ranks' connections and add false causes.
         while True:

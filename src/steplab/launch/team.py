@@ -8,6 +8,7 @@ import selectors
 import signal
 import socket
 import time
+from collections.abc import Mapping
 from typing import Any, Self
 
 from steplab.launch import failures, memory, processes, stacks
@@ -42,6 +43,7 @@ class Team:
         self._failures: dict[int, Failure] = {}
         self._paused: dict[int, processes.Process] = {}
         self._verdict: CaseFailed | None = None
+        self.family = processes.Family(None)
         self.closed = False
 
     def __enter__(self) -> Self:
@@ -50,8 +52,8 @@ class Team:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def wait_until_started(self) -> bool:
-        """False if the server or the keeper died first."""
+    def wait_until_started(self, strangers: Mapping[int, int]) -> bool:
+        """False if the server or the keeper died first. `strangers` is as for `Family`."""
         try:
             keeper, *self._ranks = self._keeper.receive()
         except EOFError:
@@ -60,8 +62,8 @@ class Team:
             self._keeper.hang_up()
             raise
         self._keeper.socket.setblocking(False)
-        self._family = processes.Family(keeper)
-        self._memory = memory.MemoryWatch(self._memory_limit, self._ranks, self._family)
+        self.family = processes.Family(keeper, strangers)
+        self._memory = memory.MemoryWatch(self._memory_limit, self._ranks, self.family)
         self._selector = selectors.PollSelector()
         for rank, channel in enumerate(self._channels):
             self._selector.register(channel.socket, selectors.EVENT_READ, rank)
@@ -95,7 +97,7 @@ class Team:
         # One of them may fork before it stops, so look again until nobody is new.
         while fresh := [
             process
-            for process in self._family.members()
+            for process in self.family.members()
             if process.pid not in ranks and process.pid not in self._paused
         ]:
             for process in fresh:
@@ -119,7 +121,9 @@ class Team:
         self._paused.clear()
         for channel in (self._keeper, *self._channels):
             channel.close()
-        self._plan.remove_scratch()
+        if self._plan.scratch.exists():  # Neither the keeper nor the server lived to clean up.
+            processes.kill_marked(self._plan.scratch)
+            self._plan.remove_scratch()
 
     def _exchange(self, request: bytes, deadline: float) -> list[Any]:
         everyone = set(range(len(self._ranks)))
@@ -186,6 +190,8 @@ class Team:
     def _hear_keeper(self) -> None:
         while (payload := self._keeper.read()) is not None:
             rank, code = pickle.loads(payload)
+            with contextlib.suppress(EOFError):
+                self._hear_rank(rank)  # What it said before it died is the better account.
             dump = stacks.of_crash(self._plan, rank)
             kernel_killed = memory.oom_kills() > self._oom_kills
             death = failures.from_death(code, dump, self._log_tail(), kernel_killed)

@@ -1,0 +1,47 @@
+"""What the launcher's tests share."""
+
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from steplab.spec.errors import CaseFailed
+
+PLAIN, TORCH = "launch_jobs:Plain", "launch_jobs:Torch"
+
+
+def failure(team, method, *args):
+    with pytest.raises(CaseFailed) as caught:
+        team.call(method, *args)
+    return caught.value
+
+
+def value(team, expression):
+    return team.call("run", f"result = {expression}")[0]
+
+
+def breed(team):
+    """The keeper, rank 0 and its three descendants."""
+    return [psutil.Process(pid) for pid in team.call("breed")[0]]
+
+
+def scratch(team):
+    return Path(value(team, "os.environ['STEPLAB_RENDEZVOUS']").removeprefix("file://")).parent
+
+
+def living(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if lives(process)]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

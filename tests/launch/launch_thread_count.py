@@ -1,0 +1,5 @@
+"""Imported by a warm server, this notes how many threads its earlier imports have left."""
+
+import psutil
+
+THREADS = psutil.Process().num_threads()
