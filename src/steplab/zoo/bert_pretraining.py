@@ -13,6 +13,7 @@ from transformers import BertConfig, BertForPreTraining
 
 from steplab.spec.errors import InputError
 from steplab.spec.workload import Workload
+from steplab.train.lamb import Lamb
 from steplab.zoo.arguments import Attention, Count, OptionalCount
 from steplab.zoo.losses import IGNORE, token_loss, widened
 
@@ -106,8 +107,6 @@ def _loss(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _lamb(rate: float, parameters: list[nn.Parameter]) -> Optimizer:
-    from steplab.train.lamb import Lamb
-
     parameters = list(parameters)
     # Biases and normalisation weights are exactly BERT's one-dimensional parameters.
     groups = [

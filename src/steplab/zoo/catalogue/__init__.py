@@ -4,6 +4,7 @@ Each TOML file in this folder holds one family, with a table per model whose key
 `Entry`. To add a model, add a table.
 """
 
+import ast
 import copy
 import functools
 import importlib.machinery
@@ -91,8 +92,24 @@ def modules_for(name: str) -> list[str]:
 
 
 def has_sizes(name: str) -> bool:
-    """Whether the size can matter. A user's function may take `size`; only calling it tells."""
-    return name.partition(":")[0] not in SOURCES
+    """Whether the size can matter. True for a user's function unless its source shows otherwise."""
+    if name in entries():
+        return True
+    if name.partition(":")[0] in SOURCES:
+        return False
+    place, _, function = name.rpartition(":")
+    path = Path(place if place.endswith(".py") else place.replace(".", "/") + ".py")
+    try:
+        statements = ast.parse(path.expanduser().read_bytes()).body
+    except (OSError, SyntaxError, ValueError):
+        return True
+    for node in reversed(statements):
+        match node:
+            case ast.FunctionDef(name=found, args=args) if found == function:
+                return any(each.arg == "size" for each in args.args + args.kwonlyargs)
+            case ast.Assign([ast.Name(found)], ast.Call(made)) if found == function:
+                return not ast.unparse(made).endswith("Workload")
+    return True
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +138,7 @@ def _check_own(name: str) -> None:
         if guess := guess or nearest(prefix, SOURCES):
             raise InputError(f"unknown source or module {prefix!r}; did you mean '{guess}:{rest}'?")
         raise InputError(f"there is no module {place!r}; a workload is one of: {_FORMS}")
-    if not all(part.isidentifier() for part in function.split(".")):
+    if not function.isidentifier():
         raise InputError(f"{name!r} needs the name of a function, as in {place}:workload")
 
 

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Annotated, Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
+from transformers import GenerationConfig
 
 from steplab.spec import values
 from steplab.spec.errors import InputError
@@ -97,12 +99,23 @@ def _build(
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()  # The language model alone, of a composite.
     options = {"dtype": torch.float32, "attn_implementation": attention}
-    if checkpoint is None:
+    if checkpoint is not None:
+        return _from_checkpoint(model_class, checkpoint, config=config, **options).train()
+    try:
         # What the Auto classes call, less their choice of class, which is already made.
         return model_class._from_config(config, **options).train()
-    return model_class.from_pretrained(
-        checkpoint, config=config, use_safetensors=True, **options
-    ).train()
+    except ValueError as error:
+        raise InputError(f"{model_class.__name__} refuses its config: {error}") from error
+
+
+def _from_checkpoint(model_class: Any, checkpoint: str, **options: Any) -> nn.Module:
+    try:
+        # Given no generation config, transformers reads config.json again, as plain UTF-8.
+        return model_class.from_pretrained(
+            checkpoint, use_safetensors=True, generation_config=GenerationConfig(), **options
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot load the weights of {checkpoint}: {error}") from error
 
 
 def _count_tokens(batch: dict[str, torch.Tensor]) -> int:

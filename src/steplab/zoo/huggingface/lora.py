@@ -1,15 +1,14 @@
 """Low-rank adapters, through peft."""
 
-from typing import Any
-
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steplab.spec.errors import Unsupported
 
 
-def add_lora(model: Any, rank: int, train_head: bool) -> nn.Module:
+def add_lora(model: PreTrainedModel, rank: int, train_head: bool) -> nn.Module:
     """Freezes the model and adds adapters in place, so that it keeps its class."""
     import peft  # It takes seconds to import.
 
@@ -32,7 +31,7 @@ def add_lora(model: Any, rank: int, train_head: bool) -> nn.Module:
     return model.train()
 
 
-def _targets(model: Any, usual: list[str]) -> dict[str, nn.Module]:
+def _targets(model: PreTrainedModel, usual: list[str]) -> dict[str, nn.Module]:
     """peft's usual layers for the model type; else every linear layer; else every convolution."""
     body = set(model.base_model.modules()) - {model.get_output_embeddings()}
     layers = {name: layer for name, layer in model.named_modules() if layer in body}

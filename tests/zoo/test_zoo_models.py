@@ -1,0 +1,164 @@
+"""Every model of the catalogue, and the torchvision and timm families."""
+
+import importlib
+
+import pytest
+import torch
+import torchvision
+from torch.utils._pytree import tree_leaves, tree_map
+from transformers import BertForPreTraining
+
+from steplab.zoo.catalogue import entries, modules_for
+from steplab.zoo.load import load
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def mean_loss(workload, model, batch):
+    loss = workload.loss(model, batch)
+    return loss[0] / loss[1] if isinstance(loss, tuple) else loss
+
+
+def cast(batch, dtype):
+    return tree_map(lambda t: t.to(dtype) if t.is_floating_point() else t, batch)
+
+
+def layer_kinds(model):
+    return {type(module) for module in model.modules()}
+
+
+@pytest.mark.parametrize("name", entries())
+def test_full_size_is_true_and_tiny_has_the_same_layers(name):
+    for module in modules_for(name):
+        importlib.import_module(module)
+    with torch.device("meta"):
+        full, tiny = load(name).model(), load(name, size="tiny").model()
+    assert sum(p.numel() for p in full.parameters()) == entries()[name].parameters
+    assert layer_kinds(tiny) == layer_kinds(full)
+
+
+@pytest.mark.parametrize("name", entries())
+def test_tiny_form_learns(name):
+    workload = load(name, size="tiny")
+    model, batch = workload.model(), workload.batch(2)
+    assert model.training
+    assert all(len(tensor) == 2 for tensor in tree_leaves(batch))
+    optimizer = (workload.optimizer or torch.optim.AdamW)(list(model.parameters()))
+    losses = []
+    for _ in range(4):
+        optimizer.zero_grad()
+        losses.append(mean_loss(workload, model, batch))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0]
+    assert [key for key, p in model.named_parameters() if p.grad is None] == []
+
+
+@pytest.mark.parametrize("name", entries())
+def test_loss_is_wide_in_every_precision_at_batch_one(name):
+    workload = load(name, size="tiny")
+    model, batch = workload.model(), workload.batch(1)
+    with torch.no_grad():
+        for dtype in (torch.float64, torch.float16, torch.bfloat16):
+            loss = mean_loss(workload, model.to(dtype), cast(batch, dtype))
+            assert loss.isfinite()
+            assert loss.dtype == (dtype if dtype == torch.float64 else torch.float32)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_resnets_are_torchvisions(name):
+    with torch.device("meta"):
+        assert str(load(name).model()) == str(torchvision.models.get_model(name))
+
+
+@pytest.mark.parametrize("name", ["hf_Bert", "hf_GPT2", "bert_pretraining"])
+def test_arguments_reach_the_tiny_form(name):
+    workload = load(name, {"seq_len": 512, "layers": 1, "attention": "eager"}, "tiny")
+    model, batch = workload.model(), workload.batch(2)
+    assert workload.tokens(batch) == 1024
+    assert (model.config.num_hidden_layers, model.config._attn_implementation) == (1, "eager")
+    assert mean_loss(workload, model, batch).isfinite()
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("torchvision:googlenet", 32),
+        ("torchvision:r3d_18", 16),
+        ("torchvision:lraspp_mobilenet_v3_large", 32),
+        ("torchvision:fasterrcnn_mobilenet_v3_large_320_fpn", 64),
+        ("timm:test_vit", 32),
+        ("timm:test_resnet.r160_in1k", 48),
+        pytest.param("torchvision:maskrcnn_resnet50_fpn", 64, marks=pytest.mark.slow),
+        pytest.param("torchvision:keypointrcnn_resnet50_fpn", 64, marks=pytest.mark.slow),
+        pytest.param("torchvision:raft_small", 128, marks=pytest.mark.slow),
+    ],
+)
+def test_library_model_trains_every_parameter(name, size):
+    workload = load(name, {"image_size": size})
+    model, batch = workload.model(), workload.batch(2)
+    assert tree_leaves(batch)[0].shape[-2:] == (size, size)
+    loss = workload.loss(model, batch)
+    loss.backward()
+    assert loss.isfinite()
+    assert [key for key, p in model.named_parameters() if p.grad is None] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("torchvision:inception_v3", 299),
+        ("torchvision:vit_h_14", 224),
+        ("timm:vit_base_patch16_384", 384),
+    ],
+)
+def test_usual_image_size(name, size):
+    assert load(name).batch(1)[0].shape == (1, 3, size, size)
+
+
+@pytest.mark.parametrize(("seq_len", "slots", "masked"), [(128, 20, 19), (512, 80, 77), (3, 3, 1)])
+def test_bert_pretraining_loss_is_transformers_own(seq_len, slots, masked):
+    workload = load("bert_pretraining", {"seq_len": seq_len}, "tiny")
+    model, batch = workload.model().double().eval(), workload.batch(3)
+    assert batch["positions"].shape == (3, slots)
+    reference = BertForPreTraining(model.config).double().eval()
+    reference.load_state_dict(model.state_dict())
+    labels = torch.full((3, seq_len), -100)
+    labels.scatter_(1, batch["positions"][:, :masked], batch["labels"][:, :masked])
+    expected = reference(
+        batch["input_ids"],
+        token_type_ids=batch["token_type_ids"],
+        labels=labels,
+        next_sentence_label=batch["next_sentence"],
+    ).loss
+    parts = [
+        workload.loss(model, {key: value[rows] for key, value in batch.items()})
+        for rows in (slice(0, 1), slice(1, 3))
+    ]
+    accumulated = sum(total for total, _ in parts) / sum(count for _, count in parts)
+    for loss in (mean_loss(workload, model, batch), accumulated):
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("seq_len", "peak", "warmup", "steps"), [(128, 0.006, 0.2843, 7038), (129, 0.004, 0.128, 1563)]
+)
+def test_bert_pretraining_recipe(seq_len, peak, warmup, steps):
+    workload = load("bert_pretraining", {"seq_len": seq_len}, "tiny")
+    model = workload.model()
+    optimizer = workload.optimizer(list(model.parameters()))
+    decay = {p: group["weight_decay"] for group in optimizer.param_groups for p in group["params"]}
+    for key, parameter in model.named_parameters():
+        assert decay[parameter] == (0 if "bias" in key or "LayerNorm" in key else 0.01)
+    schedule, rates = workload.lr_schedule(optimizer), []
+    optimizer.step()
+    for _ in range(steps + 2):
+        rates.append(schedule.get_last_lr()[0])
+        schedule.step()
+    assert rates[0] == pytest.approx(peak / (warmup * steps))
+    assert rates[99] == pytest.approx(100 * rates[0])
+    assert rates[steps * 3 // 4] == pytest.approx(peak / 2, rel=0.01)
+    assert rates[-1] == 0
