@@ -15,7 +15,7 @@ from steplab.launch.processes import LINUX, Family, Process
 from steplab.spec import machine
 
 _FASTEST_GROWTH = 8e9  # bytes a second
-_SHORTEST_WAIT_S, _LONGEST_WAIT_S, _WAIT_WITH_LIMIT_S = 0.01, 0.25, 0.1
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.01, 0.25
 _SIZE = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 
 
@@ -38,16 +38,16 @@ class MemoryWatch:
 
     def check(self) -> dict[int, Failure]:
         available = machine.available_memory()
-        longest = _LONGEST_WAIT_S if self._limit is None else _WAIT_WITH_LIMIT_S
         wait = (available - self._reserve) / _FASTEST_GROWTH
-        self.due = time.monotonic() + min(max(wait, _SHORTEST_WAIT_S), longest)
+        self.due = time.monotonic() + min(max(wait, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
         return self.check_limit() or self._check_machine(available)
 
     def check_limit(self) -> dict[int, Failure]:
         if self._limit is None:
             return {}
         for rank, pids in enumerate(self._groups()):
-            used = max(_resident(pids[0], peak=True), self._together(rank, pids, self._limit))
+            peak = max(_resident(pid, peak=True) for pid in pids)
+            used = max(peak, self._together(rank, pids, self._limit))
             if used > self._limit:
                 reason = f"used {_text(used)} of memory, over the limit of {_text(self._limit)}"
                 return {rank: Failure("oom", reason)}
