@@ -20,15 +20,23 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-def is_chain(module: nn.Module) -> bool:
-    """Whether this is a plain Sequential of single layers, which is cut into runs of them."""
+def find_chains(model: nn.Module) -> set[nn.Module]:
+    """The Sequentials of single layers that are cut into runs; one in a list is a block itself."""
+    lists = (module for module in model.modules() if isinstance(module, _CONTAINERS))
+    listed = {child for module in lists for child in module.children()}
+    return {module for module in model.modules() if _is_chain(module)} - listed
+
+
+def _is_chain(module: nn.Module) -> bool:
     plain = isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
     return plain and sum(not _composite(child) for child in module.children()) > 1
 
 
-def cut_chain(layers: list[nn.Module]) -> list[list[nn.Module]]:
+def cut_chain(chain: nn.Module) -> list[list[nn.Module]]:
     """About √n runs of √n layers, which needs the least memory. One layer alone would save none,
     and a run cannot begin with a layer that overwrites its input."""
+    assert isinstance(chain, nn.Sequential)
+    layers = list(chain)
     length = max(2, math.ceil(math.sqrt(len(layers))))
     runs: list[list[nn.Module]] = []
     for layer in layers:
@@ -47,7 +55,7 @@ def starts_in_place(module: nn.Module) -> bool:
 
 def _search(module: nn.Module) -> Iterator[nn.Module]:
     children = [child for child in module.children() if _composite(child)]
-    if is_chain(module) and not any(map(_holds_blocks, children)):
+    if _is_chain(module) and not any(map(_holds_blocks, children)):
         yield module
         return
     # Stages differ in size and are looked into. Layers have twins, whatever they hold.

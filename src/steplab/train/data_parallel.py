@@ -18,6 +18,8 @@ from steplab.spec.setup import Setup
 from steplab.train import torch_private
 from steplab.train.replicas import Objective, Replicas, sparse_parameters
 
+_DDP_BUCKET_MB = 25
+
 
 def replicate(
     objective: Objective, setup: Setup, group: dist.ProcessGroup | None, local: Iterable[Tensor]
@@ -124,14 +126,14 @@ class Flat(Replicas):
             return state
         held = self.objective.model.state_dict(keep_vars=True)
         own = [name for name, t in held.items() if isinstance(t, Tensor) and t in self.local]
-        first, *others = self._gather(list(state))
+        first = self._gather(list(state))[0]
         claimed = [name for names in self._gather(own) for name in names]
         if len(set(claimed)) < len(claimed):
             raise Unsupported(
                 "several ranks hold a shard under the same name, so they make no whole state; "
                 "in `parallelize`, give each rank's parameters names of their own"
             )
-        parts: Any = [None] * (1 + len(others)) if self.index == 0 else None
+        parts: Any = [None] * self.size if self.index == 0 else None
         missing = {name: state[name] for name in state.keys() - first}
         dist.gather_object(missing, parts, group=self.group, group_dst=0)
         for part in parts or ():
@@ -184,13 +186,16 @@ class Bucketed(Flat):
             *objective.named_buffers(remove_duplicate=False),
         ]
         torch_private.hide_from_ddp(objective, (name for name, t in named if t not in dense))
+        # Only when given no size does DDP make its first bucket small, to start sending early.
+        bucket_mb: Any = None if setup.bucket_mb == _DDP_BUCKET_MB else setup.bucket_mb
         self._ddp = DistributedDataParallel(
             objective,
             process_group=group,
-            bucket_cap_mb=setup.bucket_mb,  # type: ignore[arg-type]
+            bucket_cap_mb=bucket_mb,
             gradient_as_bucket_view=True,
             init_sync=False,
         )
+        torch_private.fit_graph_cuts(self._ddp)
 
     def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
         return nullcontext() if closing or self._ddp is None else self._ddp.no_sync()

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from steplab.spec.errors import Unsupported
 from steplab.train import torch_private
 from steplab.train.batches import map_tensors, tensors_in
-from steplab.train.blocks import cut_chain, find_blocks, is_chain, starts_in_place
+from steplab.train.blocks import cut_chain, find_blocks, find_chains, starts_in_place
 
 _Buffers = dict[tuple[nn.Module, str], Tensor]
 _SMALL = 2**14
@@ -29,6 +29,7 @@ class Recompute:
 
     def __init__(self, model: nn.Module) -> None:
         blocks = find_blocks(model)
+        chains = find_chains(model)
         if not blocks:
             raise Unsupported(
                 f"recompute finds no submodule to checkpoint in {type(model).__name__}; "
@@ -36,9 +37,8 @@ class Recompute:
             )
         self._parts: list[_Checkpointed] = []
         for block in blocks:
-            # A Sequential among repeated blocks is short, and saves most when it stays whole.
-            if is_chain(block) and len(block) > (1 if block is model else 8):  # type: ignore[arg-type]
-                runs = [nn.Sequential(*run) for run in cut_chain(list(block))]  # type: ignore[call-overload]
+            if block in chains:
+                runs = [nn.Sequential(*run) for run in cut_chain(block)]
                 parts = [_Checkpointed(run) for run in runs]
                 block.forward = partial(_in_turn, [part.run for part in parts])
             else:
@@ -109,7 +109,8 @@ class _Checkpointed:
 
     def _run_on_copies(self, call: Any, saved: _Buffers) -> Any:
         """The block gets copies of its inputs, and what it does to them is copied back."""
-        inputs = list(dict.fromkeys(t for t in tensors_in(call) if t.is_floating_point()))
+        given = (t for t in (*call[0], *call[1].values()) if isinstance(t, Tensor))
+        inputs = list(dict.fromkeys(t for t in given if t.is_floating_point()))
         run = self._replayable(call, saved)
 
         def on_copies(*kept: Tensor) -> Any:
@@ -125,15 +126,14 @@ class _Checkpointed:
         return output
 
     def _replayable(self, call: Any, saved: _Buffers) -> Callable[..., Any]:
-        as_given = map_tensors(lambda tensor: tensor, call, fresh=True)
+        as_given = _new_containers(call)
 
         def run(*_: Tensor, swap: dict[Tensor, Tensor] | None = None) -> Any:
             again = torch_private.in_backward()
-            args, kwargs = map_tensors(
-                lambda tensor: swap.get(tensor, tensor) if swap else tensor,
-                as_given if again else call,
-                fresh=again,
-            )
+            args, kwargs = _new_containers(as_given) if again else call
+            if swap:
+                args = [_swapped(value, swap) for value in args]
+                kwargs = {key: _swapped(value, swap) for key, value in kwargs.items()}
             with _borrowed(saved if again else {}):
                 return self._forward(*args, **kwargs)
 
@@ -158,6 +158,14 @@ class _Checkpointed:
         # A graph break has left this block to eager checkpointing.
         with _borrowed({key: getattr(*key) for key in self._buffers}):
             return self._forward(*args, **kwargs)
+
+
+def _new_containers(call: Any) -> Any:
+    return map_tensors(lambda tensor: tensor, call, fresh=True)
+
+
+def _swapped(value: Any, swap: dict[Tensor, Tensor]) -> Any:
+    return swap.get(value, value) if isinstance(value, Tensor) else value
 
 
 @contextmanager

@@ -23,6 +23,12 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     vars(module)["_ddp_params_and_buffers_to_ignore"] = list(names)
 
 
+def fit_graph_cuts(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """Dynamo cuts its graph by this attribute, and fails if it is under 1 MiB. The reducer has
+    its own copy."""
+    ddp.bucket_bytes_cap = max(ddp.bucket_bytes_cap, 2**20)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: runs `callback` when it ends, before those queued later."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -183,6 +183,7 @@ def _override(setup: Setup | None, keys: dict[str, Any]) -> Setup:
         return Setup.read(keys)
     if not isinstance(setup, Setup):
         raise InputError(f"the second argument must be a Setup, not {type(setup).__name__}")
+    keys = {key: value for key, value in keys.items() if value is not None}
     kept = {key: value for key, value in asdict(setup).items() if value is not None}
     # A resolved setup holds both accum and global_batch, and new keys may contradict one.
     if "global_batch" in keys:

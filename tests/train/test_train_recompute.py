@@ -1,0 +1,118 @@
+"""Recomputation keeps less for backward, and changes nothing else."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from train_cases import batches, gradients, sgd
+
+from steplab import Trainer, Workload
+
+
+def unit():
+    return [nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Dropout()]
+
+
+def chain():
+    return nn.Sequential(*unit(), *unit(), *unit())
+
+
+class Looped(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.stem = nn.Conv2d(4, 4, 1)
+        self.blocks = nn.ModuleList(block() for _ in range(3))
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x) + x  # after an in-place block, this x is the overwritten one
+        return x
+
+
+class Overwrites(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.mul_(0.5))
+
+
+class Joins(nn.Sequential):
+    def forward(self, features):
+        return super().forward(sum(features))
+
+
+class Dense(Looped):
+    def forward(self, x):
+        features = [self.stem(x)]
+        for block in self.blocks:
+            features.append(block(features))
+        return features[-1]
+
+
+def spectral():
+    return nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 4, 1)), *unit())
+
+
+MODELS = {
+    "chain": chain,
+    "starts in place": lambda: Looped(lambda: nn.Sequential(nn.ReLU(inplace=True), *unit())),
+    "overwrites its input": lambda: Looped(lambda: Overwrites(*unit())),
+    "growing list": lambda: Dense(lambda: Joins(*unit())),
+    "reads its buffers": lambda: Looped(spectral),
+}
+
+
+def images(model):
+    return Workload(model, lambda n: torch.randn(n, 4, 8, 8), lambda m, x: m(x).sin().mean(), sgd)
+
+
+def train(workload, **keys):
+    """What two steps leave, and the bytes that the last one kept for its backward pass."""
+    data, kept = batches(workload, 8, steps=2), {}
+
+    def pack(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    trainer = Trainer(workload, batch=8, **keys)
+    trainer.step(data[0])
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = trainer.step(data[1])
+    return (loss, gradients(trainer.model), trainer.state_dict()), sum(kept.values())
+
+
+def assert_same_with_less_memory(workload, **keys):
+    expected, plain_bytes = train(workload)
+    actual, recomputed_bytes = train(workload, recompute=True, **keys)
+    assert_close(actual, expected)
+    assert recomputed_bytes < 0.6 * plain_bytes
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_same_gradients_and_buffers(name):
+    assert_same_with_less_memory(images(MODELS[name]))
+
+
+@pytest.mark.parametrize("name", ["chain", "starts in place", "growing list"])
+def test_under_a_compiler(name):
+    def without_dropout():
+        model = MODELS[name]()
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+        return model
+
+    assert_same_with_less_memory(images(without_dropout), compile="aot_eager")
+
+
+def test_transformer_with_a_key_value_cache():
+    from transformers import BatchEncoding, GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=3, n_embd=16, n_head=2, vocab_size=20, use_cache=True)
+    workload = Workload(
+        lambda: GPT2LMHeadModel(config),
+        lambda n: BatchEncoding({"input_ids": torch.randint(20, (n, 12))}),
+        lambda model, batch: model(**batch, labels=batch.input_ids).loss,
+        sgd,
+    )
+    assert_same_with_less_memory(workload)
+    assert Trainer(workload, batch=2, accum=2).step(workload.batch(4)).isfinite()
