@@ -57,6 +57,7 @@ BASES = {
         "vocab_size": 99,
         "decoder_start_token_id": 0,
     },
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 2, "vocab_size": 99},
     "bart": PAIR,
     "whisper": PAIR | {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 12},
     "vit": VISION,
@@ -144,7 +145,9 @@ def test_task_is_inferred_and_trains(write, model_type, architecture, expected):
     assert mean_loss(workload, model.double(), wide).dtype == torch.float64
 
 
-@pytest.mark.parametrize(("model_type", "architecture"), [row[:2] for row in MODELS])
+@pytest.mark.parametrize(
+    ("model_type", "architecture"), [row[:2] for row in MODELS] + [("mamba", None)]
+)
 def test_layers_and_lora(write, model_type, architecture):
     name = write(model_type, architecture)
     one, two, three = (size(load(name, {"layers": n}).model()) for n in (1, 2, 3))
@@ -238,6 +241,7 @@ def test_pickled_checkpoint_is_refused(write, tmp_path):
         (["gpt2"], {}, {"task": "masked_lm"}, "no head for masked-lm"),
         (["gpt2"], {}, {"task": "casual-lm"}, "did you mean 'causal-lm'"),
         (["roberta"], {}, {"seq_len": 23}, "22 positions"),
+        (["reformer"], {}, {"seq_len": 128}, "must be 4096"),
         (["whisper"], {}, {"seq_len": 13}, "12 positions"),
         (["vit"], {}, {"seq_len": 8}, "takes no text"),
         (["gpt_neo"], {}, {"attention": "sdpa"}, "attention=eager"),

@@ -92,6 +92,7 @@ def test_name_is_refused_without_loading(name, message):
         ("torchvision:inception_v3", {"image_size": 224}, "at least 299"),
         ("timm:convnext_tyni", {}, "did you mean 'convnext_tiny'"),
         ("timm:resnet18.a1_in1", {}, "did you mean 'a1_in1k'"),
+        ("timm:vit_tiny_patch16_224", {"image_size": 8}, "at least 16"),
         ("resnet18", {"image_size": 0}, "image_size: expected a whole number from 1"),
         ("resnet18", {"image_size": True}, "image_size: expected a whole number"),
         ("resnet18", {"blocks": 1}, "unknown argument 'blocks'"),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from steplab.spec.errors import InputError
 from steplab.spec.workload import Workload
 from steplab.zoo.images import require_size
+from steplab.zoo.losses import widened
 
 _BOXES = 8  # COCO has about seven objects in an image.
 _KEYPOINTS = 17
@@ -61,4 +62,4 @@ def _loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         if key != "images"
     }
     targets = [{key: value[i] for key, value in fields.items()} for i in range(len(images))]
-    return sum(model(list(images), targets).values())
+    return torch.stack([widened(term) for term in model(list(images), targets).values()]).sum()

@@ -1,5 +1,6 @@
 """timm's models, with random weights."""
 
+import re
 from typing import Any
 
 import timm
@@ -8,7 +9,7 @@ from torch import nn
 from steplab.spec.errors import InputError, unknown
 from steplab.spec.workload import Workload
 from steplab.zoo.arguments import OptionalCount
-from steplab.zoo.images import classifier
+from steplab.zoo.images import classifier, require_size
 
 
 def named(
@@ -18,12 +19,14 @@ def named(
     *,
     image_size: OptionalCount = None,
 ) -> Workload:
-    """Any model that `timm.list_models` lists. `options` go to its constructor."""
+    """Any classifier that `timm.list_models` lists. `options` go to its constructor."""
     config = _config(name)
     channels, height, width = config.input_size
     # Backbones that are published without a head get one, so that they have a loss.
     settings = {"num_classes": config.num_classes or 1000} | (options or {})
     if image_size and (image_size, image_size) != (height, width):
+        if patch := re.search(r"patch(\d+)", name):
+            require_size(image_size, minimum=int(patch[1]))
         height = width = image_size
         if config.fixed_input_size:
             settings["img_size"] = image_size
@@ -43,6 +46,10 @@ def _config(name: str) -> Any:
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
         raise unknown("timm model", architecture, timm.list_models())
+    if architecture.endswith("_enc"):
+        raise InputError(
+            "this encoder has no classifier head; write a steplab.Workload with a loss for it"
+        )
     try:
         return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:

@@ -118,6 +118,8 @@ def _set_layers(settings: dict[str, Any], layers: int) -> bool:
 
 def _config_class(settings: dict[str, Any]) -> Any:
     model_type = settings.get("model_type")
+    if model_type is None and "architecture" in settings:
+        raise InputError(f"this is a timm model; name it timm:{settings['architecture']}")
     if not isinstance(model_type, str):
         raise InputError("the config has no model_type, so it is not a transformers model's")
     if model_type not in CONFIG_MAPPING:

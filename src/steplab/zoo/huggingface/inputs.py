@@ -1,6 +1,7 @@
 """Random text, images and sound of the shapes that a config asks for."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -114,6 +115,11 @@ class Inputs:
         return list(inspect.signature(self.model_class.forward).parameters)
 
     def _length(self, config: Any, shortest: int) -> int:
+        if getattr(config, "axial_pos_embds", False):  # Reformer trains at one length only.
+            only = math.prod(config.axial_pos_shape)
+            if self._seq_len not in (None, only):
+                raise InputError(f"seq_len must be {only}, the product of axial_pos_shape")
+            return only
         limits = [getattr(config, key, None) for key in _POSITION_LIMITS]
         limit = min((n for n in limits if isinstance(n, int) and n > 0), default=sys.maxsize)
         limit -= self._reserved_positions(config)

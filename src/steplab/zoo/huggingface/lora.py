@@ -35,6 +35,8 @@ def _targets(model: PreTrainedModel, usual: list[str]) -> dict[str, nn.Module]:
     """peft's usual layers for the model type; else every linear layer; else every convolution."""
     body = set(model.base_model.modules()) - {model.get_output_embeddings()}
     layers = {name: layer for name, layer in model.named_modules() if layer in body}
+    if "mamba" in model.config.model_type:  # Its fused kernel would bypass the adapter.
+        layers = {name: layer for name, layer in layers.items() if not name.endswith("out_proj")}
     linear = {
         name: layer
         for name, layer in layers.items()
