@@ -22,6 +22,10 @@ class CaseFailed(Exception):
     def __str__(self) -> str:
         return self.reason
 
+    def of_baseline(self) -> "CaseFailed":
+        """The same failure, said of the baseline that a case is measured against."""
+        return type(self)(self.status, f"the baseline: {self.reason}", self.detail)
+
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
     """The valid name most like `name`, ignoring case, or None when none is close."""

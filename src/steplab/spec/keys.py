@@ -61,14 +61,23 @@ def at(place: str) -> Iterator[None]:
         raise InputError(f"{place}: {error}" if place else str(error)) from None
 
 
+def read_key(record: type, name: str, value: Any) -> Any:
+    """A clean value for one field. None, or `none` or `auto` where it may be unset, resets it."""
+    keys = keys_of(record)
+    if name not in keys:
+        raise unknown("key", name, keys)
+    default = getattr(record(), name)
+    if value is None or (default is None and str(value).strip().lower() in ("none", "auto")):
+        return default
+    return keys[name].read(value)
+
+
 def read_keys(record: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """Clean values for the record's fields. None stands for a key that was not given."""
-    keys = keys_of(record)
     clean = {}
     for name, value in given.items():
-        if name not in keys:
-            raise unknown("key", name, keys)
+        with at(name if name in keys_of(record) else ""):
+            read = read_key(record, name, value)
         if value is not None:
-            with at(name):
-                clean[name] = keys[name].read(value)
+            clean[name] = read
     return clean

@@ -104,17 +104,31 @@ def plain(value: Any) -> Any:
         raise InputError(f"expected text, a number, true, false or a list, not {value!r}") from None
 
 
-def options(value: Any) -> dict[str, Any]:
-    """A table of options, flat: TOML reads `triton.cudagraphs = true` as a table in a table."""
+def _table(value: Any) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"expected a table of names and values, not {value!r}")
-    flat: dict[str, Any] = {}
-    for key, item in value.items():
+    return value
+
+
+def flat(table: Mapping[Any, Any]) -> dict[str, Any]:
+    """A table with dotted names: TOML reads `triton.cudagraphs = true` as a table in a table."""
+    entries: dict[str, Any] = {}
+    for key, item in table.items():
         if isinstance(item, Mapping):
-            flat |= {f"{key}.{inner}": leaf for inner, leaf in options(item).items()}
+            entries |= {f"{key}.{inner}": leaf for inner, leaf in flat(item).items()}
         else:
-            flat[str(key)] = plain(item)
-    return flat
+            entries[str(key)] = item
+    return entries
+
+
+def arguments(value: Any) -> dict[str, Any]:
+    """A table of keyword arguments."""
+    return {str(name): plain(item) for name, item in _table(value).items()}
+
+
+def options(value: Any) -> dict[str, Any]:
+    """A table of options, whose names may hold dots."""
+    return arguments(flat(_table(value)))
 
 
 def variables(value: Any) -> dict[str, str]:

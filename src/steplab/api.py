@@ -1,0 +1,110 @@
+"""The case commands as functions. They take what the commands take, and Workload objects."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, overload
+
+import cloudpickle
+
+from steplab.flows.bench.command import BENCH
+from steplab.flows.request import Request
+from steplab.flows.sweep import Command, Observer, run_sweep
+from steplab.spec.controls import Controls
+from steplab.spec.errors import InputError
+from steplab.spec.keys import keys_of, read_keys
+from steplab.spec.matrix import Matrix
+from steplab.spec.results import BenchResult
+from steplab.spec.workload import Workload
+from steplab.store.store import DEFAULT_FOLDER
+
+One = str | Workload
+Plain = str | float | os.PathLike[str] | Mapping[str, str | float] | None
+
+
+@overload
+def bench(workload: One, **keys: Plain) -> BenchResult: ...  # type: ignore[overload-overlap]
+@overload
+def bench(workload: One | Sequence[One] | None = None, **keys: Any) -> list[BenchResult]: ...
+def bench(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
+    """Measures how fast a training step is.
+
+    `keys` are the command's flags: setup keys, controls, `arg`, `size`, `against`, `sweep`,
+    `dry_run`, `resume` and `store` (None keeps nothing). A list multiplies.
+
+    Returns one result, or a list of them when any list or a sweep was given. A case that fails
+    is a result with that status; bad input raises InputError.
+    """
+    return _run(BENCH, workload, **keys)
+
+
+class _Warnings(Observer):
+    def notice(self, text: str) -> None:
+        warnings.warn(text, stacklevel=2)
+
+
+def _run(
+    command: Command,
+    workload: One | Sequence[One] | None,
+    *,
+    sweep: str | os.PathLike[str] | None = None,
+    store: str | os.PathLike[str] | None = DEFAULT_FOLDER,
+    dry_run: bool = False,
+    resume: bool = False,
+    **keys: Any,
+) -> Any:
+    controls = {name: keys.pop(name) for name in keys_of(Controls) if name in keys}
+    given = {name: value for name, value in keys.items() if value is not None}
+    objects: dict[str, bytes] = {}
+    if workload is not None:
+        several = workload if _is_list(workload) else [workload]
+        given["workload"] = [_name(one, objects) for one in several]  # type: ignore[union-attr]
+    with ExitStack() as stack:
+        request = Request(
+            given=Matrix.read(given, lambda key: "" if key == "workload" else key),
+            controls=read_keys(Controls, controls),
+            sweep=None if sweep is None else os.fspath(sweep),
+            objects=objects,
+            store=Path(
+                stack.enter_context(tempfile.TemporaryDirectory()) if store is None else store
+            ),
+            dry_run=dry_run,
+            resume=resume,
+        )
+        results = run_sweep(command, request, _Warnings()).results
+    asked_for_one = not sweep and workload is not None and not _has_list([workload, *keys.values()])
+    return results[0] if asked_for_one and request.given.count() == 1 else results
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | range)
+
+
+def _has_list(values: Any) -> bool:
+    return any(
+        _is_list(value) or (isinstance(value, Mapping) and _has_list(value.values()))
+        for value in values
+    )
+
+
+def _name(workload: object, objects: dict[str, bytes]) -> str:
+    """The name that its cases carry. An object is pickled into `objects` under that name."""
+    if isinstance(workload, str):
+        return workload
+    if not isinstance(workload, Workload):
+        hint = "; call the function" if callable(workload) else ""
+        raise InputError(f"expected a name or a Workload, not {type(workload).__name__}{hint}")
+    name = workload.name.strip() or "workload"
+    if name in objects:
+        name = f"{name} {len(objects) + 1}"
+    try:
+        objects[name] = cloudpickle.dumps(workload)
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot be sent to a worker: {error}. Make that object inside the workload's "
+            "functions, not outside them"
+        ) from None
+    return name

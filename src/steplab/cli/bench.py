@@ -1,0 +1,30 @@
+"""`steplab bench`."""
+
+from typing import Any
+
+import click
+
+from steplab.cli.cases import run_cases
+from steplab.cli.flags import CaseCommand
+from steplab.flows.bench.command import BENCH
+
+
+@click.command("bench", cls=CaseCommand)
+@click.option(
+    "--against",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Alternate with a baseline that differs in this, and give the speed-up; repeatable.",
+)
+def command(**flags: Any) -> int:
+    """Measure how fast a training step is.
+
+    A workload is a name from `steplab models`, file.py:function, package.module:function,
+    torchvision:NAME, timm:NAME, or hf: and a hub id, a folder or a config.json.
+
+    \b
+      steplab bench resnet18 --batch 8,16
+      steplab bench model.py:workload --compile inductor --against compile=none
+      steplab bench --sweep bert-scan --dry-run
+    """
+    return run_cases(BENCH, flags)

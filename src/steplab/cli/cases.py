@@ -1,0 +1,43 @@
+"""What every case command does with its flags: run, print, and give the exit status."""
+
+from collections import Counter
+from typing import Any
+
+from rich.text import Text
+
+from steplab.cli import output
+from steplab.cli.flags import read_request
+from steplab.cli.progress import Progress
+from steplab.flows.sweep import Command, Outcome, run_sweep
+from steplab.report import cases
+from steplab.report.layout import paragraph
+from steplab.report.runs import tally
+from steplab.spec.results import succeeded
+
+
+def run_cases(command: Command, flags: dict[str, Any]) -> int:
+    request = read_request(flags)
+    with Progress() as progress:
+        try:
+            outcome = run_sweep(command, request, progress)
+        except KeyboardInterrupt:
+            if progress.run:
+                progress.notice(f"run {progress.run} keeps its results; --resume runs the rest")
+            raise
+    if flags["as_json"]:
+        output.print_json({"run": outcome.run, "results": outcome.results})
+    else:
+        width = output.width()
+        footer = paragraph(_footer(outcome, flags["store"]), width)
+        output.print_lines([*cases.lines(outcome.results, width), Text(), footer])
+    return 0 if request.dry_run or succeeded(outcome.results) else 1
+
+
+def _footer(outcome: Outcome, store: object) -> str:
+    counts = tally(Counter(result.status for result in outcome.results))
+    if outcome.run is None:
+        return counts
+    footer = f"{counts}. Stored in {store} as run {outcome.run}."
+    if any(result.detail for result in outcome.results):
+        footer += "\nFor a case's traceback and log: steplab runs latest --case N"
+    return footer

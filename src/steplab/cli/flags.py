@@ -1,0 +1,157 @@
+"""The flags that all case commands share, made from the keys of Setup and Controls."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from steplab.cli.output import json_option, store_option
+from steplab.flows.request import Request
+from steplab.spec import values
+from steplab.spec.controls import Controls
+from steplab.spec.errors import InputError
+from steplab.spec.keys import Key, at, keys_of, read_key
+from steplab.spec.matrix import Matrix, against_pair
+from steplab.spec.setup import Setup
+
+_KEYS = keys_of(Setup) | keys_of(Controls)
+
+
+def flag(key: str) -> str:
+    return "--" + key.partition(".")[0].replace("_", "-")
+
+
+class CaseCommand(click.Command):
+    """A command that takes workloads, setup keys and controls."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params[:0] = [click.Argument(["workloads"], nargs=-1), *_case_options()]
+        self.params += [_option(name, key) for name, key in _KEYS.items()]
+        self.params += _run_options()
+        json_option(store_option(self))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, list(_with_switch_values(args)))
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        section = "Cases"
+        for parameter in self.get_params(ctx):
+            if parameter.name in _KEYS:
+                in_setup = parameter.name in keys_of(Setup)
+                section = "Setup (a comma list multiplies)" if in_setup else "Controls"
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                sections.setdefault(section, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=26)
+
+
+def read_request(flags: dict[str, Any]) -> Request:
+    """The request that the flags of a CaseCommand make. Raises InputError."""
+    given: dict[str, Any] = {}
+    if flags["workloads"]:
+        given["workload"] = [n for typed in flags["workloads"] for n in typed.split(",") if n]
+    for name in ("size", "arg", "against", *keys_of(Setup)):
+        if flags.get(name):
+            with at(flag(name)):
+                given[name] = _value(name, flags[name])
+    controls = {}
+    for name in keys_of(Controls):
+        if flags[name]:
+            with at(flag(name)):
+                controls[name] = read_key(Controls, name, flags[name][-1])
+    return Request(
+        given=Matrix.read(given, lambda key: "" if key == "workload" else flag(key)),
+        controls=controls,
+        sweep=flags["sweep"],
+        store=flags["store"],
+        dry_run=flags["dry_run"],
+        resume=flags["resume"],
+    )
+
+
+def _case_options() -> list[click.Option]:
+    return [
+        click.Option(["--sweep"], metavar="FILE|NAME", help="A TOML file, or a bundled sweep."),
+        click.Option(
+            ["--arg"],
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="An argument of the workload, such as seq_len=128,512; repeatable.",
+        ),
+        click.Option(["--size"], multiple=True, metavar="NAME", help="full (default) or tiny."),
+    ]
+
+
+def _run_options() -> list[click.Option]:
+    return [
+        click.Option(["--dry-run"], is_flag=True, help="Show the cases and run none."),
+        click.Option(["--resume"], is_flag=True, help="Run only what a stored run is missing."),
+    ]
+
+
+def _option(name: str, key: Key) -> click.Option:
+    metavar = "[BOOL]" if key.is_switch else key.metavar
+    return click.Option([flag(name)], multiple=True, metavar=metavar, help=key.help)
+
+
+def _with_switch_values(args: Sequence[str]) -> Iterator[str]:
+    """Lets `--recompute` stand alone, even before a workload, or take `false,true`."""
+    switches = {flag(name) for name, key in _KEYS.items() if key.is_switch}
+    for arg, following in zip(args, [*args[1:], ""], strict=False):
+        if arg in switches and not _are_booleans(following):
+            yield f"{arg}=true"
+        elif arg.replace("--no-", "--", 1) in switches and arg not in switches:
+            yield f"{arg.replace('--no-', '--', 1)}=false"
+        else:
+            yield arg
+
+
+def _are_booleans(text: str) -> bool:
+    try:
+        for word in text.split(","):
+            if word.lower() not in ("none", "auto"):
+                values.boolean(word)
+    except InputError:
+        return False
+    return True
+
+
+def _value(name: str, typed: Sequence[str]) -> Any:
+    """A flag that is given twice adds to its list or its table."""
+    if name == "against":
+        return dict(against_pair(text) for text in typed)
+    if name == "env":
+        return dict(values.pair(text) for text in typed)  # its commas are the value's own
+    if name == "arg" or (name in _KEYS and _KEYS[name].is_table):
+        table: dict[str, list[Any]] = {}
+        for entry, items in (pair for text in typed for pair in _entries(text)):
+            table.setdefault(entry, []).extend(items)
+        return table
+    return ",".join(typed)
+
+
+def _entries(text: str) -> list[tuple[str, list[Any]]]:
+    """From `width=64,128`, `sizes=[8,8]` (one value), `a=1,b=2` or a JSON object."""
+    if text.lstrip().startswith("{"):
+        return [(entry, [item]) for entry, item in _json(text).items()]
+    entry, rest = values.pair(text)
+    if rest.lstrip().startswith(("[", "{", '"')):
+        return [(entry, [_json(rest)])]
+    entries: list[tuple[str, list[Any]]] = [(entry, [])]
+    for word in rest.split(","):
+        if "=" in word and entries[-1][1]:
+            entry, word = values.pair(word)
+            entries.append((entry, []))
+        entries[-1][1].append(values.guess(word))
+    return entries
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{text!r} is not valid JSON: {error}") from None

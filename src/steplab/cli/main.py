@@ -1,0 +1,66 @@
+"""The `steplab` command: finds the subcommand, and turns failures into exit statuses."""
+
+import io
+import os
+import signal
+import sys
+from importlib import import_module
+
+import click
+
+from steplab import __version__
+from steplab.spec.errors import InputError, unknown
+
+# Each is the `command` of the module with its name, which is imported only when it is used.
+_COMMANDS = {
+    "bench": "Measure how fast a training step is.",
+    "models": "List the models of the zoo.",
+    "runs": "List the stored runs, or show one.",
+    "export": "Write stored results as CSV or JSON.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in _COMMANDS:
+            raise unknown("command", cmd_name, _COMMANDS)
+        return import_module(f"steplab.cli.{cmd_name}").command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="steplab")
+def steplab() -> None:
+    """Check and measure a PyTorch training step from one description of it."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a terminal that cannot show ± or µ
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(_run())
+
+
+def _run() -> int:
+    try:
+        return steplab.main(prog_name="steplab", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        return 2
+    except (InputError, click.ClickException) as error:
+        message = error.format_message() if isinstance(error, click.ClickException) else error
+        click.echo(f"steplab: {message}", err=True)
+        return 2
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("steplab: interrupted", err=True)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

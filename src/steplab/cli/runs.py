@@ -1,0 +1,66 @@
+"""`steplab runs`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+from rich.text import Text
+
+from steplab.cli import output
+from steplab.report import cases, runs
+from steplab.report.export import results_of, run_document
+from steplab.report.layout import printable
+from steplab.spec.errors import InputError
+from steplab.spec.results import Result
+from steplab.store.store import Store
+
+_LOG_TAIL = 20_000
+
+
+@click.command("runs")
+@click.argument("run", required=False)
+@click.option("--case", type=int, metavar="N", help="Show that case with its traceback and log.")
+@output.store_option
+@output.json_option
+def command(run: str | None, case: int | None, store: Path, as_json: bool) -> None:
+    """List the stored runs, or show one.
+
+    RUN is `latest`, an id, or the start or end of one.
+    """
+    with Store(store) as stored:
+        if run is None and case is None:
+            _list(stored, as_json)
+        else:
+            _show(stored, run, case, as_json)
+
+
+def _list(store: Store, as_json: bool) -> None:
+    if as_json:
+        output.print_json({"runs": [run_document(run) for run in store.runs()]})
+    else:
+        output.print_lines(runs.listing(store.runs(), output.width()))
+
+
+def _show(store: Store, name: str | None, case: int | None, as_json: bool) -> None:
+    run = store.run(name)
+    results = results_of(store, run)
+    if case is not None:
+        if not 1 <= case <= len(results):
+            raise InputError(f"--case: run {run.id} has results 1 to {len(results)}, not {case}")
+        results = [results[case - 1]]
+    if as_json:
+        output.print_json(run_document(run, results))
+        return
+    width = output.width()
+    details = _details(store, results[0]) if case else ()
+    output.print_lines([*runs.heading(run, width), Text(), *cases.lines(results, width), *details])
+
+
+def _details(store: Store, result: Result) -> Iterator[Text]:
+    if result.detail:
+        yield Text("\n" + printable(result.detail.rstrip()))
+    if result.log and (log := store.folder / result.log).is_file() and log.stat().st_size:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _LOG_TAIL))
+            yield Text(f"\nThe end of {log}:", "bold")
+            yield Text(printable(file.read().decode(errors="replace").rstrip()))

@@ -1,0 +1,38 @@
+"""What `bench` does to one task."""
+
+from steplab.flows.bench.sampling import alternate, sample_alone
+from steplab.flows.bench.side import Side
+from steplab.flows.bench.summary import summarise
+from steplab.flows.sweep import Command, Workers
+from steplab.flows.tasks import Task
+from steplab.spec.results import BenchResult
+
+
+def measure(task: Task, workers: Workers) -> BenchResult:
+    side = Side(task.case, workers)
+    if task.baseline is None:
+        sample_alone(side)
+        return summarise(side, task.environment)
+    other = Side(task.baseline, workers, is_baseline=True)
+    pairs = alternate(side, other)
+    result, speedup = summarise(side, task.environment), pairs.speedup()
+    result.baseline = summarise(other, task.environment)
+    result.speedup, result.speedup_ci = speedup.value, (speedup.low, speedup.high)
+    result.alternation = pairs.alternation
+    if pairs.alternation == "blocks":
+        result.notes.append("both sides did not fit in memory, so they alternated in blocks")
+    if task.case.setup.global_batch != task.baseline.setup.global_batch:
+        result.notes.append(
+            "the baseline's step has another number of samples, and the speed-up is per step: "
+            "compare samples/s too, or fix --global-batch"
+        )
+    # The baseline's noise shows in the interval. Its other caveats would go unseen.
+    result.notes += [
+        f"the baseline: {note}"
+        for note in result.baseline.notes
+        if note not in result.notes and "noisy" not in note
+    ]
+    return result
+
+
+BENCH = Command("bench", "steplab.jobs.bench:Bench", measure, needs_own_cores=True)

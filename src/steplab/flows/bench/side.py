@@ -1,0 +1,161 @@
+"""A case that is being timed: its workers, and the samples that they have sent."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from steplab.flows.sweep import Workers
+from steplab.launch.local import Team
+from steplab.spec import stats
+from steplab.spec.case import Case
+from steplab.spec.controls import COMPOSE_ABOVE
+from steplab.spec.errors import CaseFailed
+from steplab.spec.timing import Block, Prepared
+
+COMPOSED_FROM = 6
+"""Micro-batches in a shortened step: the opening one, four like all the rest, the closing one."""
+_MOST_WARMUP = 40  # a loss scaler halves its way down from 2**16
+
+
+@dataclass
+class Samples:
+    """Timed steps, in seconds.
+
+    A step's own work is summed up by its median. Waits for data come in bursts, which a median
+    would hide, and a composed step stands for a sum of many micro-batches: both take the mean.
+    """
+
+    steps: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
+    composed: bool = False
+
+    def estimate(self) -> stats.Estimate:
+        if self.composed:
+            return stats.mean(self.steps)
+        own = stats.median([step - wait for step, wait in zip(self.steps, self.waits, strict=True)])
+        return own.plus(stats.mean(self.waits)) if any(self.waits) else own
+
+    def since(self, index: int) -> "Samples":
+        return Samples(self.steps[index:], self.waits[index:], self.composed)
+
+
+class Side:
+    """Keeps its samples when its workers end, so that they can be started again for more."""
+
+    def __init__(self, case: Case, workers: Workers, is_baseline: bool = False) -> None:
+        self.case, self.controls = case, workers.controls
+        self._workers, self._is_baseline = workers, is_baseline
+        self.accum = case.setup.accum or 1
+        compose = self.controls.compose
+        wanted = self.accum > COMPOSE_ABOVE if compose is None else compose
+        self.samples = Samples(composed=wanted and self.accum > COMPOSED_FROM)
+        self.micro_batches = COMPOSED_FROM if self.samples.composed else self.accum
+        self.prepared: list[Prepared] = []
+        self.warmup: list[list[Block]] = []
+        """The untimed blocks of the first start, each with a report from every rank."""
+        self.timed: list[list[Block]] = []
+        self.flops: int | None = None
+        self.flops_failure: str | None = None
+        self.latest: list[Block] = []
+        self.pace = 0.0
+        """Seconds that a step takes to run, which for a composed one is not its length."""
+
+    @contextmanager
+    def running(self) -> Iterator["Side"]:
+        """Starts the workers and warms them up."""
+        with self._workers.start(self.case) as team:
+            self._team: Team = team
+            self._busy = 0.0
+            pickled = self._workers.objects.get(self.case.workload)
+            limit = self.controls.memory_limit
+            self.prepared = self._call("prepare", self.case, pickled, self.micro_batches, limit)
+            warmup = self._warm_up()
+            self.warmup = self.warmup or warmup
+            yield self
+
+    @property
+    def time_left(self) -> float:
+        """Until the workers would be ended for taking too long."""
+        return self.controls.timeout - self._busy
+
+    @property
+    def steps_read_ahead(self) -> int:
+        return -(-(self.prepared[0].queued_batches or 0) // self.micro_batches)
+
+    def sample(self, count: int) -> Samples:
+        """Times that many steps, and returns them."""
+        blocks = self._run(count)
+        self.timed.append(blocks)
+        first = len(self.samples.steps)
+        steps = _durations(blocks)
+        # Ranks wait for each other, so the step waits for data as long as the worst rank does.
+        waits = max((block.waits for block in blocks), key=sum)
+        if self.samples.composed:
+            middles = max((block.middles for block in blocks), key=sum)
+            rest = self.accum - self.micro_batches
+            steps = [step + rest * middle for step, middle in zip(steps, middles, strict=True)]
+            waits = [wait * self.accum / self.micro_batches for wait in waits]
+        self.samples.steps += steps
+        self.samples.waits += [min(pair) for pair in zip(waits, steps, strict=True)]
+        return self.samples.since(first)
+
+    def forget(self) -> None:
+        """Drops the samples, which were taken while memory was short."""
+        self.samples, self.timed = Samples(composed=self.samples.composed), []
+
+    def pause(self) -> None:
+        """Stops the loader's processes, which would else read ahead in the other side's time."""
+        if self.prepared[0].queued_batches is not None:
+            self._team.pause()
+
+    def count_flops(self) -> None:
+        """Comes last, and its failure costs only this figure."""
+        try:
+            self.flops = sum(self._team.call("flops"))
+        except CaseFailed as failure:
+            self.flops_failure = failure.status
+
+    def _warm_up(self) -> list[list[Block]]:
+        if self.controls.warmup is not None:
+            return [self._run(1) for _ in range(self.controls.warmup)]
+        done = [
+            self._run(1),
+            self._run(1),
+        ]  # the first compiles; DDP makes its buckets in the second
+        while len(done) < _MOST_WARMUP + self.steps_read_ahead and not self._settled(done):
+            done.append(self._run(1))
+        return done
+
+    def _settled(self, done: list[list[Block]]) -> bool:
+        if any(block.graphs or block.skipped for block in done[-1]):
+            return False
+        if len(done) <= self.steps_read_ahead + 1:  # batches read ahead would hide a slow loader
+            return False
+        times = [_durations(blocks)[0] for blocks in done[1:]]
+        if sum(times) > self.controls.budget / 4:
+            return True
+        return len(times) > 1 and times[-1] > 0.9 * min(times[:-1])
+
+    def _run(self, count: int) -> list[Block]:
+        self.latest = self._call("steps", count)
+        self.pace = statistics.fmean(_durations(self.latest))
+        return self.latest
+
+    def _call(self, method: str, *arguments: object) -> list[Any]:
+        start = time.monotonic()
+        try:
+            return self._team.call(method, *arguments)
+        except CaseFailed as failure:
+            raise failure.of_baseline() if self._is_baseline else failure from None
+        finally:
+            self._busy += time.monotonic() - start
+
+
+def _durations(blocks: list[Block]) -> list[float]:
+    """A step ends when its last rank does. Each step's slowest rank would count jitter twice."""
+    ends = [max(ends) for ends in zip(*(block.ends for block in blocks), strict=True)]
+    return [end - start for start, end in pairwise([0.0, *ends])]

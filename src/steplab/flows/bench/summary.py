@@ -1,0 +1,116 @@
+"""From a side's samples to its result, with what a reader should know before trusting it."""
+
+import statistics
+from collections.abc import Iterator
+
+from steplab.flows.bench.side import Side
+from steplab.spec import secrets, stats
+from steplab.spec.environment import Environment
+from steplab.spec.peaks import peak_flops
+from steplab.spec.results import BenchResult
+from steplab.spec.timing import Block
+
+_CROWDED = 0.1
+_UNEVEN = 1.1
+
+
+def summarise(side: Side, environment: Environment) -> BenchResult:
+    setup, samples, last = side.case.setup, side.samples, side.timed[-1]
+    step = samples.estimate()
+    tokens = [block.tokens for block in last if block.tokens is not None]
+    flops = side.flops * side.accum / step.value if side.flops else None
+    peak = _peak(side, environment)
+    memory = [
+        _mb(max(block.peak_bytes for block in rank)) for rank in zip(*side.timed, strict=True)
+    ]
+    has_loader = side.prepared[0].queued_batches is not None
+    noise = list(_noise(side, step))
+    return BenchResult.of(
+        secrets.public(side.case),
+        "ok",
+        step_ms=_ms(step.value),
+        step_ci_ms=(_ms(step.low), _ms(step.high)),
+        samples_per_s=(setup.global_batch or 0) / step.value,
+        tokens_per_s=sum(tokens) * side.accum / step.value if tokens else None,
+        flops_per_s=flops,
+        utilisation=flops / (peak * setup.ranks) if flops and peak else None,
+        peak_memory_mb=max(memory),
+        rank_memory_mb=memory,
+        idle_memory_mb=_mb(side.prepared[memory.index(max(memory))].idle_bytes),
+        data_wait_ms=_ms(statistics.fmean(samples.waits)) if has_loader else None,
+        warmup_s=sum(max(block.ends[-1] for block in blocks) for blocks in side.warmup),
+        warmup_steps=len(side.warmup),
+        compile_s=_compile_time(side),
+        parameters=side.prepared[0].parameters,
+        loss=last[0].loss,
+        composed=samples.composed,
+        noisy=bool(noise),
+        notes=[*noise, *_caveats(side, step, environment)],
+        step_samples_ms=[_ms(sample) for sample in samples.steps],
+        data_wait_samples_ms=[_ms(wait) for wait in samples.waits] if has_loader else [],
+    )
+
+
+def _peak(side: Side, environment: Environment) -> float | None:
+    if side.controls.peak_tflops:
+        return side.controls.peak_tflops * 1e12
+    setup = side.case.setup
+    names = {gpu.name for gpu in environment.hardware.gpus[: setup.ranks]}
+    if setup.device != "cuda" or len(names) != 1:
+        return None
+    return peak_flops(names.pop(), setup.precision)
+
+
+def _compile_time(side: Side) -> float | None:
+    if side.case.setup.compile == "none":
+        return None
+    ranks = zip(*side.warmup, *side.timed, strict=True)
+    return max(sum(block.compiling for block in rank) for rank in ranks)
+
+
+def _noise(side: Side, step: stats.Estimate) -> Iterator[str]:
+    enough = len(side.samples.steps) >= stats.FEWEST_FOR_INTERVAL
+    if enough and step.spread * 100 > side.controls.interval:
+        more = "--steps" if side.controls.steps else "--budget"
+        yield f"too noisy for ±{side.controls.interval:g}%: quieten the machine, or raise {more}"
+    first_rank = _first_rank(side.timed)
+    queued = sum(block.queued for block in first_rank) / sum(b.ends[-1] for b in first_rank)
+    if queued > _CROWDED:
+        yield "noisy: the step often waited for a core that other threads or processes were using"
+
+
+def _caveats(side: Side, step: stats.Estimate, environment: Environment) -> Iterator[str]:
+    setup, steps, timed = side.case.setup, side.samples.steps, _first_rank(side.timed)
+    if side.samples.composed:
+        yield (
+            f"composed: {side.micro_batches} micro-batches were timed, the closing one among "
+            "them, and scaled up to the whole step (--compose false times all)"
+        )
+    if len(steps) < stats.FEWEST_FOR_INTERVAL:
+        yield f"under {stats.FEWEST_FOR_INTERVAL} steps were timed, too few for a 95% interval"
+    elif (ratio := statistics.fmean(steps) / step.value) > _UNEVEN:
+        yield f"some steps stall: the mean step is {ratio - 1:.0%} longer than the median"
+    if any(block.graphs for block in timed):
+        yield "timed steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
+    if setup.compile != "none" and not any(b.graphs for b in _first_rank(side.warmup) + timed):
+        yield "the compiler captured no graph, so this is eager speed"
+    if skipped := sum(block.skipped for block in timed):
+        yield f"loss scaling skipped the optimizer in {skipped} of {len(steps)} timed steps"
+    if side.flops_failure:
+        yield f"counting FLOPs ended in {side.flops_failure}, so there is no FLOP/s"
+    hardware = environment.hardware
+    too_many_gpus = setup.device == "cuda" and setup.ranks > len(hardware.gpus)
+    if too_many_gpus or setup.ranks * (setup.threads or 1) > hardware.cpus:
+        yield "oversubscribed: ranks or threads shared devices, so this understates real speed"
+
+
+def _first_rank(blocks: list[list[Block]]) -> list[Block]:
+    return [ranks[0] for ranks in blocks]
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 6)
+
+
+def _mb(size: int) -> float:
+    return round(size / 1e6, 1)

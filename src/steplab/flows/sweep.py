@@ -1,0 +1,203 @@
+"""Runs the cases of a request one after another, and commits each result as it arrives."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from steplab.flows.request import Request
+from steplab.flows.tasks import Planner, Task
+from steplab.launch.local import Launcher, Team
+from steplab.report.scaling import with_scaling
+from steplab.spec import secrets
+from steplab.spec.case import Case
+from steplab.spec.controls import Controls
+from steplab.spec.environment import Environment
+from steplab.spec.errors import CaseFailed, InputError
+from steplab.spec.matrix import Matrix
+from steplab.spec.results import RESULT_TYPES, Result
+from steplab.store.store import Store
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Starts the processes of one task."""
+
+    launcher: Launcher
+    job: str
+    controls: Controls
+    objects: Mapping[str, bytes]
+    log: Path
+
+    def start(self, case: Case) -> Team:
+        setup = case.setup
+        return self.launcher.start(
+            self.job,
+            ranks=setup.ranks,
+            threads=setup.threads or 1,
+            env=setup.env,
+            log=self.log,
+            # On a GPU the limit is the device's, and the job sets it.
+            memory_limit=self.controls.memory_limit if setup.device == "cpu" else None,
+            timeout=self.controls.timeout,
+        )
+
+
+@dataclass(frozen=True)
+class Command:
+    """What a case command does to one task."""
+
+    name: str
+    job: str
+    """The class that its workers run, as `module:Class`."""
+    perform: Callable[[Task, Workers], Result]
+    """Raises CaseFailed."""
+    needs_own_cores: bool
+    """Whether sharing cores among ranks would falsify its results."""
+
+
+class Observer:
+    """Is told how a run is going. This one ignores it."""
+
+    def notice(self, text: str) -> None: ...
+
+    def began(self, run: str, tasks: list[Task]) -> None: ...
+
+    def started(self, task: Task) -> None: ...
+
+    def finished(self, task: Task, result: Result) -> None: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run: str | None
+    """The id in the store. A dry run has none."""
+    results: list[Result]
+
+
+def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome:
+    """Raises InputError before any case starts, or when the store cannot be written."""
+    asked, controls = _asked(command, request)
+    with Launcher() as launcher, tempfile.NamedTemporaryFile(prefix="steplab-") as scratch:
+        module = command.job.partition(":")[0]
+        planner = Planner(launcher, module, request.objects, Path(scratch.name), controls)
+        tasks = planner.tasks(asked)
+        if request.dry_run:
+            return Outcome(None, [_planned(command, task) for task in tasks])
+        with Store(request.store, create=True) as store:
+            run = _open_run(store, command, request, controls, tasks, observer)
+            with store.holding(run):
+                missing = _missing(store, run, tasks)
+                observer.began(run, missing)
+                for task in missing:
+                    observer.started(task)
+                    log = Path("runs", run, f"{task.key[:12]}.log")
+                    workers = Workers(
+                        launcher, command.job, controls, request.objects, store.folder / log
+                    )
+                    result = _perform(command, task, workers, planner)
+                    if workers.log.exists():
+                        result.log = log.as_posix()
+                    store.add(run, task.key, result, task.environment)
+                    observer.finished(task, result)
+            records = with_scaling(store.records(store.run(run)))
+    by_key = {record.key: record.result for record in records}
+    return Outcome(run, [by_key[task.key] for task in tasks])
+
+
+def _asked(command: Command, request: Request) -> tuple[list[tuple[Case, Matrix]], Controls]:
+    if request.names_cases or not request.resume:
+        asked, controls = request.read()
+        return asked, Controls(**controls)
+    with Store(request.store) as store:
+        run = store.run(command=command.name)
+        cases = store.requests(run.id)
+    if any(secrets.HIDDEN.encode() in case.identity() for case in cases):
+        raise InputError(
+            f"run {run.id} used a secret, which is not stored; repeat its command with --resume"
+        )
+    return [(case, Matrix()) for case in cases], Controls(**asdict(run.controls) | request.controls)
+
+
+def _open_run(
+    store: Store,
+    command: Command,
+    request: Request,
+    controls: Controls,
+    tasks: list[Task],
+    observer: Observer,
+) -> str:
+    cases = {task.key: secrets.public(task.request) for task in tasks}
+    environment = tasks[0].environment
+    run = store.closest_run(command.name, list(cases)) if request.resume else None
+    if run is None:
+        if request.resume:
+            observer.notice("no stored run has these cases, so this is a new run")
+        return store.begin(command.name, controls, environment, cases)
+    if changes := _differences(store.run(run).environment, environment):
+        observer.notice(f"since run {run} began, its {' and '.join(changes)} changed")
+    store.extend(run, cases)
+    return run
+
+
+def _differences(then: Environment, now: Environment) -> list[str]:
+    parts = ("hardware", "versions", "flags", "git")
+    return [part for part in parts if getattr(then, part) != getattr(now, part)]
+
+
+def _missing(store: Store, run: str, tasks: list[Task]) -> list[Task]:
+    """A skipped case never ran, and this time there may be the devices for it."""
+    statuses = store.statuses(run)
+    return [task for task in tasks if statuses.get(task.key, "skipped") == "skipped"]
+
+
+def _planned(command: Command, task: Task) -> Result:
+    if task.failure:
+        return _failed(command, task, task.failure)
+    return RESULT_TYPES[command.name].of(secrets.public(task.case), "planned")
+
+
+def _perform(command: Command, task: Task, workers: Workers, planner: Planner) -> Result:
+    try:
+        if task.failure:
+            raise task.failure
+        for case in filter(None, (task.case, task.baseline)):
+            if lack := _lack(case, task.environment, command, workers.controls):
+                failure = CaseFailed("skipped", lack)
+                raise failure if case is task.case else failure.of_baseline()
+            planner.warm(case)
+        return command.perform(task, workers)
+    except CaseFailed as failure:
+        return _failed(command, task, failure)
+
+
+def _failed(command: Command, task: Task, failure: CaseFailed) -> Result:
+    case = task.case
+    known = (os.environ, case.setup.env, case.arg, case.against)
+    return RESULT_TYPES[command.name].of(
+        secrets.public(case),
+        failure.status,
+        reason=secrets.scrub(failure.reason, *known),
+        detail=failure.detail and secrets.scrub(failure.detail, *known),
+    )
+
+
+def _lack(case: Case, environment: Environment, command: Command, controls: Controls) -> str | None:
+    """What the machine lacks for this case, if anything."""
+    setup, hardware = case.setup, environment.hardware
+    if setup.nodes > 1:
+        return f"needs {setup.nodes} machines; this run has one"
+    if setup.device == "cuda" and not hardware.gpus:
+        return "needs a CUDA device; this machine has none"
+    if controls.oversubscribe or not command.needs_own_cores:
+        return None
+    if setup.device == "cuda" and setup.ranks > len(hardware.gpus):
+        return (
+            f"needs {setup.ranks} GPUs; this machine has {len(hardware.gpus)} (see --oversubscribe)"
+        )
+    if (wanted := setup.ranks * (setup.threads or 1)) > hardware.cpus:
+        return f"needs {wanted} cores; this machine has {hardware.cpus} (see --oversubscribe)"
+    return None

@@ -1,0 +1,226 @@
+"""Turns cases as they were asked for into tasks: checked, resolved and each there once.
+
+Bad input is refused here, before any case starts. A workload whose own code fails is not bad
+input: its cases get that failure as their status, and the others run.
+"""
+
+import dataclasses
+import hashlib
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from steplab.launch.local import Launcher, Team
+from steplab.spec import secrets
+from steplab.spec.case import Case
+from steplab.spec.controls import Controls
+from steplab.spec.environment import Environment, Git
+from steplab.spec.errors import CaseFailed, InputError, Unsupported
+from steplab.spec.keys import at
+from steplab.spec.matrix import Matrix
+from steplab.zoo import catalogue
+
+_SURVEY = "steplab.jobs.survey"
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    """Names the task within a run, so that a resumed run knows it again."""
+    request: Case
+    case: Case
+    """The request with every setup key resolved."""
+    baseline: Case | None
+    environment: Environment
+    failure: CaseFailed | None
+    """Set when it is already known that the case cannot run."""
+
+
+class Planner:
+    """Asks workers what only torch or the user's code can tell, once for each distinct question."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        job: str,
+        objects: Mapping[str, bytes],
+        log: Path,
+        controls: Controls,
+    ) -> None:
+        self._launcher, self._job, self._objects, self._log = launcher, job, objects, log
+        self._controls = controls
+        self._answers: dict[bytes, Any] = {}
+        self._team: tuple[dict[str, str], Team] | None = None
+        self._open = ExitStack()
+        self._git: Git | None = None
+
+    def tasks(self, asked: Sequence[tuple[Case, Matrix]]) -> list[Task]:
+        """Raises InputError."""
+        self._check_names(asked)
+        self.warm(asked[0][0])
+        self._git = _git_state()
+        resolved = {}
+        with self._open:
+            # By `env`, because each has a server of its own, which takes seconds to start.
+            for index in sorted(range(len(asked)), key=lambda i: _env_order(asked, i)):
+                resolved[index] = self._task(*asked[index])
+            if len(asked) > 1:
+                self._keep_imports()
+        tasks = _distinct([resolved[index] for index in range(len(asked))], self._objects)
+        if all(isinstance(task.failure, _Impossible) for task in tasks):
+            raise InputError(str(tasks[0].failure))
+        return tasks
+
+    def warm(self, case: Case) -> None:
+        """Has the server import what this case needs, so that no case pays for it twice."""
+        own = [] if case.workload in self._objects else catalogue.modules_for(case.loads)
+        self._launcher.warm([_SURVEY, self._job, "torch._dynamo", *own], case.setup.env)
+
+    def _check_names(self, asked: Sequence[tuple[Case, Matrix]]) -> None:
+        places = {case.loads: matrix.place("workload") for case, matrix in asked}
+        for case, matrix in asked:
+            if "workload" in case.against:
+                places[case.against["workload"]] = matrix.place("against")
+        for name, place in places.items():
+            if name not in self._objects:
+                with at(place):
+                    catalogue.check_name(name)
+
+    def _task(self, request: Case, matrix: Matrix) -> Task:
+        environment = self._environment(request)
+        case, failure = self._resolve(request, matrix)
+        baseline = request.baseline()
+        if baseline is not None:
+            with at(matrix.place("against")):
+                baseline, its_failure = self._resolve(baseline, Matrix())
+            if its_failure and not failure:
+                failure = its_failure.of_baseline()
+        return Task("", request, case, baseline, environment, failure)
+
+    def _resolve(self, case: Case, matrix: Matrix) -> tuple[Case, CaseFailed | None]:
+        environment = self._environment(case)
+        failure, usual_batch = None, 8
+        try:
+            with at(matrix.place("compile")):
+                self._check_compiler(case)
+            with at(matrix.place("workload")):
+                usual_batch = self._usual_batch(case)
+        except CaseFailed as error:
+            failure = error
+        try:
+            with at(matrix.place("global_batch")):
+                setup = case.setup.resolve(
+                    usual_batch=usual_batch,
+                    device=environment.default_device,
+                    cores=environment.hardware.cores,
+                )
+        except Unsupported as error:
+            setup, failure = case.setup, failure or _Impossible("unsupported", str(error))
+        sized = case.workload not in self._objects and catalogue.has_sizes(case.loads)
+        return replace(case, setup=setup, size=case.size if sized else "full"), failure
+
+    def _environment(self, case: Case) -> Environment:
+        question = _question("environment", case.setup.env)
+        if question not in self._answers:
+            try:
+                self.warm(case)
+                with self._start(case, None) as team:
+                    (found,) = team.call("environment", dict(os.environ) | case.setup.env)
+            except CaseFailed as error:
+                raise InputError(f"cannot start a worker: {error.reason}") from None
+            self._answers[question] = replace(found, git=self._git)
+        return self._answers[question]
+
+    def _check_compiler(self, case: Case) -> None:
+        setup = case.setup
+        if setup.compile != "none":
+            keys = (setup.compile, setup.compile_mode, setup.compile_options)
+            self._ask(case, keys, "compiler", setup)
+
+    def _usual_batch(self, case: Case) -> int:
+        keys = (case.loads, case.arg, case.size)
+        return self._ask(case, keys, "usual_batch", case, self._objects.get(case.workload))
+
+    def _ask(self, case: Case, keys: object, method: str, *arguments: object) -> Any:
+        question = _question(method, case.setup.env, keys)
+        if question not in self._answers:
+            try:
+                self._answers[question] = self._call(case, method, *arguments)
+            except CaseFailed as error:
+                self._answers[question] = error
+        answer = self._answers[question]
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _call(self, case: Case, method: str, *arguments: object) -> Any:
+        """One worker answers many questions. If it fails, a fresh one shows whose fault it was."""
+        self.warm(case)
+        if self._team is not None and self._team[0] == case.setup.env:
+            with suppress(CaseFailed):
+                return self._team[1].call(method, *arguments)[0]
+        self._open.close()
+        self._team = None
+        team = self._open.enter_context(self._start(case, self._controls.timeout))
+        (answer,) = team.call(method, *arguments)
+        self._team = case.setup.env, team
+        return answer
+
+    def _start(self, case: Case, timeout: float | None) -> Team:
+        job, env = f"{_SURVEY}:Survey", case.setup.env
+        return self._launcher.start(job, env=env, log=self._log, timeout=timeout)
+
+    def _keep_imports(self) -> None:
+        """The user's file may import transformers, which the server can then do once for all."""
+        if self._team is not None:
+            env, team = self._team
+            self._launcher.warm(team.call("libraries")[0], env)
+
+
+class _Impossible(CaseFailed):
+    """Sizes that do not go together: one hole in a sweep, but bad input if there is no more."""
+
+
+def _question(*parts: object) -> bytes:
+    return msgspec.json.encode(parts, order="deterministic")
+
+
+def _env_order(asked: Sequence[tuple[Case, Matrix]], index: int) -> tuple[bool, bytes]:
+    env = asked[index][0].setup.env
+    return env != asked[0][0].setup.env, _question(env)
+
+
+def _distinct(tasks: list[Task], objects: Mapping[str, bytes]) -> list[Task]:
+    """Each task once, with its key. A secret is no part of the key, which is stored."""
+    keyed: dict[bytes, Task] = {}
+    twins: Counter[bytes] = Counter()
+    for task in tasks:
+        if (identity := task.case.identity()) in keyed:
+            continue
+        public = secrets.public(task.case).identity()
+        twins[public] += 1
+        content = public + str(twins[public]).encode() + objects.get(task.case.workload, b"")
+        key = hashlib.sha256(content).hexdigest()[:24]
+        keyed[identity] = dataclasses.replace(task, key=key)
+    return list(keyed.values())
+
+
+def _git_state() -> Git | None:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        lines = subprocess.run(
+            command, capture_output=True, timeout=20, check=True
+        ).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    commit = lines[0].split()[-1].decode()
+    dirty = any(not line.startswith(b"#") for line in lines)
+    return None if commit == "(initial)" else Git(commit=commit, dirty=dirty)

@@ -1,0 +1,115 @@
+"""Times training steps on one rank. The coordinator decides how many, and what they mean."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from steplab.jobs.feeds import feed_for
+from steplab.jobs.loading import claim_device, workload_of
+from steplab.spec.case import Case
+from steplab.spec.errors import CaseFailed
+from steplab.spec.timing import Block, Prepared
+from steplab.train.compiler import compile_stats
+from steplab.train.flops import count_flops
+from steplab.train.meters import meter_for, queued_seconds
+from steplab.train.trainer import Trainer
+
+
+class Bench:
+    def prepare(
+        self, case: Case, pickled: bytes | None, micro_batches: int, memory_limit: int | None
+    ) -> Prepared:
+        """`micro_batches` is fewer than `accum` when the step is to be composed."""
+        claim_device(case, memory_limit)
+        self._meter = meter_for(case.setup.device)
+        idle = self._meter.held_bytes()
+        workload = workload_of(case, pickled)
+        self._trainer = Trainer(workload, case.setup)
+        self._feed = feed_for(workload, self._trainer)
+        self._micro_batches = micro_batches
+        self._composed = micro_batches != case.setup.accum
+        self._done = 0
+        return Prepared(
+            parameters=sum(parameter.numel() for parameter in self._trainer.model.parameters()),
+            idle_bytes=idle,
+            queued_batches=self._feed.queued,
+        )
+
+    def steps(self, count: int) -> Block:
+        if not self._done:
+            self._meter.reset_peak()
+        compiling, graphs = compile_stats()
+        skipped = self._trainer.skipped_steps
+        if dist.is_initialized():
+            dist.barrier()
+        queued = queued_seconds()
+        ends, waits, steps, losses = self._time(count)
+        queued = queued_seconds() - queued
+        compiling_now, graphs_now = compile_stats()
+        return Block(
+            ends=ends,
+            waits=waits,
+            middles=[self._middle(step.marks) for step in steps] if self._composed else [],
+            tokens=self._feed.tokens,
+            loss=self._last_finite(losses),
+            skipped=self._trainer.skipped_steps - skipped,
+            compiling=compiling_now - compiling,
+            graphs=graphs_now - graphs,
+            queued=queued,
+            peak_bytes=self._meter.peak_bytes(),
+            free_bytes=self._meter.free_bytes(),
+        )
+
+    def flops(self) -> int:
+        """Of one micro-batch. Called last, so that counting disturbs neither time nor memory."""
+        batch = self._feed.next()
+        return count_flops(lambda: self._trainer.eager_pass(batch))
+
+    def _time(
+        self, count: int
+    ) -> tuple[list[float], list[float], list["_Step"], list[torch.Tensor]]:
+        meter, feed = self._meter, self._feed
+        steps = [
+            _Step(self._micro_batches, feed, meter if self._composed else None)
+            for _ in range(count)
+        ]
+        ends, waits, losses = [], [], []
+        start = meter.now()
+        for step in steps:
+            feed.waited = 0.0
+            losses.append(self._trainer.step(micro_batches=step))
+            ends.append(meter.now() - start)
+            waits.append(feed.waited)
+        return ends, waits, steps, losses
+
+    def _middle(self, marks: list[Any]) -> float:
+        """The first micro-batch allocates the gradients and the last reduces them: skip both."""
+        return self._meter.between(marks[1], marks[-1]) / (len(marks) - 2)
+
+    def _last_finite(self, losses: list[torch.Tensor]) -> float:
+        for loss in torch.stack(losses).tolist():
+            self._done += 1
+            if not math.isfinite(loss):
+                raise CaseFailed("error", f"the loss is not finite ({loss}) at step {self._done}")
+        return loss
+
+
+class _Step(Sequence[Any]):
+    """One step's micro-batches, fetched as the trainer reaches each."""
+
+    def __init__(self, length: int, feed: Any, meter: Any) -> None:
+        self._length, self._feed, self._meter = length, feed, meter
+        self.marks: list[Any] = []
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if index >= self._length:
+            raise IndexError(index)
+        if self._meter:
+            self.marks.append(self._meter.mark())
+        return self._feed.next()

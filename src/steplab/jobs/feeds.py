@@ -1,0 +1,111 @@
+"""Where a timed step's micro-batches come from: made up beforehand, or from a real loader."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import BatchSampler
+
+from steplab.spec.errors import InputError, Unsupported
+from steplab.spec.workload import Workload
+from steplab.train.batches import tensors_in
+from steplab.train.trainer import Trainer
+
+_DISTINCT = 4
+_MOST_PASSED_OVER = 50
+
+
+class Synthetic:
+    """A few micro-batches, already on the device, so that making them is never timed."""
+
+    queued: int | None = None
+    waited = 0.0
+
+    def __init__(self, workload: Workload, trainer: Trainer, size: int) -> None:
+        made = [workload.batch(size) for _ in range(min(trainer.setup.accum or 1, _DISTINCT))]
+        counts = [int(workload.tokens(batch)) for batch in made] if workload.tokens else []
+        self.tokens = sum(counts) / len(counts) if counts else None
+        self._batches = itertools.cycle([trainer.place(batch) for batch in made])
+
+    def next(self) -> Any:
+        return next(self._batches)
+
+
+class Loaded:
+    """The workload's loader, epoch after epoch. Copying to the device is part of the step."""
+
+    def __init__(self, workload: Workload, size: int) -> None:
+        loader = _loader(workload, size)
+        workers = getattr(loader, "num_workers", 0)
+        self.queued: int | None = workers * (getattr(loader, "prefetch_factor", None) or 0)
+        self.waited = 0.0
+        self._count = workload.tokens
+        self._counted, self._batches_counted = 0, 0
+        self._batches = _epochs(workload, loader, size)
+
+    def next(self) -> Any:
+        start = time.perf_counter()
+        batch = next(self._batches)
+        self.waited += time.perf_counter() - start
+        if self._count:
+            self._counted += int(self._count(batch))
+            self._batches_counted += 1
+        return batch
+
+    @property
+    def tokens(self) -> float | None:
+        return self._counted / self._batches_counted if self._batches_counted else None
+
+
+def feed_for(workload: Workload, trainer: Trainer) -> Synthetic | Loaded:
+    size = trainer.setup.batch or workload.usual_batch
+    if workload.loader is None:
+        return Synthetic(workload, trainer, size)
+    return Loaded(workload, size)
+
+
+def _loader(workload: Workload, size: int) -> Iterable[Any]:
+    loader = workload.loader(size) if callable(workload.loader) else workload.loader
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        raise InputError(f"Workload.loader gave {type(loader).__name__}, not a DataLoader")
+    sampler = getattr(loader, "batch_sampler", None)
+    if type(sampler) is BatchSampler:  # a DataLoader batches by this, and by nothing else
+        sampler.batch_size, sampler.drop_last = size, True
+    return loader  # type: ignore[return-value]
+
+
+def _epochs(workload: Workload, loader: Iterable[Any], size: int) -> Iterator[Any]:
+    """Full batches only: a short one would be timed as if it held `size` samples."""
+    # Graphs and ragged lookups do not lay their samples along dimension 0.
+    by_rows = all(_rows(workload.batch(n)) == n for n in (size, size + 1))
+    passed_over = 0
+    while True:
+        used = False
+        for batch in loader:
+            if not by_rows or (found := _rows(batch)) in (size, None):
+                used, passed_over = True, 0
+                yield batch
+            elif (passed_over := passed_over + 1) > _MOST_PASSED_OVER:
+                raise _wrong_size(found, size)
+        if not used:
+            raise Unsupported(
+                f"the loader gave no full batch of {size}; give it more data, lower batch, or, if "
+                "it can be read only once, make it in a function: loader=lambda n: ..."
+            )
+        if isinstance(loader, Iterator):
+            loader = _loader(workload, size)
+
+
+def _rows(batch: Any) -> int | None:
+    """The length that most of the batch's tensors have."""
+    lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+    return statistics.mode(lengths) if lengths else None
+
+
+def _wrong_size(found: int | None, size: int) -> Unsupported:
+    return Unsupported(
+        f"the loader gives batches of {found}, but batch is {size}; "
+        "write loader=lambda n: DataLoader(..., batch_size=n)"
+    )

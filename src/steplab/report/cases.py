@@ -1,0 +1,118 @@
+"""A run's results for the terminal: what its cases share, a row for each, then the remarks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import asdict
+from rich.text import Text
+
+from steplab.report import bench
+from steplab.report.layout import Column, paragraph, table
+from steplab.spec.case import TABLES
+from steplab.spec.results import BenchResult, Result
+from steplab.spec.setup import Setup
+
+_FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterator[str]]]] = {
+    BenchResult: (bench.columns, bench.legend),
+}
+_ALWAYS_SAID = ("device", "precision", "batch", "threads")
+_SHORT_TITLES = {"global_batch": "global"}
+_LONGEST_NAME = 28
+
+
+def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
+    if not results:
+        return
+    keys = [flat_keys(result) for result in results]
+    varying = _varying(keys)
+    yield paragraph(_shared(keys[0], varying), width, "dim")
+    columns_of, legend_of = _FIGURES[type(results[0])]
+    statuses = [Column("status", [result.status for result in results], left=True)]
+    columns = [
+        *(_key_column(key, keys) for key in varying),
+        *(statuses if not all(result.ok for result in results) else []),
+        *columns_of(results),
+    ]
+    yield from table(_labels(results), columns, width)
+    remarks = [paragraph(text, width) for text in _remarks(results)]
+    remarks += [paragraph(text, width, "dim") for text in legend_of(results)]
+    if remarks:
+        yield Text()
+        yield from remarks
+
+
+def flat_keys(result: Result) -> dict[str, Any]:
+    """Everything that says which case this is, but for the workload, by its name in a sweep."""
+    keys = {"size": result.size, "arg": result.arg, **asdict(result.setup)}
+    flat = {}
+    for key, value in keys.items():
+        entries = value.items() if key in TABLES else None
+        flat |= {key: value} if entries is None else {f"{key}.{k}": v for k, v in entries}
+    if result.against:
+        flat["against"] = " ".join(f"{key}={show(value)}" for key, value in result.against.items())
+    return flat
+
+
+def show(value: Any) -> str:
+    """A value as it would be typed."""
+    if value is None:
+        return "none"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _varying(keys: list[dict[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for case in keys for name in case)
+    varying = [name for name in names if len({repr(case.get(name)) for case in keys}) > 1]
+    if all(case["global_batch"] == case["batch"] for case in keys) and "global_batch" in varying:
+        varying.remove("global_batch")
+    return varying
+
+
+def _shared(first: dict[str, Any], varying: list[str]) -> str:
+    usual = asdict(Setup(accum=1, global_batch=first["batch"])) | {"size": "full"}
+    return ", ".join(
+        f"{key.removeprefix('arg.')} {show(value)}"
+        for key, value in first.items()
+        if key not in varying
+        and value is not None
+        and (key in _ALWAYS_SAID or value != usual.get(key))
+    )
+
+
+def _key_column(key: str, keys: list[dict[str, Any]]) -> Column:
+    values = [case.get(key) for case in keys]
+    cells = ["-" if value is None else show(value) for value in values]
+    title = _SHORT_TITLES.get(key, key.removeprefix("arg."))
+    return Column(title, cells, left=any(isinstance(value, str) for value in values))
+
+
+def _labels(results: Sequence[Result]) -> list[Column]:
+    names = Column("workload", [_shortened(result.workload) for result in results], left=True)
+    numbers = Column("#", [str(number) for number in range(1, len(results) + 1)])
+    return [numbers, names] if len(results) > 1 else [names]
+
+
+def _shortened(name: str) -> str:
+    """The end of a path says more than its start."""
+    return name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
+
+
+def _remarks(results: Sequence[Result]) -> Iterator[str]:
+    """Each reason and note once, after the numbers of the cases that it is about."""
+    cases: dict[str, list[int]] = defaultdict(list)
+    for number, result in enumerate(results, 1):
+        for text in [f"{result.status}: {result.reason}"] * bool(result.reason) + result.notes:
+            cases[text].append(number)
+    for text, numbers in cases.items():
+        yield f"#{_runs_of(numbers)} {text}" if len(results) > 1 else text
+
+
+def _runs_of(numbers: list[int]) -> str:
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)

@@ -1,0 +1,62 @@
+"""Stored runs as JSON and CSV."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from steplab.report.cases import flat_keys, show
+from steplab.report.scaling import with_scaling
+from steplab.spec.results import Result
+from steplab.store.store import Run, Store
+
+# Raw samples and tracebacks are in the JSON: they would overflow a spreadsheet's cell.
+_NOT_IN_CSV = {"setup", "arg", "size", "against", "detail", "baseline", "rank_memory_mb"}
+
+
+def results_of(store: Store, run: Run) -> list[Result]:
+    return [record.result for record in with_scaling(store.records(run))]
+
+
+def run_document(run: Run, results: Sequence[Result] | None = None) -> dict[str, Any]:
+    """A run in JSON. With its results it is a superset of what the command itself printed."""
+    fields = msgspec.structs.asdict(run)
+    document = {"run": fields.pop("id"), **fields, "missing": run.missing}
+    return document if results is None else document | {"results": results}
+
+
+def to_json(document: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(document), indent=2).decode()
+
+
+def to_csv(runs: Iterable[tuple[Run, Sequence[Result]]]) -> str:
+    """One row for each result."""
+    rows = [_row(run, result) for run, results in runs for result in results]
+    titles = dict.fromkeys(["run", "workload", "status", *(title for row in rows for title in row)])
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_cell, titles))
+    writer.writerows([_cell(row.get(title)) for title in titles] for row in rows)
+    return text.getvalue()
+
+
+def _row(run: Run, result: Result) -> dict[str, Any]:
+    row = {"run": run.id, "workload": result.workload, "status": result.status, **flat_keys(result)}
+    for name, value in msgspec.structs.asdict(result).items():
+        if name in _NOT_IN_CSV or name.endswith("_samples_ms"):
+            continue
+        if "_ci" in name:
+            ends = (name.replace("_ci", f"_{end}") for end in ("low", "high"))
+            row |= dict(zip(ends, value or (None, None), strict=True))
+        else:
+            row[name] = "; ".join(value) if name == "notes" else value
+    return row
+
+
+def _cell(value: Any) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    text = "" if value is None else show(value)
+    risky = isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if risky else text

@@ -1,0 +1,78 @@
+"""Plain tables that never wrap a cell: columns that do not fit go on in a table below."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.text import Text
+
+_GAP = "  "
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+STATUS_STYLES = {"ok": "green", "planned": "", "skipped": "yellow", "inconclusive": "yellow"}
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: Sequence[str]
+    left: bool = False
+
+    @property
+    def width(self) -> int:
+        return max(cell_len(cell) for cell in (self.title, *self.cells))
+
+    def padded(self) -> list[Text]:
+        width = self.width
+        texts = [Text(self.title, "bold"), *(self._styled(cell) for cell in self.cells)]
+        for text in texts:
+            (text.pad_right if self.left else text.pad_left)(width - text.cell_len)
+        return texts
+
+    def _styled(self, cell: str) -> Text:
+        style = STATUS_STYLES.get(cell, "red") if self.title == "status" else ""
+        return Text(printable(cell).replace("\n", " "), style)
+
+
+def printable(text: str) -> str:
+    """A name or an error message must not be able to steer the terminal."""
+    return _CONTROL.sub("?", text)
+
+
+def table(labels: Sequence[Column], columns: Sequence[Column], width: int) -> Iterator[Text]:
+    """The lines of the table. `labels` name the rows, and are repeated in each part."""
+    columns = [column for column in columns if any(column.cells)]
+    for number, part in enumerate(_parts(labels, columns, width)):
+        if number:
+            yield Text()
+        for row, cells in enumerate(zip(*(c.padded() for c in (*labels, *part)), strict=True)):
+            if not row or not number or any(column.cells[row - 1] for column in part):
+                line = Text(_GAP).join(cells)
+                line.rstrip()
+                yield line
+
+
+def _parts(labels: Sequence[Column], columns: list[Column], width: int) -> list[list[Column]]:
+    room = width - sum(label.width + len(_GAP) for label in labels) + len(_GAP)
+    parts: list[list[Column]] = [[]]
+    left = room
+    for column in columns:
+        needed = column.width + len(_GAP)
+        if parts[-1] and needed > left:
+            parts.append([])
+            left = room
+        parts[-1].append(column)
+        left -= needed
+    return parts
+
+
+def paragraph(text: str, width: int, style: str = "") -> Text:
+    """Wrapped at spaces only, so that a path or a command can still be copied."""
+    lines = [
+        textwrap.fill(
+            line, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+        for line in printable(text).split("\n")
+    ]
+    return Text("\n".join(lines), style)

@@ -1,0 +1,31 @@
+"""Figures as people read them."""
+
+import math
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all of those before the point."""
+    if not value or not math.isfinite(value):
+        return f"{value:g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def duration(seconds: float) -> str:
+    for limit, scale, unit in ((1e-3, 1e6, "µs"), (10, 1e3, "ms")):
+        if seconds < limit:
+            return f"{figure(seconds * scale)} {unit}"
+    return f"{figure(seconds)} s"
+
+
+def magnitude(value: float) -> str:
+    """With a metric prefix, as in 41.2 G."""
+    power = min(6, max(0, int(math.log10(max(value, 1)) // 3)))
+    return f"{figure(value / 1000**power)} {' kMGTPE'[power]}".strip()
+
+
+def memory(megabytes: float) -> str:
+    return f"{figure(megabytes)} MB" if megabytes < 10_000 else f"{figure(megabytes / 1000)} GB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,48 @@
+"""Stored runs for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from steplab.report.layout import Column, paragraph, table
+from steplab.report.numbers import memory, plural
+from steplab.spec.environment import Environment
+from steplab.store.store import Run
+
+
+def listing(runs: Sequence[Run], width: int) -> Iterator[Text]:
+    columns = [
+        Column("command", [run.command for run in runs], left=True),
+        Column("commit", [_commit(run.environment) for run in runs], left=True),
+        Column(
+            "cases", [tally(run.statuses | {"missing": run.missing}) for run in runs], left=True
+        ),
+    ]
+    return table([Column("run", [run.id for run in runs], left=True)], columns, width)
+
+
+def heading(run: Run, width: int) -> Iterator[Text]:
+    environment, hardware = run.environment, run.environment.hardware
+    gpus = [f"{count} × {name}" for name, count in Counter(g.name for g in hardware.gpus).items()]
+    machine = [hardware.cpu, plural(hardware.cores, "core"), memory(hardware.memory_mb), *gpus]
+    facts = {
+        "started": f"{run.started[:19].replace('T', ' ')} UTC on {environment.host}",
+        "machine": ", ".join(machine),
+        "commit": _commit(environment),
+        "versions": ", ".join(f"{name} {v[:24]}" for name, v in environment.versions.items()),
+        "flags": ", ".join(f"{name}={value}" for name, value in environment.flags.items()),
+    }
+    yield Text(f"{run.command} run {run.id}", "bold")
+    yield from (paragraph(f"{name}: {text}", width) for name, text in facts.items() if text)
+    if run.missing:
+        yield Text(f"{plural(run.missing, 'case')} without a result; --resume runs them", "yellow")
+
+
+def tally(statuses: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in statuses.items() if count)
+
+
+def _commit(environment: Environment) -> str:
+    git = environment.git
+    return git.commit[:8] + "+edits" * git.dirty if git else ""

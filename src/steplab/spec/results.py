@@ -1,0 +1,102 @@
+"""What came of a case. These records are the JSON output and the stored form alike.
+
+A field may be added, with a default. None may be removed or change its meaning.
+Times are in the unit that ends their name; a megabyte is 10**6 bytes.
+"""
+
+from typing import Any, Self
+
+import msgspec
+
+from steplab.spec.case import Case
+from steplab.spec.setup import Setup
+
+Range = tuple[float, float]
+
+
+class Result(msgspec.Struct, kw_only=True):
+    workload: str
+    setup: Setup
+    arg: dict[str, Any] = {}
+    size: str = "full"
+    against: dict[str, Any] = {}
+    """The keys in which the case's baseline differs from it."""
+    status: str
+    reason: str | None = None
+    """Why the status is not `ok`, in one message."""
+    detail: str | None = None
+    """The traceback, or for a hang the stacks."""
+    notes: list[str] = []
+    """What to know before trusting the figures."""
+    log: str | None = None
+    """The file with the workload's own output, within the store."""
+
+    @classmethod
+    def of(cls, case: Case, status: str, **fields: Any) -> Self:
+        return cls(
+            workload=case.workload,
+            setup=case.setup,
+            arg=case.arg,
+            size=case.size,
+            against=case.against,
+            status=status,
+            **fields,
+        )
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as `--json` prints it."""
+        return msgspec.to_builtins(self)
+
+
+class BenchResult(Result, kw_only=True):
+    step_ms: float | None = None
+    """The median step in steady state. It includes any wait for data."""
+    step_ci_ms: Range | None = None
+    """Its 95% interval; under six steps, their range."""
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    flops_per_s: float | None = None
+    """The model's matrix, convolution and attention work over all ranks; not recomputation."""
+    utilisation: float | None = None
+    """`flops_per_s` as a share of the devices' peak, where that is known."""
+    peak_memory_mb: float | None = None
+    """The largest rank's: allocated memory on a GPU, resident memory on a CPU."""
+    rank_memory_mb: list[float] = []
+    idle_memory_mb: float | None = None
+    """What the largest rank held before it built the model."""
+    data_wait_ms: float | None = None
+    """The mean part of a step spent waiting for the workload's loader."""
+    scaling_efficiency: float | None = None
+    """Throughput per replica, over that of the run's same case at its smallest `dp`."""
+    warmup_s: float | None = None
+    """The time of the untimed steps, compiling included."""
+    warmup_steps: int | None = None
+    compile_s: float | None = None
+    parameters: int | None = None
+    loss: float | None = None
+    """Of the last step."""
+    composed: bool = False
+    """Whether the step was composed from a few of its micro-batches."""
+    noisy: bool = False
+    speedup: float | None = None
+    """The baseline's step time over this case's."""
+    speedup_ci: Range | None = None
+    alternation: str | None = None
+    """`steps` when both sides were in memory together, else `blocks`."""
+    baseline: "BenchResult | None" = None
+    step_samples_ms: list[float] = []
+    """Every timed step, in order."""
+    data_wait_samples_ms: list[float] = []
+
+
+RESULT_TYPES: dict[str, type[Result]] = {"bench": BenchResult}
+"""The record that each command stores."""
+
+
+def succeeded(results: list[Result]) -> bool:
+    """Whether every case is `ok` or `skipped`, and at least one ran."""
+    return {result.status for result in results} - {"skipped"} == {"ok"}

@@ -1,0 +1,36 @@
+"""What a rank tells the coordinator while it is being timed. Times are in seconds."""
+
+import msgspec
+
+
+class Prepared(msgspec.Struct, frozen=True, kw_only=True):
+    """A rank that is ready for its first step."""
+
+    parameters: int
+    idle_bytes: int
+    queued_batches: int | None
+    """How many batches the loader reads ahead. None without a loader."""
+
+
+class Block(msgspec.Struct, frozen=True, kw_only=True):
+    """Consecutive steps, which all ranks began together."""
+
+    ends: list[float]
+    """When each step ended, since the block began."""
+    waits: list[float]
+    """Each step's wait for data."""
+    middles: list[float]
+    """Of each step, the mean time of the micro-batches that neither open nor close it."""
+    tokens: float | None
+    """The mean count in a micro-batch."""
+    loss: float
+    skipped: int
+    """Steps in which the loss scaler skipped the optimizer."""
+    compiling: float
+    graphs: int
+    queued: float
+    """Time spent ready to run but waiting for a core."""
+    peak_bytes: int
+    """Since the first step."""
+    free_bytes: int
+    """What the device has left for others."""

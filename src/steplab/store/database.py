@@ -1,0 +1,47 @@
+"""The SQLite connection: transactions, and its errors in plain words."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from steplab.spec.errors import InputError
+from steplab.store import schema
+
+_PATIENCE_S = 60
+
+
+class Database:
+    """Keeps SQLite's rollback journal: its write-ahead log fails on network file systems."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent
+        with self._explained():
+            self._connection = sqlite3.connect(path, timeout=_PATIENCE_S, isolation_level=None)
+            self._connection.execute("PRAGMA foreign_keys = ON")
+            current = schema.is_current(self._connection)
+        if not current:
+            with self.writing() as connection:
+                schema.migrate(connection)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def rows(self, query: str, *parameters: object) -> list[Any]:
+        with self._explained():
+            return self._connection.execute(query, parameters).fetchall()
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """One transaction. It takes the write lock first, so that two runs queue, not deadlock."""
+        with self._explained(), self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            yield self._connection
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.DatabaseError, InputError) as error:
+            raise InputError(f"cannot use the store {self._folder}: {error}") from None

@@ -1,0 +1,70 @@
+"""The store's tables, as the steps that made them. Add a step; never edit one."""
+
+import sqlite3
+
+from steplab.spec.errors import InputError
+
+APPLICATION_ID = 0x53544550  # "STEP"
+
+MIGRATIONS = [
+    """
+    CREATE TABLE environments (
+        id INTEGER PRIMARY KEY,
+        document TEXT NOT NULL UNIQUE
+    );
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        command TEXT NOT NULL,
+        started TEXT NOT NULL,
+        controls TEXT NOT NULL,
+        environment INTEGER NOT NULL REFERENCES environments
+    );
+    CREATE TABLE cases (
+        run INTEGER NOT NULL REFERENCES runs,
+        position INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        request TEXT NOT NULL,
+        PRIMARY KEY (run, position),
+        UNIQUE (key, run)
+    );
+    CREATE TABLE results (
+        run INTEGER NOT NULL,
+        position INTEGER NOT NULL,
+        status TEXT NOT NULL,
+        recorded TEXT NOT NULL,
+        environment INTEGER NOT NULL REFERENCES environments,
+        document TEXT NOT NULL,
+        PRIMARY KEY (run, position),
+        FOREIGN KEY (run, position) REFERENCES cases
+    )
+    """,
+]
+VERSION = len(MIGRATIONS)
+
+
+def is_current(database: sqlite3.Connection) -> bool:
+    return _version(database) == VERSION
+
+
+def migrate(database: sqlite3.Connection) -> None:
+    """Brings the tables up to date. The caller holds the write transaction."""
+    for script in MIGRATIONS[_version(database) :]:
+        for statement in script.split(";"):  # executescript would end the transaction
+            database.execute(statement)
+    database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    database.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def _version(database: sqlite3.Connection) -> int:
+    owner, version, tables = database.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if owner != APPLICATION_ID and tables:
+        raise InputError("it holds another program's database")
+    if version > VERSION:
+        raise InputError(
+            f"it has format {version} and this steplab reads {VERSION}; upgrade steplab"
+        )
+    return int(version)

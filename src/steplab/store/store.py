@@ -1,0 +1,222 @@
+"""A store: one folder with a database of runs and results, and each run's logs."""
+
+import fcntl
+import secrets
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from steplab.spec.case import Case
+from steplab.spec.controls import Controls
+from steplab.spec.environment import Environment
+from steplab.spec.errors import InputError, unknown
+from steplab.spec.results import RESULT_TYPES, Result
+from steplab.store.database import Database
+
+DEFAULT_FOLDER = "steplab-results"
+_DATABASE = "steplab.sqlite"
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    command: str
+    started: str
+    controls: Controls
+    environment: Environment
+    cases: int
+    statuses: dict[str, int]
+    """How many results have each status."""
+
+    @property
+    def missing(self) -> int:
+        return self.cases - sum(self.statuses.values())
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A stored result, with the case as it was asked for."""
+
+    key: str
+    request: Case
+    result: Result
+
+
+class Store:
+    def __init__(self, folder: Path, *, create: bool = False) -> None:
+        self.folder = folder.expanduser()
+        if create:
+            self._make_folder(self.folder)
+        elif not (self.folder / _DATABASE).is_file():
+            raise InputError(f"no store in {folder}; run a case first, or name one with --store")
+        self._database = Database(self.folder / _DATABASE)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._database.close()
+
+    def begin(
+        self, command: str, controls: Controls, environment: Environment, cases: Mapping[str, Case]
+    ) -> str:
+        """Records a new run with the cases that it is to run, by key. Returns its id."""
+        now = datetime.now(UTC)
+        run = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"  # unique across machines too
+        with self._database.writing() as database:
+            database.execute(
+                "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)",
+                (run, command, _stamp(now), _json(controls), _intern(database, environment)),
+            )
+            _add_cases(database, run, cases)
+        return run
+
+    def extend(self, run: str, cases: Mapping[str, Case]) -> None:
+        """Adds the cases that the run does not have yet."""
+        with self._database.writing() as database:
+            _add_cases(database, run, cases)
+
+    def add(self, run: str, key: str, result: Result, environment: Environment) -> None:
+        """Commits one result. A case has at most one."""
+        with self._database.writing() as database:
+            database.execute(
+                "INSERT OR REPLACE INTO results SELECT run, position, ?, ?, ?, ? "
+                f"FROM cases WHERE key = ? AND run = {_RUN}",
+                (
+                    result.status,
+                    _stamp(datetime.now(UTC)),
+                    _intern(database, environment),
+                    _json(result),
+                    key,
+                    run,
+                ),
+            )
+
+    @contextmanager
+    def holding(self, run: str) -> Iterator[None]:
+        """Keeps others from resuming the run. The system lets go if this process dies."""
+        folder = self.folder / "runs" / run
+        self._make_folder(folder)
+        with (folder / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"run {run} is still going in another process") from None
+            except OSError:
+                pass  # a file system without locks: a result still cannot be stored twice
+            yield
+
+    def run(self, name: str | None = None, command: str | None = None) -> Run:
+        """The run whose id is, starts with or ends with `name`; by default the latest."""
+        rows = self._database.rows(
+            "SELECT id FROM runs WHERE command = coalesce(?, command) ORDER BY started, number",
+            command,
+        )
+        known = [run for (run,) in rows]
+        if not known:
+            raise InputError(f"{self.folder} holds no {command + ' ' if command else ''}run")
+        if name in (None, "latest"):
+            return self._describe(known[-1])
+        found = [run for run in known if run.startswith(name) or run.endswith(name)]
+        if len(found) > 1:
+            raise InputError(f"{name!r} matches {len(found)} runs; give more of the id")
+        if not found:
+            raise unknown("run", name, known)
+        return self._describe(found[0])
+
+    def runs(self) -> list[Run]:
+        """All runs, the latest first."""
+        rows = self._database.rows("SELECT id FROM runs ORDER BY started DESC, number DESC")
+        return [self._describe(run) for (run,) in rows]
+
+    def closest_run(self, command: str, keys: list[str]) -> str | None:
+        """The latest of the runs that have the most of these cases."""
+        rows = self._database.rows(
+            "SELECT runs.id FROM cases JOIN runs ON run = number "
+            "WHERE command = ? AND key IN (SELECT value FROM json_each(?)) "
+            "GROUP BY run ORDER BY count(*) DESC, started DESC, number DESC LIMIT 1",
+            command,
+            _json(keys),
+        )
+        return rows[0][0] if rows else None
+
+    def requests(self, run: str) -> list[Case]:
+        """The run's cases as they were asked for, finished or not."""
+        query = f"SELECT request FROM cases WHERE run = {_RUN} ORDER BY position"
+        return [msgspec.json.decode(text, type=Case) for (text,) in self._database.rows(query, run)]
+
+    def statuses(self, run: str) -> dict[str, str]:
+        """The status of each case that has a result, by key."""
+        query = (
+            f"SELECT key, status FROM cases JOIN results USING (run, position) WHERE run = {_RUN}"
+        )
+        return dict(self._database.rows(query, run))
+
+    def records(self, run: Run) -> list[Record]:
+        rows = self._database.rows(
+            "SELECT key, request, document FROM cases JOIN results USING (run, position) "
+            f"WHERE run = {_RUN} ORDER BY position",
+            run.id,
+        )
+        if run.command not in RESULT_TYPES:
+            raise InputError(f"run {run.id} is from `steplab {run.command}`; upgrade steplab")
+        case, result = msgspec.json.Decoder(Case), msgspec.json.Decoder(RESULT_TYPES[run.command])
+        return [Record(key, case.decode(asked), result.decode(text)) for key, asked, text in rows]
+
+    def _describe(self, run: str) -> Run:
+        ((command, started, controls, environment, cases),) = self._database.rows(
+            "SELECT command, started, controls, document, "
+            "(SELECT count(*) FROM cases WHERE run = number) "
+            "FROM runs JOIN environments ON environment = environments.id WHERE runs.id = ?",
+            run,
+        )
+        return Run(
+            id=run,
+            command=command,
+            started=started,
+            controls=msgspec.json.decode(controls, type=Controls),
+            environment=msgspec.json.decode(environment, type=Environment),
+            cases=cases,
+            statuses=dict(Counter(self.statuses(run).values())),
+        )
+
+    def _make_folder(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot use the store {self.folder}: {error.strerror}") from None
+
+
+_RUN = "(SELECT number FROM runs WHERE id = ?)"
+
+
+def _add_cases(database: sqlite3.Connection, run: str, cases: Mapping[str, Case]) -> None:
+    number, first = database.execute(
+        "SELECT number, (SELECT coalesce(max(position) + 1, 0) FROM cases WHERE run = number) "
+        "FROM runs WHERE id = ?",
+        (run,),
+    ).fetchone()
+    database.executemany(
+        "INSERT OR IGNORE INTO cases VALUES (?, ?, ?, ?)",
+        ((number, at, key, _json(case)) for at, (key, case) in enumerate(cases.items(), first)),
+    )
+
+
+def _intern(database: sqlite3.Connection, environment: Environment) -> int:
+    document = (_json(environment),)
+    database.execute("INSERT OR IGNORE INTO environments (document) VALUES (?)", document)
+    return database.execute("SELECT id FROM environments WHERE document = ?", document).fetchone()[
+        0
+    ]
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _stamp(moment: datetime) -> str:
+    return moment.isoformat(timespec="milliseconds")

@@ -1,0 +1,65 @@
+"""Counts a model's arithmetic: matrix products, convolutions, attention and recurrent layers.
+
+torch's own counter is the base. It misses attention on a CPU and fused recurrent layers, and
+counts a grouped convolution's weight gradient once for each group, so those are replaced.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+aten = torch.ops.aten
+Shape = Sequence[int]
+
+
+def count_flops(work: Callable[[], object]) -> int:
+    """The floating-point operations in `work()`, a multiply and an add being two."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # it hides a whole layer in one operator
+    try:
+        with FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter:
+            work()
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+    return counter.get_total_flops()
+
+
+def _convolution_backward(output: Shape, source: Shape, weight: Shape, *rest: Any, **_: Any) -> int:
+    transposed, wanted = rest[4], rest[7]
+    positions = source if transposed else output
+    forward = 2 * positions[0] * math.prod(positions[2:]) * math.prod(weight)
+    return forward * sum(wanted[:2])
+
+
+def _attention(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _attention_backward(
+    _: Shape, query: Shape, key: Shape, value: Shape, *__: Any, **___: Any
+) -> int:
+    # Fused kernels compute the scores again, which is their cost and not the model's.
+    return 2 * _attention(query, key, value)
+
+
+def _recurrent(source: Shape, weights: Sequence[Shape]) -> int:
+    return 2 * math.prod(source[:-1]) * sum(math.prod(w) for w in weights if len(w) == 2)
+
+
+_FORMULAS: dict[Any, Callable[..., int]] = {
+    aten.convolution_backward: _convolution_backward,
+    aten.mv: lambda matrix, *_, **__: 2 * math.prod(matrix),
+    aten.addmv: lambda bias, matrix, *_, **__: 2 * math.prod(matrix),
+    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+    aten._scaled_dot_product_flash_attention_backward: _attention_backward,
+    aten._scaled_dot_product_efficient_attention_backward: _attention_backward,
+    aten._scaled_dot_product_cudnn_attention_backward: _attention_backward,
+    aten.mkldnn_rnn_layer: lambda x, *rest, **_: _recurrent(x, rest[:2]),
+    aten.mkldnn_rnn_layer_backward: lambda x, *rest, **_: 2 * _recurrent(x, rest[:2]),
+    aten._cudnn_rnn: lambda x, weights, *_, **__: _recurrent(x, weights),
+    aten._cudnn_rnn_backward: lambda x, weights, *_, **__: 2 * _recurrent(x, weights),
+}

@@ -1,0 +1,92 @@
+"""Time and memory, as each kind of device has to be asked for them."""
+
+import ctypes
+import gc
+import resource
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from steplab.spec import machine
+
+
+class CpuMeter:
+    """Memory is the process's resident size, whose peak the kernel keeps, however brief."""
+
+    def now(self) -> float:
+        """The time, once all work asked for so far is done."""
+        return time.perf_counter()
+
+    def mark(self) -> Any:
+        """A point in the device's work, for `between`. Does not wait for it."""
+        return time.perf_counter()
+
+    def between(self, first: Any, last: Any) -> float:
+        """Seconds from one mark to another. Call `now` first."""
+        return last - first
+
+    def held_bytes(self) -> int:
+        return psutil.Process().memory_info().rss
+
+    def free_bytes(self) -> int:
+        return machine.available_memory()
+
+    def reset_peak(self) -> None:
+        gc.collect()
+        with suppress(OSError, AttributeError):  # only Linux with glibc has these
+            ctypes.CDLL(None).malloc_trim(0)  # what building the model freed is not training's
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def peak_bytes(self) -> int:
+        with suppress(OSError, IndexError):
+            status = Path("/proc/self/status").read_text()
+            return 1024 * int(status.split("VmHWM:")[1].split()[0])
+        unit = 1 if sys.platform == "darwin" else 1024
+        return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class CudaMeter(CpuMeter):
+    """Reads the current device. Memory is what tensors occupy, without the CUDA context."""
+
+    def now(self) -> float:
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def between(self, first: Any, last: Any) -> float:
+        return first.elapsed_time(last) / 1000
+
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_allocated()
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
+    def reset_peak(self) -> None:
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated()
+
+
+def meter_for(device: str | None) -> CpuMeter:
+    return CudaMeter() if device == "cuda" else CpuMeter()
+
+
+def queued_seconds() -> float:
+    """How long this thread has been ready to run but without a core. Zero where unknown."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
