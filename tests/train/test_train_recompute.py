@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from train_cases import batches, gradients, sgd
 
 from steplab import Trainer, Workload
+from steplab.train.compiler import compile_stats
 
 
 def unit():
@@ -102,6 +103,18 @@ def test_under_a_compiler(name):
         return model
 
     assert_same_with_less_memory(images(without_dropout), compile="aot_eager")
+
+
+def test_a_side_effect_in_a_block_does_not_break_the_graph():
+    class Notes(nn.Sequential):
+        def forward(self, x):
+            self.shape = x.shape
+            return super().forward(x)
+
+    before = compile_stats()[1]
+    workload = images(lambda: Looped(lambda: Notes(*unit()[:3])))
+    assert_same_with_less_memory(workload, compile="aot_eager")
+    assert compile_stats()[1] == before + 1
 
 
 def test_transformer_with_a_key_value_cache():

@@ -44,6 +44,8 @@ def compile_loss(loss: Loss, setup: Setup) -> Loss:
             f"compile inductor, not mode {setup.mode} and compile {setup.compile}"
         )
     compiled = torch.compile(_own_frame(loss), dynamic=setup.dynamic, **_arguments(setup))
+    if setup.recompute:
+        compiled = torch_private.with_side_effects_once(compiled)
     return torch_private.with_freezing(compiled) if setup.freezing else compiled
 
 

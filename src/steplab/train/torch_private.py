@@ -123,6 +123,13 @@ def inductor_mode_options(mode: str) -> dict[str, Any]:
     return dict(list_mode_options(mode))
 
 
+def with_side_effects_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets Dynamo trace a checkpointed block that changes Python objects, and not replay that."""
+    from torch._dynamo import config
+
+    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(function)
+
+
 def with_freezing(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo reads Inductor's global flag while tracing, so the compile option is not enough."""
     from torch._inductor import config
