@@ -1,6 +1,5 @@
 """Runs the cases of a request one after another, and commits each result as it arrives."""
 
-import os
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -94,13 +93,11 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
                 observer.began(run, missing)
                 for task in missing:
                     observer.started(task)
-                    log = Path("runs", run, f"{task.key[:12]}.log")
-                    workers = Workers(
-                        launcher, command.job, controls, request.objects, store.folder / log
-                    )
+                    log = store.folder / "runs" / run / f"{task.key[:12]}.log"
+                    workers = Workers(launcher, command.job, controls, request.objects, log)
                     result = _perform(command, task, workers, planner)
-                    if workers.log.exists():
-                        result.log = log.as_posix()
+                    if log.exists():
+                        result.log = log.relative_to(store.folder).as_posix()
                     store.add(run, task.key, result, task.environment)
                     observer.finished(task, result)
             records = with_scaling(store.records(store.run(run)))
@@ -172,16 +169,18 @@ def _perform(command: Command, task: Task, workers: Workers, planner: Planner) -
         return command.perform(task, workers)
     except CaseFailed as failure:
         return _failed(command, task, failure)
+    finally:
+        secrets.scrub_file(workers.log, secrets.known_secrets(task.case))
 
 
 def _failed(command: Command, task: Task, failure: CaseFailed) -> Result:
     case = task.case
-    known = (os.environ, case.setup.env, case.arg, case.against)
+    known = secrets.known_secrets(case)
     return RESULT_TYPES[command.name].of(
         secrets.public(case),
         failure.status,
-        reason=secrets.scrub(failure.reason, *known),
-        detail=failure.detail and secrets.scrub(failure.detail, *known),
+        reason=secrets.scrub(failure.reason, known),
+        detail=failure.detail and secrets.scrub(failure.detail, known),
     )
 
 

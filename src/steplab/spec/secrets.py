@@ -1,7 +1,9 @@
 """Keeps credentials out of everything that is stored or printed."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -49,11 +51,32 @@ def public(case: Case) -> Case:
     return replace(case, setup=setup, arg=hide(case.arg), against=hide(case.against))
 
 
-def scrub(text: str, *tables: Mapping[str, Any]) -> str:
-    """Error text without the tables' secret values, which exceptions like to quote."""
-    for table in tables:
-        for name, value in table.items():
-            secret = isinstance(value, str) and name != "PWD" and _SECRET_NAME.search(name)
-            if secret and len(value) >= _SHORTEST:
-                text = text.replace(value, HIDDEN)
+def known_secrets(case: Case) -> list[str]:
+    """The secret values that a worker of this case can see."""
+    tables = (os.environ, case.setup.env, case.arg, case.against)
+    return [
+        value
+        for table in tables
+        for name, value in table.items()
+        if isinstance(value, str) and len(value) >= _SHORTEST
+        if name != "PWD" and _SECRET_NAME.search(name)
+    ]
+
+
+def scrub(text: str, known: Sequence[str]) -> str:
+    """Text without secret values, which exceptions and logs like to quote."""
+    for value in known:
+        text = text.replace(value, HIDDEN)
     return _SECRET_VALUE.sub(HIDDEN, text)
+
+
+def scrub_file(path: Path, known: Sequence[str]) -> None:
+    """Rewrites a log line by line. On a full disk it stays as it is."""
+    clean = path.with_suffix(".clean")
+    verbatim: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
+    try:
+        with path.open(**verbatim) as source, clean.open("w", **verbatim) as target:
+            target.writelines(scrub(line, known) for line in source)
+        clean.replace(path)
+    except OSError:
+        clean.unlink(missing_ok=True)

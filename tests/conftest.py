@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+WORKLOADS = Path(__file__).parent / "workloads"
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+class Cli:
+    """Runs the real command in a folder of its own. `@name.py` is a file in tests/workloads."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def command(self, *args):
+        words = [str(arg).replace("@", f"{WORKLOADS}/", str(arg).startswith("@")) for arg in args]
+        return [sys.executable, "-P", "-m", "steplab", *words]
+
+    def __call__(self, *args, status=0, env=None):
+        done = subprocess.run(
+            self.command(*args),
+            cwd=self.folder,
+            env=os.environ | {"COLUMNS": "80"} | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def json(self, *args, **kwargs):
+        return json.loads(self(*args, "--json", **kwargs).stdout)
+
+    def results(self, *args, **kwargs):
+        return self.json(*args, **kwargs)["results"]
+
+    def refusal(self, *args):
+        """The one message that bad input gets."""
+        done = self(*args, status=2)
+        assert done.stdout == ""
+        assert len(done.stderr.splitlines()) == 1, done.stderr
+        return done.stderr
+
+    def start(self, *args):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(self.command(*args), cwd=self.folder, text=True, **pipes)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text.replace("@", f"{WORKLOADS}/"))
+        return name
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_cli(tmp_path_factory):
+    """For tests that look at one run from several sides."""
+    return Cli(tmp_path_factory.mktemp("cli"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the folder of public data beside the checkout")
+    return SHARED
