@@ -18,7 +18,7 @@ twenty, model, optimizer, helping, bench_help, importing = alternated(
         [STEPLAB, "bench", "--help"],
         [sys.executable, "-c", "import torch"],
     ],
-    rounds=5,
+    rounds=7,
 )
 for name, ours, theirs, limit in [
     ("twenty cases over a script that builds a model", twenty, model, 2.5),

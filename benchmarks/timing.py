@@ -31,12 +31,15 @@ def sleeps() -> None:
 
 
 def itself() -> None:
-    flags = ("--batch", 2, "--against", "precision=fp32")
-    results = steplab("bench", "resnet18", *flags, "--seed", "0,1,2")
-    results += steplab("bench", "hf_Bert", *flags, "--arg", "seq_len=32", "--seed", "0,1,2")
+    results = steplab("bench", "resnet18", "--batch", 2, "--against", "batch=2")
+    results += steplab("bench", "resnet18", "hf_Bert", "--size", "tiny", "--against", "size=tiny")
     for result in results:
         figure = "{:.3f} ({:.3f} to {:.3f})".format(result["speedup"], *result["speedup_ci"])
-        show(f"{result['workload']} against itself", figure, abs(result["speedup"] - 1) < 0.03)
+        show(
+            f"{result['size']} {result['workload']} against itself",
+            figure,
+            abs(result["speedup"] - 1) < 0.03,
+        )
 
 
 def side(launcher: Launcher, name: str, controls: Controls, size: str, **keys: int) -> Side:

@@ -14,7 +14,7 @@ from steplab.spec.errors import CaseFailed
 from steplab.spec.timing import Block, Prepared
 from steplab.train.compiler import compile_stats
 from steplab.train.flops import count_flops
-from steplab.train.meters import meter_for, queued_seconds
+from steplab.train.meters import meter_for, page_faults, queued_seconds
 from steplab.train.trainer import Trainer
 
 
@@ -45,7 +45,7 @@ class Bench:
         skipped = self._trainer.skipped_steps
         if dist.is_initialized():
             dist.barrier()
-        queued = queued_seconds()
+        queued, faults = queued_seconds(), page_faults()
         ends, waits, steps, losses = self._time(count)
         queued = queued_seconds() - queued
         compiling_now, graphs_now = compile_stats()
@@ -59,6 +59,7 @@ class Bench:
             compiling=compiling_now - compiling,
             graphs=graphs_now - graphs,
             queued=queued,
+            faults=page_faults() - faults,
             peak_bytes=self._meter.peak_bytes(),
             free_bytes=self._meter.free_bytes(),
         )

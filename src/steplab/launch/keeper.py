@@ -36,6 +36,9 @@ def main(plan: Plan, line: Channel, sockets: list[socket.socket]) -> NoReturn:
             _kill_all(ranks)
             plan.remove_scratch()
         code = 0
+        # Unmapping torch takes as long as forking it: the next team need not wait for our exit.
+        with contextlib.suppress(OSError):
+            line.socket.shutdown(socket.SHUT_RDWR)
     except BaseException:
         traceback.print_exc()
     finally:

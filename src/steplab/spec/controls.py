@@ -20,8 +20,13 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
         int | None, Key(values.whole(0), "Untimed steps first (default: until they settle).")
     ] = None
     budget: Annotated[
-        float, Key(values.positive, "Sample for at most this long (default 10).", "SECONDS")
-    ] = 10.0
+        float | None,
+        Key(
+            values.positive,
+            "Sample a case for at most this long (10; 60 in a comparison).",
+            "SECONDS",
+        ),
+    ] = None
     interval: Annotated[
         float, Key(values.positive, "The ± that counts as tight (default 2).", "PERCENT")
     ] = 2.0

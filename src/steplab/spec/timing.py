@@ -30,6 +30,8 @@ class Block(msgspec.Struct, frozen=True, kw_only=True):
     graphs: int
     queued: float
     """Time spent ready to run but waiting for a core."""
+    faults: int
+    """Pages of memory that the kernel had to hand out."""
     peak_bytes: int
     """Since the first step."""
     free_bytes: int

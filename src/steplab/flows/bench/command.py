@@ -15,9 +15,9 @@ def measure(task: Task, workers: Workers) -> BenchResult:
         return summarise(side, task.environment)
     other = Side(task.baseline, workers, is_baseline=True)
     pairs = alternate(side, other)
-    result, speedup = summarise(side, task.environment), pairs.speedup()
-    result.baseline = summarise(other, task.environment)
-    result.speedup, result.speedup_ci = speedup.value, (speedup.low, speedup.high)
+    result = summarise(side, task.environment, pairs.speedup())
+    result.baseline = summarise(other, task.environment, pairs.speedup())
+    result.baseline.speedup = result.baseline.speedup_ci = None
     result.alternation = pairs.alternation
     if pairs.alternation == "blocks":
         result.notes.append("both sides did not fit in memory, so they alternated in blocks")
@@ -26,11 +26,8 @@ def measure(task: Task, workers: Workers) -> BenchResult:
             "the baseline's step has another number of samples, and the speed-up is per step: "
             "compare samples/s too, or fix --global-batch"
         )
-    # The baseline's noise shows in the interval. Its other caveats would go unseen.
     result.notes += [
-        f"the baseline: {note}"
-        for note in result.baseline.notes
-        if note not in result.notes and "noisy" not in note
+        f"the baseline: {note}" for note in result.baseline.notes if note not in result.notes
     ]
     return result
 

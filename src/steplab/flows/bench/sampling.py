@@ -17,6 +17,7 @@ _LEAST_STEPS = 10
 _MOST_STEPS = 20_000
 _FEWEST_WHEN_SLOW = 3
 _BLOCK_ROUNDS = 4
+_COMPARISON_BUDGET_S = 60.0  # a few per cent decide a comparison, and a shared machine hides them
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Pairs:
 
 def sample_alone(side: Side) -> None:
     with side.running():
-        _sample(side, side.controls.steps, side.controls.budget)
+        _sample(side, side.controls.steps, side.budget)
         side.count_flops()
 
 
@@ -82,7 +83,8 @@ def _by_steps(case: Side, baseline: Side) -> Pairs:
     """A turn is one step, or as many as fill 50 ms. The order is ABBA, which cancels drift."""
     pairs, controls = Pairs("steps"), case.controls
     turns = [(case, pairs.case), (baseline, pairs.baseline)]
-    budget = min(2 * controls.budget, case.time_left / 2, baseline.time_left / 2)
+    each = controls.budget or _COMPARISON_BUDGET_S
+    budget = min(2 * each, case.time_left / 2, baseline.time_left / 2)
     start = time.monotonic()
     while not _enough(pairs, case, time.monotonic() - start, budget):
         for side, times in turns:
@@ -113,9 +115,11 @@ def _enough(pairs: Pairs, case: Side, spent: float, budget: float) -> bool:
         return False
     if spent >= budget:
         return True
-    # Looking again and again finds a tight interval early by chance, so ask for half the width.
-    long_enough = rounds >= _LEAST_STEPS and spent >= 2 * _LEAST_S
-    return long_enough and pairs.speedup().spread * 100 <= controls.interval / 2
+    if rounds < _LEAST_STEPS or spent < 2 * _LEAST_S:
+        return False
+    # Looking again and again finds a tight interval by chance, so early on ask for half the width.
+    wanted = controls.interval * min(1.0, 0.5 + spent / budget)
+    return pairs.speedup().spread * 100 <= wanted
 
 
 def _by_blocks(case: Side, baseline: Side) -> Pairs:
@@ -127,7 +131,7 @@ def _by_blocks(case: Side, baseline: Side) -> Pairs:
         for side, times in turns:
             with side.running():
                 first = len(side.samples.steps)
-                _sample(side, steps, controls.budget / _BLOCK_ROUNDS)
+                _sample(side, steps, side.budget / _BLOCK_ROUNDS)
                 times.append(side.samples.since(first).estimate().value)
                 if side.flops is None:
                     side.count_flops()

@@ -18,6 +18,7 @@ from steplab.spec.timing import Block, Prepared
 
 COMPOSED_FROM = 6
 """Micro-batches in a shortened step: the opening one, four like all the rest, the closing one."""
+_BUDGET_S = 10.0
 _MOST_WARMUP = 40  # a loss scaler halves its way down from 2**16
 
 
@@ -50,6 +51,7 @@ class Side:
         self.case, self.controls = case, workers.controls
         self._workers, self._is_baseline = workers, is_baseline
         self.accum = case.setup.accum or 1
+        self.budget = self.controls.budget or _BUDGET_S
         compose = self.controls.compose
         wanted = self.accum > COMPOSE_ABOVE if compose is None else compose
         self.samples = Samples(composed=wanted and self.accum > COMPOSED_FROM)
@@ -136,7 +138,7 @@ class Side:
         if len(done) <= self.steps_read_ahead + 1:  # batches read ahead would hide a slow loader
             return False
         times = [_durations(blocks)[0] for blocks in done[1:]]
-        if sum(times) > self.controls.budget / 4:
+        if sum(times) > self.budget / 4:
             return True
         return len(times) > 1 and times[-1] > 0.9 * min(times[:-1])
 

@@ -11,10 +11,14 @@ from steplab.spec.results import BenchResult
 from steplab.spec.timing import Block
 
 _CROWDED = 0.1
+_MANY_FAULTS_PER_S = 50_000  # at about 2 µs each, a tenth of the time
 _UNEVEN = 1.1
 
 
-def summarise(side: Side, environment: Environment) -> BenchResult:
+def summarise(
+    side: Side, environment: Environment, speedup: stats.Estimate | None = None
+) -> BenchResult:
+    """In a comparison it is the speed-up that has to be tight: drift cancels out of it."""
     setup, samples, last = side.case.setup, side.samples, side.timed[-1]
     step = samples.estimate()
     tokens = [block.tokens for block in last if block.tokens is not None]
@@ -24,7 +28,7 @@ def summarise(side: Side, environment: Environment) -> BenchResult:
         _mb(max(block.peak_bytes for block in rank)) for rank in zip(*side.timed, strict=True)
     ]
     has_loader = side.prepared[0].queued_batches is not None
-    noise = list(_noise(side, step))
+    noise = list(_noise(side, speedup or step))
     return BenchResult.of(
         secrets.public(side.case),
         "ok",
@@ -45,6 +49,8 @@ def summarise(side: Side, environment: Environment) -> BenchResult:
         loss=last[0].loss,
         composed=samples.composed,
         noisy=bool(noise),
+        speedup=speedup.value if speedup else None,
+        speedup_ci=(speedup.low, speedup.high) if speedup else None,
         notes=[*noise, *_caveats(side, step, environment)],
         step_samples_ms=[_ms(sample) for sample in samples.steps],
         data_wait_samples_ms=[_ms(wait) for wait in samples.waits] if has_loader else [],
@@ -68,14 +74,19 @@ def _compile_time(side: Side) -> float | None:
     return max(sum(block.compiling for block in rank) for rank in ranks)
 
 
-def _noise(side: Side, step: stats.Estimate) -> Iterator[str]:
+def _noise(side: Side, figure: stats.Estimate) -> Iterator[str]:
+    timed = _first_rank(side.timed)
+    seconds = sum(block.ends[-1] for block in timed)
     enough = len(side.samples.steps) >= stats.FEWEST_FOR_INTERVAL
-    if enough and step.spread * 100 > side.controls.interval:
+    if enough and figure.spread * 100 > side.controls.interval:
         more = "--steps" if side.controls.steps else "--budget"
         yield f"too noisy for ±{side.controls.interval:g}%: quieten the machine, or raise {more}"
-    first_rank = _first_rank(side.timed)
-    queued = sum(block.queued for block in first_rank) / sum(b.ends[-1] for b in first_rank)
-    if queued > _CROWDED:
+        if sum(block.faults for block in timed) / seconds > _MANY_FAULTS_PER_S:
+            yield (
+                "the allocator frees memory and faults it in again in every step; to stop that, "
+                "--env MALLOC_MMAP_MAX_=0 --env MALLOC_TRIM_THRESHOLD_=-1"
+            )
+    if sum(block.queued for block in timed) / seconds > _CROWDED:
         yield "noisy: the step often waited for a core that other threads or processes were using"
 
 
