@@ -1,45 +1,72 @@
 """timm's models, with random weights."""
 
 import re
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import timm
+from timm.models.byobnet import ByoBlockCfg
 from torch import nn
 
 from steplab.spec.errors import InputError, unknown
 from steplab.spec.workload import Workload
 from steplab.zoo.arguments import OptionalCount
 from steplab.zoo.images import classifier, require_size
+from steplab.zoo.shrink import shrunk
 
 
 def named(
     name: str,
     options: dict[str, Any] | None = None,
     default_batch: int = 8,
+    shrink: dict[str, Any] | None = None,
+    gains: Sequence[str] = (),
     *,
     image_size: OptionalCount = None,
 ) -> Workload:
-    """Any classifier that `timm.list_models` lists. `options` go to its constructor."""
+    """Any classifier that `timm.list_models` lists. `options` go to its constructor.
+
+    `shrink` holds the arguments of `shrunk`. Parameters whose names end in one of `gains` start at
+    one half, where timm's zero would keep every gradient out of the branch that they scale.
+    """
     config = _config(name)
     channels, height, width = config.input_size
     # Backbones that are published without a head get one, so that they have a loss.
     settings = {"num_classes": config.num_classes or 1000} | (options or {})
+    if "blocks" in settings:
+        settings["blocks"] = _stages(settings["blocks"])
     if image_size and (image_size, image_size) != (height, width):
         if patch := re.search(r"patch(\d+)", name):
             require_size(image_size, minimum=int(patch[1]))
         height = width = image_size
         if config.fixed_input_size:
             settings["img_size"] = image_size
+    shape = (channels, height, width)
 
     def model() -> nn.Module:
-        try:
-            return timm.create_model(name, pretrained=False, **settings)
-        except (AssertionError, TypeError, ValueError) as error:
-            if "img_size" not in settings:
-                raise
-            raise InputError(f"timm:{name} cannot take image_size {image_size}: {error}") from error
+        build = partial(_create, name, settings)
+        built = shrunk(build, shape, **shrink) if shrink else build()
+        for key, parameter in built.named_parameters():
+            if key.endswith(tuple(gains)):
+                nn.init.constant_(parameter, 0.5)
+        return built
 
-    return classifier(model, (channels, height, width), settings["num_classes"], default_batch)
+    return classifier(model, shape, settings["num_classes"], default_batch)
+
+
+def _create(name: str, settings: dict[str, Any]) -> nn.Module:
+    try:
+        return timm.create_model(name, pretrained=False, **settings)
+    except (AssertionError, TypeError, ValueError) as error:
+        if not (size := settings.get("img_size")):
+            raise
+        raise InputError(f"timm:{name} cannot take image_size {size}: {error}") from error
+
+
+def _stages(stages: list[list[dict[str, Any]]]) -> tuple[tuple[ByoBlockCfg, ...], ...]:
+    """The catalogue's tables as the records that timm's bring-your-own-blocks networks take."""
+    return tuple(tuple(ByoBlockCfg(**block) for block in stage) for stage in stages)
 
 
 def _config(name: str) -> Any:

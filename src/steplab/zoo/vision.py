@@ -14,6 +14,7 @@ from steplab.zoo import detection
 from steplab.zoo.arguments import Count, OptionalCount
 from steplab.zoo.images import classifier, require_size
 from steplab.zoo.losses import class_loss, widened
+from steplab.zoo.shrink import shrunk
 
 Builder = Callable[..., nn.Module]
 
@@ -30,19 +31,23 @@ def named(name: str, *, image_size: OptionalCount = None) -> Workload:
     return _FAMILIES.get(family, _classification)(name, build, image_size)
 
 
-def resnet(
-    block: str,
-    blocks: list[int],
-    width: int = 64,
+def built_in(
+    name: str,
+    default_batch: int,
     classes: int = 1000,
-    default_batch: int = 8,
+    group_norm: bool = False,
+    shrink: dict[str, Any] | None = None,
     *,
     image_size: Count = 224,
 ) -> Workload:
-    """A ResNet with this many blocks in each stage."""
-    kind = getattr(models.resnet, block)
-    model = partial(models.ResNet, kind, blocks, num_classes=classes, width_per_group=width)
-    return classifier(model, (3, image_size, image_size), classes, default_batch)
+    """A convolutional classifier of the zoo. `shrink` holds the arguments of `shrunk`."""
+    require_size(image_size, minimum=_recipe(name).meta["min_size"][0])
+    shape = (3, image_size, image_size)
+    options = {"norm_layer": partial(nn.GroupNorm, 32)} if group_norm else {}
+    model = partial(models.get_model, name, num_classes=classes, **options)
+    if shrink:
+        model = partial(shrunk, model, shape, **shrink)
+    return classifier(model, shape, classes, default_batch)
 
 
 def _recipe(name: str) -> Any:
