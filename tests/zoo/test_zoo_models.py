@@ -1,6 +1,8 @@
 """Every model of the catalogue, and the torchvision and timm families."""
 
 import importlib
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +13,33 @@ from transformers import BertForPreTraining
 from steplab.zoo.catalogue import entries, modules_for
 from steplab.zoo.load import load
 
+EVERY_MODEL = [
+    pytest.param(name, marks=pytest.mark.skipif(not entry.installed, reason="needs an extra"))
+    for name, entry in entries().items()
+]
+# Parameters that a library builds and the model's loss never reaches.
+UNUSED = {
+    **dict.fromkeys(["hf_BigBird", "GoogleFnet", "LayoutLMForMaskedLM"], "pooler"),
+    **dict.fromkeys(["hf_Longformer", "AllenaiLongformerBase"], "_global"),
+    **{
+        f"{family}ForCausalLM": "encoder_attn"
+        for family in ("Bart", "Blenderbot", "MBart", "Pegasus", "PLBart", "TrOCR")
+    },
+    "hf_Reformer": "lm_head.bias",
+    "XLNetLMHeadModel": "seg_embed|r_s_bias|mask_emb",
+}
+HUGGINGFACE_LIST = (
+    Path(__file__).parents[3] / "shared/data/dynamo/2026-08/huggingface_models_list.txt"
+)
+
 
 @pytest.fixture(autouse=True)
-def seed():
+def seeded_on_one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # These models are too small to gain from more.
     torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
 
 
 def mean_loss(workload, model, batch):
@@ -30,17 +55,26 @@ def layer_kinds(model):
     return {type(module) for module in model.modules()}
 
 
-@pytest.mark.parametrize("name", entries())
+def has_dropout(model):
+    return any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
+
+
+def has_tied_weights(model):
+    return len(list(model.named_parameters(remove_duplicate=False))) > len(list(model.parameters()))
+
+
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_full_size_is_true_and_tiny_has_the_same_layers(name):
     for module in modules_for(name):
         importlib.import_module(module)
     with torch.device("meta"):
         full, tiny = load(name).model(), load(name, size="tiny").model()
     assert sum(p.numel() for p in full.parameters()) == entries()[name].parameters
-    assert layer_kinds(tiny) == layer_kinds(full)
+    for trait in (layer_kinds, has_dropout, has_tied_weights):
+        assert trait(tiny) == trait(full)
 
 
-@pytest.mark.parametrize("name", entries())
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_tiny_form_learns(name):
     workload = load(name, size="tiny")
     model, batch = workload.model(), workload.batch(2)
@@ -49,23 +83,42 @@ def test_tiny_form_learns(name):
     optimizer = (workload.optimizer or torch.optim.AdamW)(list(model.parameters()))
     losses = []
     for _ in range(4):
+        torch.manual_seed(1)  # The same dropout, so that only the weights change the loss.
         optimizer.zero_grad()
         losses.append(mean_loss(workload, model, batch))
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0]
-    assert [key for key, p in model.named_parameters() if p.grad is None] == []
+    trained = [(key, p) for key, p in model.named_parameters() if p.requires_grad]
+    unused = UNUSED.get(name, "^$")
+    assert [key for key, p in trained if (p.grad is None) != bool(re.search(unused, key))] == []
 
 
-@pytest.mark.parametrize("name", entries())
-def test_loss_is_wide_in_every_precision_at_batch_one(name):
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float64,
+        pytest.param(torch.float16, marks=pytest.mark.slow),
+        pytest.param(torch.bfloat16, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", EVERY_MODEL)
+def test_loss_is_wide_in_every_precision_at_batch_one(name, dtype):
+    if name == "GoogleFnet" and dtype != torch.float64:
+        pytest.skip("torch has no 16-bit Fourier transform on the CPU")
     workload = load(name, size="tiny")
-    model, batch = workload.model(), workload.batch(1)
     with torch.no_grad():
-        for dtype in (torch.float64, torch.float16, torch.bfloat16):
-            loss = mean_loss(workload, model.to(dtype), cast(batch, dtype))
-            assert loss.isfinite()
-            assert loss.dtype == (dtype if dtype == torch.float64 else torch.float32)
+        loss = mean_loss(workload, workload.model().to(dtype), cast(workload.batch(1), dtype))
+    assert loss.isfinite()
+    assert loss.dtype == (dtype if dtype == torch.float64 else torch.float32)
+
+
+@pytest.mark.skipif(not HUGGINGFACE_LIST.exists(), reason="needs ../shared")
+def test_huggingface_suite_is_pytorchs_list():
+    rows = [line.split(",") for line in HUGGINGFACE_LIST.read_text().splitlines()]
+    ours = [name for name, entry in entries().items() if "huggingface" in entry.suites]
+    assert {name: load(name).default_batch for name in ours} == {n: int(b) for n, b in rows}
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from steplab.spec.errors import InputError, unknown
+from steplab.spec.errors import InputError, Unsupported, unknown
 from steplab.spec.imports import load_object
 from steplab.spec.workload import Workload
 from steplab.zoo import arguments, catalogue
@@ -21,6 +21,11 @@ def load(name: str, arg: Mapping[str, Any] | None = None, size: str = "full") ->
     catalogue.check_name(name)
     prefix, _, rest = name.partition(":")
     if entry := catalogue.entries().get(name):
+        if not entry.installed:
+            raise Unsupported(
+                f"{name} needs steplab's {entry.extra} extra; "
+                f'in a clone of steplab, run: pip install ".[{entry.extra}]"'
+            )
         return _build(name, entry.builder, entry.arguments(size), arg or {})
     if prefix in catalogue.SOURCES:
         return _build(name, catalogue.SOURCES[prefix], {"name": rest.strip()}, arg or {})

@@ -25,6 +25,9 @@ SOURCES = {
 }
 """For each prefix, the builder that is given the rest of the name."""
 
+EXTRAS = {"diffusers": "diffusers", "graphs": "torch_geometric"}
+"""For each of steplab's extras that a model may need, the package that it installs."""
+
 _FORMS = "a zoo name, file.py:function, package.module:function, torchvision:NAME, timm:NAME, hf:ID"
 
 
@@ -48,6 +51,13 @@ class Entry:
     """What differs from `full` in the tiny form. Tables are merged key by key."""
     imports: tuple[str, ...] = ()
     """Slow modules that the builder imports only when it is called."""
+    extra: str | None = None
+    """The one of `EXTRAS` that the builder needs."""
+
+    @property
+    def installed(self) -> bool:
+        """Whether the library that it comes from is there. Imports nothing."""
+        return self.extra is None or importlib.util.find_spec(EXTRAS[self.extra]) is not None
 
     def arguments(self, size: str) -> dict[str, Any]:
         """A fresh copy of the builder's arguments for `full` or `tiny`."""
@@ -86,7 +96,7 @@ def check_name(name: str) -> None:
 def modules_for(name: str) -> list[str]:
     """The slow modules that a workload needs, for a server to import before it forks."""
     if entry := entries().get(name):
-        return [entry.builder.partition(":")[0], *entry.imports]
+        return [entry.builder.partition(":")[0], *entry.imports] if entry.installed else []
     builder = SOURCES.get(name.partition(":")[0])
     return [builder.partition(":")[0]] if builder else []
 

@@ -1,10 +1,13 @@
 """Models from transformers, with the task and the inputs inferred from the config."""
 
 import copy
+import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from torch import nn
 from transformers import GenerationConfig
@@ -13,7 +16,7 @@ from steplab.spec import values
 from steplab.spec.errors import InputError
 from steplab.spec.workload import Workload
 from steplab.zoo.arguments import Attention, Flag, OptionalCount, Rank
-from steplab.zoo.huggingface import configs, files, tasks
+from steplab.zoo.huggingface import configs, files, repairs, tasks
 from steplab.zoo.huggingface.inputs import Inputs
 from steplab.zoo.huggingface.lora import add_lora
 
@@ -47,6 +50,9 @@ def built_in(
     task: str,
     settings: dict[str, Any] | None = None,
     default_batch: int = 8,
+    unset: Sequence[str] = (),
+    class_name: str | None = None,
+    sgd_rate: float | None = None,
     *,
     seq_len: OptionalCount = None,
     image_size: OptionalCount = None,
@@ -54,11 +60,16 @@ def built_in(
     layers: OptionalCount = None,
     lora: Rank = 0,
 ) -> Workload:
-    """A zoo model: the defaults of a model type, changed by `settings`."""
-    config = configs.parse({"model_type": model_type} | (settings or {}))
-    return _workload(
-        config, task, seq_len, image_size, attention, layers, lora, batch=default_batch
-    )
+    """A zoo model: the defaults of a model type, changed by `settings`.
+
+    `unset` names the settings that are null, which TOML cannot write. `class_name` is for a class
+    that transformers does not list under the task. With `sgd_rate`, the optimizer is SGD.
+    """
+    config = configs.parse({"model_type": model_type} | (settings or {}) | dict.fromkeys(unset))
+    chosen = getattr(transformers, class_name) if class_name else None
+    workload = _workload(config, task, seq_len, image_size, attention, layers, lora, None, chosen)
+    optimizer = partial(torch.optim.SGD, lr=sgd_rate) if sgd_rate else None
+    return dataclasses.replace(workload, default_batch=default_batch, optimizer=optimizer)
 
 
 def _workload(
@@ -70,13 +81,13 @@ def _workload(
     layers: int | None,
     lora: int,
     checkpoint: str | None = None,
-    batch: int = 8,
+    model_class: Any = None,
 ) -> Workload:
     task = tasks.TASKS[task_name]
     if layers:
         config = configs.with_layers(config, layers)
     configs.prepare_for_training(config, task_name)
-    model_class = tasks.model_class(config, task_name)
+    model_class = model_class or tasks.model_class(config, task_name)
     if attention == "sdpa" and not getattr(model_class, "_supports_sdpa", True):
         raise InputError(f"{model_class.__name__} has no sdpa attention; use attention=eager")
     inputs = Inputs(config, model_class, seq_len, image_size, resizable=checkpoint is None)
@@ -88,7 +99,6 @@ def _workload(
         batch=objective.batch,
         loss=objective.loss,
         tokens=_count_tokens if inputs.has_text else None,
-        default_batch=batch,
     )
 
 
@@ -100,10 +110,17 @@ def _build(
         config = config.get_text_config()  # The language model alone, of a composite.
     options = {"dtype": torch.float32, "attn_implementation": attention}
     if checkpoint is not None:
-        return _from_checkpoint(model_class, checkpoint, config=config, **options).train()
+        model = _from_checkpoint(model_class, checkpoint, config=config, **options)
+    else:
+        model = _from_config(model_class, config, **options)
+    repairs.apply(model, config.model_type)
+    return model.train()
+
+
+def _from_config(model_class: Any, config: Any, **options: Any) -> nn.Module:
     try:
         # What the Auto classes call, less their choice of class, which is already made.
-        return model_class._from_config(config, **options).train()
+        return model_class._from_config(config, **options)
     except ValueError as error:
         raise InputError(f"{model_class.__name__} refuses its config: {error}") from error
 
