@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from steplab.api import bench as bench
+    from steplab.api import check as check
     from steplab.spec.errors import InputError as InputError
     from steplab.spec.errors import Unsupported as Unsupported
     from steplab.spec.results import BenchResult as BenchResult
+    from steplab.spec.results import CheckResult as CheckResult
     from steplab.spec.setup import Setup as Setup
     from steplab.spec.workload import Workload as Workload
     from steplab.train.trainer import Trainer as Trainer
@@ -19,12 +21,14 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "BenchResult": "spec.results",
+    "CheckResult": "spec.results",
     "InputError": "spec.errors",
     "Setup": "spec.setup",
     "Trainer": "train.trainer",
     "Unsupported": "spec.errors",
     "Workload": "spec.workload",
     "bench": "api",
+    "check": "api",
 }
 __all__ = list(_HOMES)
 

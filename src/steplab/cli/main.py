@@ -13,6 +13,7 @@ from steplab.spec.errors import InputError, unknown
 
 # Each is the `command` of the module with its name, which is imported only when it is used.
 _COMMANDS = {
+    "check": "Check that a training step computes what it should.",
     "bench": "Measure how fast a training step is.",
     "models": "List the models of the zoo.",
     "runs": "List the stored runs, or show one.",

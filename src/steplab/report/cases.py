@@ -7,14 +7,15 @@ from typing import Any
 from msgspec.structs import asdict
 from rich.text import Text
 
-from steplab.report import bench
-from steplab.report.layout import Column, paragraph, table
+from steplab.report import bench, check
+from steplab.report.layout import Column, paragraph, printable, table
 from steplab.spec.case import TABLES
-from steplab.spec.results import BenchResult, Result
+from steplab.spec.results import BenchResult, CheckResult, Result
 from steplab.spec.setup import Setup
 
 _FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterator[str]]]] = {
     BenchResult: (bench.columns, bench.legend),
+    CheckResult: (check.columns, check.legend),
 }
 _ALWAYS_SAID = ("device", "precision", "batch", "threads")
 _SHORT_TITLES = {"global_batch": "global"}
@@ -31,11 +32,12 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
     statuses = [Column("status", [result.status for result in results], left=True)]
     columns = [
         *(_key_column(key, keys) for key in varying),
-        *(statuses if not all(result.ok for result in results) else []),
+        *(statuses if _statuses_tell(results) else []),
         *columns_of(results),
     ]
     yield from table(_labels(results), columns, width)
     remarks = [paragraph(text, width) for text in _remarks(results)]
+    remarks += _details(results, width)
     remarks += [paragraph(text, width, "dim") for text in legend_of(results)]
     if remarks:
         yield Text()
@@ -106,6 +108,19 @@ def _remarks(results: Sequence[Result]) -> Iterator[str]:
             cases[text].append(number)
     for text, numbers in cases.items():
         yield f"#{_runs_of(numbers)} {text}" if len(results) > 1 else text
+
+
+def _statuses_tell(results: Sequence[Result]) -> bool:
+    return isinstance(results[0], CheckResult) or not all(result.ok for result in results)
+
+
+def _details(results: Sequence[Result], width: int) -> Iterator[Text]:
+    for number, result in enumerate(results, 1):
+        if isinstance(result, CheckResult):
+            label = f"#{number} " if len(results) > 1 else ""
+            yield from (paragraph(label + text, width) for text in check.details(result))
+            if result.reproduce:  # on one line, to be copied
+                yield Text(printable(f"{label}again: {result.reproduce}"))
 
 
 def _runs_of(numbers: list[int]) -> str:

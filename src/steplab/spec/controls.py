@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from steplab.spec import values
-from steplab.spec.keys import Key, switch
+from steplab.spec.keys import Key, keys_of, one_of, switch
 
 COMPOSE_ABOVE = 32
 
@@ -14,7 +14,8 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     """Settings of a whole run. A sweep file may give them at its top."""
 
     steps: Annotated[
-        int | None, Key(values.whole(1), "Timed steps (default: until the interval is tight).")
+        int | None,
+        Key(values.whole(1), "Steps to time (until the interval is tight) or to check (2)."),
     ] = None
     warmup: Annotated[
         int | None, Key(values.whole(0), "Untimed steps first (default: until they settle).")
@@ -46,3 +47,24 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     oversubscribe: Annotated[
         bool, switch("Run cases that want more cores or GPUs than there are.")
     ] = False
+    rule: Annotated[
+        str, one_of("steplab pytorch", "Whose rule gives the verdict (default steplab).")
+    ] = "steplab"
+    reference: Annotated[
+        str | None, one_of("fp64 fp32", "The reference's precision (default: fp64 if it fits).")
+    ] = None
+    second_shape: Annotated[
+        bool, switch("Also check a step with one more sample, and count recompiles.")
+    ] = False
+
+
+_ONLY = {
+    "bench": ("warmup", "budget", "interval", "compose", "peak_tflops"),
+    "check": ("rule", "reference", "second_shape"),
+}
+
+
+def keys_for(command: str) -> dict[str, Key]:
+    """The controls that a command takes. A sweep file may hold those of any command."""
+    others = {key for keys in _ONLY.values() for key in keys} - set(_ONLY.get(command, ()))
+    return {name: key for name, key in keys_of(Controls).items() if name not in others}

@@ -93,7 +93,82 @@ class BenchResult(Result, kw_only=True):
     data_wait_samples_ms: list[float] = []
 
 
-RESULT_TYPES: dict[str, type[Result]] = {"bench": BenchResult}
+class Difference(msgspec.Struct, frozen=True, kw_only=True):
+    """One tensor against the reference. Figures are relative to the reference's norm."""
+
+    kind: str
+    """`loss`, `output`, `gradient`, `buffer`, or `update` for a weight's change in a step."""
+    name: str
+    step: int
+    error: float | None
+    """None where the reference is zero, or the tensor is missing or not finite."""
+    tolerance: float | None
+    what: str
+    """The difference in words."""
+
+
+class Compilation(msgspec.Struct, frozen=True, kw_only=True):
+    graphs: int
+    graph_breaks: int
+    break_reasons: dict[str, int] = {}
+    captured: float | None = None
+    """The share of the forward pass's operators that are inside a graph."""
+    compile_s: float
+    cache: str
+    """`cold`, `cached` or `partly cached`."""
+    recompiles: int | None = None
+    """Graphs compiled anew for the second shape."""
+
+
+class CheckResult(Result, kw_only=True):
+    resolution: float | None = None
+    """The smallest relative error in any one gradient that would have been caught."""
+    error: float | None = None
+    """The median gradient's relative distance from the reference."""
+    noise: float | None = None
+    """The same for plain eager PyTorch in this precision."""
+    tensors: int | None = None
+    """How many tensors were compared in each step."""
+    reference: str | None = None
+    """`fp64`, or `fp32` for a model too large for that."""
+    rule: str = "steplab"
+    dropout: str | None = None
+    """`matched`, `off`, or `none` when the model draws no random numbers."""
+    deterministic: bool | None = None
+    sharpened: list[str] = []
+    """The further means that were used: `fp64`, `frozen-norms`."""
+    worst: list[Difference] = []
+    origin: str | None = None
+    """The module where the difference starts."""
+    reproduce: str | None = None
+    """A command that checks this case again."""
+    compilation: Compilation | None = None
+    peak_memory_mb: float | None = None
+    """Of the checked setup's first step, compiling included."""
+
+    def __bool__(self) -> bool:
+        """True only when the case was compared and found right, for `assert steplab.check(...)`."""
+        return self.ok
+
+    def __str__(self) -> str:
+        seen = f" to a resolution of {self.resolution:.2g}" if self.ok and self.resolution else ""
+        lines = [f"{self.workload}: {self.status}{seen}", self.reason]
+        lines += [f"  {each.kind} {each.name}: {each.what}" for each in self.worst]
+        lines += [*self.notes, self.reproduce and f"reproduce: {self.reproduce}", self.detail]
+        return "\n".join(filter(None, lines))
+
+    def __repr__(self) -> str:
+        return f"<{self.status}: {self.reason or self.workload}>"
+
+    def require(self) -> Self:
+        """Raises AssertionError with the whole story unless the status is `ok`."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+        return self
+
+
+RESULT_TYPES: dict[str, type[Result]] = {"bench": BenchResult, "check": CheckResult}
 """The record that each command stores."""
 
 

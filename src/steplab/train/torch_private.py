@@ -1,4 +1,4 @@
-"""Every use that the training step makes of a private torch API, each behind one function."""
+"""Every use of a private torch API, each behind one function."""
 
 import sys
 from collections import defaultdict
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as OperatorMode  # noqa: F401
+from torch.utils._pytree import tree_map as map_leaves  # noqa: F401
 
 _BROADCAST_BYTES = 250 * 2**20
 
@@ -135,3 +137,24 @@ def with_freezing(function: Callable[..., Any]) -> Callable[..., Any]:
     from torch._inductor import config
 
     return config.patch(freezing=True)(function)
+
+
+def graph_breaks() -> dict[str, int]:
+    """How often Dynamo has broken a graph in this process, by its reason."""
+    from torch._dynamo.utils import counters
+
+    return dict(counters["graph_break"])
+
+
+def cache_lookups() -> tuple[int, int]:
+    """Hits and misses of Inductor's cache of compiled graphs in this process."""
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]
+
+
+def draw_as_eager_does() -> None:
+    """Makes Inductor take its random numbers from torch's kernels instead of generating its own."""
+    from torch._inductor import config
+
+    config.fallback_random = True

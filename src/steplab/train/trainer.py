@@ -160,6 +160,16 @@ class Trainer:
         """The parameters that this rank holds, under their original names."""
         return self.model.named_parameters()
 
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """The buffers that this rank holds, under their original names."""
+        return self.model.named_buffers()
+
+    def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """The last step's gradients as the optimizer saw them, which for fp16 weights is in fp32."""
+        for name, parameter in self.named_parameters():
+            if self._update and parameter.grad is not None:
+                yield name, self._update.gradient_of(parameter)
+
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""
         return self._replicas.state_dict()

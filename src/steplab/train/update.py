@@ -49,8 +49,14 @@ class Update:
 
     def clear_gradients(self) -> None:
         """Frees the last step's gradients."""
-        for parameter in self._parameters:
+        for parameter in (*self._parameters, *self._masters.values()):
             parameter.grad = None
+
+    def gradient_of(self, parameter: Tensor) -> Tensor:
+        """In fp32 for an fp16 parameter, whose own copy loses the smallest values."""
+        grad = self._masters.get(parameter, parameter).grad
+        assert grad is not None
+        return grad
 
     @torch.no_grad()
     def reload_masters(self) -> None:
@@ -132,5 +138,4 @@ class Update:
             if parameter.grad is not None and master.grad is not None:
                 targets += [parameter, torch_private.stored_values(parameter.grad)]
                 sources += [master, torch_private.stored_values(master.grad)]
-            master.grad = None
         torch_private.copy_all(targets, sources)

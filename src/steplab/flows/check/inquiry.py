@@ -1,0 +1,116 @@
+"""Trials of one case: asking the workers for them, and telling a fault from a chance."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from steplab.flows.check.judge import Verdict, judge
+from steplab.launch.local import Team
+from steplab.spec.evidence import Trial, Variant
+from steplab.spec.parity import Tolerance
+from steplab.spec.setup import Setup
+
+_EXACT = 1e-12
+_GROSS = 0.3
+_MOST_TRIALS = 3
+
+
+@dataclass
+class Look:
+    """What one variant showed."""
+
+    variant: Variant
+    trial: Trial
+    verdicts: list[Verdict]
+    faults: list[Verdict] = field(default_factory=list)
+    """Differences that came back, or are beyond any chance. In the order in which they arose."""
+    fluke: Verdict | None = None
+    """A gross difference that did not come back."""
+    unmatched: bool = False
+    """The setup drew other random numbers than the reference, so this shows nothing."""
+
+    @property
+    def differences(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.excess > 1]
+
+
+class Inquiry:
+    def __init__(self, team: Team, setup: Setup) -> None:
+        self.team, self._setup = team, setup
+
+    def trial(self, variant: Variant, tolerance: Tolerance | None = None) -> Trial:
+        self.team.call("train", variant)
+        return self.team.call("compare", variant, tolerance)[0]
+
+    def look(self, variant: Variant) -> Look:
+        """A difference counts when it comes back with every rounding falling anew. A ReLU that
+        changed sides by chance does not; a fault does."""
+        looks: list[Look] = []
+        seen: Counter[tuple[str, str]] = Counter()
+        for reroll in range(_MOST_TRIALS):
+            look = self._once(replace(variant, reroll=reroll))
+            looks.append(look)
+            differences = look.differences
+            look.faults = [verdict for verdict in differences if self._is_certain(verdict, look)]
+            look.unmatched = not look.faults and self._drew_otherwise(look)
+            if look.faults or look.unmatched or self._adds_noise(look):
+                look.faults = look.faults and differences
+                return look
+            seen.update({_key(verdict) for verdict in differences})
+            if again := {key for key, times in seen.items() if times > 1}:
+                first = next(
+                    each for each in looks if any(_key(v) in again for v in each.differences)
+                )
+                first.faults = [verdict for verdict in first.differences if _key(verdict) in again]
+                return first
+            if not differences and (reroll == _MOST_TRIALS - 1 or not _gross(looks)):
+                break
+        best = min(looks, key=lambda each: len(each.differences))
+        best.fluke = _gross(looks) or next(iter(best.differences), None)
+        return best
+
+    def first_wrong_module(self, variant: Variant) -> str | None:
+        """The first module whose output differs, if any does."""
+        readings = self.team.call("activations", variant)[0]
+        verdicts = judge([r for r in readings if r.defect != "missing"], self._setup.precision)
+        return next((verdict.reading.module for verdict in verdicts if verdict.excess > 1), None)
+
+    def _once(self, variant: Variant) -> Look:
+        trial = self.trial(variant)
+        precision = "fp32" if variant.fp64 else self._setup.precision
+        return Look(variant, trial, judge(trial.readings, precision))
+
+    def _is_certain(self, verdict: Verdict, look: Look) -> bool:
+        """Other random numbers can explain a gradient that is missing, but no NaN."""
+        if verdict.defect == "not finite":
+            return not look.variant.fp64
+        return bool(verdict.defect) and look.trial.repeatable and not self._drew_otherwise(look)
+
+    def _drew_otherwise(self, look: Look) -> bool:
+        """Only a compiler may draw its own numbers. Where the loss agrees closely it drew ours,
+        and a gradient that differs then is a fault, such as another mask in the backward pass."""
+        if not look.trial.random or self._setup.compile == "none" or not look.differences:
+            return False
+        loss_tells = self._setup.precision == "fp32" or look.variant.fp64
+        loss_differs = any(verdict.reading.kind == "loss" for verdict in look.differences)
+        return not look.trial.draws_match or loss_differs or not loss_tells
+
+    def _adds_noise(self, look: Look) -> bool:
+        """A backend may round as fp32 does even in fp64. Its ReLUs then change sides, for which an
+        fp64 trial leaves no room, so that trial can clear a tensor but not convict one."""
+        losses = [reading for reading in look.trial.readings if reading.kind == "loss"]
+        exact = all(reading.error.size <= _EXACT * reading.scale for reading in losses)
+        return look.variant.fp64 and not (exact and look.trial.loss_is_fp64)
+
+
+def _key(verdict: Verdict) -> tuple[str, str]:
+    return verdict.reading.kind, verdict.reading.name
+
+
+def _gross(looks: list[Look]) -> Verdict | None:
+    """A difference that is too large for one ReLU to explain."""
+    for verdict in (verdict for look in looks for verdict in look.differences):
+        if verdict.excess > 10 and verdict.reading.error.size > _GROSS * verdict.reading.scale:
+            return verdict
+    return None

@@ -1,0 +1,143 @@
+"""Whether a tensor is further from the reference than honest runs of this model are.
+
+There are two tests. The distance test catches any large difference. The factor test looks only
+along the reference's direction: noise spreads over all directions, so a wrong factor stands out
+there long before it does in the distance.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from steplab.spec.evidence import ROUNDING, Reading
+
+_MARGIN = 3.0
+_FACTOR_MARGIN = 4.0
+_FINEST = 5e-5
+"""Honest fp32 kernels that sum in another order can differ by this, and moved weights do not show it."""
+_NEGLIGIBLE = 1e-3
+_FEW = 64
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Tolerances are distances, like the reading's."""
+
+    reading: Reading
+    tolerance: float
+    factor_tolerance: float = math.inf
+    negligible: bool = False
+    """The true tensor is zero, or as good as, so a relative error means nothing."""
+
+    @property
+    def defect(self) -> str | None:
+        """Not where honest runs too lose the tensor, or overflow."""
+        if self.reading.defect != "not finite" and math.isinf(self.tolerance):
+            return None
+        return self.reading.defect
+
+    @property
+    def excess(self) -> float:
+        """How many times its tolerance the error is. Above 1 it is a difference."""
+        error = self.reading.error
+        if self.defect or (error.size and not self.tolerance):
+            return math.inf
+        if not error.size or math.isinf(self.tolerance):
+            return 0.0
+        return max(error.size / self.tolerance, abs(error.along) / self.factor_tolerance)
+
+    @property
+    def resolution(self) -> float:
+        """The relative error, of any kind, that would have been caught on top of the one there is."""
+        return (self.tolerance + self.reading.error.size) / self.reading.scale
+
+    @property
+    def factor_resolution(self) -> float:
+        along = (self.factor_tolerance + abs(self.reading.error.along)) / self.reading.scale
+        return min(along, self.resolution)
+
+
+def judge(readings: Sequence[Reading], precision: str) -> list[Verdict]:
+    pools = {
+        kind: _Pool([r for r in readings if r.kind == kind]) for kind in {r.kind for r in readings}
+    }
+    floor = max(_FINEST, 4 * ROUNDING[precision])
+    return [_verdict(reading, pools[reading.kind], floor) for reading in readings]
+
+
+class _Pool:
+    """What the tensors of one kind say about each other. A few runs tell little about one alone."""
+
+    def __init__(self, readings: list[Reading]) -> None:
+        self._largest: dict[tuple[int, str], float] = defaultdict(float)
+        for reading in readings:
+            key = reading.step, reading.module
+            self._largest[key] = max(self._largest[key], _per_element(reading))
+        self._usual = _median(_per_element(r) for r in readings if r.scale)
+        seen = [r for r in readings if r.scale and not self.is_negligible(r)]
+        self.noise = _median(_noise(r) / r.scale for r in seen)
+        self.lean = _median(_along(r) / _noise(r) for r in seen if 0 < _noise(r) < math.inf)
+        """The usual share of noise that lies along the reference."""
+        self.along: dict[str, float] = defaultdict(float)
+        for reading in seen:
+            self.along[reading.name] = max(
+                self.along[reading.name], _along(reading) / reading.scale
+            )
+
+    def neighbourhood(self, reading: Reading) -> float:
+        """The norm that the tensor would have with elements like those around it."""
+        element = max(self._usual, self._largest[reading.step, reading.module])
+        return element * math.sqrt(reading.elements)
+
+    def is_negligible(self, reading: Reading) -> bool:
+        """Both tiny and lost in noise, as a bias ahead of batch norm is. Either alone is not enough."""
+        tiny = reading.scale <= _NEGLIGIBLE * self.neighbourhood(reading)
+        return not reading.scale or (tiny and _noise(reading) > 0.01 * reading.scale)
+
+
+def _verdict(reading: Reading, pool: _Pool, floor: float) -> Verdict:
+    noise, scale = _noise(reading), reading.scale
+    margin = _MARGIN * (1 + 3 / math.sqrt(max(1, reading.elements)))  # few elements, lucky runs
+    if reading.kind == "update":  # the gradients are given, so their precision plays no part
+        return Verdict(reading, max(margin * noise, _FINEST * scale))
+    if pool.is_negligible(reading):
+        around = pool.neighbourhood(reading) if reading.kind == "gradient" else 0.0
+        return Verdict(reading, max(4 * margin * noise, floor * around), negligible=True)
+    if reading.elements < _FEW:
+        noise = max(noise, pool.noise * scale)
+    tolerance = max(margin * noise, floor * scale)
+    if reading.kind not in ("gradient", "output"):
+        return Verdict(reading, tolerance)
+    along = max(pool.along[reading.name] * scale, pool.lean * noise)
+    factor_tolerance = min(_FACTOR_MARGIN * along, _beside_own_noise(reading))
+    return Verdict(reading, tolerance, max(factor_tolerance, floor * scale))
+
+
+def _beside_own_noise(reading: Reading) -> float:
+    """The checked run may have had less noise than honest runs allow for, and shows how much."""
+    leans = [
+        abs(run.along) / run.across if run.across else math.inf
+        for run in reading.honest
+        if run.size
+    ]
+    if reading.elements < 8 or not leans or max(leans) > 1:
+        return math.inf
+    return 10 * max(0.3, *leans) * reading.error.across
+
+
+def _noise(reading: Reading) -> float:
+    return max((run.size for run in reading.honest), default=0.0)
+
+
+def _along(reading: Reading) -> float:
+    return max((abs(run.along) for run in reading.honest), default=0.0)
+
+
+def _per_element(reading: Reading) -> float:
+    return reading.scale / math.sqrt(max(1, reading.elements))
+
+
+def _median(values: Iterable[float]) -> float:
+    return statistics.median(list(values) or [0.0])

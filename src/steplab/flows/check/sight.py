@@ -1,0 +1,70 @@
+"""How much a check was able to see, over all its looks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from steplab.flows.check.inquiry import Look
+from steplab.flows.check.judge import Verdict
+
+SHARP = 0.005
+"""A resolution that further means need not improve."""
+BLIND = 0.5
+"""From here on, a gradient could have been halved unseen."""
+_MOST_LEFT_TO_FP64 = 0.1
+
+
+@dataclass(frozen=True)
+class Sight:
+    resolution: float | None
+    """Of the tensor that was seen worst. None when every tensor is zero."""
+    weakest: str | None
+    factors_only: bool
+    """Noise hides other errors this small: only a wrong factor would have shown."""
+    zero: list[str]
+    left_to_fp64: list[str]
+    """Tensors that the setup's own precision drowns, and that were seen in fp64 alone."""
+    seen: int
+
+    @property
+    def blind(self) -> bool:
+        return self.resolution is None or self.resolution >= BLIND or len(self.zero) > self.seen
+
+
+def sight(looks: Sequence[Look], precision: str, kind: str) -> Sight:
+    """`kind` is what the resolution is about: gradients, or outputs where there are none."""
+    own = _by_name([look for look in looks if not look.variant.fp64], kind)
+    wide = _by_name([look for look in looks if look.variant.fp64], kind)
+    names = {reading.name for reading in looks[0].trial.readings if reading.kind == kind}
+    in_fp64 = {name: min(v.resolution for v in verdicts) for name, verdicts in wide.items()}
+    any_kind, factors = {}, {}
+    for name, verdicts in own.items():
+        best = min(verdict.resolution for verdict in verdicts)
+        if precision == "fp32" and name in in_fp64:
+            # fp64 vouches for the logic, but not for more than fp32 was seen to agree.
+            best = min(best, max(in_fp64[name], _agreement(verdicts)))
+        any_kind[name] = best
+        factors[name] = min(best, *(verdict.factor_resolution for verdict in verdicts))
+    drowned = [n for n in own if factors[n] >= BLIND and in_fp64.get(n, math.inf) < BLIND]
+    if len(drowned) > _MOST_LEFT_TO_FP64 * len(own):
+        drowned = []
+    kept = own.keys() - set(drowned)
+    factors_only = max((any_kind[name] for name in kept), default=0) >= BLIND
+    figures = factors if factors_only else any_kind
+    weakest = max(sorted(kept), key=figures.__getitem__, default=None)
+    resolution = None if weakest is None else figures[weakest]
+    return Sight(resolution, weakest, factors_only, sorted(names - own.keys()), drowned, len(own))
+
+
+def _by_name(looks: Sequence[Look], kind: str) -> dict[str, list[Verdict]]:
+    found: dict[str, list[Verdict]] = {}
+    for verdict in (verdict for look in looks for verdict in look.verdicts):
+        if verdict.reading.kind == kind and not verdict.negligible:
+            found.setdefault(verdict.reading.name, []).append(verdict)
+    return found
+
+
+def _agreement(verdicts: list[Verdict]) -> float:
+    """The closest that the tensor came to the reference or to plain eager."""
+    readings = [verdict.reading for verdict in verdicts]
+    return min(min(r.error.size, r.from_plain) / r.scale for r in readings)

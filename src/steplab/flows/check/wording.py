@@ -1,0 +1,116 @@
+"""A check's findings in words."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import asdict
+
+from steplab.flows.check.judge import Verdict
+from steplab.flows.check.sight import Sight
+from steplab.report.cases import show
+from steplab.report.numbers import plural
+from steplab.spec.case import Case
+from steplab.spec.controls import Controls
+from steplab.spec.results import Difference
+from steplab.spec.setup import Setup
+
+_MOST_NAMED = 5
+
+
+def worst(faults: Sequence[Verdict]) -> list[Difference]:
+    """Each tensor once, those furthest beyond their tolerance first."""
+    found: dict[tuple[str, str], Difference] = {}
+    for verdict in sorted(faults, key=lambda verdict: -verdict.excess):
+        found.setdefault((verdict.reading.kind, verdict.reading.name), difference(verdict))
+    return list(found.values())[:_MOST_NAMED]
+
+
+def difference(verdict: Verdict) -> Difference:
+    reading = verdict.reading
+    relative = bool(reading.scale) and not verdict.negligible and not reading.defect
+    tolerance = verdict.tolerance
+    if reading.error.size <= tolerance:  # so it was the factor test that it failed
+        tolerance = min(tolerance, verdict.factor_tolerance)
+    return Difference(
+        kind=reading.kind,
+        name=reading.name,
+        step=reading.step,
+        error=reading.error.size / reading.scale if relative else None,
+        tolerance=tolerance / reading.scale if relative else None,
+        what=_what(verdict, tolerance),
+    )
+
+
+def _what(verdict: Verdict, tolerance: float) -> str:
+    reading, error = verdict.reading, verdict.reading.error
+    if reading.defect:
+        return reading.defect
+    if verdict.negligible or not reading.scale:
+        return f"of norm {error.size:.2g}, where it should be zero"
+    allowed = f"noise allows {percent(tolerance / reading.scale)}"
+    if error.across < 0.3 * abs(error.along):
+        factor = 1 + error.along / reading.scale
+        size = "zero" if abs(factor) < 1e-6 else f"{factor:.5g} times what it should be"
+        return f"{size} ({allowed})"
+    return f"off by {percent(error.size / reading.scale)} ({allowed})"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def label(found: Difference) -> str:
+    return "the loss" if found.kind == "loss" else f"{found.kind} {found.name}"
+
+
+def summary(faults: Sequence[Verdict], origin: str | None) -> str:
+    kinds = dict.fromkeys(verdict.reading.kind for verdict in faults)
+    counts = {
+        kind: len({v.reading.name for v in faults if v.reading.kind == kind}) for kind in kinds
+    }
+    parts = [
+        "the loss" if kind == "loss" else plural(count, kind) for kind, count in counts.items()
+    ]
+    top = worst(faults)[0]
+    text = f"{label(top)} is {top.what} at step {top.step}"
+    if sum(counts.values()) > 1:
+        text += f"; in all, {' and '.join(parts)} differ"
+    return f"{text}; it starts in {origin}" if origin else text
+
+
+def sight_notes(seen: Sight, kind: str, precision: str) -> Iterator[str]:
+    if seen.factors_only and not seen.blind:
+        yield f"the resolution is that of a wrong factor; noise in {precision} hides other errors"
+    if seen.left_to_fp64:
+        count = plural(len(seen.left_to_fp64), kind)
+        yield f"{count} drowned in {precision} and could be checked in fp64 only ({seen.left_to_fp64[0]})"
+
+
+def reproduce(case: Case, controls: Controls, is_object: bool) -> str:
+    """Names every key that is not at its default, so that it needs no sweep or policy."""
+    usual = asdict(Setup(accum=1)) | asdict(Controls()) | {"size": "full"}
+    own = {key: getattr(controls, key) for key in ("steps", "rule", "reference", "second_shape")}
+    every = {"size": case.size, "arg": case.arg, **asdict(case.setup), **own}
+    del every["global_batch"]
+    keys = {key: value for key, value in every.items() if value not in (usual.get(key), {})}
+    if is_object:
+        return f"steplab.check(workload, {', '.join(f'{k}={v!r}' for k, v in keys.items())})"
+    words = [word for key, value in keys.items() for word in _flags(key, value)]
+    return shlex.join(["steplab", "check", case.loads, *words])
+
+
+def _flags(key: str, value: Any) -> list[str]:
+    flag = "--" + key.replace("_", "-")
+    if not isinstance(value, dict):
+        return [flag] if value is True else [flag, show(value)]
+    typed = {name: item if key == "env" else _typed(item) for name, item in value.items()}
+    return [word for name, item in typed.items() for word in (flag, f"{name}={item}")]
+
+
+def _typed(value: Any) -> str:
+    plain_text = (
+        isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false")
+    )
+    return value if plain_text else json.dumps(value)

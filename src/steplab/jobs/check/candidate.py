@@ -1,0 +1,127 @@
+"""The setup that is being checked: Trainer's steps, with everything kept on rank 0."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from steplab.jobs.check.outputs import Outputs
+from steplab.jobs.check.steps import MicroBatch, Named, Outcome, State, StepData, generator_state
+from steplab.train.trainer import Trainer
+
+_MOST_OVERFLOWS = 20  # by then the loss scale is below 1, and the fault is not the scale's
+
+
+@dataclass
+class Step:
+    start: State
+    outcome: Outcome
+    weights_after: Named
+    disagreements: set[tuple[str, str]] = field(default_factory=set)
+    """The kind and name of tensors that are not the same on all ranks that hold them."""
+
+
+class Candidate:
+    def __init__(self, trainer: Trainer, reroll: int) -> None:
+        self.trainer, self._reroll = trainer, reroll
+        self._outputs = Outputs(trainer.model, wanted=trainer.setup.mode == "infer")
+        self._disagreements: set[tuple[str, str]] = set()
+        self._state = self._read_state()
+
+    @property
+    def held_bytes(self) -> int:
+        """The copy of the state that is kept here, which is no part of the setup's memory."""
+        return sum(t.nbytes for t in (*self._state.weights.values(), *self._state.buffers.values()))
+
+    def advance(self, data: StepData) -> Tensor:
+        """Takes a step, and again for as long as loss scaling skips it."""
+        trainer = self.trainer
+        for attempt in range(_MOST_OVERFLOWS):
+            if attempt:
+                self._state = self._read_state()
+            skipped = trainer.skipped_steps
+            self._outputs.clear()
+            loss = trainer.step(micro_batches=_Seeded(data[trainer.replica], self._reroll))
+            if trainer.skipped_steps == skipped:
+                break
+        return loss
+
+    def observe(self, loss: Tensor) -> Step:
+        """The step that `advance` has just taken."""
+        generator = generator_state(self.trainer.device)
+        start, self._disagreements = self._state, set()
+        self._state = self._read_state()
+        outcome = Outcome(
+            loss=self._whole("loss", [("", loss)])[""],
+            gradients=self._whole("gradient", self.trainer.named_gradients()),
+            buffers=self._state.buffers,
+            outputs=self._outputs.named(),
+            generator=generator,
+        )
+        return Step(start, outcome, self._state.weights, self._disagreements)
+
+    @torch.no_grad()
+    def wake_zero_weights(self) -> None:
+        """Without an optimizer, what lies behind a layer that starts at zero never gets a gradient."""
+        generator = torch.Generator().manual_seed(0)
+        for _, weight in self.trainer.named_parameters():
+            if weight.requires_grad and weight.is_floating_point() and not weight.any():
+                weight.copy_(0.01 * torch.randn(weight.shape, generator=generator))
+        self._state = self._read_state()
+
+    def _read_state(self) -> State:
+        return State(
+            weights=self._whole("update", self.trainer.named_parameters()),
+            buffers=self._whole("buffer", self.trainer.named_buffers()),
+        )
+
+    def _whole(self, kind: str, named: Iterable[tuple[str, Tensor]]) -> Named:
+        """On rank 0, copies of what any rank holds. Of a replica's tensor only a summary travels."""
+        own = {name: tensor.detach() for name, tensor in named}
+        if not dist.is_initialized():
+            return _copies(own)
+        first: list[Any] = [set(own)]
+        dist.broadcast_object_list(first)
+        mine = _copies({name: own[name] for name in own.keys() - first[0]})
+        parts: Any = [None] * dist.get_world_size() if self.trainer.rank == 0 else None
+        dist.gather_object((mine, {name: _summary(tensor) for name, tensor in own.items()}), parts)
+        if parts is None:
+            return {}
+        whole, seen = _copies(own), dict[str, Tensor]()
+        for extra, summaries in parts:
+            whole |= extra
+            for name, summary in summaries.items():
+                if not _agree(seen.setdefault(name, summary), summary):
+                    self._disagreements.add((kind, name))
+        return whole
+
+
+def _copies(named: Named) -> Named:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in named.items()}
+
+
+def _summary(tensor: Tensor) -> Tensor:
+    values = tensor.to_dense()
+    values = (torch.view_as_real(values) if values.is_complex() else values).double()
+    return torch.stack([values.abs().sum(), values.sum(), values.norm()]).cpu()
+
+
+def _agree(first: Tensor, other: Tensor) -> bool:
+    slack = 1e-6 * first[0].nan_to_num(posinf=0).item()
+    return torch.allclose(first, other, rtol=1e-6, atol=slack, equal_nan=True)
+
+
+class _Seeded(Sequence[Any]):
+    """Seeds each micro-batch as the trainer reaches it, as the reference does."""
+
+    def __init__(self, micro_batches: Sequence[MicroBatch], reroll: int) -> None:
+        self._micro_batches, self._reroll = micro_batches, reroll
+
+    def __len__(self) -> int:
+        return len(self._micro_batches)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._micro_batches[index].begin(self._reroll)

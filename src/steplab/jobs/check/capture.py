@@ -1,0 +1,71 @@
+"""How much of a step the compiler captured, and what that cost."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from steplab.spec.results import Compilation
+from steplab.train import torch_private
+from steplab.train.compiler import compile_stats
+
+_MARK = "steplab graph"
+
+
+def compilation_so_far() -> Compilation:
+    seconds, graphs = compile_stats()
+    hits, misses = torch_private.cache_lookups()
+    reasons: Counter[str] = Counter()
+    for text, count in torch_private.graph_breaks().items():
+        reasons[_short(text)] += count
+    return Compilation(
+        graphs=graphs,
+        graph_breaks=reasons.total(),
+        break_reasons=dict(reasons.most_common()),
+        captured=1.0 if graphs == 1 and not reasons else None if graphs else 0.0,
+        compile_s=seconds,
+        cache="cold" if not hits else "partly cached" if misses else "cached",
+    )
+
+
+def _short(reason: str) -> str:
+    """Dynamo's title and, where it names the culprit, its context."""
+    title = reason.strip().partition("\n")[0]
+    context = re.search(r"Developer debug context: *(\S.*)", reason)
+    return f"{title} ({context[1][:80].strip()})" if context else title
+
+
+def captured_share(
+    loss: Callable[[Any, Any], Any], model: nn.Module, batch: Callable[[], Any]
+) -> float:
+    """Of the operators that a forward pass calls, the share that it calls from inside a graph."""
+
+    def marking(graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            with record_function(_MARK):
+                return graph(*inputs)
+
+        return run
+
+    compiled = torch.compile(lambda model, batch: loss(model, batch), backend=marking)
+    compiled(model, batch())
+    ready = batch()
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        compiled(model, ready)
+    inside = []
+    for event in profiler.events() or ():
+        callers = _callers(event)
+        if event.name.startswith("aten::") and not any(c.startswith("aten::") for c in callers):
+            inside.append(_MARK in callers)
+    return sum(inside) / max(1, len(inside))
+
+
+def _callers(event: Any) -> list[str]:
+    names = []
+    while event := event.cpu_parent:
+        names.append(event.name)
+    return names

@@ -1,0 +1,182 @@
+"""One rank's part in a check. Every rank runs the setup; rank 0 alone then runs the reference."""
+
+import dataclasses
+import gc
+from typing import Any
+
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from steplab.jobs.check import capture, variants
+from steplab.jobs.check.candidate import Candidate, Step
+from steplab.jobs.check.outputs import Outputs
+from steplab.jobs.check.plain import PlainLoop, Recipe
+from steplab.jobs.check.readings import Readings
+from steplab.jobs.check.reference import Reference, jitters
+from steplab.jobs.check.steps import MicroBatch, StepData
+from steplab.jobs.feeds import Loaded
+from steplab.jobs.loading import claim_device, workload_of
+from steplab.spec import machine
+from steplab.spec.case import Case
+from steplab.spec.controls import Controls
+from steplab.spec.evidence import Reading, Subject, Trial, Variant
+from steplab.spec.parity import Tolerance
+from steplab.spec.results import Compilation
+from steplab.spec.workload import Workload
+from steplab.train import group, torch_private
+from steplab.train.compiler import compile_stats
+from steplab.train.meters import meter_for
+from steplab.train.model import build_model, seed_everything
+from steplab.train.trainer import Trainer
+
+_STEPS = 2  # the second shows gradients that were not cleared, and state that went stale
+_MOST_MICRO_BATCHES = 8
+
+
+class Check:
+    def prepare(self, case: Case, pickled: bytes | None, controls: Controls) -> Subject:
+        claim_device(case, controls.memory_limit)
+        self._setup, self._second_shape = case.setup, controls.second_shape
+        self._device = group.join(case.setup.device or "cpu")
+        self._leads = not dist.is_initialized() or dist.get_rank() == 0
+        self._workload = workload_of(case, pickled)
+        if case.setup.compile != "none":
+            torch_private.draw_as_eager_does()
+        micro_batches = min(case.setup.accum or 1, _MOST_MICRO_BATCHES)
+        steps = controls.steps or _STEPS
+        self._data = self._make_data(steps, micro_batches)
+        model = build_model(self._workload, case.setup.seed).train()
+        weights = sum(weight.numel() for weight in model.parameters())
+        self._in_fp64 = (controls.reference or _affordable(weights, steps, controls)) == "fp64"
+        self._compilation: Compilation | None = None
+        self._peak_bytes: int | None = None
+        return Subject(
+            reference="fp64" if self._in_fp64 else "fp32",
+            micro_batches=micro_batches,
+            has_batch_norm=bool(variants.batch_norms(model)),
+        )
+
+    def train(self, variant: Variant) -> None:
+        """Runs the setup's steps, for `compare`."""
+        self._steps: list[Step] = []
+        with variants.surroundings(variant):
+            candidate = self._candidate(self._varied(variant), variant)
+            meter = meter_for(self._setup.device)
+            meter.reset_peak()
+            for data in self._data_for(variant):
+                graphs = compile_stats()[1]
+                loss = candidate.advance(data)
+                if self._peak_bytes is None:
+                    copies = candidate.held_bytes if self._device.type == "cpu" else 0
+                    self._peak_bytes = meter.peak_bytes() - copies
+                self._steps.append(candidate.observe(loss))
+                if self._setup.mode == "forward-backward":
+                    candidate.wake_zero_weights()
+        if self._compilation is None and self._setup.compile != "none":
+            recompiles = compile_stats()[1] - graphs if self._second_shape else None
+            self._compilation = replace(capture.compilation_so_far(), recompiles=recompiles)
+        del candidate
+        gc.collect()
+
+    def compare(self, variant: Variant, tolerance: Tolerance | None) -> Trial | None:
+        steps, self._steps = self._steps, []
+        if not self._leads:
+            return None
+        with variants.surroundings(variant):
+            workload, recipe = self._varied(variant), self._recipe(variant)
+            reference = Reference(workload, recipe, variant, self._in_fp64, tolerance)
+            return reference.judge(steps, self._data_for(variant), self._setup.optimizer)
+
+    def costs(self) -> tuple[Compilation | None, int | None]:
+        """Of the first `train`: what the compiler did, and this rank's peak memory."""
+        return self._compilation, self._peak_bytes
+
+    def captured(self) -> float | None:
+        if not self._leads:
+            return None
+        loop = PlainLoop(self._varied(Variant()), self._recipe(Variant()), "fp32")
+        first = self._data[0][0][0]
+        return capture.captured_share(
+            self._workload.loss, loop.model, lambda: loop.placed(first.begin(0))
+        )
+
+    def activations(self, variant: Variant) -> list[Reading]:
+        """Every module's output in one step, against plain eager's. Hooks change what a compiler
+        fuses, so this is only for finding where a difference that was already seen begins."""
+        with variants.surroundings(variant):
+            workload, data = self._varied(variant), self._data_for(variant)[0]
+            candidate = self._candidate(workload, variant)
+            outputs = Outputs(candidate.trainer.model, wanted=True, of_all=True)
+            step = candidate.observe(candidate.advance(data))
+            if not self._leads:
+                return []
+            recipe = self._recipe(variant)
+            loop = PlainLoop(workload, recipe, recipe.precision, watch_all=True)
+            plain = loop.run(step.start, data)
+            checked = dataclasses.replace(step.outcome, outputs=outputs.named())
+            readings = Readings(1, plain, checked, plain)
+            for jitter in jitters(self._setup.precision):
+                readings.add_honest(loop.run(step.start, data, jitter))
+        return [reading for reading in readings if reading.kind == "output"]
+
+    def _candidate(self, workload: Workload, variant: Variant) -> Candidate:
+        setup = replace(self._setup, precision="fp32") if variant.fp64 else self._setup
+        trainer = Trainer(workload, setup)
+        if variant.eval_mode:
+            trainer.model.eval()
+        return Candidate(trainer, variant.reroll)
+
+    def _varied(self, variant: Variant) -> Workload:
+        return variants.varied(self._workload, self._setup, variant, self._data[0][0][0].data)
+
+    def _recipe(self, variant: Variant) -> Recipe:
+        setup = self._setup
+        return Recipe(
+            device=self._device,
+            mode=setup.mode,
+            eval_mode=variant.eval_mode or setup.mode == "infer",
+            clip_norm=setup.clip_norm,
+            channels_last=setup.channels_last,
+            precision="fp64" if variant.fp64 else setup.precision,
+            reroll=variant.reroll,
+        )
+
+    def _data_for(self, variant: Variant) -> list[StepData]:
+        if not variant.fp64:
+            return self._data
+        return [
+            [[MicroBatch(variants.doubled(m.data), m.key) for m in replica] for replica in step]
+            for step in self._data
+        ]
+
+    def _make_data(self, steps: int, micro_batches: int) -> list[StepData]:
+        """Rank 0 makes it all, because a workload's batches need not follow from the seed."""
+        setup, workload = self._setup, self._workload
+        made: list[Any] = [None]
+        if self._leads:
+            seed_everything(setup.seed)
+            size = setup.batch or workload.usual_batch
+            loaded = workload.loader is not None and Loaded(workload, size)
+            makers = [loaded.next if loaded else lambda: workload.batch(size)] * steps
+            makers += [lambda: workload.batch(size + 1)] * self._second_shape
+            made[0] = [
+                [
+                    [
+                        MicroBatch(make(), (setup.seed, step, replica, i))
+                        for i in range(micro_batches)
+                    ]
+                    for replica in range(setup.dp)
+                ]
+                for step, make in enumerate(makers)
+            ]
+        if dist.is_initialized():
+            dist.broadcast_object_list(made)
+        return made[0]
+
+
+def _affordable(weights: int, steps: int, controls: Controls) -> str:
+    """Whether an fp64 reference fits, by the weights alone."""
+    # Kept of each step: its weights and gradients. Then an optimizer in fp64 and one in fp32.
+    needed = 4 * weights * (2 * steps + 1 + 12)
+    room = min(machine.available_memory(), controls.memory_limit or 2**63)
+    return "fp64" if needed < 0.8 * room else "fp32"

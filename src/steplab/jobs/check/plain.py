@@ -1,0 +1,209 @@
+"""The reference: one process, eager, written apart from Trainer so that they share no mistake."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steplab.jobs.check.outputs import Outputs
+from steplab.jobs.check.steps import Named, Outcome, State, StepData, generator_state
+from steplab.spec.workload import Workload
+from steplab.train.batches import map_tensors
+
+_STORED = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
+_AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a step is meant to compute. How the setup gets there is left out."""
+
+    device: torch.device
+    mode: str
+    eval_mode: bool
+    clip_norm: float | None
+    channels_last: bool
+    """It decides which element gets which random number."""
+    precision: str
+    """The setup's, to which a pure 16-bit one rounds its inputs."""
+    reroll: int
+
+
+@dataclass(frozen=True)
+class Jitter:
+    """Moves weights and inputs at random, by this share of each value."""
+
+    by: float = 0.0
+    seed: int = 0
+
+
+class PlainLoop:
+    def __init__(
+        self, workload: Workload, recipe: Recipe, precision: str, watch_all: bool = False
+    ) -> None:
+        self._loss, self._recipe, self._precision = workload.loss, recipe, precision
+        self.model = workload.model().to(recipe.device)
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            tensor.data = self._laid_out(tensor.data)
+        if recipe.eval_mode:
+            self.model.eval()
+        self._outputs = Outputs(self.model, watch_all or recipe.mode == "infer", watch_all)
+        self._scale = 2.0**15 if "fp16" in precision else 1.0
+        self._order: dict[str, None] = {}
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(partial(self._arrived, name))
+        self.move_on()
+
+    def move_on(self) -> None:
+        """Lets later runs start from the Python attributes, such as counters, that the last left."""
+        self._attributes = [(module, dict(vars(module))) for module in self.model.modules()]
+
+    def run(
+        self,
+        start: State,
+        data: StepData,
+        jitter: Jitter | None = None,
+        on_attempt: Callable[[], None] = lambda: None,
+    ) -> Outcome:
+        """The loss and the mean gradient of all micro-batches, and replica 0's buffers."""
+        while True:  # in fp16, until the loss scale is one at which nothing overflows
+            on_attempt()
+            outcome = self._attempt(start, data, jitter or Jitter())
+            if self._scale <= 1 or all(_finite(grad) for grad in outcome.gradients.values()):
+                return outcome
+            self._scale /= 2
+
+    def _attempt(self, start: State, data: StepData, jitter: Jitter) -> Outcome:
+        shake = _shaker(jitter)
+        self.model.zero_grad()
+        self._order.clear()
+        self._load(dict(self.model.named_parameters()), start.weights, shake)
+        parts = sum(len(replica) for replica in data)
+        total, count, divisor = 0.0, 0.0, 0.0
+        with torch.set_grad_enabled(self._recipe.mode != "infer"), self._tf32():
+            for replica in reversed(data):  # replica 0 runs last, and leaves its buffers
+                self._start_replica(start)
+                for micro_batch in replica:
+                    loss, weight = self._forward(micro_batch.begin(self._recipe.reroll), shake)
+                    total, count = total + loss.item(), count + weight
+                    divisor = divisor or max(weight, 1) * parts  # keeps fp16 in range
+                    if loss.requires_grad:
+                        (loss * (self._scale / divisor)).backward()
+        count = count or 1
+        return Outcome(
+            loss=torch.tensor(total / count, dtype=torch.float64),
+            gradients=self._gradients(divisor / count / self._scale),
+            buffers={
+                name: b.detach().to("cpu", copy=True) for name, b in self.model.named_buffers()
+            },
+            outputs=self._outputs.named(),
+            generator=generator_state(self._recipe.device),
+        )
+
+    def placed(self, batch: Any, shake: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+        rounded = _STORED.get(self._recipe.precision)
+
+        def place(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                tensor = shake(tensor.to(rounded or tensor.dtype))
+            return self._laid_out(tensor.to(self._recipe.device))
+
+        batch = map_tensors(place, batch)
+        return batch.to(self._recipe.device) if hasattr(batch, "to") else batch
+
+    def _forward(self, batch: Any, shake: Callable[[Tensor], Tensor]) -> tuple[Tensor, float]:
+        batch = self.placed(batch, shake)
+        with self._autocast():
+            result = self._loss(self.model, batch)
+        loss, count = result if isinstance(result, tuple | list) else (result, 1)
+        self.loss_dtype = loss.dtype
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)).sum(), float(count)
+
+    def _gradients(self, factor: float) -> Named:
+        weights = dict(self.model.named_parameters())
+        gradients = {}
+        for name in self._order:
+            if (grad := weights[name].grad) is not None:
+                wide = torch.promote_types(grad.dtype, torch.float32)
+                gradients[name] = grad.to_dense().to("cpu", wide).mul_(factor)
+        self.model.zero_grad()
+        if self._recipe.clip_norm:
+            norm = (
+                sum(grad.abs().double().square().sum().item() for grad in gradients.values()) ** 0.5
+            )
+            for grad in gradients.values():
+                grad.mul_(min(1.0, self._recipe.clip_norm / (norm + 1e-6)))
+        return gradients
+
+    def _arrived(self, name: str, _: Tensor) -> None:
+        self._order[name] = None
+
+    def _start_replica(self, start: State) -> None:
+        for module, attributes in self._attributes:
+            vars(module).clear()
+            vars(module).update(attributes)
+        self._outputs.clear()
+        for name, value in start.buffers.items():
+            owner, _, own_name = name.rpartition(".")
+            module = self.model.get_submodule(owner)
+            held = getattr(module, own_name, None)
+            if isinstance(held, Tensor) and held.shape == value.shape and not held.requires_grad:
+                held.copy_(value)
+            else:  # the model replaces this buffer as it runs
+                module.register_buffer(
+                    own_name, self._laid_out(value.to(self._recipe.device, copy=True))
+                )
+
+    @torch.no_grad()
+    def _load(self, weights: dict[str, nn.Parameter], values: Named, shake: Any) -> None:
+        for name, weight in weights.items():
+            weight.copy_(shake(values[name]))
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            tensor = tensor.to(_STORED.get(self._precision, tensor.dtype))
+        elif tensor.is_complex() and self._precision == "fp64":
+            tensor = tensor.to(torch.complex128)
+        if self._recipe.channels_last and tensor.ndim == 4 and not tensor.is_sparse:
+            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        return tensor
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        dtype = _AUTOCAST.get(self._precision)
+        return torch.autocast(self._recipe.device.type, dtype) if dtype else nullcontext()
+
+    @contextmanager
+    def _tf32(self) -> Iterator[None]:
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        before = matmul.allow_tf32, cudnn.allow_tf32
+        matmul.allow_tf32 = cudnn.allow_tf32 = self._precision == "tf32"
+        try:
+            yield
+        finally:
+            matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def _finite(tensor: Tensor) -> bool:
+    return bool(tensor.isfinite().all())
+
+
+def _shaker(jitter: Jitter) -> Any:
+    """Its numbers come from numpy, so that they are not taken for the model's own."""
+    generator = np.random.default_rng(jitter.seed)
+
+    def shake(tensor: Tensor) -> Tensor:
+        if not jitter.by or not tensor.is_floating_point() or tensor.is_sparse:
+            return tensor
+        values = tensor.detach().double()
+        moves = torch.from_numpy(np.asarray(generator.standard_normal(tensor.shape, np.float32)))
+        # Whole numbers are masks, labels and indices, which no rounding moves.
+        moved = values + values * jitter.by * moves.to(values) * (values != values.round())
+        return moved.to(tensor.dtype)
+
+    return shake

@@ -1,0 +1,105 @@
+"""Distances between tensors, measured in fp64 and kept as plain numbers."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from steplab.jobs.check.steps import Named, Outcome
+from steplab.spec.evidence import Deviation, Reading
+
+
+class Readings:
+    """One step's tensors against the reference's. Honest runs are added one by one, and let go."""
+
+    def __init__(self, step: int, reference: Outcome, checked: Outcome, plain: Outcome) -> None:
+        self._reference = reference.by_kind()
+        self._readings: dict[tuple[str, str], Reading] = {}
+        for kind, truths in self._reference.items():
+            found, usual = checked.by_kind()[kind], plain.by_kind()[kind]
+            for name in {**truths, **found}:
+                reading = read(kind, name, step, truths.get(name), found.get(name), usual.get(name))
+                self._readings[kind, name] = reading
+
+    def add_honest(self, outcome: Outcome, magnified: float = 1.0) -> None:
+        for (kind, name), reading in self._readings.items():
+            truth, value = self._reference[kind].get(name), outcome.by_kind()[kind].get(name)
+            if truth is None or value is None or value.shape != truth.shape:
+                if (truth is None) != (value is None):
+                    # Rounding alone decides whether this tensor is reached, as in a routed model.
+                    reading.honest.append(Deviation(0.0, math.inf))
+                continue
+            found = deviation(value, truth)
+            reading.honest.append(Deviation(found.along * magnified, found.across * magnified))
+
+    def __iter__(self) -> Iterator[Reading]:
+        return iter(self._readings.values())
+
+
+def read(
+    kind: str,
+    name: str,
+    step: int,
+    truth: Tensor | None,
+    value: Tensor | None,
+    plain: Tensor | None,
+) -> Reading:
+    known = truth if truth is not None else value
+    assert known is not None
+    scale = 0.0 if truth is None else flat(truth).nan_to_num(0, 0, 0).norm().item()
+    reading = Reading(kind=kind, name=name, step=step, elements=known.numel(), scale=scale)
+    if truth is None:
+        reading.defect = "there, though the reference has none"
+    elif value is None:
+        reading.defect = "missing"
+    elif value.shape != truth.shape:
+        reading.defect = f"of shape {tuple(value.shape)}, not {tuple(truth.shape)}"
+    else:
+        reading.error = deviation(value, truth)
+        if math.isinf(reading.error.across):
+            reading.defect = "not finite"
+        elif plain is not None and plain.shape == value.shape:
+            reading.from_plain = deviation(value, plain).size
+        else:
+            reading.from_plain = reading.error.size
+    return reading
+
+
+def deviation(value: Tensor, truth: Tensor) -> Deviation:
+    value, truth = flat(value), flat(truth)
+    difference = value - truth
+    size = difference.norm().item()
+    if not math.isfinite(size):
+        # A mask of -inf that both sides hold is no difference.
+        same = (value == truth) | (value.isnan() & truth.isnan())
+        difference, truth = difference.masked_fill(same, 0), truth.nan_to_num(0, 0, 0)
+        size = difference.norm().item()
+    if not math.isfinite(size):
+        return Deviation(0.0, math.inf)
+    scale = truth.norm().item()
+    if not size or not scale:
+        return Deviation(0.0, size)
+    along = torch.dot(difference, truth).item() / scale
+    return Deviation(along, torch.add(difference, truth, alpha=-along / scale).norm().item())
+
+
+def flat(tensor: Tensor) -> Tensor:
+    dense = tensor.detach().to_dense()
+    return (torch.view_as_real(dense) if dense.is_complex() else dense).double().reshape(-1)
+
+
+def identical(first: Outcome, second: Outcome) -> bool:
+    pairs = zip(first.by_kind().values(), second.by_kind().values(), strict=True)
+    return all(_same(ours, theirs) for ours, theirs in pairs)
+
+
+def _same(ours: Named, theirs: Named) -> bool:
+    return ours.keys() == theirs.keys() and all(
+        value.shape == theirs[name].shape and not deviation(value, theirs[name]).size
+        for name, value in ours.items()
+    )
+
+
+def finite(outcome: Outcome) -> bool:
+    return all(tensor.isfinite().all() for tensor in (outcome.loss, *outcome.gradients.values()))

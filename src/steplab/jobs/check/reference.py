@@ -1,0 +1,156 @@
+"""Repeats the setup's steps plainly, and measures how far apart honest runs of them lie.
+
+Each step starts from the weights and buffers that the setup started it with, so a second step is
+judged as sharply as the first.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from steplab.jobs.check import pytorch_rule
+from steplab.jobs.check.candidate import Step
+from steplab.jobs.check.modes import Draws, Promoting, Recording
+from steplab.jobs.check.plain import Jitter, PlainLoop, Recipe
+from steplab.jobs.check.readings import Readings, finite, identical
+from steplab.jobs.check.steps import Outcome, StepData, generator_state
+from steplab.jobs.check.updates import update_readings
+from steplab.jobs.check.variants import default_dtype
+from steplab.spec.errors import CaseFailed, Unsupported
+from steplab.spec.evidence import ROUNDING, Reading, Trial, Variant
+from steplab.spec.parity import Tolerance
+from steplab.spec.workload import Workload
+
+_FP32_JITTER = 8 * ROUNDING["fp32"]
+_FP64_JITTER = 1e-12
+
+
+def jitters(precision: str) -> list[Jitter]:
+    """Moves that stand for the roundings of another honest implementation.
+
+    In fp32 a ReLU that changes sides is rare, and costs a hundred times the usual error. Moves of
+    eight roundings, one of them in both directions, turn over every ReLU that such an
+    implementation could. In 16 bits so many turn over that any run is typical.
+    """
+    by = _FP32_JITTER if precision == "fp32" else ROUNDING[precision]
+    return [Jitter(by, 1), Jitter(-by, 1), Jitter(by, 2)]
+
+
+class Reference:
+    def __init__(
+        self,
+        workload: Workload,
+        recipe: Recipe,
+        variant: Variant,
+        in_fp64: bool,
+        tolerance: Tolerance | None,
+    ) -> None:
+        self._workload, self._recipe, self._variant = workload, recipe, variant
+        self._in_fp64, self._tolerance = in_fp64, tolerance
+        self._repeatable = self._draws_match = self._plain_finite = True
+        self._random = False
+
+    def judge(
+        self, steps: Sequence[Step], data: Sequence[StepData], optimizer: str | None
+    ) -> Trial:
+        self._plain = PlainLoop(self._workload, self._recipe, self._recipe.precision)
+        self._exact = self._exact_loop()
+        readings = [
+            reading
+            for number, (step, batches) in enumerate(zip(steps, data, strict=True), 1)
+            for reading in self._compare(number, step, batches)
+        ]
+        loss_is_fp64 = self._plain.loss_dtype == torch.float64
+        trained = [name for name, w in self._plain.model.named_parameters() if w.requires_grad]
+        del self._plain, self._exact  # the optimizers need the room
+        if self._recipe.mode == "train" and not any(reading.defect for reading in readings):
+            wide = self._in_fp64 and not self._variant.fp64
+            readings += update_readings(
+                self._workload, optimizer, steps, trained, wide, self._tolerance
+            )
+        for reading in readings:
+            if (reading.kind, reading.name) in steps[reading.step - 1].disagreements:
+                reading.defect = reading.defect or "not the same on all replicas"
+        return Trial(
+            readings=readings,
+            random=self._random,
+            draws_match=self._draws_match,
+            repeatable=self._repeatable,
+            plain_finite=self._plain_finite,
+            loss_is_fp64=loss_is_fp64,
+        )
+
+    def _exact_loop(self) -> PlainLoop | None:
+        """None where plain eager is itself as exact as the reference can be."""
+        precision = "fp64" if self._in_fp64 else "fp32"
+        if self._variant.fp64 or precision == self._recipe.precision:
+            return None
+        return PlainLoop(self._workload, self._recipe, precision)
+
+    def _compare(self, number: int, step: Step, data: StepData) -> Iterator[Reading]:
+        plain, draws = self._plain_run(number, step, data)
+        truth = self._truth(step, data, draws) if self._exact else plain
+        if not finite(truth):
+            raise CaseFailed(
+                "error", f"the reference's loss or gradient is not finite at step {number}"
+            )
+        self._plain_finite &= finite(plain)
+        readings = Readings(number, truth, step.outcome, plain)
+        readings.add_honest(plain)
+        if self._tolerance:
+            self._apply_pytorch_rule(readings, step.outcome, plain, truth, self._tolerance)
+        del plain
+        if self._variant.fp64:
+            # So small a move turns nothing over. Scaled up, it leaves room for fp32 kernels.
+            moved = self._plain.run(step.start, data, Jitter(_FP64_JITTER))
+            readings.add_honest(moved, _FP32_JITTER / _FP64_JITTER)
+        elif not self._tolerance:
+            for jitter in jitters(self._recipe.precision):
+                readings.add_honest(self._plain.run(step.start, data, jitter))
+        self._plain.move_on()
+        return iter(readings)
+
+    def _plain_run(self, number: int, step: Step, data: StepData) -> tuple[Outcome, Draws]:
+        with Recording() as recording:
+            plain = self._plain.run(step.start, data, on_attempt=recording.draws.clear)
+        data[0][-1].begin(self._recipe.reroll)
+        self._random |= plain.generator != generator_state(self._recipe.device)
+        self._draws_match &= plain.generator == step.outcome.generator
+        if number == 1:
+            with Recording():
+                self._repeatable = identical(plain, self._plain.run(step.start, data))
+        return plain, recording.draws
+
+    def _truth(self, step: Step, data: StepData, draws: Draws) -> Outcome:
+        assert self._exact is not None
+        if self._in_fp64:
+            with _failing_as_unsupported(), default_dtype(torch.float64), Promoting(draws):
+                truth = self._exact.run(step.start, data)
+        else:
+            truth = self._exact.run(step.start, data)
+        self._exact.move_on()
+        return truth
+
+    def _apply_pytorch_rule(
+        self, readings: Readings, checked: Outcome, plain: Outcome, truth: Outcome, rule: Tolerance
+    ) -> None:
+        for reading in readings:
+            sides = (
+                side.by_kind()[reading.kind].get(reading.name) for side in (checked, plain, truth)
+            )
+            reading.passes_pytorch = pytorch_rule.passes(*sides, rule)  # type: ignore[call-arg]
+
+
+@contextmanager
+def _failing_as_unsupported() -> Iterator[None]:
+    """Plain eager has just run, so what fails now is fp64."""
+    try:
+        yield
+    except (RuntimeError, TypeError, AssertionError) as error:
+        if "memory" in str(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise Unsupported(
+            f"the model does not run in fp64 ({cause}); try --reference fp32"
+        ) from error
