@@ -28,6 +28,7 @@ UNUSED = {
     "hf_Reformer": "lm_head.bias",
     "XLNetLMHeadModel": "seg_embed|r_s_bias|mask_emb",
 }
+NORMALISES_POOLED_FEATURES = {"timm_resnest"}  # Batch norm refuses one value per channel.
 HUGGINGFACE_LIST = (
     Path(__file__).parents[3] / "shared/data/dynamo/2026-08/huggingface_models_list.txt"
 )
@@ -108,8 +109,9 @@ def test_loss_is_wide_in_every_precision_at_batch_one(name, dtype):
     if name == "GoogleFnet" and dtype != torch.float64:
         pytest.skip("torch has no 16-bit Fourier transform on the CPU")
     workload = load(name, size="tiny")
+    batch = workload.batch(2 if name in NORMALISES_POOLED_FEATURES else 1)
     with torch.no_grad():
-        loss = mean_loss(workload, workload.model().to(dtype), cast(workload.batch(1), dtype))
+        loss = mean_loss(workload, workload.model().to(dtype), cast(batch, dtype))
     assert loss.isfinite()
     assert loss.dtype == (dtype if dtype == torch.float64 else torch.float32)
 

@@ -29,7 +29,7 @@ def unet(settings: dict[str, Any], *, image_size: Count, seq_len: Count) -> Work
     require_size(image_size, minimum=multiple, multiple=multiple)
     side = image_size // _PIXELS_PER_LATENT
     return Workload(
-        model=partial(_model, settings),
+        model=partial(UNet2DConditionModel, **settings),
         batch=partial(_batch, side, seq_len, settings["cross_attention_dim"]),
         loss=_loss,
         default_batch=1,
