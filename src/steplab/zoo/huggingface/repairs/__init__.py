@@ -21,7 +21,7 @@ def apply(model: nn.Module, model_type: str) -> None:
     for module in model.modules():
         if hasattr(module, "is_concatenated"):  # transformers sets this on every block of experts.
             usual = getattr(module.config, "_experts_implementation", None)
-            if usual == "grouped_mm":
+            if usual in ("auto", "grouped_mm"):
                 module.register_forward_pre_hook(partial(_choose_experts, usual))
 
 
