@@ -11,13 +11,16 @@ from typing import Any, overload
 import cloudpickle
 
 from steplab.flows.bench.command import BENCH
+from steplab.flows.check.command import CHECK
 from steplab.flows.request import Request
 from steplab.flows.sweep import Command, Observer, run_sweep
-from steplab.spec.controls import Controls
+from steplab.spec import values
+from steplab.spec.controls import Controls, keys_for
 from steplab.spec.errors import InputError
-from steplab.spec.keys import keys_of, read_keys
+from steplab.spec.keys import at, keys_of, read_keys
 from steplab.spec.matrix import Matrix
-from steplab.spec.results import BenchResult
+from steplab.spec.results import BenchResult, CheckResult
+from steplab.spec.selection import Part, paths
 from steplab.spec.workload import Workload
 from steplab.store.store import DEFAULT_FOLDER
 
@@ -33,12 +36,30 @@ def bench(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
     """Measures how fast a training step is.
 
     `keys` are the command's flags: setup keys, controls, `arg`, `size`, `against`, `sweep`,
-    `dry_run`, `resume` and `store` (None keeps nothing). A list multiplies.
+    `suite`, `models`, `include`, `exclude`, `part`, `policy`, `fast`, `dry_run`, `resume` and
+    `store` (None keeps nothing). A list multiplies.
 
-    Returns one result, or a list of them when any list or a sweep was given. A case that fails
-    is a result with that status; bad input raises InputError.
+    Returns one result, or a list of them when any list, sweep, suite or models file was given.
+    A case that fails is a result with that status; bad input raises InputError.
     """
     return _run(BENCH, workload, **keys)
+
+
+@overload
+def check(workload: One, **keys: Plain) -> CheckResult: ...  # type: ignore[overload-overlap]
+@overload
+def check(workload: One | Sequence[One] | None = None, **keys: Any) -> list[CheckResult]: ...
+def check(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
+    """Checks a training step against a plain eager loop in fp64.
+
+    It takes and returns what `bench` does, with the controls of `check` and without `against`.
+    Nothing is kept unless `store` names a folder.
+    """
+    if keys.pop("against", None) is not None:
+        raise InputError("check takes no `against`: its baseline is always the plain eager loop")
+    if keys.get("resume") and keys.get("store") is None:
+        raise InputError("resume needs the `store` that holds the run")
+    return _run(CHECK, workload, **{"store": None, **keys})
 
 
 class _Warnings(Observer):
@@ -52,11 +73,23 @@ def _run(
     *,
     sweep: str | os.PathLike[str] | None = None,
     store: str | os.PathLike[str] | None = DEFAULT_FOLDER,
+    policy: Any = None,
+    fast: bool = False,
+    part: str | None = None,
     dry_run: bool = False,
     resume: bool = False,
     **keys: Any,
 ) -> Any:
     controls = {name: keys.pop(name) for name in keys_of(Controls) if name in keys}
+    for name, value in controls.items():
+        if value is not None and name not in keys_for(command.name):
+            raise InputError(f"{command.name} takes no `{name}`")
+    with at("policy"):
+        files = paths(policy) if policy else []
+    with at("fast"):
+        fast = values.boolean(fast or False)
+    with at("part"):
+        share = Part.read(part)
     given = {name: value for name, value in keys.items() if value is not None}
     objects: dict[str, bytes] = {}
     if workload is not None:
@@ -67,6 +100,9 @@ def _run(
             given=Matrix.read(given, lambda key: "" if key == "workload" else key),
             controls=read_keys(Controls, controls),
             sweep=None if sweep is None else os.fspath(sweep),
+            policy=files,
+            fast=fast,
+            part=share,
             objects=objects,
             store=Path(
                 stack.enter_context(tempfile.TemporaryDirectory()) if store is None else store
@@ -75,7 +111,8 @@ def _run(
             resume=resume,
         )
         results = run_sweep(command, request, _Warnings()).results
-    asked_for_one = not sweep and workload is not None and not _has_list([workload, *keys.values()])
+    many = sweep or workload is None or "suite" in given or "models" in given
+    asked_for_one = not many and not _has_list([workload, *keys.values()])
     return results[0] if asked_for_one and request.given.count() == 1 else results
 
 
@@ -83,10 +120,10 @@ def _is_list(value: object) -> bool:
     return isinstance(value, list | tuple | range)
 
 
-def _has_list(values: Any) -> bool:
+def _has_list(items: Any) -> bool:
     return any(
         _is_list(value) or (isinstance(value, Mapping) and _has_list(value.values()))
-        for value in values
+        for value in items
     )
 
 

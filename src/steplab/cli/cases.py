@@ -16,21 +16,30 @@ from steplab.spec.results import succeeded
 
 
 def run_cases(command: Command, flags: dict[str, Any]) -> int:
+    outcome = run(command, flags)
+    print_outcome(outcome, flags)
+    return 0 if flags["dry_run"] or succeeded(outcome.results) else 1
+
+
+def run(command: Command, flags: dict[str, Any]) -> Outcome:
     request = read_request(flags)
     with Progress() as progress:
         try:
-            outcome = run_sweep(command, request, progress)
+            return run_sweep(command, request, progress)
         except KeyboardInterrupt:
             if progress.run:
                 progress.notice(f"run {progress.run} keeps its results; --resume runs the rest")
             raise
+
+
+def print_outcome(outcome: Outcome, flags: dict[str, Any], **more: object) -> None:
+    """`more` goes into the JSON document."""
     if flags["as_json"]:
-        output.print_json({"run": outcome.run, "results": outcome.results})
+        output.print_json({"run": outcome.run, "results": outcome.results, **more})
     else:
         width = output.width()
         footer = paragraph(_footer(outcome, flags["store"]), width)
         output.print_lines([*cases.lines(outcome.results, width), Text(), footer])
-    return 0 if request.dry_run or succeeded(outcome.results) else 1
 
 
 def _footer(outcome: Outcome, store: object) -> str:

@@ -9,10 +9,11 @@ import click
 from steplab.cli.output import json_option, store_option
 from steplab.flows.request import Request
 from steplab.spec import values
-from steplab.spec.controls import Controls
+from steplab.spec.controls import Controls, keys_for
 from steplab.spec.errors import InputError
 from steplab.spec.keys import Key, at, keys_of, read_key
 from steplab.spec.matrix import Matrix, against_pair
+from steplab.spec.selection import SELECTION_KEYS, SUITES, Part, paths
 from steplab.spec.setup import Setup
 
 _KEYS = keys_of(Setup) | keys_of(Controls)
@@ -28,7 +29,8 @@ class CaseCommand(click.Command):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.params[:0] = [click.Argument(["workloads"], nargs=-1), *_case_options()]
-        self.params += [_option(name, key) for name, key in _KEYS.items()]
+        own = (*keys_of(Setup), *keys_for(self.name or ""))
+        self.params += [_option(name, _KEYS[name]) for name in own]
         self.params += _run_options()
         json_option(store_option(self))
 
@@ -51,26 +53,58 @@ class CaseCommand(click.Command):
 
 def read_request(flags: dict[str, Any]) -> Request:
     """The request that the flags of a CaseCommand make. Raises InputError."""
-    given: dict[str, Any] = {}
-    if flags["workloads"]:
+    given = read_matrix(flags)
+    controls = {}
+    for name in keys_of(Controls):
+        if flags.get(name):
+            with at(flag(name)):
+                controls[name] = read_key(Controls, name, flags[name][-1])
+    with at("--policy"):
+        policy = paths(flags["policy"]) if flags["policy"] else []
+    return Request(
+        given=given,
+        controls=controls,
+        sweep=flags["sweep"],
+        policy=policy,
+        fast=flags["fast"],
+        part=read_part(flags),
+        store=flags["store"],
+        dry_run=flags["dry_run"],
+        resume=flags["resume"],
+    )
+
+
+def read_matrix(flags: dict[str, Any]) -> Matrix:
+    given: dict[str, Any] = {name: flags[name] for name in SELECTION_KEYS if flags[name]}
+    if flags.get("workloads"):
         given["workload"] = [n for typed in flags["workloads"] for n in typed.split(",") if n]
     for name in ("size", "arg", "against", *keys_of(Setup)):
         if flags.get(name):
             with at(flag(name)):
                 given[name] = _value(name, flags[name])
-    controls = {}
-    for name in keys_of(Controls):
-        if flags[name]:
-            with at(flag(name)):
-                controls[name] = read_key(Controls, name, flags[name][-1])
-    return Request(
-        given=Matrix.read(given, lambda key: "" if key == "workload" else flag(key)),
-        controls=controls,
-        sweep=flags["sweep"],
-        store=flags["store"],
-        dry_run=flags["dry_run"],
-        resume=flags["resume"],
-    )
+    return Matrix.read(given, lambda key: "" if key == "workload" else flag(key))
+
+
+def read_part(flags: dict[str, Any]) -> Part:
+    with at("--part"):
+        return Part.read(flags["part"])
+
+
+def selection_options() -> list[click.Option]:
+    repeatable = {
+        "suite": ("NAME", f"The zoo's models of: {', '.join(SUITES)}."),
+        "models": ("FILE", "A list with a name and a batch on each line."),
+        "include": ("PATTERN", "Only the models that match, as in 'hf_*'; repeatable."),
+        "exclude": ("PATTERN", "Not the models that match; repeatable."),
+    }
+    options = [
+        click.Option([flag(name)], multiple=True, metavar=metavar, help=help)
+        for name, (metavar, help) in repeatable.items()
+    ]
+    return [
+        *options,
+        click.Option(["--part"], metavar="K/N", help="One of N shares of the models."),
+    ]
 
 
 def _case_options() -> list[click.Option]:
@@ -83,6 +117,14 @@ def _case_options() -> list[click.Option]:
             help="An argument of the workload, such as seq_len=128,512; repeatable.",
         ),
         click.Option(["--size"], multiple=True, metavar="NAME", help="full (default) or tiny."),
+        *selection_options(),
+        click.Option(
+            ["--policy"],
+            multiple=True,
+            metavar="FILE.yaml",
+            help="Skips, batches and dtypes for each model, in PyTorch's format; repeatable.",
+        ),
+        click.Option(["--fast"], is_flag=True, help="Skip the models that the policy calls slow."),
     ]
 
 

@@ -1,15 +1,21 @@
 """What a case command was asked to do, in the same form from flags and from Python."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steplab.spec.case import Case
+from msgspec.structs import asdict
+
+from steplab.flows.selection import Notice, Selection, narrow, select
+from steplab.spec import secrets
+from steplab.spec.controls import Controls
 from steplab.spec.errors import InputError
-from steplab.spec.matrix import Matrix, expand
+from steplab.spec.matrix import Matrix
+from steplab.spec.selection import Part
 from steplab.spec.sweep import Sweep, read_sweep
-from steplab.store.store import DEFAULT_FOLDER
+from steplab.store.store import DEFAULT_FOLDER, Store
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,24 +24,56 @@ class Request:
     """The workloads and keys that were given directly. They override the sweep's."""
     controls: dict[str, Any] = field(default_factory=dict)
     sweep: str | None = None
+    policy: Sequence[str] = ()
+    fast: bool = False
+    part: Part = field(default_factory=Part)
     objects: Mapping[str, bytes] = field(default_factory=dict)
     """Pickled Workload objects, by the name that their cases carry."""
     store: Path = Path(DEFAULT_FOLDER)
     dry_run: bool = False
     resume: bool = False
 
-    @property
-    def names_cases(self) -> bool:
-        return bool(self.sweep or self.given.axes)
-
-    def read(self) -> tuple[list[tuple[Case, Matrix]], dict[str, Any]]:
-        """The cases, each with the matrix that knows its place, and the controls."""
+    def read(self, command: str, notice: Notice) -> tuple[Selection, Controls]:
+        """The cases, each with its policy's rules, and the controls. Raises InputError."""
         sweep = read_sweep(self.sweep) if self.sweep else Sweep()
+        if self.resume and not (self.sweep or self.given.axes or self.given.names_models):
+            selection, controls = self._stored(command, notice)
+        else:
+            selection = select(self._matrices(sweep, command), self.part, notice)
+            controls = Controls(**sweep.controls | self.controls)
+        files, fast = self.policy or sweep.policy, self.fast or sweep.fast
+        if not files:
+            if fast:
+                notice("--fast leaves out the models that a --policy calls slow, and none is given")
+            return selection, controls
+        from steplab.flows.policy import Policy  # yaml is slow to import
+
+        policy, checking = Policy(files, fast=fast), command == "check"
+        parity = checking and controls.rule == "pytorch"
+        policy.review([case for case, _ in selection.cases], notice, checking, parity)
+        cases = [(policy.ruled(case), matrix) for case, matrix in selection.cases]
+        return dataclasses.replace(selection, cases=cases), controls
+
+    def _matrices(self, sweep: Sweep, command: str) -> list[Matrix]:
         matrices = [matrix.overridden(self.given) for matrix in sweep.matrices]
         for number, matrix in enumerate(matrices, 1):
-            if "workload" in matrix.axes:
+            if matrix.names_models or matrix.chosen("include"):
                 continue
             if self.sweep:
                 raise InputError(f"{self.sweep}: [[matrix]] number {number} names no workload")
-            raise InputError("name a workload, such as resnet18 or model.py:workload, or a --sweep")
-        return expand(matrices), sweep.controls | self.controls
+            raise InputError(
+                "name a workload, such as resnet18 or model.py:workload, a --suite or a --sweep"
+            )
+        # Only bench has baselines. The others drop them, so that one sweep serves every command.
+        return matrices if command == "bench" else [m.without("against") for m in matrices]
+
+    def _stored(self, command: str, notice: Notice) -> tuple[Selection, Controls]:
+        with Store(self.store) as store:
+            run = store.run(command=command)
+            cases = store.requests(run.id)
+        if any(secrets.HIDDEN.encode() in case.identity() for case in cases):
+            raise InputError(
+                f"run {run.id} used a secret, which is not stored; repeat its command with --resume"
+            )
+        selection = narrow([(case, self.given) for case in cases], self.part, notice)
+        return selection, Controls(**asdict(run.controls) | self.controls)

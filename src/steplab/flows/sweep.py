@@ -2,12 +2,11 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from msgspec.structs import asdict
-
 from steplab.flows.request import Request
+from steplab.flows.selection import Selection
 from steplab.flows.tasks import Planner, Task
 from steplab.launch.local import Launcher, Team
 from steplab.report.scaling import with_scaling
@@ -15,8 +14,7 @@ from steplab.spec import secrets
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
 from steplab.spec.environment import Environment
-from steplab.spec.errors import CaseFailed, InputError
-from steplab.spec.matrix import Matrix
+from steplab.spec.errors import CaseFailed
 from steplab.spec.results import RESULT_TYPES, Result
 from steplab.store.store import Store
 
@@ -75,17 +73,19 @@ class Outcome:
     run: str | None
     """The id in the store. A dry run has none."""
     results: list[Result]
+    selection: Selection = field(default_factory=Selection)
 
 
 def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome:
     """Raises InputError before any case starts, or when the store cannot be written."""
-    asked, controls = _asked(command, request)
+    selection, controls = request.read(command.name, observer.notice)
     with Launcher() as launcher, tempfile.NamedTemporaryFile(prefix="steplab-") as scratch:
         module = command.job.partition(":")[0]
-        planner = Planner(launcher, module, request.objects, Path(scratch.name), controls)
-        tasks = planner.tasks(asked)
+        checking = command.name == "check"
+        planner = Planner(launcher, module, request.objects, Path(scratch.name), controls, checking)
+        tasks = planner.tasks(selection.cases)
         if request.dry_run:
-            return Outcome(None, [_planned(command, task) for task in tasks])
+            return Outcome(None, [_planned(command, task) for task in tasks], selection)
         with Store(request.store, create=True) as store:
             run = _open_run(store, command, request, controls, tasks, observer)
             with store.holding(run):
@@ -102,21 +102,7 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
                     observer.finished(task, result)
             records = with_scaling(store.records(store.run(run)))
     by_key = {record.key: record.result for record in records}
-    return Outcome(run, [by_key[task.key] for task in tasks])
-
-
-def _asked(command: Command, request: Request) -> tuple[list[tuple[Case, Matrix]], Controls]:
-    if request.names_cases or not request.resume:
-        asked, controls = request.read()
-        return asked, Controls(**controls)
-    with Store(request.store) as store:
-        run = store.run(command=command.name)
-        cases = store.requests(run.id)
-    if any(secrets.HIDDEN.encode() in case.identity() for case in cases):
-        raise InputError(
-            f"run {run.id} used a secret, which is not stored; repeat its command with --resume"
-        )
-    return [(case, Matrix()) for case in cases], Controls(**asdict(run.controls) | request.controls)
+    return Outcome(run, [by_key[task.key] for task in tasks], selection)
 
 
 def _open_run(
@@ -154,7 +140,7 @@ def _missing(store: Store, run: str, tasks: list[Task]) -> list[Task]:
 def _planned(command: Command, task: Task) -> Result:
     if task.failure:
         return _failed(command, task, task.failure)
-    return RESULT_TYPES[command.name].of(secrets.public(task.case), "planned")
+    return RESULT_TYPES[command.name].of(secrets.public(task.case), "planned", notes=task.notes)
 
 
 def _perform(command: Command, task: Task, workers: Workers, planner: Planner) -> Result:
@@ -166,7 +152,9 @@ def _perform(command: Command, task: Task, workers: Workers, planner: Planner) -
                 failure = CaseFailed("skipped", lack)
                 raise failure if case is task.case else failure.of_baseline()
             planner.warm(case)
-        return command.perform(task, workers)
+        result = command.perform(task, workers)
+        result.notes = [*task.notes, *result.notes]
+        return result
     except CaseFailed as failure:
         return _failed(command, task, failure)
     finally:
@@ -181,6 +169,7 @@ def _failed(command: Command, task: Task, failure: CaseFailed) -> Result:
         failure.status,
         reason=secrets.scrub(failure.reason, known),
         detail=failure.detail and secrets.scrub(failure.detail, known),
+        notes=task.notes,
     )
 
 

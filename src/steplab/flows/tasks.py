@@ -26,9 +26,14 @@ from steplab.spec.environment import Environment, Git
 from steplab.spec.errors import CaseFailed, InputError, Unsupported
 from steplab.spec.keys import at
 from steplab.spec.matrix import Matrix
+from steplab.spec.parity import Tolerance
+from steplab.spec.policy.effects import Effects, accuracy_batch
+from steplab.spec.policy.tolerance import tolerance_of
+from steplab.spec.standing import Standing
 from steplab.zoo import catalogue
 
 _SURVEY = "steplab.jobs.survey"
+UNBUILT = "this model of PyTorch's suites is not built in steplab's zoo"
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,10 @@ class Task:
     environment: Environment
     failure: CaseFailed | None
     """Set when it is already known that the case cannot run."""
+    tolerance: Tolerance
+    """What PyTorch's harness would allow this model in this setup."""
+    notes: list[str]
+    """What a policy changed in the setup."""
 
 
 class Planner:
@@ -54,9 +63,10 @@ class Planner:
         objects: Mapping[str, bytes],
         log: Path,
         controls: Controls,
+        checking: bool = False,
     ) -> None:
         self._launcher, self._job, self._objects, self._log = launcher, job, objects, log
-        self._controls = controls
+        self._controls, self._checking = controls, checking
         self._answers: dict[bytes, Any] = {}
         self._team: tuple[dict[str, str], Team] | None = None
         self._open = ExitStack()
@@ -65,7 +75,7 @@ class Planner:
     def tasks(self, asked: Sequence[tuple[Case, Matrix]]) -> list[Task]:
         """Raises InputError."""
         self._check_names(asked)
-        self.warm(asked[0][0])
+        self._warm_early(asked[0][0])
         self._git = _git_state()
         resolved = {}
         with self._open:
@@ -84,8 +94,15 @@ class Planner:
         own = [] if case.workload in self._objects else catalogue.modules_for(case.loads)
         self._launcher.warm([_SURVEY, self._job, "torch._dynamo", *own], case.setup.env)
 
+    def _warm_early(self, case: Case) -> None:
+        """Until the device is known, a rule may yet skip the case, which then needs no imports."""
+        if case.standing.rules:
+            self._launcher.warm([_SURVEY, self._job, "torch._dynamo"], case.setup.env)
+        else:
+            self.warm(case)
+
     def _check_names(self, asked: Sequence[tuple[Case, Matrix]]) -> None:
-        places = {case.loads: matrix.place("workload") for case, matrix in asked}
+        places = {case.loads: m.place("workload") for case, m in asked if not case.standing.unbuilt}
         for case, matrix in asked:
             if "workload" in case.against:
                 places[case.against["workload"]] = matrix.place("against")
@@ -96,42 +113,61 @@ class Planner:
 
     def _task(self, request: Case, matrix: Matrix) -> Task:
         environment = self._environment(request)
-        case, failure = self._resolve(request, matrix)
+        case, failure, notes = self._resolve(request, matrix)
         baseline = request.baseline()
         if baseline is not None:
             with at(matrix.place("against")):
-                baseline, its_failure = self._resolve(baseline, Matrix())
+                baseline, its_failure, its_notes = self._resolve(baseline, Matrix())
+            notes += [f"the baseline: {note}" for note in its_notes if note not in notes]
             if its_failure and not failure:
                 failure = its_failure.of_baseline()
-        return Task("", request, case, baseline, environment, failure)
+        tolerance = tolerance_of(request.standing, case.setup)
+        return Task("", request, case, baseline, environment, failure, tolerance, notes)
 
-    def _resolve(self, case: Case, matrix: Matrix) -> tuple[Case, CaseFailed | None]:
+    def _resolve(self, case: Case, matrix: Matrix) -> tuple[Case, CaseFailed | None, list[str]]:
         environment = self._environment(case)
-        failure, usual_batch = None, 8
+        device = case.setup.device or environment.default_device
+        effects = Effects(
+            case.standing, replace(case.setup, device=device), checking=self._checking
+        )
+        own_batch, failure = self._survey(case, matrix, effects)
+        in_zoo = case.workload not in self._objects and case.loads in catalogue.entries()
+        accuracy = accuracy_batch(case.standing.suite, case.size, own_batch)
+        setup = effects.apply(own_batch, accuracy if self._checking and in_zoo else None)
         try:
+            with at(matrix.place("global_batch")):
+                setup = setup.resolve(
+                    usual_batch=own_batch, device=device, cores=environment.hardware.cores
+                )
+        except Unsupported as error:
+            failure = failure or _Impossible("unsupported", str(error))
+        loadable = case.workload not in self._objects and not case.standing.unbuilt
+        sized = loadable and catalogue.has_sizes(case.loads)
+        case = replace(case, setup=setup, size=case.size if sized else "full", standing=Standing())
+        return case, failure, [] if failure and failure.status == "skipped" else effects.notes
+
+    def _survey(
+        self, case: Case, matrix: Matrix, effects: Effects
+    ) -> tuple[int, CaseFailed | None]:
+        """The workload's own batch, and why the case cannot run. A skipped one is not loaded."""
+        try:
+            if rule := effects.skip():
+                raise CaseFailed("skipped", f"{rule}{', under --fast' * (rule.key == 'slow')}")
+            if case.standing.unbuilt and case.workload not in self._objects:
+                raise CaseFailed("skipped", UNBUILT)
             with at(matrix.place("compile")):
                 self._check_compiler(case)
             with at(matrix.place("workload")):
-                usual_batch = self._usual_batch(case)
-        except CaseFailed as error:
-            failure = error
-        try:
-            with at(matrix.place("global_batch")):
-                setup = case.setup.resolve(
-                    usual_batch=usual_batch,
-                    device=environment.default_device,
-                    cores=environment.hardware.cores,
-                )
-        except Unsupported as error:
-            setup, failure = case.setup, failure or _Impossible("unsupported", str(error))
-        sized = case.workload not in self._objects and catalogue.has_sizes(case.loads)
-        return replace(case, setup=setup, size=case.size if sized else "full"), failure
+                return self._usual_batch(case), None
+        except CaseFailed as failure:
+            entry = catalogue.entries().get(case.loads)
+            return (entry.arguments(case.size) if entry else {}).get("default_batch", 8), failure
 
     def _environment(self, case: Case) -> Environment:
         question = _question("environment", case.setup.env)
         if question not in self._answers:
             try:
-                self.warm(case)
+                self._warm_early(case)
                 with self._start(case, None) as team:
                     (found,) = team.call("environment", dict(os.environ) | case.setup.env)
             except CaseFailed as error:

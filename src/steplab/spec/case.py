@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from steplab.spec.setup import Setup
+from steplab.spec.standing import Standing
 
 TABLES = ("arg", "env", "compile_options")
 """Keys that hold a table. One entry of a table is named like `arg.seq_len`."""
@@ -28,6 +29,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     """The keys in which a baseline differs. Empty when there is no baseline."""
     source: str | None = None
     """The name to load, where that is not `workload`: a file that lies beside its sweep."""
+    standing: Standing = Standing()
+    """What lists and policies say of the model. Resolving a case turns it into setup keys."""
 
     @property
     def loads(self) -> str:
@@ -38,7 +41,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         fields = asdict(self) | asdict(self.setup)
         fields |= {RIVALS[key]: None for key in keys if key in RIVALS}
         if "workload" in keys:
-            fields["source"] = None
+            fields |= {"source": None, "standing": Standing()}
         fields |= {key: value for key, value in keys.items() if "." not in key}
         for key, value in keys.items():
             table, dot, entry = key.partition(".")
@@ -55,4 +58,6 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     def identity(self) -> bytes:
         """Equal for equal cases, whatever the order of their tables."""
-        return msgspec.json.encode(self, order="deterministic")
+        fields = asdict(self)
+        del fields["standing"]
+        return msgspec.json.encode(fields, order="deterministic")

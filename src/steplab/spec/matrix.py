@@ -3,6 +3,7 @@
 Flags, keyword arguments and sweep files all become matrices, so they follow the same rules.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from steplab.spec.case import RIVALS, TABLES, Case
 from steplab.spec.controls import Controls
 from steplab.spec.errors import InputError, unknown
 from steplab.spec.keys import at, key_name, keys_of, read_key
+from steplab.spec.selection import SELECTION_KEYS
 from steplab.spec.setup import Setup
 
 MAX_CASES = 100_000
@@ -23,7 +25,8 @@ _OWN_READERS: dict[str, values.Reader] = {
     "size": values.choice("full", "tiny"),
     "arg": values.arguments,
 }
-CASE_KEYS = (*_OWN_READERS, "against", *keys_of(Setup))
+CASE_KEYS = (*_OWN_READERS, "against", *SELECTION_KEYS, *keys_of(Setup))
+RUN_KEYS = ("policy", "fast", *keys_of(Controls))
 
 
 @dataclass(frozen=True)
@@ -39,26 +42,45 @@ class Matrix:
     axes: dict[str, Axis] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     """For a workload whose file lies beside the sweep, the name to load."""
+    selection: dict[str, list[str]] = field(default_factory=dict)
+    """The suites, list files and patterns. They add to the workloads or narrow them."""
 
     @classmethod
     def read(cls, given: Mapping[str, Any], place_of: Callable[[str], str]) -> "Matrix":
         """Checks every key and value. `place_of(key)` says where a key stands, for messages."""
         axes: dict[str, Axis] = {}
+        selection: dict[str, list[str]] = {}
         for typed, value in given.items():
             for key, item in _entries(typed, value):
                 place = place_of(key)
                 with at(place):
-                    if key in axes:
+                    if key in axes or key in selection:
                         raise InputError(f"{key} is given twice")
-                    axes[key] = Axis(_read_values(key, item), place)
-        return cls(axes)
+                    if key in SELECTION_KEYS:
+                        selection[key] = SELECTION_KEYS[key](item)
+                    else:
+                        axes[key] = Axis(_read_values(key, item), place)
+        return cls(axes, selection=selection)
+
+    @property
+    def names_models(self) -> bool:
+        return "workload" in self.axes or "suite" in self.selection or "models" in self.selection
 
     def overridden(self, other: "Matrix") -> "Matrix":
         """This matrix with the other's keys in place of its own."""
-        cleared = {RIVALS[key] for key in other.axes if key in RIVALS}
-        kept = {key: axis for key, axis in self.axes.items() if key not in cleared}
-        sources = other.sources if "workload" in other.axes else self.sources
-        return Matrix(kept | other.axes, sources)
+        cleared = [RIVALS[key] for key in other.axes if key in RIVALS]
+        kept = self.without(*cleared, *("workload", "suite", "models") * other.names_models)
+        sources = other.sources if other.names_models else self.sources
+        return Matrix(kept.axes | other.axes, sources, kept.selection | other.selection)
+
+    def without(self, *keys: str) -> "Matrix":
+        axes = {key: axis for key, axis in self.axes.items() if key not in keys}
+        selection = {key: items for key, items in self.selection.items() if key not in keys}
+        return dataclasses.replace(self, axes=axes, selection=selection)
+
+    def chosen(self, key: str) -> list[str]:
+        """The values of one key of the selection."""
+        return self.selection.get(key, [])
 
     def place(self, key: str) -> str:
         return self.axes[key].place if key in self.axes else ""
@@ -119,10 +141,10 @@ def _read_value(key: str, value: Any) -> Any:
         return _read_against(value)
     if key in _OWN_READERS:
         return _OWN_READERS[key](value)
-    if key in keys_of(Controls):
+    if key in RUN_KEYS:
         raise InputError(f"{key} applies to the whole run; put it above the first [[matrix]]")
     if key not in CASE_KEYS:
-        raise unknown("key", key, (*CASE_KEYS, *keys_of(Controls)))
+        raise unknown("key", key, (*CASE_KEYS, *RUN_KEYS))
     return read_key(Setup, key, value)
 
 
@@ -133,7 +155,7 @@ def _read_against(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"expected KEY=VALUE or a table, not {value!r}")
     pairs = [pair for typed, item in value.items() for pair in _entries(typed, item)]
-    if any(key == "against" or key in keys_of(Controls) for key, _ in pairs):
+    if any(key in ("against", *SELECTION_KEYS, *RUN_KEYS) for key, _ in pairs):
         raise InputError("a baseline differs in setup keys, workload, size or arg.NAME")
     return {key: _read_value(key, item) for key, item in pairs}
 

@@ -1,5 +1,6 @@
 """Sweep files: matrices and controls in TOML, from the user or bundled with the package."""
 
+import os
 import re
 import tomllib
 from collections.abc import Callable
@@ -8,11 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from steplab.spec import values
 from steplab.spec.controls import Controls
 from steplab.spec.errors import InputError, unknown
 from steplab.spec.files import read_text
 from steplab.spec.keys import at, key_name, keys_of, read_key
-from steplab.spec.matrix import CASE_KEYS, Axis, Matrix
+from steplab.spec.matrix import CASE_KEYS, RUN_KEYS, Axis, Matrix
+from steplab.spec.selection import paths
 
 _BUNDLED = Path(__file__).parent.parent / "sweeps"
 _MATRIX_HEADER = re.compile(r"\s*\[\[?\s*matrix\s*\]", re.IGNORECASE)
@@ -22,6 +25,8 @@ _MATRIX_HEADER = re.compile(r"\s*\[\[?\s*matrix\s*\]", re.IGNORECASE)
 class Sweep:
     matrices: list[Matrix] = field(default_factory=lambda: [Matrix()])
     controls: dict[str, Any] = field(default_factory=dict)
+    policy: list[str] = field(default_factory=list)
+    fast: bool = False
 
 
 def bundled_sweeps() -> list[str]:
@@ -35,22 +40,28 @@ def read_sweep(name: str) -> Sweep:
     document = _parse(text, name)
     places = _Places(name, text.split("\n"))
     tables, controls, shared = [], {}, {}
+    policy, fast = [], False
     for typed, value in document.items():
         key = key_name(typed)
         with at(places.within(0)(key)):
             if key == "matrix":
                 tables += _tables(value)
+            elif key == "policy":
+                policy = [_file_beside(file, path.parent) for file in paths(value)]
+            elif key == "fast":
+                fast = values.boolean(value)
             elif key in keys_of(Controls):
                 controls[key] = read_key(Controls, key, value)
             elif key in CASE_KEYS:
                 shared[key] = value
             else:
-                raise unknown("key", typed, ["matrix", *keys_of(Controls), *CASE_KEYS])
+                raise unknown("key", typed, ["matrix", *RUN_KEYS, *CASE_KEYS])
     if not tables and not shared:
         raise InputError(f"{name} has no [[matrix]]")
     common = Matrix.read(shared, places.within(0))
     own = [Matrix.read(table, places.within(n)) for n, table in enumerate(tables or [{}], 1)]
-    return Sweep([_anchored(common.overridden(matrix), path.parent) for matrix in own], controls)
+    matrices = [_anchored(common.overridden(matrix), path.parent) for matrix in own]
+    return Sweep(matrices, controls, policy, fast)
 
 
 def _find(name: str) -> Path:
@@ -129,7 +140,15 @@ def _anchored(matrix: Matrix, folder: Path) -> Matrix:
         axes["compile"] = Axis([_beside(name, folder) for name in backends.values], backends.place)
     workloads = axes["workload"].values if "workload" in axes else []
     sources = {name: found for name in workloads if (found := _beside(name, folder)) != name}
-    return Matrix(axes, sources)
+    selection = dict(matrix.selection)
+    if lists := selection.get("models"):
+        selection["models"] = [_file_beside(name, folder) for name in lists]
+    return Matrix(axes, sources, selection)
+
+
+def _file_beside(name: str, folder: Path) -> str:
+    # Path.exists raises on a name that is too long.
+    return str(folder / name) if os.path.exists(folder / name) else name  # noqa: PTH110
 
 
 def _beside(name: str, folder: Path) -> str:
