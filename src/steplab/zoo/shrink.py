@@ -94,5 +94,7 @@ def _new_weights(layer: nn.Conv2d | nn.Linear, *shape: int) -> None:
 
 
 def _new_affine(layer: nn.BatchNorm2d | nn.GroupNorm, channels: int) -> None:
-    layer.weight = nn.Parameter(torch.ones(channels))
-    layer.bias = nn.Parameter(torch.zeros(channels))
+    # With no shift, a scale passes through ReLU and a depthwise convolution, and the next norm
+    # removes it. Its gradient would then be little more than rounding error.
+    layer.weight = nn.Parameter(torch.empty(channels).uniform_(0.8, 1.2))
+    layer.bias = nn.Parameter(torch.empty(channels).uniform_(-0.5, 0.5))

@@ -33,7 +33,7 @@ def named(
     config = _config(name)
     channels, height, width = config.input_size
     # Backbones that are published without a head get one, so that they have a loss.
-    settings = {"num_classes": config.num_classes or 1000} | (options or {})
+    settings: dict[str, Any] = {"num_classes": config.num_classes or 1000} | (options or {})
     if "blocks" in settings:
         settings["blocks"] = _stages(settings["blocks"])
     if image_size and (image_size, image_size) != (height, width):

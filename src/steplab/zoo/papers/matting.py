@@ -1,4 +1,4 @@
-"""Background Matting (Sengupta et al., 2020): a subject's colours and opacity, from a photograph."""
+"""Background Matting (Sengupta et al., 2020): the colours and opacity of a photo's subject."""
 
 from functools import partial
 
