@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from torch.utils._pytree import tree_map
-from transformers import BigBirdForMaskedLM
+from transformers import BigBirdForMaskedLM, ReformerForMaskedLM
 
 from steplab.spec.errors import Unsupported
 from steplab.zoo import catalogue
@@ -41,6 +41,18 @@ def test_reformer_gradient_is_the_slope_of_its_loss():
         torch.nn.utils.vector_to_parameters(start + step * direction, used)
         ends.append(seeded_loss(workload, model, batch).item())
     assert (ends[0] - ends[1]) / 2e-8 == pytest.approx((slope @ direction).item(), rel=1e-5)
+
+
+def test_reformer_without_dropout_is_transformers_own():
+    workload, model = built("hf_Reformer")
+    settings = {
+        key: 0.0 if "dropout_prob" in key else v for key, v in model.config.to_dict().items()
+    }
+    model, batch = built_in("reformer", "masked-lm", settings).model(), workload.batch(2)
+    stock = ReformerForMaskedLM(model.config).train()
+    stock.load_state_dict(model.state_dict())
+    ours, theirs = (gradient(each, seeded_loss(workload, each, batch)) for each in (model, stock))
+    assert (ours - theirs).norm() < 1e-6 * theirs.norm()
 
 
 def test_reformer_backward_may_follow_a_later_forward():

@@ -1,26 +1,97 @@
 """Makes transformers' Reformer repeatable, and its gradient that of its loss.
 
-Its reversible backward runs each layer again, from a seed that the forward noted, to get the same
-dropout. As shipped this fails in three ways: the seeds come from the operating system; hashing
-draws numbers in the forward only, which shifts the dropout after it; and a second forward
-overwrites the seeds that the first one's backward needs.
+A reversible backward runs each block again, and needs the forward's dropout. transformers' seeds it
+from the operating system, and replays the wrong one after an LSH layer's hashing or a second
+forward. It also writes to `.grad` behind autograd's back, which DDP cannot follow. The reversible
+stack here runs the same blocks, keeps the generator's state with each call, and returns gradients.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.reformer import modeling_reformer as stock
 
 
-class ReformerLayer(stock.ReformerLayer):
-    """Takes its seeds from torch's generator."""
+class _Moment:
+    """The random and autocast state that a block ran in."""
 
-    def _init_attention_seed(self) -> None:
-        self.attention_seed = _reseed()
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._state = torch.cuda.get_rng_state(device) if _gpus(device) else torch.get_rng_state()
+        self._autocast = (
+            torch.get_autocast_dtype(device.type),
+            torch.is_autocast_enabled(device.type),
+        )
 
-    def _init_feed_forward_seed(self) -> None:
-        self.feed_forward_seed = _reseed()
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        with (
+            torch.random.fork_rng(_gpus(self._device)),
+            torch.autocast(self._device.type, *self._autocast),
+            torch.enable_grad(),
+        ):
+            if _gpus(self._device):
+                torch.cuda.set_rng_state(self._state, self._device)
+            else:
+                torch.set_rng_state(self._state)
+            yield
+
+
+class _Reversible(torch.autograd.Function):
+    """Each block adds a function of one stream to the other; then the two change places."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, layers: Any, options: dict[str, Any], *parameters: Tensor
+    ) -> Tensor:
+        target = source = hidden
+        ctx.parameters, ctx.calls = parameters, []
+        for layer in layers:
+            moment = _Moment(hidden.device)
+            attended = layer.attention(source, **options)
+            ctx.calls.append((layer.attention, options | {"buckets": attended.buckets}, moment))
+            target, source = source, target + attended.hidden_states
+            ctx.calls.append((layer.feed_forward, {}, _Moment(hidden.device)))
+            target, source = source, target + layer.feed_forward(source)
+        ctx.save_for_backward(target, source)
+        return torch.cat([target, source], dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        target, source = ctx.saved_tensors
+        of_target, of_source = gradient.chunk(2, dim=-1)
+        found: dict[Tensor, Tensor] = {}
+        for block, options, moment in reversed(ctx.calls):
+            with moment.again():
+                # A view, because the hooks of torch's FLOP counter refuse a leaf in autograd.grad.
+                fed = target.detach().requires_grad_().view_as(target)
+                added = block(fed, **options)
+            added = getattr(added, "hidden_states", added)
+            own = [p for p in block.parameters() if p.requires_grad]
+            of_fed, *of_own = torch.autograd.grad(added, [fed, *own], of_source.to(added.dtype))
+            found.update(zip(own, of_own, strict=True))
+            target, source = source - added.detach(), target
+            of_target, of_source = of_source, of_target + of_fed
+        return of_target + of_source, None, None, *map(found.get, ctx.parameters)
+
+
+class ReformerEncoder(stock.ReformerEncoder):
+    """Trains through `_Reversible`, uncompiled: a compiler's dropout could not be replayed."""
+
+    def forward(self, hidden_states: Tensor, attention_mask: Any = None, **options: Any) -> Any:
+        if not self.training:
+            return super().forward(hidden_states, attention_mask, **options)
+        given = {"attention_mask": attention_mask, "num_hashes": options.get("num_hashes")}
+        both = self.layer_norm(self._stack(hidden_states, given))
+        return stock.ReformerEncoderOutput(F.dropout(both, self.dropout), [], [], None)
+
+    @torch.compiler.disable
+    def _stack(self, hidden: Tensor, options: dict[str, Any]) -> Tensor:
+        return _Reversible.apply(hidden, self.layers, options, *self.layers.parameters())
 
 
 class LSHSelfAttention(stock.LSHSelfAttention):
@@ -28,39 +99,19 @@ class LSHSelfAttention(stock.LSHSelfAttention):
 
     @torch.compiler.disable
     def _hash_vectors(self, vectors: Tensor, *args: Any, **options: Any) -> Tensor:
-        device = vectors.device
         with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng(_gpus(vectors.device)),
+            torch.autocast(vectors.device.type, enabled=False),
         ):
             return super()._hash_vectors(vectors.float(), *args, **options)
 
 
 def repair(model: nn.Module) -> None:
-    """Changes the model's layers in place. Parameters and their names stay."""
-    repaired = {stock.ReformerLayer: ReformerLayer, stock.LSHSelfAttention: LSHSelfAttention}
+    """Changes the model's encoder and hashing in place."""
+    repaired = {stock.ReformerEncoder: ReformerEncoder, stock.LSHSelfAttention: LSHSelfAttention}
     for module in model.modules():
-        if type(module) in repaired:
-            module.__class__ = repaired[type(module)]
-        elif isinstance(module, stock.ReformerEncoder):
-            module.register_forward_hook(_keep_seeds)
+        module.__class__ = repaired.get(type(module), type(module))
 
 
-@torch.compiler.disable
-def _reseed() -> int:
-    seed = int(torch.randint(2**62, (), device="cpu"))
-    torch.manual_seed(seed)
-    return seed
-
-
-@torch.compiler.disable
-def _keep_seeds(encoder: Any, _inputs: Any, output: Any) -> None:
-    """Gives the layers this forward's seeds back just before its backward reaches them."""
-    seeds = [(layer.attention_seed, layer.feed_forward_seed) for layer in encoder.layers]
-
-    def restore(_gradient: Tensor) -> None:
-        for layer, pair in zip(encoder.layers, seeds, strict=True):
-            layer.attention_seed, layer.feed_forward_seed = pair
-
-    if output.hidden_states.requires_grad:
-        output.hidden_states.register_hook(restore)
+def _gpus(device: torch.device) -> list[torch.device]:
+    return [device] if device.type == "cuda" else []
