@@ -108,9 +108,11 @@ class LSHSelfAttention(stock.LSHSelfAttention):
 
 def repair(model: nn.Module) -> None:
     """Changes the model's encoder and hashing in place."""
-    repaired = {stock.ReformerEncoder: ReformerEncoder, stock.LSHSelfAttention: LSHSelfAttention}
     for module in model.modules():
-        module.__class__ = repaired.get(type(module), type(module))
+        if type(module) is stock.ReformerEncoder:
+            module.__class__ = ReformerEncoder
+        elif type(module) is stock.LSHSelfAttention:
+            module.__class__ = LSHSelfAttention
 
 
 def _gpus(device: torch.device) -> list[torch.device]:
