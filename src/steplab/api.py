@@ -29,7 +29,7 @@ Plain = str | float | os.PathLike[str] | Mapping[str, str | float] | None
 
 
 @overload
-def bench(workload: One, **keys: Plain) -> BenchResult: ...  # type: ignore[overload-overlap]
+def bench(workload: One, **keys: Plain) -> BenchResult: ...
 @overload
 def bench(workload: One | Sequence[One] | None = None, **keys: Any) -> list[BenchResult]: ...
 def bench(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
@@ -46,7 +46,7 @@ def bench(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
 
 
 @overload
-def check(workload: One, **keys: Plain) -> CheckResult: ...  # type: ignore[overload-overlap]
+def check(workload: One, **keys: Plain) -> CheckResult: ...
 @overload
 def check(workload: One | Sequence[One] | None = None, **keys: Any) -> list[CheckResult]: ...
 def check(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
@@ -59,7 +59,8 @@ def check(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
         raise InputError("check takes no `against`: its baseline is always the plain eager loop")
     if keys.get("resume") and keys.get("store") is None:
         raise InputError("resume needs the `store` that holds the run")
-    return _run(CHECK, workload, **{"store": None, **keys})
+    keys.setdefault("store", None)
+    return _run(CHECK, workload, **keys)
 
 
 class _Warnings(Observer):

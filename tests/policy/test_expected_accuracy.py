@@ -106,6 +106,7 @@ def test_rewriting_creates_the_file(path):
     ("text", "message"),
     [
         ("a,pass,1\n", "lacks the header"),
+        ("name,accuracy,graph_break\n", "line 1: unknown column 'graph_break'"),
         (f"{HEADER}\na,pas,1\n", "line 3: unknown accuracy 'pas'; did you mean 'pass'"),
         (f"{HEADER}a,pass,-1\n", "line 2: graph_breaks: expected a whole number"),
         (f"{HEADER}a,pass,1\na,pass,2\n", "line 3: a is in the file twice"),

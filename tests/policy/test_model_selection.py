@@ -114,7 +114,7 @@ def test_the_table_is_one_and_fits():
     lines = CliRunner().invoke(command, env={"COLUMNS": "80"}).stdout.splitlines()
     assert max(map(len, lines)) <= 80
     assert lines[0].split() == ["name", "params", "suite", "source"]
-    rows = [line for line in lines[1 : lines.index("")] if line[0] != " "]
+    rows = lines[1 : lines.index("")]
     zoo = catalogue.entries()
     assert [row.split()[0] for row in rows] == list(zoo)
     assert ["near:" in row for row in rows] == [entry.near for entry in zoo.values()]

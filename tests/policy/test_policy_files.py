@@ -61,6 +61,7 @@ def remarks(path, checking=True, parity=True):
     ("text", "encoding"),
     [
         (SAMPLE, "utf-8"),
+        (f"```yaml\n{SAMPLE}```", "utf-8"),
         (SAMPLE.replace("\n", "\t\r\n"), "utf-16"),
         (SAMPLE.replace("  ", "\u00a0\u00a0"), "utf-8-sig"),
     ],
@@ -160,4 +161,4 @@ def test_pytorch_s_own_files(shared, write):
 def test_every_name_of_torchbench_is_known(shared):
     rows = (shared / "reference" / "torchbench-models.csv").read_text("utf-8").splitlines()[1:]
     ours = {name for name, suite in SUITE_OF.items() if suite == "torchbench"}
-    assert ours == {row.split(",")[0] for row in rows}
+    assert ours >= {row.split(",")[0] for row in rows}

@@ -66,6 +66,10 @@ def test_a_gated_run_keeps_its_policy_when_it_is_resumed(cli):
     assert f"1 ok, 1 skipped. Stored in steplab-results as run {first['run']}" in shown
     assert "resnet18 missing Against e.csv: 2 as expected, 1 missing." in shown
 
+    other = cli.json("check", "--resume", "--rule", "pytorch")
+    assert other["run"] != first["run"]
+    assert other["results"][0]["rule"] == "pytorch"
+
 
 def test_bad_input_is_found_before_anything_runs(cli):
     cli.write("p.yaml", "skip:\nall:\n- resnet18\n")

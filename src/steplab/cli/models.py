@@ -1,6 +1,5 @@
 """`steplab models`."""
 
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,28 +48,25 @@ def _describe(case: Case) -> dict[str, Any]:
 
 
 def _lines(models: list[dict[str, Any]], width: int) -> Iterator[Text]:
-    """A source that does not fit goes on in the rows below, so that there is one table."""
-    titles = ("name", "params", "suite")
-    fixed = [
-        (
-            model["name"],
-            magnitude(model["parameters"]) if model["parameters"] else "",
-            ",".join(_SHORT_SUITES.get(suite, suite) for suite in model["suites"]),
-        )
-        for model in models
-    ]
-    taken = sum(max(map(len, cells)) + 2 for cells in zip(titles, *fixed, strict=True))
-    room = max(_NARROWEST_SOURCE, width - taken)
-    rows = []
-    for cells, model in zip(fixed, models, strict=True):
-        source = "near: " * model["near"] + model["source"]
-        first, *rest = textwrap.wrap(source, room, subsequent_indent=" ") or [""]
-        rows += [(*cells, first), *(("", "", "", line) for line in rest)]
+    """One table with one row for each model, so a source gets the room that is left."""
+    sizes = [magnitude(model["parameters"]) if model["parameters"] else "" for model in models]
+    suites = [",".join(_SHORT_SUITES.get(s, s) for s in model["suites"]) for model in models]
     columns = [
-        Column(title, cells, left=title != "params")
-        for title, cells in zip((*titles, "source"), zip(*rows, strict=True), strict=True)
+        Column("name", [model["name"] for model in models], left=True),
+        Column("params", sizes),
+        Column("suite", suites, left=True),
     ]
-    yield from table(columns, [], width)
+    room = max(_NARROWEST_SOURCE, width - sum(column.width + 2 for column in columns))
+    sources = [_source(model, room) for model in models]
+    yield from table([*columns, Column("source", sources, left=True)], [], width)
     yield Text()
     legend = "tb: torchbench; hf: huggingface; near: only resembles the model of that name there."
-    yield paragraph(f"{len(models):,} in all. {legend}", width, "dim")
+    cut = " --json has the sources in full." * any(source.endswith("…") for source in sources)
+    yield paragraph(f"{len(models):,} in all. {legend}{cut}", width, "dim")
+
+
+def _source(model: dict[str, Any], room: int) -> str:
+    source: str = "near: " * model["near"] + model["source"]
+    if len(source) > room:
+        source = source.removesuffix(f" {model['name']}")
+    return source if len(source) <= room else source[: room - 1].rstrip() + "…"

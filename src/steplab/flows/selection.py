@@ -112,5 +112,5 @@ def _idle_patterns(matrices: Sequence[Matrix], offered: set[str]) -> list[str]:
         if not any(_matches(name, pattern) for name in offered):
             inside = any(pattern.lower() in name.lower() for name in offered)
             hint = f" (a glob covers the whole name: try '*{pattern}*')" if inside else ""
-            remarks.append(f"{key} {pattern!r} matches nothing{hint}")
+            remarks.append(f"{key} {pattern!r} matches none of the models on offer{hint}")
     return remarks

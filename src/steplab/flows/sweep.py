@@ -120,10 +120,18 @@ def _open_run(
         if request.resume:
             observer.notice("no stored run has these cases, so this is a new run")
         return store.begin(command.name, controls, environment, cases)
+    if command.name == "check" and _standard(store.run(run).controls) != _standard(controls):
+        observer.notice(f"run {run} was checked to another standard, so this is a new run")
+        return store.begin(command.name, controls, environment, cases)
     if changes := _differences(store.run(run).environment, environment):
         observer.notice(f"since run {run} began, its {' and '.join(changes)} changed")
     store.extend(run, cases)
     return run
+
+
+def _standard(controls: Controls) -> tuple[object, ...]:
+    """What a verdict depends on: a pass under one of these is none under another."""
+    return controls.rule, controls.reference, controls.second_shape, controls.steps
 
 
 def _differences(then: Environment, now: Environment) -> list[str]:

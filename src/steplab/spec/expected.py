@@ -1,6 +1,7 @@
 """PyTorch's expected-accuracy files: `name,accuracy,graph_breaks`, read and written again."""
 
 import csv
+import difflib
 import io
 import os
 import re
@@ -112,13 +113,14 @@ class ExpectedFile:
             for index, (number, row) in enumerate(rows):
                 titles = _titles(row)
                 if "name" in titles and ("accuracy" in titles or "graph_breaks" in titles):
-                    if twice := [title for title in _COLUMNS if titles.count(title) > 1]:
-                        raise InputError(f"{self.path}, line {number}: two columns of {twice[0]}")
+                    with at(f"{self.path}, line {number}"):
+                        _check_titles(titles)
                     return delimiter, rows, index
         raise InputError(f"{self.path} lacks the header {','.join(_COLUMNS)}")
 
     def _read_row(self, row: list[str]) -> None:
-        if not "".join(row).strip() or row[0].lstrip().startswith("#") or row == self._header:
+        line = "".join(row).strip()
+        if not line or row[0].lstrip().startswith(("#", "```")) or row == self._header:
             return
         if any("\n" in self._get(row, title) for title in _COLUMNS) or _swallows_rows(row):
             raise InputError("a quote before this line is not closed")
@@ -147,6 +149,16 @@ class ExpectedFile:
 
 def _titles(row: list[str]) -> list[str]:
     return [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in row]
+
+
+def _check_titles(titles: list[str]) -> None:
+    """A misspelt column would be taken for an extra one, and gate nothing."""
+    for wanted in _COLUMNS:
+        if titles.count(wanted) > 1:
+            raise InputError(f"there are two columns of {wanted}")
+        close = difflib.get_close_matches(wanted, titles, n=1, cutoff=0.85)
+        if close and wanted not in titles:
+            raise unknown("column", close[0], [wanted])
 
 
 def _swallows_rows(row: list[str]) -> bool:

@@ -10,7 +10,7 @@ from steplab.spec.files import read_text
 from steplab.spec.keys import at
 
 _HEADER = re.compile(r"(model|name|workload)s?([ _]?name)?", re.IGNORECASE)
-_COMMENT = re.compile(r"(^|\s)\"?#.*|^sep=.$")
+_COMMENT = re.compile(r"(^|\s)\"?#.*|^sep=.$|^```.*")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ timm_vision_transformer_large timm_vovnet torch_multimodal_clip tts_angular vgg1
 vision_maskrcnn yolov3
 """
 
+_RETIRED = "attention_is_all_you_need_pytorch"
+"""Gone from TorchBench, but still in PyTorch's lists."""
+
 _HUGGINGFACE = """
 AlbertForMaskedLM AlbertForQuestionAnswering AllenaiLongformerBase BartForCausalLM
 BartForConditionalGeneration BertForMaskedLM BertForQuestionAnswering BigBird
@@ -43,7 +46,9 @@ google/gemma-3-1b-it google/gemma-3-4b-it meta-llama/Llama-3.2-1B
 mistralai/Mistral-7B-Instruct-v0.3 openai/gpt-oss-20b openai/whisper-tiny
 """
 
-SUITE_OF = dict.fromkeys(_TORCHBENCH.split(), "torchbench") | dict.fromkeys(
-    _HUGGINGFACE.split(), "huggingface"
-)
-"""The third suite needs no list: timm knows its own names."""
+SUITE_OF = {
+    **dict.fromkeys([*_TORCHBENCH.split(), _RETIRED], "torchbench"),
+    **dict.fromkeys(_HUGGINGFACE.split(), "huggingface"),
+    "ViT-B-16-SigLIP-i18n-256": "timm",
+}
+"""Of the timm suite, only the name that timm itself does not know."""

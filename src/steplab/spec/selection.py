@@ -28,7 +28,7 @@ def _suites(value: Any) -> list[str]:
 
 
 def _patterns(value: Any) -> list[str]:
-    patterns = []
+    patterns: list[str] = []
     for text in map(values.text, _several(value)):
         if not _REGULAR.search(text):
             patterns += map(values.text, text.split(","))

@@ -30,7 +30,7 @@ class Document:
         text = read_text(Path(name).expanduser()).replace("\u00a0", " ")
         if len(text) > MAX_CHARACTERS:
             raise InputError(f"{name} is too long for a policy: over {MAX_CHARACTERS:,} characters")
-        lines = [line.rstrip() for line in text.split("\n")]
+        lines = ["" if line.startswith("```") else line.rstrip() for line in text.split("\n")]
         self._check_indentation(lines)
         self.root = self._compose(lines)
         self._sizes: dict[int, int | None] = {}
