@@ -47,8 +47,11 @@ arg.form = ["function", "object", "list"]
 [[matrix]]
 workload = "@toys.py:plain"
 compile = "@toys.py:slow_compiler"
+
+[[matrix]]
+workload = "@toys.py:uneven"
 """
-NAMES = "one two warm straggler composed flat spike loader object list compiled"
+NAMES = "one two warm straggler composed flat spike loader object list compiled uneven"
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +123,12 @@ def test_waiting_for_data_is_told_apart(results):
 def test_batches_of_another_size_are_not_counted_as_the_one_asked_for(results):
     assert results["list"]["status"] == "unsupported"
     assert "batches of 32, but batch is 8" in results["list"]["reason"]
+
+
+def test_rates_of_batches_that_differ_in_length(results):
+    result = results["uneven"]
+    assert result["tokens_per_s"] <= 1e5
+    assert result["flops_per_s"] == pytest.approx(result["tokens_per_s"] * 2 * 2 * 16 * 8, rel=1e-4)
 
 
 def test_the_tables_fit_80_columns(results, module_cli):

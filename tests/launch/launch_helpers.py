@@ -45,3 +45,10 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def ended(family):
+    """Whether all that ran the job are dead already. Waits for the keeper, which exits last."""
+    survivors = living(family[1:])
+    eventually(lambda: not living(family[:1]))
+    return not survivors

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from launch_helpers import PLAIN, breed, eventually, failure, living, scratch, value
+from launch_helpers import PLAIN, breed, ended, eventually, failure, living, scratch, value
 from launch_jobs import MB, place
 
 from steplab.launch import memory
@@ -88,7 +88,7 @@ def test_an_exception_on_one_rank_ends_the_others(launcher, error, status, reaso
     with launcher.start(PLAIN, ranks=2) as team:
         family = breed(team)
         failed = failure(team, "fail", error, 1)
-        assert not living(family)
+        assert ended(family)
         assert (failed.status, failed.reason) == (status, reason)
         assert "Traceback" in failed.detail and "raise error" in failed.detail
         assert failure(team, "echo").reason == reason
@@ -162,7 +162,7 @@ def test_a_hang_that_holds_the_gil_gives_every_stack(launcher):
     with launcher.start(PLAIN, ranks=2, timeout=1) as team:
         family = breed(team)
         failed = failure(team, "hang")
-        assert not living(family)
+        assert ended(family)
     assert failed.status == "timeout"
     assert failed.reason == f"timed out after 1 s (rank 0 at {place('hang')})"
     assert failed.detail.count(" in hang\n") == failed.detail.count(" in forever\n") == 2
@@ -183,7 +183,7 @@ def test_the_timeout_adds_up_this_teams_calls_only(launcher):
         assert failure(team, "sleep", 0.7).status == "timeout"
 
 
-def test_pause_stops_descendants_until_resume_or_a_call(launcher):
+def test_pause_stops_a_team_until_resume_or_a_call(launcher):
     with launcher.start(PLAIN) as team, launcher.start(PLAIN) as other:
         team.pause()
         family, others = breed(team), breed(other)
@@ -193,11 +193,11 @@ def test_pause_stops_descendants_until_resume_or_a_call(launcher):
 
         for wake in (team.resume, lambda: team.call("echo")):
             team.pause()
-            eventually(lambda: stopped() == family[2:])
+            eventually(lambda: stopped() == family[1:])
             wake()
             eventually(lambda: not stopped())
         team.pause()
-    assert not living(family + others)
+    assert ended(family) and ended(others)
 
 
 @pytest.mark.parametrize("call", [("hog", 400), ("spike", 160), ("children_hold", 3, 60)])
@@ -233,7 +233,7 @@ def test_nothing_accumulates_over_cases(launcher):
     def descriptors():
         with launcher.start(PLAIN, ranks=2) as team:
             server = psutil.Process(value(team, "os.getppid()")).parent()
-        assert not server.children()
+        eventually(lambda: not server.children())
         return psutil.Process(os.getpid()).num_fds(), server.num_fds()
 
     before = descriptors()

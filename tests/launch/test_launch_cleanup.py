@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from launch_helpers import PLAIN, breed, eventually, failure, living, scratch, value
+from launch_helpers import PLAIN, breed, ended, eventually, failure, living, scratch, value
 
 from steplab.launch.local import Launcher
 from steplab.spec.errors import CaseFailed
@@ -46,7 +46,7 @@ def test_leaving_kills_the_team_and_only_the_team(launcher):
     with launcher.start(PLAIN) as other:
         with launcher.start(PLAIN) as team:
             family, others, folder = breed(team), breed(other), scratch(team)
-        assert not living(family) and not folder.exists()
+        assert ended(family) and not folder.exists()
         assert living(others) == others
         server = server_of(other)
         launcher.close()
@@ -74,7 +74,7 @@ def test_nothing_survives_the_coordinator(tmp_path, number, doing):
     assert len(family) == 10 and url.startswith(f"file://{tmp_path}/steplab-")
     if number != signal.SIGINT:
         eventually(lambda: not living(family))
-    assert not living(family)
+    assert ended(family)
     assert not list(tmp_path.glob("steplab-*"))
 
 
@@ -84,7 +84,7 @@ def test_a_killed_keeper_fails_its_own_case_only(launcher, number):
         family, others, folder = breed(team), breed(other), scratch(team)
         family[0].send_signal(number)
         assert failure(team, "hang").status == "error"
-        assert not living(family) and not folder.exists()
+        assert ended(family) and not folder.exists()
         assert living(others) == others
 
 

@@ -56,3 +56,11 @@ def test_the_ratio_under_drift_and_spikes(count):
 
     assert coverage(estimate, 1.25) >= 0.91
     assert count < 60 or estimate(random.Random(0)).spread < 0.02
+
+
+def test_the_ratio_of_groups_that_each_have_a_bias():
+    def estimate(rng):
+        tops = [bias * rng.gauss(1, 0.01) for _ in range(5) for bias in [rng.gauss(1, 0.02)] * 20]
+        return stats.ratio(tops, [1] * 100, range(0, 100, 20))
+
+    assert coverage(estimate, 1) >= 0.91

@@ -1,6 +1,7 @@
 """Small workloads whose time, memory and arithmetic are known."""
 
 import ctypes
+import dataclasses
 import itertools
 import os
 import signal
@@ -72,6 +73,19 @@ def loaded(ms=5, workers=0, form="function"):
         "list": [torch.randn(32, 16)] * 100,
     }
     return linear(loader=loaders[form])
+
+
+def uneven():
+    """One batch in four has 400 tokens a sample and the others 4. Each takes 10 µs."""
+    batches = [torch.randn(8, 400 if i == 0 else 4, 16) for i in range(4)]
+
+    def loss(model, batch):
+        time.sleep(batch[..., 0].numel() * 1e-5)
+        return model(batch).square().mean()
+
+    return dataclasses.replace(
+        linear(loader=batches, tokens=lambda b: b[..., 0].numel()), loss=loss
+    )
 
 
 def faulty(fault="none"):

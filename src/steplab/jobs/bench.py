@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,32 +14,34 @@ from steplab.spec.case import Case
 from steplab.spec.errors import CaseFailed
 from steplab.spec.timing import Block, Prepared
 from steplab.train.compiler import compile_stats
-from steplab.train.flops import count_flops
+from steplab.train.flops import count_flops, forgetting_activations
 from steplab.train.meters import meter_for, page_faults, queued_seconds
 from steplab.train.trainer import Trainer
 
+_COUNTED_WHEN_SHAPES_VARY = 8
+
 
 class Bench:
-    def prepare(
-        self, case: Case, pickled: bytes | None, micro_batches: int, memory_limit: int | None
-    ) -> Prepared:
-        """`micro_batches` is fewer than `accum` when the step is to be composed."""
+    def prepare(self, case: Case, pickled: bytes | None, memory_limit: int | None) -> Prepared:
         claim_device(case, memory_limit)
         self._meter = meter_for(case.setup.device)
         idle = self._meter.held_bytes()
         workload = workload_of(case, pickled)
         self._trainer = Trainer(workload, case.setup)
         self._feed = feed_for(workload, self._trainer)
-        self._micro_batches = micro_batches
-        self._composed = micro_batches != case.setup.accum
         self._done = 0
         return Prepared(
             parameters=sum(parameter.numel() for parameter in self._trainer.model.parameters()),
             idle_bytes=idle,
             queued_batches=self._feed.queued,
+            ignores_size=self._feed.ignores_size,
         )
 
-    def steps(self, count: int) -> Block:
+    def steps(self, count: int, micro_batches: int) -> Block:
+        """`micro_batches` is fewer than `accum` when the step is to be composed."""
+        self._micro_batches = micro_batches
+        self._composed = micro_batches != self._trainer.setup.accum
+        self._feed.begin()
         if not self._done:
             self._meter.reset_peak()
         compiling, graphs = compile_stats()
@@ -54,6 +57,7 @@ class Bench:
             waits=waits,
             middles=[self._middle(step.marks) for step in steps] if self._composed else [],
             tokens=self._feed.tokens,
+            shapes_vary=len(self._feed.shapes) > 1,
             loss=self._last_finite(losses),
             skipped=self._trainer.skipped_steps - skipped,
             compiling=compiling_now - compiling,
@@ -64,10 +68,14 @@ class Bench:
             free_bytes=self._meter.free_bytes(),
         )
 
-    def flops(self) -> int:
+    def flops(self) -> float:
         """Of one micro-batch. Called last, so that counting disturbs neither time nor memory."""
-        batch = self._feed.next()
-        return count_flops(lambda: self._trainer.eager_pass(batch))
+        trainer, feed = self._trainer, self._feed
+        count = _COUNTED_WHEN_SHAPES_VARY if len(feed.shapes) > 1 else 1
+        with forgetting_activations() if trainer.setup.recompute else nullcontext():
+            return (
+                count_flops(lambda: [trainer.eager_pass(feed.next()) for _ in range(count)]) / count
+            )
 
     def _time(
         self, count: int

@@ -17,49 +17,70 @@ _DISTINCT = 4
 _MOST_PASSED_OVER = 50
 
 
-class Synthetic:
-    """A few micro-batches, already on the device, so that making them is never timed."""
-
+class Feed:
     queued: int | None = None
+    """How many batches are read ahead. None without a loader."""
+    ignores_size = False
     waited = 0.0
+    tokens: float | None = None
+    """The mean count in the micro-batches since `begin`."""
+
+    def __init__(self) -> None:
+        self.shapes: set[tuple[Any, ...]] = set()
+        """Up to two of those that the batches had."""
+
+    def begin(self) -> None:
+        """Starts a block of steps."""
+
+    def next(self) -> Any:
+        raise NotImplementedError
+
+
+class Synthetic(Feed):
+    """A few micro-batches, already on the device, so that making them is never timed."""
 
     def __init__(self, workload: Workload, trainer: Trainer, size: int) -> None:
         made = [workload.batch(size) for _ in range(min(trainer.setup.accum or 1, _DISTINCT))]
-        counts = [int(workload.tokens(batch)) for batch in made] if workload.tokens else []
-        self.tokens = sum(counts) / len(counts) if counts else None
+        self.shapes = {_shapes(batch) for batch in made}
+        if workload.tokens:
+            self.tokens = statistics.fmean(int(workload.tokens(batch)) for batch in made)
+        if _rows(made[0]) not in (size, None):
+            self.ignores_size = _shapes(workload.batch(size + 1)) == _shapes(made[0])
         self._batches = itertools.cycle([trainer.place(batch) for batch in made])
 
     def next(self) -> Any:
         return next(self._batches)
 
 
-class Loaded:
+class Loaded(Feed):
     """The workload's loader, epoch after epoch. Copying to the device is part of the step."""
 
     def __init__(self, workload: Workload, size: int) -> None:
+        super().__init__()
         loader = _loader(workload, size)
         workers = getattr(loader, "num_workers", 0)
-        self.queued: int | None = workers * (getattr(loader, "prefetch_factor", None) or 0)
-        self.waited = 0.0
+        self.queued = workers * (getattr(loader, "prefetch_factor", None) or 0)
         self._count = workload.tokens
-        self._counted, self._batches_counted = 0, 0
         self._batches = _epochs(workload, loader, size)
+        self.begin()
+
+    def begin(self) -> None:
+        self._counted, self._batches_counted = 0, 0
 
     def next(self) -> Any:
         start = time.perf_counter()
         batch = next(self._batches)
         self.waited += time.perf_counter() - start
+        if len(self.shapes) < 2:
+            self.shapes.add(_shapes(batch))
         if self._count:
             self._counted += int(self._count(batch))
             self._batches_counted += 1
+            self.tokens = self._counted / self._batches_counted
         return batch
 
-    @property
-    def tokens(self) -> float | None:
-        return self._counted / self._batches_counted if self._batches_counted else None
 
-
-def feed_for(workload: Workload, trainer: Trainer) -> Synthetic | Loaded:
+def feed_for(workload: Workload, trainer: Trainer) -> Feed:
     size = trainer.setup.batch or workload.usual_batch
     if workload.loader is None:
         return Synthetic(workload, trainer, size)
@@ -96,6 +117,10 @@ def _epochs(workload: Workload, loader: Iterable[Any], size: int) -> Iterator[An
             )
         if isinstance(loader, Iterator):
             loader = _loader(workload, size)
+
+
+def _shapes(batch: Any) -> tuple[Any, ...]:
+    return tuple(tensor.shape for tensor in tensors_in(batch))
 
 
 def _rows(batch: Any) -> int | None:

@@ -117,6 +117,7 @@ def _flags(variables: dict[str, str]) -> dict[str, str]:
             name: value
             for name, value in sorted(variables.items())
             if name.startswith(_SPEED_VARIABLES)
+            if not name.endswith("_NUM_THREADS")  # the setup's `threads` replaces these
         }
     )
     flags["cpu_capability"] = torch.backends.cpu.get_cpu_capability()

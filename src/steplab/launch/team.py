@@ -90,15 +90,12 @@ class Team:
             self._spent += time.monotonic() - started
 
     def pause(self) -> None:
-        """Stop what the ranks have started, such as DataLoader workers, until the next call."""
+        """Stop the ranks and what they started, such as loader workers, until the next call."""
         if self.closed:
             return
-        ranks = {rank.pid for rank in self._ranks}
         # One of them may fork before it stops, so look again until nobody is new.
         while fresh := [
-            process
-            for process in self.family.members()
-            if process.pid not in ranks and process.pid not in self._paused
+            process for process in self.family.members() if process.pid not in self._paused
         ]:
             for process in fresh:
                 self._paused[process.pid] = process
@@ -109,7 +106,7 @@ class Team:
             processes.send_signal(self._paused.popitem()[1], signal.SIGCONT)
 
     def close(self) -> None:
-        """Have the keeper kill every process, and wait until it has."""
+        """Have the keeper kill every process, and wait until it has. It then exits by itself."""
         if self.closed:
             return
         self._keeper.hang_up()

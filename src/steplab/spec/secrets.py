@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ from steplab.spec.case import Case
 HIDDEN = "<hidden>"
 
 _SECRET_NAME = re.compile(
-    r"(token|secret|password|passwd|passphrase|credentials?|api_?key|cookie)(?![a-z])"
-    r"|(?<![a-z])(key|auth|pass|pwd|pat|dsn|webhook)(?![a-z])",
-    re.IGNORECASE,
+    r"(token|secret|password|passwd|passphrase|credentials?|apikey|cookie|authorization)(?![a-z])"
+    r"|(?<![a-z])(key|auth|bearer|pass|pwd|pat|dsn|webhook)(?![a-z])"
 )
+_MAY_BE_A_NUMBER = re.compile(r"password|passwd|passphrase|secret")  # unlike max_token or key_dim
 _SECRET_VALUE = re.compile(
     r"(?<=://)[^/\s@]+(?=@)"  # the user and password of an address
     r"|(?<=[?&])(?:\w*(?:token|key|secret|signature|sig|password))=[^&\s]+"
@@ -36,9 +36,27 @@ def _hidden(name: str, value: Any) -> Any:
         return hide(value)
     if isinstance(value, list):
         return [_hidden(name, item) for item in value]
-    if not isinstance(value, str):
-        return value
-    return HIDDEN if _SECRET_NAME.search(name) else _SECRET_VALUE.sub(HIDDEN, value)
+    if _is_secret(name, value):
+        return HIDDEN
+    return _SECRET_VALUE.sub(HIDDEN, value) if isinstance(value, str) else value
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    if isinstance(value, str):
+        return name != "PWD" and bool(_SECRET_NAME.search(words))
+    return type(value) in (int, float) and bool(_MAY_BE_A_NUMBER.search(words))
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(key, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(name, item)
+    else:
+        yield name, value
 
 
 def public(case: Case) -> Case:
@@ -53,14 +71,9 @@ def public(case: Case) -> Case:
 
 def known_secrets(case: Case) -> list[str]:
     """The secret values that a worker of this case can see."""
-    tables = (os.environ, case.setup.env, case.arg, case.against)
-    return [
-        value
-        for table in tables
-        for name, value in table.items()
-        if isinstance(value, str) and len(value) >= _SHORTEST
-        if name != "PWD" and _SECRET_NAME.search(name)
-    ]
+    tables = [os.environ, case.setup.env, case.setup.compile_options, case.arg, case.against]
+    found = (str(value) for name, value in _leaves("", tables) if _is_secret(name, value))
+    return [value for value in found if len(value) >= _SHORTEST]
 
 
 def scrub(text: str, known: Sequence[str]) -> str:

@@ -127,8 +127,12 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             batch=batch,
             accum=accum,
             global_batch=batch * accum * self.dp,
-            threads=self.threads or max(1, cores * self.nodes // self.ranks),
+            threads=self.threads or self._default_threads(cores),
         )
+
+    def _default_threads(self, cores: int) -> int:
+        asked = self.env.get("OMP_NUM_THREADS", "")
+        return max(1, int(asked) if asked.isdecimal() else cores * self.nodes // self.ranks)
 
     def _accumulation(self, batch: int) -> int:
         if self.global_batch is None:

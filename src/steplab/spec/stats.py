@@ -49,8 +49,11 @@ def mean(samples: Sequence[float]) -> Estimate:
     return Estimate(value, value - half, value + half)
 
 
-def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> Estimate:
-    """The typical ratio of two or more pairs: a 20% trimmed mean of logs, with Yuen's interval."""
+def ratio(tops: Sequence[float], bottoms: Sequence[float], groups: Sequence[int] = ()) -> Estimate:
+    """The typical ratio of two or more pairs: a 20% trimmed mean of logs, with Yuen's interval.
+
+    `groups` are the indices at which runs of pairs begin that share a bias of their own.
+    """
     logs = [math.log(top / bottom) for top, bottom in zip(tops, bottoms, strict=True)]
     cut = len(logs) // 5
     kept = sorted(logs)[cut : len(logs) - cut]
@@ -58,6 +61,10 @@ def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> Estimate:
     variance = statistics.variance(clipped) * _variance_inflation(clipped)
     error = math.sqrt(variance * (len(logs) - 1) / (len(kept) * (len(kept) - 1)))
     centre, half = statistics.fmean(kept), _student(len(kept) - 1) * error
+    means = [statistics.fmean(clipped[a:b]) for a, b in pairwise([*groups, len(logs)]) if b > a]
+    if len(means) > 1:
+        between = statistics.stdev(means) / math.sqrt(len(means)) * len(logs) / len(kept)
+        half = max(half, _student(len(means) - 1) * between)
     return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
 
 

@@ -10,6 +10,8 @@ class Prepared(msgspec.Struct, frozen=True, kw_only=True):
     idle_bytes: int
     queued_batches: int | None
     """How many batches the loader reads ahead. None without a loader."""
+    ignores_size: bool
+    """Whether the workload's batch is the same whatever number of samples is asked for."""
 
 
 class Block(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,6 +25,7 @@ class Block(msgspec.Struct, frozen=True, kw_only=True):
     """Of each step, the mean time of the micro-batches that neither open nor close it."""
     tokens: float | None
     """The mean count in a micro-batch."""
+    shapes_vary: bool
     loss: float
     skipped: int
     """Steps in which the loss scaler skipped the optimizer."""

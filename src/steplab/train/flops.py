@@ -6,6 +6,7 @@ counts a grouped convolution's weight gradient once for each group, so those are
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,6 +26,21 @@ def count_flops(work: Callable[[], object]) -> int:
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
     return counter.get_total_flops()
+
+
+def forgetting_activations() -> AbstractContextManager[Any]:
+    """Backward then runs on zeros: the same operations, in the memory that checkpointing needs."""
+
+    def pack(tensor: torch.Tensor) -> Any:
+        plain = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.ndim > 1
+        return (
+            (torch.empty_like(tensor, device="meta"), tensor.device) if plain else tensor.detach()
+        )
+
+    def unpack(kept: Any) -> torch.Tensor:
+        return torch.zeros_like(kept[0], device=kept[1]) if isinstance(kept, tuple) else kept
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def _convolution_backward(output: Shape, source: Shape, weight: Shape, *rest: Any, **_: Any) -> int:

@@ -165,7 +165,7 @@ class Trainer:
         return self.model.named_buffers()
 
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """The last step's gradients as the optimizer saw them, which for fp16 weights is in fp32."""
+        """The last step's gradients as the optimizer saw them: in fp32 for fp16 weights."""
         for name, parameter in self.named_parameters():
             if self._update and parameter.grad is not None:
                 yield name, self._update.gradient_of(parameter)

@@ -1,6 +1,7 @@
 """What `bench` does to one task."""
 
-from steplab.flows.bench.sampling import alternate, sample_alone
+from steplab.flows.bench.alternation import alternate
+from steplab.flows.bench.sampling import sample_alone
 from steplab.flows.bench.side import Side
 from steplab.flows.bench.summary import summarise
 from steplab.flows.sweep import Command, Workers
@@ -21,6 +22,11 @@ def measure(task: Task, workers: Workers) -> BenchResult:
     result.alternation = pairs.alternation
     if pairs.alternation == "blocks":
         result.notes.append("both sides did not fit in memory, so they alternated in blocks")
+    if len(pairs.sittings) == 1:
+        result.notes.append(
+            "each side was started only once, and the interval leaves out the per cent or two by "
+            "which processes differ"
+        )
     if task.case.setup.global_batch != task.baseline.setup.global_batch:
         result.notes.append(
             "the baseline's step has another number of samples, and the speed-up is per step: "

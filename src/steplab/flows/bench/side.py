@@ -1,5 +1,6 @@
 """A case that is being timed: its workers, and the samples that they have sent."""
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
+
+from msgspec.structs import replace
 
 from steplab.flows.sweep import Workers
 from steplab.launch.local import Team
@@ -52,15 +55,15 @@ class Side:
         self._workers, self._is_baseline = workers, is_baseline
         self.accum = case.setup.accum or 1
         self.budget = self.controls.budget or _BUDGET_S
-        compose = self.controls.compose
-        wanted = self.accum > COMPOSE_ABOVE if compose is None else compose
-        self.samples = Samples(composed=wanted and self.accum > COMPOSED_FROM)
-        self.micro_batches = COMPOSED_FROM if self.samples.composed else self.accum
+        self.samples = Samples()
+        self.micro_batches = self.accum
+        self.has_started = False
+        self._busy = 0.0
         self.prepared: list[Prepared] = []
         self.warmup: list[list[Block]] = []
         """The untimed blocks of the first start, each with a report from every rank."""
         self.timed: list[list[Block]] = []
-        self.flops: int | None = None
+        self.flops: float | None = None
         self.flops_failure: str | None = None
         self.latest: list[Block] = []
         self.pace = 0.0
@@ -69,15 +72,22 @@ class Side:
     @contextmanager
     def running(self) -> Iterator["Side"]:
         """Starts the workers and warms them up."""
-        with self._workers.start(self.case) as team:
+        controls = replace(self.controls, timeout=max(self.time_left, 0.001))
+        with dataclasses.replace(self._workers, controls=controls).start(self.case) as team:
             self._team: Team = team
-            self._busy = 0.0
             pickled = self._workers.objects.get(self.case.workload)
-            limit = self.controls.memory_limit
-            self.prepared = self._call("prepare", self.case, pickled, self.micro_batches, limit)
+            self.prepared = self._call("prepare", self.case, pickled, controls.memory_limit)
+            self.samples.composed = self._composes()
+            self.micro_batches = COMPOSED_FROM if self.samples.composed else self.accum
             warmup = self._warm_up()
-            self.warmup = self.warmup or warmup
+            self.warmup, self.has_started = self.warmup or warmup, True
             yield self
+
+    def _composes(self) -> bool:
+        """Not with a loader that reads ahead: its queue would cover the few that are timed."""
+        compose = self.controls.compose
+        wanted = self.accum > COMPOSE_ABOVE if compose is None else compose
+        return wanted and self.accum > COMPOSED_FROM and not self.prepared[0].queued_batches
 
     @property
     def time_left(self) -> float:
@@ -87,6 +97,11 @@ class Side:
     @property
     def steps_read_ahead(self) -> int:
         return -(-(self.prepared[0].queued_batches or 0) // self.micro_batches)
+
+    def steps_in(self, seconds: float) -> int:
+        """Between blocks a loader reads ahead for free, so a block outlasts what it can gain."""
+        by_time = round(seconds / self.pace) if self.pace else 1
+        return max(1, by_time, 2 * self.steps_read_ahead)
 
     def sample(self, count: int) -> Samples:
         """Times that many steps, and returns them."""
@@ -110,9 +125,8 @@ class Side:
         self.samples, self.timed = Samples(composed=self.samples.composed), []
 
     def pause(self) -> None:
-        """Stops the loader's processes, which would else read ahead in the other side's time."""
-        if self.prepared[0].queued_batches is not None:
-            self._team.pause()
+        """Until the next call: no thread spins, and no loader reads ahead, in another's time."""
+        self._team.pause()
 
     def count_flops(self) -> None:
         """Comes last, and its failure costs only this figure."""
@@ -143,7 +157,7 @@ class Side:
         return len(times) > 1 and times[-1] > 0.9 * min(times[:-1])
 
     def _run(self, count: int) -> list[Block]:
-        self.latest = self._call("steps", count)
+        self.latest = self._call("steps", count, self.micro_batches)
         self.pace = statistics.fmean(_durations(self.latest))
         return self.latest
 

@@ -21,8 +21,11 @@ def summarise(
     """In a comparison it is the speed-up that has to be tight: drift cancels out of it."""
     setup, samples, last = side.case.setup, side.samples, side.timed[-1]
     step = samples.estimate()
-    tokens = [block.tokens for block in last if block.tokens is not None]
-    flops = side.flops * side.accum / step.value if side.flops else None
+    # Where batches differ in size, the mean amount of work goes with the mean time.
+    varies = any(block.shapes_vary for block in last)
+    seconds = statistics.fmean(samples.steps) if varies else step.value
+    tokens = _tokens(side)
+    flops = side.flops * side.accum / seconds if side.flops else None
     peak = _peak(side, environment)
     memory = [
         _mb(max(block.peak_bytes for block in rank)) for rank in zip(*side.timed, strict=True)
@@ -34,8 +37,8 @@ def summarise(
         "ok",
         step_ms=_ms(step.value),
         step_ci_ms=(_ms(step.low), _ms(step.high)),
-        samples_per_s=(setup.global_batch or 0) / step.value,
-        tokens_per_s=sum(tokens) * side.accum / step.value if tokens else None,
+        samples_per_s=(setup.global_batch or 0) / seconds,
+        tokens_per_s=tokens * side.accum / seconds if tokens else None,
         flops_per_s=flops,
         utilisation=flops / (peak * setup.ranks) if flops and peak else None,
         peak_memory_mb=max(memory),
@@ -55,6 +58,12 @@ def summarise(
         step_samples_ms=[_ms(sample) for sample in samples.steps],
         data_wait_samples_ms=[_ms(wait) for wait in samples.waits] if has_loader else [],
     )
+
+
+def _tokens(side: Side) -> float:
+    """In one micro-batch of every rank, over all timed steps."""
+    total = sum((block.tokens or 0) * len(block.ends) for ranks in side.timed for block in ranks)
+    return total / len(side.samples.steps)
 
 
 def _peak(side: Side, environment: Environment) -> float | None:
@@ -101,6 +110,10 @@ def _caveats(side: Side, step: stats.Estimate, environment: Environment) -> Iter
         yield f"under {stats.FEWEST_FOR_INTERVAL} steps were timed, too few for a 95% interval"
     elif (ratio := statistics.fmean(steps) / step.value) > _UNEVEN:
         yield f"some steps stall: the mean step is {ratio - 1:.0%} longer than the median"
+    if timed[-1].shapes_vary:
+        yield "batches differ in shape: rates use the mean step, and FLOP/s a sample of batches"
+    if side.prepared[0].ignores_size:
+        yield "the workload's batch(n) ignores n, so samples/s counts samples that are not there"
     if any(block.graphs for block in timed):
         yield "timed steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
     if setup.compile != "none" and not any(b.graphs for b in _first_rank(side.warmup) + timed):

@@ -1,1 +1,1 @@
-"""Whether a case is right: judge the evidence, get more where it is weak, and explain the verdict."""
+"""Whether a case is right: judge the evidence, get more where it is weak, and explain."""

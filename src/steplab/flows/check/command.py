@@ -187,17 +187,16 @@ class _Examination:
         if not seen.blind:
             return None
         if seen.resolution is None or len(seen.zero) > seen.seen:
-            total = len(seen.zero) + seen.seen
-            return f"{len(seen.zero)} of {total} {self._kind}s are zero in the reference; try a larger batch"
+            share = f"{len(seen.zero)} of {len(seen.zero) + seen.seen} {self._kind}s"
+            return f"{share} are zero in the reference; try a larger batch"
+        precision = self._setup.precision
         if not looks[0].trial.repeatable:
-            return "the model is not deterministic: two plain runs from one seed differ too much to judge a third"
+            return "the model is not deterministic: plain runs from one seed differ too widely"
         if not looks[0].trial.plain_finite:
-            return f"plain eager PyTorch overflows in {self._setup.precision}, so there is no measure of noise"
-        advice = "a larger batch" if self._setup.precision == "fp32" else "fp32, or a larger batch"
-        return (
-            f"noise in {self._setup.precision} would hide an error of "
-            f"{wording.percent(min(seen.resolution, 100))} in {self._kind} {seen.weakest}; try {advice}"
-        )
+            return f"plain eager PyTorch overflows in {precision}, so noise cannot be measured"
+        hidden = f"{wording.percent(min(seen.resolution, 100))} in {self._kind} {seen.weakest}"
+        advice = "a larger batch" if precision == "fp32" else "fp32, or a larger batch"
+        return f"noise in {precision} would hide an error of {hidden}; try {advice}"
 
     def _limits(self) -> Iterator[str]:
         if self._subject.reference == "fp32":

@@ -16,7 +16,7 @@ from steplab.spec.evidence import ROUNDING, Reading
 _MARGIN = 3.0
 _FACTOR_MARGIN = 4.0
 _FINEST = 5e-5
-"""Honest fp32 kernels that sum in another order can differ by this, and moved weights do not show it."""
+"""Honest fp32 kernels that sum in another order differ by this; moved weights do not show it."""
 _NEGLIGIBLE = 1e-3
 _FEW = 64
 
@@ -50,13 +50,13 @@ class Verdict:
 
     @property
     def resolution(self) -> float:
-        """The relative error, of any kind, that would have been caught on top of the one there is."""
-        return (self.tolerance + self.reading.error.size) / self.reading.scale
+        """A relative error of any kind that is caught even if it cancels the noise there is."""
+        return (self.tolerance + min(self.reading.error.size, self.tolerance)) / self.reading.scale
 
     @property
     def factor_resolution(self) -> float:
-        along = (self.factor_tolerance + abs(self.reading.error.along)) / self.reading.scale
-        return min(along, self.resolution)
+        along = self.factor_tolerance + min(abs(self.reading.error.along), self.factor_tolerance)
+        return min(along / self.reading.scale, self.resolution)
 
 
 def judge(readings: Sequence[Reading], precision: str) -> list[Verdict]:
@@ -92,7 +92,7 @@ class _Pool:
         return element * math.sqrt(reading.elements)
 
     def is_negligible(self, reading: Reading) -> bool:
-        """Both tiny and lost in noise, as a bias ahead of batch norm is. Either alone is not enough."""
+        """Tiny and also lost in noise, as a bias ahead of batch norm is."""
         tiny = reading.scale <= _NEGLIGIBLE * self.neighbourhood(reading)
         return not reading.scale or (tiny and _noise(reading) > 0.01 * reading.scale)
 

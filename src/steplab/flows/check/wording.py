@@ -20,9 +20,9 @@ _MOST_NAMED = 5
 
 
 def worst(faults: Sequence[Verdict]) -> list[Difference]:
-    """Each tensor once, those furthest beyond their tolerance first."""
+    """Each tensor once, from the earliest step, those furthest beyond their tolerance first."""
     found: dict[tuple[str, str], Difference] = {}
-    for verdict in sorted(faults, key=lambda verdict: -verdict.excess):
+    for verdict in sorted(faults, key=lambda verdict: (verdict.reading.step, -verdict.excess)):
         found.setdefault((verdict.reading.kind, verdict.reading.name), difference(verdict))
     return list(found.values())[:_MOST_NAMED]
 
@@ -85,7 +85,7 @@ def sight_notes(seen: Sight, kind: str, precision: str) -> Iterator[str]:
         yield f"the resolution is that of a wrong factor; noise in {precision} hides other errors"
     if seen.left_to_fp64:
         count = plural(len(seen.left_to_fp64), kind)
-        yield f"{count} drowned in {precision} and could be checked in fp64 only ({seen.left_to_fp64[0]})"
+        yield f"{count} drowned in {precision} and were seen in fp64 only ({seen.left_to_fp64[0]})"
 
 
 def reproduce(case: Case, controls: Controls, is_object: bool) -> str:

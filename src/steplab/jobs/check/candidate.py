@@ -55,7 +55,7 @@ class Candidate:
         start, self._disagreements = self._state, set()
         self._state = self._read_state()
         outcome = Outcome(
-            loss=self._whole("loss", [("", loss)])[""],
+            loss=self._whole("loss", [("", loss)]).get("", loss),
             gradients=self._whole("gradient", self.trainer.named_gradients()),
             buffers=self._state.buffers,
             outputs=self._outputs.named(),
@@ -65,7 +65,7 @@ class Candidate:
 
     @torch.no_grad()
     def wake_zero_weights(self) -> None:
-        """Without an optimizer, what lies behind a layer that starts at zero never gets a gradient."""
+        """Without an optimizer, what lies behind a layer of zeros never gets a gradient."""
         generator = torch.Generator().manual_seed(0)
         for _, weight in self.trainer.named_parameters():
             if weight.requires_grad and weight.is_floating_point() and not weight.any():
@@ -79,7 +79,7 @@ class Candidate:
         )
 
     def _whole(self, kind: str, named: Iterable[tuple[str, Tensor]]) -> Named:
-        """On rank 0, copies of what any rank holds. Of a replica's tensor only a summary travels."""
+        """On rank 0, copies of what any rank holds. Of a replica's, only a summary travels."""
         own = {name: tensor.detach() for name, tensor in named}
         if not dist.is_initialized():
             return _copies(own)

@@ -24,7 +24,6 @@ from steplab.spec.parity import Tolerance
 from steplab.spec.results import Compilation
 from steplab.spec.workload import Workload
 from steplab.train import group, torch_private
-from steplab.train.compiler import compile_stats
 from steplab.train.meters import meter_for
 from steplab.train.model import build_model, seed_everything
 from steplab.train.trainer import Trainer
@@ -59,22 +58,25 @@ class Check:
     def train(self, variant: Variant) -> None:
         """Runs the setup's steps, for `compare`."""
         self._steps: list[Step] = []
+        compiled: list[Compilation] = []
         with variants.surroundings(variant):
             candidate = self._candidate(self._varied(variant), variant)
             meter = meter_for(self._setup.device)
             meter.reset_peak()
             for data in self._data_for(variant):
-                graphs = compile_stats()[1]
                 loss = candidate.advance(data)
                 if self._peak_bytes is None:
                     copies = candidate.held_bytes if self._device.type == "cpu" else 0
                     self._peak_bytes = meter.peak_bytes() - copies
+                compiled.append(capture.compilation_so_far())
                 self._steps.append(candidate.observe(loss))
                 if self._setup.mode == "forward-backward":
                     candidate.wake_zero_weights()
         if self._compilation is None and self._setup.compile != "none":
-            recompiles = compile_stats()[1] - graphs if self._second_shape else None
-            self._compilation = replace(capture.compilation_so_far(), recompiles=recompiles)
+            self._compilation = compiled[-1]
+            if self._second_shape:
+                recompiles = compiled[-1].graphs - compiled[-2].graphs
+                self._compilation = replace(compiled[-2], recompiles=recompiles)
         del candidate
         gc.collect()
 

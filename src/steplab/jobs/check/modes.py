@@ -14,7 +14,7 @@ from steplab.spec.errors import Unsupported
 from steplab.train.torch_private import OperatorMode, map_leaves
 
 aten = torch.ops.aten
-Draws = deque[tuple[Any, Tensor]]
+Draws = list[tuple[Any, Tensor]]
 
 _WIDER = {
     **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
@@ -27,12 +27,16 @@ _DRAWING = {
 }
 
 
-class Recording(OperatorMode):
+class Replay(OperatorMode):
+    def rewind(self) -> None:
+        """Starts a run."""
+
+
+class Recording(Replay):
     """Keeps every random number that is drawn."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.draws: Draws = deque()
+    def rewind(self) -> None:
+        self.draws: Draws = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
@@ -47,12 +51,15 @@ class Recording(OperatorMode):
         return result
 
 
-class Promoting(OperatorMode):
+class Promoting(Replay):
     """Makes every floating-point operand and result fp64, and plays the draws back."""
 
     def __init__(self, draws: Draws) -> None:
         super().__init__()
-        self._draws = draws
+        self._recorded = draws
+
+    def rewind(self) -> None:
+        self._draws = deque(self._recorded)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steplab.jobs.check.modes import Replay
 from steplab.jobs.check.outputs import Outputs
 from steplab.jobs.check.steps import Named, Outcome, State, StepData, generator_state
 from steplab.spec.workload import Workload
@@ -61,25 +62,24 @@ class PlainLoop:
         self.move_on()
 
     def move_on(self) -> None:
-        """Lets later runs start from the Python attributes, such as counters, that the last left."""
+        """Later runs start from the Python attributes, such as counters, that the last left."""
         self._attributes = [(module, dict(vars(module))) for module in self.model.modules()]
 
     def run(
-        self,
-        start: State,
-        data: StepData,
-        jitter: Jitter | None = None,
-        on_attempt: Callable[[], None] = lambda: None,
+        self, start: State, data: StepData, jitter: Jitter | None = None, mode: Replay | None = None
     ) -> Outcome:
         """The loss and the mean gradient of all micro-batches, and replica 0's buffers."""
         while True:  # in fp16, until the loss scale is one at which nothing overflows
-            on_attempt()
-            outcome = self._attempt(start, data, jitter or Jitter())
+            if mode:
+                mode.rewind()
+            outcome = self._attempt(start, data, jitter or Jitter(), mode or nullcontext())
             if self._scale <= 1 or all(_finite(grad) for grad in outcome.gradients.values()):
                 return outcome
             self._scale /= 2
 
-    def _attempt(self, start: State, data: StepData, jitter: Jitter) -> Outcome:
+    def _attempt(
+        self, start: State, data: StepData, jitter: Jitter, mode: AbstractContextManager[Any]
+    ) -> Outcome:
         shake = _shaker(jitter)
         self.model.zero_grad()
         self._order.clear()
@@ -90,11 +90,13 @@ class PlainLoop:
             for replica in reversed(data):  # replica 0 runs last, and leaves its buffers
                 self._start_replica(start)
                 for micro_batch in replica:
-                    loss, weight = self._forward(micro_batch.begin(self._recipe.reroll), shake)
+                    batch = self.placed(micro_batch.begin(self._recipe.reroll), shake)
+                    with mode:
+                        loss, weight = self._forward(batch)
+                        divisor = divisor or max(weight, 1) * parts  # keeps fp16 in range
+                        if loss.requires_grad:
+                            (loss * (self._scale / divisor)).backward()
                     total, count = total + loss.item(), count + weight
-                    divisor = divisor or max(weight, 1) * parts  # keeps fp16 in range
-                    if loss.requires_grad:
-                        (loss * (self._scale / divisor)).backward()
         count = count or 1
         return Outcome(
             loss=torch.tensor(total / count, dtype=torch.float64),
@@ -117,8 +119,7 @@ class PlainLoop:
         batch = map_tensors(place, batch)
         return batch.to(self._recipe.device) if hasattr(batch, "to") else batch
 
-    def _forward(self, batch: Any, shake: Callable[[Tensor], Tensor]) -> tuple[Tensor, float]:
-        batch = self.placed(batch, shake)
+    def _forward(self, batch: Any) -> tuple[Tensor, float]:
         with self._autocast():
             result = self._loss(self.model, batch)
         loss, count = result if isinstance(result, tuple | list) else (result, 1)

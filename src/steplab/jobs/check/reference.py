@@ -54,11 +54,12 @@ class Reference:
     def judge(
         self, steps: Sequence[Step], data: Sequence[StepData], optimizer: str | None
     ) -> Trial:
+        steps = _until_ruined(steps)
         self._plain = PlainLoop(self._workload, self._recipe, self._recipe.precision)
         self._exact = self._exact_loop()
         readings = [
             reading
-            for number, (step, batches) in enumerate(zip(steps, data, strict=True), 1)
+            for number, (step, batches) in enumerate(zip(steps, data, strict=False), 1)
             for reading in self._compare(number, step, batches)
         ]
         loss_is_fp64 = self._plain.loss_dtype == torch.float64
@@ -112,21 +113,20 @@ class Reference:
         return iter(readings)
 
     def _plain_run(self, number: int, step: Step, data: StepData) -> tuple[Outcome, Draws]:
-        with Recording() as recording:
-            plain = self._plain.run(step.start, data, on_attempt=recording.draws.clear)
+        recording = Recording()
+        plain = self._plain.run(step.start, data, mode=recording)
         data[0][-1].begin(self._recipe.reroll)
         self._random |= plain.generator != generator_state(self._recipe.device)
         self._draws_match &= plain.generator == step.outcome.generator
         if number == 1:
-            with Recording():
-                self._repeatable = identical(plain, self._plain.run(step.start, data))
+            self._repeatable = identical(plain, self._plain.run(step.start, data, mode=Recording()))
         return plain, recording.draws
 
     def _truth(self, step: Step, data: StepData, draws: Draws) -> Outcome:
         assert self._exact is not None
         if self._in_fp64:
-            with _failing_as_unsupported(), default_dtype(torch.float64), Promoting(draws):
-                truth = self._exact.run(step.start, data)
+            with _failing_as_unsupported(), default_dtype(torch.float64):
+                truth = self._exact.run(step.start, data, mode=Promoting(draws))
         else:
             truth = self._exact.run(step.start, data)
         self._exact.move_on()
@@ -140,6 +140,14 @@ class Reference:
                 side.by_kind()[reading.kind].get(reading.name) for side in (checked, plain, truth)
             )
             reading.passes_pytorch = pytorch_rule.passes(*sides, rule)  # type: ignore[call-arg]
+
+
+def _until_ruined(steps: Sequence[Step]) -> Sequence[Step]:
+    """After a step that leaves NaN in the weights there is nothing more to compare."""
+    for number, step in enumerate(steps, 1):
+        if any(weight.isnan().any() for weight in step.weights_after.values()):
+            return steps[:number]
+    return steps
 
 
 @contextmanager

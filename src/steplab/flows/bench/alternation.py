@@ -1,0 +1,171 @@
+"""Measures a case against its baseline by turns, so that both meet the same machine.
+
+Two processes of one case can differ by a few per cent for as long as they live, by where their
+memory happens to lie. So both sides are started afresh several times, in sittings, and the
+interval covers the differences between sittings too.
+"""
+
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from steplab.flows.bench.sampling import LEAST_S, LEAST_STEPS, sample
+from steplab.flows.bench.side import Side
+from steplab.spec import stats
+from steplab.spec.errors import CaseFailed
+
+_BUDGET_S = 60.0  # for each side: a few per cent decide a comparison, and noise hides them
+_TURN_S = 0.05
+_FEWEST_SITTINGS = 4
+_FEWEST_ROUNDS = 4
+_BLOCK_ROUNDS = 4
+
+
+@dataclass
+class Pairs:
+    """The step time of each side in each round."""
+
+    alternation: str
+    case: list[float] = field(default_factory=list)
+    baseline: list[float] = field(default_factory=list)
+    sittings: list[int] = field(default_factory=list)
+    """The round with which each began."""
+
+    def speedup(self) -> stats.Estimate:
+        return stats.ratio(self.baseline, self.case, self.sittings)
+
+
+class _NoRoom(Exception):
+    """The two sides do not fit in memory together."""
+
+
+def alternate(case: Side, baseline: Side) -> Pairs:
+    """Step by step where both sides fit in memory together, else block by block."""
+    try:
+        return _Steps(case, baseline).run()
+    except (_NoRoom, CaseFailed) as failure:
+        if isinstance(failure, CaseFailed) and not (failure.status == "oom" and case.has_started):
+            raise
+    case.forget()
+    baseline.forget()
+    return _by_blocks(case, baseline)
+
+
+class _Steps:
+    """A turn is one step, or as many as fill 50 ms. The order is ABBA, which cancels drift."""
+
+    def __init__(self, case: Side, baseline: Side) -> None:
+        self._case, self._sides, self._controls = case, [case, baseline], case.controls
+        self._pairs = Pairs("steps")
+        self._times = {case: self._pairs.case, baseline: self._pairs.baseline}
+        self._budget = min(2 * (case.controls.budget or _BUDGET_S), case.controls.timeout / 2)
+        self._began = math.inf
+        self._restarts = True
+
+    def run(self) -> Pairs:
+        while not self._sit():
+            self._sides.reverse()
+        return self._pairs
+
+    def _sit(self) -> bool:
+        """One sitting. Returns whether it was the last."""
+        asked = time.monotonic()
+        with ExitStack() as both:
+            self._start(both)
+            start = time.monotonic()
+            if not self._pairs.sittings:
+                self._began = start
+                self._restarts = self._can_restart(start - asked)
+            self._pairs.sittings.append(len(self._pairs.case))
+            order = list(self._sides)
+            while not self._sitting_is_over(time.monotonic() - start, start - asked):
+                for side in order:
+                    self._times[side].append(side.sample(self._turn(side)).estimate().value)
+                    side.pause()
+                order.reverse()
+            if done := self._is_done():
+                for side in self._sides:
+                    side.count_flops()
+        return done
+
+    def _start(self, stack: ExitStack) -> None:
+        first, second = self._sides
+        stack.enter_context(first.running()).pause()
+        if not self._pairs.sittings and not _has_room_for_twin(first):
+            raise _NoRoom
+        stack.enter_context(second.running()).pause()
+        if not _within_limit(first, second):
+            raise _NoRoom
+
+    def _can_restart(self, start_up: float) -> bool:
+        steps = self._controls.steps
+        enough_steps = steps is None or steps >= _FEWEST_SITTINGS * _FEWEST_ROUNDS
+        return enough_steps and start_up < self._budget / (2 * _FEWEST_SITTINGS)
+
+    def _turn(self, side: Side) -> int:
+        steps = self._controls.steps
+        if steps is None:
+            return side.steps_in(_TURN_S)
+        ahead = max(each.steps_read_ahead for each in self._sides)
+        length = max(steps // (_FEWEST_SITTINGS * LEAST_STEPS), min(2 * ahead, steps // 2))
+        return max(1, min(length, steps - len(side.samples.steps)))
+
+    def _sitting_is_over(self, spent: float, start_up: float) -> bool:
+        rounds = len(self._pairs.case) - self._pairs.sittings[-1]
+        if not self._restarts:
+            return self._is_done()
+        if steps := self._controls.steps:
+            share = steps * len(self._pairs.sittings) / _FEWEST_SITTINGS
+            return rounds > 0 and len(self._case.samples.steps) >= min(steps, share)
+        length = min(max(LEAST_S, 2 * start_up), self._budget / (2 * _FEWEST_SITTINGS))
+        return rounds >= _FEWEST_ROUNDS and not rounds % 2 and spent >= length
+
+    def _is_done(self) -> bool:
+        pairs, spent = self._pairs, time.monotonic() - self._began
+        rounds = len(pairs.case)
+        if self._controls.steps:
+            return rounds >= 2 and len(self._case.samples.steps) >= self._controls.steps
+        if rounds % 2 or rounds < _FEWEST_ROUNDS:
+            return False
+        if spent >= self._budget:
+            return True
+        too_soon = self._restarts and len(pairs.sittings) < _FEWEST_SITTINGS
+        if too_soon or rounds < LEAST_STEPS or spent < 2 * LEAST_S:
+            return False
+        # Looking again and again finds a tight interval by chance, so at first ask for half of it.
+        wanted = self._controls.interval * min(1.0, 0.5 + spent / self._budget)
+        return pairs.speedup().spread * 100 <= wanted
+
+
+def _by_blocks(case: Side, baseline: Side) -> Pairs:
+    """Each block starts its side afresh. Blocks are far apart, so the interval is wider."""
+    pairs, controls = Pairs("blocks"), case.controls
+    turns = [(baseline, pairs.baseline), (case, pairs.case)]
+    steps = controls.steps and math.ceil(controls.steps / _BLOCK_ROUNDS)
+    for _ in range(_BLOCK_ROUNDS):
+        for side, times in turns:
+            with side.running():
+                first = len(side.samples.steps)
+                sample(side, steps, side.budget / _BLOCK_ROUNDS)
+                times.append(side.samples.since(first).estimate().value)
+                if side.flops is None:
+                    side.count_flops()
+        turns.reverse()
+    return pairs
+
+
+def _has_room_for_twin(side: Side) -> bool:
+    """A guess, to spare the machine a wait for the out-of-memory that would else tell."""
+    if side.case.setup.device != "cpu" or not side.latest:
+        return True
+    grown = zip(side.latest, side.prepared, strict=True)
+    needed = sum(block.peak_bytes - prepared.idle_bytes for block, prepared in grown)
+    return 1.2 * needed < side.latest[0].free_bytes
+
+
+def _within_limit(*sides: Side) -> bool:
+    """A memory limit stands for a device, which the two sides would have to share."""
+    limit = sides[0].controls.memory_limit
+    peaks = [max((block.peak_bytes for block in side.latest), default=0) for side in sides]
+    return limit is None or sum(peaks) <= limit

@@ -1,0 +1,112 @@
+"""Planted faults: compile backends, a few of them honest but unusual, and broken trainers."""
+
+import os
+
+import torch
+from torch import nn
+
+from steplab.train import data_parallel, losses, update
+from steplab.zoo.load import load
+
+
+class Alter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, change):
+        ctx.change = change
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.change(grad), None
+
+
+def altering(change, every=False):
+    """Changes the gradient of all weights, or of one: a third of the way in, or at FAULT_AT."""
+
+    def backend(graph, example):
+        weights = [i for i, t in enumerate(example) if isinstance(t, nn.Parameter)]
+        matrices = [i for i in weights if example[i].ndim > 1]
+        at = int(len(matrices) * float(os.environ.get("FAULT_AT", 0.34)))
+        chosen = weights if every else matrices[at : at + 1]
+
+        def run(*inputs):
+            return graph(
+                *(Alter.apply(t, change) if i in chosen else t for i, t in enumerate(inputs))
+            )
+
+        return run
+
+    return backend
+
+
+def drop_some(grad):
+    return grad * (torch.arange(grad.numel(), device=grad.device) % 10 != 0).view(grad.shape)
+
+
+scaled = altering(lambda grad: grad * 1.01)
+doubled = altering(lambda grad: grad * 2)
+zeroed = altering(torch.zeros_like)
+negated = altering(torch.neg)
+partly_dropped = altering(drop_some)
+not_a_number = altering(lambda grad: grad * float("nan"))
+missing = altering(lambda grad: None)
+all_scaled = altering(lambda grad: grad * 1.01, every=True)
+scaled_unless_fp64 = altering(lambda grad: grad if grad.dtype == torch.float64 else grad * 1.01)
+
+
+def stale_buffers(graph, example):
+    """The graph updates copies of the buffers."""
+    buffers = [isinstance(t, torch.Tensor) and not t.requires_grad for t in example]
+    return lambda *inputs: graph(
+        *(t.clone() if b else t for t, b in zip(inputs, buffers, strict=True))
+    )
+
+
+class Rounding(torch.fx.Interpreter):
+    """Moves each convolution's and linear layer's output by one fp32 rounding error."""
+
+    def run_node(self, node):
+        result = super().run_node(node)
+        if node.target in (torch.conv2d, nn.functional.linear):
+            signs = (
+                torch.randint(2, result.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+            )
+            return result + (result * signs.to(result) * 2.0**-23).detach()
+        return result
+
+
+def one_rounding(graph, example):
+    return Rounding(graph).run
+
+
+class WrongActivation(torch.fx.Interpreter):
+    def run_node(self, node):
+        result = super().run_node(node)
+        return result * 1.02 if node.target is nn.functional.gelu else result
+
+
+def wrong_forward(graph, example):
+    return WrongActivation(graph).run
+
+
+def own_random_numbers(graph, example):
+    """Honest, but like Inductor it draws other dropout masks than eager."""
+
+    def run(*inputs):
+        torch.rand(3)
+        return graph(*inputs)
+
+    return run
+
+
+def broken(model, fault, size="full"):
+    """The workload of that name, in a process whose Trainer has a fault."""
+    if fault == "not_averaged":
+        losses.Average.share = lambda self, loss: loss
+    if fault == "not_cleared":
+        update.Update.clear_gradients = lambda self: None
+    if fault == "not_stepped":
+        update.Update._step = lambda self, optimizer, overflow: None
+    if fault == "not_reduced":
+        data_parallel.Bucketed.micro_batch = lambda self, closing: self._ddp.no_sync()
+    return load(model, {}, size)

@@ -1,0 +1,87 @@
+"""Small models, each awkward for a check in its own way."""
+
+import os
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import steplab
+
+
+def classifier(model, shape, loss=None, **fields):
+    return steplab.Workload(
+        model,
+        lambda n: (torch.randn(n, *shape), torch.randint(4, (n,))),
+        loss or (lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])),
+        default_batch=4,
+        **fields,
+    )
+
+
+def convnet():
+    """Its biases ahead of batch norm have a true gradient of zero."""
+
+    def model():
+        blocks = [(nn.Conv2d(c, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for c in (3, 8, 8)]
+        return nn.Sequential(*(nn.Sequential(*b) for b in blocks), nn.Flatten(), nn.Linear(512, 4))
+
+    return classifier(model, (3, 8, 8))
+
+
+def mlp(dropout=0.0):
+    def model():
+        layers = [nn.Linear(16, 32), nn.GELU(), nn.Dropout(dropout), nn.Linear(32, 32), nn.Tanh()]
+        return nn.Sequential(*layers, nn.Linear(32, 4))
+
+    return classifier(model, (16,))
+
+
+class Awkward(nn.Module):
+    """Casts by name, draws normal numbers, counts its calls, ties, freezes and ignores weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.tied, self.frozen, self.unused = (nn.Linear(16, 16) for _ in range(4))
+        self.tied.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+        self.gate = nn.Parameter(torch.zeros(()))
+        self.table = nn.Embedding(4, 4, sparse=True)
+        self.constant = torch.randn(16, 4)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        x = self.frozen(x) + self.gate * self.tied(self.first(x).tanh())
+        x = (x + 0.1 * torch.randn_like(x)) * (1 + 0.1 * random.random()) / self.calls
+        return x.float() @ self.constant + self.table(torch.arange(4)).sum(0)
+
+
+def awkward():
+    schedule = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)  # noqa: E731
+    return classifier(Awkward, (16,), lr_schedule=schedule)
+
+
+def unseeded(spread=1.0):
+    def loss(model, batch):
+        noise = (
+            torch.frombuffer(bytearray(os.urandom(4 * 16)), dtype=torch.uint8).view(4, 16) / 128 - 1
+        )
+        return F.cross_entropy(model(batch[0] + spread * noise), batch[1])
+
+    return classifier(mlp().model, (16,), loss)
+
+
+def flat():
+    return classifier(mlp().model, (16,), lambda model, batch: 0 * model(batch[0]).sum())
+
+
+def branching():
+    def loss(model, batch):
+        hidden = model[:2](batch[0])
+        if hidden.sum().item() > -1e9:
+            hidden = model[2:](hidden)
+        return F.cross_entropy(hidden, batch[1])
+
+    return classifier(mlp().model, (16,), loss)
