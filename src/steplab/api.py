@@ -19,7 +19,7 @@ from steplab.spec.controls import Controls, keys_for
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at, keys_of, read_keys
 from steplab.spec.matrix import Matrix
-from steplab.spec.results import BenchResult, CheckResult
+from steplab.spec.results import BenchResult, CheckResult, CheckResults
 from steplab.spec.selection import Part, paths
 from steplab.spec.workload import Workload
 from steplab.store.store import DEFAULT_FOLDER
@@ -48,7 +48,7 @@ def bench(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
 @overload
 def check(workload: One, **keys: Plain) -> CheckResult: ...
 @overload
-def check(workload: One | Sequence[One] | None = None, **keys: Any) -> list[CheckResult]: ...
+def check(workload: One | Sequence[One] | None = None, **keys: Any) -> CheckResults: ...
 def check(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
     """Checks a training step against a plain eager loop in fp64.
 
@@ -60,7 +60,8 @@ def check(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
     if keys.get("resume") and keys.get("store") is None:
         raise InputError("resume needs the `store` that holds the run")
     keys.setdefault("store", None)
-    return _run(CHECK, workload, **keys)
+    found = _run(CHECK, workload, **keys)
+    return CheckResults(found) if isinstance(found, list) else found
 
 
 class _Warnings(Observer):

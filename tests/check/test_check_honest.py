@@ -75,7 +75,7 @@ def test_what_the_compiler_did(cli):
     one, several = whole["compilation"], broken["compilation"]
     assert (one["graphs"], one["graph_breaks"], one["captured"], one["recompiles"]) == (1, 0, 1, 1)
     assert one["compile_s"] > 0 and one["cache"] == "cold"
-    assert several["graphs"] >= 2 and several["graph_breaks"] >= 1
+    assert several["graphs"] >= 2 and several["graph_breaks"] == 1
     assert any("item" in reason or "branch" in reason for reason in several["break_reasons"])
     assert 0.5 < several["captured"] < 1
 
@@ -91,7 +91,9 @@ def test_right():
     assert steplab.check(workload(1), accum=2)
 
 def test_blind():
-    steplab.check(workload(0)).require()
+    results = steplab.check([workload(1), workload(0)])
+    assert not results
+    results.require()
 """
 
 

@@ -89,7 +89,7 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
         with Store(request.store, create=True) as store:
             run = _open_run(store, command, request, controls, tasks, observer)
             with store.holding(run):
-                missing = _missing(store, run, tasks)
+                missing = _missing(store, run, tasks, controls)
                 observer.began(run, missing)
                 for task in missing:
                     observer.started(task)
@@ -139,10 +139,13 @@ def _differences(then: Environment, now: Environment) -> list[str]:
     return [part for part in parts if getattr(then, part) != getattr(now, part)]
 
 
-def _missing(store: Store, run: str, tasks: list[Task]) -> list[Task]:
-    """A skipped case never ran, and this time there may be the devices for it."""
-    statuses = store.statuses(run)
-    return [task for task in tasks if statuses.get(task.key, "skipped") == "skipped"]
+def _missing(store: Store, run: str, tasks: list[Task], controls: Controls) -> list[Task]:
+    """A skipped case never ran, and one that met a limit may fit a new one."""
+    statuses, then = store.statuses(run), store.run(run).controls
+    again = {"skipped"}
+    again |= {"timeout"} if controls.timeout > then.timeout else set()
+    again |= {"oom"} if controls.memory_limit != then.memory_limit else set()
+    return [task for task in tasks if statuses.get(task.key, "skipped") in again]
 
 
 def _planned(command: Command, task: Task) -> Result:

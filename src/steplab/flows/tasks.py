@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from steplab.launch.local import Launcher, Team
 from steplab.spec import secrets
@@ -121,11 +121,13 @@ class Planner:
             notes += [f"the baseline: {note}" for note in its_notes if note not in notes]
             if its_failure and not failure:
                 failure = its_failure.of_baseline()
+        notes += _idle_keys(request, matrix)
         tolerance = tolerance_of(request.standing, case.setup)
         return Task("", request, case, baseline, environment, failure, tolerance, notes)
 
     def _resolve(self, case: Case, matrix: Matrix) -> tuple[Case, CaseFailed | None, list[str]]:
         environment = self._environment(case)
+        case = replace(case, setup=case.setup.tidy())
         device = case.setup.device or environment.default_device
         effects = Effects(
             case.standing, replace(case.setup, device=device), checking=self._checking
@@ -218,11 +220,24 @@ class Planner:
         """The user's file may import transformers, which the server can then do once for all."""
         if self._team is not None:
             env, team = self._team
-            self._launcher.warm(team.call("libraries")[0], env)
+            with suppress(CaseFailed):
+                self._launcher.warm(team.call("libraries")[0], env)
 
 
 class _Impossible(CaseFailed):
     """Sizes that do not go together: one hole in a sweep, but bad input if there is no more."""
+
+
+def _idle_keys(request: Case, matrix: Matrix) -> list[str]:
+    """Keys that were given for a compiler or a pipeline, where neither side of any case has one."""
+    setups = [case.setup for case in (request, request.baseline()) if case]
+    idle = [
+        {key for key, value in asdict(setup).items() if value != getattr(setup.tidy(), key)}
+        for setup in setups
+    ]
+    if any(key in matrix.axes or key in request.against for key in ("compile", "pp")):
+        return []
+    return [f"{key} has no effect without compile or pp" for key in sorted(set().union(*idle))]
 
 
 def _question(*parts: object) -> bytes:
@@ -239,7 +254,8 @@ def _distinct(tasks: list[Task], objects: Mapping[str, bytes]) -> list[Task]:
     keyed: dict[bytes, Task] = {}
     twins: Counter[bytes] = Counter()
     for task in tasks:
-        if (identity := task.case.identity()) in keyed:
+        identity = task.case.identity() + (task.baseline.identity() if task.baseline else b"")
+        if identity in keyed:
             continue
         public = secrets.public(task.case).identity()
         twins[public] += 1

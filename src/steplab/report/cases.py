@@ -46,8 +46,8 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
 
 def flat_keys(result: Result) -> dict[str, Any]:
     """Everything that says which case this is, but for the workload, by its name in a sweep."""
-    keys = {"size": result.size, "arg": result.arg, **asdict(result.setup)}
-    flat = {}
+    keys: dict[str, Any] = {"size": result.size, "arg": result.arg, **asdict(result.setup)}
+    flat: dict[str, Any] = {}
     for key, value in keys.items():
         entries = value.items() if key in TABLES else None
         flat |= {key: value} if entries is None else {f"{key}.{k}": v for k, v in entries}

@@ -47,9 +47,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
             table, dot, entry = key.partition(".")
             if dot:
                 fields[table] = fields[table] | {entry: value}
-        fields["setup"] = Setup(
-            **{name: fields.pop(name) for name in Setup.__struct_fields__}
-        ).tidy()
+        fields["setup"] = Setup(**{name: fields.pop(name) for name in Setup.__struct_fields__})
         return Case(**fields)
 
     def baseline(self) -> "Case | None":

@@ -69,6 +69,9 @@ class Matrix:
     def overridden(self, other: "Matrix") -> "Matrix":
         """This matrix with the other's keys in place of its own."""
         cleared = [RIVALS[key] for key in other.axes if key in RIVALS]
+        for table in TABLES:  # a list of whole tables overrides single entries too
+            tables = other.axes[table].values if table in other.axes else []
+            cleared += [f"{table}.{entry}" for entries in tables for entry in entries]
         kept = self.without(*cleared, *("workload", "suite", "models") * other.names_models)
         sources = other.sources if other.names_models else self.sources
         return Matrix(kept.axes | other.axes, sources, kept.selection | other.selection)

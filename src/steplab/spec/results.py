@@ -4,6 +4,7 @@ A field may be added, with a default. None may be removed or change its meaning.
 Times are in the unit that ends their name; a megabyte is 10**6 bytes.
 """
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
@@ -168,10 +169,25 @@ class CheckResult(Result, kw_only=True):
         return self
 
 
+class CheckResults(list[CheckResult]):
+    """Several results. Unlike a plain list it is true only when the command would exit with 0."""
+
+    def __bool__(self) -> bool:
+        return succeeded(self)
+
+    def require(self) -> Self:
+        """Raises AssertionError with the story of each case that did not pass."""
+        __tracebackhide__ = True
+        if not self:
+            failed = [result for result in self if result.status != "skipped" and not result.ok]
+            raise AssertionError("\n\n".join(map(str, failed)) or "no case ran")
+        return self
+
+
 RESULT_TYPES: dict[str, type[Result]] = {"bench": BenchResult, "check": CheckResult}
 """The record that each command stores."""
 
 
-def succeeded(results: list[Result]) -> bool:
+def succeeded(results: Sequence[Result]) -> bool:
     """Whether every case is `ok` or `skipped`, and at least one ran."""
     return {result.status for result in results} - {"skipped"} == {"ok"}

@@ -138,6 +138,8 @@ def _anchored(matrix: Matrix, folder: Path) -> Matrix:
     axes = dict(matrix.axes)
     if backends := axes.get("compile"):
         axes["compile"] = Axis([_beside(name, folder) for name in backends.values], backends.place)
+    for against in axes["against"].values if "against" in axes else ():
+        against |= {k: _beside(against[k], folder) for k in ("workload", "compile") if k in against}
     workloads = axes["workload"].values if "workload" in axes else []
     sources = {name: found for name in workloads if (found := _beside(name, folder)) != name}
     selection = dict(matrix.selection)

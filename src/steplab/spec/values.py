@@ -5,7 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from steplab.spec.errors import InputError, unknown
 
@@ -43,7 +43,7 @@ def _number(value: Any, wanted: str) -> float:
     number = guess(value) if isinstance(value, str) else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise InputError(f"expected {wanted}, not {value!r}")
-    if not -_LARGEST_WHOLE < float(min(max(number, -1e300), 1e300)) < _LARGEST_WHOLE:
+    if not -_LARGEST_WHOLE < cast(float, number) < _LARGEST_WHOLE:
         raise InputError(f"expected {wanted} of a sensible size, not {value!r}")
     return float(number)
 

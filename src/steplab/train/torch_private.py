@@ -139,11 +139,22 @@ def with_freezing(function: Callable[..., Any]) -> Callable[..., Any]:
     return config.patch(freezing=True)(function)
 
 
-def graph_breaks() -> dict[str, int]:
-    """How often Dynamo has broken a graph in this process, by its reason."""
-    from torch._dynamo.utils import counters
+def graph_breaks() -> list[tuple[str, str]]:
+    """The reason and the place of each graph break in this process.
 
-    return dict(counters["graph_break"])
+    Dynamo meets a break again in every function around it, and its own counter counts each.
+    """
+    from torch._dynamo.utils import counters, graph_break_reasons
+
+    found = dict.fromkeys(
+        (each.reason, f"{each.user_stack[-1].filename}:{each.user_stack[-1].lineno}")
+        for each in graph_break_reasons
+        if each.user_stack
+    )
+    titles = {reason.strip().partition("\n")[0] for reason, _ in found}
+    # Where a whole function is left to eager, no graph ends and no place is kept.
+    others = [r for r in counters["graph_break"] if r.strip().partition("\n")[0] not in titles]
+    return [*found, *((reason, "") for reason in others)]
 
 
 def cache_lookups() -> tuple[int, int]:

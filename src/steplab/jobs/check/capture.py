@@ -1,8 +1,8 @@
 """How much of a step the compiler captured, and what that cost."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +19,10 @@ _MARK = "steplab graph"
 def compilation_so_far() -> Compilation:
     seconds, graphs = compile_stats()
     hits, misses = torch_private.cache_lookups()
-    reasons: Counter[str] = Counter()
-    for text, count in torch_private.graph_breaks().items():
-        reasons[_short(text)] += count
+    places = {(_title(reason), place) for reason, place in torch_private.graph_breaks()}
+    reasons = Counter(
+        f"{title} at {Path(at).name}" if at else title for title, at in sorted(places)
+    )
     return Compilation(
         graphs=graphs,
         graph_breaks=reasons.total(),
@@ -32,11 +33,8 @@ def compilation_so_far() -> Compilation:
     )
 
 
-def _short(reason: str) -> str:
-    """Dynamo's title and, where it names the culprit, its context."""
-    title = reason.strip().partition("\n")[0]
-    context = re.search(r"Developer debug context: *(\S.*)", reason)
-    return f"{title} ({context[1][:80].strip()})" if context else title
+def _title(reason: str) -> str:
+    return reason.strip().partition("\n")[0][:120]
 
 
 def captured_share(

@@ -136,10 +136,10 @@ class Reference:
         self, readings: Readings, checked: Outcome, plain: Outcome, truth: Outcome, rule: Tolerance
     ) -> None:
         for reading in readings:
-            sides = (
+            value, eager, exact = (
                 side.by_kind()[reading.kind].get(reading.name) for side in (checked, plain, truth)
             )
-            reading.passes_pytorch = pytorch_rule.passes(*sides, rule)  # type: ignore[call-arg]
+            reading.passes_pytorch = pytorch_rule.passes(value, eager, exact, rule)
 
 
 def _until_ruined(steps: Sequence[Step]) -> Sequence[Step]:

@@ -55,7 +55,8 @@ def surroundings(variant: Variant) -> Iterator[None]:
         if variant.fp64:
             stack.enter_context(default_dtype(torch.float64))
         if variant.no_dropout:  # for rates that are written into the forward pass
-            stack.enter_context(mock.patch.multiple(F, **dict.fromkeys(_DROPOUTS, _keep_all)))
+            for name in _DROPOUTS:
+                stack.enter_context(mock.patch.object(F, name, _keep_all))
         yield
 
 

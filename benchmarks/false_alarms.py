@@ -1,0 +1,25 @@
+"""Honest setups over the whole zoo, none of which may be `wrong`. Takes about an hour."""
+
+import statistics
+import sys
+from collections import Counter
+
+from common import steplab
+
+ZOO = "--suite torchbench,timm,huggingface bert_pretraining --size tiny --seed 0,1,2"
+FEW = "hf_Bert hf_GPT2 hf_T5 resnet18 mobilenet_v2 timm_vision_transformer --size tiny"
+RUNS = {
+    "aot_eager": f"{ZOO} --compile aot_eager",
+    "dp": f"{ZOO} --dp 2",
+    "inductor": f"{FEW} --compile inductor",
+    "amp-bf16": f"{FEW} --precision amp-bf16 --seed 0,1,2",
+}
+
+for name in sys.argv[1:] or RUNS:
+    results = steplab("check", *RUNS[name].split())
+    seen = [result["resolution"] for result in results if result["status"] == "ok"]
+    print(name, dict(Counter(result["status"] for result in results)), flush=True)
+    print(f"  resolution: median {statistics.median(seen):.1e}, worst {max(seen):.1e}")
+    for result in results:
+        if result["status"] != "ok":
+            print(f"  {result['workload']} seed {result['setup']['seed']}: {result['reason']}")
