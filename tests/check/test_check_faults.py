@@ -22,6 +22,26 @@ arg.dropout = 0.2
 compile = ["@faults.py:wrong_forward", "@faults.py:own_random_numbers", "@faults.py:doubled"]
 
 [[matrix]]
+workload = "@nets.py:mlp"
+compile = "@faults.py:second_call"
+
+[[matrix]]
+workload = "@nets.py:mlp"
+compile = "@faults.py:all_doubled"
+clip_norm = 0.01
+
+[[matrix]]
+workload = "@nets.py:mlp"
+arg.dropout = 0.2
+compile = "@faults.py:other_mask"
+precision = "bf16"
+
+[[matrix]]
+workload = "@nets.py:faint_branch"
+compile = "@faults.py:zeroed_unless_fp64"
+precision = "amp-bf16"
+
+[[matrix]]
 workload = "@faults.py:broken"
 arg.model = "@nets.py:mlp"
 arg.fault = ["not_averaged", "not_cleared", "not_stepped", "not_reduced"]
@@ -56,6 +76,10 @@ def test_one_wrong_gradient_is_named(results, fault):
         ("all_scaled", "gradients differ"),
         ("stale_buffers", "buffer"),
         ("doubled", "2 times"),
+        ("second_call", "1.05 times"),
+        ("all_doubled", "without clipping"),
+        ("other_mask", "starts in 0"),
+        ("zeroed_unless_fp64", "branch.0.weight is zero"),
         ("not_averaged", "2 times"),
         ("not_cleared", "at step 2"),
         ("not_stepped", "update"),

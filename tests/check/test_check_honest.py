@@ -33,12 +33,15 @@ mode = "forward-backward"
 [[matrix]]
 workload = "@nets.py:mlp"
 optimizer = ["sgd", "adamw-fused", "lamb"]
+
+[[matrix]]
+workload = "@nets.py:renormed"
 """
 
 
 def test_right_setups_pass(cli):
     results = cli.results("check", "--sweep", cli.write("s.toml", SWEEP))
-    assert [result["status"] for result in results] == ["ok"] * 12
+    assert [result["status"] for result in results] == ["ok"] * 13
     for result in results:
         in_fp32 = result["setup"]["precision"] == "fp32"
         assert result["error"] < result["resolution"] < (0.005 if in_fp32 else 0.5)

@@ -1,5 +1,6 @@
 """Planted faults: compile backends, a few of them honest but unusual, and broken trainers."""
 
+import itertools
 import os
 
 import torch
@@ -52,6 +53,34 @@ not_a_number = altering(lambda grad: grad * float("nan"))
 missing = altering(lambda grad: None)
 all_scaled = altering(lambda grad: grad * 1.01, every=True)
 scaled_unless_fp64 = altering(lambda grad: grad if grad.dtype == torch.float64 else grad * 1.01)
+zeroed_unless_fp64 = altering(lambda grad: grad * (grad.dtype == torch.float64))
+all_doubled = altering(lambda grad: grad * 2, every=True)
+_calls = itertools.count(1)
+second_call = altering(lambda grad: grad * (1.05 if next(_calls) == 2 else 1))
+
+
+class Redrawing(torch.autograd.Function):
+    """Dropout whose backward pass draws a new mask."""
+
+    @staticmethod
+    def forward(ctx, tensor, rate):
+        ctx.rate = rate
+        return nn.functional.dropout(tensor, rate)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return nn.functional.dropout(grad, ctx.rate), None
+
+
+class WrongDropout(torch.fx.Interpreter):
+    def call_function(self, target, args, kwargs):
+        if target is nn.functional.dropout:
+            return Redrawing.apply(*args[:2])
+        return super().call_function(target, args, kwargs)
+
+
+def other_mask(graph, example):
+    return WrongDropout(graph).run
 
 
 def stale_buffers(graph, example):

@@ -38,6 +38,33 @@ def mlp(dropout=0.0):
     return classifier(model, (16,))
 
 
+class FaintBranch(nn.Module):
+    """A layer scale makes the branch's gradients tiny beside the others, but no less true."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(16, 16)
+        self.branch = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 16))
+        self.head = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.head(x + 1e-5 * self.branch(x))
+
+
+def faint_branch():
+    return classifier(FaintBranch, (16,))
+
+
+def renormed():
+    """The forward pass rewrites the embedding's rows."""
+    return classifier(
+        lambda: nn.Sequential(nn.Embedding(4, 8, max_norm=1.0), nn.Linear(8, 4)),
+        (),
+        lambda model, batch: F.cross_entropy(model(batch[1]), batch[1]),
+    )
+
+
 class Awkward(nn.Module):
     """Casts by name, draws normal numbers, counts its calls, ties, freezes and ignores weights."""
 

@@ -1,20 +1,24 @@
 """What `check` does to one task."""
 
+import dataclasses
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
 from steplab.flows.check import wording
 from steplab.flows.check.inquiry import Inquiry, Look
 from steplab.flows.check.parity import judge_as_pytorch
-from steplab.flows.check.sight import SHARP, Sight, sight
+from steplab.flows.check.sight import BLIND, SHARP, Sight, sight
+from steplab.flows.check.starter import Starter
 from steplab.flows.sweep import Command, Workers
 from steplab.flows.tasks import Task
 from steplab.spec import secrets
+from steplab.spec.controls import Controls
 from steplab.spec.errors import CaseFailed
-from steplab.spec.evidence import Subject, Variant
+from steplab.spec.evidence import Variant
 from steplab.spec.results import CheckResult
 
 _WAYS_FORWARD = (
@@ -25,9 +29,13 @@ _WAYS_FORWARD = (
 def examine(task: Task, workers: Workers) -> CheckResult:
     case, controls = task.case, workers.controls
     result = CheckResult.of(secrets.public(case), "ok", rule=controls.rule)
+    starter = Starter(workers)
     try:
-        with _Examination(task, workers, result) as examination:
+        with closing(starter.inquiry(case)) as inquiry:
+            examination = _Examination(inquiry, task, controls, result)
             examination.run()
+        if result.ok and examination.clipped:
+            _check_unclipped(starter, task, controls, result)
     except CaseFailed as failure:
         if failure.status != "oom":
             raise
@@ -38,32 +46,34 @@ def examine(task: Task, workers: Workers) -> CheckResult:
     return result
 
 
+def _check_unclipped(starter: Starter, task: Task, controls: Controls, result: CheckResult) -> None:
+    """Clipping divides out a factor that all gradients share, until they fall below its limit."""
+    case = replace(task.case, setup=replace(task.case.setup, clip_norm=None))
+    other = CheckResult.of(secrets.public(case), "ok")
+    result.sharpened.append("no-clipping")
+    try:
+        with closing(starter.inquiry(case)) as inquiry:
+            _Examination(inquiry, dataclasses.replace(task, case=case), controls, other).run()
+    except CaseFailed as failure:
+        other.status, other.reason = "inconclusive", failure.reason
+    if other.ok:
+        result.resolution = max(result.resolution or 0, other.resolution or 0)
+        return
+    result.status, result.reason = other.status, f"without clipping, {other.reason}"
+    result.resolution, result.worst, result.origin = other.resolution, other.worst, other.origin
+
+
 class _Examination:
-    """Fills in the result. Its workers are started again if a further look has killed them."""
+    """Fills in the result."""
 
-    def __init__(self, task: Task, workers: Workers, result: CheckResult) -> None:
-        self._task, self._workers, self._result = task, workers, result
-        self._setup = task.case.setup
+    def __init__(
+        self, inquiry: Inquiry, task: Task, controls: Controls, result: CheckResult
+    ) -> None:
+        self.inquiry, self._task, self._controls, self._result = inquiry, task, controls, result
+        self._setup, self._subject = task.case.setup, inquiry.subject
         self._kind = "gradient"
-        self._inquiry: Inquiry | None = None
-
-    def __enter__(self) -> "_Examination":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._inquiry:
-            self._inquiry.team.close()
-
-    @property
-    def inquiry(self) -> Inquiry:
-        if self._inquiry is None or self._inquiry.team.closed:
-            case, workers = self._task.case, self._workers
-            self._inquiry = Inquiry(workers.start(case), self._setup)
-            pickled = workers.objects.get(case.workload)
-            self._subject: Subject = self._inquiry.team.call(
-                "prepare", case, pickled, workers.controls
-            )[0]
-        return self._inquiry
+        self.clipped = False
+        """Whether clipping scaled a step's gradients down."""
 
     def run(self) -> None:
         inquiry, result = self.inquiry, self._result
@@ -71,11 +81,11 @@ class _Examination:
         result.notes += self._limits()
         if result.rule == "pytorch":
             judge_as_pytorch(inquiry, self._task.tolerance, result)
-            self._read_costs()
         else:
             first = inquiry.look(Variant())
-            self._read_costs()
+            self.clipped = _reaches(first, self._setup.clip_norm)
             self._conclude(self._looks(first))
+        self._read_costs()
         self._count_captured()
 
     def _looks(self, first: Look) -> list[Look]:
@@ -84,6 +94,9 @@ class _Examination:
             has_outputs = any(reading.kind == "output" for reading in first.trial.readings)
             self._kind = "output" if has_outputs else "loss"
         self._result.dropout = "matched" if first.trial.random else "none"
+        if first.unmatched and (wide := self._fault_with_dropout()):
+            self._result.sharpened.append("fp64")
+            return [wide]
         if first.unmatched or (
             first.trial.random and not first.faults and _reference_strayed(first, self._kind)
         ):
@@ -107,6 +120,14 @@ class _Examination:
                 looks.append(look)
                 self._result.sharpened.append(name)
         return looks
+
+    def _fault_with_dropout(self) -> Look | None:
+        """A coarse loss may not tell other masks from a wrong backward pass. One in fp64 does."""
+        if self._setup.precision != "fp32" and self._subject.reference == "fp64":
+            with suppress(CaseFailed):
+                if (look := self.inquiry.look(Variant(fp64=True))).faults:
+                    return look
+        return None
 
     def _further_means(self, base: Variant) -> Iterator[tuple[str, Variant]]:
         base = replace(base, reroll=0)
@@ -137,12 +158,25 @@ class _Examination:
         seen = self._sight(looks)
         result.resolution = seen.resolution
         result.notes += wording.sight_notes(seen, self._kind, self._setup.precision)
-        if doubt := self._doubt(looks, seen):
+        if doubt := self._doubt(looks, seen) or self._weigh_dismissed(looks):
             result.status, result.reason = "inconclusive", doubt
         elif not result.deterministic:
             result.notes.append(
                 "the model is not deterministic; its own variation counted as noise"
             )
+
+    def _weigh_dismissed(self, looks: list[Look]) -> str | None:
+        """What was put down to chance is not claimed as resolved. If it is large, it is a doubt."""
+        result = self._result
+        found = [wording.difference(verdict) for look in looks for verdict in look.dismissed]
+        if not (top := max(found, key=lambda each: each.error or 0, default=None)):
+            return None
+        if (top.error or 0) >= BLIND:
+            return wording.once(top)
+        result.notes.append(wording.once(top))
+        if top.kind == self._kind:
+            result.resolution = max(result.resolution or 0, top.error or 0)
+        return None
 
     def _describe(self, look: Look) -> None:
         result = self._result
@@ -182,8 +216,7 @@ class _Examination:
 
     def _doubt(self, looks: list[Look], seen: Sight) -> str | None:
         if fluke := next((look.fluke for look in looks if look.fluke), None):
-            found = wording.difference(fluke)
-            return f"{wording.label(found)} was {found.what} once, but not when tried again"
+            return wording.once(wording.difference(fluke))
         if not seen.blind:
             return None
         if seen.resolution is None or len(seen.zero) > seen.seen:
@@ -200,15 +233,13 @@ class _Examination:
 
     def _limits(self) -> Iterator[str]:
         if self._subject.reference == "fp32":
-            why = (
-                "" if self._workers.controls.reference else ", because fp64 would not fit in memory"
-            )
+            why = "" if self._controls.reference else ", because fp64 would not fit in memory"
             yield f"the reference is fp32{why}"
         if self._subject.micro_batches != self._setup.accum:
             yield f"steps of {self._subject.micro_batches} micro-batches stood in for longer ones"
 
     def _read_costs(self) -> None:
-        costs = self.inquiry.team.call("costs")
+        costs = self.inquiry.costs
         self._result.compilation = costs[0][0]
         self._result.peak_memory_mb = round(max(peak for _, peak in costs) / 1e6, 1)
         if costs[0][0] and not costs[0][0].graphs:
@@ -220,6 +251,13 @@ class _Examination:
             with suppress(CaseFailed):  # a figure less, and the same verdict
                 share = self.inquiry.team.call("captured")[0]
                 self._result.compilation = replace(compilation, captured=share)
+
+
+def _reaches(look: Look, clip_norm: float | None) -> bool:
+    squares: dict[int, float] = defaultdict(float)
+    for reading in look.trial.readings:
+        squares[reading.step] += reading.scale**2 * (reading.kind == "gradient")
+    return bool(clip_norm and max(squares.values()) ** 0.5 > 0.9 * clip_norm)
 
 
 def _reference_strayed(look: Look, kind: str) -> bool:

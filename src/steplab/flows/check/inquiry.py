@@ -1,14 +1,16 @@
 """Trials of one case: asking the workers for them, and telling a fault from a chance."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from steplab.flows.check.judge import Verdict, judge
 from steplab.launch.local import Team
-from steplab.spec.evidence import Trial, Variant
+from steplab.spec.evidence import Subject, Trial, Variant
 from steplab.spec.parity import Tolerance
+from steplab.spec.results import Compilation
 from steplab.spec.setup import Setup
 
 _EXACT = 1e-12
@@ -27,20 +29,46 @@ class Look:
     """Differences that came back, or are beyond any chance. In the order in which they arose."""
     fluke: Verdict | None = None
     """A gross difference that did not come back."""
+    dismissed: list[Verdict] = field(default_factory=list)
+    """All differences that did not come back."""
     unmatched: bool = False
     """The setup drew other random numbers than the reference, so this shows nothing."""
 
     @property
     def differences(self) -> list[Verdict]:
-        return [verdict for verdict in self.verdicts if verdict.excess > 1]
+        found = [verdict for verdict in self.verdicts if verdict.excess > 1]
+        return [verdict for verdict in found if verdict.is_wrong_factor or not self.factors_only]
+
+    @property
+    def factors_only(self) -> bool:
+        """A model or a backend may round as fp32 does even in fp64. Its ReLUs then change sides,
+        for which an fp64 trial leaves no room, so only a wrong factor counts there."""
+        losses = [reading for reading in self.trial.readings if reading.kind == "loss"]
+        exact = all(reading.error.size <= _EXACT * reading.scale for reading in losses)
+        return self.variant.fp64 and not (exact and self.trial.loss_is_fp64)
 
 
 class Inquiry:
-    def __init__(self, team: Team, setup: Setup) -> None:
-        self.team, self._setup = team, setup
+    """`start` gives prepared workers. It is called again whenever they have been closed."""
+
+    def __init__(self, start: Callable[[], tuple[Team, Subject]], setup: Setup) -> None:
+        self._start, self._setup = start, setup
+        self._team, self.subject = start()
+        self.costs: list[tuple[Compilation | None, int]] = []
+        """Each rank's, in the first trial."""
+
+    @property
+    def team(self) -> Team:
+        if self._team.closed:
+            self._team, _ = self._start()
+        return self._team
+
+    def close(self) -> None:
+        self._team.close()
 
     def trial(self, variant: Variant, tolerance: Tolerance | None = None) -> Trial:
         self.team.call("train", variant)
+        self.costs = self.costs or self.team.call("costs")
         return self.team.call("compare", variant, tolerance)[0]
 
     def look(self, variant: Variant) -> Look:
@@ -49,12 +77,14 @@ class Inquiry:
         looks: list[Look] = []
         seen: Counter[tuple[str, str]] = Counter()
         for reroll in range(_MOST_TRIALS):
+            if reroll:  # a fault may belong to a process's first or second call
+                self.close()
             look = self._once(replace(variant, reroll=reroll))
             looks.append(look)
             differences = look.differences
             look.faults = [verdict for verdict in differences if self._is_certain(verdict, look)]
             look.unmatched = not look.faults and self._drew_otherwise(look)
-            if look.faults or look.unmatched or self._adds_noise(look):
+            if look.faults or look.unmatched:
                 look.faults = look.faults and differences
                 return look
             seen.update({_key(verdict) for verdict in differences})
@@ -68,6 +98,7 @@ class Inquiry:
                 break
         best = min(looks, key=lambda each: len(each.differences))
         best.fluke = _gross(looks) or next(iter(best.differences), None)
+        best.dismissed = [verdict for look in looks for verdict in look.differences]
         return best
 
     def first_wrong_module(self, variant: Variant) -> str | None:
@@ -90,18 +121,14 @@ class Inquiry:
     def _drew_otherwise(self, look: Look) -> bool:
         """Only a compiler may draw its own numbers. Where the loss agrees closely it drew ours,
         and a gradient that differs then is a fault, such as another mask in the backward pass."""
-        if not look.trial.random or self._setup.compile == "none" or not look.differences:
+        if not look.trial.random or self._setup.compile == "none" or _agrees(look):
             return False
-        loss_tells = self._setup.precision == "fp32" or look.variant.fp64
-        loss_differs = any(verdict.reading.kind == "loss" for verdict in look.differences)
-        return not look.trial.draws_match or loss_differs or not loss_tells
+        loss_differs = any(v.reading.kind == "loss" and v.excess > 1 for v in look.verdicts)
+        return not look.trial.draws_match or loss_differs
 
-    def _adds_noise(self, look: Look) -> bool:
-        """A backend may round as fp32 does even in fp64. Its ReLUs then change sides, for which an
-        fp64 trial leaves no room, so that trial can clear a tensor but not convict one."""
-        losses = [reading for reading in look.trial.readings if reading.kind == "loss"]
-        exact = all(reading.error.size <= _EXACT * reading.scale for reading in losses)
-        return look.variant.fp64 and not (exact and look.trial.loss_is_fp64)
+
+def _agrees(look: Look) -> bool:
+    return all(verdict.excess <= 1 for verdict in look.verdicts)
 
 
 def _key(verdict: Verdict) -> tuple[str, str]:

@@ -18,6 +18,7 @@ _FACTOR_MARGIN = 4.0
 _FINEST = 5e-5
 """Honest fp32 kernels that sum in another order differ by this; moved weights do not show it."""
 _NEGLIGIBLE = 1e-3
+_LOST = 0.3
 _FEW = 64
 
 
@@ -47,6 +48,12 @@ class Verdict:
         if not error.size or math.isinf(self.tolerance):
             return 0.0
         return max(error.size / self.tolerance, abs(error.along) / self.factor_tolerance)
+
+    @property
+    def is_wrong_factor(self) -> bool:
+        """The error lies along the reference, where a ReLU that changed sides does not put it."""
+        error = self.reading.error
+        return self.reading.elements >= 16 and error.across < 0.1 * abs(error.along)
 
     @property
     def resolution(self) -> float:
@@ -94,7 +101,7 @@ class _Pool:
     def is_negligible(self, reading: Reading) -> bool:
         """Tiny and also lost in noise, as a bias ahead of batch norm is."""
         tiny = reading.scale <= _NEGLIGIBLE * self.neighbourhood(reading)
-        return not reading.scale or (tiny and _noise(reading) > 0.01 * reading.scale)
+        return not reading.scale or (tiny and _noise(reading) > _LOST * reading.scale)
 
 
 def _verdict(reading: Reading, pool: _Pool, floor: float) -> Verdict:

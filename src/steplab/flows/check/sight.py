@@ -37,13 +37,15 @@ def sight(looks: Sequence[Look], precision: str, kind: str) -> Sight:
     wide = _by_name([look for look in looks if look.variant.fp64], kind)
     names = {reading.name for reading in looks[0].trial.readings if reading.kind == kind}
     in_fp64 = {name: min(v.resolution for v in verdicts) for name, verdicts in wide.items()}
+    only_factors_in_fp64 = any(look.factors_only for look in looks)
     any_kind, factors = {}, {}
     for name, verdicts in own.items():
-        best = min(verdict.resolution for verdict in verdicts)
+        best = any_kind[name] = min(verdict.resolution for verdict in verdicts)
         if precision == "fp32" and name in in_fp64:
             # fp64 vouches for the logic, but not for more than fp32 was seen to agree.
             best = min(best, max(in_fp64[name], _agreement(verdicts)))
-        any_kind[name] = best
+        if not only_factors_in_fp64:
+            any_kind[name] = best
         factors[name] = min(best, *(verdict.factor_resolution for verdict in verdicts))
     drowned = [n for n in own if factors[n] >= BLIND and in_fp64.get(n, math.inf) < BLIND]
     if len(drowned) > _MOST_LEFT_TO_FP64 * len(own):
@@ -53,7 +55,9 @@ def sight(looks: Sequence[Look], precision: str, kind: str) -> Sight:
     figures = factors if factors_only else any_kind
     weakest = max(sorted(kept), key=figures.__getitem__, default=None)
     resolution = None if weakest is None else figures[weakest]
-    return Sight(resolution, weakest, factors_only, sorted(names - own.keys()), drowned, len(own))
+    zero = sorted(names - own.keys())
+    drowned += [name for name in zero if in_fp64.get(name, math.inf) < BLIND]
+    return Sight(resolution, weakest, factors_only, zero, drowned, len(own))
 
 
 def _by_name(looks: Sequence[Look], kind: str) -> dict[str, list[Verdict]]:

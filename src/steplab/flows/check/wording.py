@@ -65,6 +65,10 @@ def label(found: Difference) -> str:
     return "the loss" if found.kind == "loss" else f"{found.kind} {found.name}"
 
 
+def once(found: Difference) -> str:
+    return f"{label(found)} was {found.what} once, but not when tried again"
+
+
 def summary(faults: Sequence[Verdict], origin: str | None) -> str:
     kinds = dict.fromkeys(verdict.reading.kind for verdict in faults)
     counts = {

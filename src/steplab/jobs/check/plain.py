@@ -106,6 +106,7 @@ class PlainLoop:
             },
             outputs=self._outputs.named(),
             generator=generator_state(self._recipe.device),
+            rewritten={} if jitter.by else self._rewritten(start.weights),
         )
 
     def placed(self, batch: Any, shake: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
@@ -141,6 +142,13 @@ class PlainLoop:
             for grad in gradients.values():
                 grad.mul_(min(1.0, self._recipe.clip_norm / (norm + 1e-6)))
         return gradients
+
+    def _rewritten(self, loaded: Named) -> Named:
+        return {
+            name: weight.detach().to("cpu", copy=True)
+            for name, weight in self.model.named_parameters()
+            if not torch.equal(weight, loaded[name].to(weight))
+        }
 
     def _arrived(self, name: str, _: Tensor) -> None:
         self._order[name] = None

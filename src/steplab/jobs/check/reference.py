@@ -14,7 +14,7 @@ from steplab.jobs.check.candidate import Step
 from steplab.jobs.check.modes import Draws, Promoting, Recording
 from steplab.jobs.check.plain import Jitter, PlainLoop, Recipe
 from steplab.jobs.check.readings import Readings, finite, identical
-from steplab.jobs.check.steps import Outcome, StepData, generator_state
+from steplab.jobs.check.steps import Named, Outcome, StepData, generator_state
 from steplab.jobs.check.updates import update_readings
 from steplab.jobs.check.variants import default_dtype
 from steplab.spec.errors import CaseFailed, Unsupported
@@ -50,6 +50,7 @@ class Reference:
         self._in_fp64, self._tolerance = in_fp64, tolerance
         self._repeatable = self._draws_match = self._plain_finite = True
         self._random = False
+        self._rewritten: list[Named] = []
 
     def judge(
         self, steps: Sequence[Step], data: Sequence[StepData], optimizer: str | None
@@ -68,7 +69,7 @@ class Reference:
         if self._recipe.mode == "train" and not any(reading.defect for reading in readings):
             wide = self._in_fp64 and not self._variant.fp64
             readings += update_readings(
-                self._workload, optimizer, steps, trained, wide, self._tolerance
+                self._workload, optimizer, steps, self._rewritten, trained, wide, self._tolerance
             )
         for reading in readings:
             if (reading.kind, reading.name) in steps[reading.step - 1].disagreements:
@@ -117,10 +118,22 @@ class Reference:
         plain = self._plain.run(step.start, data, mode=recording)
         data[0][-1].begin(self._recipe.reroll)
         self._random |= plain.generator != generator_state(self._recipe.device)
-        self._draws_match &= plain.generator == step.outcome.generator
+        self._rewritten.append(plain.rewritten)
+        # The generator's state does not say which element got which number. Only where the loss
+        # is precise would that show.
+        precise = self._recipe.precision in ("fp32", "fp64")
+        if self._random and not (precise and plain.generator == step.outcome.generator):
+            self._draws_match = self._draws_match and self._loss_proves_draws(step, data, plain)
         if number == 1:
             self._repeatable = identical(plain, self._plain.run(step.start, data, mode=Recording()))
         return plain, recording.draws
+
+    def _loss_proves_draws(self, step: Step, data: StepData, plain: Outcome) -> bool:
+        """Whether the setup's loss is far closer to plain eager's than other numbers leave it."""
+        redrawn = [[micro_batch.redrawn() for micro_batch in replica] for replica in data]
+        loss, other = plain.loss.item(), self._plain.run(step.start, redrawn).loss.item()
+        rounding = torch.finfo(self._plain.loss_dtype).eps * abs(loss)
+        return abs(other - loss) > 100 * max(abs(step.outcome.loss.item() - loss), rounding)
 
     def _truth(self, step: Step, data: StepData, draws: Draws) -> Outcome:
         assert self._exact is not None

@@ -25,6 +25,10 @@ class MicroBatch:
         seed_everything(int(np.random.SeedSequence([reroll, *self.key]).generate_state(1)[0]))
         return copy.deepcopy(self.data)
 
+    def redrawn(self) -> "MicroBatch":
+        """The same data with other random numbers."""
+        return MicroBatch(self.data, (*self.key, 1))
+
 
 StepData = Sequence[Sequence[MicroBatch]]
 """One step's micro-batches, by replica."""
@@ -47,6 +51,8 @@ class Outcome:
     buffers: Named
     outputs: Named = field(default_factory=dict)
     generator: bytes = b""
+    rewritten: Named = field(default_factory=dict)
+    """Weights that the forward pass itself changed, as an embedding's `max_norm` does."""
 
     def by_kind(self) -> dict[str, Named]:
         return {

@@ -54,16 +54,18 @@ def update_readings(
     workload: Workload,
     optimizer: str | None,
     steps: Sequence[Step],
+    rewritten: Sequence[Named],
     trained: list[str],
     wide: bool,
     tolerance: Tolerance | None,
 ) -> Iterator[Reading]:
-    """`wide` steps the reference in fp64, and a second copy in the setup's own format."""
+    """`wide` steps the reference in fp64, and a second copy in the setup's own format.
+    `rewritten` holds, for each step, the weights that the plain forward pass changed."""
     first = steps[0].start.weights
     exact = _PlainOptimizer(workload, optimizer, first, trained, wide)
     usual = _PlainOptimizer(workload, optimizer, first, trained, False) if wide else None
     for number, step in enumerate(steps, 1):
-        before, gradients = step.start.weights, step.outcome.gradients
+        before, gradients = step.start.weights | rewritten[number - 1], step.outcome.gradients
         truths = exact.step(before, gradients)
         plains = usual.step(before, gradients) if usual else truths
         for name, value in step.weights_after.items():
