@@ -6,8 +6,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "steplab"
-ORDER = ["cli", "api", "flows", "report", "launch", "jobs", "train", "zoo", "store", "spec"]
-WITHOUT_TORCH = {"cli", "api", "flows", "report", "launch", "store", "spec"}
+ORDER = [
+    "cli",
+    "api",
+    "flows",
+    "report",
+    "launch",
+    "jobs",
+    "train",
+    "zoo",
+    "simulate",
+    "store",
+    "spec",
+]
+WITHOUT_TORCH = {"cli", "api", "flows", "report", "launch", "simulate", "store", "spec"}
 ALLOWED = {("zoo", "steplab.train.lamb")}
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from steplab.spec.case import Case
+from steplab.spec.pipeline import Plan
 from steplab.spec.setup import Setup
 
 Range = tuple[float, float]
@@ -31,6 +32,8 @@ class Result(msgspec.Struct, kw_only=True):
     """What to know before trusting the figures."""
     log: str | None = None
     """The file with the workload's own output, within the store."""
+    plan: Plan | None = None
+    """The pipeline's stages and schedule, when `pp` is above 1."""
 
     @classmethod
     def of(cls, case: Case, status: str, **fields: Any) -> Self:

@@ -1,0 +1,97 @@
+"""The orders worth trying, given what the user asked for."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from steplab.simulate.schedules import SCHEDULES, Order
+from steplab.simulate.stages import Model
+from steplab.spec.errors import Unsupported
+
+_MOST_LOOPS = 3
+
+
+def candidates(
+    model: Model,
+    schedule: str | None,
+    loops: int | None,
+    loop_batch: int | None,
+    prefetch: int | None,
+    cuts: Sequence[int] | None,
+) -> list[Order]:
+    """The simplest first. Raises Unsupported when the wishes contradict each other."""
+    if schedule is not None and schedule not in SCHEDULES:
+        raise Unsupported(f"there is no schedule {schedule!r}; try {', '.join(SCHEDULES)}")
+    if cuts is not None:
+        loops = _loops_of(cuts, loops, model)
+    orders = []
+    for count in _loop_counts(model, schedule, loops):
+        for name in [schedule] if schedule else _schedules(count, prefetch, model.trains):
+            sizes = [loop_batch] if loop_batch else _loop_batches(model, count)
+            leads = [prefetch] if prefetch is not None else _prefetches(model)
+            if name == "gpipe":  # its warm-up has every forward already
+                leads = [0]
+            orders += [Order(name, count, size, lead) for lead in leads for size in sizes]
+    return orders
+
+
+def _loops_of(cuts: Sequence[int], loops: int | None, model: Model) -> int:
+    ranks, stages = model.machine.ranks, len(cuts) + 1
+    if any(a >= b for a, b in pairwise([0, *cuts, model.size])):
+        raise Unsupported(
+            "the cuts leave a stage empty; give each once, in the order in which the model runs, "
+            "and none at its very start"
+        )
+    made = f"the cuts make {stages} stage{'s' * (stages > 1)}"
+    if stages % ranks:
+        raise Unsupported(
+            f"{made}, which {ranks} ranks cannot share evenly; "
+            f"give {ranks - 1}, {2 * ranks - 1} or {3 * ranks - 1} cuts"
+        )
+    if loops is not None and loops * ranks != stages:
+        raise Unsupported(
+            f"{made}, but pp={ranks} with loops={loops} needs {loops * ranks}; "
+            "leave loops unset, or change the cuts"
+        )
+    return stages // ranks
+
+
+def _loop_counts(model: Model, schedule: str | None, loops: int | None) -> list[int]:
+    ranks = model.machine.ranks
+    if schedule == "1f1b" and loops not in (None, 1):
+        raise Unsupported(
+            f"schedule 1f1b runs one stage on each rank, not {loops}; try schedule interleaved"
+        )
+    fewest = loops or (2 if schedule == "interleaved" else 1)
+    if fewest * ranks > model.size:
+        advice = "loops=1" if model.size >= ranks else "a smaller pp" if model.size > 1 else "pp=1"
+        raise Unsupported(
+            f"the model can be cut into at most {model.size} stage{'s' * (model.size != 1)}, and "
+            f"pp={ranks} with loops={fewest} needs {fewest * ranks}; try {advice}"
+        )
+    most = loops or (1 if schedule == "1f1b" else min(_MOST_LOOPS, model.size // ranks))
+    return list(range(fewest, most + 1))
+
+
+def _schedules(loops: int, prefetch: int | None, trains: bool) -> Iterator[str]:
+    yield "1f1b" if loops == 1 else "interleaved"
+    if trains:
+        yield from ["gpipe"] * (not prefetch)
+        yield "zero-bubble"
+
+
+def _loop_batches(model: Model, loops: int) -> list[int]:
+    """A round needs as many micro-batches as ranks to keep them busy; more hide slow links."""
+    ranks, count = model.machine.ranks, model.micro_batches
+    if loops == 1:
+        return [count]
+    if count <= 4:
+        return sorted(range(1, count + 1), key=lambda size: (size < ranks, abs(size - ranks)))
+    # A short last round idles ranks, so rounds are made about equal.
+    even = {-(-count // max(1, count // size)) for size in (ranks, ranks + ranks // 2, 2 * ranks)}
+    sizes = sorted({min(ranks, count), *even, *([count] if count <= 4 * ranks else [])})
+    return sizes + [max(1, sizes[0] // 2)] * (model.machine.memory_limit is not None)
+
+
+def _prefetches(model: Model) -> list[int]:
+    most = min(model.machine.ranks, model.micro_batches) - 1 if model.trains else 0
+    return sorted({0, min(1, most), min(2, most), most})

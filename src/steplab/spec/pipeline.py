@@ -1,0 +1,48 @@
+"""How a model is pipelined. These records are the JSON output and the stored form alike.
+
+All figures are simulated from measured costs. A megabyte is 10**6 bytes.
+"""
+
+import msgspec
+
+
+class Stage(msgspec.Struct, frozen=True, kw_only=True):
+    rank: int
+    modules: list[str]
+    parameters: int
+    forward_ms: float
+    """For one micro-batch, as is `backward_ms`."""
+    backward_ms: float
+    memory_mb: float
+    """Weights, gradients, optimizer state, activations and messages, at the stage's peak."""
+    splits_backward: bool = False
+    """Whether it puts off its weight gradients, under zero-bubble."""
+
+
+class Span(msgspec.Struct, frozen=True, array_like=True):
+    """One action. In JSON it is a list of these five values."""
+
+    kind: str
+    """`F` forward, `B` backward, or its halves: `I` input gradients and `W` weight gradients."""
+    stage: int
+    micro_batch: int
+    start_ms: float
+    end_ms: float
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    schedule: str
+    loops: int
+    loop_batch: int
+    prefetch: int
+    cuts: list[str]
+    """Where each stage after the first begins, as `--cuts` takes it."""
+    step_ms: float
+    """The schedule, then the sum of shared gradients and the optimizer."""
+    bubble: float
+    """The share of the ranks' time in the schedule that they spend waiting."""
+    rank_memory_mb: list[float]
+    stages: list[Stage]
+    timeline: list[list[Span]] = []
+    """Each rank's actions; of a long schedule, only the beginning."""
+    notes: list[str] = []
