@@ -49,7 +49,6 @@ def test_micro_batches_are_taken_once_just_before_use():
 
     class Lazy:
         def __len__(self):
-            events.append("len")
             return 3
 
         def __getitem__(self, index):
@@ -61,7 +60,7 @@ def test_micro_batches_are_taken_once_just_before_use():
         return 0 * model(batch).sum() + batch.mean()
 
     assert Trainer(classifier(loss=loss), accum=7).step(micro_batches=Lazy()) == 1
-    assert events == ["len", 0, "loss", 1, "loss", 2, "loss"]
+    assert events == [0, "loss", 1, "loss", 2, "loss"]
 
 
 @pytest.mark.parametrize("precision", LOW)
@@ -218,8 +217,8 @@ def test_eager_pass_changes_no_gradient_or_weight():
         ({}, {"dp": 2}, InputError, "torchrun"),
         ({}, {"acum": 2}, InputError, "did you mean 'accum'"),
         ({}, {"batch": 3, "accum": 2}, InputError, "6 samples"),
-        ({}, {"pp": 2}, Unsupported, "pipelines"),
-        ({}, {"shard": "fsdp"}, Unsupported, "fsdp"),
+        ({}, {"pp": 2}, InputError, "torchrun"),
+        ({}, {"memory_limit": "lots"}, InputError, "4GB"),
         ({}, {"device": "cpu", "precision": "tf32"}, Unsupported, "CUDA"),
         ({}, {"compile": "inductor", "freezing": True}, Unsupported, "mode infer"),
         ({"model": nn.Tanh}, {}, Unsupported, "no trainable"),

@@ -15,49 +15,49 @@ from torch.nn.parallel import DistributedDataParallel
 
 from steplab.spec.errors import Unsupported
 from steplab.spec.setup import Setup
-from steplab.train import torch_private
+from steplab.train import shards, torch_private
+from steplab.train.gradient_sums import sum_gradients
+from steplab.train.holdings import Holdings
 from steplab.train.replicas import Objective, Replicas, sparse_parameters
 
 _DDP_BUCKET_MB = 25
 
 
 def replicate(
-    objective: Objective, setup: Setup, group: dist.ProcessGroup | None, local: Iterable[Tensor]
+    objective: Objective, setup: Setup, holdings: Holdings, local: Iterable[Tensor]
 ) -> Replicas:
     """The strategy that the setup asks for. `local` parameters are not replicated."""
-    if group is None:
+    if setup.dp == 1:
         return Replicas(objective)
-    bucketed = setup.allreduce == "buckets" and setup.mode != "infer"
-    return (Bucketed if bucketed else Flat)(objective, setup, group, frozenset(local))
+    bucketed = setup.allreduce == "buckets" and setup.mode != "infer" and setup.pp == 1
+    return (Bucketed if bucketed else Flat)(objective, setup, holdings, frozenset(local))
 
 
 class Flat(Replicas):
     """One all-reduce of all gradients (one per number format) after the last backward pass."""
 
     def __init__(
-        self, objective: Objective, setup: Setup, group: dist.ProcessGroup, local: frozenset[Tensor]
+        self, objective: Objective, setup: Setup, holdings: Holdings, local: frozenset[Tensor]
     ) -> None:
         super().__init__(objective)
+        group = holdings.mesh.peers
+        assert group is not None
         self.group, self.size, self.index, self.local = group, group.size(), group.rank(), local
-        self._barrier, self._trains = setup.barrier, setup.mode != "infer"
-        model = objective.model
-        shared = [p for p in model.parameters() if p not in local]
-        sparse = sparse_parameters(model)
+        self._trains = setup.mode != "infer"
+        shared = [p for p in holdings.parameters() if p not in local and not shards.is_sharded(p)]
+        sparse = sparse_parameters(objective.model)
         self._dense: list[Tensor] = [p for p in shared if p.requires_grad and p not in sparse]
+        self._flagged = self._dense
+        """The parameters that `_reduce_dense` reports on."""
         self._sparse = [p for p in shared if p.requires_grad and p in sparse]
         # By name, because a module may replace its buffer instead of changing it in place.
         self._buffers = [
             (module, name)
-            for module in model.modules()
+            for module, name in holdings.buffer_places()
             if local.isdisjoint(module.parameters(recurse=False))
-            for name, _ in module.named_buffers(recurse=False)
         ]
         self.sharded = any(self._gather(bool(local)))
         torch_private.broadcast_from_first([*shared, *self._current_buffers()], group)
-
-    def begin(self) -> None:
-        if self._barrier:
-            dist.barrier(self.group)
 
     def sum(self, value: Tensor) -> Tensor:
         total = value.clone()
@@ -73,14 +73,14 @@ class Flat(Replicas):
         flags = torch.tensor(used, dtype=torch.float64).to(totals[0].device, non_blocking=True)
         sums = self.sum(torch.cat([torch.stack(totals).double(), flags]))
         if not all(used):  # only then does the host wait for the answer
-            for parameter, users in zip(self._dense, sums[len(totals) :].tolist(), strict=True):
+            for parameter, users in zip(self._flagged, sums[len(totals) :].tolist(), strict=True):
                 if not users:
                     parameter.grad = None
-        for table in self._sparse:
-            self._reduce_table(table, sums.device)
-        for shard in self.local:
-            if shard.grad is not None:
-                shard.grad /= self.size  # it holds the sum over all replicas' losses
+        # A local parameter's gradient already holds the sum over all replicas' losses.
+        for parameter in (*self._sparse, *self.local):
+            if parameter.grad is not None:
+                parameter.grad /= self.size
+        sum_gradients(self._sparse, self.group, sums.device)
         torch_private.broadcast_from_first(self._current_buffers(), self.group)
         return list(sums[: len(totals)].to(totals[0].dtype).unbind())
 
@@ -97,23 +97,6 @@ class Flat(Replicas):
             flat = _flatten_gradients(alike)
             dist.all_reduce(flat.div_(self.size), group=self.group)
         return used
-
-    def _reduce_table(self, table: Tensor, device: torch.device) -> None:
-        """An embedding's gradient may be missing on some ranks, or dense if the table is tied."""
-        grad = table.grad
-        kinds = [grad is not None, grad is not None and not grad.is_sparse]
-        used, dense = self.sum(torch.tensor(kinds, dtype=torch.int32, device=device)).tolist()
-        if not used:
-            return
-        if grad is None:
-            rows = torch.zeros((1, 0), dtype=torch.long, device=device)
-            values = table.new_zeros((0, *table.shape[1:]))
-            grad = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
-        if dense or table.is_cuda:  # NCCL reduces dense tensors only
-            mean = self.sum(grad.to_dense() / self.size)
-            table.grad = mean if dense else mean.to_sparse(1)
-        else:
-            table.grad = self.sum(grad.coalesce() / self.size)
 
     def _gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
@@ -173,9 +156,9 @@ class Bucketed(Flat):
     """DDP: buckets of gradients are reduced while the last backward pass is still running."""
 
     def __init__(
-        self, objective: Objective, setup: Setup, group: dist.ProcessGroup, local: frozenset[Tensor]
+        self, objective: Objective, setup: Setup, holdings: Holdings, local: frozenset[Tensor]
     ) -> None:
-        super().__init__(objective, setup, group, local)
+        super().__init__(objective, setup, holdings, local)
         self._reached: list[bool] = []
         self._ddp = None
         if not self._dense:
@@ -190,7 +173,7 @@ class Bucketed(Flat):
         bucket_mb: Any = None if setup.bucket_mb == _DDP_BUCKET_MB else setup.bucket_mb
         self._ddp = DistributedDataParallel(
             objective,
-            process_group=group,
+            process_group=self.group,
             bucket_cap_mb=bucket_mb,
             gradient_as_bucket_view=True,
             init_sync=False,

@@ -41,7 +41,7 @@ def _describe(value: Any) -> str:
 
 
 class Average:
-    """The running mean of a step's losses. Nothing in it waits for the device.
+    """The running mean of a step's losses, kept on the device.
 
     The count of a whole step is known only after its last forward pass, so `(sum, count)` losses
     are divided by an estimate, which keeps fp16 gradients in range, and corrected at the end.
@@ -49,7 +49,7 @@ class Average:
 
     def __init__(self, replicas: Replicas, batch: int) -> None:
         self._replicas, self._batch = replicas, batch
-        self._usual_count: Tensor | None = None
+        self.usual_count: Tensor | None = None
         self.begin(1)
 
     def begin(self, micro_batches: int) -> None:
@@ -84,10 +84,25 @@ class Average:
         first = self._replicas.sum(self._count) / self._replicas.size
         if self._micro_batches == 1:
             return _nonzero(first, 1)
-        if self._usual_count is not None:
-            first = torch.maximum(first, self._usual_count)
+        if self.usual_count is not None:
+            first = torch.maximum(first, self.usual_count)
         # Dividing by a power of two rounds nothing, so the estimate leaves no trace in the result.
         return (_nonzero(first, self._batch) * self._micro_batches).log2().round().exp2()
+
+    def tally(self, device: torch.device) -> Tensor:
+        """What has been added in this step, for the ranks of a pipeline that see no loss."""
+        if self._sum is None:
+            return torch.zeros(6, dtype=torch.float64, device=device)
+        parts = (self._sum, self._count, self._divisor)
+        facts = [self._sum.dtype == torch.float64, *(part is not None for part in parts[1:])]
+        values = torch.stack([self._sum if part is None else part for part in parts])
+        return torch.cat([values.to(device, torch.float64), torch.tensor(facts, device=device)])
+
+    def adopt(self, tally: Tensor) -> None:
+        """Takes another rank's `tally` for its own. It waits for the device."""
+        wide, counted, divided = tally[3:].tolist()
+        self._sum, count, divisor = tally[:3].to(torch.float64 if wide else torch.float32)
+        self._count, self._divisor = count if counted else None, divisor if divided else None
 
     def finish(self) -> tuple[Tensor, Tensor | None]:
         """The step's loss, and the factor that its gradients still lack, if any."""
@@ -97,7 +112,7 @@ class Average:
             parts = self._micro_batches * size
             return (total if parts == 1 else total / parts), None
         total, count = self._replicas.finish([self._sum, self._count])
-        self._usual_count = count / (self._micro_batches * size)
+        self.usual_count = count / (self._micro_batches * size)
         count = _nonzero(count, 1)
         exact = self._divisor is None or self._micro_batches == 1
         return total / count, None if exact else self._divisor * size / count

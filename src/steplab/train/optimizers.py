@@ -1,9 +1,10 @@
 """The optimizer of a step: the setup's, else the workload's, else AdamW."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+from itertools import compress
 
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.workload import Workload
@@ -32,6 +33,16 @@ def build_optimizer(
     if isinstance(optimizer, optim.LBFGS):
         raise Unsupported("LBFGS runs the model many times in one step; try another optimizer")
     return optimizer
+
+
+def keep_only(optimizer: optim.Optimizer, kept: Collection[Tensor]) -> None:
+    """Takes all other parameters out. Every group stays, so all ranks have the same ones."""
+    for group in optimizer.param_groups:
+        wanted = [parameter in kept for parameter in group["params"]]
+        for key in group.keys() & {"params", "param_names"}:
+            group[key] = list(compress(group[key], wanted))
+    for parameter in [parameter for parameter in optimizer.state if parameter not in kept]:
+        del optimizer.state[parameter]
 
 
 def refuses_sparse(optimizer: optim.Optimizer) -> bool:

@@ -1,6 +1,6 @@
 """How a step's replicas share their work. `Replicas` is the interface, and the case of one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -33,8 +33,9 @@ class Replicas:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
 
-    def begin(self) -> None:
-        """Starts a step."""
+    def all_passes(self, work: Callable[[], None]) -> None:
+        """Runs a pipeline's passes, which use neither `forward` nor `backward` below."""
+        work()
 
     def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
         """Surrounds a micro-batch's forward and backward pass; `closing` marks a step's last."""
@@ -56,10 +57,6 @@ class Replicas:
     def sum(self, value: Tensor) -> Tensor:
         """The sum over the replicas."""
         return value
-
-    def any_shard(self, flag: Tensor) -> Tensor:
-        """Makes a flag that was computed from this rank's finished gradients true of all ranks'."""
-        return self.sum(flag).clamp(max=1) if self.sharded else flag
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Tied weights share one copy."""

@@ -3,40 +3,52 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from torch import Tensor, nn
 
-from steplab.spec import machine
+from steplab.spec import machine, values
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
-from steplab.train import batches, compiler, group
+from steplab.train import batches, compiler, group, shards
 from steplab.train.data_parallel import replicate
+from steplab.train.holdings import Holdings
 from steplab.train.losses import Average, read_loss
+from steplab.train.mesh import Mesh
 from steplab.train.model import build_model, place_model, seed_replica
+from steplab.train.passes import InTurn, Passes
 from steplab.train.precision import Precision
 from steplab.train.recompute import Recompute
 from steplab.train.replicas import Objective
+from steplab.train.staged import Staged
 from steplab.train.update import Update
+
+if TYPE_CHECKING:
+    from steplab.train.pipeline.runner import Pipeline
+
+_SCHEDULE_KEYS = ("schedule", "loops", "loop_batch", "prefetch")
 
 
 class Trainer:
     """Trains a workload as a setup says: `Trainer(workload, batch=2, accum=4).step(batch)`.
 
     Keywords are setup keys, and override `setup`. A workload given by name also takes `arg` and
-    `size`. With several ranks, each builds a Trainer and makes the same calls.
+    `size`. `memory_limit`, in bytes or as "4GB", bounds what a pipeline's plan puts on one rank.
+    With several ranks, each builds a Trainer and makes the same calls.
     """
 
     def __init__(
         self, workload: Workload | str, setup: Setup | None = None, /, **keys: Any
     ) -> None:
         arg, size = keys.pop("arg", None), keys.pop("size", None)
+        memory_limit = _read_memory_limit(keys.pop("memory_limit", None))
         setup = _override(setup, keys)
-        _refuse_unsupported(setup)
+        if setup.nodes > 1:
+            raise Unsupported("several nodes are not available; try nodes 1")
         group.require_ranks(setup.dp, setup.pp)
         os.environ.update(setup.env)
         self.workload = _load(workload, arg, size)
@@ -45,41 +57,78 @@ class Trainer:
             device=setup.device or group.default_device(),
             cores=machine.cores(),
         )
+        if setup.shard == "fsdp" and setup.dp > 1:
+            raise Unsupported("shard fsdp is not available; try shard none, which is DDP")
+        _refuse_two_splits(self.workload, setup)
         assert self.setup.device and self.setup.threads and self.setup.batch and self.setup.accum
         self._batch, self._accum = self.setup.batch, self.setup.accum
         if setup.threads or setup.ranks > 1:
             torch.set_num_threads(self.setup.threads)
         self.device = group.join(self.setup.device)
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self._build(self.workload, self.setup)
-
-    def _build(self, workload: Workload, setup: Setup) -> None:
+        self._mesh = Mesh(setup.dp, setup.pp)
+        self.rank, self.replica = self._mesh.rank, self._mesh.replica
         self._trains = setup.mode != "infer"
         self._precision = Precision(setup.precision, self.device)
         self._placement = batches.Placement(self.device, self._precision.dtype, setup.channels_last)
+        self._build(self.workload, self.setup, memory_limit)
+
+    def _build(self, workload: Workload, setup: Setup, memory_limit: int | None) -> None:
         loss = compiler.compile_loss(workload.loss, setup)
         self._cuda_graphs = self.device.type == "cuda" and compiler.uses_cuda_graphs(setup)
+        local = self._build_model(workload, setup)
+        self._holdings = holdings = Holdings(self.model, self._mesh)
+        self._pipeline = self._split(memory_limit) if setup.pp > 1 else None
+        self.plan = self._pipeline.plan if self._pipeline else None
 
+        self._replicas = replicas = replicate(Objective(self.model, loss), setup, holdings, local)
+        self._average = Average(replicas, self._batch)
+        self._passes: Passes = (
+            Staged(self._pipeline, holdings, replicas, self._average, self.device)
+            if self._pipeline
+            else InTurn(replicas, self._precision, self._placement)
+        )
+        self._scaler = self._update = None
+        if self._trains:
+            self._scaler = self._precision.scaler()
+            self._update = Update(workload, setup, holdings, replicas, self._scaler, self.device)
+        self.optimizer = self._update.optimizer if self._update else None
+        seed_replica(setup.seed, self.rank)
+
+    def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
+        """Returns the parameters that the workload has made this rank's own."""
         self.model = build_model(workload, setup.seed)
-        peers = dist.group.WORLD if setup.dp > 1 else None
-        shards = workload.parallelize(self.model, peers) if workload.parallelize and peers else None
-        local = list(shards or ())
-        place_model(self.model, self.device, self._precision.dtype, setup.channels_last)
+        self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
+        peers, parallelize = self._mesh.peers, workload.parallelize
+        local = list(parallelize(self.model, peers) or ()) if parallelize and peers else []
+        home = torch.device("cpu") if _is_split(setup) else self.device
+        place_model(self.model, home, self._precision.dtype, setup.channels_last)
         if not self._trains:
             self.model.eval()
         elif not self.model.training:  # else its builder may have frozen some layers on purpose
             self.model.train()
         self._recompute = Recompute(self.model) if setup.recompute and self._trains else None
+        return local
 
-        self._replicas = replicate(Objective(self.model, loss), setup, peers, local)
-        self.replica = self._replicas.index
-        self._average = Average(self._replicas, self._batch)
-        self._scaler = self._update = None
-        if self._trains:
-            self._scaler = self._precision.scaler()
-            self._update = Update(workload, setup, self.model, self._replicas, self._scaler)
-        self.optimizer = self._update.optimizer if self._update else None
-        seed_replica(setup.seed, self.replica)
+    def _split(self, memory_limit: int | None) -> "Pipeline":
+        from steplab.train.pipeline.runner import Pipeline
+
+        assert self._mesh.pipeline is not None
+        with self._precision.flags(), torch.set_grad_enabled(self._trains):
+            pipeline = Pipeline(
+                self.model,
+                self.workload,
+                self.setup,
+                device=self.device,
+                group=self._mesh.pipeline,
+                surround=self._precision.autocast,
+                place=self._placement,
+                recompute=self._recompute,
+                memory_limit=memory_limit,
+            )
+        self._holdings.deal(pipeline.holders)
+        chosen = {key: getattr(pipeline.plan, key) for key in _SCHEDULE_KEYS}
+        self.setup = replace(self.setup, **chosen)
+        return pipeline
 
     def step(self, batch: Any = None, *, micro_batches: Sequence[Any] | None = None) -> Tensor:
         """One step on this replica's `batch × accum` samples, or on any number of micro-batches.
@@ -95,9 +144,9 @@ class Trainer:
             raise InputError("micro_batches is empty; a step needs at least one")
         with self._precision.flags(), torch.set_grad_enabled(self._trains):
             self._begin(count)
-            for index in range(count):
-                self._accumulate(self.place(micro_batches[index]), closing=index == count - 1)
+            self._passes.run(micro_batches, self._share)
             loss, correction = self._average.finish()
+            self._passes.finish()
             if self._update:
                 self._update.apply(correction)
         return loss
@@ -107,24 +156,28 @@ class Trainer:
             self._update.clear_gradients()
         if self._cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        self._replicas.begin()
+        if self.setup.barrier and self._mesh.size > 1:
+            dist.barrier()
         self._average.begin(micro_batches)
 
-    def _accumulate(self, micro_batch: Any, closing: bool) -> None:
-        with self._replicas.micro_batch(closing):
-            with self._precision.autocast():
-                result = self._replicas.forward(micro_batch)
-            loss, count = read_loss(result)
-            if self._trains and count is None and not loss.requires_grad:
-                raise InputError(
-                    "the loss depends on no trainable parameter; was it detached? "
-                    "For a batch with nothing to learn from, return (sum, count) with count 0"
-                )
-            self._average.add(loss, count)
-            if self._trains:
-                share = self._average.share(loss)
-                scaled = share * self._scaler.scale if self._scaler else share
-                self._replicas.backward(scaled, closing)
+    def _share(self, result: Any) -> Tensor | None:
+        loss, count = read_loss(result)
+        if self._trains and count is None and not loss.requires_grad:
+            raise InputError(
+                "the loss depends on no trainable parameter; was it detached? "
+                "For a batch with nothing to learn from, return (sum, count) with count 0"
+            )
+        self._average.add(loss, count)
+        if not self._trains:
+            return None
+        share = self._average.share(loss)
+        return share * self._scaler.scale if self._scaler else share
+
+    def share_random_numbers(self) -> None:
+        """Makes a pipeline pass the generator's state from stage to stage, so that dropout draws
+        what it would in one process."""
+        if self._pipeline:
+            self._pipeline.share_random = True
 
     def place(self, batch: Any) -> Any:
         """The batch on this rank's device, in the format that the model takes."""
@@ -135,6 +188,8 @@ class Trainer:
 
         Nothing is compiled, recomputed, reduced or stepped, and `p.grad` is left alone.
         """
+        if _is_split(self.setup):
+            raise Unsupported("eager_pass needs the whole model on one rank; try pp 1, shard none")
         paused = self._recompute.paused() if self._recompute else nullcontext()
         trained = [p for p in self.parameters() if p.requires_grad]
         grads = [p.grad for p in trained]
@@ -154,21 +209,29 @@ class Trainer:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that this rank holds."""
-        return self.model.parameters()
+        return self._holdings.parameters()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The parameters that this rank holds, under their original names."""
-        return self.model.named_parameters()
+        return self._holdings.named_parameters()
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """The buffers that this rank holds, under their original names."""
-        return self.model.named_buffers()
+        return self._holdings.named_buffers()
 
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """The last step's gradients as the optimizer saw them: in fp32 for fp16 weights."""
         for name, parameter in self.named_parameters():
             if self._update and parameter.grad is not None:
                 yield name, self._update.gradient_of(parameter)
+
+    def whole_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """`named_parameters`, unsharded one at a time. Under FSDP every rank must go through it."""
+        return ((name, shards.whole(parameter)) for name, parameter in self.named_parameters())
+
+    def whole_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """`named_gradients`, unsharded in the same way."""
+        return ((name, shards.whole(grad)) for name, grad in self.named_gradients())
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""
@@ -203,13 +266,22 @@ def _override(setup: Setup | None, keys: dict[str, Any]) -> Setup:
     return Setup.read(kept | keys) if keys else setup.tidy()
 
 
-def _refuse_unsupported(setup: Setup) -> None:
-    if setup.pp > 1:
-        raise Unsupported("pipelines (pp above 1) are not available; try dp")
-    if setup.shard == "fsdp":
-        raise Unsupported("shard fsdp is not available; try shard none, which is DDP")
-    if setup.nodes > 1:
-        raise Unsupported("several nodes are not available; try nodes 1")
+def _read_memory_limit(limit: Any) -> int | None:
+    if limit is None or (type(limit) is int and limit > 0):
+        return limit
+    return values.byte_size(limit)
+
+
+def _is_split(setup: Setup) -> bool:
+    return setup.pp > 1 or (setup.shard == "fsdp" and setup.dp > 1)
+
+
+def _refuse_two_splits(workload: Workload, setup: Setup) -> None:
+    if workload.parallelize and _is_split(setup) and setup.dp > 1:
+        raise Unsupported(
+            "this workload shards itself over the replicas (`parallelize`), which does not combine "
+            "with a pipeline or FSDP; try pp 1 and shard none"
+        )
 
 
 def _load(workload: Workload | str, arg: Mapping[str, Any] | None, size: str | None) -> Workload:

@@ -1,15 +1,19 @@
 """The end of a step: from accumulated gradients to true ones, and then to new weights."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from steplab.spec.errors import Unsupported
 from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
-from steplab.train import torch_private
-from steplab.train.optimizers import build_optimizer, refuses_sparse
+from steplab.train import shards, torch_private
+from steplab.train.holdings import Holdings
+from steplab.train.optimizers import refuses_sparse
 from steplab.train.precision import LossScaler
 from steplab.train.replicas import Replicas, sparse_parameters
+from steplab.train.stepper import Stepper
 
 
 class Update:
@@ -23,29 +27,41 @@ class Update:
         self,
         workload: Workload,
         setup: Setup,
-        model: nn.Module,
+        holdings: Holdings,
         replicas: Replicas,
         scaler: LossScaler | None,
+        device: torch.device,
     ) -> None:
-        self._replicas, self._scaler, self._clip_norm = replicas, scaler, setup.clip_norm
-        self._parameters = list(model.parameters())
-        trained = [p for p in self._parameters if p.requires_grad]
+        self._mesh, self._device = holdings.mesh, device
+        self._scaler, self._clip_norm = scaler, setup.clip_norm
+        self._parameters = list(holdings.parameters())
+        trained = {name: p for name, p in holdings.model.named_parameters() if p.requires_grad}
         if not trained:
             raise Unsupported("the model has no trainable parameters; try mode infer")
         self._masters: dict[Tensor, nn.Parameter] = {}
-        self.optimizer = self._schedule = None
+        self.stepper = None
         if setup.mode == "train":
+            stepped = {name: _stepped(p, holdings.holds(name)) for name, p in trained.items()}
+            held = {name for name in trained if holdings.holds(name)}
             self._masters = {
-                p: nn.Parameter(p.detach().float()) for p in trained if p.dtype == torch.float16
+                p: stepped[name]
+                for name, p in trained.items()
+                if name in held and stepped[name] is not p
             }
-            stepped = [self._masters.get(p, p) for p in trained]
-            self.optimizer = build_optimizer(workload, setup.optimizer, stepped)
-            if workload.lr_schedule:
-                self._schedule = workload.lr_schedule(self.optimizer)
+            self.stepper = Stepper(workload, setup.optimizer, stepped, held)
+        self.optimizer = self.stepper.optimizer if self.stepper and self.stepper.active else None
         self._densify = bool(
-            self.optimizer and refuses_sparse(self.optimizer) and sparse_parameters(model)
+            self.optimizer and refuses_sparse(self.optimizer) and sparse_parameters(holdings.model)
         )
-        self._sharded = {self._masters.get(p, p) for p in replicas.local}
+        self._uneven = replicas.sharded or self._mesh.pp > 1
+        """Whether the ranks have different gradients, and so must agree on norms and overflows."""
+        self._counted = {
+            self._masters.get(p, p)
+            for name, p in holdings.named_parameters()
+            if holdings.leads(name)
+            and (replicas.index == 0 or p in replicas.local or shards.is_sharded(p))
+        }
+        """Over all ranks, these hold each value of the model once."""
 
     def clear_gradients(self) -> None:
         """Frees the last step's gradients."""
@@ -61,7 +77,7 @@ class Update:
     @torch.no_grad()
     def reload_masters(self) -> None:
         """Follows weights that were changed from outside."""
-        torch_private.copy_all(list(self._masters.values()), list(self._masters))
+        _copy(list(self._masters.values()), list(self._masters))
 
     def apply(self, correction: Tensor | None) -> None:
         """`correction` is a factor that the gradients still lack."""
@@ -74,8 +90,8 @@ class Update:
             or (correction is not None)
         ):
             overflow = self._finish_gradients(correction)
-        if self.optimizer:
-            self._step(self.optimizer, overflow)
+        if self.stepper:
+            self.stepper.step(overflow)
         if self._masters:
             self._publish_masters()
 
@@ -85,7 +101,9 @@ class Update:
         values = list(grads.values())
         overflow = None
         if self._scaler:
-            overflow = self._replicas.any_shard(self._scaler.unscale(values, correction))
+            overflow = self._scaler.unscale(values, correction)
+            if self._uneven:
+                overflow = self._mesh.sum(overflow).clamp(max=1)
             self._scaler.update(overflow)
         elif correction is not None:
             torch_private.multiply_all(values, correction)
@@ -106,29 +124,15 @@ class Update:
             stepped = self._masters.get(parameter, parameter)
             if stepped is not parameter:
                 grad = stepped.grad = grad.float()
-            grads[stepped] = torch_private.stored_values(grad)
+            grads[stepped] = _values(grad)
         return grads
 
     def _norm(self, grads: dict[Tensor, Tensor]) -> Tensor:
-        shared = torch_private.total_norm([g for p, g in grads.items() if p not in self._sharded])
-        if not self._replicas.sharded:
-            return shared
-        own = torch_private.total_norm([g for p, g in grads.items() if p in self._sharded])
-        squares = self._replicas.sum(own.square().to(self._parameters[0].device, torch.float64))
-        return (shared.square() + squares).sqrt().to(shared.dtype)
-
-    def _step(self, optimizer: torch.optim.Optimizer, overflow: Tensor | None) -> None:
-        if overflow is not None and overflow.is_cuda and torch_private.skips_on_device(optimizer):
-            # The host does not wait for the verdict, so the schedule advances either way.
-            vars(optimizer).update(grad_scale=None, found_inf=overflow)
-            optimizer.step()
-            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
-        elif overflow is not None and overflow.item():
-            return
-        else:
-            optimizer.step()
-        if self._schedule:
-            self._schedule.step()
+        if not self._uneven:
+            return torch_private.total_norm(list(grads.values()))
+        own = torch_private.total_norm([g for p, g in grads.items() if p in self._counted])
+        norm = self._mesh.sum(own.to(self._device, torch.float64).square()).sqrt()
+        return norm if any(g.dtype == torch.float64 for g in grads.values()) else norm.float()
 
     @torch.no_grad()
     def _publish_masters(self) -> None:
@@ -136,6 +140,23 @@ class Update:
         targets, sources = [], []
         for parameter, master in self._masters.items():
             if parameter.grad is not None and master.grad is not None:
-                targets += [parameter, torch_private.stored_values(parameter.grad)]
-                sources += [master, torch_private.stored_values(master.grad)]
-        torch_private.copy_all(targets, sources)
+                targets += [parameter, parameter.grad]
+                sources += [master, master.grad]
+        _copy(targets, sources)
+
+
+def _stepped(parameter: nn.Parameter, held: bool) -> nn.Parameter:
+    """What the optimizer is given for a parameter."""
+    if parameter.dtype != torch.float16:
+        return parameter
+    if held:
+        return nn.Parameter(parameter.detach().float())
+    return nn.Parameter(parameter.new_zeros((), dtype=torch.float32).expand(parameter.shape))
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return torch_private.stored_values(shards.own_part(tensor))
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch_private.copy_all(list(map(_values, targets)), list(map(_values, sources)))

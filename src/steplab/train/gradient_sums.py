@@ -1,0 +1,47 @@
+"""Sums of gradients that may be missing on some ranks, or sparse."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from steplab.train import shards
+
+
+def sum_gradients(
+    weights: Sequence[Tensor], group: dist.ProcessGroup, device: torch.device
+) -> None:
+    """Gives each weight the same bits on every rank of the group. A sum is sparse if all its terms
+    are, and missing if all are. The host waits to learn which."""
+    if not weights:
+        return
+    kinds = [[w.grad is not None, w.grad is not None and not w.grad.is_sparse] for w in weights]
+    counts = torch.tensor(kinds, dtype=torch.int32, device=device)
+    dist.all_reduce(counts, group=group)
+    for weight, (used, dense) in zip(weights, counts.tolist(), strict=True):
+        if dense or (used and weight.is_cuda):  # NCCL reduces dense tensors only
+            total = _dense_sum(weight, group)
+            weight.grad = total if dense else total.to_sparse(1)
+        elif used:
+            total = _no_rows(weight) if weight.grad is None else weight.grad.coalesce()
+            dist.all_reduce(total, group=group)
+            weight.grad = total
+
+
+def _dense_sum(weight: Tensor, group: dist.ProcessGroup) -> Tensor:
+    grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    grad = grad.to_dense() if grad.is_sparse else grad
+    values = shards.own_part(grad)
+    packed = values.contiguous()  # so that the order of its values is the same on every rank
+    if packed.numel():
+        dist.all_reduce(packed, group=group)
+    if packed is not values:
+        values.copy_(packed)
+    return grad
+
+
+def _no_rows(table: Tensor) -> Tensor:
+    rows = torch.zeros((1, 0), dtype=torch.long, device=table.device)
+    values = table.new_zeros((0, *table.shape[1:]))
+    return torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)

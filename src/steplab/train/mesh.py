@@ -1,0 +1,67 @@
+"""The dp × pp ranks of a step. Consecutive ranks form one replica's pipeline."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+from torch import Tensor
+
+# Groups own threads and connections, so Trainers that follow one another share them.
+_groups: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+
+
+class Mesh:
+    """This rank's place, and its groups. Every rank asks for the same groups in the same order."""
+
+    def __init__(self, dp: int, pp: int) -> None:
+        self.dp, self.pp, self.size = dp, pp, dp * pp
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.replica, self.stage = divmod(self.rank, pp)
+        self.pipeline = self.among(tuple(range(pp))) if pp > 1 else None
+        """The ranks of this replica."""
+        self.peers = self.across() if dp > 1 else None
+        """The ranks that have the same stages in all replicas."""
+
+    def among(self, stages: tuple[int, ...]) -> dist.ProcessGroup | None:
+        """These ranks of this replica's pipeline; None on its other ranks."""
+        starts = range(0, self.size, self.pp)
+        return self._own([[start + stage for stage in stages] for start in starts])
+
+    def across(self, backend: str | None = None) -> dist.ProcessGroup | None:
+        """The peers. With a backend, it is a group that carries none of the gradients."""
+        columns = [list(range(stage, self.size, self.pp)) for stage in range(self.pp)]
+        return self._own(columns, backend)
+
+    def sum(self, value: Tensor) -> Tensor:
+        """The sum over all ranks."""
+        total = value.clone()
+        dist.all_reduce(total)
+        return total
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value on rank 0, and nothing elsewhere. It never passes through a device."""
+        if self.size == 1:
+            return [value]
+        values: Any = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self._host())
+        return values or []
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._host())
+        return values
+
+    def _host(self) -> dist.ProcessGroup | None:
+        return self._own([list(range(self.size))], None if dist.get_backend() == "gloo" else "gloo")
+
+    def _own(self, partition: list[list[int]], backend: str | None = None) -> Any:
+        if backend is None and len(partition[0]) == self.size:
+            return dist.group.WORLD
+        known = _groups.setdefault(dist.group.WORLD, {})
+        key = (backend, *map(tuple, partition))
+        if key not in known:
+            made = [(ranks, dist.new_group(ranks, backend=backend)) for ranks in partition]
+            known[key] = next((group for ranks, group in made if self.rank in ranks), None)
+        return known[key]

@@ -1,0 +1,46 @@
+"""The forward and backward passes of a step. `InTurn` runs them on one rank, one after another."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from steplab.train.precision import Precision
+from steplab.train.replicas import Replicas
+
+Share = Callable[[Any], Tensor | None]
+"""Takes what the workload's loss returned, and gives the tensor to differentiate, if any."""
+
+
+class Passes(Protocol):
+    """A way to get a replica through its micro-batches."""
+
+    def run(self, micro_batches: Sequence[Any], share: Share) -> None:
+        """Accumulates the gradients, and leaves every rank knowing its replica's losses."""
+
+    def finish(self) -> None:
+        """Completes the gradients, once the replicas have averaged them."""
+
+
+class InTurn:
+    """Plain gradient accumulation."""
+
+    def __init__(
+        self, replicas: Replicas, precision: Precision, place: Callable[[Any], Any]
+    ) -> None:
+        self._replicas, self._precision, self._place = replicas, precision, place
+
+    def run(self, micro_batches: Sequence[Any], share: Share) -> None:
+        count = len(micro_batches)
+        for index in range(count):
+            self._pass(self._place(micro_batches[index]), share, closing=index == count - 1)
+
+    def _pass(self, micro_batch: Any, share: Share, closing: bool) -> None:
+        with self._replicas.micro_batch(closing):
+            with self._precision.autocast():
+                result = self._replicas.forward(micro_batch)
+            if (loss := share(result)) is not None:
+                self._replicas.backward(loss, closing)
+
+    def finish(self) -> None:
+        pass
