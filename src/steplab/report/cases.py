@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict
 from rich.text import Text
 
-from steplab.report import bench, check
+from steplab.report import bench, check, pipeline
 from steplab.report.layout import Column, paragraph, printable, table
 from steplab.spec.case import TABLES
 from steplab.spec.results import BenchResult, CheckResult, Result
@@ -20,6 +20,7 @@ _FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterat
 _ALWAYS_SAID = ("device", "precision", "batch", "threads")
 _SHORT_TITLES = {"global_batch": "global"}
 _LONGEST_NAME = 28
+_MOST_PLANS = 4
 
 
 def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
@@ -30,10 +31,12 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
     yield paragraph(_shared(keys[0], varying), width, "dim")
     columns_of, legend_of = _FIGURES[type(results[0])]
     statuses = [Column("status", [result.status for result in results], left=True)]
+    plans = {number: result.plan for number, result in enumerate(results, 1) if result.plan}
     columns = [
         *(_key_column(key, keys) for key in varying),
         *(statuses if _statuses_tell(results) else []),
         *columns_of(results),
+        *(pipeline.columns(results) if len(plans) > _MOST_PLANS else []),
     ]
     yield from table(_labels(results), columns, width)
     remarks = [paragraph(text, width) for text in _remarks(results)]
@@ -42,6 +45,9 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
     if remarks:
         yield Text()
         yield from remarks
+    for number, plan in plans.items() if len(plans) <= _MOST_PLANS else ():
+        yield Text()
+        yield from pipeline.lines(plan, width, f"#{number} " if len(results) > 1 else "")
 
 
 def flat_keys(result: Result) -> dict[str, Any]:

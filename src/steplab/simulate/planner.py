@@ -136,7 +136,7 @@ def describe(
             choice.stages, modules_per_stage, parameters_per_stage, choice.split, strict=True
         )
     ]
-    notes = list(notes)
+    notes, timeline = list(notes), _timeline(choice)
     if order.schedule == "zero-bubble" and not any(choice.split):
         same = "1f1b" if order.loops == 1 else "interleaved"
         notes.append(f"no stage can put off its weight gradients, so zero-bubble runs as {same}")
@@ -150,7 +150,8 @@ def describe(
         bubble=round(choice.bubble, 4),
         rank_memory_mb=[size / 1e6 for size in choice.rank_memory],
         stages=stages,
-        timeline=_timeline(choice),
+        timeline=timeline,
+        truncated=sum(map(len, timeline)) < len(choice.timeline),
         notes=notes,
     )
 

@@ -44,5 +44,19 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     rank_memory_mb: list[float]
     stages: list[Stage]
     timeline: list[list[Span]] = []
-    """Each rank's actions; of a long schedule, only the beginning."""
+    """Each rank's actions."""
+    truncated: bool = False
+    """Whether `timeline` holds only the beginning of a long schedule."""
     notes: list[str] = []
+
+    def __str__(self) -> str:
+        """A summary. `steplab.report.pipeline.text` gives the table and the picture."""
+        heading = f"{self.schedule}: simulated step {self.step_ms:g} ms, bubble {self.bubble:.0%}"
+        stages = [
+            f"  stage {number} on rank {stage.rank}, from {cut}: forward {stage.forward_ms:g} ms, "
+            f"backward {stage.backward_ms:g} ms, {stage.memory_mb:,.1f} MB"
+            for number, (stage, cut) in enumerate(
+                zip(self.stages, ["the start", *self.cuts], strict=True)
+            )
+        ]
+        return "\n".join([heading, *stages, *self.notes])
