@@ -67,7 +67,7 @@ class Survey:
 def _hardware() -> Hardware:
     cards = [torch.cuda.get_device_properties(i) for i in range(_gpu_count())]
     return Hardware(
-        cpu=_cpu_name(),
+        cpu=machine.cpu_name(),
         cores=machine.cores(),
         cpus=machine.cpus(),
         memory_mb=round(psutil.virtual_memory().total / 1e6),
@@ -84,14 +84,6 @@ def _hardware() -> Hardware:
 
 def _gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
-def _cpu_name() -> str:
-    with suppress(OSError, IndexError), Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return line.split(":", 1)[1].strip()
-    return platform.processor() or platform.machine()
 
 
 def _versions() -> dict[str, str]:

@@ -2,7 +2,9 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -25,6 +27,14 @@ def cores() -> int:
 def available_memory() -> int:
     """Bytes that can still be used before the machine, or this cgroup, runs out."""
     return max(0, min([psutil.virtual_memory().available, *_memory_headrooms()]))
+
+
+def cpu_name() -> str:
+    with suppress(OSError, IndexError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.split(":", 1)[1].strip()
+    return platform.processor() or platform.machine()
 
 
 def _allowed_cpus() -> set[int]:

@@ -19,6 +19,12 @@ def _backend(value: Any) -> str:
     return name if ":" in name or name.lower() not in _USUAL_BACKENDS else name.lower()
 
 
+def _cuts(value: Any) -> str:
+    """With `/` between them, because a comma would multiply."""
+    names = value if isinstance(value, list | tuple) else str(value).split("/")
+    return "/".join(values.text(str(name)) for name in names)
+
+
 _USUAL_BACKENDS = ("none", "eager", "aot_eager", "inductor", "cudagraphs")
 
 
@@ -86,6 +92,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     prefetch: Annotated[
         int | None, Key(values.whole(0), "Extra warm-up forwards of a pipeline.")
     ] = None
+    cuts: Annotated[
+        str | None,
+        Key(_cuts, "Start a stage at each of these modules, as in layer2/layer3.1.", "A/B"),
+    ] = None
     nodes: Annotated[int, Key(_COUNT, "Machines to spread the ranks over (default 1).")] = 1
     env: Annotated[
         dict[str, str],
@@ -106,6 +116,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         """The processes that a step runs on."""
         return self.dp * self.pp
 
+    @property
+    def cut_names(self) -> list[str]:
+        return self.cuts.split("/") if self.cuts else []
+
     def tidy(self) -> "Setup":
         """Drops keys that have no effect, so that a matrix does not run one case twice."""
         setup = self
@@ -114,7 +128,9 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
                 setup, compile_mode=None, compile_options={}, dynamic=None, freezing=False
             )
         if setup.pp == 1:
-            setup = replace(setup, schedule=None, loops=None, loop_batch=None, prefetch=None)
+            setup = replace(
+                setup, schedule=None, loops=None, loop_batch=None, prefetch=None, cuts=None
+            )
         return setup
 
     def resolve(self, *, usual_batch: int, device: str, cores: int) -> "Setup":

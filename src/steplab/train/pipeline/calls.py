@@ -1,0 +1,133 @@
+"""Which torch calls a graph can hold, and what Python may learn from one without harm."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steplab.train.batches import map_tensors, tensors_in
+from steplab.train.pipeline import torch_private
+from steplab.train.pipeline.graph import Node, Origin, leaves
+from steplab.train.pipeline.hooks import Kernels
+
+SETTINGS = {"_set_grad_enabled", "device", "_parse_to", "promote_types", "can_cast", "_assert"}
+FACTS_OF_PLACEMENT = {
+    *("device", "is_cuda", "is_cpu", "get_device", "type", "stride", "is_contiguous"),
+}
+_FACTS = FACTS_OF_PLACEMENT | {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__"),
+    *("dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "result_type"),
+    *("layout", "is_sparse", "is_nested", "is_meta", "is_quantized", "is_mps", "is_xla", "is_xpu"),
+    *("requires_grad", "storage_offset", "is_mkldnn"),
+}
+"""They give the same answer for every batch of one shape."""
+READS = {
+    *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__contains__"),
+    *("equal", "allclose", "is_nonzero"),
+}
+MARKS = {"requires_grad_", "detach_"}
+"""They change a tensor without changing its values."""
+DIFFERENTIATES = {"grad()", "backward"}
+_RETURN_NOTHING = {"__setitem__", "_assert_async"}
+_READ_ONLY_TO_FILL = {"masked_fill", "masked_fill_", "fill_", "index_fill", "index_fill_"}
+_PLAIN = (
+    type(None),
+    bool,
+    int,
+    float,
+    str,
+    bytes,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+    np.generic,
+)
+
+
+def name_of(func: Any) -> str:
+    if func is torch.autograd.grad:
+        return "grad()"
+    name = getattr(func, "__name__", str(func))
+    if name in ("__get__", "__set__"):  # of a tensor's attribute
+        attribute = getattr(func.__self__, "__name__", "an attribute")
+        return attribute if name == "__get__" else f"the assignment to {attribute}"
+    return name
+
+
+def is_fact(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    return name in _FACTS and (name != "type" or (len(args) == 1 and not kwargs))
+
+
+def reads_into_python(name: str, given: list[Tensor], result: Any) -> bool:
+    return bool(given) and not tensors_in(result) and name not in _RETURN_NOTHING
+
+
+def obstacle_in(node: Node, reads: bool, kernels: Kernels) -> str | None:
+    """Why the next pass could differ after this call, if it could."""
+    if reads:
+        return "a branch on a tensor" if node.name == "__bool__" else node.name
+    if torch_private.in_function_transform():
+        return "a torch.func transform"
+    varies = any(value.origin > Origin.NOTHING for value in node.inputs)
+    args, kwargs = node.arguments
+    classes = kwargs.get("num_classes", args[1] if len(args) > 1 else -1)
+    harmless = node.name in _READ_ONLY_TO_FILL | _RETURN_NOTHING or (
+        node.name == "one_hot" and isinstance(classes, int) and classes > 0
+    )
+    if varies and not harmless and (kernels.sizes_by_values or kernels.reads_values):
+        return f"{node.name}, whose shape may depend on values,"
+    return None
+
+
+def is_plain(nest: Any) -> bool:
+    return all(isinstance(leaf, _PLAIN) for leaf in leaves(nest))
+
+
+def can_pass(arguments: Any, tensors: int, result: Any, for_module: bool) -> bool:
+    """Whether a call can be repeated from its recorded arguments, and its result taken apart."""
+    allowed = (*_PLAIN, Tensor, nn.Module, type(Ellipsis))
+    if for_module and not all(isinstance(leaf, allowed) for leaf in leaves(arguments)):
+        return False
+    unchanged = len(leaves(arguments, Tensor)) == tensors
+    return unchanged and all(isinstance(leaf, _PLAIN) for leaf in others_in(result))
+
+
+def besides_tensors(result: Any) -> str:
+    return repr(list(others_in(result)))
+
+
+def others_in(nest: Any) -> Iterator[Any]:
+    if isinstance(nest, Mapping):
+        nest = list(nest.values())
+    if isinstance(nest, tuple | list):
+        for item in nest:
+            yield from others_in(item)
+    elif not tensors_in(nest):
+        yield nest
+
+
+def state_in(target: Any, arguments: Any) -> list[Tensor]:
+    """The parameters and buffers of a module that is called, or that is passed to a call."""
+    modules = leaves((target, arguments), nn.Module)
+    return [tensor for module in modules for tensor in chain(module.parameters(), module.buffers())]
+
+
+def own_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def fresh_batch(batch: Any) -> Any:
+    """A copy that a model may overwrite."""
+    return map_tensors(own_copy, batch, fresh=True)
+
+
+def numpy_dice() -> tuple[int, int]:
+    state: Any = np.random.get_state()
+    return int(state[1][0]), state[2]
+
+
+def container_lengths(module: nn.Module) -> list[int]:
+    return [len(value) for value in vars(module).values() if type(value) in (list, dict, set)]

@@ -1,0 +1,155 @@
+"""Where a graph may be cut, what crosses there, and what each cut is called.
+
+Cut `c` lies before node `c`. A view never crosses: the stage that needs it makes it again from its
+base, so that a change in place shows in both, as it does in the whole model.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from steplab.spec.errors import Unsupported, unknown
+from steplab.train.pipeline.graph import Call, Graph, Node, Span, Value, leaves
+
+
+class Cuts:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.end = graph, len(graph.nodes)
+        self._bases: dict[Value, frozenset[Value]] = {}
+        self._uses: dict[Value, list[int]] = defaultdict(list)
+        self._writes: dict[int, list[int]] = defaultdict(list)
+        for position, node in enumerate(graph.nodes):
+            bases = frozenset().union(*map(self.bases, node.inputs))
+            self._bases |= dict.fromkeys(node.outputs, bases) if node.is_view else {}
+            for base in bases:
+                self._uses[base].append(position)
+            for value in node.writes:
+                self._writes[value.memory].append(position)
+        for base in frozenset().union(*map(self.bases, leaves(graph.result, Value))):
+            self._uses[base].append(self.end - 1)
+        self._lives = {
+            value: (born, uses[-1])
+            for value, uses in sorted(self._uses.items(), key=lambda item: item[0].index)
+            if (born := self._birth(value)) is not None and born < uses[-1]
+        }
+        self._spans = [*graph.spans, *self._binding_spans()]
+        blocked = self._sum_over((span.first, span.last, 1) for span in self._spans)
+        self.legal = [cut for cut in range(1, self.end) if not blocked[cut]]
+        self.bytes = self._sum_over((*life, v.layout.nbytes) for v, life in self._lives.items())
+        self.names = _names(graph.nodes)
+
+    def bases(self, value: Value) -> frozenset[Value]:
+        return self._bases.get(value) or frozenset([value])
+
+    def crossing(self, cut: int) -> list[Value]:
+        return [value for value, (born, last) in self._lives.items() if born < cut <= last]
+
+    def nodes(self, start: int, end: int) -> list[Node]:
+        """Those of a stage, after the earlier views that it needs."""
+        own = self.graph.nodes[start:end]
+        pending = [value for node in own for value in node.inputs]
+        pending += leaves(self.graph.result, Value) if end == self.end else []
+        again: set[int] = set()
+        while pending:
+            value = pending.pop()
+            if value in self._bases and (made := value.producer or 0) < start and made not in again:
+                again.add(made)
+                pending += self.graph.nodes[made].inputs
+        return [self.graph.nodes[position] for position in sorted(again)] + own
+
+    def state(self, start: int, end: int) -> set[str]:
+        """The parameters and buffers that these nodes use."""
+        values = [value for node in self.graph.nodes[start:end] for value in node.inputs]
+        values += leaves(self.graph.result, Value) if end == self.end else []
+        return {base.state for value in values for base in self.bases(value) if base.state}
+
+    def is_overwritten(self, value: Value, start: int, end: int) -> bool:
+        """Also where code that runs as written gets it, and might do so in another branch."""
+        written = any(start <= position < end for position in self._writes.get(value.memory, ()))
+        users = (self.graph.nodes[at] for at in self._uses[value] if start <= at < end)
+        return written or any(node.kind != "op" for node in users)
+
+    def find(self, name: str) -> int:
+        """The cut of that name. A module's name means: just before it."""
+        if name not in self.names:
+            plain = [known for known in self.names if "+" not in known]
+            raise Unsupported(f"cuts: {unknown('module', name, plain)}")
+        cut = self.names[name]
+        if cut not in self.legal:
+            raise Unsupported(f"the model cannot be cut before {name}: {self.why_not(cut)}")
+        return cut
+
+    def name(self, cut: int) -> str:
+        return next(name for name, position in self.names.items() if position == cut)
+
+    def why_not(self, cut: int) -> str:
+        for span in self._spans:
+            if span.first < cut <= span.last:
+                return f"{span.why} ({self.graph.nodes[min(span.last, self.end - 1)].site.line})"
+        return "nothing comes before it"
+
+    def modules(self, start: int, end: int) -> list[str]:
+        """The largest modules that lie wholly in these nodes."""
+        nodes = self.graph.nodes
+        outside = {
+            call for at in (start - 1, end) if 0 <= at < self.end for call in nodes[at].site.calls
+        }
+        found = (
+            next((c[0] for c in node.site.calls if c not in outside), "")
+            for node in nodes[start:end]
+        )
+        names = [name for name in dict.fromkeys(found) if name]
+        return names + (["the rest"] if end == self.end and self.graph.tail else [])
+
+    def _birth(self, value: Value) -> int | None:
+        """Every stage has the batch, until one of them changes it."""
+        if value.leaf is not None and value.memory in self._writes:
+            return self._writes[value.memory][0]
+        return value.producer
+
+    def _binding_spans(self) -> Iterator[Span]:
+        by_memory: dict[int, list[Value]] = defaultdict(list)
+        for value in self._uses:
+            by_memory[value.memory].append(value)
+        for value, life in self._lives.items():
+            if not value.layout.dense:
+                yield Span(*life, "a tensor that is sparse, or has gaps, would cross")
+        for memory in self.graph.changed & by_memory.keys():
+            values = by_memory[memory]
+            uses = [position for value in values for position in self._uses[value]]
+            if own := next((v for v in values if v.state or v.constant is not None), None):
+                yield Span(
+                    min(uses), max(uses), f"{own.state or 'a tensor'} is changed and used again"
+                )
+            elif len(values) > 1:
+                second = sorted(value.producer or 0 for value in values)[1]
+                yield Span(
+                    second, self._writes[memory][-1], "tensors that share memory are changed"
+                )
+
+    def _sum_over(self, ranges: Iterator[tuple[int, int, int]]) -> list[int]:
+        """For each cut, the total weight of the ranges that it would part."""
+        steps = [0] * (self.end + 2)
+        for first, last, weight in ranges:
+            if first < last:
+                steps[first + 1] += weight
+                steps[last + 1] -= weight
+        return list(accumulate(steps))
+
+
+def _names(nodes: Sequence[Node]) -> dict[str, int]:
+    """`layer2.0` is before that module, `layer2.0+3` three calls into it, `block@2` its second run."""
+    names: dict[str, int] = {}
+    starts: dict[Call, int] = {("loss", 1): 0}
+    for position, node in enumerate(nodes):
+        for call in node.site.calls:
+            if starts.setdefault(call, position) == position:
+                names[_label(call)] = position
+        inner = node.site.calls[-1] if node.site.calls else ("loss", 1)
+        if starts[inner] < position:
+            names[f"{_label(inner)}+{position - starts[inner]}"] = position
+    return names
+
+
+def _label(call: Call) -> str:
+    return (call[0] or "model") + (f"@{call[1]}" if call[1] > 1 else "")

@@ -1,0 +1,107 @@
+"""Ways to see what a model does, apart from its calls of torch functions."""
+
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from steplab.train.pipeline import torch_private
+from steplab.train.torch_private import OperatorMode
+
+aten = torch.ops.aten
+Around = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_NOT_THE_USER_S = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_STANDARD = sysconfig.get_path("stdlib")
+_EFFECTS = {"print", "input", "open", "urandom", "manual_seed", "set_state", "seed"}
+
+
+@contextmanager
+def calls_through(around: Around) -> Iterator[None]:
+    """Hands every call of a module or of an autograd function to `around(it, run, args, kwargs)`."""
+    call = nn.Module.__call__
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return around(module, lambda *a, **k: call(module, *a, **k), args, kwargs)
+
+    with mock.patch.object(nn.Module, "__call__", call_module):
+        with torch_private.functions_through(around):
+            yield
+
+
+@contextmanager
+def attributes_through(notice: Callable[[nn.Module, str, Any], None]) -> Iterator[None]:
+    """Calls `notice(module, name, value)` before any module's attribute is set."""
+    assign = nn.Module.__setattr__
+
+    def noticed(module: nn.Module, name: str, value: Any) -> None:
+        notice(module, name, value)
+        assign(module, name, value)
+
+    with mock.patch.object(nn.Module, "__setattr__", noticed):
+        yield
+
+
+def effect_watcher(notice: Callable[[str], None]) -> Callable[[FrameType, str, Any], None]:
+    """A profile function that reports what a graph cannot repeat: clocks, output, Python's dice."""
+
+    def watch(frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        owner = getattr(function, "__self__", None)
+        rolls = type(owner).__name__ in ("Random", "SystemRandom")
+        if rolls or function.__name__ in _EFFECTS or getattr(owner, "__name__", "") == "time":
+            if rolls or not _is_standard(frame.f_code.co_filename):  # such as logging's clock
+                notice(f"{function.__name__}()")
+
+    return watch
+
+
+def _is_standard(path: str) -> bool:
+    return path.startswith("<frozen") or (path.startswith(_STANDARD) and "-packages" not in path)
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The running functions that are neither torch's nor steplab's, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "_run_loss":
+        path = frame.f_code.co_filename
+        if not path.startswith(_NOT_THE_USER_S) and not _is_standard(path):
+            yield frame
+        frame = frame.f_back
+
+
+class Kernels(OperatorMode):
+    """Looks at the kernels behind a torch call."""
+
+    def __init__(self, stray: Callable[[str], None]) -> None:
+        super().__init__()
+        self._stray = stray
+        self.inside = False
+        """Whether a call that we know of is running. A kernel outside one is a stray."""
+        self.reset()
+
+    def reset(self) -> None:
+        self.random = self.reads_values = self.sizes_by_values = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.inside and func not in (aten.lift_fresh.default, aten.detach.default):
+            if func.namespace != "profiler":
+                self._stray(f"{func}, called from outside Python")
+        self.random |= torch.Tag.nondeterministic_seeded in func.tags
+        self.reads_values |= torch.Tag.data_dependent_output in func.tags
+        if torch.Tag.dynamic_output_shape in func.tags or "c10d" in func.namespace:
+            by_numbers = func is aten.index.Tensor and not any(_is_mask(each) for each in args[1])
+            self.sizes_by_values |= not by_numbers
+        return func(*args, **(kwargs or {}))
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)

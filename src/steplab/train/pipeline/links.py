@@ -1,0 +1,62 @@
+"""Measures what ranks cost each other: messages between stages, and cores that they share."""
+
+import statistics
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from steplab.simulate.costs import Link, fit_link
+from steplab.train.meters import meter_for
+
+_SIZES = (1 << 10, 1 << 16, 1 << 20, 1 << 23)
+_TRIPS = 7
+
+
+class Neighbours(msgspec.Struct, frozen=True):
+    link: Link
+    alone_speed: float
+    """How much faster a rank computes while the others are idle."""
+
+
+def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> Neighbours:
+    """Call it on every rank. Rank 0's answer counts; the link is the pipeline's slowest."""
+    samples = []
+    for size in _SIZES:
+        times = [_one_way(group, first, size, device) for first in range(group.size() - 1)]
+        slowest = torch.tensor(max(times), device=device)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
+        samples.append((size, slowest.item()))
+    return Neighbours(fit_link(samples), _alone_speed() if device.type == "cpu" else 1.0)
+
+
+def _one_way(group: dist.ProcessGroup, first: int, size: int, device: torch.device) -> float:
+    if group.rank() not in (first, first + 1):
+        return 0.0
+    peer, leads = 2 * first + 1 - group.rank(), group.rank() == first
+    message, meter = torch.zeros(size, dtype=torch.uint8, device=device), meter_for(device.type)
+    times = []
+    for _ in range(_TRIPS):
+        start = meter.now()
+        for sends in (leads, not leads):
+            if sends:
+                dist.send(message, group=group, group_dst=peer)
+            else:
+                dist.recv(message, group=group, group_src=peer)
+        times.append((meter.now() - start) / 2)
+    return statistics.median(times[1:])
+
+
+def _alone_speed() -> float:
+    matrix, meter = torch.ones(384, 384), meter_for("cpu")
+    times: dict[bool, list[float]] = {True: [], False: []}
+    for alone in (True, False) * 5:
+        dist.barrier()
+        if not alone or dist.get_rank() == 0:
+            start = meter.now()
+            for _ in range(8):
+                (matrix @ matrix).relu_()
+            times[alone].append(meter.now() - start)
+    return max(
+        1.0, statistics.median(times[False]) / statistics.median(times[True] or times[False])
+    )

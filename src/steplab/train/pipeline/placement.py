@@ -1,0 +1,122 @@
+"""Which cuts are worth weighing, which stages may split their backward pass, and who holds what."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+from steplab.spec.errors import Unsupported
+from steplab.train.pipeline.cuts import Cuts
+from steplab.train.pipeline.graph import Node, Value
+from steplab.train.pipeline.weights import Weights
+
+Holders = dict[str, tuple[int, ...]]
+
+# Each makes one step of autograd's graph that sees both the activation and the weight.
+_SPLITTABLE = {
+    *("linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "conv3d", "conv_transpose2d"),
+    *("layer_norm", "batch_norm", "group_norm", "mul", "add"),
+}
+
+
+def candidates(cuts: Cuts, weights: Weights, stages: int) -> list[int]:
+    """Between each two nodes that use weights, the cut that the fewest bytes cross."""
+    nodes = cuts.graph.nodes
+    heavy = [
+        at for at, node in enumerate(nodes) if not node.is_view and _weights_of(node, cuts, weights)
+    ]
+    if cuts.graph.tail and not any(at < cuts.end - 1 for at in heavy):
+        raise Unsupported(
+            f"no weight is used before {cuts.graph.tail.rest}, so there is nothing to split; try dp"
+        )
+    legal = set(cuts.legal)
+    gaps = ([c for c in range(a + 1, b + 1) if c in legal] for a, b in pairwise([*heavy, cuts.end]))
+    found = [min(reversed(gap), key=cuts.bytes.__getitem__) for gap in gaps if gap]
+    if len(found) >= stages - 1:
+        return found
+    if len(legal) < stages - 1:
+        blocked = next((cut for cut in range(cuts.end - 1, 0, -1) if cut not in legal), None)
+        why = f": {cuts.why_not(blocked)}" if blocked else ""
+        raise Unsupported(
+            f"the model has {len(legal)} places to cut, too few for {stages} stages{why}"
+        )
+    return cuts.legal
+
+
+def _weights_of(node: Node, cuts: Cuts, weights: Weights) -> set[Value]:
+    bases = (base for value in node.inputs for base in cuts.bases(value))
+    return {base for base in bases if base.state in weights.parameters}
+
+
+def can_split(cuts: Cuts, weights: Weights, start: int, end: int) -> bool:
+    """Whether torch can put off this stage's weight gradients and still get them right.
+
+    It finds them where a weight's path meets that of the stage's inputs, and goes wrong on a
+    weight that is used twice, or that no input reaches.
+    """
+    if start == 0:
+        return True  # with no input gradient to hurry, the whole pass is put off
+    live = {value for value in cuts.crossing(start) if value.requires_grad}
+    uses: Counter[Value] = Counter()
+    for node in cuts.nodes(start, end):
+        trained = [value for value in node.inputs if value.state and value.requires_grad]
+        reached = node.grad_enabled and not live.isdisjoint(node.inputs)
+        if node.kind != "op" or (trained and not (reached and node.name in _SPLITTABLE)):
+            return False
+        uses.update(trained)
+        live.update(value for value in node.outputs if reached and value.requires_grad)
+    sent = cuts.crossing(end) if end < cuts.end else []
+    return set(uses.values()) == {1} and all(value in live for value in sent if value.requires_grad)
+
+
+def holders_of(cuts: Cuts, weights: Weights, edges: Sequence[int], ranks: int) -> Holders:
+    users: dict[str, set[int]] = {name: set() for name in weights.layouts}
+    for stage, (start, end) in enumerate(pairwise(edges)):
+        for name in cuts.state(start, end):
+            users[name].add(stage % ranks)
+    holders, previous = {}, 0
+    for name, found in users.items():  # what no stage uses stays with what was declared before it
+        holders[name] = tuple(sorted(found)) or (previous,)
+        previous = holders[name][0]
+    return holders
+
+
+def refit(cuts: Cuts, holders: Holders, names: Sequence[str], ranks: int) -> list[int]:
+    """Cuts for another graph of the same model, with every weight where it already is."""
+
+    def holds(stage: int, start: int, end: int) -> bool:
+        return all(stage % ranks in holders[name] for name in cuts.state(start, end))
+
+    same = [0, *(cuts.names.get(name, 0) for name in names), cuts.end]
+    spans = list(pairwise(same))
+    if set(same[1:-1]) <= set(cuts.legal) and all(
+        a < b and holds(i, a, b) for i, (a, b) in enumerate(spans)
+    ):
+        return same
+    edges = [0]
+    for stage in range(len(names)):
+        later = [cut for cut in cuts.legal if cut > edges[-1]]
+        room = later[: len(later) - (len(names) - 1 - stage)]
+        edges.append(max((cut for cut in room if holds(stage, edges[-1], cut)), default=edges[-1]))
+    edges.append(cuts.end)
+    for stage, (start, end) in enumerate(pairwise(edges)):
+        if start == end or not holds(stage, start, end):
+            stuck = next(
+                (at for at in range(start, cuts.end) if not holds(stage, at, at + 1)), start
+            )
+            raise Unsupported(
+                f"this batch takes a path through the model that needs weights in another order, at "
+                f"{cuts.graph.nodes[stuck].site.line}; make workload.batch like the real data, or try dp"
+            )
+    return edges
+
+
+def never_reached(cuts: Cuts, weights: Weights) -> set[str]:
+    """Parameters that get no gradient. Across a cut the runtime would send them zeros."""
+    unsure: set[int] = set()
+    for node in reversed(cuts.graph.nodes):
+        if node.kind != "op" or any(
+            value.memory in unsure for value in (*node.outputs, *node.writes)
+        ):
+            unsure.update(value.memory for value in node.inputs)
+    maybe = {value.state for value in cuts.graph.values if value.memory in unsure}
+    return weights.parameters - cuts.graph.reached - maybe

@@ -1,0 +1,217 @@
+"""From a graph to the cuts and the order that all ranks will follow."""
+
+import platform
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache as memoised
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import astuple
+
+from steplab.simulate import planner
+from steplab.simulate.costs import Group, Machine
+from steplab.simulate.schedules import Order
+from steplab.spec import machine
+from steplab.spec.errors import Unsupported
+from steplab.spec.pipeline import Plan
+from steplab.spec.setup import Setup
+from steplab.train.pipeline import cache, placement
+from steplab.train.pipeline.links import Neighbours, measure_neighbours
+from steplab.train.pipeline.profile import Profiler, Timing
+
+_USABLE = 0.85  # of a device: the rest goes to fragmentation and to libraries
+_ACTION_S = 3e-4
+
+
+@dataclass(frozen=True)
+class Decision:
+    edges: list[int]
+    """Stage i runs the nodes from `edges[i]` to `edges[i + 1]`."""
+    order: Order
+    plan: Plan
+
+
+class Planning:
+    """Every rank makes the same calls, and rank 0 decides."""
+
+    def __init__(self, profiler: Profiler, setup: Setup, group: dist.ProcessGroup) -> None:
+        self._profiler, self._setup, self._group = profiler, setup, group
+        self._cuts, self._weights = profiler.cuts, profiler.subject.weights
+        self._manual = [self._cuts.find(name) for name in setup.cut_names]
+        if self._manual != sorted(set(self._manual)):
+            raise Unsupported(f"cuts {setup.cuts} are not in the order in which the model runs")
+        stages = len(self._manual) + 1 if self._manual else setup.pp * (setup.loops or 1)
+        found = placement.candidates(self._cuts, self._weights, stages)
+        self._edges = sorted({0, *found, *self._manual, self._cuts.end})
+
+    def decide(self, memory_limit: int | None, may_split: bool) -> Decision:
+        timings, neighbours = self._timings(), self._neighbours()
+        limit = memory_limit or self._device_memory()
+        answer = _from_first(lambda: self._choose(timings, neighbours, limit, may_split))
+        if isinstance(answer, Unsupported):
+            raise answer
+        return answer
+
+    def _timings(self) -> list[Timing]:
+        conditions = self._conditions()
+        keys = [
+            f"{conditions}\n{self._profiler.signature(*span)}" for span in pairwise(self._edges)
+        ]
+        known: dict[str, Timing | None] = _from_first(
+            lambda: {key: cache.read(key, Timing) for key in keys}
+        )
+        wanted = {keys.index(key) for key, timing in known.items() if timing is None}
+        if wanted:
+            everyone: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(everyone, self._profiler.measure(self._edges, wanted))
+            for index in wanted:
+                known[keys[index]] = timing = _mean([each[index] for each in everyone])
+                if dist.get_rank() == 0:
+                    cache.write(keys[index], timing)
+        return [known[key] for key in keys]  # type: ignore[misc]
+
+    def _neighbours(self) -> Neighbours:
+        key = f"{self._conditions(with_model=False)} {platform.node()} pp {self._setup.pp}"
+        if (found := _from_first(lambda: cache.read(key, Neighbours))) is None:
+            found = measure_neighbours(self._group, self._weights.device)
+            if dist.get_rank() == 0:
+                cache.write(key, found)
+        return found
+
+    def _conditions(self, with_model: bool = True) -> str:
+        """What a timing depends on. It is the same on every rank, and rank 0's device is in it."""
+        setup = self._setup
+        text = (
+            f"{_hardware(self._weights.device)} {torch.__version__} {setup.threads} {setup.ranks}"
+        )
+        return (
+            f"{text} {setup.mode} {setup.recompute} {self._profiler.optimizer_name}"
+            if with_model
+            else text
+        )
+
+    def _device_memory(self) -> int:
+        device = self._weights.device
+        if device.type == "cuda":
+            return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
+        # Each rank is about to give up its copy of the whole model.
+        model = sum(layout.nbytes for layout in self._weights.layouts.values())
+        return machine.available_memory() // self._setup.ranks + model
+
+    def _choose(
+        self, timings: list[Timing], neighbours: Neighbours, limit: int, may_split: bool
+    ) -> Any:
+        setup, cuts, edges = self._setup, self._cuts, self._edges
+        costs = _Costs(
+            self._weights, [cuts.state(*span) for span in pairwise(edges)], timings, setup
+        )
+        groups = [costs.group(i, cuts.crossing(end)) for i, end in enumerate(edges[1:])]
+        devices = Machine(
+            ranks=setup.pp,
+            link=neighbours.link,
+            action_overhead=_ACTION_S,
+            resident_factor=costs.resident_factor,
+            optimizer_per_byte=costs.optimizer_per_byte,
+            alone_speed=neighbours.alone_speed,
+            memory_limit=limit,
+        )
+        try:
+            choice = planner.plan(
+                groups,
+                devices,
+                setup.accum or 1,
+                schedule=setup.schedule,
+                loops=setup.loops,
+                loop_batch=setup.loop_batch,
+                prefetch=setup.prefetch,
+                cuts=[edges.index(cut) for cut in self._manual] or None,
+                trains=setup.mode != "infer",
+                can_split=lambda a, b: (
+                    may_split and placement.can_split(cuts, self._weights, edges[a], edges[b])
+                ),
+            )
+        except Unsupported as error:
+            return error
+        chosen = [0, *(edges[index] for index in choice.cuts), cuts.end]
+        spans = list(pairwise(chosen))
+        plan = planner.describe(
+            choice,
+            [cuts.name(cut) for cut in chosen[1:-1]],
+            [cuts.modules(*span) for span in spans],
+            [self._weights.size(cuts.state(*span)) for span in spans],
+            [*cuts.graph.notes, *_caveats(setup)],
+        )
+        return Decision(chosen, choice.order, plan)
+
+
+class _Costs:
+    """Timings as the simulator wants them, with weights that several groups use set apart."""
+
+    def __init__(
+        self, weights: Any, states: list[set[str]], timings: list[Timing], setup: Setup
+    ) -> None:
+        self._states, self._timings = states, timings
+        self._bytes = {name: layout.nbytes for name, layout in weights.layouts.items()}
+        trains = setup.mode != "infer"
+        self._trained = {
+            name for name in weights.parameters if trains and weights[name].requires_grad
+        }
+        users = Counter(name for state in states for name in state & self._trained)
+        self._shared = {name for name, count in users.items() if count > 1}
+        stepped = max(1, sum(self._size(state & self._trained) for state in states))
+        self._kept = 1 / setup.dp if setup.shard == "fsdp" else 1.0
+        self.resident_factor = 2 + self._kept * sum(t.optimizer_bytes for t in timings) / stepped
+        self.optimizer_per_byte = self._kept * sum(t.optimizer for t in timings) / stepped
+
+    def group(self, index: int, sent: Sequence[Any]) -> Group:
+        state, timing = self._states[index], self._timings[index]
+        trained, shared = state & self._trained, state & self._shared
+        own = self._size(trained - shared)
+        sent_bytes = sum(value.layout.nbytes for value in sent)
+        return Group(
+            forward=timing.forward,
+            backward=timing.backward,
+            backward_weights=max(0.0, timing.backward - timing.backward_inputs),
+            optimizer=self._kept * timing.optimizer * own / max(1, self._size(trained)),
+            resident_bytes=int(own * self.resident_factor) + self._size(state - trained),
+            activation_bytes=int(timing.saved_bytes),
+            # A weight's fresh gradient and the optimizer's temporaries, and one more activation.
+            working_bytes=2 * max((self._bytes[name] for name in trained), default=0) + sent_bytes,
+            sent_bytes=sent_bytes,
+            sent_tensors=len(sent),
+            shared={name: self._bytes[name] for name in shared},
+        )
+
+    def _size(self, names: set[str]) -> int:
+        return sum(self._bytes[name] for name in names)
+
+
+def _caveats(setup: Setup) -> list[str]:
+    left_out = ["compilation"] * (setup.compile != "none") + ["reduction over dp"] * (setup.dp > 1)
+    return [f"the simulated times leave out {' and '.join(left_out)}"] if left_out else []
+
+
+def _mean(timings: list[Timing]) -> Timing:
+    columns = zip(*map(astuple, timings), strict=True)
+    return Timing(
+        **dict(zip(Timing.__struct_fields__, map(statistics.fmean, columns), strict=True))
+    )
+
+
+@memoised
+def _hardware(device: torch.device) -> str:
+    return _from_first(
+        lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
+    )
+
+
+def _from_first(work: Callable[[], Any]) -> Any:
+    """What rank 0 makes of it, on every rank."""
+    answer = [work() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(answer)
+    return answer[0]

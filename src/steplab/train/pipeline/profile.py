@@ -1,0 +1,178 @@
+"""Times each group of operators on the device, with only that group's weights there.
+
+All ranks do it at once, so that they slow each other as they will in training.
+"""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from steplab.train.batches import tensors_in
+from steplab.train.meters import meter_for
+from steplab.train.pipeline import calls, torch_private
+from steplab.train.pipeline.capture import Subject, undone
+from steplab.train.pipeline.cuts import Cuts
+from steplab.train.pipeline.graph import Value, map_arguments
+from steplab.train.pipeline.stage import Piece
+
+_ENOUGH_S = 0.03
+_MOST_RUNS = 5
+
+
+class Timing(msgspec.Struct, frozen=True, kw_only=True):
+    """Of one group and one micro-batch, in seconds and bytes."""
+
+    forward: float
+    backward: float = 0.0
+    backward_inputs: float = 0.0
+    optimizer: float = 0.0
+    optimizer_bytes: float = 0.0
+    saved_bytes: float = 0.0
+
+
+@dataclass(frozen=True)
+class Profiler:
+    subject: Subject
+    cuts: Cuts
+    batch: Any
+    place: Callable[[Any], Any]
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None
+
+    def signature(self, start: int, end: int) -> str:
+        """Equal for groups that do the same work, as the layers of a transformer do."""
+
+        def plain(leaf: Any) -> Any:
+            if isinstance(leaf, Value):
+                return leaf.layout, leaf.requires_grad
+            return leaf if calls.is_plain(leaf) else type(leaf).__name__
+
+        def work(node: Any) -> str:
+            what = (
+                node.name if node.kind == "op" else f"{type(node.target).__name__} {node.site.line}"
+            )
+            modes = node.grad_enabled, node.autocast
+            return repr((what, map_arguments(plain, (node.arguments, node.inputs)), modes))
+
+        return "\n".join(map(work, self.cuts.graph.nodes[start:end]))
+
+    def measure(self, edges: Sequence[int], wanted: set[int]) -> dict[int, Timing]:
+        """Runs the groups in turn, so each gets real values, and times those that are `wanted`."""
+        timings, carried = {}, list[Tensor]()
+        weights = self.subject.weights
+        with undone(weights):
+            for index in range(max(wanted, default=-1) + 1):
+                piece = Piece(self.subject, self.cuts, edges[index], edges[index + 1])
+                with weights.on_loan(piece.state):
+                    if index in wanted:
+                        timings[index] = self._time(piece, carried)
+                    carried = [tensor.detach() for tensor in self._run(piece, carried)[1]]
+        return timings
+
+    def pass_through(self, edges: Sequence[int]) -> None:
+        """One forward and backward pass of each group, for counting what they do."""
+        carried: list[Tensor] = []
+        with undone(self.subject.weights):
+            for span in pairwise(edges):
+                piece = Piece(self.subject, self.cuts, *span)
+                with self.subject.weights.on_loan(piece.state):
+                    outgoing = self._run(piece, carried)[1]
+                    _backward(outgoing)
+                    carried = [tensor.detach() for tensor in outgoing]
+
+    @cached_property
+    def optimizer_name(self) -> str:
+        if self.optimizer is None:
+            return "none"
+        shapes = ((2, 2), (2,))
+        device = self.subject.weights.device
+        built = self.optimizer(
+            [nn.Parameter(torch.zeros(shape, device=device)) for shape in shapes]
+        )
+        return f"{type(built).__name__} {built.defaults}"
+
+    def _run(self, piece: Piece, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        pairs = zip(piece.incoming, carried, strict=True)
+        incoming = [tensor.detach().requires_grad_(value.requires_grad) for value, tensor in pairs]
+        batch = calls.fresh_batch(self.batch) if piece.changes_batch else self.batch
+        outgoing = tensors_in(piece(incoming, batch, self.place))
+        return incoming, outgoing[:1] if piece.is_last else outgoing
+
+    def _time(self, piece: Piece, carried: list[Tensor]) -> Timing:
+        meter = meter_for(self.subject.weights.device.type)
+        saved = self._saved_bytes(piece, carried)
+        forward, backward, inputs_only = list[float](), list[float](), list[float]()
+        while len(forward) < 2 or (
+            sum(forward + backward) < _ENOUGH_S and len(forward) < _MOST_RUNS
+        ):
+            start = meter.now()
+            incoming, outgoing = self._run(piece, carried)
+            forward.append(meter.now() - start)
+            made = [tensor for tensor in outgoing if tensor.grad_fn]
+            grads = [torch.full_like(tensor, 1e-3) for tensor in made]
+            wanted = [tensor for tensor in incoming if tensor.requires_grad]
+            if made and wanted and piece.is_all_operators:
+                start = meter.now()
+                torch.autograd.grad(made, wanted, grads, retain_graph=True, allow_unused=True)
+                inputs_only.append(meter.now() - start)
+            start = meter.now()
+            torch.autograd.backward(made, grads)
+            backward.append(meter.now() - start)
+        optimizer, optimizer_bytes = self._time_optimizer(piece)
+        return Timing(
+            forward=statistics.median(forward),
+            backward=statistics.median(backward),
+            backward_inputs=statistics.median(inputs_only or backward),
+            optimizer=optimizer,
+            optimizer_bytes=optimizer_bytes,
+            saved_bytes=saved,
+        )
+
+    def _saved_bytes(self, piece: Piece, carried: list[Tensor]) -> int:
+        """What forward keeps for backward. This pass also warms the group up."""
+        weights = self.subject.weights
+        theirs = {torch_private.memory_of(weights[name]) for name in piece.state}
+        saved: dict[int | None, int] = {}
+        outgoing = self._run(piece, carried)[1]
+        for tensor in torch_private.saved_for_backward(outgoing):
+            if (memory := torch_private.memory_of(tensor)) is not None and memory not in theirs:
+                saved[memory] = tensor.untyped_storage().nbytes()
+        _backward(outgoing)
+        return sum(saved.values())
+
+    def _time_optimizer(self, piece: Piece) -> tuple[float, int]:
+        weights = self.subject.weights
+        used = [weights[name] for name in sorted(piece.state & weights.parameters)]
+        stepped = [_as_stepped(weight) for weight in used if weight.grad is not None]
+        if self.optimizer is None or not stepped:
+            return 0.0, 0
+        optimizer, meter = self.optimizer(stepped), meter_for(weights.device.type)
+        times = []
+        for _ in range(3):
+            start = meter.now()
+            optimizer.step()
+            times.append(meter.now() - start)
+        state = sum(
+            tensor.nbytes for each in optimizer.state.values() for tensor in tensors_in(each)
+        )
+        masters = sum(4 * weight.nbytes for weight in used if weight.dtype == torch.float16)
+        return statistics.fmean(times[1:]), state + masters
+
+
+def _backward(outgoing: list[Tensor]) -> None:
+    made = [tensor for tensor in outgoing if tensor.grad_fn]
+    torch.autograd.backward(made, [torch.full_like(tensor, 1e-3) for tensor in made])
+
+
+def _as_stepped(weight: Any) -> nn.Parameter:
+    """A weight that the optimizer may move without changing what the next group gets."""
+    dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
+    copy = nn.Parameter(weight.detach().to(dtype, copy=True))
+    copy.grad, weight.grad = weight.grad.to_dense().to(dtype), None
+    return copy

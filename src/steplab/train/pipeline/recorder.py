@@ -1,0 +1,176 @@
+"""Builds a graph from calls that have just run: which tensor is which, and which share memory."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from steplab.train.batches import map_tensors, tensors_in
+from steplab.train.pipeline import torch_private
+from steplab.train.pipeline.graph import (
+    Event,
+    Graph,
+    Layout,
+    Node,
+    Origin,
+    Span,
+    Value,
+    map_arguments,
+)
+from steplab.train.pipeline.weights import Weights
+
+
+@dataclass(eq=False)
+class Region:
+    """Code that will run as it was written. Only what it touches is noted."""
+
+    node: Node
+    module: str | None
+    touched: dict[Value, None] = field(default_factory=dict)
+    keeps_state: bool = False
+
+
+class Recorder:
+    def __init__(self, weights: Weights, leaks: Callable[[Region], None]) -> None:
+        self.graph = Graph()
+        self._weights, self._leaks = weights, leaks
+        self._known = WeakIdKeyDictionary()
+        """A tensor's value, or the region inside which it was made."""
+        self.state = {
+            name: self.adopt(t, Origin.ANYTHING, state=name) for name, t in weights.named()
+        }
+        self._buffers: dict[Value, Tensor] = {}
+        self._before: dict[Value, Tensor] = {}
+
+    def adopt(
+        self, tensor: Tensor, origin: Origin, memory: int | None = None, **source: Any
+    ) -> Value:
+        index = len(self.graph.values)
+        memory = index if memory is None else memory
+        value = Value(index, Layout.of(tensor), origin, memory, tensor.requires_grad, **source)
+        self.graph.values.append(value)
+        self._known[tensor] = value
+        return value
+
+    def peek(self, tensor: Any) -> Value | None:
+        found = self._known.get(tensor) if isinstance(tensor, Tensor) else None
+        return found if isinstance(found, Value) else None
+
+    def value(self, tensor: Tensor, within: Region | None = None) -> Value | None:
+        """None for a tensor of that region's own. One that nobody made is a constant."""
+        found = self._known.get(tensor)
+        if isinstance(found, Value):
+            return found
+        if found is not None and found is not within:
+            self._leaks(found)
+        if within is not None:
+            return None
+        return self.adopt(tensor, Origin.ANYTHING if found else Origin.NOTHING, constant=tensor)
+
+    def hide(self, tensors: list[Tensor], region: Region) -> None:
+        for tensor in tensors:
+            self._known.setdefault(tensor, region)
+
+    def lend(self, tensor: Any) -> Any:
+        """What to run on. The model is never whole on the device, and a pass leaves it unchanged."""
+        value = self.peek(tensor)
+        if value is None:
+            return tensor
+        if value.constant is not None and value not in self._buffers:
+            self._before[value] = tensor
+            self._buffers[value] = tensor.clone()
+        elif value.state in self._weights.parameters:
+            return self._weights.copy(value.state)
+        elif value.state is not None and value not in self._buffers:
+            self._before[value] = tensor
+            self._buffers[value] = self._weights.copy(value.state)
+        return self._buffers.get(value, tensor)
+
+    def alive(self) -> list[Value]:
+        """The tensors that Python can still reach."""
+        gc.collect()  # so that every rank finds the same ones
+        found = {value for value in self._known.values() if isinstance(value, Value)}
+        return sorted(found, key=lambda value: value.index)
+
+    def template(self, nest: Any) -> Any:
+        return map_arguments(
+            lambda leaf: self.value(leaf) if isinstance(leaf, Tensor) else leaf, nest
+        )
+
+    def add(
+        self, node: Node, given: list[Tensor], ran_on: list[Tensor], result: Any, random: bool
+    ) -> None:
+        """`given` are the call's tensors as the user passed them, and `ran_on` as they were lent."""
+        graph, position = self.graph, len(self.graph.nodes)
+        origins = [value.origin for value in node.inputs]
+        unsure = node.kind != "op" or any(value.unsure for value in node.inputs)
+        origin = Origin.ANYTHING if random or unsure else max(origins, default=Origin.NOTHING)
+        shared = {
+            torch_private.memory_of(t): v.memory for t, v in zip(ran_on, node.inputs, strict=False)
+        }
+        shared.pop(None, None)
+        views = []
+        for tensor in tensors_in(result):
+            value = self.peek(tensor)
+            if value is None or (value.producer is not None and value.layout != Layout.of(tensor)):
+                memory = torch_private.memory_of(tensor)
+                views.append(
+                    value is None and shared.get(memory) in (v.memory for v in node.inputs)
+                )
+                if value is not None:
+                    graph.spans.append(
+                        Span(value.producer or 0, position, "a tensor is reshaped in place")
+                    )
+                value = self.adopt(
+                    tensor, origin, shared.get(memory), producer=position, unsure=unsure
+                )
+                if memory is not None:
+                    shared[memory] = value.memory
+            node.outputs.append(value)
+        node.returns_tensor = isinstance(result, Tensor)
+        only_views = bool(views) and all(views) and len(views) == len(node.outputs)
+        node.is_view = node.kind == "op" and only_views and not node.writes and not random
+        self._spread(node, origin, unsure)
+        graph.nodes.append(node)
+        self.remember(node.target, given, result)
+
+    def remember(self, target: Any, given: list[Tensor], result: Any) -> None:
+        """Adds a call to the script, by which a tail skips what came before it."""
+        places = {id(tensor): place for place, tensor in enumerate(given)}
+        outputs = [places.get(id(tensor), self.peek(tensor)) for tensor in tensors_in(result)]
+        skeleton = map_tensors(lambda _: _NO_TENSOR, result)
+        self.graph.script.append(Event(target, skeleton, outputs))  # type: ignore[arg-type]
+
+    def _spread(self, node: Node, origin: Origin, unsure: bool) -> None:
+        """What is written into a tensor shows in all that share its memory."""
+        written = {value.memory for value in node.writes}
+        self.graph.changed |= written
+        sharing = (
+            [v for v in self.graph.values[min(written) :] if v.memory in written] if written else []
+        )
+        flows = node.grad_enabled and (
+            node.kind != "op" or any(v.requires_grad for v in node.inputs)
+        )
+        for value in sharing:
+            value.origin, value.unsure = max(value.origin, origin), value.unsure or unsure
+        # Another branch may have a gradient where this one had none.
+        for value in sharing + [each for each in node.outputs if each.unsure]:
+            differentiable = value.layout.dtype.is_floating_point or value.layout.dtype.is_complex
+            value.requires_grad |= flows and differentiable and value.state is None
+
+    def finish(self, loss: Any) -> Graph:
+        for value, copy in self._buffers.items():  # batch norm changes its own without saying so
+            before = self._before[value].to(copy.device)
+            if value.layout.strided and not torch.equal(before, copy):
+                self.graph.changed.add(value.memory)
+        for step in torch_private.backward_steps(tensors_in(loss)[:1]):
+            if (reached := self.peek(getattr(step, "variable", None))) and reached.state:
+                self.graph.reached.add(reached.state)
+        return self.graph
+
+
+_NO_TENSOR = torch.empty(0)

@@ -1,0 +1,235 @@
+"""One rank's part of a pipeline: its stages, on torch's pipeline runtime.
+
+A graph holds for one form of batch and one set of Python values. Where a micro-batch needs another,
+that is recorded too and cut so that every weight stays where it is. All ranks of a replica see the
+same micro-batches, so they come to the same graphs without talking.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage
+
+from steplab.simulate.schedules import actions
+from steplab.spec.errors import Unsupported
+from steplab.spec.setup import Setup
+from steplab.spec.workload import Workload
+from steplab.train import compiler
+from steplab.train.blocks import find_blocks
+from steplab.train.model import seed_everything
+from steplab.train.optimizers import build_optimizer
+from steplab.train.pipeline import placement, torch_private
+from steplab.train.pipeline.capture import Subject, capture, digest, undone
+from steplab.train.pipeline.cuts import Cuts
+from steplab.train.pipeline.guards import Guards
+from steplab.train.pipeline.planning import Planning
+from steplab.train.pipeline.profile import Profiler
+from steplab.train.pipeline.settings import Settings, form_of
+from steplab.train.pipeline.stage import Passes, Piece, Stage, dice
+from steplab.train.pipeline.weights import Weights
+from steplab.train.recompute import Recompute
+
+_MOST_ROUTES = 32
+_MOST_SCHEDULES = 4  # each keeps a receive buffer for every micro-batch
+
+
+@dataclass(eq=False)
+class _Route:
+    """One graph, cut into stages."""
+
+    form: str
+    guards: Guards
+    settings: Settings
+    pieces: dict[int, Piece]
+    """This rank's, by the number of the stage."""
+    splits: tuple[bool, ...]
+    wires: str
+    """What crosses the cuts. Routes that are alike in this share a schedule."""
+    unreached: set[str]
+
+
+class Pipeline:
+    def __init__(
+        self,
+        model: nn.Module,
+        workload: Workload,
+        setup: Setup,
+        *,
+        device: torch.device,
+        group: dist.ProcessGroup,
+        surround: Callable[[], AbstractContextManager[Any]],
+        place: Callable[[Any], Any],
+        recompute: Recompute | None,
+        memory_limit: int | None,
+    ) -> None:
+        _refuse_unsupported(setup, device, group)
+        self._setup, self._device, self._group, self._place = setup, device, group, place
+        self._recompute, self._trains = recompute, setup.mode != "infer"
+        self._weights = Weights(model, device)
+        names = {module: name for name, module in model.named_modules()}
+        whole = {names[block] for block in find_blocks(model)} if recompute else set()
+        self._subject = Subject(self._weights, workload.loss, surround, whole)
+        self._schedules: dict[Any, tuple[Any, dict[int, Stage]]] = {}
+        self.is_last = group.rank() == group.size() - 1
+        self.share_random = False
+        """Hands the generators from stage to stage, so that dropout is that of the whole model."""
+        with torch.set_grad_enabled(self._trains):
+            self._build(workload, memory_limit)
+
+    def _build(self, workload: Workload, memory_limit: int | None) -> None:
+        setup, samples = self._setup, self._samples(workload)
+        cuts, settings = self._capture(samples)
+        _require_same_graph(cuts)
+        optimizer = (
+            partial(build_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
+        )
+        profiler = Profiler(self._subject, cuts, samples[0], self._place, optimizer)
+        self._may_split = setup.compile == "none" and self._trains
+        decision = Planning(profiler, setup, self._group).decide(memory_limit, self._may_split)
+        self.plan, self._order = decision.plan, decision.order
+        self.holders = placement.holders_of(cuts, self._weights, decision.edges, setup.pp)
+        self._weights.keep_only(
+            {name for name, ranks in self.holders.items() if self._group.rank() in ranks}
+        )
+        self._routes = [self._route(samples[0], cuts, settings, decision.edges)]
+
+    def run(self, micro_batches: Sequence[Any], share: Callable[[Any], Tensor | None]) -> None:
+        """All passes of a step. The last stage differentiates what `share` makes of each loss."""
+        batches, states = [], []
+        for index in range(len(micro_batches)):
+            batches.append(micro_batches[index])
+            states += [dice(self._device)] if self.share_random else []
+        self._routes = [route for route in self._routes if route.settings.hold()]
+        routes = [self._route_for(batch) for batch in batches]
+        for route, run in groupby(range(len(batches)), routes.__getitem__):
+            part = slice((own := list(run))[0], own[-1] + 1)
+            self._run_schedule(route, Passes(batches[part], states[part], share, self._place))
+        for name in set.intersection(*(route.unreached for route in routes)):
+            self._weights[name].grad = None
+
+    def count_flops(self, batch: Any, count: Callable[[Callable[[], object]], int]) -> int:
+        """Of the whole model on one micro-batch, one piece at a time and with nothing changed."""
+        with torch.set_grad_enabled(self._trains), self._paused():
+            cuts, _ = self._capture([batch])
+            edges = [0, *placement.candidates(cuts, self._weights, 1), cuts.end]
+            profiler = Profiler(self._subject, cuts, batch, self._place, None)
+            return count(lambda: profiler.pass_through(edges))
+
+    def _run_schedule(self, route: _Route, passes: Passes) -> None:
+        schedule, stages = self._schedule(route, len(passes.batches))
+        for number, stage in stages.items():
+            piece = route.pieces[number]
+            held = (self._weights[name] for name in sorted(piece.state))
+            stage.begin(piece, passes, [weight for weight in held if weight.requires_grad])
+        # Stages take their data from `passes`, so the runtime is given one number a micro-batch.
+        numbers = torch.arange(len(passes.batches), device=self._device)
+        try:
+            schedule.step(*[numbers] * (0 in stages), target=numbers, return_outputs=False)
+        except RuntimeError as error:
+            # The runtime wraps what a stage raises, and buries its type.
+            if error.__cause__ is not None and isinstance(error.__cause__, Exception):
+                raise error.__cause__ from None
+            raise
+        finally:
+            for stage in stages.values():
+                stage.end()
+
+    def _schedule(self, route: _Route, count: int) -> tuple[Any, dict[int, Stage]]:
+        key = route.wires, route.splits, count, self.share_random
+        found = self._schedules.pop(key, None) or self._new_schedule(route, count)
+        self._schedules = dict([*self._schedules.items(), (key, found)][-_MOST_SCHEDULES:])
+        return found
+
+    def _new_schedule(self, route: _Route, count: int) -> tuple[Any, dict[int, Stage]]:
+        stages = {
+            number: Stage(piece, self._device, number == 0, route.splits[number] and number > 0)
+            for number, piece in route.pieces.items()
+        }
+        runners = [
+            PipelineStage(
+                stage,
+                number,
+                len(route.splits),
+                self._device,
+                *stage.examples(self.share_random, self._trains),
+                group=self._group,
+            )
+            for number, stage in stages.items()
+        ]
+        order = actions(self._order, self._setup.pp, count, route.splits)
+        return torch_private.schedule_of(runners, order, count, self._trains), stages
+
+    def _route_for(self, batch: Any) -> _Route:
+        form = form_of(batch)
+        for route in self._routes:
+            if route.form == form and route.guards.admit(batch, self._place):
+                return route
+        cuts, settings = self._capture([batch])
+        edges = placement.refit(cuts, self.holders, self.plan.cuts, self._setup.pp)
+        self._routes = [self._route(batch, cuts, settings, edges), *self._routes][:_MOST_ROUTES]
+        return self._routes[0]
+
+    def _route(self, batch: Any, cuts: Cuts, settings: Settings, edges: list[int]) -> _Route:
+        spans, wrap = list(pairwise(edges)), partial(compiler.compile_loss, setup=self._setup)
+        splitting = self._may_split and self._order.schedule == "zero-bubble"
+        return _Route(
+            form=form_of(batch),
+            guards=Guards(cuts.graph, self._subject),
+            settings=settings,
+            pieces={
+                number: Piece(self._subject, cuts, *span, wrap)
+                for number, span in enumerate(spans)
+                if number % self._setup.pp == self._group.rank()
+            },
+            splits=tuple(
+                splitting and placement.can_split(cuts, self._weights, *span) for span in spans
+            ),
+            wires=repr(
+                [[(v.layout, v.requires_grad) for v in cuts.crossing(cut)] for cut in edges]
+            ),
+            unreached=placement.never_reached(cuts, self._weights) - self._weights.absent,
+        )
+
+    def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, Settings]:
+        with self._paused():
+            graph, settings = capture(self._subject, [self._place(batch) for batch in batches])
+        return Cuts(graph), settings
+
+    def _paused(self) -> AbstractContextManager[None]:
+        return self._recompute.paused() if self._recompute else nullcontext()
+
+    def _samples(self, workload: Workload) -> list[Any]:
+        """Batches of one form, the same on every rank. Two show more of what can vary."""
+        made: list[Any] = [None]
+        if dist.get_rank() == 0:
+            with undone(self._weights):
+                seed_everything(self._setup.seed)
+                first, second = (workload.batch(self._setup.batch or 1) for _ in range(2))
+            made[0] = [first, second] if form_of(first) == form_of(second) else [first]
+        dist.broadcast_object_list(made)
+        return made[0]
+
+
+def _refuse_unsupported(setup: Setup, device: torch.device, group: dist.ProcessGroup) -> None:
+    if device.type == "cuda" and dist.get_backend(group) != "nccl":
+        raise Unsupported("a pipeline needs a GPU for each rank, as gloo cannot send GPU tensors")
+    if device.type == "cuda" and compiler.uses_cuda_graphs(setup):
+        raise Unsupported(
+            "CUDA graphs reuse a stage's memory between micro-batches; try another compile_mode"
+        )
+
+
+def _require_same_graph(cuts: Cuts) -> None:
+    digests: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(digests, digest(cuts.graph))
+    if len(set(digests)) > 1:
+        raise Unsupported(
+            "the model does something else on each rank, so it cannot be split; try dp"
+        )

@@ -1,0 +1,189 @@
+"""A run of nodes as a module that torch's pipeline runtime can call."""
+
+import pickle
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steplab.spec.errors import Unsupported
+from steplab.train.batches import tensors_in
+from steplab.train.pipeline import program
+from steplab.train.pipeline.capture import Subject
+from steplab.train.pipeline.cuts import Cuts
+from steplab.train.pipeline.graph import Value
+from steplab.train.pipeline.tail import tail_of
+
+_DICE_BYTES = 16_384
+
+
+class Piece:
+    """Nodes `start` to `end`, from the tensors that cross into them to those that cross out."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        cuts: Cuts,
+        start: int,
+        end: int,
+        wrap: Callable[[Any], Any] = lambda f: f,
+    ) -> None:
+        self._subject, self._graph = subject, cuts.graph
+        self.is_last = end == cuts.end
+        self.incoming, self.outgoing = cuts.crossing(start), cuts.crossing(end)
+        self.state = cuts.state(start, end)
+        result = cuts.graph.result if self.is_last else self.outgoing
+        written = program.write(
+            cuts.graph, cuts.nodes(start, end), result, subject.weights.device.type
+        )
+        self._function, self._arguments = wrap(written.function), written.arguments
+        self.is_all_operators = all(node.kind == "op" for node in cuts.graph.nodes[start:end])
+        self.changes_batch = any(
+            value.leaf is not None and cuts.is_overwritten(value, start, end)
+            for value in self._arguments
+        )
+        # What arrives is a leaf, which cannot be changed in place.
+        self._cloned = {value for value in self.incoming if cuts.is_overwritten(value, start, end)}
+
+    def __call__(self, incoming: Sequence[Tensor], batch: Any, place: Callable[[Any], Any]) -> Any:
+        """The outgoing tensors, or from the last piece what the loss returned."""
+        weights, leaves = self._subject.weights, tensors_in(batch)
+        arrived = dict(zip(self.incoming, incoming, strict=True))
+
+        def tensor(value: Value) -> Any:
+            if value in arrived:
+                return arrived[value].clone() if value in self._cloned else arrived[value]
+            if value.leaf is not None:
+                return place(leaves[value.leaf])
+            return weights[value.state] if value.state else value.constant
+
+        tail = tail_of(self._graph, weights, self._subject.loss, batch) if self.is_last else None
+        with self._subject.surround():
+            return self._function([tensor(value) for value in self._arguments], tail)
+
+
+@dataclass
+class Passes:
+    """What the stages of one run of the schedule share."""
+
+    batches: Sequence[Any]
+    dice: Sequence[Tensor]
+    """For each micro-batch, the generators' state at its start. Empty unless that is handed on."""
+    share: Callable[[Any], Tensor | None]
+    place: Callable[[Any], Any]
+
+
+class Stage(nn.Module):
+    """Tensors travel in their own order of dimensions, so they arrive with the strides they had."""
+
+    def __init__(self, piece: Piece, device: torch.device, is_first: bool, splits: bool) -> None:
+        super().__init__()
+        self._device, self._is_first, self._splits = device, is_first, splits
+        self.piece = piece
+
+    def begin(self, piece: Piece, passes: Passes, weights: list[Tensor]) -> None:
+        self.piece, self._passes, self._done, self._weights = piece, passes, 0, weights
+
+    def end(self) -> None:
+        del self._passes, self._weights
+
+    def parameters(self, recurse: bool = True) -> Any:
+        """Those whose gradients a split backward pass puts off."""
+        return iter(getattr(self, "_weights", ()))
+
+    def examples(self, with_dice: bool, trains: bool) -> tuple[Any, Any]:
+        """The shapes that come in and go out. They spare the runtime a trial on made-up data."""
+        number = torch.empty(1, dtype=torch.long, device="meta")
+        loss = torch.empty((), device="meta", requires_grad=trains)
+        return (
+            (number,) if self._is_first else _wires(self.piece.incoming, with_dice),
+            (loss,) if self.piece.is_last else _wires(self.piece.outgoing, with_dice),
+        )
+
+    def forward(self, *wire: Tensor) -> tuple[Tensor, ...]:
+        piece, passes, index = self.piece, self._passes, self._done
+        self._done += 1
+        if passes.dice:
+            set_dice(passes.dice[index] if self._is_first else wire[-1], self._device)
+        incoming = [
+            self._unpacked(v, tensor) for v, tensor in zip(piece.incoming, wire, strict=False)
+        ]
+        result = piece(incoming, passes.batches[index], passes.place)
+        if piece.is_last:
+            loss = passes.share(result)
+            return (torch.zeros((), device=self._device) if loss is None else loss.clone(),)
+        sent = [
+            self._packed(value, tensor)
+            for value, tensor in zip(piece.outgoing, result, strict=True)
+        ]
+        if passes.dice:
+            sent.append(dice(self._device).to(self._device))
+        return tuple(sent) or (torch.zeros(1, dtype=torch.uint8, device=self._device),)
+
+    def _packed(self, value: Value, tensor: Tensor) -> Tensor:
+        layout = value.layout
+        hidden_gradient = tensor.requires_grad and not value.requires_grad
+        if (tensor.shape, tensor.dtype) != (layout.shape, layout.dtype) or hidden_gradient:
+            raise Unsupported(
+                f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} would cross a cut where a "
+                f"{layout.dtype} one of shape {layout.shape} was recorded; try other cuts, or dp"
+            )
+        wire = tensor.permute(layout.order).contiguous().to(self._device)
+        return (
+            wire.clone() if self._splits else wire
+        )  # which is detached in place, as no view can be
+
+    def _unpacked(self, value: Value, wire: Tensor) -> Tensor:
+        order = value.layout.order
+        if self._splits and wire.requires_grad:
+            wire = _ContiguousGradient.apply(wire)
+        tensor = wire.permute(sorted(range(len(order)), key=order.__getitem__))
+        return tensor.cpu() if value.layout.device == "cpu" else tensor
+
+
+def _wires(values: list[Value], with_dice: bool) -> tuple[Tensor, ...]:
+    wires = [
+        torch.empty(
+            [v.layout.shape[dim] for dim in v.layout.order], dtype=v.layout.dtype, device="meta"
+        )
+        for v in values
+    ]
+    for wire, value in zip(wires, values, strict=True):
+        wire.requires_grad = value.requires_grad
+    if with_dice or not values:
+        wires.append(torch.empty(_DICE_BYTES if with_dice else 1, dtype=torch.uint8, device="meta"))
+    return tuple(wires)
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    """A split backward pass sends gradients as autograd makes them, and a link takes no strides."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.contiguous()
+
+
+def dice(device: torch.device) -> Tensor:
+    """The state of every random generator, in a tensor of fixed size."""
+    gpu = torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
+    data = pickle.dumps(
+        (random.getstate(), np.random.get_state(), torch.get_rng_state().numpy(), gpu)
+    )
+    return torch.frombuffer(bytearray(data.ljust(_DICE_BYTES, b"\0")), dtype=torch.uint8)
+
+
+def set_dice(state: Tensor, device: torch.device) -> None:
+    python, numpy, cpu, gpu = pickle.loads(state.cpu().numpy().tobytes())  # made by `dice`
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(torch.from_numpy(cpu.copy()))
+    if gpu is not None:
+        torch.cuda.set_rng_state(torch.from_numpy(gpu.copy()), device)

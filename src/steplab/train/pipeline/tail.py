@@ -1,0 +1,93 @@
+"""Runs the user's own loss on the last stage, with the calls before the tail skipped.
+
+Those calls return the tensors that earlier stages computed where the tail can still reach them,
+and stand-ins where it cannot.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from steplab.spec.errors import Unsupported
+from steplab.train.batches import map_tensors
+from steplab.train.pipeline import calls, hooks
+from steplab.train.pipeline.graph import Graph, Value, leaves
+from steplab.train.pipeline.program import passed_to
+from steplab.train.pipeline.weights import Weights
+
+
+def tail_of(graph: Graph, weights: Weights, loss: Callable[[Any, Any], Any], batch: Any) -> Any:
+    """The function that a program calls with the tail's tensors."""
+
+    @torch.compiler.disable
+    def run(tensors: Sequence[Tensor]) -> Any:
+        assert graph.tail is not None
+        real = dict(zip(passed_to(graph.tail), tensors, strict=True))
+        given = iter([real[value] for value in graph.values if value.leaf is not None])
+        own_batch = map_tensors(lambda _: next(given), batch, fresh=True)
+        replay = _Replay(graph, weights, real)
+        with hooks.calls_through(replay.call), replay:
+            return loss(weights.model, own_batch)
+
+    return run if graph.tail else None
+
+
+class _Replay(TorchFunctionMode):
+    def __init__(self, graph: Graph, weights: Weights, real: dict[Value, Tensor]) -> None:
+        super().__init__()
+        self._graph, self._weights, self._real = graph, weights, real
+        self._whole = {node.target for node in graph.nodes if node.kind == "whole"}
+        self._absent = {id(weights[name]): name for name in weights.absent - weights.lent}
+        self._next = 0
+        self._ours = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, given = calls.name_of(func), leaves((args, kwargs), Tensor)
+        if self._ours or (not given and name in calls.SETTINGS):
+            return func(*args, **kwargs)
+        if self._next < len(self._graph.script):
+            return self._skip(func, given)
+        if absent := next((self._absent[id(t)] for t in given if id(t) in self._absent), None):
+            if not calls.is_fact(name, args, kwargs):
+                raise self._refusal(f"a branch uses {absent}, which an earlier stage holds")
+            args = (
+                (self._weights.likeness(absent), *args[1:])
+                if name in calls.FACTS_OF_PLACEMENT
+                else args
+            )
+        return func(*args, **kwargs)
+
+    def call(self, target: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        whole = target in self._whole or not isinstance(target, nn.Module)
+        if self._ours or not whole or self._next == len(self._graph.script):
+            return run(*args, **kwargs)
+        self._ours = True
+        try:
+            return self._skip(target, leaves((args, kwargs), Tensor))
+        finally:
+            self._ours = False
+
+    def _skip(self, target: Any, given: list[Tensor]) -> Any:
+        event = self._graph.script[self._next]
+        if event.target != target:
+            raise self._refusal("the code before it took another path than when it was recorded")
+        self._next += 1
+        tensors = iter(
+            [given[each] if isinstance(each, int) else self._tensor(each) for each in event.outputs]
+        )
+        return map_tensors(lambda _: next(tensors), event.result)
+
+    def _tensor(self, value: Value) -> Tensor:
+        if value not in self._real:
+            self._real[value] = value.layout.stand_in(self._weights.device)
+        return self._real[value]
+
+    def _refusal(self, why: str) -> Unsupported:
+        assert self._graph.tail is not None
+        return Unsupported(
+            f"the model cannot be split around {self._graph.tail.rest}: {why}; try dp"
+        )

@@ -1,0 +1,333 @@
+"""Runs `loss(model, batch)` once for real, and records every torch call that it makes.
+
+Unlike a symbolic tracer it runs any Python, and takes no longer than a few forward passes. The
+price is that it must notice whatever would make the next pass differ: those are the obstacles.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from steplab.train.batches import map_tensors, tensors_in
+from steplab.train.flops import forgetting_activations
+from steplab.train.pipeline import calls, hooks, torch_private
+from steplab.train.pipeline.graph import (
+    Call,
+    Graph,
+    Guard,
+    Node,
+    Origin,
+    Site,
+    Span,
+    Value,
+    leaves,
+    map_arguments,
+)
+from steplab.train.pipeline.obstacles import Obstacles
+from steplab.train.pipeline.recorder import Recorder, Region
+from steplab.train.pipeline.weights import Weights
+from steplab.train.torch_private import version
+
+_MOST_LEFT_TO_A_TAIL = 0.25
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, weights: Weights, obstacles: Obstacles) -> None:
+        super().__init__()
+        self._weights, self._obstacles = weights, obstacles
+        self._recorder = Recorder(weights, self._leaks)
+        self._graph = self._recorder.graph
+        self._names = {module: name for name, module in weights.model.named_modules()}
+        self.modules = list(self._names)
+        self._kernels = hooks.Kernels(self._obstacle)
+        self._watch = hooks.effect_watcher(self._obstacle)
+        self._calls: list[Call] = []
+        self._counts: Counter[str] = Counter()
+        self._region: Region | None = None
+        self._regions: list[Region] = []
+        self._used: set[Value] = set()
+        self._ours = False
+        self.assigned: set[tuple[nn.Module, str]] = set()
+        """The attributes that the model sets by itself."""
+        self.code: dict[CodeType, tuple[dict[str, Any], Site]] = {}
+        """The user's functions that called torch, with their globals and their first call."""
+
+    def trace(self, loss: Callable[[Any, Any], Any], batch: Any, forgetful: bool) -> Graph:
+        """`forgetful` keeps no activation for a backward pass, which will never come."""
+        batch = calls.fresh_batch(batch)
+        for place, tensor in enumerate(tensors_in(batch)):
+            self._recorder.adopt(tensor, Origin.BATCH, leaf=place)
+        self._graph.grad_enabled, self._graph.autocast = self._modes()
+        self._dice = calls.numpy_dice()
+        profiler = sys.getprofile()
+        with ExitStack() as stack:
+            stack.enter_context(forgetting_activations() if forgetful else ExitStack())
+            stack.enter_context(hooks.calls_through(self._call))
+            stack.enter_context(hooks.attributes_through(self._assigning))
+            stack.enter_context(nn.modules.module.register_module_forward_hook(self._returned))
+            stack.enter_context(self._kernels)
+            stack.enter_context(self)
+            stack.callback(sys.setprofile, profiler)
+            sys.setprofile(self._watch)
+            result = _run_loss(loss, self._weights.model, batch)
+            with self._aside():
+                self._next_event()
+        return self._finish(result)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._ours:
+            return func(*args, **(kwargs or {}))
+        with self._aside():
+            return self._operator(func, args, kwargs or {})
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Our own work, which is not to be recorded."""
+        before = self._ours, self._kernels.inside, sys.getprofile()
+        sys.setprofile(None)
+        self._ours = self._kernels.inside = True
+        try:
+            yield
+        finally:
+            self._ours, self._kernels.inside, profiler = before
+            sys.setprofile(profiler)
+
+    def _operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, given = calls.name_of(func), leaves((args, kwargs), Tensor)
+        if not given and name in calls.SETTINGS:
+            return func(*args, **kwargs)
+        self._next_event()
+        if given and calls.is_fact(name, args, kwargs):
+            return self._fact(name, func, args, kwargs)
+        region = self._region
+        values = [self._recorder.value(tensor, region) for tensor in given]
+        node = None if region else self._node("op", name, func, (args, kwargs))
+        lent = {id(tensor): self._recorder.lend(tensor) for tensor in given}
+        ran_on = [lent[id(tensor)] for tensor in given]
+        versions = [version(tensor) for tensor in ran_on]
+        self._kernels.reset()
+        lent_args, lent_kwargs = map_arguments(
+            lambda leaf: lent.get(id(leaf), leaf), (args, kwargs)
+        )
+        result = func(*lent_args, **lent_kwargs)
+        originals = {id(copy): tensor for tensor, copy in zip(given, ran_on, strict=True)}
+        result = map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+        changed = [
+            old != version(t) or name in calls.MARKS
+            for t, old in zip(ran_on, versions, strict=True)
+        ]
+        writes = [value for value, wrote in zip(values, changed, strict=True) if value and wrote]
+        if node is not None:
+            node.writes = writes
+            self._record(node, given, ran_on, result)
+        elif region is not None:
+            self._touch(region, name, [value for value in values if value], writes)
+            self._recorder.hide(tensors_in(result), region)
+        return result
+
+    def _fact(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        value = self._recorder.peek(args[0]) if args else None
+        if value and value.state and name in calls.FACTS_OF_PLACEMENT:
+            args = (self._weights.likeness(value.state), *args[1:])
+        answer = func(*args, **kwargs)
+        if self._region is None:
+            self._recorder.remember(func, [], answer)
+        return answer
+
+    def _record(self, node: Node, given: list[Tensor], ran_on: list[Tensor], result: Any) -> None:
+        reads = calls.reads_into_python(node.name, given, result)
+        if reads and self._can_guard(node, result):
+            if any(value.origin == Origin.BATCH for value in node.inputs):
+                self._graph.guards.append(Guard(node, result, len(self._graph.nodes)))
+            self._recorder.remember(node.target, [], result)
+            return
+        if what := calls.obstacle_in(node, reads, self._kernels):
+            self._obstacles.report(node.site, what)
+        if node.name in calls.DIFFERENTIATES:
+            first = min(value.producer or 0 for value in node.inputs)
+            self._graph.spans.append(Span(first, len(self._graph.nodes), "autograd.grad spans it"))
+        self._used.update(node.inputs)
+        self._recorder.add(node, given, ran_on, result, self._kernels.random)
+
+    def _can_guard(self, node: Node, answer: Any) -> bool:
+        """What depends on the batch alone, any rank can read before the step."""
+        origin = max(value.origin for value in node.inputs)
+        if origin == Origin.ANYTHING or not calls.is_plain(answer) or node.name not in calls.READS:
+            return False
+        if origin == Origin.NOTHING:
+            return all(value.constant is None for value in node.inputs)
+        if self._obstacles.can_confine(node.site):
+            return False
+        # A graph for each count or length would be slow, and near the end a tail costs nothing.
+        used = self._weights.size(value.state for value in self._used if value.state)
+        return used < (1 - _MOST_LEFT_TO_A_TAIL) * self._obstacles.total
+
+    def _call(self, target: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """A module or an autograd function is being called."""
+        name = self._names.get(target)
+        if self._ours or self._region or (name is None and isinstance(target, nn.Module)):
+            return run(*args, **kwargs)
+        if name is None:
+            return self._whole(target, None, run, args, kwargs)
+        self._counts[name] += 1
+        self._calls.append((name, self._counts[name]))
+        try:
+            if name in self._obstacles.whole:
+                return self._whole(target, name, run, args, kwargs)
+            if torch_private.hook_counts(target)[0]:
+                self._obstacle("a module's hook")
+            lengths = calls.container_lengths(target)
+            result = run(*args, **kwargs)
+            if lengths != calls.container_lengths(target):
+                self._obstacle("a list or a table that the module changes")
+            return result
+        finally:
+            self._calls.pop()
+
+    def _whole(
+        self, target: Any, module: str | None, run: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        with self._aside():
+            self._next_event()
+            in_tail = self._region is not None
+            if not in_tail:
+                node = self._node("whole", module or target.__name__, target, (args, kwargs))
+                self._region = region = Region(node, module)
+                given = leaves((args, kwargs), Tensor)
+        if in_tail:
+            return run(*args, **kwargs)
+        try:
+            if module is None:  # an autograd function is given its weights
+                with self._aside():
+                    args, kwargs = map_arguments(self._recorder.lend, (args, kwargs))
+            result = run(*args, **kwargs)
+        finally:
+            self._region = None
+        with self._aside():
+            return self._close(region, given, (args, kwargs), result)
+
+    def _close(self, region: Region, given: list[Tensor], arguments: Any, result: Any) -> Any:
+        node = region.node
+        inner = [self._recorder.value(tensor, region) for tensor in tensors_in(result)]
+        outside = {value for value in (*region.touched, *inner) if value and not value.state} - set(
+            node.inputs
+        )
+        passable = calls.can_pass(
+            arguments, len(given), result, for_module=region.module is not None
+        )
+        if not passable or any(value.constant is None for value in outside):
+            self._leaks(region)
+        # New objects, since what came back as it went in may not do so next time.
+        result = map_tensors(lambda tensor: tensor.view_as(tensor), result, fresh=True)
+        own = [self._recorder.peek(t) for t in calls.state_in(node.target, arguments)]
+        node.inputs += [v for v in dict.fromkeys([*region.touched, *inner, *own]) if v and v.state]
+        node.rest = calls.besides_tensors(result)
+        self._used.update(node.inputs)
+        self._recorder.add(node, given, leaves(arguments, Tensor), result, random=True)
+        self._regions.append(region)
+        self._dice = calls.numpy_dice()
+        return result
+
+    def _touch(self, region: Region, name: str, values: list[Value], writes: list[Value]) -> None:
+        region.touched |= dict.fromkeys(values)
+        region.node.writes += writes
+        if name in calls.DIFFERENTIATES and region.node.kind == "tail":
+            why = f"autograd.grad after {region.node.rest} needs the whole pass"
+            self._graph.spans.append(Span(0, len(self._graph.nodes), why))
+
+    def _next_event(self) -> None:
+        """Comes before each torch call that is not inside a region."""
+        if self._region is not None:
+            return
+        if (dice := calls.numpy_dice()) != self._dice:
+            self._dice = dice
+            self._obstacle("numpy's random numbers", even_if_ours=True)
+        tail = self._obstacles.tail
+        if tail and tail[0] == len(self._graph.script):
+            node = Node("tail", "tail", None, self._site(), rest=tail[1])
+            node.grad_enabled, node.autocast = self._graph.grad_enabled, self._graph.autocast
+            node.inputs = [v for v in self._recorder.alive() if not v.state and v.constant is None]
+            self._region = Region(node, None)
+
+    def _node(self, kind: str, name: str, target: Any, arguments: Any) -> Node:
+        template = self._recorder.template(arguments)
+        node = Node(kind, name, target, self._site(), template, leaves(template, Value))
+        node.grad_enabled, node.autocast = self._modes()
+        if any(v.constant is not None and v.constant.grad_fn for v in node.inputs):
+            self._obstacles.report(node.site, "a tensor that was computed out of sight")
+        return node
+
+    def _modes(self) -> tuple[bool, torch.dtype | None]:
+        kind = self._weights.device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        return torch.is_grad_enabled(), autocast
+
+    def _site(self) -> Site:
+        frames = list(hooks.user_frames())
+        line = f"{frames[0].f_code.co_filename}:{frames[0].f_lineno}" if frames else "the loss"
+        site = Site(len(self._graph.script), tuple(self._calls), line)
+        for frame in frames:
+            self.code.setdefault(frame.f_code, (frame.f_globals, site))
+        return site
+
+    def _obstacle(self, what: str, even_if_ours: bool = False) -> None:
+        if self._region is None and (even_if_ours or not self._ours):
+            self._obstacles.report(self._site(), what)
+
+    def _returned(self, module: nn.Module, args: Any, result: Any) -> None:
+        if torch_private.hook_counts(module)[1]:
+            self._obstacle("a module's hook")
+
+    def _assigning(self, module: nn.Module, name: str, value: Any) -> None:
+        old = getattr(module, name, None)
+        if module not in self._names or old is value:
+            return
+        self.assigned.add((module, name))
+        replaced = self._recorder.peek(old)
+        if replaced and replaced.producer is None:
+            self._graph.changed.add(replaced.memory)
+        if self._region is not None:
+            self._region.keeps_state = True
+        elif (replaced and replaced.producer is None) or not isinstance(value, Tensor):
+            # A tensor that is only put by for the loss, such as a router's, is in the graph already.
+            if isinstance(old, Tensor) or not calls.is_plain(value) or old != value:
+                self._obstacle(f"the assignment to {name}")
+
+    def _leaks(self, region: Region) -> None:
+        if region.module is not None:
+            self._obstacles.leaks(region.module)
+        else:
+            self._obstacles.report(region.node.site, f"{region.node.name}, which hides tensors")
+
+    def _finish(self, result: Any) -> Graph:
+        graph, tail = self._graph, self._region
+        if tail is None:
+            graph.result = self._recorder.template(result)
+        else:
+            # A branch that was not taken may use whatever nothing else does.
+            state = self._recorder.state.values()
+            tail.node.inputs += [v for v in state if v in tail.touched or v not in self._used]
+            graph.changed |= {value.memory for value in tail.node.writes}
+            graph.nodes.append(tail.node)
+        for name in {region.module for region in self._regions if region.keeps_state}:
+            own = [
+                i
+                for i, node in enumerate(graph.nodes)
+                if node.kind == "whole" and node.name == name
+            ]
+            graph.spans += (
+                [Span(own[0], own[-1], f"{name} keeps state between its calls")] if own else []
+            )
+        return self._recorder.finish(result)
+
+
+def _run_loss(loss: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
+    """Its name marks where the user's frames end."""
+    return loss(model, batch)
