@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from steplab.jobs.feeds import feed_for
-from steplab.jobs.loading import claim_device, workload_of
+from steplab.jobs.loading import claim_device, room_for_tensors, workload_of
 from steplab.spec.case import Case
 from steplab.spec.errors import CaseFailed
 from steplab.spec.timing import Block, Prepared
 from steplab.train.compiler import compile_stats
-from steplab.train.flops import count_flops, forgetting_activations
+from steplab.train.flops import count_flops
 from steplab.train.meters import meter_for, page_faults, queued_seconds
 from steplab.train.trainer import Trainer
 
@@ -27,11 +26,14 @@ class Bench:
         self._meter = meter_for(case.setup.device)
         idle = self._meter.held_bytes()
         workload = workload_of(case, pickled)
-        self._trainer = Trainer(workload, case.setup)
+        self._trainer = Trainer(
+            workload, case.setup, memory_limit=room_for_tensors(case, memory_limit)
+        )
         self._feed = feed_for(workload, self._trainer)
         self._done = 0
         return Prepared(
-            parameters=sum(parameter.numel() for parameter in self._trainer.model.parameters()),
+            parameters=self._trainer.parameter_count,
+            plan=self._trainer.plan,
             idle_bytes=idle,
             queued_batches=self._feed.queued,
             ignores_size=self._feed.ignores_size,
@@ -69,13 +71,11 @@ class Bench:
         )
 
     def flops(self) -> float:
-        """Of one micro-batch. Called last, so that counting disturbs neither time nor memory."""
-        trainer, feed = self._trainer, self._feed
-        count = _COUNTED_WHEN_SHAPES_VARY if len(feed.shapes) > 1 else 1
-        with forgetting_activations() if trainer.setup.recompute else nullcontext():
-            return (
-                count_flops(lambda: [trainer.eager_pass(feed.next()) for _ in range(count)]) / count
-            )
+        """This rank's share of one micro-batch. Called last, so that it disturbs nothing."""
+        count = _COUNTED_WHEN_SHAPES_VARY if len(self._feed.shapes) > 1 else 1
+        batches = [self._feed.next() for _ in range(count)]
+        with torch.compiler.set_stance("force_eager"):  # compiled kernels cannot be counted
+            return count_flops(lambda: self._trainer.step(micro_batches=batches)) / count
 
     def _time(
         self, count: int

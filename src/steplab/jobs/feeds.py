@@ -6,11 +6,14 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import BatchSampler
 
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.workload import Workload
 from steplab.train.batches import tensors_in
+from steplab.train.dice import dice_kept, get_dice, set_dice
+from steplab.train.model import seed_replica
 from steplab.train.trainer import Trainer
 
 _DISTINCT = 4
@@ -55,8 +58,10 @@ class Synthetic(Feed):
 class Loaded(Feed):
     """The workload's loader, epoch after epoch. Copying to the device is part of the step."""
 
-    def __init__(self, workload: Workload, size: int) -> None:
+    def __init__(self, workload: Workload, size: int, dice: Tensor | None = None) -> None:
+        """With `dice` the loader shuffles by generators of its own, which dropout does not move."""
         super().__init__()
+        self._dice = dice
         loader = _loader(workload, size)
         workers = getattr(loader, "num_workers", 0)
         self.queued = workers * (getattr(loader, "prefetch_factor", None) or 0)
@@ -69,7 +74,7 @@ class Loaded(Feed):
 
     def next(self) -> Any:
         start = time.perf_counter()
-        batch = next(self._batches)
+        batch = next(self._batches) if self._dice is None else self._next_by(self._dice)
         self.waited += time.perf_counter() - start
         if len(self.shapes) < 2:
             self.shapes.add(_shapes(batch))
@@ -79,12 +84,21 @@ class Loaded(Feed):
             self.tokens = self._counted / self._batches_counted
         return batch
 
+    def _next_by(self, dice: Tensor) -> Any:
+        with dice_kept():
+            set_dice(dice)
+            batch, self._dice = next(self._batches), get_dice()
+        return batch
+
 
 def feed_for(workload: Workload, trainer: Trainer) -> Feed:
+    """Each replica's data is its own, and the same on all stages of its pipeline."""
     size = trainer.setup.batch or workload.usual_batch
-    if workload.loader is None:
-        return Synthetic(workload, trainer, size)
-    return Loaded(workload, size)
+    with dice_kept():
+        seed_replica(trainer.setup.seed, trainer.replica)
+        if workload.loader is None:
+            return Synthetic(workload, trainer, size)
+        return Loaded(workload, size, get_dice() if trainer.setup.pp > 1 else None)
 
 
 def _loader(workload: Workload, size: int) -> Iterable[Any]:

@@ -8,6 +8,7 @@ import torch
 from steplab.spec.case import Case
 from steplab.spec.errors import InputError
 from steplab.spec.workload import Workload
+from steplab.train.meters import meter_for
 from steplab.train.model import seed_everything
 from steplab.zoo.load import load
 
@@ -34,3 +35,10 @@ def claim_device(case: Case, memory_limit: int | None) -> None:
     if memory_limit:
         total = torch.cuda.get_device_properties(index).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, memory_limit / total))
+
+
+def room_for_tensors(case: Case, memory_limit: int | None) -> int | None:
+    """On a CPU the limit also covers what the process holds already."""
+    if memory_limit is None or case.setup.device == "cuda":
+        return memory_limit
+    return max(1_000_000, memory_limit - meter_for("cpu").held_bytes())

@@ -67,7 +67,7 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
     random: bool
     """Whether the model draws from torch's generator."""
     draws_match: bool
-    """Whether the setup left that generator as the reference did."""
+    """Whether the setup drew the reference's numbers, by that generator's state or by its loss."""
     repeatable: bool
     """Whether two plain eager runs from the same seeds were identical."""
     plain_finite: bool

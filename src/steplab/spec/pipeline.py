@@ -51,10 +51,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         """A summary. `steplab.report.pipeline.text` gives the table and the picture."""
-        heading = f"{self.schedule}: simulated step {self.step_ms:g} ms, bubble {self.bubble:.0%}"
+        heading = f"{self.schedule}: simulated step {self.step_ms:.2f} ms, bubble {self.bubble:.0%}"
         stages = [
-            f"  stage {number} on rank {stage.rank}, from {cut}: forward {stage.forward_ms:g} ms, "
-            f"backward {stage.backward_ms:g} ms, {stage.memory_mb:,.1f} MB"
+            f"  stage {number} on rank {stage.rank}, from {cut}: forward {stage.forward_ms:.2f} ms"
+            f", backward {stage.backward_ms:.2f} ms, {stage.memory_mb:,.1f} MB"
             for number, (stage, cut) in enumerate(
                 zip(self.stages, ["the start", *self.cuts], strict=True)
             )

@@ -51,6 +51,12 @@ class Result(msgspec.Struct, kw_only=True):
     def ok(self) -> bool:
         return self.status == "ok"
 
+    def adopt(self, plan: Plan | None) -> None:
+        """Takes a pipeline's plan, and with it the setup keys that were left to the planner."""
+        self.plan = plan
+        if plan is not None:
+            self.setup = self.setup.following(plan)
+
     def to_dict(self) -> dict[str, Any]:
         """The result as `--json` prints it."""
         return msgspec.to_builtins(self)
@@ -140,7 +146,7 @@ class CheckResult(Result, kw_only=True):
     """`matched`, `off`, or `none` when the model draws no random numbers."""
     deterministic: bool | None = None
     sharpened: list[str] = []
-    """The further means that were used: `fp64`, `frozen-norms`."""
+    """The further means that were used: `fp64`, `frozen-norms`, `no-clipping`."""
     worst: list[Difference] = []
     origin: str | None = None
     """The module where the difference starts."""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from steplab.spec import values
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.keys import Key, one_of, read_keys, switch
+from steplab.spec.pipeline import Plan
 
 _COUNT = values.whole(1)
 
@@ -119,6 +120,11 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def cut_names(self) -> list[str]:
         return self.cuts.split("/") if self.cuts else []
+
+    def following(self, plan: Plan) -> "Setup":
+        """With the keys that a pipeline's planner chose, so that it would choose them again."""
+        keys = {key: getattr(plan, key) for key in ("schedule", "loops", "loop_batch", "prefetch")}
+        return replace(self, **keys, cuts="/".join(plan.cuts))
 
     def tidy(self) -> "Setup":
         """Drops keys that have no effect, so that a matrix does not run one case twice."""

@@ -2,11 +2,14 @@
 
 import msgspec
 
+from steplab.spec.pipeline import Plan
+
 
 class Prepared(msgspec.Struct, frozen=True, kw_only=True):
     """A rank that is ready for its first step."""
 
     parameters: int
+    plan: Plan | None
     idle_bytes: int
     queued_batches: int | None
     """How many batches the loader reads ahead. None without a loader."""

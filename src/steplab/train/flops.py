@@ -1,16 +1,17 @@
 """Counts a model's arithmetic: matrix products, convolutions, attention and recurrent layers.
 
-torch's own counter is the base. It misses attention on a CPU and fused recurrent layers, and
-counts a grouped convolution's weight gradient once for each group, so those are replaced.
+torch's own formulas are the base. They miss attention on a CPU and fused recurrent layers, and
+count a grouped convolution's weight gradient once for each group, so those are replaced.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
+
+from steplab.train.torch_private import OperatorMode, in_backward, map_leaves
 
 aten = torch.ops.aten
 Shape = Sequence[int]
@@ -21,26 +22,26 @@ def count_flops(work: Callable[[], object]) -> int:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)  # it hides a whole layer in one operator
     try:
-        with FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter:
+        with _Counter() as counter:
             work()
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-    return counter.get_total_flops()
+    return counter.total
 
 
-def forgetting_activations() -> AbstractContextManager[Any]:
-    """Backward then runs on zeros: the same operations, in the memory that checkpointing needs."""
+class _Counter(OperatorMode):
+    total = 0
 
-    def pack(tensor: torch.Tensor) -> Any:
-        plain = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.ndim > 1
-        return (
-            (torch.empty_like(tensor, device="meta"), tensor.device) if plain else tensor.detach()
-        )
-
-    def unpack(kept: Any) -> torch.Tensor:
-        return torch.zeros_like(kept[0], device=kept[1]) if isinstance(kept, tuple) else kept
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if in_backward() and torch.is_grad_enabled():  # a checkpoint is running forward again
+            return result
+        if own := _FORMULAS.get(func.overloadpacket):
+            self.total += own(*map_leaves(lambda leaf: getattr(leaf, "shape", leaf), args))
+        elif stock := flop_registry.get(func.overloadpacket):
+            self.total += stock(*args, **kwargs, out_val=result)
+        return result
 
 
 def _convolution_backward(output: Shape, source: Shape, weight: Shape, *rest: Any, **_: Any) -> int:

@@ -84,10 +84,11 @@ class Side:
             yield self
 
     def _composes(self) -> bool:
-        """Not with a loader that reads ahead: its queue would cover the few that are timed."""
+        """Not where micro-batches overlap, in a pipeline or in a loader that reads ahead."""
         compose = self.controls.compose
         wanted = self.accum > COMPOSE_ABOVE if compose is None else compose
-        return wanted and self.accum > COMPOSED_FROM and not self.prepared[0].queued_batches
+        overlap = self.case.setup.pp > 1 or self.prepared[0].queued_batches
+        return wanted and self.accum > COMPOSED_FROM and not overlap
 
     @property
     def time_left(self) -> float:

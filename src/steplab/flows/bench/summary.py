@@ -32,7 +32,7 @@ def summarise(
     ]
     has_loader = side.prepared[0].queued_batches is not None
     noise = list(_noise(side, speedup or step))
-    return BenchResult.of(
+    result = BenchResult.of(
         secrets.public(side.case),
         "ok",
         step_ms=_ms(step.value),
@@ -58,12 +58,14 @@ def summarise(
         step_samples_ms=[_ms(sample) for sample in samples.steps],
         data_wait_samples_ms=[_ms(wait) for wait in samples.waits] if has_loader else [],
     )
+    result.adopt(side.prepared[0].plan)
+    return result
 
 
 def _tokens(side: Side) -> float:
-    """In one micro-batch of every rank, over all timed steps."""
+    """In one micro-batch of every replica, over all timed steps."""
     total = sum((block.tokens or 0) * len(block.ends) for ranks in side.timed for block in ranks)
-    return total / len(side.samples.steps)
+    return total / len(side.samples.steps) / side.case.setup.pp
 
 
 def _peak(side: Side, environment: Environment) -> float | None:

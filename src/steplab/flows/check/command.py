@@ -42,7 +42,9 @@ def examine(task: Task, workers: Workers) -> CheckResult:
         raise CaseFailed("oom", f"{failure.reason}; {_WAYS_FORWARD}", failure.detail) from None
     if not result.ok:
         is_object = case.workload in workers.objects
-        result.reproduce = wording.reproduce(secrets.public(case), controls, is_object)
+        result.reproduce = wording.reproduce(
+            replace(secrets.public(case), setup=result.setup), controls, is_object
+        )
     return result
 
 
@@ -205,7 +207,11 @@ class _Examination:
         """In the forward pass if the difference is there, else where backward first meets it."""
         step = min(verdict.reading.step for verdict in look.faults)
         earliest = [verdict.reading for verdict in look.faults if verdict.reading.step == step]
-        if step == 1 and any(reading.kind in ("loss", "output") for reading in earliest):
+        if (
+            step == 1
+            and self._setup.pp == 1
+            and any(reading.kind in ("loss", "output") for reading in earliest)
+        ):
             with suppress(CaseFailed):  # the verdict stands, whatever hooks do to the compiler
                 if (module := self.inquiry.first_wrong_module(look.variant)) is not None:
                     return module or "the model's own forward"
@@ -241,7 +247,8 @@ class _Examination:
     def _read_costs(self) -> None:
         costs = self.inquiry.costs
         self._result.compilation = costs[0][0]
-        self._result.peak_memory_mb = round(max(peak for _, peak in costs) / 1e6, 1)
+        self._result.peak_memory_mb = round(max(peak for _, peak, _ in costs) / 1e6, 1)
+        self._result.adopt(costs[0][2])
         if costs[0][0] and not costs[0][0].graphs:
             self._result.notes.append("the compiler captured no graph, so it was eager that ran")
 

@@ -10,6 +10,7 @@ from steplab.flows.check.judge import Verdict, judge
 from steplab.launch.local import Team
 from steplab.spec.evidence import Subject, Trial, Variant
 from steplab.spec.parity import Tolerance
+from steplab.spec.pipeline import Plan
 from steplab.spec.results import Compilation
 from steplab.spec.setup import Setup
 
@@ -54,7 +55,7 @@ class Inquiry:
     def __init__(self, start: Callable[[], tuple[Team, Subject]], setup: Setup) -> None:
         self._start, self._setup = start, setup
         self._team, self.subject = start()
-        self.costs: list[tuple[Compilation | None, int]] = []
+        self.costs: list[tuple[Compilation | None, int, Plan | None]] = []
         """Each rank's, in the first trial."""
 
     @property

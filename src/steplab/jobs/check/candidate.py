@@ -51,14 +51,16 @@ class Candidate:
 
     def observe(self, loss: Tensor) -> Step:
         """The step that `advance` has just taken."""
-        generator = generator_state(self.trainer.device)
+        generator, outputs = self._of_last_stage(
+            (generator_state(self.trainer.device), self._outputs.named())
+        )
         start, self._disagreements = self._state, set()
         self._state = self._read_state()
         outcome = Outcome(
             loss=self._whole("loss", [("", loss)]).get("", loss),
-            gradients=self._whole("gradient", self.trainer.named_gradients()),
+            gradients=self._whole("gradient", self.trainer.whole_gradients()),
             buffers=self._state.buffers,
-            outputs=self._outputs.named(),
+            outputs=outputs,
             generator=generator,
         )
         return Step(start, outcome, self._state.weights, self._disagreements)
@@ -67,14 +69,25 @@ class Candidate:
     def wake_zero_weights(self) -> None:
         """Without an optimizer, what lies behind a layer of zeros never gets a gradient."""
         generator = torch.Generator().manual_seed(0)
-        for _, weight in self.trainer.named_parameters():
-            if weight.requires_grad and weight.is_floating_point() and not weight.any():
-                weight.copy_(0.01 * torch.randn(weight.shape, generator=generator))
+        state: list[Any] = [self.trainer.state_dict()]
+        for name, weight in self._state.weights.items():
+            if weight.is_floating_point() and not weight.any():
+                state[0][name].copy_(0.01 * torch.randn(weight.shape, generator=generator))
+        if dist.is_initialized():
+            dist.broadcast_object_list(state)
+        self.trainer.load_state_dict(state[0])
         self._state = self._read_state()
+
+    def _of_last_stage(self, value: Any) -> Any:
+        """What the rank that ends replica 0's forward pass has."""
+        values = [value]
+        if self.trainer.setup.pp > 1:
+            dist.broadcast_object_list(values, self.trainer.setup.pp - 1)
+        return values[0]
 
     def _read_state(self) -> State:
         return State(
-            weights=self._whole("update", self.trainer.named_parameters()),
+            weights=self._whole("update", self.trainer.whole_parameters()),
             buffers=self._whole("buffer", self.trainer.named_buffers()),
         )
 
@@ -92,7 +105,7 @@ class Candidate:
             return {}
         whole, seen = _copies(own), dict[str, Tensor]()
         for extra, summaries in parts:
-            whole |= extra
+            whole = extra | whole
             for name, summary in summaries.items():
                 if not _agree(seen.setdefault(name, summary), summary):
                     self._disagreements.add((kind, name))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -15,13 +16,16 @@ from steplab.jobs.check.readings import Readings
 from steplab.jobs.check.reference import Reference, jitters
 from steplab.jobs.check.steps import MicroBatch, StepData
 from steplab.jobs.feeds import Loaded
-from steplab.jobs.loading import claim_device, workload_of
+from steplab.jobs.loading import claim_device, room_for_tensors, workload_of
 from steplab.spec import machine
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
+from steplab.spec.errors import Unsupported
 from steplab.spec.evidence import Reading, Subject, Trial, Variant
 from steplab.spec.parity import Tolerance
+from steplab.spec.pipeline import Plan
 from steplab.spec.results import Compilation
+from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
 from steplab.train import group, torch_private
 from steplab.train.meters import meter_for
@@ -35,13 +39,14 @@ _MOST_MICRO_BATCHES = 8
 class Check:
     def prepare(self, case: Case, pickled: bytes | None, controls: Controls) -> Subject:
         claim_device(case, controls.memory_limit)
+        self._room = room_for_tensors(case, controls.memory_limit)
         self._setup, self._second_shape = case.setup, controls.second_shape
         self._device = group.join(case.setup.device or "cpu")
         self._leads = not dist.is_initialized() or dist.get_rank() == 0
         self._workload = workload_of(case, pickled)
         if case.setup.compile != "none":
             torch_private.draw_as_eager_does()
-        micro_batches = min(case.setup.accum or 1, _MOST_MICRO_BATCHES)
+        micro_batches = min(case.setup.accum or 1, max(_MOST_MICRO_BATCHES, 4 * case.setup.pp))
         steps = controls.steps or _STEPS
         self._data = self._make_data(steps, micro_batches)
         model = build_model(self._workload, case.setup.seed).train()
@@ -49,6 +54,7 @@ class Check:
         self._in_fp64 = (controls.reference or _affordable(weights, steps, controls)) == "fp64"
         self._compilation: Compilation | None = None
         self._peak_bytes: int | None = None
+        self._plan: Plan | None = None
         return Subject(
             reference="fp64" if self._in_fp64 else "fp32",
             micro_batches=micro_batches,
@@ -89,12 +95,12 @@ class Check:
             reference = Reference(workload, recipe, variant, self._in_fp64, tolerance)
             return reference.judge(steps, self._data_for(variant), self._setup.optimizer)
 
-    def costs(self) -> tuple[Compilation | None, int | None]:
-        """Of the first `train`: what the compiler did, and this rank's peak memory."""
-        return self._compilation, self._peak_bytes
+    def costs(self) -> tuple[Compilation | None, int | None, Plan | None]:
+        """Of the first `train`: what the compiler did, this rank's peak memory, and the plan."""
+        return self._compilation, self._peak_bytes, self._plan
 
     def captured(self) -> float | None:
-        if not self._leads:
+        if not self._leads or self._setup.pp > 1:
             return None
         loop = PlainLoop(self._varied(Variant()), self._recipe(Variant()), "fp32")
         first = self._data[0][0][0]
@@ -123,10 +129,20 @@ class Check:
 
     def _candidate(self, workload: Workload, variant: Variant) -> Candidate:
         setup = replace(self._setup, precision="fp32") if variant.fp64 else self._setup
-        trainer = Trainer(workload, setup)
+        trainer = self._trainer(workload, setup)
+        trainer.share_random_numbers()
         if variant.eval_mode:
             trainer.model.eval()
         return Candidate(trainer, variant.reroll)
+
+    def _trainer(self, workload: Workload, setup: Setup) -> Trainer:
+        """A sharper look at a pipeline is at the same cuts, where its graph still has them."""
+        if self._plan:
+            with suppress(Unsupported):
+                return Trainer(workload, setup.following(self._plan))
+        trainer = Trainer(workload, setup, memory_limit=self._room)
+        self._plan = self._plan or trainer.plan
+        return trainer
 
     def _varied(self, variant: Variant) -> Workload:
         return variants.varied(self._workload, self._setup, variant, self._data[0][0][0].data)

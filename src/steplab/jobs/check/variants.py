@@ -45,7 +45,8 @@ def varied(workload: Workload, setup: Setup, variant: Variant, sample: Any) -> W
                 _freeze_norms(model, workload, sample)
         return model.double() if variant.fp64 else model
 
-    return dataclasses.replace(workload, model=build, init=None)
+    batch = (lambda n: doubled(workload.batch(n))) if variant.fp64 else workload.batch
+    return dataclasses.replace(workload, model=build, batch=batch, init=None)
 
 
 @contextmanager

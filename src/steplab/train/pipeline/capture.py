@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from steplab.spec.errors import Unsupported
+from steplab.train.dice import dice_kept
 from steplab.train.pipeline.graph import Graph, Node, Site, Value, map_arguments
 from steplab.train.pipeline.obstacles import Obstacles
 from steplab.train.pipeline.settings import Settings
@@ -166,13 +166,10 @@ def _notes(obstacles: Obstacles) -> list[str]:
 def undone(weights: Weights) -> Iterator[None]:
     """Puts back the modules' attributes and the random generators."""
     kept = [(module, _attributes(module)) for module in weights.model.modules()]
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([weights.device] if weights.device.type == "cuda" else []):
+    with dice_kept(weights.device):
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
             for module, attributes in kept:
                 vars(module).clear()
                 for name, (value, contents) in attributes.items():

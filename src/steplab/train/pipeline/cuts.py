@@ -95,7 +95,7 @@ class Cuts:
             call for at in (start - 1, end) if 0 <= at < self.end for call in nodes[at].site.calls
         }
         found = (
-            next((c[0] for c in node.site.calls if c not in outside), "")
+            next((c[0] for c in node.site.calls if c[0] and c not in outside), "")
             for node in nodes[start:end]
         )
         names = [name for name in dict.fromkeys(found) if name]

@@ -31,9 +31,9 @@ def calls_through(around: Around) -> Iterator[None]:
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return around(module, lambda *a, **k: call(module, *a, **k), args, kwargs)
 
-    with mock.patch.object(nn.Module, "__call__", call_module):
-        with torch_private.functions_through(around):
-            yield
+    patched = mock.patch.object(nn.Module, "__call__", call_module)
+    with patched, torch_private.functions_through(around):
+        yield
 
 
 @contextmanager
@@ -57,9 +57,9 @@ def effect_watcher(notice: Callable[[str], None]) -> Callable[[FrameType, str, A
             return
         owner = getattr(function, "__self__", None)
         rolls = type(owner).__name__ in ("Random", "SystemRandom")
-        if rolls or function.__name__ in _EFFECTS or getattr(owner, "__name__", "") == "time":
-            if rolls or not _is_standard(frame.f_code.co_filename):  # such as logging's clock
-                notice(f"{function.__name__}()")
+        acts = function.__name__ in _EFFECTS or getattr(owner, "__name__", "") == "time"
+        if rolls or (acts and not _is_standard(frame.f_code.co_filename)):  # logging reads a clock
+            notice(f"{function.__name__}()")
 
     return watch
 
@@ -92,9 +92,9 @@ class Kernels(OperatorMode):
         self.random = self.reads_values = self.sizes_by_values = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.inside and func not in (aten.lift_fresh.default, aten.detach.default):
-            if func.namespace != "profiler":
-                self._stray(f"{func}, called from outside Python")
+        harmless = func in (aten.lift_fresh.default, aten.detach.default)
+        if not (self.inside or harmless or func.namespace == "profiler"):
+            self._stray(f"{func}, called from outside Python,")
         self.random |= torch.Tag.nondeterministic_seeded in func.tags
         self.reads_values |= torch.Tag.data_dependent_output in func.tags
         if torch.Tag.dynamic_output_shape in func.tags or "c10d" in func.namespace:

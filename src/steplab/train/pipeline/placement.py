@@ -29,7 +29,7 @@ def candidates(cuts: Cuts, weights: Weights, stages: int) -> list[int]:
             f"no weight is used before {cuts.graph.tail.rest}, so there is nothing to split; try dp"
         )
     legal = set(cuts.legal)
-    gaps = ([c for c in range(a + 1, b + 1) if c in legal] for a, b in pairwise([*heavy, cuts.end]))
+    gaps = ([c for c in range(a + 1, b + 1) if c in legal] for a, b in pairwise(heavy))
     found = [min(reversed(gap), key=cuts.bytes.__getitem__) for gap in gaps if gap]
     if len(found) >= stages - 1:
         return found

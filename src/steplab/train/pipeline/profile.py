@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -74,17 +73,6 @@ class Profiler:
                         timings[index] = self._time(piece, carried)
                     carried = [tensor.detach() for tensor in self._run(piece, carried)[1]]
         return timings
-
-    def pass_through(self, edges: Sequence[int]) -> None:
-        """One forward and backward pass of each group, for counting what they do."""
-        carried: list[Tensor] = []
-        with undone(self.subject.weights):
-            for span in pairwise(edges):
-                piece = Piece(self.subject, self.cuts, *span)
-                with self.subject.weights.on_loan(piece.state):
-                    outgoing = self._run(piece, carried)[1]
-                    _backward(outgoing)
-                    carried = [tensor.detach() for tensor in outgoing]
 
     @cached_property
     def optimizer_name(self) -> str:

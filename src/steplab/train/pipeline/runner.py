@@ -23,16 +23,17 @@ from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
 from steplab.train import compiler
 from steplab.train.blocks import find_blocks
+from steplab.train.dice import dice_kept, get_dice
 from steplab.train.model import seed_everything
 from steplab.train.optimizers import build_optimizer
 from steplab.train.pipeline import placement, torch_private
-from steplab.train.pipeline.capture import Subject, capture, digest, undone
+from steplab.train.pipeline.capture import Subject, capture, digest
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.guards import Guards
 from steplab.train.pipeline.planning import Planning
 from steplab.train.pipeline.profile import Profiler
 from steplab.train.pipeline.settings import Settings, form_of
-from steplab.train.pipeline.stage import Passes, Piece, Stage, dice
+from steplab.train.pipeline.stage import Passes, Piece, Stage
 from steplab.train.pipeline.weights import Weights
 from steplab.train.recompute import Recompute
 
@@ -105,7 +106,7 @@ class Pipeline:
         batches, states = [], []
         for index in range(len(micro_batches)):
             batches.append(micro_batches[index])
-            states += [dice(self._device)] if self.share_random else []
+            states += [get_dice(self._device)] if self.share_random else []
         self._routes = [route for route in self._routes if route.settings.hold()]
         routes = [self._route_for(batch) for batch in batches]
         for route, run in groupby(range(len(batches)), routes.__getitem__):
@@ -113,14 +114,6 @@ class Pipeline:
             self._run_schedule(route, Passes(batches[part], states[part], share, self._place))
         for name in set.intersection(*(route.unreached for route in routes)):
             self._weights[name].grad = None
-
-    def count_flops(self, batch: Any, count: Callable[[Callable[[], object]], int]) -> int:
-        """Of the whole model on one micro-batch, one piece at a time and with nothing changed."""
-        with torch.set_grad_enabled(self._trains), self._paused():
-            cuts, _ = self._capture([batch])
-            edges = [0, *placement.candidates(cuts, self._weights, 1), cuts.end]
-            profiler = Profiler(self._subject, cuts, batch, self._place, None)
-            return count(lambda: profiler.pass_through(edges))
 
     def _run_schedule(self, route: _Route, passes: Passes) -> None:
         schedule, stages = self._schedule(route, len(passes.batches))
@@ -209,7 +202,7 @@ class Pipeline:
         """Batches of one form, the same on every rank. Two show more of what can vary."""
         made: list[Any] = [None]
         if dist.get_rank() == 0:
-            with undone(self._weights):
+            with dice_kept(self._device):
                 seed_everything(self._setup.seed)
                 first, second = (workload.batch(self._setup.batch or 1) for _ in range(2))
             made[0] = [first, second] if form_of(first) == form_of(second) else [first]

@@ -1,24 +1,20 @@
 """A run of nodes as a module that torch's pipeline runtime can call."""
 
-import pickle
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from steplab.spec.errors import Unsupported
 from steplab.train.batches import tensors_in
+from steplab.train.dice import DICE_BYTES, get_dice, set_dice
 from steplab.train.pipeline import program
 from steplab.train.pipeline.capture import Subject
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Value
 from steplab.train.pipeline.tail import tail_of
-
-_DICE_BYTES = 16_384
 
 
 class Piece:
@@ -121,7 +117,7 @@ class Stage(nn.Module):
             for value, tensor in zip(piece.outgoing, result, strict=True)
         ]
         if passes.dice:
-            sent.append(dice(self._device).to(self._device))
+            sent.append(get_dice(self._device).to(self._device))
         return tuple(sent) or (torch.zeros(1, dtype=torch.uint8, device=self._device),)
 
     def _packed(self, value: Value, tensor: Tensor) -> Tensor:
@@ -155,7 +151,7 @@ def _wires(values: list[Value], with_dice: bool) -> tuple[Tensor, ...]:
     for wire, value in zip(wires, values, strict=True):
         wire.requires_grad = value.requires_grad
     if with_dice or not values:
-        wires.append(torch.empty(_DICE_BYTES if with_dice else 1, dtype=torch.uint8, device="meta"))
+        wires.append(torch.empty(DICE_BYTES if with_dice else 1, dtype=torch.uint8, device="meta"))
     return tuple(wires)
 
 
@@ -169,21 +165,3 @@ class _ContiguousGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad.contiguous()
-
-
-def dice(device: torch.device) -> Tensor:
-    """The state of every random generator, in a tensor of fixed size."""
-    gpu = torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
-    data = pickle.dumps(
-        (random.getstate(), np.random.get_state(), torch.get_rng_state().numpy(), gpu)
-    )
-    return torch.frombuffer(bytearray(data.ljust(_DICE_BYTES, b"\0")), dtype=torch.uint8)
-
-
-def set_dice(state: Tensor, device: torch.device) -> None:
-    python, numpy, cpu, gpu = pickle.loads(state.cpu().numpy().tobytes())  # made by `dice`
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(torch.from_numpy(cpu.copy()))
-    if gpu is not None:
-        torch.cuda.set_rng_state(torch.from_numpy(gpu.copy()), device)

@@ -7,7 +7,7 @@ price is that it must notice whatever would make the next pass differ: those are
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from steplab.train.batches import map_tensors, tensors_in
-from steplab.train.flops import forgetting_activations
 from steplab.train.pipeline import calls, hooks, torch_private
 from steplab.train.pipeline.graph import (
     Call,
@@ -68,7 +67,7 @@ class Tracer(TorchFunctionMode):
         self._dice = calls.numpy_dice()
         profiler = sys.getprofile()
         with ExitStack() as stack:
-            stack.enter_context(forgetting_activations() if forgetful else ExitStack())
+            stack.enter_context(_forgetting_activations() if forgetful else ExitStack())
             stack.enter_context(hooks.calls_through(self._call))
             stack.enter_context(hooks.attributes_through(self._assigning))
             stack.enter_context(nn.modules.module.register_module_forward_hook(self._returned))
@@ -293,12 +292,13 @@ class Tracer(TorchFunctionMode):
         replaced = self._recorder.peek(old)
         if replaced and replaced.producer is None:
             self._graph.changed.add(replaced.memory)
+        # A tensor that is only put by for the loss, such as a router's, is in the graph already.
+        put_by = isinstance(value, Tensor) and not (replaced and replaced.producer is None)
+        unchanged = calls.is_plain((old, value)) and old == value
         if self._region is not None:
             self._region.keeps_state = True
-        elif (replaced and replaced.producer is None) or not isinstance(value, Tensor):
-            # A tensor that is only put by for the loss, such as a router's, is in the graph already.
-            if isinstance(old, Tensor) or not calls.is_plain(value) or old != value:
-                self._obstacle(f"the assignment to {name}")
+        elif not put_by and not unchanged:
+            self._obstacle(f"the assignment to {name}")
 
     def _leaks(self, region: Region) -> None:
         if region.module is not None:
@@ -326,6 +326,21 @@ class Tracer(TorchFunctionMode):
                 [Span(own[0], own[-1], f"{name} keeps state between its calls")] if own else []
             )
         return self._recorder.finish(result)
+
+
+def _forgetting_activations() -> AbstractContextManager[Any]:
+    """Autograd keeps only shapes, so a pass needs little memory. Backward would run on zeros."""
+
+    def pack(tensor: torch.Tensor) -> Any:
+        plain = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.ndim > 1
+        return (
+            (torch.empty_like(tensor, device="meta"), tensor.device) if plain else tensor.detach()
+        )
+
+    def unpack(kept: Any) -> torch.Tensor:
+        return torch.zeros_like(kept[0], device=kept[1]) if isinstance(kept, tuple) else kept
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def _run_loss(loss: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:

@@ -1,0 +1,41 @@
+"""The state of all random generators at once: Python's, numpy's and torch's."""
+
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DICE_BYTES = 16_384
+_CPU = torch.device("cpu")
+
+
+def get_dice(device: torch.device = _CPU) -> Tensor:
+    """In a tensor of fixed size, so that it can travel between ranks."""
+    gpu = torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy(), gpu
+    data = bytearray(pickle.dumps(states).ljust(DICE_BYTES, b"\0"))
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def set_dice(state: Tensor, device: torch.device = _CPU) -> None:
+    """Takes only what `get_dice` made."""
+    python, numpy, cpu, gpu = pickle.loads(state.cpu().numpy().tobytes())
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(torch.from_numpy(cpu.copy()))
+    if gpu is not None:
+        torch.cuda.set_rng_state(torch.from_numpy(gpu.copy()), device)
+
+
+@contextmanager
+def dice_kept(device: torch.device = _CPU) -> Iterator[None]:
+    """What is drawn inside leaves no trace outside."""
+    before = get_dice(device)
+    try:
+        yield
+    finally:
+        set_dice(before, device)
