@@ -110,7 +110,7 @@ def _picture(plan: Plan, width: int) -> Iterator[Text]:
     for rank, row in enumerate(plan.timeline):
         yield Text(f"rank {rank:>{digits}} ") + _row(row, cells, end / cells, plan.loops > 1)
     kinds = {span.kind for span in spans}
-    key = [f"{kind} {name}" for kind, (name, _, _) in _KINDS.items() if kind in kinds]
+    key = [f"{kind}{fill} {name}" for kind, (name, fill, _) in _KINDS.items() if kind in kinds]
     example = "2F1 is stage 2's micro-batch 1" if plan.loops > 1 else "F1 is micro-batch 1"
     shown = f"the first {_ms(end)}" if plan.truncated else f"{_ms(end)} across"
     yield paragraph(f"{', '.join(key)}, {_IDLE} waiting; {example}; {shown}", width, "dim")
@@ -125,8 +125,8 @@ def _row(spans: list[Span], cells: int, cell_ms: float, with_stage: bool) -> Tex
             _, fill, style = _KINDS[span.kind]
             name = f"{span.stage if with_stage else ''}{span.kind}{span.micro_batch}"
             # Without a gap after it, a number would run into the next action's stage.
-            fits = len(name) + with_stage <= length
-            row.append((name if fits else span.kind).ljust(length, fill), style)
+            label = next(each for each in (name, span.kind, "") if len(each) + with_stage <= length)
+            row.append(label.ljust(length, fill), style)
     return row.append(_IDLE * (cells - len(row)), "dim")
 
 

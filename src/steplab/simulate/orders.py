@@ -82,14 +82,15 @@ def _schedules(loops: int, prefetch: int | None, trains: bool) -> Iterator[str]:
 def _loop_batches(model: Model, loops: int) -> list[int]:
     """A round needs as many micro-batches as ranks to keep them busy; more hide slow links."""
     ranks, count = model.machine.ranks, model.micro_batches
+    tight = model.machine.memory_limit is not None  # smaller rounds hold fewer activations
     if loops == 1:
         return [count]
-    if count <= 4:
+    if count <= 8:
         return sorted(range(1, count + 1), key=lambda size: (size < ranks, abs(size - ranks)))
     # A short last round idles ranks, so rounds are made about equal.
     even = {-(-count // max(1, count // size)) for size in (ranks, ranks + ranks // 2, 2 * ranks)}
     sizes = sorted({min(ranks, count), *even, *([count] if count <= 4 * ranks else [])})
-    return sizes + [max(1, sizes[0] // 2)] * (model.machine.memory_limit is not None)
+    return sizes + sorted({ranks // 2, 1} - {0, *sizes}, reverse=True) * tight
 
 
 def _prefetches(model: Model) -> list[int]:

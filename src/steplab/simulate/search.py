@@ -20,6 +20,7 @@ from steplab.simulate.stages import Model
 _EXHAUSTIVE = 400
 _BROOD = 128
 _KEPT = 8
+_RESCUE_EFFORT = 150_000
 _TIE = 1e-3
 """The share of the step time that perfectly even memory is worth."""
 
@@ -32,16 +33,22 @@ class Trial:
         self._estimate = Estimate(model, order)
         self.kept = np.zeros((model.machine.ranks * order.loops + 1, 0), int)
         self._scores = np.zeros((2, 0))
+        self._fastest = math.inf
 
     @property
     def score(self) -> tuple[float, float]:
         """Bytes over the memory limit, then time."""
         return self._scores[0, 0], self._scores[1, 0]
 
+    def may_beat(self, other: "Trial") -> bool:
+        """Whether cuts that do not fit were faster than the other's best, or that does not fit."""
+        return (0, self._fastest) < min(self.score, other.score)
+
     def offer(self, bounds: Array) -> None:
         step, memory = self._estimate(bounds)
         limit = self.model.machine.memory_limit
-        excess = step * 0 if limit is None else np.maximum(0, memory - limit).sum(0)
+        over = np.maximum(0, memory - (math.inf if limit is None else limit))
+        excess = over.max(0) + 0.1 * over.mean(0)  # the mean gives the search a slope to follow
         fullest = memory.max(0) / np.maximum(1, memory.sum(0))
         scores = np.hstack([self._scores, [excess, (step + 1e-12) * (1 + _TIE * fullest)]])
         ranked = np.lexsort(scores[::-1])
@@ -50,21 +57,24 @@ class Trial:
         fresh = np.flatnonzero(np.append(True, (scores[:, 1:] != scores[:, :-1]).any(0)))[:_KEPT]
         self.kept = np.hstack([self.kept, bounds])[:, ranked[fresh]]
         self._scores = scores[:, fresh]
+        self._fastest = min(self._fastest, scores[1].min())
 
-    def improve(self, random: np.random.Generator, rounds: int, patience: int) -> None:
-        failures = 0
-        for _ in range(rounds):
+    def improve(self, random: np.random.Generator, rounds: int, patience: int) -> int:
+        """Returns the effort spent, in actions simulated for each candidate."""
+        failures = done = 0
+        while done < rounds and failures < patience:
             before = self.score
             self.offer(_changed(self.model, self.kept, random))
             gained = self.score < (before[0], before[1] * (1 - 1e-4))
             failures = 0 if gained else failures + 1
-            if failures == patience:
-                return
+            done += 1
+        return done * sum(len(run.actions) for run in self._estimate.runs)
 
 
 def search(model: Model, orders: list[Order], cuts: list[int] | None) -> list[Trial]:
     trials = [Trial(model, order) for order in orders]
     random = np.random.default_rng(0)
+    unsettled: list[Trial] = []
     for loops, same in itertools.groupby(trials, lambda trial: trial.order.loops):
         stages = loops * model.machine.ranks
         if cuts is not None:
@@ -72,10 +82,16 @@ def search(model: Model, orders: list[Order], cuts: list[int] | None) -> list[Tr
         elif math.comb(model.size - 1, stages - 1) <= _EXHAUSTIVE:
             ways = list(itertools.combinations(range(1, model.size), stages - 1))
         else:
-            _evolve(model, list(same), random)
+            unsettled += (evolved := list(same))
+            _evolve(model, evolved, random)
             continue
         for trial in same:
             trial.offer(np.array([(0, *way, model.size) for way in ways]).T)
+    # Near the memory limit each order needs cuts of its own.
+    effort = _RESCUE_EFFORT
+    for trial in sorted(unsettled, key=lambda trial: trial.score):
+        if effort > 0 and trial.may_beat(min(trials, key=lambda trial: trial.score)):
+            effort -= trial.improve(random, rounds=12, patience=3)
     return trials
 
 
