@@ -4,7 +4,7 @@ A parameter may go unused on any rank in any micro-batch. It then counts as zero
 which ones were used anywhere travels with the loss, so that the others end with no gradient.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from steplab.spec.errors import Unsupported
 from steplab.spec.setup import Setup
 from steplab.train import shards, torch_private
 from steplab.train.gradient_sums import sum_gradients
@@ -56,7 +55,7 @@ class Flat(Replicas):
             for module, name in holdings.buffer_places()
             if local.isdisjoint(module.parameters(recurse=False))
         ]
-        self.sharded = any(self._gather(bool(local)))
+        self.sharded = any(holdings.mesh.exchange(bool(local)))
         torch_private.broadcast_from_first([*shared, *self._current_buffers()], group)
 
     def sum(self, value: Tensor) -> Tensor:
@@ -97,38 +96,6 @@ class Flat(Replicas):
             flat = _flatten_gradients(alike)
             dist.all_reduce(flat.div_(self.size), group=self.group)
         return used
-
-    def _gather(self, value: Any) -> list[Any]:
-        values = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
-        return values
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if not self.sharded:
-            return state
-        held = self.objective.model.state_dict(keep_vars=True)
-        own = [name for name, t in held.items() if isinstance(t, Tensor) and t in self.local]
-        first = self._gather(list(state))[0]
-        claimed = [name for names in self._gather(own) for name in names]
-        if len(set(claimed)) < len(claimed):
-            raise Unsupported(
-                "several ranks hold a shard under the same name, so they make no whole state; "
-                "in `parallelize`, give each rank's parameters names of their own"
-            )
-        parts: Any = [None] * self.size if self.index == 0 else None
-        missing = {name: state[name] for name in state.keys() - first}
-        dist.gather_object(missing, parts, group=self.group, group_dst=0)
-        for part in parts or ():
-            state.update(part)
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self.sharded:
-            own = self.objective.model.state_dict()
-            elsewhere = set().union(*self._gather(list(own))) - own.keys()
-            state = {name: value for name, value in state.items() if name not in elsewhere}
-        super().load_state_dict(state)
 
 
 def _flatten_gradients(parameters: list[Tensor]) -> Tensor:

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from steplab.train.shards import is_sharded, own_part
 
 
 class Lamb(torch.optim.Optimizer):
@@ -35,15 +38,15 @@ class Lamb(torch.optim.Optimizer):
             if weights := [p for p in group["params"] if p.grad is not None]:
                 directions = self._directions(weights, group)
                 torch._foreach_mul_(directions, _trust_ratios(weights, directions))
-                torch._foreach_add_(weights, directions, alpha=-float(group["lr"]))
+                torch._foreach_add_(_parts(weights), directions, alpha=-float(group["lr"]))
         return loss
 
     def _directions(self, weights: list[Any], group: dict[str, Any]) -> list[Tensor]:
         beta1, beta2 = group["betas"]
-        grads = [p.grad.to_dense() for p in weights]
+        grads = [own_part(p.grad).to_dense() for p in weights]
         states = [self._advance(p) for p in weights]
-        means = [state["exp_avg"] for state in states]
-        squares = [state["exp_avg_sq"] for state in states]
+        means = _parts(state["exp_avg"] for state in states)
+        squares = _parts(state["exp_avg_sq"] for state in states)
         torch._foreach_lerp_(means, grads, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, grads, grads, value=1 - beta2)
@@ -56,7 +59,7 @@ class Lamb(torch.optim.Optimizer):
         torch._foreach_reciprocal_(directions)
         torch._foreach_mul_(directions, means)
         if group["weight_decay"]:
-            torch._foreach_add_(directions, weights, alpha=group["weight_decay"])
+            torch._foreach_add_(directions, _parts(weights), alpha=group["weight_decay"])
         return directions
 
     def _advance(self, weight: Tensor) -> dict[str, Any]:
@@ -69,8 +72,16 @@ class Lamb(torch.optim.Optimizer):
         return state
 
 
-def _trust_ratios(weights: list[Tensor], directions: list[Tensor]) -> list[Tensor]:
-    weight_norms = torch.stack(torch._foreach_norm(weights))
-    direction_norms = torch.stack(torch._foreach_norm(directions))
+def _parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [own_part(tensor) for tensor in tensors]
+
+
+def _trust_ratios(weights: list[Any], directions: list[Tensor]) -> list[Tensor]:
+    norms = torch.stack(torch._foreach_norm([*_parts(weights), *directions])).view(2, -1)
+    if sharded := [index for index, weight in enumerate(weights) if is_sharded(weight)]:
+        squares = norms[:, sharded].double().square().contiguous()
+        dist.all_reduce(squares, group=weights[sharded[0]].device_mesh.get_group())
+        norms[:, sharded] = squares.sqrt().to(norms.dtype)
+    weight_norms, direction_norms = norms
     defined = (weight_norms > 0) & (direction_norms > 0)
     return list(torch.where(defined, weight_norms / direction_norms, 1.0).unbind())

@@ -77,6 +77,10 @@ class LossScaler:
         self.overflows = torch.zeros((), dtype=torch.float32, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
 
+    def state(self) -> dict[str, Tensor]:
+        """The tensors themselves, for a checkpoint to read or overwrite."""
+        return {"scale": self.scale, "good_steps": self._good_steps, "overflows": self.overflows}
+
     def unscale(self, grads: list[Tensor], correction: Tensor | None) -> Tensor:
         """Divides by the scale and multiplies by `correction`. Returns 1 on overflow, else 0."""
         overflow = torch.zeros_like(self.scale)

@@ -1,10 +1,9 @@
 """How a step's replicas share their work. `Replicas` is the interface, and the case of one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 
@@ -57,22 +56,6 @@ class Replicas:
     def sum(self, value: Tensor) -> Tensor:
         """The sum over the replicas."""
         return value
-
-    def state_dict(self) -> dict[str, Any]:
-        """CPU copies of the model's state. Tied weights share one copy."""
-        copies: dict[Tensor, Tensor] = {}
-        state = self.objective.model.state_dict(keep_vars=True)
-        for name, value in state.items():
-            if isinstance(value, Tensor):
-                if value not in copies:
-                    layout = torch.preserve_format if value.is_sparse else torch.contiguous_format
-                    copies[value] = value.detach().to("cpu", copy=True, memory_format=layout)
-                state[name] = copies[value]
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes this rank's part of the whole model's state."""
-        self.objective.model.load_state_dict(state)
 
 
 def sparse_parameters(model: nn.Module) -> set[Tensor]:

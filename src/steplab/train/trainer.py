@@ -15,6 +15,7 @@ from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
 from steplab.train import batches, compiler, group, shards
+from steplab.train.checkpoints import Checkpoints
 from steplab.train.data_parallel import replicate
 from steplab.train.holdings import Holdings
 from steplab.train.losses import Average, read_loss
@@ -23,8 +24,9 @@ from steplab.train.model import build_model, place_model, seed_replica
 from steplab.train.passes import InTurn, Passes
 from steplab.train.precision import Precision
 from steplab.train.recompute import Recompute
-from steplab.train.replicas import Objective
+from steplab.train.replicas import Objective, Replicas
 from steplab.train.staged import Staged
+from steplab.train.state import ModelState
 from steplab.train.update import Update
 
 if TYPE_CHECKING:
@@ -57,8 +59,6 @@ class Trainer:
             device=setup.device or group.default_device(),
             cores=machine.cores(),
         )
-        if setup.shard == "fsdp" and setup.dp > 1:
-            raise Unsupported("shard fsdp is not available; try shard none, which is DDP")
         _refuse_two_splits(self.workload, setup)
         assert self.setup.device and self.setup.threads and self.setup.batch and self.setup.accum
         self._batch, self._accum = self.setup.batch, self.setup.accum
@@ -80,7 +80,7 @@ class Trainer:
         self._pipeline = self._split(memory_limit) if setup.pp > 1 else None
         self.plan = self._pipeline.plan if self._pipeline else None
 
-        self._replicas = replicas = replicate(Objective(self.model, loss), setup, holdings, local)
+        self._replicas = replicas = self._replicate(Objective(self.model, loss), local)
         self._average = Average(replicas, self._batch)
         self._passes: Passes = (
             Staged(self._pipeline, holdings, replicas, self._average, self.device)
@@ -92,6 +92,11 @@ class Trainer:
             self._scaler = self._precision.scaler()
             self._update = Update(workload, setup, holdings, replicas, self._scaler, self.device)
         self.optimizer = self._update.optimizer if self._update else None
+        self._state = ModelState(holdings, replicas)
+        self._checkpoints = Checkpoints(
+            self._state, self._update, self._average, self.device, setup.seed
+        )
+        self.steps = 0
         seed_replica(setup.seed, self.rank)
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
@@ -130,6 +135,13 @@ class Trainer:
         self.setup = replace(self.setup, **chosen)
         return pipeline
 
+    def _replicate(self, objective: Objective, local: list[nn.Parameter]) -> Replicas:
+        if self.setup.shard == "none" or self.setup.dp == 1:
+            return replicate(objective, self.setup, self._holdings, local)
+        from steplab.train.fsdp import Sharded
+
+        return Sharded(objective, self.workload, self.setup, self._holdings, self._placement)
+
     def step(self, batch: Any = None, *, micro_batches: Sequence[Any] | None = None) -> Tensor:
         """One step on this replica's `batch × accum` samples, or on any number of micro-batches.
 
@@ -149,6 +161,7 @@ class Trainer:
             self._passes.finish()
             if self._update:
                 self._update.apply(correction)
+        self.steps += 1
         return loss
 
     def _begin(self, micro_batches: int) -> None:
@@ -235,13 +248,27 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""
-        return self._replicas.state_dict()
+        return self._state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads the whole model's state, which every rank passes."""
-        self._replicas.load_state_dict(state)
+        self._state.load_state_dict(state)
         if self._update:
             self._update.reload_masters()
+        self._forget_frozen_weights()
+
+    def checkpoint(self) -> dict[str, Any]:
+        """All that later steps depend on. Call it on every rank; rank 0 gets the whole of it."""
+        return self._checkpoints.save(self.steps)
+
+    def load_checkpoint(self, state: Mapping[str, Any]) -> None:
+        """Resumes from a checkpoint of any dp, pp and shard, which every rank passes."""
+        self.steps = self._checkpoints.load(state)
+        self._forget_frozen_weights()
+
+    def _forget_frozen_weights(self) -> None:
+        if self.setup.freezing and self._pipeline:
+            raise Unsupported("a pipeline's frozen weights cannot be replaced; turn freezing off")
         if self.setup.freezing:  # the old weights are constants of the compiled code
             self._replicas.objective.loss = compiler.compile_loss(self.workload.loss, self.setup)
 

@@ -33,7 +33,7 @@ class Update:
         device: torch.device,
     ) -> None:
         self._mesh, self._device = holdings.mesh, device
-        self._scaler, self._clip_norm = scaler, setup.clip_norm
+        self.scaler, self._clip_norm = scaler, setup.clip_norm
         self._parameters = list(holdings.parameters())
         trained = {name: p for name, p in holdings.model.named_parameters() if p.requires_grad}
         if not trained:
@@ -53,7 +53,9 @@ class Update:
         self._densify = bool(
             self.optimizer and refuses_sparse(self.optimizer) and sparse_parameters(holdings.model)
         )
-        self._uneven = replicas.sharded or self._mesh.pp > 1
+        self._uneven = (
+            replicas.sharded or self._mesh.pp > 1 or any(map(shards.is_sharded, self._parameters))
+        )
         """Whether the ranks have different gradients, and so must agree on norms and overflows."""
         self._counted = {
             self._masters.get(p, p)
@@ -67,6 +69,12 @@ class Update:
         """Frees the last step's gradients."""
         for parameter in (*self._parameters, *self._masters.values()):
             parameter.grad = None
+
+    def named_masters(self) -> dict[str, nn.Parameter]:
+        """This rank's fp32 masters, by their parameters' names."""
+        masters = set(self._masters.values())
+        stepped = self.stepper.tensors if self.stepper else {}
+        return {name: tensor for name, tensor in stepped.items() if tensor in masters}
 
     def gradient_of(self, parameter: Tensor) -> Tensor:
         """In fp32 for an fp16 parameter, whose own copy loses the smallest values."""
@@ -83,7 +91,7 @@ class Update:
         """`correction` is a factor that the gradients still lack."""
         overflow = None
         if (
-            self._scaler
+            self.scaler
             or self._clip_norm
             or self._masters
             or self._densify
@@ -100,11 +108,11 @@ class Update:
         grads = self._gather_gradients()
         values = list(grads.values())
         overflow = None
-        if self._scaler:
-            overflow = self._scaler.unscale(values, correction)
+        if self.scaler:
+            overflow = self.scaler.unscale(values, correction)
             if self._uneven:
                 overflow = self._mesh.sum(overflow).clamp(max=1)
-            self._scaler.update(overflow)
+            self.scaler.update(overflow)
         elif correction is not None:
             torch_private.multiply_all(values, correction)
         if self._clip_norm:

@@ -1,0 +1,126 @@
+"""Everything that later steps depend on, in a form that names no rank."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from steplab.train import shards
+from steplab.train.losses import Average
+from steplab.train.model import seed_replica
+from steplab.train.optimizer_state import load_optimizer, optimizer_mismatch, save_optimizer
+from steplab.train.plain_data import plain, random_state, set_random_state
+from steplab.train.state import ModelState, host_copies, wrong_shape
+from steplab.train.update import Update
+
+_FORMAT, _VERSION = "steplab checkpoint", 1
+_PARTS = {
+    "steps": int,
+    "weights": Mapping,
+    "buffers": Mapping,
+    "masters": Mapping,
+    "optimizer": Mapping | None,
+    "loss_scale": Mapping | None,
+    "usual_count": torch.Tensor | None,
+    "random": Mapping,
+}
+_OPTIMIZER_PARTS = {"kind", "state", "groups", "schedule", "other_state", "other"}
+
+
+class Checkpoints:
+    """Saves and restores one Trainer. Every rank makes the same calls."""
+
+    def __init__(
+        self,
+        model: ModelState,
+        update: Update | None,
+        average: Average,
+        device: torch.device,
+        seed: int,
+    ) -> None:
+        self._model, self._average, self._device, self._seed = model, average, device, seed
+        self._mesh = model.mesh
+        self._masters = update.named_masters() if update else {}
+        self._stepper = update.stepper if update else None
+        self._scaler = update.scaler if update else None
+
+    def save(self, steps: int) -> dict[str, Any]:
+        """Whole on rank 0."""
+        model, mesh = self._model, self._mesh
+        weights = model.state_dict()
+        unlisted = ((n, b) for n, b in model.holdings.named_buffers() if n not in weights)
+        return {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "steps": steps,
+            "weights": dict(weights),
+            "buffers": model.collect(host_copies(unlisted)),
+            "masters": model.collect(host_copies(self._masters.items())),
+            "optimizer": save_optimizer(self._stepper, model) if self._stepper else None,
+            "loss_scale": plain(self._scaler.state()) if self._scaler else None,
+            "usual_count": plain(self._average.usual_count),
+            "random": {"pp": mesh.pp, "ranks": mesh.exchange(random_state(self._device))},
+        }
+
+    @torch.no_grad()
+    def load(self, saved: Any) -> int:
+        """Changes nothing unless it fits on every rank. Returns the steps that it has behind it."""
+        refusal = "cannot resume from this checkpoint"
+        self._model.refuse(refusal, _unreadable(saved))
+        self._model.refuse(refusal, self._mismatch(saved))
+        self._model.load_state_dict(saved["weights"])
+        self._load_buffers(saved["buffers"])
+        for name, master in self._masters.items():
+            values = saved["masters"].get(name, saved["weights"][name])
+            master.copy_(shards.spread_like(values, master))
+        if self._stepper:
+            load_optimizer(self._stepper, saved["optimizer"])
+        if self._scaler and saved["loss_scale"]:
+            for key, tensor in self._scaler.state().items():
+                tensor.copy_(saved["loss_scale"][key])
+        count = saved["usual_count"]
+        self._average.usual_count = None if count is None else count.to(self._device)
+        self._load_random(saved["random"], saved["steps"])
+        return saved["steps"]
+
+    def _mismatch(self, saved: Mapping[str, Any]) -> str | None:
+        faults = [self._model.mismatch(saved["weights"])]
+        if self._stepper:
+            faults.append(optimizer_mismatch(self._stepper, self._model, saved["optimizer"]))
+        for name in self._masters.keys() & saved["masters"].keys():
+            faults.append(wrong_shape(name, saved["masters"][name], self._masters[name]))
+        return next(filter(None, faults), None)
+
+    def _load_buffers(self, saved: Mapping[str, torch.Tensor]) -> None:
+        """Those that `state_dict` leaves out. One of another precision or size is a cache."""
+        for name, buffer in self._model.holdings.named_buffers():
+            values = saved.get(name)
+            fits = values is not None and (values.shape, values.dtype) == (
+                buffer.shape,
+                buffer.dtype,
+            )
+            if values is not None and fits and 0 not in buffer.stride():
+                buffer.copy_(values)
+
+    def _load_random(self, saved: Mapping[str, Any], steps: int) -> None:
+        mesh = self._mesh
+        if (saved["pp"], len(saved["ranks"])) == (mesh.pp, mesh.size):
+            set_random_state(saved["ranks"][mesh.rank], self._device)
+        else:  # no stream can go on, but none should repeat the first steps' either
+            seed_replica(self._seed, mesh.rank, steps)
+
+
+def _unreadable(saved: Any) -> str | None:
+    if not (isinstance(saved, Mapping) and saved.get("format") == _FORMAT):
+        return "it is not what Trainer.checkpoint() returns; for weights alone, use load_state_dict"
+    version = saved.get("version")
+    if isinstance(version, int) and version > _VERSION:
+        return f"its version, {version}, is newer than this steplab reads; upgrade steplab"
+    if version != _VERSION:
+        return f"its version, {version!r}, is unknown"
+    for part, kind in _PARTS.items():
+        if part not in saved or not isinstance(saved[part], kind):  # type: ignore[arg-type]
+            return f"its {part!r} entry is missing or damaged"
+    if saved["optimizer"] is not None and not saved["optimizer"].keys() >= _OPTIMIZER_PARTS:
+        return "its 'optimizer' entry is damaged"
+    return None

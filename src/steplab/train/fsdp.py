@@ -1,0 +1,215 @@
+"""Replicas that each keep a slice of every weight, on FSDP2.
+
+A block's weights are gathered for its forward and its backward pass, and the others for the whole
+of a micro-batch. A pipeline's stages call no blocks, so there all are gathered once per step.
+
+Ranks may call different blocks, as with LayerDrop or routed experts. Before each call they
+therefore agree, on the host, which block is next, and a rank that has no use for it goes through
+its collectives all the same.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from steplab.spec.errors import Unsupported
+from steplab.spec.setup import Setup
+from steplab.spec.workload import Workload
+from steplab.train import compiler, fsdp_layout, shards, torch_private
+from steplab.train.batches import Placement, tensors_in
+from steplab.train.data_parallel import Flat
+from steplab.train.fsdp_units import Places, Unit
+from steplab.train.holdings import Holdings
+from steplab.train.replicas import Objective
+
+_FAILED = -1
+_STRAY = (
+    "under FSDP a block's weights are whole only inside its own forward, but this step uses them "
+    "elsewhere, or replays the block under a checkpoint of the model's own; try shard none, or "
+    "recompute in place of that checkpoint"
+)
+
+
+class Sharded(Flat):
+    """What FSDP2 cannot shard is replicated, and reduced as `Flat` does."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        workload: Workload,
+        setup: Setup,
+        holdings: Holdings,
+        place: Placement,
+    ) -> None:
+        if setup.freezing:
+            raise Unsupported("freezing needs weights that stay in place; try shard none")
+        self._device, self._host = place.device, holdings.mesh.across("gloo")
+        self._tokens: list[Tensor] = []
+        self._in_block = self._peer_failed = False
+        places = fsdp_layout.shardable(holdings)
+        owned = _blocks(workload, setup, holdings, places, place) if setup.pp == 1 else {}
+        self._units = [Unit({name: places.pop(name) for name in names}) for names in owned.values()]
+        self._root: Any = Unit(places, self._units)
+        self._reroute(list(owned), setup)
+        self._shard(holdings)
+        super().__init__(objective, setup, holdings, frozenset())
+        self._trained = [
+            (unit, name)
+            for unit in (self._root, *self._units)
+            for name, weight in unit.weights().items()
+            if weight.requires_grad
+        ]
+        weights = dict(holdings.named_parameters())
+        self._flagged = [*self._dense, *(weights[name] for _, name in self._trained)]
+
+    def _shard(self, holdings: Holdings) -> None:
+        """One unit at a time goes to the device."""
+        assert holdings.mesh.peers is not None
+        mesh = DeviceMesh.from_group(holdings.mesh.peers, self._device.type)
+        for unit in (*self._units, self._root):
+            originals = unit.weights().values()
+            fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not self._root)
+            for original in originals:  # a reference that outlives this must not seem to work
+                original.data = original.new_empty(0)
+        for _, tensor in (*holdings.named_parameters(), *holdings.named_buffers()):
+            if not shards.is_sharded(tensor):
+                tensor.data = tensor.data.to(self._device)
+
+    def _reroute(self, blocks: list[nn.Module], setup: Setup) -> None:
+        """Gathering ends a compiled graph, so blocks are compiled apart, once for each kind."""
+        compiled: dict[Any, compiler.Loss] = {}
+        gate = self._call_block
+        if setup.compile != "none":
+            gate = torch.compiler.disable(gate)
+        for index, block in enumerate(blocks):
+            kind = (type(block), *(parameter.shape for parameter in block.parameters()))
+            if kind not in compiled:
+                compiled[kind] = compiler.compile_loss(_call, setup)
+            block.forward = partial(gate, index, partial(compiled[kind], block.forward))
+
+    def _call_block(
+        self, index: int, forward: Callable[[Any], Any], /, *args: Any, **keys: Any
+    ) -> Any:
+        if torch_private.in_backward():  # the model's own checkpoint, replaying it
+            return forward((args, keys))
+        if self._in_block:
+            raise Unsupported(_STRAY)
+        self._wait_for_turn(index)
+        self._in_block = True
+        try:
+            return self._within(self._units[index], lambda: forward((args, keys)))
+        finally:
+            self._in_block = False
+
+    def _wait_for_turn(self, index: int) -> None:
+        while (first := self._agree(index)) != index:
+            if first == _FAILED:
+                self._peer_failed = True
+                raise RuntimeError("the forward pass failed on another replica")
+            self._within(self._units[first], lambda: None)
+
+    def _agree(self, index: int) -> int:
+        least = torch.tensor(index, device="cpu")
+        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._host)
+        return int(least)
+
+    def _within(self, unit: Unit, work: Callable[[], Any]) -> Any:
+        """Does the work while the unit's weights are whole."""
+        results, with_gradients = [], torch.is_grad_enabled()
+
+        def as_called() -> None:
+            with torch.set_grad_enabled(with_gradients):
+                results.append(work())
+
+        with torch.set_grad_enabled(self._trains):
+            token = torch.zeros((), device=self._device, requires_grad=self._trains)
+            self._tokens.append(unit(token, as_called))
+        return results[0]
+
+    def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
+        self._tokens = []
+        return _explaining_strays()
+
+    def forward(self, batch: Any) -> Any:
+        return self._within(self._root, partial(self._forward, batch))
+
+    def _forward(self, batch: Any) -> Any:
+        try:
+            result = self.objective.forward(batch)
+            if any(map(shards.is_sharded, tensors_in(result))):
+                raise Unsupported(_STRAY)
+        except Exception:
+            if self._units and not self._peer_failed:
+                self._agree(_FAILED)
+            raise
+        if self._units:
+            self._wait_for_turn(len(self._units))
+        return result
+
+    def backward(self, loss: Tensor, closing: bool) -> None:
+        torch.autograd.backward([loss, *self._tokens] if loss.requires_grad else self._tokens)
+
+    def all_passes(self, work: Callable[[], None]) -> None:
+        self._tokens = []
+        self._within(self._root, work)
+        if self._trains:
+            torch.autograd.backward(self._tokens)
+
+    def finish(self, totals: list[Tensor]) -> list[Tensor]:
+        self._root.reshard()  # which only a backward pass would do
+        return super().finish(totals)
+
+    def _reduce_dense(self) -> list[bool]:
+        used = [name in unit.used for unit, name in self._trained]
+        for unit in (self._root, *self._units):
+            unit.used.clear()
+        return super()._reduce_dense() + used
+
+
+def _call(forward: Callable[..., Any], arguments: Any) -> Any:
+    return forward(*arguments[0], **arguments[1])
+
+
+@contextmanager
+def _explaining_strays() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "DTensor" not in str(error):
+            raise
+        raise Unsupported(_STRAY) from error
+
+
+def _blocks(
+    workload: Workload,
+    setup: Setup,
+    holdings: Holdings,
+    places: dict[str, Places],
+    place: Placement,
+) -> dict[nn.Module, list[str]]:
+    """The blocks that can be gathered apart, as a small pass on the host shows."""
+    owned = fsdp_layout.own_parameters(holdings.model, places)
+    if not owned:
+        return {}
+    on_host = Placement(torch.device("cpu"), place.dtype, place.channels_last)
+    try:
+        batch = on_host(workload.batch(min(setup.batch or 2, 2)))
+        strays = fsdp_layout.find_strays(Objective(holdings.model, workload.loss), owned, batch)
+    except Exception as error:  # any fault of the workload's own shows again in the first step
+        warnings.warn(
+            "FSDP gathers all weights at once, since a trial pass on the host, without "
+            f"gradients, failed: {error}",
+            stacklevel=2,
+        )
+        strays = set(places)
+    strays = set().union(*holdings.mesh.exchange(strays))
+    kept = {block: [n for n in names if n not in strays] for block, names in owned.items()}
+    return {block: names for block, names in kept.items() if names}

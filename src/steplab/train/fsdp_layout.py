@@ -1,0 +1,99 @@
+"""Decides which parameters FSDP shards, and which of them are gathered together."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steplab.train import torch_private
+from steplab.train.batches import tensors_in
+from steplab.train.blocks import find_blocks, find_chains
+from steplab.train.fsdp_units import Places
+from steplab.train.holdings import Holdings
+from steplab.train.replicas import Objective, sparse_parameters
+
+
+def shardable(holdings: Holdings) -> dict[str, Places]:
+    """The rank's parameters, less those that FSDP2 cannot take, which stay replicated: scalars,
+    tables with sparse gradients, and those outside the model's main number format."""
+    model = holdings.model
+    sizes: Counter[torch.dtype] = Counter()
+    places = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            places[parameter].append((module, name))
+            if parameter.is_floating_point():
+                sizes[parameter.dtype] += parameter.numel()
+    main = max(sizes, key=lambda dtype: sizes[dtype], default=None)
+    sparse = sparse_parameters(model)
+    return {
+        name: places[p]
+        for name, p in holdings.named_parameters()
+        if p.ndim and p.numel() and p.dtype == main and not p.is_sparse and p not in sparse
+    }
+
+
+def own_parameters(model: nn.Module, places: dict[str, Places]) -> dict[nn.Module, list[str]]:
+    """The model's blocks, each with the parameters that are registered in it and nowhere else."""
+    blocks = list(dict.fromkeys(_blocks(model)))
+    around = defaultdict(list)
+    for block in blocks:
+        for module in block.modules():
+            around[module].append(block)
+    owned = defaultdict(list)
+    for name, found in places.items():
+        first, *others = (around[module] for module, _ in found)
+        if len(first) == 1 and all(other == first for other in others):
+            owned[first[0]].append(name)
+    return dict(owned)
+
+
+def _blocks(model: nn.Module) -> Iterator[nn.Module]:
+    chains = find_chains(model)
+    for block in find_blocks(model):
+        # A chain that is being recomputed replays several layers at once.
+        yield from block.children() if block in chains and "forward" not in vars(block) else [block]
+
+
+def find_strays(objective: Objective, owned: dict[nn.Module, list[str]], batch: Any) -> set[str]:
+    """The parameters that one forward pass uses outside their own block's `forward`."""
+    # The copy shares the weights. Its buffers and caches take the marks that the pass leaves.
+    copies: dict[int, Any] = {id(p): p for p in objective.model.parameters()}
+    model = copy.deepcopy(objective.model, copies)
+    watch = _Watch(dict(model.named_parameters()))
+    for block, names in owned.items():
+        twin = copies[id(block)]
+        twin.forward = partial(watch.inside, names, twin.forward)
+    with torch.no_grad(), watch:
+        objective.loss(model, batch)
+    return watch.strays
+
+
+class _Watch(torch_private.OperatorMode):
+    def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
+        super().__init__()
+        self.strays: set[str] = set()
+        self._names: dict[Tensor, str] = {p: name for name, p in parameters.items()}
+        self._open: list[Sequence[str]] = []
+
+    def inside(
+        self, names: list[str], forward: Callable[..., Any], /, *args: Any, **keys: Any
+    ) -> Any:
+        if self._open:
+            self.strays.update(names)
+        self._open.append(names)
+        try:
+            return forward(*args, **keys)
+        finally:
+            self._open.pop()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in tensors_in((args, kwargs)):
+            name = self._names.get(tensor)
+            if name and not (self._open and name in self._open[0]):
+                self.strays.add(name)
+        return func(*args, **(kwargs or {}))

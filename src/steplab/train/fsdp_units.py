@@ -1,0 +1,67 @@
+"""FSDP2's unit of gathering and scattering, kept beside the model instead of inside it.
+
+FSDP2 learns of a backward pass from the tensors that enter and leave a module. Here those are a
+token of no meaning, and not activations. Autograd runs its nodes in the reverse order of their
+creation, so a call's two tokens bracket its backward pass, and they do so on every rank, whether
+or not that rank's loss depends on the call.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steplab.spec.errors import Unsupported
+from steplab.train import torch_private
+
+Places = Sequence[tuple[nn.Module, str]]
+"""The attributes at which one parameter is registered: several if it is tied."""
+
+
+class Unit(nn.Module):
+    """Owns some parameters. Whatever FSDP puts in their place appears in the model too."""
+
+    def __init__(self, places: Mapping[str, Places], inner: Sequence["Unit"] = ()) -> None:
+        super().__init__()
+        self.names = list(places)
+        self.used: set[str] = set()
+        """The parameters that have had a gradient on this rank."""
+        self.inner = nn.ModuleList(inner)
+        self._places = {f"weight{index}": found for index, found in enumerate(places.values())}
+        for key, found in self._places.items():
+            parameter = getattr(*found[0])
+            parameter.data = parameter.data.contiguous()  # FSDP2 shards no other layout
+            self.register_parameter(key, parameter)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        super().__setattr__(key, value)
+        for module, name in vars(self).get("_places", {}).get(key, ()):
+            setattr(module, name, value)
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """By their names in the model: whole during a call, and sharded otherwise."""
+        return dict(zip(self.names, self.parameters(recurse=False), strict=True))
+
+    def forward(self, token: Tensor, work: Callable[[], None]) -> Tensor:
+        weights = self.weights()
+        if token.requires_grad:
+            token.register_hook(lambda _: self._complete_gradients(weights))
+        versions = [torch_private.version(weight) for weight in weights.values()]
+        work()
+        for (name, weight), version in zip(weights.items(), versions, strict=True):
+            if torch_private.version(weight) != version:
+                raise Unsupported(
+                    f"the forward pass changes parameter {name} in place, and under FSDP it has "
+                    "only a temporary copy; try shard none"
+                )
+        return token.clone()
+
+    def _complete_gradients(self, weights: dict[str, nn.Parameter]) -> None:
+        """FSDP2 sends the gradients that exist, so all ranks must have the same ones."""
+        for name, weight in weights.items():
+            if weight.grad is not None:
+                self.used.add(name)
+                weight.grad = weight.grad.to_dense()
+            elif weight.requires_grad:
+                weight.grad = torch.zeros_like(weight)

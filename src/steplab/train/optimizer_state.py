@@ -1,0 +1,109 @@
+"""An optimizer's state by parameter name, so that it fits any split of the model."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steplab.train import shards
+from steplab.train.batches import map_tensors
+from steplab.train.plain_data import plain
+from steplab.train.state import ModelState
+from steplab.train.stepper import Stepper
+
+_MEMBERS = {"params", "param_names"}
+_KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
+
+
+def save_optimizer(stepper: Stepper, model: ModelState) -> dict[str, Any]:
+    """Whole on rank 0."""
+    packed = stepper.optimizer.state_dict()
+    state, groups = packed["state"], packed["param_groups"]
+    names = _names(stepper, groups)
+    own = {name: plain(state[index]) for index, name in names.items() if state.get(index)}
+    # A rank's copy of a group, or of the schedule, advances only if the rank has work in it.
+    settings = [_settings(group) if group["params"] else None for group in groups]
+    common = plain(
+        {
+            "schedule": stepper.schedule.state_dict() if stepper.schedule else None,
+            "other_state": {key: value for key, value in state.items() if key not in names},
+            "other": {key: packed[key] for key in packed.keys() - {"state", "param_groups"}},
+        }
+    )
+    parts = model.mesh.exchange((settings, common) if stepper.active else None)
+    parts = [*filter(None, parts), (list(map(_settings, groups)), common)]
+    return {
+        "kind": type(stepper.optimizer).__name__,
+        "state": model.collect(own),
+        "groups": [
+            next(part[0][index] for part in parts if part[0][index] is not None)
+            | {"params": sorted(model.everywhere(members))}
+            for index, members in enumerate(stepper.groups)
+        ],
+        **parts[0][1],
+    }
+
+
+def optimizer_mismatch(stepper: Stepper, model: ModelState, saved: Any) -> str | None:
+    """Why the saved state does not fit, if it does not."""
+    groups = [model.everywhere(members) for members in stepper.groups]
+    kind = type(stepper.optimizer).__name__
+    if saved is None:
+        return "it has no optimizer state; for its weights alone, use load_state_dict"
+    if saved["kind"] != kind:
+        return f"its optimizer is {saved['kind']}, not {kind}"
+    if len(saved["groups"]) != len(groups):
+        return f"its optimizer has {len(saved['groups'])} parameter group(s), not {len(groups)}"
+    for index, (group, members) in enumerate(zip(saved["groups"], groups, strict=True)):
+        if odd := members.symmetric_difference(group["params"]):
+            return f"it and this optimizer differ on whether group {index} trains {min(odd)}"
+    if (saved["schedule"] is None) != (stepper.schedule is None):
+        return "only one of it and this workload has an lr_schedule"
+    return None
+
+
+def load_optimizer(stepper: Stepper, saved: Mapping[str, Any]) -> None:
+    """Takes this rank's part of a state that fits."""
+    groups = stepper.optimizer.state_dict()["param_groups"]
+    state = copy.deepcopy(saved["other_state"])
+    for index, name in _names(stepper, groups).items():
+        if name in saved["state"]:
+            state[index] = _beside(stepper.tensors[name], saved["state"][name])
+    for group, given in zip(groups, saved["groups"], strict=True):
+        for key in given.keys() - _MEMBERS - _KERNEL_CHOICES:
+            value, old = copy.deepcopy(given[key]), group.get(key)
+            on_device = isinstance(value, Tensor) and isinstance(old, Tensor)
+            group[key] = value.to(old.device) if on_device else value
+    packed = {"state": state, "param_groups": groups}
+    stepper.optimizer.load_state_dict(copy.deepcopy(saved["other"]) | packed)
+    if stepper.schedule:
+        stepper.schedule.load_state_dict(copy.deepcopy(saved["schedule"]))
+
+
+def _names(stepper: Stepper, packed_groups: list[dict[str, Any]]) -> dict[int, str]:
+    """By the numbers that the optimizer's own `state_dict` gives its parameters."""
+    names = {tensor: name for name, tensor in stepper.tensors.items()}
+    return {
+        index: names[tensor]
+        for group, packed in zip(stepper.optimizer.param_groups, packed_groups, strict=True)
+        for tensor, index in zip(group["params"], packed["params"], strict=True)
+        if tensor in names
+    }
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return plain({key: value for key, value in group.items() if key not in _MEMBERS})
+
+
+def _beside(parameter: Tensor, state: Any) -> Any:
+    """Copies with the parameter's shards and strides, which fused kernels take for granted."""
+
+    def laid_out(value: Tensor) -> Tensor:
+        if value.is_sparse or not value.ndim or value.shape != parameter.shape:
+            return value.clone()
+        copied = torch.empty_like(parameter, dtype=value.dtype)
+        return copied.copy_(shards.spread_like(value, parameter))
+
+    return map_tensors(laid_out, state, fresh=True)

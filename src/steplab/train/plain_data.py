@@ -1,0 +1,54 @@
+"""State in the types that `torch.load(weights_only=True)` reads."""
+
+import random
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steplab.train.state import host_copy
+
+_CODE = object()
+
+
+def plain(value: Any) -> Any:
+    """A copy on the host. A mapping loses the entries that hold functions or other objects, which
+    the workload builds again."""
+    if isinstance(value, Tensor):
+        return host_copy(value)
+    if isinstance(value, (np.generic, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        pairs = ((plain(key), plain(item)) for key, item in value.items())
+        kept = {key: item for key, item in pairs if key is not _CODE and item is not _CODE}
+        return Counter(kept) if isinstance(value, Counter) else kept
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            items = [plain(item) for item in value]
+            return _CODE if any(item is _CODE for item in items) else kind(items)
+    simple = value is None or type(value) in (bool, int, float, complex, str, bytes, torch.dtype)
+    return value if simple else _CODE
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """The state of every generator that steplab seeds."""
+    state = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "cpu": torch.get_rng_state(),
+    }
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return plain(state)
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    """Takes what `random_state` gave."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"].cpu())
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"].cpu(), device)

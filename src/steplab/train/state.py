@@ -1,0 +1,117 @@
+"""A model's state under its original names, however it is spread over the ranks."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steplab.spec.errors import InputError, Unsupported
+from steplab.train import shards
+from steplab.train.holdings import Holdings
+from steplab.train.replicas import Replicas
+
+
+class ModelState:
+    """Every rank makes the same calls. Rank 0 gets everything, and the others what they hold."""
+
+    def __init__(self, holdings: Holdings, replicas: Replicas) -> None:
+        self.holdings, self.mesh, self._model = holdings, holdings.mesh, holdings.model
+        self._split = self.mesh.pp > 1 or any(map(shards.is_sharded, holdings.parameters()))
+        self._self_sharded = replicas.sharded
+        self._local = {name for name, p in holdings.named_parameters() if p in replicas.local}
+
+    def state_dict(self) -> dict[str, Any]:
+        """CPU copies of the model's state. Tied weights share one copy."""
+        state = self._model.state_dict(keep_vars=True)
+        found = self.collect(
+            host_copies((n, v) for n, v in state.items() if self.holdings.holds(n))
+        )
+        for name in state.keys() - found.keys():
+            del state[name]
+        state.update(found)  # into torch's own dictionary, for its order and its versions
+        return state
+
+    def collect(self, own: dict[str, Any]) -> dict[str, Any]:
+        """Takes values by the name of a tensor that this rank holds. Adds the rest on rank 0."""
+        if self._self_sharded:
+            claims = [name for names in self.mesh.exchange(self._local) for name in names]
+            if len(set(claims)) < len(claims):
+                raise Unsupported(
+                    "several ranks hold a shard under the same name, so they make no whole state; "
+                    "in `parallelize`, give each rank's parameters names of their own"
+                )
+            first = self.mesh.exchange(set(own))[0]
+            sent = {name: value for name, value in own.items() if name not in first}
+        elif self.mesh.pp > 1:
+            speaks = self.mesh.replica == 0 and self.mesh.rank > 0
+            sent = {name: own[name] for name in own if speaks and self.holdings.leads(name)}
+        else:
+            return own
+        return own | {
+            name: value for part in self.mesh.gather(sent) for name, value in part.items()
+        }
+
+    def everywhere(self, names: Iterable[str]) -> set[str]:
+        """Adds the names that other ranks have, where a model has sharded itself."""
+        return set(names).union(*self.mesh.exchange(set(names)) if self._self_sharded else ())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes this rank's part of the state."""
+        if not (self._split or self._self_sharded):
+            self._model.load_state_dict(state)
+            return
+        self.refuse("cannot load this state", self.mismatch(state))
+        own = self._model.state_dict()
+        for name in list(own):
+            if self.holdings.holds(name):
+                own[name] = shards.spread_like(state[name], own[name])
+            else:
+                del own[name]
+        self._model.load_state_dict(own, strict=False)
+
+    def mismatch(self, state: Any) -> str | None:
+        """Why the state does not fit this rank's part of the model, if it does not."""
+        own = self._model.state_dict()
+        known = self.everywhere(own.keys())
+        if not isinstance(state, Mapping):
+            return f"expected a mapping from names to tensors, not {type(state).__name__}"
+        for name, value in own.items():
+            if not self.holdings.holds(name):
+                continue
+            if name not in state:
+                return f"it lacks {name}"
+            if isinstance(value, Tensor) and (fault := wrong_shape(name, state[name], value)):
+                return fault
+        return next((f"the model has no {name}" for name in state if name not in known), None)
+
+    def refuse(self, what: str, fault: str | None) -> None:
+        """Raises InputError on all ranks if any has found a fault."""
+        if fault := next(filter(None, self.mesh.exchange(fault)), None):
+            raise InputError(f"{what}: {fault}")
+
+
+def wrong_shape(name: str, given: Any, wanted: Tensor) -> str | None:
+    """What is wrong with `given` as the values of `wanted`, if anything."""
+    if not isinstance(given, Tensor):
+        return f"its {name} is {type(given).__name__}, not a tensor"
+    if given.shape != wanted.shape:
+        return f"its {name} has shape {tuple(given.shape)}, not {tuple(wanted.shape)}"
+    return None
+
+
+def host_copies(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Each tensor once, unsharded. Other values stay as they are."""
+    copies: dict[Tensor, Tensor] = {}
+    found = {}
+    for name, value in named:
+        if isinstance(value, Tensor) and value not in copies:
+            copies[value] = host_copy(value)
+        found[name] = copies[value] if isinstance(value, Tensor) else value
+    return found
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """All of the tensor's values, in new host memory."""
+    layout = torch.preserve_format if tensor.is_sparse else torch.contiguous_format
+    return shards.whole(tensor).detach().to("cpu", copy=True, memory_format=layout)
