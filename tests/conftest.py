@@ -29,7 +29,7 @@ class Cli:
             text=True,
             timeout=900,
         )
-        assert done.returncode == status, done.stdout + done.stderr
+        assert done.returncode == status, _failures(done)
         assert "Traceback" not in done.stderr
         return done
 
@@ -73,3 +73,10 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the folder of public data beside the checkout")
     return SHARED
+
+
+def _failures(done):
+    """A run's JSON is long, and only its reasons help."""
+    lines = done.stdout.splitlines()
+    reasons = [line for line in lines if '"reason": "' in line]
+    return "\n".join(reasons or lines) + "\n" + done.stderr

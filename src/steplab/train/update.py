@@ -57,6 +57,7 @@ class Update:
             replicas.sharded or self._mesh.pp > 1 or any(map(shards.is_sharded, self._parameters))
         )
         """Whether the ranks have different gradients, and so must agree on norms and overflows."""
+        self._wide = any(p.dtype == torch.float64 for p in trained.values())
         self._counted = {
             self._masters.get(p, p)
             for name, p in holdings.named_parameters()
@@ -140,7 +141,7 @@ class Update:
             return torch_private.total_norm(list(grads.values()))
         own = torch_private.total_norm([g for p, g in grads.items() if p in self._counted])
         norm = self._mesh.sum(own.to(self._device, torch.float64).square()).sqrt()
-        return norm if any(g.dtype == torch.float64 for g in grads.values()) else norm.float()
+        return norm if self._wide else norm.float()
 
     @torch.no_grad()
     def _publish_masters(self) -> None:
