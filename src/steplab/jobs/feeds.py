@@ -13,7 +13,7 @@ from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.workload import Workload
 from steplab.train.batches import tensors_in
 from steplab.train.dice import dice_kept, get_dice, set_dice
-from steplab.train.model import seed_rank
+from steplab.train.model import seed_replica
 from steplab.train.trainer import Trainer
 
 _DISTINCT = 4
@@ -95,7 +95,7 @@ def feed_for(workload: Workload, trainer: Trainer) -> Feed:
     """Each replica's data is its own, and the same on all stages of its pipeline."""
     size = trainer.setup.batch or workload.usual_batch
     with dice_kept():
-        seed_rank(trainer.setup.seed, trainer.replica)
+        seed_replica(trainer.setup.seed, trainer.replica)
         if workload.loader is None:
             return Synthetic(workload, trainer, size)
         return Loaded(workload, size, get_dice() if trainer.setup.pp > 1 else None)
