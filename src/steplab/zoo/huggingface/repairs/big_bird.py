@@ -1,8 +1,8 @@
 """Makes a compiled BigBird attend to the same random blocks as an eager one.
 
 Each layer seeds numpy with its index, then picks blocks with `np.random.permutation`. torch.compile
-turns the first into `torch.manual_seed` and leaves the second to numpy, so the blocks are unseeded
-and dropout repeats in every step. Here both happen outside the compiled code.
+turns the first into `torch.manual_seed` and leaves the second to numpy, so the blocks are unseeded.
+Here both happen outside the compiled code. docs/findings.md has the smallest case.
 """
 
 from typing import Any
