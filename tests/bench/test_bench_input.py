@@ -44,6 +44,7 @@ def test_bad_arguments_are_refused_before_anything_starts(cli, args, said):
         ('[[matrx]]\nworkload = "resnet18"', ["line 1", "'matrix'"]),
         ("[[matrix]]\nworkload = resnet18", ["line 2", "quotes"]),
         ("[[matrix]]\nbatch = 2", ["names no workload"]),
+        ("```toml\n[[matrix]]\n```", ["line 1", "code fence"]),
         ("", ["no [[matrix]]"]),
     ],
 )

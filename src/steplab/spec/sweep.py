@@ -90,6 +90,7 @@ def _parse(text: str, name: str) -> dict[str, Any]:
 
 def _advice(line: str) -> str:
     hints = {
+        "^(```|~~~)": "remove the lines of the Markdown code fence",
         "[\u201c\u201d\u2018\u2019]": "use straight quotes",
         r'".*\\': "write / in paths, or put the path in 'single quotes'",
         r"=.*\b(True|False|TRUE|FALSE)\b": "write true and false in lower case",
