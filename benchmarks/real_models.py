@@ -16,7 +16,7 @@ for flags in [
         continue
     low, high = r["step_ci_ms"]
     print(
-        f"{flags}: {r['step_ms']:.0f} ms ({low:.0f} to {high:.0f}, {len(r['step_samples_ms'])} steps), "
+        f"{flags}: {r['step_ms']:.0f} ms ({low:.0f} to {high:.0f}), "
         f"{r['flops_per_s'] / 1e9:.0f} GFLOP/s, {r['peak_memory_mb']:.0f} MB",
         flush=True,
     )

@@ -57,6 +57,12 @@ class Cli:
         return name
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests neither read nor change the timings and profiles of whoever runs them."""
+    os.environ["STEPLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def cli(tmp_path):
     return Cli(tmp_path)

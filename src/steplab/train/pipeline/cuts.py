@@ -138,7 +138,7 @@ class Cuts:
 
 
 def _names(nodes: Sequence[Node]) -> dict[str, int]:
-    """`layer2.0` is before that module, `layer2.0+3` three calls into it, `block@2` its second run."""
+    """`layer2.0` is before that module, `layer2.0+3` three calls into it, `a@2` its second run."""
     names: dict[str, int] = {}
     starts: dict[Call, int] = {("loss", 1): 0}
     for position, node in enumerate(nodes):

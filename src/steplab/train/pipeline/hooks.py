@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 from unittest import mock
 
 import torch
 from torch import nn
 
-from steplab.train.pipeline import torch_private
 from steplab.train.torch_private import OperatorMode
 
 aten = torch.ops.aten
@@ -25,14 +24,19 @@ _EFFECTS = {"print", "input", "open", "urandom", "manual_seed", "set_state", "se
 
 @contextmanager
 def calls_through(around: Around) -> Iterator[None]:
-    """Hands every call of a module or of an autograd function to `around(it, run, args, kwargs)`."""
-    call = nn.Module.__call__
+    """Hands every call of a module or an autograd function to `around(it, run, args, kwargs)`."""
+    call, stock_apply = nn.Module.__call__, vars(torch.autograd.Function)["apply"]
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return around(module, lambda *a, **k: call(module, *a, **k), args, kwargs)
 
-    patched = mock.patch.object(nn.Module, "__call__", call_module)
-    with patched, torch_private.functions_through(around):
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return around(cls, stock_apply.__get__(None, cls), args, kwargs)
+
+    with (
+        mock.patch.object(nn.Module, "__call__", call_module),
+        mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)),
+    ):
         yield
 
 
@@ -56,12 +60,18 @@ def effect_watcher(notice: Callable[[str], None]) -> Callable[[FrameType, str, A
         if event != "c_call":
             return
         owner = getattr(function, "__self__", None)
+        if function.__name__ == "apply" and _is_function(owner):
+            notice(f"{owner.__name__}.apply, called under another name,")  # past `calls_through`
         rolls = type(owner).__name__ in ("Random", "SystemRandom")
         acts = function.__name__ in _EFFECTS or getattr(owner, "__name__", "") == "time"
         if rolls or (acts and not _is_standard(frame.f_code.co_filename)):  # logging reads a clock
             notice(f"{function.__name__}()")
 
     return watch
+
+
+def _is_function(owner: Any) -> TypeGuard[type]:
+    return isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
 
 
 def _is_standard(path: str) -> bool:

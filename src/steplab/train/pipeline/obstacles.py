@@ -34,23 +34,22 @@ class Obstacles:
 
     def report(self, site: Site, what: str) -> None:
         reason = f"{what} at {site.line}"
-        self.stale = True
         if (name := self._module_around(site)) is not None:
             self.whole.setdefault(name, reason)
             self._reshape()
         elif not self._reshaped and (self.tail is None or site.event < self.tail[0]):
-            self.tail = site.event, reason
+            # What happens between two calls is met again just before the tail, which holds it.
+            self.tail, self.stale = (site.event, reason), True
 
     def leaks(self, name: str) -> None:
         """Tensors get into or out of this module other than as its arguments and result."""
         self.whole.pop(name, None)
         self._leaky.add(name)
-        self.stale = True
         self._reshape()
 
     def _reshape(self) -> None:
         """Events are now numbered differently, so the tail's start has to be found again."""
-        self.tail, self._reshaped = None, True
+        self.tail, self.stale, self._reshaped = None, True, True
 
     def _module_around(self, site: Site) -> str | None:
         names = (name for name, _ in reversed(site.calls))

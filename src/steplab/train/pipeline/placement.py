@@ -104,8 +104,9 @@ def refit(cuts: Cuts, holders: Holders, names: Sequence[str], ranks: int) -> lis
                 (at for at in range(start, cuts.end) if not holds(stage, at, at + 1)), start
             )
             raise Unsupported(
-                f"this batch takes a path through the model that needs weights in another order, at "
-                f"{cuts.graph.nodes[stuck].site.line}; make workload.batch like the real data, or try dp"
+                "this batch takes a path through the model that needs weights in another order, "
+                f"at {cuts.graph.nodes[stuck].site.line}; make workload.batch like the real data, "
+                "or try dp"
             )
     return edges
 

@@ -76,7 +76,7 @@ class Recorder:
             self._known.setdefault(tensor, region)
 
     def lend(self, tensor: Any) -> Any:
-        """What to run on. The model is never whole on the device, and a pass leaves it unchanged."""
+        """What to run on. The model is never whole on the device, and no pass changes it."""
         value = self.peek(tensor)
         if value is None:
             return tensor
@@ -104,7 +104,7 @@ class Recorder:
     def add(
         self, node: Node, given: list[Tensor], ran_on: list[Tensor], result: Any, random: bool
     ) -> None:
-        """`given` are the call's tensors as the user passed them, and `ran_on` as they were lent."""
+        """`given` are the call's tensors as the user passed them, `ran_on` as they were lent."""
         graph, position = self.graph, len(self.graph.nodes)
         origins = [value.origin for value in node.inputs]
         unsure = node.kind != "op" or any(value.unsure for value in node.inputs)

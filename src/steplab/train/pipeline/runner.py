@@ -99,6 +99,9 @@ class Pipeline:
         self._weights.keep_only(
             {name for name, ranks in self.holders.items() if self._group.rank() in ranks}
         )
+        self._weights.not_on_last = {
+            name for name, ranks in self.holders.items() if setup.pp - 1 not in ranks
+        }
         self._routes = [self._route(samples[0], cuts, settings, decision.edges)]
 
     def run(self, micro_batches: Sequence[Any], share: Callable[[Any], Tensor | None]) -> None:

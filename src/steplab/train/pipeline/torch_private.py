@@ -1,7 +1,6 @@
 """Every use that pipelines make of a private torch API."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,21 +29,6 @@ def schedule_of(
     }
     schedule._prepare_schedule_with_comms(schedule.pipeline_order)
     return schedule
-
-
-@contextmanager
-def functions_through(around: Callable[..., Any]) -> Iterator[None]:
-    """Catches `Function.apply` one class further up, so a bound copy made earlier is caught too."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-
-    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return around(cls, super(base, cls).apply, args, kwargs)
-
-    base.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        del base.apply
 
 
 def hook_counts(module: nn.Module) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from steplab.train.batches import map_tensors, tensors_in
@@ -108,7 +109,9 @@ class Tracer(TorchFunctionMode):
         region = self._region
         values = [self._recorder.value(tensor, region) for tensor in given]
         node = None if region else self._node("op", name, func, (args, kwargs))
-        lent = {id(tensor): self._recorder.lend(tensor) for tensor in given}
+        # Gradients flow through the copies that were lent, to the weights themselves.
+        as_given = name in calls.DIFFERENTIATES
+        lent = {id(t): t if as_given else self._recorder.lend(t) for t in given}
         ran_on = [lent[id(tensor)] for tensor in given]
         versions = [version(tensor) for tensor in ran_on]
         self._kernels.reset()
@@ -118,6 +121,8 @@ class Tracer(TorchFunctionMode):
         result = func(*lent_args, **lent_kwargs)
         originals = {id(copy): tensor for tensor, copy in zip(given, ran_on, strict=True)}
         result = map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+        if as_given:
+            result = map_tensors(lambda tensor: tensor.to(self._weights.device), result)
         changed = [
             old != version(t) or name in calls.MARKS
             for t, old in zip(ran_on, versions, strict=True)
@@ -150,10 +155,14 @@ class Tracer(TorchFunctionMode):
         if what := calls.obstacle_in(node, reads, self._kernels):
             self._obstacles.report(node.site, what)
         if node.name in calls.DIFFERENTIATES:
-            first = min(value.producer or 0 for value in node.inputs)
+            first = min(map(self._first_seen, node.inputs))
             self._graph.spans.append(Span(first, len(self._graph.nodes), "autograd.grad spans it"))
         self._used.update(node.inputs)
         self._recorder.add(node, given, ran_on, result, self._kernels.random)
+
+    def _first_seen(self, value: Value) -> int:
+        uses = (at for at, node in enumerate(self._graph.nodes) if value in node.inputs)
+        return next(uses, 0) if value.producer is None else value.producer
 
     def _can_guard(self, node: Node, answer: Any) -> bool:
         """What depends on the batch alone, any rank can read before the step."""
@@ -259,9 +268,22 @@ class Tracer(TorchFunctionMode):
         template = self._recorder.template(arguments)
         node = Node(kind, name, target, self._site(), template, leaves(template, Value))
         node.grad_enabled, node.autocast = self._modes()
+        self._find_hidden_functions(leaves(arguments, Tensor))
         if any(v.constant is not None and v.constant.grad_fn for v in node.inputs):
             self._obstacles.report(node.site, "a tensor that was computed out of sight")
         return node
+
+    def _find_hidden_functions(self, tensors: list[Tensor]) -> None:
+        """What was made without gradients and has one now came out of an autograd function."""
+        nodes = self._graph.nodes
+        for tensor in tensors:
+            value, step = self._recorder.peek(tensor), tensor.grad_fn
+            made = value.producer if value else None
+            if made is not None and isinstance(step, BackwardCFunction):
+                while made and not nodes[made].grad_enabled and not nodes[made - 1].grad_enabled:
+                    made -= 1
+                if not nodes[made].grad_enabled:
+                    self._obstacles.report(nodes[made].site, "an autograd function")
 
     def _modes(self) -> tuple[bool, torch.dtype | None]:
         kind = self._weights.device.type
@@ -309,11 +331,16 @@ class Tracer(TorchFunctionMode):
     def _finish(self, result: Any) -> Graph:
         graph, tail = self._graph, self._region
         if tail is None:
+            self._find_hidden_functions(leaves(result, Tensor))
             graph.result = self._recorder.template(result)
         else:
             # A branch that was not taken may use whatever nothing else does.
-            state = self._recorder.state.values()
-            tail.node.inputs += [v for v in state if v in tail.touched or v not in self._used]
+            tail.node.inputs += [
+                value
+                for name, value in self._recorder.state.items()
+                if value in tail.touched
+                or (value not in self._used and name not in self._weights.not_on_last)
+            ]
             graph.changed |= {value.memory for value in tail.node.writes}
             graph.nodes.append(tail.node)
         for name in {region.module for region in self._regions if region.keeps_state}:

@@ -19,6 +19,8 @@ class Weights:
         self.parameters = {name for name, _ in model.named_parameters()}
         self.absent: set[str] = set()
         self.lent: set[str] = set()
+        self.not_on_last: set[str] = set()
+        """Those that have been placed, and not on the last rank. The same on every rank."""
         self._aliases: dict[str, list[tuple[nn.Module, str]]] = {}
         names = {tensor: name for name, tensor in self.named()}
         every = chain(
