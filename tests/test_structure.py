@@ -15,11 +15,12 @@ ORDER = [
     "jobs",
     "train",
     "zoo",
+    "trace",
     "simulate",
     "store",
     "spec",
 ]
-WITHOUT_TORCH = {"cli", "api", "flows", "report", "launch", "simulate", "store", "spec"}
+WITHOUT_TORCH = {"cli", "api", "flows", "report", "launch", "trace", "simulate", "store", "spec"}
 ALLOWED = {("zoo", "steplab.train.lamb")}
 
 

@@ -1,0 +1,1 @@
+"""Reads profiler traces and says where their time goes, without torch."""

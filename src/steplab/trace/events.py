@@ -1,0 +1,159 @@
+"""One profiler file as NumPy columns: what the reader makes and the analyses use."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+ABSENT = -1
+"""What an integer column or field holds where the file gives no value."""
+
+
+class Kind(IntEnum):
+    """An event's category, whichever way the profiler's version spelt it."""
+
+    OTHER = 0
+    OPERATOR = 1  # cpu_op; Operator in old files
+    ANNOTATION = 2  # user_annotation, and ProfilerStep#N and the like where old files say Operator
+    GPU_ANNOTATION = 3  # an annotation's copy on a stream: not work
+    PYTHON = 4  # python_function
+    LAUNCH = 5  # any call of the CUDA or HIP runtime or driver, also those that launch nothing
+    KERNEL = 6
+    MEMCPY = 7
+    MEMSET = 8
+    SYNC = 9  # cuda_sync, on a stream or a whole device: not work
+
+
+DEVICE_WORK = (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET)
+
+
+class Inputs(Struct, frozen=True):
+    """An operator's arguments. Each tuple has an item per argument, or is empty if not recorded."""
+
+    dims: tuple[Any, ...] = ()  # (8, 64) for a tensor, () for a scalar, ((8,), (4,)) for a list
+    types: tuple[str, ...] = ()  # "float", "c10::BFloat16", "Scalar", "TensorList", ""
+    strides: tuple[Any, ...] = ()  # nested like dims
+    values: tuple[str, ...] = ()  # of scalars and their lists, as text: "1", "[2, 2]", ""
+
+
+class Collective(Struct, frozen=True):
+    """What `record_param_comms`, and in newer files its kernel, says of a collective."""
+
+    name: str  # "allreduce", "_allgather_base", "send", "wait", ...
+    group: str = ""  # the process group's name, which is the same on all its ranks
+    description: str = ""  # "default_pg", "mesh_dp", ...
+    group_size: int = ABSENT
+    ranks: tuple[int, ...] = ()  # the group's global ranks; empty if unknown
+    elements_in: int = ABSENT
+    elements_out: int = ABSENT
+    dtype: str = ""  # "Float", "BFloat16", ...
+    sequence: int = ABSENT  # counts the group's collectives; only newer files have it
+    source: int = ABSENT  # the peer of a recv, as a rank within the group
+    destination: int = ABSENT  # the peer of a send, likewise
+
+
+class Wait(Struct, frozen=True):
+    """What a SYNC event waits for. Its `correlation` is that of the host's call."""
+
+    kind: str  # "Stream Sync", "Context Sync", "Event Sync" or "Stream Wait Event"
+    stream: int = ABSENT  # the stream on which the awaited CUDA event was recorded
+    record_correlation: int = ABSENT  # the correlation of that cudaEventRecord call
+
+
+class Group(Struct, frozen=True):
+    """A process group, from the file's `distributedInfo`."""
+
+    name: str
+    description: str = ""
+    backend: str = ""
+    size: int = ABSENT
+    ranks: tuple[int, ...] = ()  # empty if the file leaves them out
+
+
+class Device(Struct, frozen=True):
+    """An entry of the file's `deviceProperties`."""
+
+    id: int
+    name: str = ""
+    memory_bytes: int = ABSENT
+    multiprocessors: int = ABSENT
+    capability: tuple[int, int] | None = None
+
+
+@dataclass
+class Trace:
+    """A file's complete events, a row each, ordered by start, then longest first, then as filed.
+
+    A table, such as `names`, holds each distinct value once, and its column holds indexes into it.
+    Begin and end pairs are joined into rows. Flow, instant and counter events have no row, nor
+    has the profiler's own span (category `Trace`), nor an event whose times are unusable.
+    """
+
+    path: Path
+
+    start: NDArray[np.int64]  # nanoseconds, with `base_ns` added: comparable between ranks
+    duration: NDArray[np.int64]  # nanoseconds, never negative
+    kind: NDArray[np.uint8]  # a Kind
+    name: NDArray[np.int32]  # into `names`
+    process: NDArray[np.int32]  # into `processes`
+    thread: NDArray[np.int32]  # into `threads`; one tid in two processes is two threads
+    correlation: NDArray[np.int64]  # joins a LAUNCH to its device events; ABSENT if none
+    external_id: NDArray[np.int64]  # joins an operator to its launches; ABSENT if none or 0
+    sequence: NDArray[np.int64]  # autograd's number, joining forward to backward; or ABSENT
+    forward_thread: NDArray[np.int32]  # above 0 on a backward operator; else 0 or ABSENT
+    device: NDArray[np.int32]  # on device events (work, SYNC, GPU_ANNOTATION); else ABSENT
+    stream: NDArray[np.int64]  # likewise; ABSENT too on a SYNC of a whole device
+    nbytes: NDArray[np.int64]  # what a MEMCPY or MEMSET moved, or ABSENT
+    flops: NDArray[np.int64]  # the profiler's own count, which few files have; or ABSENT
+    inputs: NDArray[np.int32]  # into `input_sets`, or ABSENT
+
+    names: list[str]
+    processes: list[str]  # pids, as text
+    threads: list[tuple[str, str]]  # (pid, tid), as text
+    input_sets: Sequence[Inputs]
+    collectives: dict[int, Collective] = field(default_factory=dict)  # by row
+    waits: dict[int, Wait] = field(default_factory=dict)  # by row, for each SYNC
+    thread_names: dict[int, str] = field(default_factory=dict)  # by thread, where the file has one
+
+    rank: int = 0  # the file's own, else from its name, else the lowest that no earlier file has
+    rank_stated: bool = False  # whether `rank` is the file's own. Two files may state the same
+    world_size: int | None = None
+    backend: str | None = None
+    groups: tuple[Group, ...] = ()
+    devices: tuple[Device, ...] = ()
+    base_ns: int = 0  # baseTimeNanoseconds
+    metadata: dict[str, Any] = field(default_factory=dict)  # all top-level keys but the events
+    has_shapes: bool = False
+    has_stacks: bool = False
+    cut_off: bool = False  # the file ends early, so events are missing
+    repairs: list[str] = field(default_factory=list)  # what was repaired or lost, as was noticed
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    @property
+    def end(self) -> NDArray[np.int64]:
+        """Each row's end, computed anew on every use."""
+        return self.start + self.duration
+
+    def of_kind(self, *kinds: Kind) -> NDArray[np.bool_]:
+        """Which rows are of one of these kinds."""
+        wanted = np.zeros(len(Kind), dtype=bool)
+        wanted[list(kinds)] = True
+        return wanted[self.kind]
+
+    def named(self, test: Callable[[str], object]) -> NDArray[np.bool_]:
+        """Which rows have a name that passes `test`. It is called once per distinct name."""
+        return np.array([bool(test(name)) for name in self.names], dtype=bool)[self.name]
+
+    def name_of(self, row: int) -> str:
+        return self.names[self.name[row]]
+
+    def inputs_of(self, row: int) -> Inputs | None:
+        index = int(self.inputs[row])
+        return None if index == ABSENT else self.input_sets[index]
