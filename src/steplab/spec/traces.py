@@ -1,0 +1,291 @@
+"""What the analysis of profiler traces finds: the JSON output and the stored form.
+
+Times are in microseconds. "The device" is the GPU or, in a trace without device events, the
+threads that run operators.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from steplab.spec.overheads import Overheads
+
+PHASES = ("data", "forward", "backward", "optimizer", "other")
+IDLE_CAUSES = ("host", "data", "sync", "rank")
+REST = "(other)"
+"""The name of the row that sums what a table leaves out."""
+UNLINKED = "(launch not recorded)"
+NO_OPERATOR = "(no operator)"
+WHOLE_FILE = range(0)
+"""The choice of steps that ignores the steps' marks."""
+
+Kind = Literal["compute", "comm", "memory"]
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    pass
+
+
+class PhaseTime(Record, kw_only=True):
+    host_us: float
+    """The host's time in the phase. The phases add up to the breakdown's `host_us`."""
+    device_us: float
+    """The share of the device's busy time that goes to work launched in the phase."""
+
+
+class Breakdown(Record, kw_only=True):
+    """A stretch of time: wall = compute + exposed_comm + exposed_memory + idle."""
+
+    wall_us: float
+    host_us: float
+    """The same stretch on the host, which may run ahead of the device."""
+    compute_us: float
+    comm_us: float
+    memory_us: float
+    overlap_us: float
+    exposed_comm_us: float
+    """Communication with no compute beside it."""
+    exposed_memory_us: float
+    """Copies and fills with neither compute nor communication beside them."""
+    idle_us: float
+    idle_causes_us: dict[str, float]
+    """By IDLE_CAUSES; adds up to `idle_us`. Without a GPU, `host` is Python between operators."""
+    phases: dict[str, PhaseTime]
+    """By PHASES."""
+
+
+class Step(Record, kw_only=True):
+    number: int
+    """The N of ProfilerStep#N."""
+    start_us: float
+    """On the device, since the rank's first event."""
+    time: Breakdown
+
+
+class TopKernel(Record, kw_only=True):
+    name: str
+    total_us: float
+
+
+class Kernel(Record, kw_only=True):
+    name: str
+    kind: Kind
+    calls: int
+    total_us: float
+    wall_us: float
+    """Its share of the busy time. Concurrent work splits an instant, and compute comes first."""
+    operator: str
+    """The operator that launched most of its time."""
+
+
+class Operator(Record, kw_only=True):
+    """An operator's own work: the kernels that it launched or, without a GPU, its self time."""
+
+    name: str
+    calls: int
+    total_us: float
+    wall_us: float
+    """As for kernels. Over a rank's operators it adds up to wall less idle."""
+    host_us: float
+    """Self time on the host."""
+    shapes: str | None = None
+    """The inputs' dimensions, in the table by shape."""
+    dtype: str | None = None
+    flops_per_s: float | None = None
+    bytes_per_s: float | None = None
+    of_peak_flops: float | None = None
+    """A fraction. None when the rate or the peak is unknown."""
+    of_peak_bytes: float | None = None
+
+
+class Peaks(Record, kw_only=True):
+    """What one device can do at most."""
+
+    flops_per_s: dict[str, float] = {}
+    """By `fp32`, `tf32` and `half`. Float32 products are held against `tf32` where it is given."""
+    bytes_per_s: float | None = None
+
+
+class Lane(Record, kw_only=True):
+    """A row of the timeline, as columns. Slices do not overlap, and tiny ones are merged."""
+
+    name: str
+    kind: Literal["steps", "phases", "host", "compute", "comm", "memory", "idle"]
+    starts_us: list[float]
+    """Since the first event of any rank, with the ranks' clocks aligned."""
+    durations_us: list[float]
+    labels: list[int]
+    """Indexes into `names`. A merged slice has the name of its longest part."""
+    counts: list[int]
+    """How many events each slice stands for."""
+    names: list[str]
+
+
+class Rank(Record, kw_only=True):
+    """One trace. The figures down to `top_kernels` cover device events of the whole file."""
+
+    rank: int
+    span_us: float
+    idle_us: float
+    compute_us: float
+    non_compute_us: float
+    comm_us: float
+    overlap_us: float
+    top_kernels: list[TopKernel]
+    source: str
+    cpu_only: bool
+    """The figures above are then zero, and all that follows is about the CPU."""
+    device: str | None
+    peaks: Peaks
+    device_events: int
+    unlinked_events: int
+    """Device events whose launch is not in the file."""
+    whole: Breakdown
+    """From the file's first event to its last, on the host or the device."""
+    steps: list[Step]
+    selected_steps: list[int]
+    """What everything below covers. Empty when that is the whole file."""
+    selected: Breakdown
+    """A total, like the tables below: divide by `step_count` for one step."""
+    operators: list[Operator]
+    shapes: list[Operator]
+    kernels: list[Kernel]
+    lanes: list[Lane] = []
+
+    @property
+    def step_count(self) -> int:
+        return len(self.selected_steps) or 1
+
+
+class Collective(Record, kw_only=True):
+    """One exchange, matched between ranks. The lists follow `ranks`."""
+
+    name: str
+    step: int | None
+    bytes: int | None
+    ranks: list[int]
+    last_rank: int
+    """The last to arrive."""
+    transfer_us: float
+    """From that arrival until the first rank is done."""
+    waits_us: list[float]
+    durations_us: list[float]
+
+
+class RankWait(Record, kw_only=True):
+    """One rank's totals over the matched collectives."""
+
+    rank: int
+    clock_offset_us: float
+    """What was subtracted from its times to align them with the others'."""
+    wait_us: float
+    exposed_wait_us: float
+    """Waiting with no compute beside it."""
+    transfer_us: float
+    caused_us: float
+    """The exposed waiting of the others, on average, while this rank had not arrived."""
+    times_last: int
+
+
+class Straggler(Record, kw_only=True):
+    rank: int
+    cost_us: float
+    """Per step."""
+    cause: str
+    """Where it spends more than the others: `compute`, `memory` or one of IDLE_CAUSES."""
+    excess_us: float
+    """How much more, per step."""
+
+
+class Leg(Record, kw_only=True):
+    """A stretch of the critical path on one rank."""
+
+    rank: int
+    start_us: float
+    duration_us: float
+    until: str
+    """The collective at which the path leaves the rank, or `end`."""
+
+
+class CriticalPath(Record, kw_only=True):
+    total_us: float
+    by_rank_us: dict[int, float]
+    by_kind_us: dict[str, float]
+    """By `compute`, `comm`, `memory` and IDLE_CAUSES."""
+    legs: list[Leg]
+    """In order; only the longest, where there are many."""
+
+
+class Across(Record, kw_only=True):
+    """The ranks compared, over the selected steps."""
+
+    world_size: int | None
+    matched: int
+    unmatched: int
+    """Calls for which the given ranks show no partner."""
+    collectives: list[Collective]
+    """In order; only those with the longest waits, where there are many."""
+    waits: list[RankWait]
+    straggler: Straggler | None
+    critical_path: CriticalPath | None
+
+
+class Finding(Record, kw_only=True):
+    kind: str
+    """data, host, sync, straggler, waiting, comm, memory, optimizer, operator or uneven."""
+    text: str
+    advice: str
+    stake_us: float
+    """Per step, or in the whole file when no steps are selected."""
+    share: float
+    """The same as a fraction of that time."""
+    rank: int | None = None
+
+
+class Analysis(Record, kw_only=True):
+    findings: list[Finding]
+    ranks: list[Rank]
+    across: Across | None
+    """None for a single trace."""
+    overheads: Overheads
+    """Pooled over the ranks."""
+    notes: list[str] = []
+    """What limits the figures, such as missing launches."""
+
+
+class Digest(Record, kw_only=True):
+    """The few kB of an analysis that a diff needs: one step, as the mean over the ranks."""
+
+    step_us: float
+    steps: int
+    """How many were averaged. 0 when the figures are the whole file's."""
+    cpu_only: bool
+    idle_us: dict[str, float]
+    operators_us: dict[str, float]
+    """With `idle_us`, adds up to `step_us`. So do the kernels, where there is a GPU."""
+    kernels_us: dict[str, float]
+    phases_us: dict[str, float]
+    """On the host."""
+
+
+class Change(Record, kw_only=True):
+    kind: Literal["idle", "operator", "kernel", "phase"]
+    name: str
+    before_us: float
+    after_us: float
+    change_us: float
+
+
+class Diff(Record, kw_only=True):
+    """From the other analysis (before) to this one (after), per step, largest change first."""
+
+    before_us: float
+    after_us: float
+    change_us: float
+    parts: list[Change]
+    """Operators and idle causes. They add up to `change_us`."""
+    kernels: list[Change]
+    """The operators' part again, by kernel."""
+    phases: list[Change]
+    summary: str
+    notes: list[str] = []

@@ -1,0 +1,113 @@
+"""What explains the change in step time between two analyses."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal
+
+from steplab.spec.traces import REST, Analysis, Change, Diff, Digest, Rank
+from steplab.trace.analysis.wording import IDLE_NAMES, duration
+
+_OPERATORS_KEPT = 60
+_KERNELS_KEPT = 15
+_NAME_LENGTH = 120
+
+
+def digest(analysis: Analysis) -> Digest:
+    """The compact form of an analysis, to be stored and compared later."""
+    full = _per_step(analysis.ranks)
+    return Digest(
+        step_us=full.step_us,
+        steps=full.steps,
+        cpu_only=full.cpu_only,
+        idle_us=full.idle_us,
+        operators_us=_largest(full.operators_us, _OPERATORS_KEPT),
+        kernels_us=_largest(full.kernels_us, _KERNELS_KEPT),
+        phases_us=full.phases_us,
+    )
+
+
+def diff(analysis: Analysis | Digest, other: Analysis | Digest) -> Diff:
+    """The change from `other` to `analysis`: positive where `analysis` takes longer."""
+    if isinstance(analysis, Analysis) and isinstance(other, Analysis):
+        after, before = _per_step(analysis.ranks), _per_step(other.ranks)
+    else:  # both are cut alike, or every small row would seem new
+        after, before = (x if isinstance(x, Digest) else digest(x) for x in (analysis, other))
+    parts = _changes("idle", before.idle_us, after.idle_us)
+    parts += _changes("operator", before.operators_us, after.operators_us)
+    parts.sort(key=lambda part: -abs(part.change_us))
+    return Diff(
+        before_us=before.step_us,
+        after_us=after.step_us,
+        change_us=after.step_us - before.step_us,
+        parts=parts,
+        kernels=_changes("kernel", before.kernels_us, after.kernels_us),
+        phases=_changes("phase", before.phases_us, after.phases_us),
+        summary=_summary(before, after, parts),
+        notes=_notes(before, after),
+    )
+
+
+def _per_step(ranks: list[Rank]) -> Digest:
+    def mean(rows: Iterable[tuple[Rank, str, float]]) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for rank, name, time in rows:
+            totals[name] += time / rank.step_count / len(ranks)
+        return dict(totals)
+
+    return Digest(
+        step_us=sum(r.selected.wall_us / r.step_count for r in ranks) / len(ranks),
+        steps=min(len(r.selected_steps) for r in ranks),
+        cpu_only=all(r.cpu_only for r in ranks),
+        idle_us=mean((r, *idle) for r in ranks for idle in r.selected.idle_causes_us.items()),
+        operators_us=mean((r, row.name, row.wall_us) for r in ranks for row in r.operators),
+        kernels_us=mean((r, row.name, row.wall_us) for r in ranks for row in r.kernels),
+        phases_us=mean((r, n, p.host_us) for r in ranks for n, p in r.selected.phases.items()),
+    )
+
+
+def _largest(times: dict[str, float], count: int) -> dict[str, float]:
+    kept: dict[str, float] = defaultdict(float)
+    for place, name in enumerate(sorted(times, key=lambda name: -times[name])):
+        if times[name]:
+            kept[name[:_NAME_LENGTH] if place < count else REST] += times[name]
+    return {name: round(time, 3) for name, time in kept.items()}
+
+
+def _changes(
+    kind: Literal["idle", "operator", "kernel", "phase"],
+    before: dict[str, float],
+    after: dict[str, float],
+) -> list[Change]:
+    changes = []
+    for name in sorted(before.keys() | after.keys()):
+        old, new = before.get(name, 0.0), after.get(name, 0.0)
+        if old or new:
+            changes.append(
+                Change(kind=kind, name=name, before_us=old, after_us=new, change_us=new - old)
+            )
+    return sorted(changes, key=lambda change: -abs(change.change_us))
+
+
+def _summary(before: Digest, after: Digest, parts: list[Change]) -> str:
+    change = after.step_us - before.step_us
+    subject = "A step" if before.steps and after.steps else "The trace"
+    causes = [part for part in parts if part.change_us * change > 0]
+    if not causes or abs(change) < 0.001:
+        return f"{subject} takes {duration(after.step_us)} in both."
+    cause = causes[0]
+    name = IDLE_NAMES[cause.name] if cause.kind == "idle" else cause.name
+    more = "more" if change > 0 else "less"
+    return (
+        f"{subject} takes {duration(abs(change))} {more} ({duration(after.step_us)} against "
+        f"{duration(before.step_us)}). The largest part is {name}, with "
+        f"{duration(abs(cause.change_us))} {more}."
+    )
+
+
+def _notes(before: Digest, after: Digest) -> list[str]:
+    notes = []
+    if bool(before.steps) != bool(after.steps):
+        notes.append("Only one side has steps: the other's whole file is taken as one step.")
+    if before.cpu_only != after.cpu_only:
+        notes.append("Only one side has a GPU: kernel time is compared with time on the CPU.")
+    return notes
