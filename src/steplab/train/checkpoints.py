@@ -39,7 +39,7 @@ class Checkpoints:
         seed: int,
     ) -> None:
         self._model, self._average, self._device, self._seed = model, average, device, seed
-        self._mesh = model.mesh
+        self._mesh, self._update = model.mesh, update
         self._masters = update.named_masters() if update else {}
         self._stepper = update.stepper if update else None
         self._scaler = update.scaler if update else None
@@ -47,6 +47,8 @@ class Checkpoints:
     def save(self, steps: int) -> dict[str, Any]:
         """Whole on rank 0."""
         model, mesh = self._model, self._mesh
+        if self._update:
+            self._update.follow_rewritten()
         weights = model.state_dict()
         unlisted = ((n, b) for n, b in model.holdings.named_buffers() if n not in weights)
         return {
@@ -104,10 +106,12 @@ class Checkpoints:
 
     def _load_random(self, saved: Mapping[str, Any], steps: int) -> None:
         mesh = self._mesh
-        if (saved["pp"], len(saved["ranks"])) == (mesh.pp, mesh.size):
-            set_random_state(saved["ranks"][mesh.rank], self._device)
+        pp, states = saved["pp"], saved["ranks"]
+        if len(states) == pp * mesh.dp:
+            stage = mesh.stage if pp == mesh.pp else 0
+            set_random_state(states[mesh.replica * pp + stage], self._device)
         else:  # no stream can go on, but none should repeat the first steps' either
-            seed_replica(self._seed, mesh.rank, steps)
+            seed_replica(self._seed, mesh.replica, steps)
 
 
 def _unreadable(saved: Any) -> str | None:
@@ -123,4 +127,6 @@ def _unreadable(saved: Any) -> str | None:
             return f"its {part!r} entry is missing or damaged"
     if saved["optimizer"] is not None and not saved["optimizer"].keys() >= _OPTIMIZER_PARTS:
         return "its 'optimizer' entry is damaged"
+    if not saved["random"].keys() >= {"pp", "ranks"}:
+        return "its 'random' entry is damaged"
     return None

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,3 +40,18 @@ def dice_kept(device: torch.device = _CPU) -> Iterator[None]:
         yield
     finally:
         set_dice(before, device)
+
+
+@contextmanager
+def side_stream(device: torch.device, *salt: int) -> Iterator[None]:
+    """Draws inside come from a stream that depends on the salt and on torch's state outside, and
+    leave no trace there."""
+    seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr(salt).encode())
+    with dice_kept(device):
+        random.seed(seed)
+        np.random.seed(seed)
+        # torch.manual_seed would format a traceback for each kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield

@@ -18,9 +18,9 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def seed_replica(seed: int, rank: int, steps: int = 0) -> None:
-    """Starts a random stream that no other seed, rank or number of finished steps shares."""
-    seed_everything(int(np.random.SeedSequence([seed, rank, steps]).generate_state(1)[0]))
+def seed_replica(seed: int, replica: int, steps: int = 0) -> None:
+    """Starts a random stream that no other seed, replica or number of finished steps shares."""
+    seed_everything(int(np.random.SeedSequence([seed, replica, steps]).generate_state(1)[0]))
 
 
 def build_model(workload: Workload, seed: int) -> nn.Module:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from steplab.train.phases import phase
 from steplab.train.precision import Precision
 from steplab.train.replicas import Replicas
 
@@ -15,7 +16,7 @@ Share = Callable[[Any], Tensor | None]
 class Passes(Protocol):
     """A way to get a replica through its micro-batches."""
 
-    def run(self, micro_batches: Sequence[Any], share: Share) -> None:
+    def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
         """Accumulates the gradients, and leaves every rank knowing its replica's losses."""
 
     def finish(self) -> None:
@@ -30,17 +31,22 @@ class InTurn:
     ) -> None:
         self._replicas, self._precision, self._place = replicas, precision, place
 
-    def run(self, micro_batches: Sequence[Any], share: Share) -> None:
+    def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
         count = len(micro_batches)
         for index in range(count):
-            self._pass(self._place(micro_batches[index]), share, closing=index == count - 1)
+            self._pass(self._placed(micro_batches[index]), share, closing=index == count - 1)
+
+    def _placed(self, micro_batch: Any) -> Any:
+        with phase("data"):
+            return self._place(micro_batch)
 
     def _pass(self, micro_batch: Any, share: Share, closing: bool) -> None:
         with self._replicas.micro_batch(closing):
-            with self._precision.autocast():
+            with phase("forward"), self._precision.autocast():
                 result = self._replicas.forward(micro_batch)
             if (loss := share(result)) is not None:
-                self._replicas.backward(loss, closing)
+                with phase("backward"):
+                    self._replicas.backward(loss, closing)
 
     def finish(self) -> None:
         pass

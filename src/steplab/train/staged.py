@@ -1,14 +1,19 @@
 """The passes of a step on a pipeline, and what its stages must tell one another afterwards."""
 
+import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.train import shards
+from steplab.spec.errors import InputError
+from steplab.train import shards, torch_private
+from steplab.train.batches import tensors_in
+from steplab.train.dice import side_stream
 from steplab.train.gradient_sums import sum_gradients
 from steplab.train.holdings import Holdings
 from steplab.train.losses import Average
@@ -32,14 +37,38 @@ class Staged:
     ) -> None:
         self._pipeline, self._replicas, self._average = pipeline, replicas, average
         self._mesh, self._device = holdings.mesh, device
-        self._shared = _shared_weights(holdings)
+        self._compared = False
+        trained = ((n, p) for n, p in holdings.model.named_parameters() if p.requires_grad)
+        self._shared = _by_holders(holdings, trained)
+        _equalize_copies(holdings)
 
-    def run(self, micro_batches: Sequence[Any], share: Share) -> None:
-        self._replicas.all_passes(lambda: self._pipeline.run(micro_batches, share))
+    def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
+        dice: AbstractContextManager[None] = nullcontext()
+        if not self._pipeline.share_random:
+            micro_batches = [micro_batches[index] for index in range(len(micro_batches))]
+            self._require_same_data(micro_batches)
+            # Stages draw different amounts, yet a script's shuffles must stay alike on all.
+            dice = side_stream(self._device, self._mesh.stage, step)
+        with dice:
+            self._replicas.all_passes(lambda: self._pipeline.run(micro_batches, share))
         tally = self._average.tally(self._device)
         dist.broadcast(tally, group=self._mesh.pipeline, group_src=self._mesh.pp - 1)
         if not self._pipeline.is_last:
             self._average.adopt(tally)
+
+    def _require_same_data(self, micro_batches: Sequence[Any]) -> None:
+        """One rank's inputs would meet another's labels. Only the first step pays for a look."""
+        if self._compared:
+            return
+        mesh = self._mesh
+        sums = mesh.exchange(list(map(_checksum, tensors_in(micro_batches))))
+        for rank, own in enumerate(sums):
+            if own != sums[first := rank - rank % mesh.pp]:
+                raise InputError(
+                    f"ranks {first} and {rank} are stages of one pipeline, but got different "
+                    "batches; choose the data by trainer.replica, not by the rank"
+                )
+        self._compared = True
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -48,11 +77,27 @@ class Staged:
             sum_gradients(weights, group, shards.own_part(weights[0]).device)
 
 
-def _shared_weights(holdings: Holdings) -> list[tuple[dist.ProcessGroup, list[Tensor]]]:
-    """This rank's trained weights that other stages hold too, by the group of their holders."""
+def _checksum(tensor: Tensor) -> tuple[torch.Size, int]:
+    values = torch_private.stored_values(tensor.detach()).cpu()
+    packed = values.new_empty(values.shape).copy_(values).flatten()
+    return tensor.shape, zlib.crc32(packed.view(torch.uint8).numpy().data)
+
+
+@torch.no_grad()
+def _equalize_copies(holdings: Holdings) -> None:
+    """A builder may draw from a generator that steplab does not seed."""
+    for group, weights in _by_holders(holdings, holdings.model.named_parameters()):
+        parts = [shards.own_part(weight) for weight in weights if not weight.is_sparse]
+        torch_private.broadcast_from_first([part for part in parts if part.numel()], group)
+
+
+def _by_holders(
+    holdings: Holdings, named: Iterable[tuple[str, Tensor]]
+) -> list[tuple[dist.ProcessGroup, list[Tensor]]]:
+    """Those that both this rank and other stages hold, by the group of their holders."""
     by_holders: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-    for name, parameter in holdings.model.named_parameters():
-        if parameter.requires_grad and len(holders := holdings.holders(name)) > 1:
+    for name, parameter in named:
+        if len(holders := holdings.holders(name)) > 1:
             by_holders[holders].append(parameter)
     groups = [(holdings.mesh.among(holders), weights) for holders, weights in by_holders.items()]
     return [(group, weights) for group, weights in groups if group is not None]

@@ -59,7 +59,7 @@ class ModelState:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes this rank's part of the state."""
         if not (self._split or self._self_sharded):
-            self._model.load_state_dict(state)
+            self._load_whole(state)
             return
         self.refuse("cannot load this state", self.mismatch(state))
         own = self._model.state_dict()
@@ -69,6 +69,18 @@ class ModelState:
             else:
                 del own[name]
         self._model.load_state_dict(own, strict=False)
+
+    def _load_whole(self, state: Mapping[str, Any]) -> None:
+        """A module may convert a state that does not fit, such as one of its older versions."""
+        fault = self.mismatch(state)
+        before = self.state_dict() if fault else {}
+        try:
+            self._model.load_state_dict(state)
+        except (RuntimeError, TypeError):
+            if not fault:
+                raise
+            self._model.load_state_dict(before)
+            raise InputError(f"cannot load this state: {fault}") from None
 
     def mismatch(self, state: Any) -> str | None:
         """Why the state does not fit this rank's part of the model, if it does not."""

@@ -1,9 +1,11 @@
 """The optimizer and its learning-rate schedule."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from steplab.spec.errors import Unsupported
 from steplab.spec.workload import Workload
 from steplab.train import shards, torch_private
 from steplab.train.optimizers import build_optimizer, keep_only
@@ -40,7 +42,7 @@ class Stepper:
         optimizer = self.optimizer
         if not self.active:
             return
-        with shards.beside_plain_tensors(self._sharded):
+        with self._on_shards():
             if overflow is None:
                 optimizer.step()
             elif overflow.is_cuda and torch_private.skips_on_device(optimizer):
@@ -54,3 +56,16 @@ class Stepper:
                 optimizer.step()
         if self.schedule:
             self.schedule.step()
+
+    @contextmanager
+    def _on_shards(self) -> Iterator[None]:
+        try:
+            with shards.beside_plain_tensors(self._sharded):
+                yield
+        except RuntimeError as error:
+            if self._sharded and any(word in str(error) for word in ("DTensor", "harding")):
+                raise Unsupported(
+                    f"{type(self.optimizer).__name__} cannot step sharded weights; "
+                    "try another optimizer, or shard none"
+                ) from error
+            raise

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,11 +17,13 @@ from steplab.spec.workload import Workload
 from steplab.train import batches, compiler, group, shards
 from steplab.train.checkpoints import Checkpoints
 from steplab.train.data_parallel import replicate
+from steplab.train.fence import Fence
 from steplab.train.holdings import Holdings
 from steplab.train.losses import Average, read_loss
 from steplab.train.mesh import Mesh
 from steplab.train.model import build_model, place_model, seed_replica
 from steplab.train.passes import InTurn, Passes
+from steplab.train.phases import phase
 from steplab.train.precision import Precision
 from steplab.train.recompute import Recompute
 from steplab.train.replicas import Objective, Replicas
@@ -97,7 +99,10 @@ class Trainer:
             self._state, self._update, self._average, self.device, setup.seed
         )
         self.steps = 0
-        seed_replica(setup.seed, self.rank)
+        self._fence = Fence(self.model)
+        if self._pipeline:
+            self._fence.put_up()
+        seed_replica(setup.seed, self.replica)
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
         """Returns the parameters that the workload has made this rank's own."""
@@ -154,19 +159,21 @@ class Trainer:
             micro_batches = batches.split(batch, self._batch, self._accum)
         if not (count := len(micro_batches)):
             raise InputError("micro_batches is empty; a step needs at least one")
-        with self._precision.flags(), torch.set_grad_enabled(self._trains):
+        with self._precision.flags(), torch.set_grad_enabled(self._trains), self._fence.lifted():
             self._begin(count)
-            self._passes.run(micro_batches, self._share)
+            self._passes.run(micro_batches, self._share, self.steps)
             loss, correction = self._average.finish()
             self._passes.finish()
             if self._update:
-                self._update.apply(correction)
+                with phase("optimizer"):
+                    self._update.apply(correction)
         self.steps += 1
         return loss
 
     def _begin(self, micro_batches: int) -> None:
         if self._update:
-            self._update.clear_gradients()
+            with phase("optimizer"):
+                self._update.clear_gradients()
         if self._cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         if self.setup.barrier and self._mesh.size > 1:
@@ -195,25 +202,6 @@ class Trainer:
     def place(self, batch: Any) -> Any:
         """The batch on this rank's device, in the format that the model takes."""
         return self._placement(batch)
-
-    def eager_pass(self, micro_batch: Any) -> Tensor:
-        """One forward and (unless the mode is infer) backward pass of the model as it was written.
-
-        Nothing is compiled, recomputed, reduced or stepped, and `p.grad` is left alone.
-        """
-        if _is_split(self.setup):
-            raise Unsupported("eager_pass needs the whole model on one rank; try pp 1, shard none")
-        paused = self._recompute.paused() if self._recompute else nullcontext()
-        trained = [p for p in self.parameters() if p.requires_grad]
-        grads = [p.grad for p in trained]
-        with self._precision.flags(), torch.set_grad_enabled(self._trains), paused:
-            with self._precision.autocast():
-                loss, _ = read_loss(self.workload.loss(self.model, self.place(micro_batch)))
-            if loss.requires_grad:
-                _set_gradients(trained, [None] * len(trained))
-                loss.backward()
-                _set_gradients(trained, grads)
-        return loss.detach()
 
     @property
     def skipped_steps(self) -> int:
@@ -248,34 +236,34 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""
-        return self._state.state_dict()
+        with self._fence.lifted():
+            return self._state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads the whole model's state, which every rank passes."""
-        self._state.load_state_dict(state)
+        with self._replacing_weights():
+            self._state.load_state_dict(state)
         if self._update:
             self._update.reload_masters()
-        self._forget_frozen_weights()
 
     def checkpoint(self) -> dict[str, Any]:
         """All that later steps depend on. Call it on every rank; rank 0 gets the whole of it."""
-        return self._checkpoints.save(self.steps)
+        with self._fence.lifted():
+            return self._checkpoints.save(self.steps)
 
     def load_checkpoint(self, state: Mapping[str, Any]) -> None:
         """Resumes from a checkpoint of any dp, pp and shard, which every rank passes."""
-        self.steps = self._checkpoints.load(state)
-        self._forget_frozen_weights()
+        with self._replacing_weights():
+            self.steps = self._checkpoints.load(state)
 
-    def _forget_frozen_weights(self) -> None:
+    @contextmanager
+    def _replacing_weights(self) -> Iterator[None]:
         if self.setup.freezing and self._pipeline:
             raise Unsupported("a pipeline's frozen weights cannot be replaced; turn freezing off")
+        with self._fence.lifted():
+            yield
         if self.setup.freezing:  # the old weights are constants of the compiled code
             self._replicas.objective.loss = compiler.compile_loss(self.workload.loss, self.setup)
-
-
-def _set_gradients(parameters: list[nn.Parameter], grads: Sequence[Tensor | None]) -> None:
-    for parameter, grad in zip(parameters, grads, strict=True):
-        parameter.grad = grad
 
 
 def _override(setup: Setup | None, keys: dict[str, Any]) -> Setup:

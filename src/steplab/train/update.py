@@ -49,6 +49,7 @@ class Update:
                 if name in held and stepped[name] is not p
             }
             self.stepper = Stepper(workload, setup.optimizer, stepped, held)
+        self._note_versions()
         self.optimizer = self.stepper.optimizer if self.stepper and self.stepper.active else None
         self._densify = bool(
             self.optimizer and refuses_sparse(self.optimizer) and sparse_parameters(holdings.model)
@@ -88,6 +89,18 @@ class Update:
         """Follows weights that were changed from outside."""
         _copy(list(self._masters.values()), list(self._masters))
 
+    @torch.no_grad()
+    def follow_rewritten(self) -> None:
+        """Takes into the masters what the forward pass or a script has changed in place. The other
+        values keep their low bits."""
+        for (parameter, master), seen in zip(self._masters.items(), self._versions, strict=True):
+            if torch_private.version(parameter) != seen:
+                rounded, exact = _values(parameter), _values(master)
+                exact.copy_(torch.where(exact.to(rounded.dtype) == rounded, exact, rounded))
+
+    def _note_versions(self) -> None:
+        self._versions = list(map(torch_private.version, self._masters))
+
     def apply(self, correction: Tensor | None) -> None:
         """`correction` is a factor that the gradients still lack."""
         overflow = None
@@ -100,6 +113,7 @@ class Update:
         ):
             overflow = self._finish_gradients(correction)
         if self.stepper:
+            self.follow_rewritten()
             self.stepper.step(overflow)
         if self._masters:
             self._publish_masters()
@@ -152,6 +166,7 @@ class Update:
                 targets += [parameter, parameter.grad]
                 sources += [master, master.grad]
         _copy(targets, sources)
+        self._note_versions()
 
 
 def _stepped(parameter: nn.Parameter, held: bool) -> nn.Parameter:
