@@ -1,25 +1,13 @@
 """dp=2 on real processes: one launch runs every scenario of two_replicas.py."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 import two_replicas
+from torchrun import run_on_ranks
 
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, *loopback, two_replicas.__file__, str(folder)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            _, errors = process.communicate(timeout=240)
-        finally:
-            process.terminate()  # which, unlike a kill, torchrun passes on to its ranks
-    return process.returncode, errors, [json.loads(file.read_text()) for file in folder.iterdir()]
+    return run_on_ranks(two_replicas.__file__, 2, tmp_path_factory.mktemp("ranks"))
 
 
 def test_script_exits_cleanly(launch):

@@ -14,7 +14,6 @@ from train_cases import (
     classifier,
     gradients,
     tagger,
-    token_loss,
 )
 
 from steplab import InputError, Setup, Trainer, Unsupported, Workload
@@ -198,17 +197,47 @@ def test_keys_override_the_setup(monkeypatch):
     assert (setup.batch, setup.global_batch, os.environ["STEPLAB_TEST"]) == (2, 6, "new")
 
 
-def test_eager_pass_changes_no_gradient_or_weight():
-    trainer, batch = Trainer(tagger(), recompute=True), tagger().batch(8)
-    trainer.step(batch)
-    before = gradients(trainer.model), trainer.state_dict()
-    calls = []
-    trainer.model.blocks[0][0].register_forward_pre_hook(lambda *_: calls.append("forward"))
-    trainer.model.head.bias.register_hook(lambda _: calls.append("backward"))
-    loss = trainer.eager_pass(batch)
-    assert calls == ["forward", "backward"]
-    assert_close(loss, token_loss(trainer.model, batch)[0])
-    assert_close((gradients(trainer.model), trainer.state_dict()), before, rtol=0, atol=0)
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("compile", ["none", "aot_eager"])
+def test_weights_that_the_forward_pass_rewrites_stay_so(precision, compile):
+    workload = tagger(
+        model=lambda: nn.Sequential(nn.Embedding(11, 8, max_norm=1.0), nn.Linear(8, 1)),
+        loss=lambda model, batch: model(batch[0]).mean() / 8,
+    )
+    data = batches(workload, 8)
+    trainer = Trainer(workload, precision=precision, compile=compile)
+    for batch in data:
+        trainer.step(batch)
+    expected = by_hand(workload, data)[0].state_dict()
+    assert_close(trainer.state_dict(), expected, rtol=0.02, atol=0.02, check_dtype=False)
+
+
+def test_masters_follow_a_script_and_keep_their_low_bits():
+    trainer = Trainer(classifier(), precision="fp16")
+    for batch in batches(classifier(), 8):
+        trainer.step(batch)
+    expected = trainer.checkpoint()["masters"]
+    assert not torch.equal(expected["0.weight"], expected["0.weight"].half().float())
+    with torch.no_grad():
+        trainer.model[0].weight[0] = expected["0.weight"][0] = 3
+    assert_close(trainer.checkpoint()["masters"], expected, rtol=0, atol=0)
+
+
+def test_a_state_that_does_not_fit_changes_nothing():
+    trainer = Trainer(classifier())
+    before = trainer.state_dict()
+    zeros = {name: value * 0 for name, value in before.items()}
+    for load, state, words in [
+        (trainer.load_state_dict, zeros | {"2.bias": torch.zeros(4)}, r"2.bias has shape \(4,\)"),
+        (trainer.load_state_dict, zeros | {"extra": torch.zeros(4)}, "has no extra"),
+        (trainer.load_state_dict, "weights.pt", "not str"),
+        (trainer.load_checkpoint, "checkpoint.pt", "not what Trainer.checkpoint"),
+        (trainer.load_checkpoint, zeros, "use load_state_dict"),
+        (trainer.load_checkpoint, Trainer(classifier(), optimizer="adam").checkpoint(), "Adam"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            load(state)
+        assert_close(trainer.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

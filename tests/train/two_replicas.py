@@ -105,7 +105,6 @@ def reduces_once(allreduce):
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as calls:
         for batch in batches(classifier(), 8):
             trainer.step(batch)
-        trainer.eager_pass(batch)
     sizes = [call.args[0].numel() for call in calls.call_args_list]
     # The small messages hold the loss and a flag for each of the four parameters.
     assert sizes == [sum(p.numel() for p in trainer.parameters()), 5] * 3
