@@ -123,7 +123,7 @@ def _unreadable(saved: Any) -> str | None:
     if version != _VERSION:
         return f"its version, {version!r}, is unknown"
     for part, kind in _PARTS.items():
-        if part not in saved or not isinstance(saved[part], kind):  # type: ignore[arg-type]
+        if part not in saved or not isinstance(saved[part], kind):
             return f"its {part!r} entry is missing or damaged"
     if saved["optimizer"] is not None and not saved["optimizer"].keys() >= _OPTIMIZER_PARTS:
         return "its 'optimizer' entry is damaged"
