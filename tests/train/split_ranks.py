@@ -45,8 +45,11 @@ LAYOUTS = {
         ({"pp": 2}, [*ALL, *STAGES, cases.stages_drop_out_independently]),
     ],
     4: [
-        ({"dp": 2, "pp": 2}, MESH + STAGES),
-        (FSDP | {"pp": 2}, [*MESH, *STAGES, cases.resumes_bit_for_bit]),
+        ({"dp": 2, "pp": 2}, [*CORE, cases.buffers_follow_first, *STAGES]),
+        (
+            FSDP | {"pp": 2},
+            [*MESH, cases.copies_of_a_tied_weight_start_alike, cases.resumes_bit_for_bit],
+        ),
         ({"pp": 4}, CORE),
     ],
 }
