@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -79,6 +80,20 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the folder of public data beside the checkout")
     return SHARED
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright's handle on the chromium on PATH. Its own download is never used."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        pytest.skip("needs chromium on PATH (apt-get install chromium)")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=path)
+        yield chromium
+        chromium.close()
 
 
 def _failures(done):

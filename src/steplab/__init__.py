@@ -7,12 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from steplab.api import analyse_trace as analyse_trace
     from steplab.api import bench as bench
     from steplab.api import check as check
+    from steplab.api import diff_traces as diff_traces
+    from steplab.api import profile as profile
     from steplab.spec.errors import InputError as InputError
     from steplab.spec.errors import Unsupported as Unsupported
     from steplab.spec.results import BenchResult as BenchResult
     from steplab.spec.results import CheckResult as CheckResult
+    from steplab.spec.results import ProfileResult as ProfileResult
     from steplab.spec.setup import Setup as Setup
     from steplab.spec.workload import Workload as Workload
     from steplab.train.trainer import Trainer as Trainer
@@ -23,12 +27,16 @@ _HOMES = {
     "BenchResult": "spec.results",
     "CheckResult": "spec.results",
     "InputError": "spec.errors",
+    "ProfileResult": "spec.results",
     "Setup": "spec.setup",
     "Trainer": "train.trainer",
     "Unsupported": "spec.errors",
     "Workload": "spec.workload",
+    "analyse_trace": "api",
     "bench": "api",
     "check": "api",
+    "diff_traces": "api",
+    "profile": "api",
 }
 __all__ = list(_HOMES)
 

@@ -1,4 +1,4 @@
-"""The case commands as functions. They take what the commands take, and Workload objects."""
+"""The commands as functions. They take what the commands take, and Workload objects."""
 
 import os
 import tempfile
@@ -12,20 +12,25 @@ import cloudpickle
 
 from steplab.flows.bench.command import BENCH
 from steplab.flows.check.command import CHECK
+from steplab.flows.profile import PROFILE, write_outputs
 from steplab.flows.request import Request
 from steplab.flows.sweep import Command, Observer, run_sweep
+from steplab.flows.trace import Outputs, analyse_files, read_steps
 from steplab.spec import values
 from steplab.spec.controls import Controls, keys_for
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at, keys_of, read_keys
 from steplab.spec.matrix import Matrix
-from steplab.spec.results import BenchResult, CheckResult, CheckResults
+from steplab.spec.results import BenchResult, CheckResult, CheckResults, ProfileResult
 from steplab.spec.selection import Part, paths
+from steplab.spec.traces import Analysis, Diff, Digest
 from steplab.spec.workload import Workload
-from steplab.store.store import DEFAULT_FOLDER
+from steplab.store import DEFAULT_FOLDER
 
 One = str | Workload
 Plain = str | float | os.PathLike[str] | Mapping[str, str | float] | None
+File = str | os.PathLike[str]
+Traces = File | Sequence[File]
 
 
 @overload
@@ -62,6 +67,60 @@ def check(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
     keys.setdefault("store", None)
     found = _run(CHECK, workload, **keys)
     return CheckResults(found) if isinstance(found, list) else found
+
+
+@overload
+def profile(workload: One, **keys: Plain) -> ProfileResult: ...
+@overload
+def profile(workload: One | Sequence[One] | None = None, **keys: Any) -> list[ProfileResult]: ...
+def profile(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
+    """Records a training step with the PyTorch profiler, and says where its time goes.
+
+    It takes and returns what `bench` does, without `against`. `html` and `overheads` name files
+    to write. With `store=None` the traces are not kept.
+    """
+    if keys.pop("against", None) is not None:
+        raise InputError("profile takes no `against`; profile both, and call diff_traces")
+    html, overheads = (keys.pop(name, None) for name in ("html", "overheads"))
+    outputs = Outputs(html and Path(html), overheads and Path(overheads))
+    store = keys.pop("store", DEFAULT_FOLDER)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch if store is None else store)
+        found = _run(PROFILE, workload, store=folder, **keys)
+        results = found if isinstance(found, list) else [found]
+        if not keys.get("dry_run"):
+            write_outputs(results, folder, outputs, _Warnings().notice)
+    for result in results if store is None else ():
+        result.traces, result.trace_folder = [], None
+    return found
+
+
+def analyse_trace(traces: Traces, steps: str | int | range | None = None) -> Analysis:
+    """Says where the time goes in profiler traces: files or folders, with one file for each rank.
+
+    `steps` is as `--steps` takes it, or a range. What was repaired or lost comes as a warning.
+    """
+    several = [traces] if isinstance(traces, str | os.PathLike) else traces
+    with at("steps"):
+        chosen = read_steps(steps)
+    return analyse_files([Path(each).expanduser() for each in several], _Warnings().notice, chosen)
+
+
+def diff_traces(
+    this: Traces | Analysis | ProfileResult, other: Traces | Analysis | ProfileResult
+) -> Diff:
+    """Explains the change from `other` to `this`: positive where `this` takes longer."""
+    from steplab.trace.analysis import diff  # numpy is slow to import
+
+    return diff(_analysed(this), _analysed(other))
+
+
+def _analysed(given: Traces | Analysis | ProfileResult) -> Analysis | Digest:
+    if not isinstance(given, ProfileResult):
+        return given if isinstance(given, Analysis) else analyse_trace(given)
+    if given.digest is None:
+        raise InputError(f"the profile of {given.workload} has no analysis: it is {given.status}")
+    return given.digest
 
 
 class _Warnings(Observer):

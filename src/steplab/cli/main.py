@@ -15,6 +15,8 @@ from steplab.spec.errors import InputError, unknown
 _COMMANDS = {
     "check": "Check that a training step computes what it should.",
     "bench": "Measure how fast a training step is.",
+    "profile": "Record a training step, and say where its time goes.",
+    "trace": "Say where the time goes in any PyTorch profiler trace.",
     "models": "List the models of the zoo.",
     "runs": "List the stored runs, or show one.",
     "export": "Write stored results as CSV or JSON.",

@@ -4,12 +4,15 @@ import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
-from rich.text import Text
+import msgspec
 
-from steplab.report.export import to_json
-from steplab.store.store import DEFAULT_FOLDER
+from steplab.store import DEFAULT_FOLDER
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 store_option = click.option(
     "--store",
@@ -25,14 +28,21 @@ def width() -> int:
     return max(40, shutil.get_terminal_size().columns)
 
 
-def print_lines(lines: Iterable[Text]) -> None:
+def print_lines(lines: Iterable["Text"]) -> None:
     if not sys.stdout.isatty():
         click.echo("\n".join(line.plain for line in lines))
         return
     from rich.console import Console  # slow to import, and needed only for colour
+    from rich.text import Text
 
     Console(highlight=False, soft_wrap=True).print(Text("\n").join(lines))
 
 
 def print_json(document: object) -> None:
-    click.echo(to_json(document).encode())
+    click.echo(msgspec.json.format(msgspec.json.encode(document), indent=2))
+
+
+def notice(text: str) -> None:
+    from steplab.report.layout import printable  # rich, which --json can do without
+
+    click.echo(printable(text), err=True)

@@ -7,11 +7,11 @@ import click
 from rich.text import Text
 
 from steplab.cli import output
-from steplab.report import cases, runs
+from steplab.report import cases, profile, runs
 from steplab.report.export import results_of, run_document
 from steplab.report.layout import printable
 from steplab.spec.errors import InputError
-from steplab.spec.results import Result
+from steplab.spec.results import ProfileResult, Result
 from steplab.store.store import Store
 
 _LOG_TAIL = 20_000
@@ -57,6 +57,8 @@ def _show(store: Store, name: str | None, case: int | None, as_json: bool) -> No
 
 
 def _details(store: Store, result: Result) -> Iterator[Text]:
+    if isinstance(result, ProfileResult):
+        yield from profile.next_commands([result], store.folder)
     if result.detail:
         yield Text("\n" + printable(result.detail.rstrip()))
     if result.log and (log := store.folder / result.log).is_file() and log.stat().st_size:

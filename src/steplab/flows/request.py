@@ -15,7 +15,8 @@ from steplab.spec.errors import InputError
 from steplab.spec.matrix import Matrix
 from steplab.spec.selection import Part
 from steplab.spec.sweep import Sweep, read_sweep
-from steplab.store.store import DEFAULT_FOLDER, Store
+from steplab.store import DEFAULT_FOLDER
+from steplab.store.store import Store
 
 
 @dataclass(frozen=True, kw_only=True)

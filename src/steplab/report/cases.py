@@ -7,15 +7,16 @@ from typing import Any
 from msgspec.structs import asdict
 from rich.text import Text
 
-from steplab.report import bench, check, pipeline
+from steplab.report import bench, check, pipeline, profile
 from steplab.report.layout import Column, paragraph, printable, table
 from steplab.spec.case import TABLES
-from steplab.spec.results import BenchResult, CheckResult, Result
+from steplab.spec.results import BenchResult, CheckResult, ProfileResult, Result
 from steplab.spec.setup import Setup
 
 _FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterator[str]]]] = {
     BenchResult: (bench.columns, bench.legend),
     CheckResult: (check.columns, check.legend),
+    ProfileResult: (profile.columns, profile.legend),
 }
 _ALWAYS_SAID = ("device", "precision", "batch", "threads")
 _SHORT_TITLES = {"global_batch": "global"}
@@ -48,6 +49,17 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
     for number, plan in plans.items() if len(plans) <= _MOST_PLANS else ():
         yield Text()
         yield from pipeline.lines(plan, width, f"#{number} " if len(results) > 1 else "")
+    yield from profile.analyses([r for r in results if isinstance(r, ProfileResult)], width)
+
+
+def labels(results: Sequence[Result]) -> list[str]:
+    """Each case's workload, with the keys that tell it from the others."""
+    keys = [flat_keys(result) for result in results]
+    varying = _varying(keys)
+    return [
+        " ".join([_shortened(result.workload), *(f"{k}={show(own.get(k))}" for k in varying)])
+        for result, own in zip(results, keys, strict=True)
+    ]
 
 
 def flat_keys(result: Result) -> dict[str, Any]:

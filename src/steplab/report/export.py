@@ -9,11 +9,12 @@ import msgspec
 
 from steplab.report.cases import flat_keys, show
 from steplab.report.scaling import with_scaling
-from steplab.spec.results import Result
+from steplab.spec.results import ProfileResult, Result
 from steplab.store.store import Run, Store
 
 # Raw samples and tracebacks are in the JSON: they would overflow a spreadsheet's cell.
 _NOT_IN_CSV = {"setup", "arg", "size", "against", "detail", "baseline", "rank_memory_mb"}
+_NOT_IN_CSV |= {"analysis", "digest", "traces"}
 
 
 def results_of(store: Store, run: Run) -> list[Result]:
@@ -52,6 +53,8 @@ def _row(run: Run, result: Result) -> dict[str, Any]:
             row |= dict(zip(ends, value or (None, None), strict=True))
         else:
             row[name] = "; ".join(value) if name == "notes" else value
+    if isinstance(result, ProfileResult) and result.analysis:
+        row["findings"] = " ".join(finding.text for finding in result.analysis.findings)
     return row
 
 

@@ -15,7 +15,9 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
 
     steps: Annotated[
         int | None,
-        Key(values.whole(1), "Steps to time (until the interval is tight) or to check (2)."),
+        Key(
+            values.whole(1), "Steps to time (until the interval is tight), check (2) or record (5)."
+        ),
     ] = None
     warmup: Annotated[
         int | None, Key(values.whole(0), "Untimed steps first (default: until they settle).")
@@ -60,6 +62,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
 
 _ONLY = {
     "bench": ("warmup", "budget", "interval", "compose", "peak_tflops"),
+    "profile": ("warmup",),
     "check": ("rule", "reference", "second_shape"),
 }
 

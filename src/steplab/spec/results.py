@@ -12,6 +12,7 @@ import msgspec
 from steplab.spec.case import Case
 from steplab.spec.pipeline import Plan
 from steplab.spec.setup import Setup
+from steplab.spec.traces import Analysis, Digest
 
 Range = tuple[float, float]
 
@@ -101,6 +102,29 @@ class BenchResult(Result, kw_only=True):
     step_samples_ms: list[float] = []
     """Every timed step, in order."""
     data_wait_samples_ms: list[float] = []
+
+
+class ProfileResult(Result, kw_only=True):
+    step_ms: float | None = None
+    """The median step just before the profiler was attached, as `bench` would give it."""
+    step_ci_ms: Range | None = None
+    profiled_step_ms: float | None = None
+    """The same of the recorded steps."""
+    profiler_overhead: float | None = None
+    """By what fraction the recorded steps are longer."""
+    recorded_steps: int | None = None
+    compute_ms: float | None = None
+    """Of a recorded step, as the mean over steps and ranks; so are the next two."""
+    exposed_comm_ms: float | None = None
+    idle_ms: float | None = None
+    trace_folder: str | None = None
+    """Within the store. `steplab trace` on it gives the analysis in full."""
+    traces: list[str] = []
+    """Each rank's file, within the store."""
+    analysis: Analysis | None = None
+    """With only the largest rows of each table, and without overheads."""
+    digest: Digest | None = None
+    """What a diff with another profile needs."""
 
 
 class Difference(msgspec.Struct, frozen=True, kw_only=True):
@@ -193,7 +217,11 @@ class CheckResults(list[CheckResult]):
         return self
 
 
-RESULT_TYPES: dict[str, type[Result]] = {"bench": BenchResult, "check": CheckResult}
+RESULT_TYPES: dict[str, type[Result]] = {
+    "bench": BenchResult,
+    "check": CheckResult,
+    "profile": ProfileResult,
+}
 """The record that each command stores."""
 
 

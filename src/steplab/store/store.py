@@ -19,7 +19,6 @@ from steplab.spec.errors import InputError, unknown
 from steplab.spec.results import RESULT_TYPES, Result
 from steplab.store.database import Database
 
-DEFAULT_FOLDER = "steplab-results"
 _DATABASE = "steplab.sqlite"
 
 

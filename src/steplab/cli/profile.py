@@ -1,0 +1,40 @@
+"""`steplab profile`."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import click
+
+from steplab.cli import output
+from steplab.cli.cases import print_outcome, run
+from steplab.cli.flags import CaseCommand
+from steplab.cli.trace_flags import html_option, overheads_option
+from steplab.flows.profile import PROFILE, write_outputs
+from steplab.flows.trace import Outputs
+from steplab.report import profile
+from steplab.spec.results import ProfileResult, succeeded
+
+
+@click.command("profile", cls=CaseCommand)
+@html_option
+@overheads_option
+def command(html: Path | None, overheads: Path | None, **flags: Any) -> int:
+    """Record a training step with the PyTorch profiler, and say where its time goes.
+
+    A workload is a name from `steplab models`, file.py:function, package.module:function,
+    torchvision:NAME, timm:NAME, or hf: and a hub id, a folder or a config.json.
+
+    \b
+      steplab profile resnet18 --batch 16 --html step.html
+      steplab profile model.py:workload --dp 2 --steps 10
+    """
+    outputs = Outputs(html, overheads)
+    outcome = run(PROFILE, flags)
+    results = cast(list[ProfileResult], outcome.results)
+    print_outcome(outcome, flags)
+    if flags["dry_run"]:
+        return 0
+    if not flags["as_json"] and (lines := list(profile.next_commands(results, flags["store"]))):
+        output.print_lines(lines)
+    write_outputs(results, flags["store"], outputs, output.notice)
+    return 0 if succeeded(results) else 1

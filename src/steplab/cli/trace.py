@@ -1,0 +1,143 @@
+"""`steplab trace`."""
+
+import math
+import os
+from pathlib import Path
+
+import click
+from msgspec.structs import asdict
+
+from steplab.cli import output
+from steplab.cli.trace_flags import html_option, overheads_option
+from steplab.flows.trace import Outputs, analyse_files, read_steps, shortened, without_lanes
+from steplab.spec.errors import InputError
+from steplab.spec.traces import Analysis, Diff, Peaks
+
+_PATH = click.Path(path_type=Path, readable=False)
+_TOP = 10
+
+
+def _steps(context: click.Context, option: click.Parameter, text: str | None) -> range | None:
+    try:
+        return read_steps(text)
+    except InputError as error:
+        raise InputError(f"{option.opts[0]}: {error}") from None
+
+
+def _rate(context: click.Context, option: click.Parameter, rate: float | None) -> float | None:
+    if rate is not None and not 0 < rate < math.inf:
+        raise InputError(f"{option.opts[0]}: expected a number above 0, not {rate:g}")
+    return rate
+
+
+@click.command("trace")
+@click.argument("paths", nargs=-1, required=True, type=_PATH, metavar="FILE|DIR...")
+@click.option(
+    "--steps",
+    callback=_steps,
+    metavar="A:B",
+    help="Only ProfilerStep#A to #B, both included; `file` ignores the steps' marks.",
+)
+@click.option(
+    "--diff",
+    "others",
+    type=_PATH,
+    multiple=True,
+    metavar="OTHER",
+    help="Explain the change from this file or folder to the given ones; repeatable.",
+)
+@click.option(
+    "--diff-steps", callback=_steps, metavar="A:B", help="The steps of OTHER (default: --steps)."
+)
+@click.option(
+    "--rank", type=int, metavar="N", help="Whose tables to show (default: the straggler or first)."
+)
+@click.option(
+    "--top", type=click.IntRange(min=1), metavar="N", help=f"Rows in each table (default {_TOP})."
+)
+@click.option("--peak-tflops", type=float, callback=_rate, metavar="X", help="One device's peak.")
+@click.option(
+    "--peak-gbps", type=float, callback=_rate, metavar="X", help="Its memory's peak, in GB/s."
+)
+@html_option
+@overheads_option
+@output.json_option
+def command(
+    paths: tuple[Path, ...],
+    steps: range | None,
+    others: tuple[Path, ...],
+    diff_steps: range | None,
+    rank: int | None,
+    top: int | None,
+    peak_tflops: float | None,
+    peak_gbps: float | None,
+    html: Path | None,
+    overheads: Path | None,
+    as_json: bool,
+) -> None:
+    """Say where the time goes in PyTorch profiler traces, one file for each rank.
+
+    \b
+      steplab trace traces/ --html step.html
+      steplab trace after.json.gz --diff before.json.gz
+      steplab trace rank0.json --steps 10:12 --json
+    """
+    # NumPy would start BLAS threads, which spin for a while and are never used here.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if diff_steps is not None and not others:
+        raise InputError("--diff-steps needs the other trace, as --diff OTHER")
+    outputs = Outputs(html, overheads)
+    analysis = analyse_files(
+        paths, output.notice, steps, _peaks(peak_tflops, peak_gbps), timeline=bool(html)
+    )
+    _require_rank(analysis, rank)
+    change = _diff(analysis, others, steps if diff_steps is None else diff_steps)
+    for note in (*analysis.notes, *(change.notes if change else ())):
+        output.notice(note)
+    if overheads:
+        outputs.write_overheads(analysis.overheads)
+    if html:
+        from steplab.report.trace_page import trace_page  # jinja2 is slow to import
+
+        outputs.write_page(trace_page(analysis, change, rank))
+    _print(without_lanes(analysis), change, rank, top, as_json)
+
+
+def _peaks(tflops: float | None, gbps: float | None) -> Peaks | None:
+    if not (tflops or gbps):
+        return None
+    flops = dict.fromkeys(("fp32", "tf32", "half"), tflops * 1e12) if tflops else {}
+    return Peaks(flops_per_s=flops, bytes_per_s=gbps and gbps * 1e9)
+
+
+def _require_rank(analysis: Analysis, rank: int | None) -> None:
+    ranks = sorted({each.rank for each in analysis.ranks})
+    if rank is not None and rank not in ranks:
+        have = ", ".join(map(str, ranks)) if len(ranks) <= 8 else f"{ranks[0]} to {ranks[-1]}"
+        raise InputError(f"--rank: no trace is of rank {rank}; they are of {have}")
+
+
+def _diff(analysis: Analysis, others: tuple[Path, ...], steps: range | None) -> Diff | None:
+    if not others:
+        return None
+    from steplab.trace.analysis import diff
+
+    try:
+        return diff(analysis, analyse_files(others, output.notice, steps))
+    except InputError as error:
+        raise InputError(f"--diff: {error}") from None
+
+
+def _print(
+    analysis: Analysis, change: Diff | None, rank: int | None, top: int | None, as_json: bool
+) -> None:
+    if as_json:
+        document = asdict(shortened(analysis, top) if top else analysis)
+        output.print_json(document | ({"diff": change} if change else {}))
+        return
+    from steplab.report import trace
+
+    if change:
+        output.print_lines(trace.diff_lines(change, output.width(), top or _TOP))
+    else:
+        output.print_lines(trace.lines(analysis, output.width(), top or _TOP, rank))

@@ -1,0 +1,18 @@
+"""The flags that `profile` and `trace` share."""
+
+from pathlib import Path
+
+import click
+
+html_option = click.option(
+    "--html",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write one self-contained page with a timeline and the tables.",
+)
+overheads_option = click.option(
+    "--overheads",
+    type=click.Path(path_type=Path),
+    metavar="FILE.json",
+    help="Save each operator's host overheads, pooled over the traces.",
+)

@@ -1,0 +1,126 @@
+"""What `profile` does to one task: time it, record it, and analyse the stored traces."""
+
+import dataclasses
+import shutil
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from steplab.flows.bench.side import Samples, Side
+from steplab.flows.sweep import Command, Workers
+from steplab.flows.tasks import Task
+from steplab.flows.trace import Outputs, analyse_files, compact
+from steplab.spec import secrets
+from steplab.spec.environment import Environment
+from steplab.spec.errors import CaseFailed, InputError
+from steplab.spec.overheads import pool
+from steplab.spec.results import ProfileResult
+from steplab.spec.traces import Analysis
+
+_STEPS = 5
+_UNPROFILED_S = 0.25
+_ROWS_STORED = 10
+_HEAVY_OVERHEAD = 0.25
+
+
+class _Recorded(Side):
+    def record(self, count: int, paths: list[Path]) -> Samples:
+        self._call("record_next", max(1, 2 * self.steps_read_ahead))
+        samples = self.sample(count)
+        self._call("save", [str(path.absolute()) for path in paths])
+        return samples
+
+
+def profile(task: Task, workers: Workers) -> ProfileResult:
+    folder = workers.log.with_suffix("")
+    shutil.rmtree(folder, ignore_errors=True)  # what an interrupted try at this case has left
+    paths = [folder / f"rank{rank}.pt.trace.json.gz" for rank in range(task.case.setup.ranks)]
+    whole_steps = replace(workers.controls, compose=False)
+    side = _Recorded(task.case, dataclasses.replace(workers, controls=whole_steps))
+    with side.running():
+        # A loader's workers deliver in bursts, and the steps must span whole ones.
+        count = side.controls.steps or max(_STEPS, side.steps_read_ahead)
+        # These come first, because on a GPU the profiler slows launches even after it has stopped.
+        plain = side.sample(max(count, side.steps_in(_UNPROFILED_S))).estimate()
+        profiled = side.record(count, paths).estimate()
+    notes: list[str] = []
+    try:
+        analysis = analyse_files([folder], notes.append)
+    except InputError as error:
+        raise CaseFailed("error", f"the traces in {folder} cannot be analysed: {error}") from None
+    overhead = profiled.value / plain.value - 1
+    result = ProfileResult.of(
+        secrets.public(task.case),
+        "ok",
+        step_ms=plain.value * 1000,
+        step_ci_ms=(plain.low * 1000, plain.high * 1000),
+        profiled_step_ms=profiled.value * 1000,
+        profiler_overhead=overhead,
+        recorded_steps=count,
+        traces=[_within_store(path, workers) for path in paths],
+        trace_folder=_within_store(folder, workers),
+        notes=[*notes, *analysis.notes, *_caveats(side, overhead, task.environment)],
+    )
+    _keep(analysis, result)
+    result.adopt(side.prepared[0].plan)
+    return result
+
+
+PROFILE = Command("profile", "steplab.jobs.profile:Profile", profile, needs_own_cores=True)
+
+
+def _within_store(path: Path, workers: Workers) -> str:
+    return path.relative_to(workers.log.parents[2]).as_posix()
+
+
+def _keep(analysis: Analysis, result: ProfileResult) -> None:
+    from steplab.trace.analysis import digest  # numpy is slow to import
+
+    def mean_ms(field: str) -> float:
+        times = (getattr(rank.selected, field) / rank.step_count for rank in analysis.ranks)
+        return round(statistics.fmean(times) / 1000, 6)
+
+    result.compute_ms, result.idle_ms = mean_ms("compute_us"), mean_ms("idle_us")
+    result.exposed_comm_ms = mean_ms("exposed_comm_us")
+    result.digest = digest(analysis)
+    ranks = [replace(rank, source=Path(rank.source).name) for rank in analysis.ranks]
+    result.analysis = compact(replace(analysis, ranks=ranks), _ROWS_STORED)
+
+
+def _caveats(side: Side, overhead: float, environment: Environment) -> Iterator[str]:
+    setup, hardware, recorded = side.case.setup, environment.hardware, side.timed[-1]
+    if overhead > _HEAVY_OVERHEAD:
+        yield "the profiler slowed the step, so the trace overstates the host's share of it"
+    if any(block.graphs for block in recorded):
+        yield "recorded steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
+    if any(block.skipped for block in recorded):
+        yield "loss scaling skipped the optimizer in some of the recorded steps"
+    too_many_gpus = setup.device == "cuda" and setup.ranks > len(hardware.gpus)
+    if too_many_gpus or setup.ranks * (setup.threads or 1) > hardware.cpus:
+        yield "oversubscribed: ranks or threads shared devices, and waited for one another there"
+
+
+def write_outputs(
+    results: Sequence[ProfileResult], store: Path, outputs: Outputs, notice: Callable[[str], None]
+) -> None:
+    """From the stored traces, so that a resumed run's earlier cases are there too."""
+    folders = {
+        number: store.expanduser() / result.trace_folder
+        for number, result in enumerate(results, 1)
+        if result.trace_folder
+    }
+    if not folders and (outputs.html or outputs.overheads):
+        notice("no case was recorded, so no file is written")
+        return
+    if outputs.overheads:
+        each = (analyse_files([folder], notice).overheads for folder in folders.values())
+        outputs.write_overheads(pool(each))
+    if outputs.html:
+        from steplab.report.trace_page import profile_page  # jinja2 is slow to import
+
+        def analysis_of(number: int) -> Analysis:
+            return analyse_files([folders[number]], notice, timeline=True)
+
+        outputs.write_page(profile_page(results, analysis_of))

@@ -1,0 +1,1 @@
+"""Self-contained pages: one shell, style sheet and sortable table for all of them."""

@@ -1,0 +1,310 @@
+"""The tables of a trace's analysis, which the terminal and the page lay out each in its way.
+
+Times are of one step, as the mean over the selected ones, or of the whole file where it has none.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from steplab.report.html.table import Field, Table
+from steplab.report.numbers import duration, figure, magnitude, plural
+from steplab.spec.traces import (
+    IDLE_CAUSES,
+    PHASES,
+    REST,
+    Across,
+    Analysis,
+    Breakdown,
+    Change,
+    Diff,
+    Kernel,
+    Operator,
+    Rank,
+)
+
+Item = TypeVar("Item")
+CAUSES = {"host": "host", "data": "data loading", "sync": "synchronising", "rank": "another rank"}
+_LEAST_LISTED = 16
+
+
+def time(us: float) -> str:
+    return duration(us / 1e6) if us >= 0.0005 else "0"
+
+
+def _signed(us: float) -> str:
+    return f"{'+' if us > 0 else '-'}{time(abs(us))}" if abs(us) >= 0.0005 else "0"
+
+
+def focus(analysis: Analysis, rank: int | None = None) -> Rank:
+    """The rank whose own tables are shown: the one asked for, the straggler, or the first."""
+    if rank is None and analysis.across and analysis.across.straggler:
+        rank = analysis.across.straggler.rank
+    return next((each for each in analysis.ranks if each.rank == rank), analysis.ranks[0])
+
+
+def scope(analysis: Analysis) -> str:
+    """What the figures cover, in a sentence or two."""
+    ranks = analysis.ranks
+    devices = dict.fromkeys("the CPU" if r.cpu_only else r.device or "a GPU" for r in ranks)
+    where = f"{plural(len(ranks), 'rank')} on {', '.join(devices)}."
+    steps = sorted({number for rank in ranks for number in rank.selected_steps})
+    if not steps:
+        return f"{where} Times are of the whole file."
+    if len(steps) == 1:
+        return f"{where} Times are of step {steps[0]}."
+    return f"{where} Times are per step, the mean of steps {steps[0]} to {steps[-1]}."
+
+
+def tables(analysis: Analysis, shown: Rank, top: int) -> Iterator[Table]:
+    """`top` bounds the rows, though a few ranks or steps are always listed in full."""
+    listed = max(top, _LEAST_LISTED)
+    ranks = _telling_ranks(analysis.ranks, shown, listed)
+    left_out = len(analysis.ranks) - len(ranks)
+    note = f"The most and the least busy; {plural(left_out, 'rank')} left out." * bool(left_out)
+    parts = [(rank.selected, rank.step_count) for rank in ranks]
+    yield Table("Where the time goes", [*_named(ranks), *_breakdown(parts)], note)
+    yield _idle(ranks)
+    if analysis.across and analysis.across.matched + analysis.across.unmatched:
+        yield _waits(analysis.across, ranks)
+        yield from _critical_path(analysis.across, shown.step_count)
+        yield _collectives(analysis.across, top)
+    of = f" of rank {shown.rank}" if len(analysis.ranks) > 1 else ""
+    yield _phases(shown, of)
+    yield _steps(shown, of, listed)
+    yield _operators(f"Operators{of}", shown.operators, shown, top)
+    yield _operators(f"Operators{of} by shape", [r for r in shown.shapes if r.shapes], shown, top)
+    yield _kernels(shown, of, top)
+    yield _whole_file([rank for rank in ranks if not rank.cpu_only])
+
+
+def _telling_ranks(ranks: list[Rank], shown: Rank, count: int) -> list[Rank]:
+    if len(ranks) <= count:
+        return ranks
+    others = [rank for rank in ranks if rank is not shown]
+    others.sort(key=lambda rank: rank.selected.compute_us / rank.step_count)
+    kept = [shown, *others[: (count - 1) // 2], *others[-(count // 2) :]]
+    return sorted(kept, key=lambda rank: rank.rank)
+
+
+def _named(ranks: Sequence[Rank]) -> list[Field]:
+    numbers = [rank.rank for rank in ranks]
+    files = [Path(rank.source).name for rank in ranks]
+    alike = len(set(numbers)) < len(numbers)
+    return [Field("rank", numbers), *[Field("file", files, is_text=True)] * alike]
+
+
+def _times(title: str, values: Sequence[float], detail: bool = False) -> Field:
+    """A column of nothing but zeros is left empty, and so left out."""
+    return Field(title, values if any(values) else [None] * len(values), time, detail=detail)
+
+
+def _breakdown(parts: Sequence[tuple[Breakdown, int]]) -> list[Field]:
+    def of(field: str) -> list[float]:
+        return [getattr(part, field) / steps for part, steps in parts]
+
+    idle = [part.idle_us / part.wall_us if part.wall_us else None for part, _ in parts]
+    return [
+        Field("total", of("wall_us"), time),
+        Field("compute", of("compute_us"), time),
+        _times("exposed comm", of("exposed_comm_us")),
+        _times("memory", of("exposed_memory_us")),
+        Field("idle", of("idle_us"), time),
+        Field("idle %", idle, "{:.0%}".format),
+        _times("hidden comm", of("overlap_us")),
+    ]
+
+
+def _idle(ranks: Sequence[Rank]) -> Table:
+    on_cpu = all(rank.cpu_only for rank in ranks)
+    titles = CAUSES | ({"host": "Python"} if on_cpu else {})
+    causes = [
+        _times(titles[c], [r.selected.idle_causes_us.get(c, 0) / r.step_count for r in ranks])
+        for c in IDLE_CAUSES
+    ]
+    title = "Why no operator ran" if on_cpu else "What the idle GPU waited for"
+    return Table(title, [*_named(ranks), *causes])
+
+
+def _waits(across: Across, ranks: Sequence[Rank]) -> Table:
+    steps = {rank.rank: rank.step_count for rank in ranks}
+    waits = [each for each in across.waits if each.rank in steps]
+
+    def of(title: str, field: str) -> Field:
+        return Field(title, [getattr(each, field) / steps[each.rank] for each in waits], time)
+
+    note = f"{plural(across.matched, 'collective')} matched, {across.unmatched:,} unmatched."
+    if straggler := across.straggler:
+        note += f" Rank {straggler.rank} is the straggler."
+    fields = [
+        Field("rank", [each.rank for each in waits]),
+        of("transferring", "transfer_us"),
+        of("waiting", "wait_us"),
+        of("exposed", "exposed_wait_us"),
+        of("others waited", "caused_us"),
+        Field("times last", [each.times_last for each in waits]),
+        Field("clock offset", [each.clock_offset_us for each in waits], _signed, detail=True),
+    ]
+    return Table("Across ranks", fields, note)
+
+
+def _critical_path(across: Across, steps: int) -> Iterator[Table]:
+    if not (path := across.critical_path) or not path.total_us:
+        return
+    ranks = sorted(path.by_rank_us.items(), key=lambda pair: -pair[1])
+    shares = [f"rank {rank} for {us / path.total_us:.0%}" for rank, us in ranks[:4] if us]
+    kinds = sorted((p for p in path.by_kind_us.items() if p[1]), key=lambda pair: -pair[1])
+    fields = [
+        Field("part", [_part(kind) for kind, _ in kinds], is_text=True),
+        Field("time", [us / steps for _, us in kinds], time),
+        Field("share", [us / path.total_us for _, us in kinds], "{:.1%}".format),
+    ]
+    yield Table("Critical path", fields, f"It runs on {', '.join(shares)}.")
+
+
+def _part(kind: str) -> str:
+    return f"idle: {CAUSES[kind]}" if kind in CAUSES else kind
+
+
+def _collectives(across: Across, top: int) -> Table:
+    rows = sorted(across.collectives, key=lambda each: -max(each.waits_us, default=0))[:top]
+    fields = [
+        Field("collective", [each.name for each in rows], is_text=True),
+        Field("step", [each.step for each in rows]),
+        Field("size", [each.bytes for each in rows], lambda size: _unit(size, "B")),
+        Field("last rank", [each.last_rank for each in rows]),
+        Field("longest wait", [max(each.waits_us, default=0) for each in rows], time),
+        Field("transfer", [each.transfer_us for each in rows], time),
+    ]
+    return Table("Collectives with the longest waits", fields)
+
+
+def _unit(value: float, unit: str) -> str:
+    number, _, prefix = magnitude(value).partition(" ")
+    return f"{number if prefix else round(value)} {prefix}{unit}"
+
+
+def _phases(rank: Rank, of: str) -> Table:
+    found = rank.selected.phases
+    phases = {n: found[n] for n in PHASES if n in found and found[n].host_us + found[n].device_us}
+    if set(phases) == {"other"}:
+        phases = {}
+    host = [phase.host_us / rank.step_count for phase in phases.values()]
+    fields = [
+        Field("phase", list(phases), is_text=True),
+        Field("on the host", host, time),
+        Field("share", [us / sum(host) if us else 0 for us in host], "{:.1%}".format),
+        _times(
+            "in operators" if rank.cpu_only else "on the GPU",
+            [phase.device_us / rank.step_count for phase in phases.values()],
+        ),
+    ]
+    return Table(f"Phases{of}", fields)
+
+
+def _steps(rank: Rank, of: str, count: int) -> Table:
+    chosen = set(rank.selected_steps)
+    steps = [step for step in rank.steps if not chosen or step.number in chosen]
+    slowest = sorted(steps, key=lambda step: -step.time.wall_us)[:count]
+    shown = sorted(slowest, key=lambda step: step.number) if len(steps) > 1 else []
+    fields = [
+        Field("step", [step.number for step in shown]),
+        *_breakdown([(step.time, 1) for step in shown]),
+    ]
+    note = f"The {count} slowest of {len(steps):,}." if len(steps) > count else ""
+    return Table(f"Steps{of}", fields, note)
+
+
+def _column(rows: Sequence[Item]) -> Callable[..., Field]:
+    def column(title: str, field: str, *how: Any, **more: Any) -> Field:
+        return Field(title, [getattr(row, field) for row in rows], *how, **more)
+
+    return column
+
+
+def _per_step(rows: Sequence[Operator | Kernel], rank: Rank, brief: bool) -> list[Field]:
+    wall, steps = rank.selected.wall_us, rank.step_count
+    shares = [row.wall_us / wall if wall else None for row in rows]
+    return [
+        Field("calls", [row.calls / steps for row in rows], _count),
+        Field("time", [row.total_us / steps for row in rows], time),
+        Field("share", shares, "{:.1%}".format, detail=brief),
+    ]
+
+
+def _count(calls: float) -> str:
+    return f"{calls:,.0f}" if calls == round(calls) else figure(calls)
+
+
+def _operators(title: str, found: list[Operator], rank: Rank, top: int) -> Table:
+    rows = [row for row in found if row.name != REST][:top]
+    column, by_shape = _column(rows), any(row.shapes for row in rows)
+    host = [0.0 if rank.cpu_only else row.host_us / rank.step_count for row in rows]
+    fields = [
+        column("operator", "name", is_text=True),
+        column("shapes", "shapes", is_text=True),
+        column("type", "dtype", is_text=True, detail=True),
+        *_per_step(rows, rank, brief=by_shape),
+        _times("on the host", host, detail=True),
+        column("FLOP/s", "flops_per_s", magnitude),
+        column("of peak", "of_peak_flops", "{:.0%}".format, detail=by_shape),
+        column("bytes/s", "bytes_per_s", magnitude, detail=by_shape),
+        column("of peak", "of_peak_bytes", "{:.0%}".format, detail=by_shape),
+    ]
+    unknown = not rank.peaks.flops_per_s and any(row.flops_per_s for row in rows) and not by_shape
+    return Table(title, fields, "The device's peak is unknown." * unknown)
+
+
+def _kernels(rank: Rank, of: str, top: int) -> Table:
+    rows = [row for row in rank.kernels if row.name != REST][:top]
+    column = _column(rows)
+    fields = [
+        column("kernel", "name", is_text=True),
+        column("launched by", "operator", is_text=True),
+        column("kind", "kind", is_text=True, detail=True),
+        *_per_step(rows, rank, brief=True),
+    ]
+    return Table(f"Kernels{of}", fields)
+
+
+def _whole_file(ranks: Sequence[Rank]) -> Table:
+    figures = ("span", "compute", "non_compute", "idle", "comm", "overlap")
+    fields = [_column(ranks)(name.replace("_", "-"), f"{name}_us", time) for name in figures]
+    return Table("The GPU over the whole file", [*_named(ranks), *fields])
+
+
+def overheads_table(analysis: Analysis, top: int) -> Table:
+    costs = analysis.overheads.operators
+    names = sorted(costs, key=lambda name: -(t1.count if (t1 := costs[name].t1) else 0))[:top]
+
+    def of(title: str, kind: str) -> Field:
+        means = (getattr(costs[name], kind) for name in names)
+        return Field(title, [mean.us if mean else None for mean in means], time)
+
+    kinds = {"t1": "T1 gap before", "t2": "T2 to launch", "t3": "T3 after", "t4": "T4 launch"}
+    kinds |= {"t5": "T5 between", "whole": "without launches"}
+    fields = [Field("operator", names, is_text=True), *(of(t, k) for k, t in kinds.items())]
+    return Table("Host overheads", fields, "Of one call, less the profiler's own cost.")
+
+
+def diff_tables(diff: Diff, top: int) -> Iterator[Table]:
+    yield _changes("What explains the change", "part", diff.parts, top)
+    yield _changes("By kernel", "kernel", diff.kernels, top)
+    yield _changes("By phase, on the host", "phase", diff.phases, top)
+
+
+def _changes(title: str, noun: str, changes: list[Change], top: int) -> Table:
+    rows, rest = changes[:top], changes[top:]
+    names = [_part(row.name) if row.kind == "idle" else row.name for row in rows]
+
+    def of(field: str) -> list[float]:
+        remainder = [sum(getattr(row, field) for row in rest)] * bool(rest)
+        return [getattr(row, field) for row in rows] + remainder
+
+    fields = [
+        Field(noun, names + [f"({len(rest):,} more)"] * bool(rest), is_text=True),
+        Field("other", of("before_us"), time),
+        Field("this", of("after_us"), time),
+        Field("change", of("change_us"), _signed),
+    ]
+    return Table(title, fields)
