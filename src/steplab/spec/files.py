@@ -24,7 +24,7 @@ def read_text(path: Path) -> str:
 
 
 def _decode(data: bytes) -> str | None:
-    for encoding in _likely_encodings(data):
+    for encoding in likely_encodings(data):
         try:
             return data.decode(encoding)
         except UnicodeDecodeError:
@@ -32,7 +32,7 @@ def _decode(data: bytes) -> str | None:
     return None
 
 
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
+def likely_encodings(data: bytes) -> tuple[str, ...]:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return ("utf-32",)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -1,0 +1,182 @@
+"""Gathers decoded events, chunk by chunk, into columns in the order of the file."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steplab.trace.events import ABSENT, DEVICE_WORK, Collective, Kind, Wait
+from steplab.trace.reading import details
+from steplab.trace.reading.numbers import durations, integer, integers, starts
+from steplab.trace.reading.records import NO_ARGS, Args, Event, Label
+
+COMPLETE, BEGIN, END = range(3)
+_PHASES = {"X": COMPLETE, "B": BEGIN, "E": END}
+_KINDS = {
+    "cpu_op": Kind.OPERATOR,
+    "operator": Kind.OPERATOR,
+    "user_annotation": Kind.ANNOTATION,
+    "gpu_user_annotation": Kind.GPU_ANNOTATION,
+    "python_function": Kind.PYTHON,
+    "cuda_runtime": Kind.LAUNCH,
+    "cuda_driver": Kind.LAUNCH,
+    "hip": Kind.LAUNCH,
+    "hip_runtime": Kind.LAUNCH,
+    "runtime": Kind.LAUNCH,
+    "kernel": Kind.KERNEL,
+    "gpu_memcpy": Kind.MEMCPY,
+    "memcpy": Kind.MEMCPY,
+    "gpu_memset": Kind.MEMSET,
+    "memset": Kind.MEMSET,
+    "cuda_sync": Kind.SYNC,
+}
+_ON_DEVICE = np.isin(np.arange(len(Kind)), [*DEVICE_WORK, Kind.SYNC, Kind.GPU_ANNOTATION])
+_STREAM_IN_TID = re.compile(r"(?:stream )?(\d+)")
+_TYPES = {
+    "start": np.int64,
+    "duration": np.int64,
+    "phase": np.uint8,
+    "kind": np.uint8,
+    "name": np.int32,
+    "thread": np.int32,
+    "correlation": np.int64,
+    "external_id": np.int64,
+    "sequence": np.int64,
+    "forward_thread": np.int32,
+    "device": np.int32,
+    "stream": np.int64,
+    "nbytes": np.int64,
+    "flops": np.int64,
+    "inputs": np.int32,
+}
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class _Memo(dict[Any, int]):
+    """Calls `number` once per distinct key, so that a column is filled without Python code."""
+
+    def __init__(self, number: Callable[[Any], int]) -> None:
+        self._number = number
+
+    def __missing__(self, key: Any) -> int:
+        self[key] = number = self._number(key)
+        return number
+
+    def column(self, keys: Iterable[Any]) -> NDArray[np.int32]:
+        return np.fromiter(map(self.__getitem__, keys), np.int32)
+
+
+class Columns:
+    def __init__(self) -> None:
+        self.rows = 0
+        self.names: dict[str, int] = {}
+        self.threads: dict[tuple[str, str], int] = {}
+        self.inputs: _Memo = _Memo(lambda _: len(self.inputs))
+        self.kinds = _Memo(lambda category: _KINDS.get(_text(category).lower(), Kind.OTHER))
+        self.thread_names: dict[tuple[str, str], str] = {}
+        self.collectives: dict[int, Collective] = {}
+        self.waits: dict[int, Wait] = {}
+        self.has_call_stacks = False
+        self._name_ids = _Memo(lambda name: self.names.setdefault(_text(name), len(self.names)))
+        self._thread_ids = _Memo(
+            lambda ids: self.threads.setdefault((_text(ids[0]), _text(ids[1])), len(self.threads))
+        )
+        self._recorder = details.Collectives()
+        # A buffer grows in place, where a list of small arrays would have to be held twice.
+        self._buffers = {column: bytearray() for column in _TYPES}
+
+    def add(self, chunk: list[Event]) -> None:
+        phases = {event.ph for event in chunk}
+        if "M" in phases:
+            self._name_threads(chunk)
+        events = [event for event in chunk if event.ph in _PHASES and event.cat != "Trace"]
+        if not events:
+            return
+        args = [event.args or NO_ARGS for event in events]
+        new = self._common(events, args)
+        if "B" in phases or "E" in phases:
+            new["phase"] = np.array([_PHASES[event.ph] for event in events])
+        else:
+            new["phase"] = np.full(len(events), COMPLETE)
+        self._add_host_fields(new, args)
+        self._add_device_fields(new, events, args)
+        for column, dtype in _TYPES.items():
+            self._buffers[column] += new[column].astype(dtype, copy=False).data
+        self.rows += len(events)
+
+    def arrays(self) -> Arrays:
+        """Hands the columns over; no more can be added."""
+        return {name: np.frombuffer(self._buffers.pop(name), _TYPES[name]) for name in _TYPES}
+
+    def _common(self, events: list[Event], args: list[Args]) -> Arrays:
+        external = integers([each.external_id or each.old_external_id for each in args])
+        external[external == 0] = ABSENT
+        for row in [row for row, each in enumerate(args) if each.collective is not None]:
+            self.collectives[self.rows + row] = self._recorder.record(args[row])
+        return {
+            "start": starts([event.ts for event in events]),
+            "duration": durations([event.dur for event in events]),
+            "kind": self.kinds.column([event.cat for event in events]),
+            "name": self._name_ids.column([event.name for event in events]),
+            "thread": self._thread_ids.column([(event.pid, event.tid) for event in events]),
+            "correlation": integers([each.correlation for each in args]),
+            "external_id": external,
+        }
+
+    def _add_host_fields(self, new: Arrays, args: list[Args]) -> None:
+        rows = np.flatnonzero(new["kind"] <= Kind.ANNOTATION).tolist()
+        host = [args[row] for row in rows]
+        size = len(args)
+        new["sequence"] = _spread(size, rows, [each.sequence for each in host])
+        new["forward_thread"] = _spread(size, rows, [each.forward_thread for each in host])
+        new["flops"] = _spread(size, rows, [each.flops for each in host])
+        shaped = [row for row in rows if args[row].dims or args[row].old_dims]
+        ids = [self.inputs[details.packed_inputs(args[row])] for row in shaped]
+        new["inputs"] = _spread(size, shaped, ids)
+        if not self.has_call_stacks:
+            self.has_call_stacks = any(len(each.stack) > len('""') for each in host)
+
+    def _add_device_fields(self, new: Arrays, events: list[Event], args: list[Args]) -> None:
+        rows = np.flatnonzero(_ON_DEVICE[new["kind"]]).tolist()
+        devices = [args[row].device for row in rows]
+        streams = [args[row].stream for row in rows]
+        if None in devices or None in streams:
+            for index, row in enumerate(rows):
+                if devices[index] is None:
+                    devices[index] = events[row].pid
+                if streams[index] is None:
+                    streams[index] = _stream_of(events[row].tid)
+        size = len(events)
+        new["device"] = _spread(size, rows, devices)
+        new["stream"] = _spread(size, rows, streams)
+        new["stream"][new["stream"] == details.NO_STREAM] = ABSENT
+        new["nbytes"] = _spread(size, rows, [args[row].nbytes for row in rows])
+        for row in np.flatnonzero(new["kind"] == Kind.SYNC).tolist():
+            self.waits[self.rows + row] = details.wait(_text(events[row].name), args[row])
+
+    def _name_threads(self, chunk: list[Event]) -> None:
+        for event in chunk:
+            if event.name == "thread_name" and event.ph == "M" and event.args:
+                thread = (_text(event.pid), _text(event.tid))
+                self.thread_names[thread] = _text(event.args.name).strip()
+
+
+def _text(label: Label) -> str:
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    return "" if label is None else str(label)
+
+
+def _stream_of(tid: Label) -> int:
+    match = _STREAM_IN_TID.fullmatch(_text(tid))
+    return integer(match[1]) if match else ABSENT
+
+
+def _spread(size: int, rows: list[int], values: list[Any]) -> NDArray[np.int64]:
+    column = np.full(size, ABSENT, np.int64)
+    if values.count(ABSENT) < len(values):
+        column[rows] = integers(values)
+    return column

@@ -1,0 +1,48 @@
+"""What was wrong with a file, counted while it is read and then put into words."""
+
+from dataclasses import dataclass, field
+
+from steplab.spec.errors import InputError
+
+
+class NotATrace(InputError):
+    """The file holds something else."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass
+class Damage:
+    packing: str = ""  # "cut off" or "damaged", of the gzip data
+    cut_off: bool = False  # the list of events has no end
+    faults: set[str] = field(default_factory=set)  # the kinds of invalid JSON that were repaired
+    mended: int = 0
+    unreadable: int = 0
+    header_mended: bool = False
+    header_lost: bool = False
+    dropped: dict[str, int] = field(default_factory=dict)  # by what was wrong with their times
+
+    def sentences(self, kept: int) -> list[str]:
+        said = []
+        if self.packing == "damaged":
+            said.append("its gzip data is damaged, so what was read from it may be wrong")
+        if self.cut_off:
+            said.append(
+                f"the file is cut off: kept {counted(kept, 'event')}, and the rest is lost, "
+                "so the figures describe only a part of the recording"
+            )
+        elif self.packing == "cut off":
+            said.append("the file is cut off after its last event; no event is lost")
+        if self.mended or self.header_mended:
+            places = ["the header"] * self.header_mended
+            places += [counted(self.mended, "event")] * bool(self.mended)
+            kinds = f" ({', '.join(sorted(self.faults))})" if self.faults else ""
+            said.append(f"repaired invalid JSON in {' and '.join(places)}{kinds}")
+        if self.header_lost:
+            said.append("lost some of the file's metadata, which is cut off or beyond repair")
+        if self.unreadable:
+            said.append(f"lost at least {counted(self.unreadable, 'event')} beyond repair")
+        said += [f"dropped {counted(n, 'event')} with {why}" for why, n in self.dropped.items()]
+        return said

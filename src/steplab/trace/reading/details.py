@@ -1,0 +1,145 @@
+"""The records that only some events have, and what a file says of its ranks and devices."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from steplab.trace.events import ABSENT, Collective, Device, Group, Inputs, Wait
+from steplab.trace.reading.numbers import integer
+from steplab.trace.reading.records import DECODING_ERRORS, Args
+
+NO_STREAM = 2**32 - 1  # CUPTI's unsigned -1
+_MAX_GROUP_SIZE = 2**20
+_MAX_NESTING = 4
+
+
+def packed_inputs(args: Args) -> bytes:
+    return b"\0".join((args.dims or args.old_dims, args.types, args.strides, args.values))
+
+
+class InputSets(Sequence[Inputs]):
+    """Decodes an operator's inputs when they are first asked for."""
+
+    def __init__(self, packed: list[bytes]) -> None:
+        self._sets: list[Any] = list(packed)
+
+    def __len__(self) -> int:
+        return len(self._sets)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[at] for at in range(len(self))[index]]
+        if isinstance(self._sets[index], bytes):
+            dims, types, strides, values = map(_items, self._sets[index].split(b"\0"))
+            self._sets[index] = Inputs(
+                _sizes(dims), tuple(map(str, types)), _sizes(strides), tuple(map(str, values))
+            )
+        return self._sets[index]
+
+
+def _items(text: bytes) -> list[Any]:
+    try:
+        value = msgspec.json.decode(text.decode(errors="replace") or "[]")
+    except DECODING_ERRORS:
+        return []
+    return value if isinstance(value, list) else []
+
+
+def _sizes(items: list[Any]) -> tuple[Any, ...]:
+    return tuple(_shape(item, _MAX_NESTING) for item in items)
+
+
+def _shape(value: Any, depth: int) -> tuple[Any, ...]:
+    """A tuple of sizes, or a tuple of such tuples. Anything else is unknown, like a scalar's."""
+    if not isinstance(value, list) or not depth:
+        return ()
+    if all(type(size) is int and abs(size) < 2**63 for size in value):
+        return tuple(value)
+    if all(isinstance(item, list) for item in value):
+        return tuple(_shape(item, depth - 1) for item in value)
+    return ()
+
+
+def wait(name: str, args: Args) -> Wait:
+    stream = integer(args.wait_on_stream)
+    return Wait(
+        str(args.sync_kind or name),
+        ABSENT if stream == NO_STREAM else stream,
+        integer(args.wait_on_record),
+    )
+
+
+class Collectives:
+    """Makes the records, which share one tuple of ranks per group: it may have thousands."""
+
+    def __init__(self) -> None:
+        self._ranks: dict[tuple[str, int, int, int], tuple[int, ...]] = {}
+
+    def record(self, args: Args) -> Collective:
+        size = integer(args.group_size)
+        key = (str(args.ranks), size, integer(args.rank_start), integer(args.rank_stride))
+        if key not in self._ranks:
+            self._ranks[key] = _group_ranks(*key)
+        return Collective(
+            name=str(args.collective),
+            group=str(args.old_group if args.group is None else args.group),
+            description=str(args.description),
+            group_size=size,
+            ranks=self._ranks[key],
+            elements_in=integer(args.elements_in),
+            elements_out=integer(args.elements_out),
+            dtype=str(args.dtype),
+            sequence=integer(args.group_sequence),
+            source=integer(args.source),
+            destination=integer(args.destination),
+        )
+
+
+def _group_ranks(listed: str, size: int, start: int, stride: int) -> tuple[int, ...]:
+    """The profiler shortens a long list with dots, but gives an even one's start and stride."""
+    ranks = tuple(map(int, re.findall(r"\d{1,9}", listed)))
+    if ranks and "..." not in listed:
+        return ranks
+    if start >= 0 and stride > 0 and 0 < size <= _MAX_GROUP_SIZE:
+        return tuple(range(start, start + size * stride, stride))
+    return ()
+
+
+def distributed_info(metadata: dict[str, Any]) -> dict[str, Any]:
+    info = metadata.get("distributedInfo")
+    return info if isinstance(info, dict) else {}
+
+
+def groups(info: dict[str, Any]) -> tuple[Group, ...]:
+    return tuple(
+        Group(
+            name=str(entry.get("pg_name", entry.get("pg_id", ""))),
+            description=str(entry.get("pg_desc", "")),
+            backend=str(entry.get("backend_config", "")),
+            size=integer(entry.get("pg_size")),
+            ranks=_group_ranks(str(entry.get("ranks")), ABSENT, ABSENT, ABSENT),
+        )
+        for entry in _objects(info.get("pg_config"))
+    )
+
+
+def devices(metadata: dict[str, Any]) -> tuple[Device, ...]:
+    found = []
+    for index, entry in enumerate(_objects(metadata.get("deviceProperties"))):
+        major, minor = integer(entry.get("computeMajor")), integer(entry.get("computeMinor"), 0)
+        found.append(
+            Device(
+                id=integer(entry.get("id"), index),
+                name=str(entry.get("name", "")),
+                memory_bytes=integer(entry.get("totalGlobalMem")),
+                multiprocessors=integer(entry.get("numSms")),
+                capability=None if major == ABSENT else (major, minor),
+            )
+        )
+    return tuple(found)
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -1,0 +1,130 @@
+"""Reads one file into a Trace."""
+
+import re
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steplab.spec.errors import InputError
+from steplab.trace.events import ABSENT, Kind, Trace
+from steplab.trace.reading import details, source
+from steplab.trace.reading.columns import Columns
+from steplab.trace.reading.damage import Damage, NotATrace
+from steplab.trace.reading.document import Document
+from steplab.trace.reading.numbers import integer
+from steplab.trace.reading.timeline import sound_rows
+
+_Record = TypeVar("_Record")
+
+# By the first word of a category, such as mtia_runtime.
+_OTHER_ACCELERATORS = {
+    "mtia": "Meta's MTIA",
+    "xpu": "an Intel XPU",
+    "hpu": "an Intel Gaudi (HPU)",
+    "glow": "a Glow accelerator",
+    "npu": "an Ascend NPU",
+    "mlu": "a Cambricon MLU",
+    "privateuse1": "a custom (PrivateUse1) accelerator",
+}
+# Old files have one category for operators and annotations.
+_ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)#|(nccl|gloo):\w")
+_LATEST_BASE_NS = 2**62
+
+
+def read_trace(path: Path) -> Trace:
+    """Raises InputError. What was repaired or lost is in the trace's `repairs`."""
+    damage = Damage()
+    document = Document(path, source.blocks(path, damage), damage)
+    columns = Columns()
+    for chunk in document.chunks():
+        columns.add(chunk)
+    trace = _assemble(path, columns, damage)
+    _mend_kinds(trace)
+    trace.cut_off, trace.repairs = damage.cut_off, damage.sentences(len(trace))
+    _check_accelerator(trace, [str(category) for category in columns.kinds])
+    _check_content(trace)
+    document.metadata.pop("traceEvents", None)
+    trace.metadata = document.metadata
+    _describe(trace)
+    trace.has_stacks = columns.has_call_stacks or bool(trace.of_kind(Kind.PYTHON).any())
+    return trace
+
+
+def _assemble(path: Path, columns: Columns, damage: Damage) -> Trace:
+    arrays = columns.arrays()
+    order = sound_rows(arrays, damage)
+    for name in arrays:
+        arrays[name] = arrays[name][order]
+    new_row = np.full(columns.rows, ABSENT)
+    new_row[order] = np.arange(len(order))
+    pids: dict[str, int] = {}
+    process_of_thread = [pids.setdefault(pid, len(pids)) for pid, _ in columns.threads]
+    return Trace(
+        path=path,
+        process=np.array(process_of_thread, np.int32)[arrays["thread"]],
+        names=list(columns.names),
+        processes=list(pids),
+        threads=list(columns.threads),
+        input_sets=details.InputSets(list(columns.inputs)),
+        collectives=_moved(columns.collectives, new_row),
+        waits=_moved(columns.waits, new_row),
+        thread_names={
+            columns.threads[thread]: name
+            for thread, name in columns.thread_names.items()
+            if thread in columns.threads
+        },
+        has_shapes=bool(columns.inputs),
+        **arrays,  # type: ignore[arg-type]
+    )
+
+
+def _moved(records: dict[int, _Record], new_row: NDArray[np.int64]) -> dict[int, _Record]:
+    moved = dict(zip(new_row[list(records)].tolist(), records.values(), strict=True))
+    return {row: moved[row] for row in sorted(moved) if row != ABSENT}
+
+
+def _mend_kinds(trace: Trace) -> None:
+    if "CPU functions" in trace.processes:  # the profiler before Kineto wrote no categories
+        trace.kind[trace.process == trace.processes.index("CPU functions")] = Kind.OPERATOR
+    trace.kind[trace.of_kind(Kind.OPERATOR) & trace.named(_ANNOTATION.match)] = Kind.ANNOTATION
+
+
+def _check_accelerator(trace: Trace, categories: list[str]) -> None:
+    words = {category.lower().partition("_")[0] for category in categories}
+    for word in sorted(words & _OTHER_ACCELERATORS.keys()):
+        accelerator = _OTHER_ACCELERATORS[word]
+        if not trace.of_kind(Kind.LAUNCH).any():
+            raise InputError(
+                f"{trace.path} was recorded on {accelerator}, which steplab does not model; "
+                "it analyses traces of CPUs and of NVIDIA and AMD GPUs"
+            )
+        trace.repairs.append(f"left out the work of {accelerator}, which steplab does not model")
+
+
+def _check_content(trace: Trace) -> None:
+    if not len(trace):
+        why = f" ({'; '.join(trace.repairs)})" if trace.repairs else ""
+        raise InputError(f"{trace.path} is a trace without any usable event{why}")
+    if trace.of_kind(Kind.OTHER).all():
+        raise NotATrace(
+            f"{trace.path} is not a trace of the PyTorch profiler: "
+            "it has no operators, annotations or kernels"
+        )
+
+
+def _describe(trace: Trace) -> None:
+    info = details.distributed_info(trace.metadata)
+    rank, world_size = integer(info.get("rank")), integer(info.get("world_size"))
+    trace.rank, trace.rank_stated = max(rank, 0), rank >= 0
+    trace.world_size = world_size if world_size > 0 else None
+    trace.backend = str(info["backend"]) if info.get("backend") else None
+    trace.groups, trace.devices = details.groups(info), details.devices(trace.metadata)
+    set_base(trace, integer(trace.metadata.get("baseTimeNanoseconds"), 0))
+
+
+def set_base(trace: Trace, base_ns: int) -> None:
+    if 0 < base_ns < _LATEST_BASE_NS - max(int(trace.start[-1]), 0):
+        trace.base_ns = base_ns
+        trace.start += base_ns

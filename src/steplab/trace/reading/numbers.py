@@ -1,0 +1,74 @@
+"""Turns the numbers of a trace, however they are written, into exact integers."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Raw
+from numpy.typing import NDArray
+
+from steplab.trace.events import ABSENT
+
+UNUSABLE = np.iinfo(np.int64).min
+_LARGEST_US = 2**62 // 1000  # so that a start plus a duration fits int64
+_FLOAT_HOLDS_NS_BELOW_US = 2.0**43
+_NUMBER = re.compile(rb'"?\s*([-+]?\d{1,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,2})?)\s*"?')
+_decode_floats = msgspec.json.Decoder(list[float], strict=False).decode
+
+
+def integer(value: Any, default: int = ABSENT) -> int:
+    """An id or a count. One beyond int64 keeps its low bits, so that equal ids stay equal."""
+    try:
+        number = int(value, 16) if isinstance(value, str) and "x" in value else int(value)
+    except (TypeError, ValueError, OverflowError):
+        return default
+    return number if -(2**63) <= number < 2**63 else number % 2**63
+
+
+def integers(values: list[Any]) -> NDArray[np.int64]:
+    try:
+        return np.fromiter(values, np.int64, len(values))
+    except (TypeError, ValueError, OverflowError):
+        return np.fromiter(map(integer, values), np.int64, len(values))
+
+
+def starts(texts: list[Raw]) -> NDArray[np.int64]:
+    """Microseconds, as the file spells them, in nanoseconds or as UNUSABLE."""
+    joined = b",".join(texts)
+    try:
+        floats = np.fromiter(_decode_floats(b"[%s]" % joined), np.float64, len(texts))
+        exact = np.abs(floats).max() < _FLOAT_HOLDS_NS_BELOW_US
+        if exact or not joined.translate(None, b'0123456789,"'):
+            return _nanoseconds(floats)
+    except (ValueError, RecursionError):
+        pass
+    return np.fromiter(map(_exact, map(bytes, texts)), np.int64, len(texts))
+
+
+def durations(values: list[float | str | None]) -> NDArray[np.int64]:
+    try:
+        return _nanoseconds(np.array(values, np.float64))
+    except ValueError:
+        texts = (str(value).encode() for value in values)
+        return np.fromiter(map(_exact, texts), np.int64, len(values))
+
+
+def _nanoseconds(us: NDArray[np.float64]) -> NDArray[np.int64]:
+    known = ~np.isnan(us)
+    us = np.where(known, us, 0).clip(-_LARGEST_US, _LARGEST_US)
+    whole = np.floor(us)  # multiplying the whole number by 1000 as a float would round it
+    ns = whole.astype(np.int64) * 1000 + np.rint((us - whole) * 1000).astype(np.int64)
+    return np.where(known, ns, UNUSABLE)
+
+
+def _exact(text: bytes) -> int:
+    whole, _, fraction = text.partition(b".")
+    if len(whole) <= 16 and len(fraction) <= 3 and (whole + fraction).isdigit():
+        ns = int(whole + fraction.ljust(3, b"0"))
+    elif number := _NUMBER.fullmatch(text):
+        ns = round(Decimal(number[1].decode()).scaleb(3))
+    else:
+        return UNUSABLE
+    return max(-1000 * _LARGEST_US, min(ns, 1000 * _LARGEST_US))

@@ -1,0 +1,70 @@
+"""The fields of an event that steplab uses, as msgspec decodes them. It skips all others."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from steplab.trace.events import ABSENT
+
+# Values are loosely typed, so that a file with ids in quotes is decoded as fast as any other.
+Label = str | int | float | None
+DECODING_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_NOTHING = Raw(b"")
+
+
+class Args(Struct, gc=False, frozen=True):
+    external_id: Any = field(default=0, name="External id")
+    old_external_id: Any = field(default=0, name="external id")
+    sequence: Any = field(default=ABSENT, name="Sequence number")
+    forward_thread: Any = field(default=ABSENT, name="Fwd thread id")
+    # Kept as text: few are distinct, and only those are ever decoded.
+    values: Raw = field(default=_NOTHING, name="Concrete Inputs")
+    types: Raw = field(default=_NOTHING, name="Input type")
+    strides: Raw = field(default=_NOTHING, name="Input Strides")
+    dims: Raw = field(default=_NOTHING, name="Input Dims")
+    old_dims: Raw = field(default=_NOTHING, name="Input dims")
+    stack: Raw = field(default=_NOTHING, name="Call stack")
+    flops: Any = ABSENT
+    device: Any = None
+    stream: Any = None
+    correlation: Any = ABSENT
+    nbytes: Any = field(default=ABSENT, name="bytes")
+    name: Any = None
+
+    sync_kind: Any = field(default=None, name="cuda_sync_kind")
+    wait_on_stream: Any = ABSENT
+    wait_on_record: Any = field(default=ABSENT, name="wait_on_cuda_event_record_corr_id")
+
+    collective: Any = field(default=None, name="Collective name")
+    elements_in: Any = field(default=ABSENT, name="In msg nelems")
+    elements_out: Any = field(default=ABSENT, name="Out msg nelems")
+    group_size: Any = field(default=ABSENT, name="Group size")
+    dtype: Any = ""
+    group: Any = field(default=None, name="Process Group Name")
+    old_group: Any = field(default="", name="Process Group ID")
+    description: Any = field(default="", name="Process Group Description")
+    ranks: Any = field(default=None, name="Process Group Ranks")
+    rank_start: Any = field(default=ABSENT, name="Global rank start")
+    rank_stride: Any = field(default=ABSENT, name="Global rank stride")
+    group_sequence: Any = field(default=ABSENT, name="Seq")
+    source: Any = field(default=ABSENT, name="Src Rank")
+    destination: Any = field(default=ABSENT, name="Dst Rank")
+
+
+NO_ARGS = Args()
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    cat: Label = None
+    name: Label = None
+    pid: Label = None
+    tid: Label = None
+    ts: Raw = Raw(b"null")  # as text, since a float loses an epoch timestamp's nanoseconds
+    dur: float | str | None = None
+    args: Args | None = None
+
+
+decode_event = msgspec.json.Decoder(Event).decode
+decode_events = msgspec.json.Decoder(list[Event]).decode

@@ -1,0 +1,98 @@
+"""A trace file's text as blocks of UTF-8, packed or not, up to a limit of size."""
+
+import codecs
+import gzip
+import io
+import itertools
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from steplab.spec.errors import InputError
+from steplab.spec.files import likely_encodings
+from steplab.trace.reading.damage import Damage
+
+MAX_UNPACKED_BYTES = 4 * 10**9
+BLOCK_BYTES = 2**18  # a block and its events stay in the processor's cache
+_FAIR_SAMPLE_BYTES = 2**27
+_GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
+
+
+def blocks(path: Path, damage: Damage) -> Iterator[bytes]:
+    """Raises InputError if the file cannot be read or is too large."""
+    try:
+        with path.open("rb") as file:
+            yield from _as_utf8(_limited(path, _unpacked(path, file, damage)))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _unpacked(path: Path, file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
+    size = os.fstat(file.fileno()).st_size
+    if not file.peek(2).startswith(b"\x1f\x8b"):
+        if size > MAX_UNPACKED_BYTES:
+            raise _too_large(path)
+        return iter(lambda: file.read(BLOCK_BYTES), b"")
+    if file.seekable():
+        if _unpacks_too_large(file, size):
+            raise _too_large(path)
+        file.seek(0)
+    return _inflated(file, damage)
+
+
+def _inflated(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
+    block = b""
+    try:
+        with gzip.GzipFile(fileobj=file) as packed:
+            # Unlike read, read1 hands over all that came before a fault.
+            while part := packed.read1(BLOCK_BYTES):
+                block += part
+                if len(block) >= BLOCK_BYTES // 2:
+                    yield block
+                    block = b""
+    except _GZIP_ERRORS as error:
+        damage.packing = "cut off" if isinstance(error, EOFError) else "damaged"
+    yield block
+
+
+def _unpacks_too_large(file: io.BufferedReader, size: int) -> bool:
+    """Unpacks, without decoding, only for as long as the rate so far points past the limit.
+
+    Gzip's own size field is of no use: it wraps at 4 GiB, and a cut-off file has none.
+    """
+    unpacked = 0
+    for block in _inflated(file, Damage()):
+        unpacked += len(block)
+        expected = unpacked * size / file.tell()
+        if expected <= MAX_UNPACKED_BYTES and unpacked > size // 16:
+            return False
+        far_over = unpacked > _FAIR_SAMPLE_BYTES and expected > 2 * MAX_UNPACKED_BYTES
+        if far_over or unpacked > MAX_UNPACKED_BYTES:
+            return True
+    return False
+
+
+def _limited(path: Path, source: Iterator[bytes]) -> Iterator[bytes]:
+    total = 0
+    for block in source:
+        total += len(block)
+        if total > MAX_UNPACKED_BYTES:
+            raise _too_large(path)
+        yield block
+
+
+def _as_utf8(source: Iterator[bytes]) -> Iterator[bytes]:
+    first = next(source, b"")
+    encoding = likely_encodings(first)[0]
+    if encoding == "utf-8":
+        return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], source)
+    texts = codecs.iterdecode(itertools.chain([first], source), encoding, errors="replace")
+    return (text.encode() for text in texts)
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path} is over the limit of {MAX_UNPACKED_BYTES / 10**9:g} GB unpacked; "
+        "record fewer steps, or leave out stacks"
+    )
