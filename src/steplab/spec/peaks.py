@@ -1,4 +1,4 @@
-"""Peak arithmetic rates of GPUs, from their makers' datasheets: dense, without sparsity."""
+"""Peak rates of GPUs, from their makers' datasheets: dense, without sparsity."""
 
 import re
 
@@ -16,6 +16,27 @@ _PEAKS = [
     (r"\bB200$", 75.0, 1100.0, 2250.0),
     (r"MI210", 45.3, None, 181.0),
 ]
+# Likewise, then the memory's GB/s.
+_BANDWIDTHS = [
+    (r"V100-(PCIE|SXM2)", 900),
+    (r"\bT4$", 320),
+    (r"\bL4$", 300),
+    (r"\bL40S$", 864),
+    (r"RTX 3090$", 936),
+    (r"\bA100\b.*40GB", 1555),
+    (r"\bA100 80GB PCIe", 1935),
+    (r"\bA100-SXM4-80GB", 2039),
+    (r"H100 PCIe", 2000),
+    (r"H100 80GB HBM3", 3350),
+    (r"\bH200$", 4800),
+    (r"MI210", 1638),
+]
+
+
+def peak_bandwidth(gpu: str) -> float | None:
+    """Bytes/s of one whole GPU's memory, or None when it is not known."""
+    known = (rate * 1e9 for pattern, rate in _BANDWIDTHS if re.search(pattern, gpu))
+    return None if "MIG" in gpu else next(known, None)
 
 
 def peak_flops(gpu: str, precision: str) -> float | None:

@@ -11,7 +11,8 @@ import msgspec
 from steplab.spec.overheads import Overheads
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
-IDLE_CAUSES = ("host", "data", "sync", "rank")
+IDLE_CAUSES = ("host", "data", "sync", "rank", "queue")
+"""`queue` is a gap before work that the host had already launched."""
 REST = "(other)"
 """The name of the row that sums what a table leaves out."""
 UNLINKED = "(launch not recorded)"
@@ -102,7 +103,7 @@ class Peaks(Record, kw_only=True):
     """What one device can do at most."""
 
     flops_per_s: dict[str, float] = {}
-    """By `fp32`, `tf32` and `half`. Float32 products are held against `tf32` where it is given."""
+    """By `fp32`, `tf32` and `half`. Float32 is held against `tf32` unless a kernel's name says no."""
     bytes_per_s: float | None = None
 
 
@@ -232,7 +233,7 @@ class Across(Record, kw_only=True):
 
 class Finding(Record, kw_only=True):
     kind: str
-    """data, host, sync, straggler, waiting, comm, memory, optimizer, operator or uneven."""
+    """An idle cause, or straggler, waiting, comm, memory, optimizer, operator or uneven."""
     text: str
     advice: str
     stake_us: float

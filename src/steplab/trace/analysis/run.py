@@ -2,7 +2,15 @@
 
 from collections.abc import Iterable
 
-from steplab.spec.traces import Analysis, Peaks
+from msgspec.structs import replace
+
+from steplab.spec.errors import InputError
+from steplab.spec.overheads import pool
+from steplab.spec.traces import Across, Analysis, Peaks
+from steplab.trace.analysis.across import compare_ranks
+from steplab.trace.analysis.findings import find
+from steplab.trace.analysis.lanes import finish_lanes
+from steplab.trace.analysis.summary import Summary, summarise
 from steplab.trace.events import Trace
 
 
@@ -18,4 +26,44 @@ def analyse(
     and with WHOLE_FILE (an empty range) the whole file. `peaks` replaces the datasheet's.
     `timeline` fills each rank's `lanes`.
     """
-    raise NotImplementedError
+    summaries = []
+    for trace in traces:
+        summaries.append(summarise(trace, steps, peaks, timeline))
+        del trace  # or it would stay in memory while the next is read
+    if not summaries:
+        raise InputError("there is no trace to analyse")
+    summaries.sort(key=lambda summary: summary.rank.rank)
+    notes = _notes(summaries)
+    by_rank = {summary.rank.rank: summary for summary in summaries}
+    across: Across | None = None
+    shifts: dict[int, int] = {}
+    if len(by_rank) < len(summaries):
+        notes.append("Some files have the same rank, so the ranks are not compared.")
+    elif len(summaries) > 1:
+        across, shifts = compare_ranks(by_rank)
+    # Files that exchange nothing may be days apart; each then starts the timeline at zero.
+    aligned = shifts if across and across.matched else {}
+    zero, lanes = min(aligned.values(), default=0), sum(len(s.lanes) for s in summaries)
+    ranks = [
+        replace(s.rank, lanes=finish_lanes(s.lanes, aligned.get(s.rank.rank, 0) - zero, lanes))
+        for s in summaries
+    ]
+    return Analysis(
+        findings=find(ranks, across),
+        ranks=ranks,
+        across=across,
+        overheads=pool(summary.overheads for summary in summaries),
+        notes=notes,
+    )
+
+
+def _notes(summaries: list[Summary]) -> list[str]:
+    """Each note once, with the ranks that it is about unless that is all of them."""
+    about: dict[str, list[str]] = {}
+    for summary in summaries:
+        for note in summary.notes:
+            about.setdefault(note, []).append(str(summary.rank.rank))
+    return [
+        note if len(ranks) == len(summaries) else f"Rank {', '.join(ranks)}: {note}"
+        for note, ranks in about.items()
+    ]

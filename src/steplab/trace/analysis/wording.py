@@ -5,6 +5,7 @@ IDLE_NAMES = {
     "data": "waiting for data loading",
     "sync": "idling around synchronisation",
     "rank": "waiting for another rank",
+    "queue": "idling between queued kernels",
 }
 
 

@@ -1,0 +1,226 @@
+"""Compares ranks: who waits for whom, the straggler and the critical path."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean, median, stdev
+
+import numpy as np
+
+from steplab.spec.traces import (
+    Across,
+    Collective,
+    CriticalPath,
+    Leg,
+    Rank,
+    RankWait,
+    Straggler,
+)
+from steplab.trace.analysis.calls import Call
+from steplab.trace.analysis.matching import Match, has_partner, match_calls
+from steplab.trace.analysis.spans import Ints, Mask
+from steplab.trace.analysis.summary import Summary
+
+_COLLECTIVES_KEPT = 200
+_LEGS_KEPT = 100
+_LEAST_COST = 0.03
+"""The share of a step below which a late rank is not worth naming."""
+
+
+@dataclass
+class _Waits:
+    """A rank's matched calls as columns, in order of start and on its own clock."""
+
+    calls: list[Call]
+    last: list[Call]  # of the last rank to arrive
+    start: Ints
+    ready: Ints  # when the call stopped waiting
+    end: Ints
+
+
+def compare_ranks(summaries: dict[int, Summary]) -> tuple[Across, dict[int, int]]:
+    """Also returns what to add to each rank's times to put them on one clock."""
+    all_matches, shifts = match_calls(summaries)
+
+    def selected(call: Call) -> bool:
+        numbers = summaries[call.rank].rank.selected_steps
+        return not numbers or numbers[0] <= call.step <= numbers[-1]
+
+    given, done = set(summaries), {call for match in all_matches for call in match}
+    lonely = [c for s in summaries.values() for c in s.calls if c not in done and selected(c)]
+    matches = [match for match in all_matches if any(map(selected, match))]
+    matches.sort(key=lambda match: min(call.start + shifts[call.rank] for call in match))
+    waits = _waits(matches, shifts)
+    exposed, caused = _blame(summaries, waits)
+    earliest = min(summary.origin for summary in summaries.values())
+    totals = [
+        RankWait(
+            rank=rank,
+            clock_offset_us=(summaries[rank].origin - earliest - shifts[rank]) / 1000,
+            wait_us=int((own.ready - own.start).sum()) / 1000,
+            exposed_wait_us=exposed[rank],
+            transfer_us=int((own.end - own.ready).sum()) / 1000,
+            caused_us=sum(caused[rank].values()),
+            times_last=sum(last.rank == rank for last in own.last),
+        )
+        for rank, own in waits.items()
+    ]
+    across = Across(
+        world_size=max((s.world_size for s in summaries.values() if s.world_size), default=None),
+        matched=len(matches),
+        unmatched=sum(has_partner(call, given) for call in lonely),
+        collectives=_collectives(matches, shifts),
+        waits=totals,
+        straggler=_straggler({rank: summaries[rank].rank for rank in waits}, caused),
+        critical_path=_critical_path(summaries, waits, shifts) if matches else None,
+    )
+    return across, shifts
+
+
+def _arrival(match: Match, shifts: dict[int, int]) -> tuple[Call, list[int]]:
+    """The last call to begin, and how long each call waited for it."""
+    last = max(match, key=lambda call: call.start + shifts[call.rank])
+    time = last.start + shifts[last.rank]
+    # A call that ended before then, like a buffered send, was not waiting for it.
+    waits = [
+        time - shifts[c.rank] - c.start if c.end + shifts[c.rank] >= time or c.joins_all else 0
+        for c in match
+    ]
+    return last, [min(wait, c.end - c.start) for wait, c in zip(waits, match, strict=True)]
+
+
+def _waits(matches: list[Match], shifts: dict[int, int]) -> dict[int, _Waits]:
+    rows = defaultdict(list)
+    for match in matches:
+        last, waited = _arrival(match, shifts)
+        for call, wait in zip(match, waited, strict=True):
+            rows[call.rank].append((call, last, (call.start, call.start + wait, call.end)))
+    waits = {}
+    for rank in sorted(rows):
+        calls, lasts, times = zip(*sorted(rows[rank], key=lambda row: row[2]), strict=True)
+        waits[rank] = _Waits(list(calls), list(lasts), *np.array(times, np.int64).T)
+    return waits
+
+
+def _collectives(matches: list[Match], shifts: dict[int, int]) -> list[Collective]:
+    arrivals = [_arrival(match, shifts) for match in matches]
+    longest = sorted(range(len(matches)), key=lambda i: -max(arrivals[i][1]))[:_COLLECTIVES_KEPT]
+    rows = []
+    for i in sorted(longest):
+        last, waited = arrivals[i]
+        pairs = sorted(zip(matches[i], waited, strict=True), key=lambda pair: pair[0].rank)
+        rows.append(
+            Collective(
+                name="send/recv" if last.is_transfer else last.name,
+                step=last.step if last.step >= 0 else None,
+                bytes=max((c.bytes for c, _ in pairs if c.bytes is not None), default=None),
+                ranks=[call.rank for call, _ in pairs],
+                last_rank=last.rank,
+                transfer_us=min(call.end - call.start - wait for call, wait in pairs) / 1000,
+                waits_us=[wait / 1000 for _, wait in pairs],
+                durations_us=[(call.end - call.start) / 1000 for call, _ in pairs],
+            )
+        )
+    return rows
+
+
+def _blame(
+    summaries: dict[int, Summary], waits: dict[int, _Waits]
+) -> tuple[dict[int, float], dict[int, dict[int, float]]]:
+    """Each rank's exposed waiting, and by step what it caused each other rank on average."""
+    exposed = {}
+    caused: dict[int, dict[int, float]] = {rank: defaultdict(float) for rank in waits}
+    for rank, own in waits.items():
+        # Two calls may wait at once, and that time counts once.
+        reached = np.append(0, np.maximum.accumulate(own.ready)[:-1])
+        start = np.minimum(np.maximum(own.start, reached), own.ready)
+        hidden = summaries[rank].curves["compute"].within(start, own.ready)
+        times = (np.maximum(own.ready - start - hidden, 0) / 1000).tolist()
+        exposed[rank] = sum(times)
+        for last, time in zip(own.last, times, strict=True):
+            caused[last.rank][last.step] += time / (len(waits) - 1)
+    return exposed, caused
+
+
+def _straggler(ranks: dict[int, Rank], caused: dict[int, dict[int, float]]) -> Straggler | None:
+    """A rank that the others wait for far more than for any other, step after step."""
+    if len(ranks) < 2:
+        return None
+    total = {rank: sum(by_step.values()) for rank, by_step in caused.items()}
+    worst, second = sorted(total, key=lambda rank: -total[rank])[:2]
+    rank = ranks[worst]
+    if total[worst] < max(2 * total[second], _LEAST_COST * rank.selected.wall_us):
+        return None
+    leads = [caused[worst].get(n, 0) - caused[second].get(n, 0) for n in rank.selected_steps]
+    if len(leads) > 1 and fmean(leads) < 2.5 * stdev(leads) / len(leads) ** 0.5:
+        return None
+    mine, others = _own_time(rank), [_own_time(r) for r in ranks.values() if r is not rank]
+    excess = {cause: mine[cause] - median(other[cause] for other in others) for cause in mine}
+    cost = total[worst] / rank.step_count
+    # A rank that only began late, or passes on another's delay, has no more to do than the rest.
+    if sum(excess.values()) < cost / 4:
+        return None
+    cause = max(excess, key=lambda cause: excess[cause])
+    return Straggler(rank=worst, cost_us=cost, cause=cause, excess_us=excess[cause])
+
+
+def _own_time(rank: Rank) -> dict[str, float]:
+    time = rank.selected
+    parts = {"compute": time.compute_us, "memory": time.exposed_memory_us, **time.idle_causes_us}
+    return {cause: us / rank.step_count for cause, us in parts.items() if cause != "rank"}
+
+
+def _critical_path(
+    summaries: dict[int, Summary], waits: dict[int, _Waits], shifts: dict[int, int]
+) -> CriticalPath:
+    """Walks back from the end, and crosses to the late rank at each wait that held a rank up."""
+    gates = {}
+    for rank, own in waits.items():
+        held = np.flatnonzero(_held_up(summaries[rank], own))
+        gates[rank] = held[np.argsort(own.end[held], kind="stable")], np.sort(own.end[held])
+    rank = max(waits, key=lambda rank: summaries[rank].window[1] + shifts[rank])
+    time, until = summaries[rank].window[1], "end"
+    stretches = []
+    while True:
+        own, (held, ends) = waits[rank], gates[rank]
+        at = int(np.searchsorted(ends, time, "right")) - 1
+        while at >= 0 and own.ready[held[at]] >= time:
+            at -= 1
+        begin = min(summaries[rank].window[0], time)
+        if at < 0 or own.ready[held[at]] <= begin:
+            stretches.append((rank, begin, time, until))
+            return _path(stretches[::-1], summaries, shifts)
+        ready, last = int(own.ready[held[at]]), own.last[held[at]]
+        stretches.append((rank, ready, time, until))
+        rank, time, until = last.rank, ready + shifts[rank] - shifts[last.rank], last.name
+
+
+def _held_up(summary: Summary, own: _Waits) -> Mask:
+    """The calls that waited, and that ended with no compute left to run beside them."""
+    tail = (own.end - own.ready) // 10 + 1
+    computing = summary.curves["compute"].within(own.end - tail, own.end) > tail / 2
+    return np.asarray((own.ready > own.start) & ~computing)
+
+
+def _path(
+    stretches: list[tuple[int, int, int, str]],
+    summaries: dict[int, Summary],
+    shifts: dict[int, int],
+) -> CriticalPath:
+    by_rank, by_kind = {}, defaultdict[str, float](float)
+    for rank in sorted({stretch[0] for stretch in stretches}):
+        starts, ends = np.array([s[1:3] for s in stretches if s[0] == rank], np.int64).T
+        by_rank[rank] = int((ends - starts).sum()) / 1000
+        for state, curve in summaries[rank].curves.items():
+            by_kind[state] += float(curve.within(starts, ends).sum()) / 1000
+    zero = min(shifts.values())
+    legs = [
+        Leg(rank=r, start_us=(a + shifts[r] - zero) / 1000, duration_us=(b - a) / 1000, until=until)
+        for r, a, b, until in stretches
+    ]
+    legs = sorted(legs, key=lambda leg: -leg.duration_us)[:_LEGS_KEPT]
+    return CriticalPath(
+        total_us=sum(by_rank.values()),
+        by_rank_us=by_rank,
+        by_kind_us=dict(by_kind),
+        legs=sorted(legs, key=lambda leg: leg.start_us),
+    )

@@ -1,0 +1,124 @@
+"""A rank's part in collectives and point-to-point transfers."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from steplab.trace.analysis.activity import Activity
+from steplab.trace.analysis.costs import element_bytes, tensor_type
+from steplab.trace.analysis.spans import pick
+from steplab.trace.analysis.work import COMM
+from steplab.trace.events import Collective, Trace
+
+_KERNEL = re.compile(r"AllReduce|AllGather|ReduceScatter|Broadcast|SendRecv|AllToAll|Reduce")
+_EQUAL_SIZES = ("all_reduce", "broadcast")
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    rank: int
+    start: int  # nanoseconds since the rank's first event
+    end: int
+    name: str
+    family: str  # the same on every rank that takes part
+    step: int  # or -1
+    bytes: int | None
+    group: str = ""
+    members: tuple[int, ...] = ()  # empty if unknown
+    sequence: int = -1
+    peer: int | None = None
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.name in ("send", "recv")
+
+    @property
+    def joins_all(self) -> bool:
+        """Whether no rank can finish before every rank has begun."""
+        rooted = ("broadcast", "reduce", "gather", "scatter")
+        return not self.is_transfer and self.name.lower() not in rooted
+
+
+def find_calls(activity: Activity) -> list[Call]:
+    """In the order in which the host issued them."""
+    calls = _gloo_calls(activity) + (_nccl_calls(activity) if activity.host.has_gpu else [])
+    if activity.trace.world_size == 2:
+        for call in calls:
+            call.peer = 1 - call.rank if call.is_transfer else None
+    return calls
+
+
+def _gloo_calls(activity: Activity) -> list[Call]:
+    trace, rows = activity.trace, activity.host.marks("^gloo:")
+    starts, ends = activity.host.times(rows)
+    columns = np.stack([rows, starts, ends, activity.steps.number_at(starts)], 1).tolist()
+    calls = []
+    for row, start, end, step in columns:
+        name, size = _called(trace, row), _input_bytes(trace, row)
+        # Gloo's threads may begin two calls in either order, and it does not name the group.
+        family = f"gloo {name} {size if name in _EQUAL_SIZES else ''}"
+        calls.append(Call(trace.rank, start, end, name, family, step, size))
+    return calls
+
+
+def _nccl_calls(activity: Activity) -> list[Call]:
+    trace, host, work = activity.trace, activity.host, activity.work
+    chosen = np.flatnonzero(work.kind == COMM)
+    chosen = chosen[np.argsort(work.launched[chosen], kind="stable")]
+    launched, launch = work.launched[chosen], work.launch[chosen]
+    marks = host.marks("^nccl:")
+    mark_starts, mark_ends = host.times(marks)
+    latest = np.searchsorted(mark_starts, launched, "right") - 1
+    around = (launch >= 0) & (launched <= pick(mark_ends, latest))
+    columns = [
+        work.row[chosen],
+        pick(host.row, pick(host.parent, launch)),
+        np.where(around, pick(marks, latest), -1),
+        work.start[chosen],
+        work.end[chosen],
+        activity.steps.number_at(launched),
+    ]
+    calls = []
+    for row, operator, mark, start, end, step in np.stack(columns, 1).tolist():
+        kernel = _KERNEL.search(trace.name_of(row))
+        family = kernel[0] if kernel else "nccl"
+        call = Call(trace.rank, start, end, family, family, step, None)
+        if mark >= 0:
+            call.name, call.bytes = _called(trace, mark), _input_bytes(trace, mark)
+        if details := trace.collectives.get(row) or trace.collectives.get(operator):
+            _describe(call, details, trace)
+        calls.append(call)
+    return calls
+
+
+def _describe(call: Call, details: Collective, trace: Trace) -> None:
+    listed = (group.ranks for group in trace.groups if group.name == details.group)
+    call.group, call.members = details.group, details.ranks or next(listed, ())
+    if call.members and len(call.members) < details.group_size:  # a long list is cut short
+        call.members = ()
+    if details.name in ("send", "recv") or call.name == call.family:
+        call.name = details.name
+    if (size := element_bytes(details.dtype)) and details.elements_in >= 0:
+        call.bytes = size * details.elements_in
+    if call.is_transfer:
+        peer = details.destination if call.name == "send" else details.source
+        call.peer = call.members[peer] if 0 <= peer < len(call.members) else None
+    elif call.family != "SendRecv":  # batched transfers count apart, and differently on each rank
+        call.sequence = details.sequence
+
+
+def _called(trace: Trace, row: int) -> str:
+    name = trace.name_of(row).partition(":")[2].partition(" ")[0]
+    return "recv" if name == "recvAnySource" else name
+
+
+def _input_bytes(trace: Trace, row: int) -> int | None:
+    inputs = trace.inputs_of(row)
+    size = element_bytes(tensor_type(inputs) or "") if inputs else None
+    if not (inputs and size and inputs.dims and isinstance(inputs.dims[0], tuple)):
+        return None
+    shape = inputs.dims[0]
+    total = size * math.prod(shape) if all(isinstance(n, int) for n in shape) else -1
+    return total if 0 <= total < 2**63 else None

@@ -1,0 +1,163 @@
+"""The few things most worth knowing, each with the time at stake and what to try."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from statistics import fmean, median
+
+from steplab.spec.traces import Across, Breakdown, Finding, Rank
+from steplab.trace.analysis.wording import IDLE_NAMES, duration
+
+_MOST = 5
+_LEAST_SHARE = 0.05
+
+_ADVICE = {
+    "data": "Give the DataLoader more workers (num_workers), or do less work on each sample.",
+    "host": "Launch fewer, larger kernels: a larger batch, torch.compile or CUDA graphs. Look for "
+    "slow Python between operators. The profiler adds to this time, most of all with stacks.",
+    "python": "Find the Python that runs in these gaps with with_stack=True. If it is spread "
+    "thin, a larger batch or torch.compile dilutes it.",
+    "sync": "Avoid .item(), .cpu() and printing tensors in the step, and copy from pinned memory "
+    "with non_blocking=True.",
+    "queue": "Fuse small kernels with torch.compile, and look for streams that wait on each other.",
+    "rank": "Remove barriers and gloo collectives from the step, and give all ranks' traces to "
+    "see which is late.",
+    "waiting": "Even out the ranks' work in each step, for example with batches of like length.",
+    "comm": "Overlap it with compute (bucket size, prefetching), send less (16-bit gradients), or "
+    "accumulate gradients over more batches.",
+    "memory": "Copy from pinned memory with non_blocking=True on a second stream, or copy less.",
+    "optimizer": "Try the optimizer's fused=True or foreach=True, or more samples per step.",
+    "operator": "Look at its largest shapes and their rates; try mixed precision or torch.compile.",
+    "uneven": "Look at that step alone, for compilation, a checkpoint, logging or a slow batch.",
+    "slow rank": "Check that it gets no more work than the others, and that its device is not "
+    "shared or throttled.",
+    "late rank": "Look for what only this rank does, such as logging or checkpoints, and for "
+    "other processes on its cores.",
+}
+
+
+def find(ranks: list[Rank], across: Across | None) -> list[Finding]:
+    """Largest first. Times are those of a mean step of a mean rank."""
+    finder = _Finder(ranks, across)
+    if not finder.wall:
+        return []
+    found = [*finder.idle(), *finder.communication(), *finder.work(), *finder.uneven()]
+    found = [finding for finding in found if finding.share >= _LEAST_SHARE]
+    return [*finder.straggler(), *sorted(found, key=lambda finding: -finding.stake_us)][:_MOST]
+
+
+class _Finder:
+    def __init__(self, ranks: list[Rank], across: Across | None) -> None:
+        self.ranks, self.across = ranks, across
+        self.on_gpu = not all(rank.cpu_only for rank in ranks)
+        self.period = "each step" if all(rank.selected_steps for rank in ranks) else "the trace"
+        self.wall = self.mean(lambda time: time.wall_us)
+
+    def mean(self, figure: Callable[[Breakdown], float]) -> float:
+        return fmean(figure(rank.selected) / rank.step_count for rank in self.ranks)
+
+    def finding(
+        self, kind: str, stake: float, text: str, advice: str = "", rank: int | None = None
+    ) -> Finding:
+        """In `text`, the first @ stands for the time at stake."""
+        share = stake / self.wall
+        amount = f"{share:.0%} of {self.period} ({duration(stake)})"
+        return Finding(
+            kind=kind,
+            text=text.replace("@", amount, 1),
+            advice=_ADVICE[advice or kind],
+            stake_us=stake,
+            share=share,
+            rank=rank,
+        )
+
+    def idle(self) -> Iterator[Finding]:
+        idle = {
+            cause: fmean(r.selected.idle_causes_us[cause] / r.step_count for r in self.ranks)
+            for cause in IDLE_NAMES
+        }
+        if not self.on_gpu:
+            yield self.finding("data", idle["data"], "Waiting for the data loader takes @.")
+            text = "No operator runs for @: that time goes to Python, or to sleep."
+            yield self.finding("host", idle["host"], text, "python")
+            return
+        for cause, text in {
+            "data": "The GPU waits for the data loader for @.",
+            "host": "The GPU waits for the host to launch work for @.",
+            "sync": "The GPU idles for @ because the host stops to wait for it.",
+            "queue": "The GPU idles between kernels that are already queued for @.",
+            "rank": "The GPU idles for @ while the host waits for other ranks.",
+        }.items():
+            yield self.finding(cause, idle[cause], text)
+
+    def straggler(self) -> Iterator[Finding]:
+        if not (self.across and (late := self.across.straggler)):
+            return
+        doing = {"compute": "computing", "memory": "copying memory", **IDLE_NAMES}[late.cause]
+        if late.cause == "host" and not self.on_gpu:
+            doing = "outside operators"
+        text = (
+            f"Rank {late.rank} is the straggler: the others wait for it for @. It spends "
+            f"{duration(late.excess_us)} more than they do {doing}."
+        )
+        advice = {"compute": "slow rank", "host": "late rank"}.get(late.cause, late.cause)
+        yield self.finding("straggler", late.cost_us, text, advice, late.rank)
+
+    def communication(self) -> Iterator[Finding]:
+        exposed = self.mean(lambda time: time.exposed_comm_us)
+        across = self.across
+        if not (across and across.matched):
+            text = "Communication with no compute beside it takes @, waiting for ranks included."
+            yield self.finding("comm", exposed, text)
+            return
+        steps = {rank.rank: rank.step_count for rank in self.ranks}
+        waiting = sum(w.exposed_wait_us / steps[w.rank] for w in across.waits) / len(self.ranks)
+        if not across.straggler:
+            text = "Ranks wait for each other for @, and no one rank is consistently to blame."
+            yield self.finding("waiting", waiting, text)
+        text = "Transfers between ranks with no compute beside them take @."
+        if across.unmatched or len(across.waits) < (across.world_size or 0):
+            text += " Some of that may be waiting for ranks whose part is not in these files."
+        yield self.finding("comm", max(exposed - waiting, 0), text)
+
+    def work(self) -> Iterator[Finding]:
+        copying = self.mean(lambda time: time.exposed_memory_us)
+        yield self.finding("memory", copying, "Copies with no compute beside them take @.")
+        optimizer = max(
+            self.mean(lambda time: time.phases["optimizer"].device_us),
+            self.mean(lambda time: min(time.phases["optimizer"].host_us, time.idle_us)),
+        )
+        if optimizer > 0.15 * self.wall:
+            yield self.finding("optimizer", optimizer, "The optimizer takes @.")
+        times: dict[str, float] = defaultdict(float)
+        for rank in self.ranks:
+            moving = {kernel.operator for kernel in rank.kernels if kernel.kind != "compute"}
+            moving -= {kernel.operator for kernel in rank.kernels if kernel.kind == "compute"}
+            for row in rank.operators:
+                if row.name not in moving and not row.name.startswith(("(", "gloo:", "c10d::")):
+                    times[row.name] += row.wall_us / rank.step_count / len(self.ranks)
+        name = max(times, key=lambda name: times[name], default="")
+        if times[name] > 0.1 * self.wall and name != "aten::copy_":
+            text = f"The costliest operator takes @: {name[:100]}{self._rate(name)}."
+            yield self.finding("operator", times[name], text)
+
+    def _rate(self, name: str) -> str:
+        for row in self.ranks[0].operators:
+            if row.name == name and row.of_peak_flops:
+                return f", at {row.of_peak_flops:.0%} of the peak FLOP/s"
+            if row.name == name and row.of_peak_bytes:
+                return f", at {row.of_peak_bytes:.0%} of the peak bandwidth"
+        return ""
+
+    def uneven(self) -> Iterator[Finding]:
+        rank = self.ranks[0]
+        chosen = set(rank.selected_steps)
+        times = {step.number: step.time.wall_us for step in rank.steps if step.number in chosen}
+        if len(times) < 3:
+            return
+        slowest, usual = max(times, key=lambda number: times[number]), median(times.values())
+        if times[slowest] > 1.5 * usual:
+            text = (
+                f"Step {slowest} takes {duration(times[slowest])} against a median of "
+                f"{duration(usual)}. Spread over the steps, the excess is @."
+            )
+            yield self.finding("uneven", (times[slowest] - usual) / len(times), text)

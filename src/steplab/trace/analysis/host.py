@@ -1,0 +1,128 @@
+"""The host's operators and runtime calls, as a tree on each thread."""
+
+import re
+
+import numpy as np
+
+from steplab.trace.analysis.spans import Ints, Mask, Spans, Window, clipped, pick, sums
+from steplab.trace.events import DEVICE_WORK, Kind, Trace
+
+STEP = r"^ProfilerStep#(\d{1,18})$"
+LOADER = r"^enumerate\(Data(Loader|Pipe)\)"
+# Some versions file these annotations as operators.
+_MARKS = rf"{STEP}|{LOADER}|^(gloo|nccl):|^Optimizer\.\w+#|^steplab::(data|\w+ward|optimizer)$"
+
+
+class Host:
+    """Columns in the order of thread, then start. Times count from the trace's first event."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.has_gpu = bool(trace.of_kind(*DEVICE_WORK).any())
+        self._tests: dict[str, Mask] = {}
+        known = trace.of_kind(Kind.OPERATOR, Kind.ANNOTATION, Kind.LAUNCH, *DEVICE_WORK)
+        self.origin = int(trace.start[known].min()) if known.any() else 0
+        self.length = int(trace.end[known].max()) - self.origin if known.any() else 0
+
+        operators = trace.of_kind(Kind.OPERATOR)
+        marks = trace.of_kind(Kind.ANNOTATION) | (operators & self.test(_MARKS)[trace.name])
+        self._marks = np.flatnonzero(marks)
+        calls = trace.of_kind(Kind.LAUNCH) & self.has_gpu
+        rows = np.flatnonzero((operators & ~marks) | calls)
+        self.row = rows[np.argsort(trace.thread[rows], kind="stable")]
+        self.start, self.end = self.times(self.row)
+        self.thread, self.name = trace.thread[self.row], trace.name[self.row]
+        self.is_operator = operators[self.row]
+        self.parent = self._parents()
+        self.levels = self._levels()
+        """The rows that have a parent, depth by depth."""
+        self.root = np.arange(len(self.row))
+        for level in self.levels:
+            above = self.parent[level]
+            self.root[level] = self.root[above]
+            # Rounding lets a child outlast its parent.
+            self.end[level] = np.minimum(self.end[level], self.end[above])
+            self.start[level] = np.minimum(self.start[level], self.end[level])
+        self.top = np.flatnonzero((self.parent < 0) & self.is_operator)
+        self.main_thread = self._main_thread()
+
+    def test(self, pattern: str) -> Mask:
+        """Which of the trace's distinct names match."""
+        if pattern not in self._tests:
+            search = re.compile(pattern).search
+            self._tests[pattern] = np.array([bool(search(n)) for n in self.trace.names], bool)
+        return self._tests[pattern]
+
+    def named(self, pattern: str) -> Mask:
+        return self.test(pattern)[self.name]
+
+    def marks(self, pattern: str) -> Ints:
+        """The trace's rows of the annotations that match."""
+        return self._marks[self.test(pattern)[self.trace.name[self._marks]]]
+
+    def marked(self, pattern: str) -> Spans:
+        return Spans.of(*self.times(self.marks(pattern)))
+
+    def times(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Starts and ends of rows of the trace."""
+        starts = self.trace.start[rows] - self.origin
+        return starts, starts + self.trace.duration[rows]
+
+    def spans(self, chosen: Ints | Mask) -> Spans:
+        return Spans.of(self.start[chosen], self.end[chosen])
+
+    def inside(self, chosen: Mask) -> Mask:
+        """The chosen rows and all beneath them."""
+        chosen = chosen.copy()
+        for level in self.levels:
+            chosen[level] |= chosen[self.parent[level]]
+        return chosen
+
+    def self_times(self, window: Window) -> Ints:
+        """Each operator's time less that of the operators in it."""
+        starts, ends = clipped(self.start, self.end, window)
+        times = (ends - starts) * self.is_operator
+        nested = self.parent >= 0
+        return times - sums(self.parent[nested], times[nested], len(times)).astype(np.int64)
+
+    def own_stretches(self) -> tuple[Ints, Ints, Ints]:
+        """Start, end and row of every stretch in which a row is the innermost of its thread."""
+        children = np.flatnonzero(self.parent >= 0)
+        children = children[np.argsort(self.parent[children], kind="stable")]
+        parents = self.parent[children]
+        first_ends = self.end.copy()
+        np.minimum.at(first_ends, parents, self.start[children])
+        later_ends = self.end[parents]
+        followed = np.flatnonzero(parents[1:] == parents[:-1])
+        later_ends[followed] = self.start[children[followed + 1]]
+        starts = np.append(self.start, self.end[children])
+        ends = np.append(first_ends, later_ends)
+        real = ends > starts
+        return starts[real], ends[real], np.append(np.arange(len(self.row)), parents)[real]
+
+    def _parents(self) -> Ints:
+        """The latest operator still open at each row's start, found by pointer jumping."""
+        parent = np.arange(len(self.row)) - 1
+        parent[1:][self.thread[1:] != self.thread[:-1]] = -1
+        open_until = np.where(self.is_operator, self.end, -1)
+        unsure = np.flatnonzero(parent >= 0)
+        while len(unsure):
+            unsure = unsure[open_until[parent[unsure]] <= self.start[unsure]]
+            parent[unsure] = parent[parent[unsure]]
+            unsure = unsure[parent[unsure] >= 0]
+        return parent
+
+    def _levels(self) -> list[Ints]:
+        depth, above = (self.parent >= 0).astype(np.int64), self.parent
+        while (above >= 0).any():
+            depth, above = depth + pick(depth, above, 0), pick(above, above)
+        order = np.argsort(depth, kind="stable")
+        return np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)[1:]
+
+    def _main_thread(self) -> int:
+        """The thread of the training loop."""
+        for pattern in (STEP, r"^Optimizer\.step#"):
+            if len(rows := self.marks(pattern)):
+                return int(self.trace.thread[rows[0]])
+        forward = self.top[~self.named("^autograd::|Backward")[self.top]]
+        return int(np.bincount(self.thread[forward]).argmax()) if len(forward) else -1

@@ -1,0 +1,58 @@
+"""Why the device has nothing to do."""
+
+import numpy as np
+
+from steplab.spec.traces import IDLE_CAUSES
+from steplab.trace.analysis.host import Host
+from steplab.trace.analysis.spans import Mask, Spans, by_priority, pick
+from steplab.trace.analysis.work import C10D, Work
+
+_BACK_TO_BACK_NS = 10_000
+
+
+def idle_causes(host: Host, work: Work, busy: Spans, data: Spans) -> dict[str, Spans]:
+    """Disjoint spans by IDLE_CAUSES, which cover all time that is not busy."""
+    claims = {"busy": busy}
+    if host.has_gpu:
+        claims |= {
+            "queue": _queued(host, work, busy),
+            "data": data,
+            "rank": _awaiting_ranks(host),
+            "sync": _after_blocking(host, work, busy),
+        }
+    else:
+        claims["data"] = data
+    parts = by_priority(claims | {"host": ~Spans.of()})
+    return {cause: parts.get(cause, Spans.of()) for cause in IDLE_CAUSES}
+
+
+def blocking_calls(host: Host, work: Work) -> Mask:
+    """The runtime calls in which the host waits for the device."""
+    blocking = host.named(r"Synchronize|^(cuda|hip)Free$") & ~host.is_operator
+    copies = host.test("DtoH|Pageable")[host.trace.name[work.row]] & (work.launch >= 0)
+    copies &= work.start < pick(host.end, work.launch)
+    blocking[work.launch[copies]] = True
+    return blocking
+
+
+def _queued(host: Host, work: Work, busy: Spans) -> Spans:
+    """Gaps before work that the host had already handed over when they began."""
+    gaps = Spans(busy.ends[:-1], busy.starts[1:])
+    following = np.searchsorted(work.start, gaps.ends)
+    launch = work.launch[following]
+    handed_over = pick(host.end, launch) <= gaps.starts
+    return gaps.only(np.where(launch >= 0, handed_over, gaps.lengths < _BACK_TO_BACK_NS))
+
+
+def _awaiting_ranks(host: Host) -> Spans:
+    barriers = host.spans(host.named(r"^c10d::(monitored_)?barrier"))
+    working = host.spans(host.top[~host.named(C10D)[host.top]])
+    return barriers | (host.marked("^gloo:") - working)
+
+
+def _after_blocking(host: Host, work: Work, busy: Spans) -> Spans:
+    """A blocking call, and as long again as it waited: the lead that it cost the host."""
+    launching = np.isin(host.thread, host.thread[work.launch[work.launch >= 0]])
+    calls = blocking_calls(host, work) & (launching | (host.thread == host.main_thread))
+    starts, ends = host.start[calls], host.end[calls]
+    return Spans.of(starts, ends + busy.within(starts, ends))

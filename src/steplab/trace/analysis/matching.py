@@ -1,0 +1,159 @@
+"""Finds which calls of different ranks are one exchange, and how the ranks' clocks differ."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median_low
+
+from steplab.trace.analysis.calls import Call
+from steplab.trace.analysis.summary import Summary
+
+Match = list[Call]
+_SLACK_NS = 50_000
+"""How far aligned clocks may still disagree."""
+
+
+def match_calls(summaries: dict[int, Summary]) -> tuple[list[Match], dict[int, int]]:
+    """The exchanges, and what to add to each rank's times to put them on one clock."""
+    matches = list(_by_order(summaries))
+    shifts = _align(summaries, matches)
+    matches = [match for match in matches if _possible(match, shifts)]
+    done = {call for match in matches for call in match}
+    left = [call for summary in summaries.values() for call in summary.calls if call not in done]
+    matches += _by_time([call for call in left if not call.is_transfer], shifts, set(summaries))
+    matches += _transfers_by_time([call for call in left if call.is_transfer], shifts)
+    return matches, shifts
+
+
+def has_partner(call: Call, given: set[int]) -> bool:
+    """Whether a rank that it may have exchanged with is among those given."""
+    if call.peer is not None:
+        return call.peer in given
+    return not call.members or len(given.intersection(call.members)) > 1
+
+
+def _channel(call: Call) -> tuple[object, ...]:
+    if call.is_transfer:
+        ends = (call.rank, call.peer) if call.name == "send" else (call.peer, call.rank)
+        return (call.group, call.bytes, *ends)
+    return (call.group, call.members, call.family)
+
+
+def _by_order(summaries: dict[int, Summary]) -> Iterator[Match]:
+    """A group's ranks issue its collectives in the same order, within each step."""
+    queues: dict[object, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
+    for summary in summaries.values():
+        for call in summary.calls:
+            if call.peer is not None or not call.is_transfer:
+                place = (call.sequence, None) if call.sequence >= 0 else (None, call.step)
+                queues[_channel(call), place][call.rank].append(call)
+    for by_rank in queues.values():
+        if len(by_rank) > 1 and len({len(queue) for queue in by_rank.values()}) == 1:
+            yield from (list(match) for match in zip(*by_rank.values(), strict=True))
+
+
+def _align(summaries: dict[int, Summary], matches: list[Match]) -> dict[int, int]:
+    """A collective ends on all its ranks at nearly the same time, whatever their clocks say."""
+    earliest = min(summary.origin for summary in summaries.values())
+    stated = {rank: summary.origin - earliest for rank, summary in summaries.items()}
+    evidence: dict[int, list[tuple[Call, Match]]] = defaultdict(list)
+    for match in matches:
+        for call in match:
+            evidence[call.rank].append((call, match))
+    shifts: dict[int, int] = {}
+    while waiting := [rank for rank in summaries if rank not in shifts]:
+        for rank in waiting:
+            pairs = [
+                (call, other)
+                for call, match in evidence[rank]
+                if (other := next((c for c in match if c.rank in shifts), None))
+            ]
+            if pairs:
+                pairs = [pair for pair in pairs if pair[0].joins_all] or pairs
+                host = summaries[rank].host_name
+                local = bool(host) and host == summaries[pairs[0][1].rank].host_name
+                carried = shifts[pairs[0][1].rank] - stated[pairs[0][1].rank]
+                shifts[rank] = _shift(pairs, shifts, stated[rank] + carried, local)
+                break
+        else:
+            shifts[waiting[0]] = stated[waiting[0]]
+    return shifts
+
+
+def _shift(pairs: list[tuple[Call, Call]], shifts: dict[int, int], stated: int, local: bool) -> int:
+    """The clock is believed unless the collectives speak against it."""
+    gaps = [other.end + shifts[other.rank] - call.end for call, other in pairs]
+    fitted = median_low(gaps)
+
+    def impossible(shift: int) -> int:
+        return sum(
+            not _possible([call, other], {call.rank: shift, other.rank: shifts[other.rank]})
+            for call, other in pairs
+        )
+
+    scatter = median_low([abs(gap - fitted) for gap in gaps])
+    systematic = abs(fitted - stated) > 3 * scatter + _SLACK_NS
+    systematic &= not local and pairs[0][0].joins_all
+    mended = impossible(stated) - impossible(fitted)
+    return fitted if mended > 0 or (mended == 0 and systematic) else stated
+
+
+def _possible(match: Match, shifts: dict[int, int]) -> bool:
+    """No call can end before those that it depends on have begun."""
+    if match[0].is_transfer:
+        needed = [call for call in match if call.name == "send"]
+        needing = [call for call in match if call.name == "recv"]
+    elif match[0].joins_all:
+        needed = needing = match
+    else:
+        return True
+    last_start = max(call.start + shifts[call.rank] for call in needed or match)
+    return all(last_start <= call.end + shifts[call.rank] + _SLACK_NS for call in needing)
+
+
+def _by_time(calls: list[Call], shifts: dict[int, int], given: set[int]) -> Iterator[Match]:
+    """For files that begin at different points, or do not say which ranks form a group."""
+    channels: dict[object, list[Call]] = defaultdict(list)
+    for call in sorted(calls, key=lambda call: call.end + shifts[call.rank]):
+        if has_partner(call, given):
+            channels[_channel(call)].append(call)
+    for queue in channels.values():
+        match: dict[int, Call] = {}
+        first_end = 0
+        for call in queue:
+            if call.rank in match or call.start + shifts[call.rank] > first_end + _SLACK_NS:
+                if len(match) > 1:
+                    yield list(match.values())
+                match = {}
+            if not match:
+                first_end = call.end + shifts[call.rank]
+            match[call.rank] = call
+        if len(match) > 1:
+            yield list(match.values())
+
+
+def _transfers_by_time(calls: list[Call], shifts: dict[int, int]) -> Iterator[Match]:
+    """Pairs each receive with the send of its size that ends nearest to it."""
+
+    def end(call: Call) -> int:
+        return call.end + shifts[call.rank]
+
+    calls = sorted(calls, key=end)
+    sends: dict[int | None, list[Call]] = defaultdict(list)
+    for call in calls:
+        if call.name == "send":
+            sends[call.bytes].append(call)
+    for recv in (call for call in calls if call.name == "recv"):
+        queue = sends[recv.bytes]
+        at, reach = bisect_left(queue, end(recv), key=end), 2 * len(shifts)
+        near = [
+            (abs(end(send) - end(recv)), i)
+            for i in range(max(at - reach, 0), min(at + reach, len(queue)))
+            if (send := queue[i]).rank != recv.rank
+            and send.peer in (None, recv.rank)
+            and recv.peer in (None, send.rank)
+            and send.step == recv.step
+            and _possible([send, recv], shifts)
+        ]
+        if near:
+            yield [queue.pop(min(near)[1]), recv]

@@ -1,0 +1,123 @@
+"""Sets of time, in integer nanoseconds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Window = tuple[int, int]
+
+_FAR = 2**62
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Ordered intervals that are not empty and do not touch."""
+
+    starts: Ints
+    ends: Ints
+
+    @staticmethod
+    def of(starts: Any = (), ends: Any = ()) -> "Spans":
+        """The union of any intervals."""
+        starts, ends = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
+        real = ends > starts
+        starts, ends = starts[real], ends[real]
+        if not len(starts):
+            return Spans(starts, ends)
+        order = np.argsort(starts, kind="stable")
+        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        breaks = starts[1:] > reach[:-1]
+        return Spans(starts[np.append(True, breaks)], reach[np.append(breaks, True)])
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __or__(self, other: "Spans") -> "Spans":
+        return Spans.of(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+
+    def __invert__(self) -> "Spans":
+        starts, ends = np.append(-_FAR, self.ends), np.append(self.starts, _FAR)
+        return Spans(starts[ends > starts], ends[ends > starts])
+
+    def __and__(self, other: "Spans") -> "Spans":
+        return ~(~self | ~other)
+
+    def __sub__(self, other: "Spans") -> "Spans":
+        return ~(~self | other)
+
+    def only(self, chosen: Mask) -> "Spans":
+        return Spans(self.starts[chosen], self.ends[chosen])
+
+    @property
+    def lengths(self) -> Ints:
+        return self.ends - self.starts
+
+    @property
+    def total(self) -> int:
+        return int(self.lengths.sum())
+
+    def before(self, times: Ints) -> Ints:
+        """How much of the set lies before each time."""
+        if not len(self):
+            return np.zeros(len(times), np.int64)
+        last = np.maximum(np.searchsorted(self.starts, times, "right") - 1, 0)
+        ahead = self.ends[last] - np.clip(times, self.starts[last], self.ends[last])
+        return np.asarray(np.cumsum(self.lengths)[last] - ahead)
+
+    def within(self, starts: Ints, ends: Ints) -> Ints:
+        """How much of the set lies in each interval."""
+        return self.before(ends) - self.before(starts)
+
+    def holds(self, times: Ints) -> Mask:
+        return np.searchsorted(self.starts, times, "right") > np.searchsorted(
+            self.ends, times, "right"
+        )
+
+
+def by_priority(claims: dict[str, Spans]) -> dict[str, Spans]:
+    """Gives each instant to the first that claims it."""
+    taken, parts = Spans.of(), {}
+    for name, spans in claims.items():
+        parts[name] = spans - taken
+        taken |= spans
+    return parts
+
+
+def clipped(starts: Ints, ends: Ints, window: Window) -> tuple[Ints, Ints]:
+    return np.clip(starts, *window), np.clip(ends, *window)
+
+
+def shares(starts: Ints, ends: Ints, taken: Spans) -> Floats:
+    """Each interval's time outside `taken`, split evenly among those that run at once."""
+    count = len(starts)
+    edges = np.append(starts, ends)
+    order = np.argsort(edges, kind="stable")
+    running = np.cumsum(np.where(order < count, 1, -1))[:-1]
+    free = np.diff(edges[order] - taken.before(edges[order]))
+    earned = np.zeros(2 * count)
+    earned[order[1:]] = np.cumsum(free / np.maximum(running, 1))
+    return earned[count:] - earned[:count]
+
+
+def sums(groups: NDArray[Any], values: NDArray[Any], count: int) -> Floats:
+    """The sum of the values of each group, for groups numbered below `count`."""
+    return np.bincount(groups, values, count).astype(np.float64)
+
+
+def lookup(keys: Ints, wanted: Ints) -> Ints:
+    """Where each wanted value first stands in `keys`; -1 if nowhere, or if it is negative."""
+    if not len(keys):
+        return np.full(len(wanted), -1)
+    order = np.argsort(keys, kind="stable")
+    found = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
+    return np.where((keys[found] == wanted) & (wanted >= 0), found, -1)
+
+
+def pick(values: NDArray[Any], indexes: Ints, otherwise: Any = -1) -> NDArray[Any]:
+    """The values at the indexes, where -1 gives `otherwise`."""
+    return np.append(values, otherwise)[indexes]

@@ -1,0 +1,82 @@
+"""Where the steps begin and end, on the host and on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from steplab.spec.errors import InputError
+from steplab.trace.analysis.host import STEP, Host
+from steplab.trace.analysis.spans import Ints, Mask, Window, pick
+from steplab.trace.analysis.work import COMPUTE, Work
+
+
+@dataclass
+class Steps:
+    """Each step ends where the next begins, so there is one more edge than there are steps."""
+
+    numbers: list[int]
+    host_edges: Ints
+    device_edges: Ints
+
+    def number_at(self, host_times: Ints) -> Ints:
+        """-1 outside the steps."""
+        return np.array([-1, *self.numbers, -1])[
+            np.searchsorted(self.host_edges, host_times, "right")
+        ]
+
+
+@dataclass
+class Selection:
+    numbers: list[int]
+    host: Window
+    device: Window
+
+
+def find_steps(host: Host, work: Work) -> Steps:
+    """On the device a step begins once the host has begun it and earlier compute is done."""
+    rows = host.marks(STEP)
+    numbers = np.array([int(host.trace.name_of(row).partition("#")[2]) for row in rows], np.int64)
+    rising = numbers > np.maximum.accumulate(np.append(-1, numbers))[:-1]
+    rows, numbers = rows[rising], numbers[rising]
+    starts, ends = host.times(rows)
+    if len(rows) > 1 and _is_stub(host, starts, ends):
+        numbers, starts, ends = numbers[:-1], starts[:-1], ends[:-1]
+    edges = np.append(starts, ends[-1:])
+    on_device = edges
+    if host.has_gpu and len(edges):
+        on_device = _caught_up(work, work.kind == COMPUTE, edges)
+        on_device[-1:] = _caught_up(work, work.kind >= 0, edges[-1:])
+    return Steps(numbers.tolist(), edges, on_device)
+
+
+def _is_stub(host: Host, starts: Ints, ends: Ints) -> bool:
+    """Whether the last step is only what lies between a last `step()` and the profiler's end."""
+    counts = np.diff(np.searchsorted(np.sort(host.start[host.top]), np.append(starts, ends[-1])))
+    return bool(counts[-1] < 0.05 * counts[:-1].mean())
+
+
+def _caught_up(work: Work, chosen: Mask, edges: Ints) -> Ints:
+    order = np.argsort(work.launched[chosen], kind="stable")
+    done = np.maximum.accumulate(work.end[chosen][order])
+    return np.asarray(
+        np.maximum(edges, pick(done, np.searchsorted(work.launched[chosen][order], edges) - 1))
+    )
+
+
+def select(host: Host, steps: Steps, wanted: range | None) -> Selection:
+    """Raises InputError."""
+    if wanted is not None and wanted.step != 1:
+        raise InputError("the steps to analyse must be consecutive")
+    places = [i for i, number in enumerate(steps.numbers) if wanted is None or number in wanted]
+    if wanted and not places:
+        has = f"steps {steps.numbers[0]} to {steps.numbers[-1]}" if steps.numbers else "no steps"
+        asked = f"step {wanted[0]}" if len(wanted) == 1 else f"steps {wanted[0]} to {wanted[-1]}"
+        raise InputError(f"{host.trace.path} has {has}, not {asked}")
+    if not places:
+        return Selection([], (0, host.length), (0, host.length))
+    first, last = places[0], places[-1] + 1
+    return Selection(
+        steps.numbers[first:last],
+        (int(steps.host_edges[first]), int(steps.host_edges[last])),
+        (int(steps.device_edges[first]), int(steps.device_edges[last])),
+    )

@@ -1,0 +1,157 @@
+"""All that is kept of one trace while the next is read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from steplab.spec.overheads import Overheads
+from steplab.spec.peaks import peak_bandwidth, peak_flops
+from steplab.spec.traces import WHOLE_FILE, Breakdown, Peaks, Rank, Step, TopKernel
+from steplab.trace.analysis.activity import Activity
+from steplab.trace.analysis.calls import Call, find_calls
+from steplab.trace.analysis.lanes import Slices, draft_lanes
+from steplab.trace.analysis.overheads import measure_overheads
+from steplab.trace.analysis.spans import Floats, Ints, Spans, Window, sums
+from steplab.trace.analysis.steps import Selection, select
+from steplab.trace.analysis.tables import Tables
+from steplab.trace.events import Trace
+
+_KNOTS = 4096
+
+
+class Curve:
+    """A set of time as its running total, which is interpolated where the set is large."""
+
+    def __init__(self, spans: Spans, length: int, exact_at: Ints) -> None:
+        knots = np.append(spans.starts, spans.ends).clip(0, length)
+        if len(knots) > _KNOTS:
+            knots = np.append(np.sort(knots)[:: len(knots) // _KNOTS + 1], exact_at)
+        self.times = np.unique(np.append(knots, [0, length]))
+        self.totals = spans.before(self.times)
+
+    def within(self, starts: Ints, ends: Ints) -> Floats:
+        after, before = (np.interp(x, self.times, self.totals) for x in (ends, starts))
+        return np.asarray(after - before)
+
+
+@dataclass
+class Summary:
+    rank: Rank
+    origin: int  # the time of its first event, on its host's clock
+    host_name: str | None
+    world_size: int | None
+    window: Window
+    calls: list[Call]
+    curves: dict[str, Curve]  # of the activity's states
+    overheads: Overheads
+    lanes: list[Slices]
+    notes: list[str]
+
+
+def summarise(trace: Trace, steps: range | None, peaks: Peaks | None, timeline: bool) -> Summary:
+    activity = Activity(trace)
+    host, notes = activity.host, _notes(activity)
+    selection = select(host, activity.steps, steps)
+    if steps is None and selection.numbers:
+        covered = np.diff(activity.busy.before(np.array(selection.device)))[0]
+        if covered < activity.busy.total / 4:
+            selection = select(host, activity.steps, WHOLE_FILE)
+            notes.append("Most work lies outside the marked steps, so tables cover the whole file.")
+    calls = find_calls(activity)
+    edges = np.array([time for call in calls for time in (call.start, call.end)], np.int64)
+    states = activity.states if calls else {}
+    shown = (selection.host[0], selection.device[1]) if steps else (0, host.length)
+    name = trace.metadata.get("host_name")
+    return Summary(
+        rank=_rank(activity, selection, peaks),
+        origin=host.origin,
+        host_name=name if isinstance(name, str) else None,
+        world_size=trace.world_size,
+        window=selection.device,
+        calls=calls,
+        curves={state: Curve(spans, host.length, edges) for state, spans in states.items()},
+        overheads=measure_overheads(activity, selection.host),
+        lanes=draft_lanes(activity, shown) if timeline else [],
+        notes=notes,
+    )
+
+
+def _rank(activity: Activity, selection: Selection, peaks: Peaks | None) -> Rank:
+    trace, host, steps = activity.trace, activity.host, activity.steps
+    device = _device_name(activity)
+    peaks = peaks or _datasheet(device or "")
+    tables = Tables(activity, selection, peaks)
+    operators, shapes = tables.operators()
+    whole = _breakdown(activity, (0, host.length), (0, host.length))
+    times = activity.breakdowns(steps.host_edges, steps.device_edges)
+    work, on_gpu = activity.work, host.has_gpu
+    span = int(work.end.max() - work.start.min()) if on_gpu else 0
+    busy = activity.busy.total * on_gpu
+    return Rank(
+        rank=trace.rank,
+        span_us=span / 1000,
+        idle_us=(span - busy) / 1000,
+        compute_us=whole.compute_us * on_gpu,
+        non_compute_us=(busy - activity.kinds["compute"].total * on_gpu) / 1000,
+        comm_us=whole.comm_us * on_gpu,
+        overlap_us=whole.overlap_us * on_gpu,
+        top_kernels=_top_kernels(activity) if on_gpu else [],
+        source=str(trace.path),
+        cpu_only=not on_gpu,
+        device=device,
+        peaks=peaks,
+        device_events=len(work.row) * on_gpu,
+        unlinked_events=int((work.launch < 0).sum()) * on_gpu,
+        whole=whole,
+        steps=[
+            Step(number=number, start_us=int(start) / 1000, time=time)
+            for number, start, time in zip(steps.numbers, steps.device_edges, times, strict=False)
+        ],
+        selected_steps=selection.numbers,
+        selected=_breakdown(activity, selection.host, selection.device),
+        operators=operators,
+        shapes=shapes,
+        kernels=tables.kernels(),
+    )
+
+
+def _breakdown(activity: Activity, on_host: Window, on_device: Window) -> Breakdown:
+    return next(activity.breakdowns(np.array(on_host), np.array(on_device)))
+
+
+def _top_kernels(activity: Activity) -> list[TopKernel]:
+    trace, rows = activity.trace, activity.work.row
+    totals = sums(trace.name[rows], trace.duration[rows], len(trace.names)).tolist()
+    top = sorted(np.unique(trace.name[rows]).tolist(), key=lambda i: (-totals[i], trace.names[i]))
+    return [TopKernel(name=trace.names[i], total_us=totals[i] / 1000) for i in top[:5]]
+
+
+def _device_name(activity: Activity) -> str | None:
+    if not activity.host.has_gpu:
+        return None
+    trace = activity.trace
+    used = set(np.unique(trace.device[activity.work.row]).tolist())
+    names = {d.name for d in trace.devices if d.id in used} or {d.name for d in trace.devices}
+    return (names.pop() or None) if len(names) == 1 else None
+
+
+def _datasheet(device: str) -> Peaks:
+    precisions = ("fp32", "tf32", "half")
+    rates = {name: rate for name in precisions if (rate := peak_flops(device, name))}
+    return Peaks(flops_per_s=rates, bytes_per_s=peak_bandwidth(device))
+
+
+def _notes(activity: Activity) -> list[str]:
+    trace, work, notes = activity.trace, activity.work, []
+    if activity.host.has_gpu:
+        if (lost := (work.launch < 0).mean()) >= 0.05:
+            notes.append(
+                f"{lost:.0%} of the device events have no recorded launch, so their operators, "
+                "phases and the idle time before them are less sure."
+            )
+        devices = np.unique(trace.device[work.row])
+        if (count := int((devices >= 0).sum())) > 1:
+            notes.append(f"{count} GPUs count as one device, which is idle only when all are.")
+    if not trace.has_shapes:
+        notes.append("Profile with record_shapes=True for time by shape, FLOP/s and bytes/s.")
+    return notes

@@ -1,0 +1,106 @@
+"""What keeps the device busy, and which operator each piece belongs to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from steplab.spec.traces import NO_OPERATOR, UNLINKED, Kind
+from steplab.trace import events
+from steplab.trace.analysis.host import Host
+from steplab.trace.analysis.spans import Ints, Mask, Spans, lookup, pick
+
+KINDS: tuple[Kind, ...] = ("compute", "comm", "memory")
+COMPUTE, COMM, MEMORY = range(3)
+C10D = r"^_?c10d(_functional)?::|^record_param_comms$"
+
+
+@dataclass
+class Work:
+    """Device events or, without a GPU, operators' own stretches and gloo's collectives."""
+
+    row: Ints  # in the trace
+    start: Ints
+    end: Ints
+    kind: Ints  # into KINDS
+    launch: Ints  # the host's row of the call, or -1
+    launched: Ints  # when; an estimate if there is no call
+    owner: Ints  # the host's row of the operator, or -1
+    label: Ints  # the operator's name, or what stands for it: into `labels`
+    labels: list[str]
+
+    def spans(self, chosen: Mask) -> Spans:
+        return Spans.of(self.start[chosen], self.end[chosen])
+
+
+def gpu_work(host: Host) -> Work:
+    trace = host.trace
+    rows = np.flatnonzero(trace.of_kind(*events.DEVICE_WORK))
+    start, end = host.times(rows)
+    kind = np.where(host.test("(?i)[nr]ccl")[trace.name[rows]], COMM, COMPUTE)
+    kind[trace.kind[rows] != events.Kind.KERNEL] = MEMORY
+
+    calls = np.flatnonzero(~host.is_operator)
+    launch = pick(calls, lookup(trace.correlation[host.row[calls]], trace.correlation[rows]))
+    launched = np.where(launch >= 0, pick(host.start, launch), _guess_launches(host, rows, calls))
+    owner = _owners(host, rows, launch)
+
+    label = pick(host.name, owner, len(trace.names))
+    label[(owner < 0) & (launch < 0)] += 1
+    replayed = (owner < 0) & pick(host.named("GraphLaunch"), launch, False)
+    label[replayed] = host.name[launch[replayed]]
+    labels = [*trace.names, NO_OPERATOR, UNLINKED]
+    return Work(rows, start, end, kind, launch, launched, owner, label, labels)
+
+
+def _guess_launches(host: Host, rows: Ints, calls: Ints) -> Ints:
+    """Correlations count up, so a lost call came after the one with the next lower number."""
+    numbers, wanted = host.trace.correlation[host.row[calls]], host.trace.correlation[rows]
+    start = host.times(rows)[0]
+    calls, numbers = calls[numbers >= 0], numbers[numbers >= 0]
+    if not len(calls):
+        return start
+    order = np.argsort(numbers, kind="stable")
+    earlier = pick(host.start[calls[order]], np.searchsorted(numbers[order], wanted) - 1)
+    return np.where((wanted > 0) & (wanted < numbers.max()), np.minimum(earlier, start), start)
+
+
+def _owners(host: Host, rows: Ints, launch: Ints) -> Ints:
+    """The innermost operator around the launch, or else the one with the same external id."""
+    owner = pick(host.parent, launch)
+    operators = np.flatnonzero(host.is_operator)
+    ids = host.trace.external_id
+    wanted = np.where(ids[rows] >= 0, ids[rows], pick(ids[host.row], launch))
+    claimed = pick(operators, lookup(ids[host.row[operators]], wanted))
+    # Some versions number launches apart from operators, so the ids must prove themselves.
+    called = pick(host.start, launch)
+    around = (pick(host.start, claimed) <= called) & (called <= pick(host.end, claimed))
+    testable = (launch >= 0) & (claimed >= 0)
+    trusted = not testable.any() or around[testable].mean() > 0.9
+    precedes = pick(host.start, claimed) <= host.times(rows)[0]
+    believed = np.where(launch >= 0, around, trusted & precedes)
+    owner = np.where((owner < 0) & believed, claimed, owner)
+    above = pick(host.parent, owner)
+    wrapper = pick(host.named("^record_param_comms$"), owner, False)
+    return np.where(wrapper & (above >= 0), above, owner)
+
+
+def cpu_work(host: Host, data: Spans) -> Work:
+    """Operators of the data loader are left out: their time is time spent waiting for data."""
+    start, end, owner = host.own_stretches()
+    kept = ~data.holds(host.start[host.root[owner]])
+    start, end, owner = start[kept], end[kept], owner[kept]
+    kind = np.where(host.inside(host.named(C10D))[owner], COMM, COMPUTE)
+    gloo = host.marks("^gloo:")
+    gloo_start, gloo_end = host.times(gloo)
+    rows, start = np.append(host.row[owner], gloo), np.append(start, gloo_start)
+    return Work(
+        row=rows,
+        start=start,
+        end=np.append(end, gloo_end),
+        kind=np.append(kind, np.full(len(gloo), COMM)),
+        launch=np.full(len(rows), -1),
+        launched=start,
+        owner=np.append(owner, np.full(len(gloo), -1)),
+        label=host.trace.name[rows].astype(np.int64),
+        labels=host.trace.names,
+    )
