@@ -2,27 +2,49 @@
 
 import re
 
-_NOISE = re.compile(r"^void |\(anonymous namespace\)::|autograd::engine::evaluate_function: ")
+_NOISE = re.compile(r"^void |^aten::|\(anonymous namespace\)::|autograd::engine::evaluate_\w+: ")
+_FUNCTION = re.compile(r"(?:\w+::)*(\w+)(?:<(.*?)>(?:\(.*)?|\(.*)")
 _WORD = re.compile(r"\b[A-Za-z_]\w{3,}\b(?!::)")
 # In a kernel's template these tell nothing, as opposed to the functor that it applies.
 _PLUMBING = re.compile(
-    r"float|double|bool|long|char|short|(un)?signed|void|const|true|false|half|__half|Half|BFloat16"
-    r"|lambda|operator|[Aa]rray|TensorIterator\w*|gpu_kernel\w*|\w*OffsetCalculator"
-    r"|TensorListMetadata|ReduceOp|func_wrapper_t|[AB]?(Un|Bin)aryFunctor|BinaryOp\w*Functor"
+    r"(float|double|bool|long|char|short|half|__half|Half|BFloat|__nv_bfloat)\d*|(un)?signed|void"
+    r"|const|true|false|lambda|operator|[Aa]rray|TensorIterator\w*|gpu_kernel\w*|ReduceOp"
+    r"|\w*OffsetCalculator|TensorListMetadata|func_wrapper_t|[AB]?(Un|Bin)aryFunctor"
 )
 _LONGEST_READ = 2000
+_LEAST_OF_FUNCTION = 11
 
 
 def short_name(name: str, room: int) -> str:
     """One printable line. A C++ kernel first loses its namespaces and most of its template."""
-    name = "".join(c if c.isprintable() else "?" for c in " ".join(name[:_LONGEST_READ].split()))
+    name = " ".join(name[:_LONGEST_READ].split())
+    if not name.isprintable():
+        name = "".join(letter if letter.isprintable() else "?" for letter in name)
     if len(name) > room:
         name = _NOISE.sub("", name)
-    if len(name) > room and (found := re.match(r"((?:\w+::)*)(\w+)(<.*|\(.*)", name)):
-        words = _WORD.findall(found[3].rpartition(">(")[0]) if found[3][0] == "<" else []
-        telling = next((word for word in words if not _PLUMBING.fullmatch(word)), None)
-        name = f"{found[2].removesuffix('_kernel')}<{telling}>" if telling else found[2]
-    if len(name) <= room:
-        return name
-    end = room // 2
-    return f"{name[: room - end - 1]}…{name[-end:]}"
+    if len(name) > room and (found := _FUNCTION.fullmatch(name)):
+        return _function(found[1], found[2] or "", room)
+    return _cut(name, room, 0 if "×" in name else room // 2)  # of shapes, the first say most
+
+
+def _function(name: str, template: str, room: int) -> str:
+    words = (word for word in _WORD.findall(template) if not _PLUMBING.fullmatch(word))
+    if telling := next(words, None):
+        name = name.removesuffix("_kernel")
+        name = _cut(name, max(_LEAST_OF_FUNCTION, room - len(telling) - 2), 0)
+        return _cut(f"{name}<{telling}>", room, 1)
+    sizes = ",".join(re.findall(r"\b\d+\b", template))
+    if sizes and len(name) + 4 < room:
+        return _cut(f"{name}<{sizes}>", room, 1)
+    return _cut(name, room, room // 2)
+
+
+def _cut(text: str, room: int, kept_at_end: int) -> str:
+    if len(text) <= room:
+        return text
+    return f"{text[: room - kept_at_end - 1]}…{text[len(text) - kept_at_end :]}"
+
+
+def short_shapes(shapes: str) -> str:
+    """`[32, 64], [64]` as `32×64, 64`."""
+    return re.sub(r"\[([\d, ]+)\]", lambda found: found[1].replace(", ", "×"), shapes)

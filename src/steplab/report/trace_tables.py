@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from steplab.report.html.table import Field, Table
 from steplab.report.numbers import duration, figure, magnitude, plural
+from steplab.report.trace_names import short_shapes
 from steplab.spec.traces import (
     IDLE_CAUSES,
     PHASES,
@@ -24,7 +25,13 @@ from steplab.spec.traces import (
 )
 
 Item = TypeVar("Item")
-CAUSES = {"host": "host", "data": "data loading", "sync": "synchronising", "rank": "another rank"}
+_CAUSES = {
+    "data": "data loading",
+    "sync": "synchronising",
+    "rank": "another rank",
+    "queue": "between queued kernels",
+}
+_CAUSES |= {"queue": "launch gaps"}
 _LEAST_LISTED = 16
 
 
@@ -117,9 +124,9 @@ def _breakdown(parts: Sequence[tuple[Breakdown, int]]) -> list[Field]:
 
 def _idle(ranks: Sequence[Rank]) -> Table:
     on_cpu = all(rank.cpu_only for rank in ranks)
-    titles = CAUSES | ({"host": "Python"} if on_cpu else {})
+    titles = _CAUSES | ({"host": "Python"} if on_cpu else {})
     causes = [
-        _times(titles[c], [r.selected.idle_causes_us.get(c, 0) / r.step_count for r in ranks])
+        _times(titles.get(c, c), [r.selected.idle_causes_us[c] / r.step_count for r in ranks])
         for c in IDLE_CAUSES
     ]
     title = "Why no operator ran" if on_cpu else "What the idle GPU waited for"
@@ -163,7 +170,7 @@ def _critical_path(across: Across, steps: int) -> Iterator[Table]:
 
 
 def _part(kind: str) -> str:
-    return f"idle: {CAUSES[kind]}" if kind in CAUSES else kind
+    return f"idle: {_CAUSES.get(kind, kind)}" if kind in IDLE_CAUSES else kind
 
 
 def _collectives(across: Across, top: int) -> Table:
@@ -242,7 +249,7 @@ def _operators(title: str, found: list[Operator], rank: Rank, top: int) -> Table
     host = [0.0 if rank.cpu_only else row.host_us / rank.step_count for row in rows]
     fields = [
         column("operator", "name", is_text=True),
-        column("shapes", "shapes", is_text=True),
+        column("shapes", "shapes", short_shapes, is_text=True),
         column("type", "dtype", is_text=True, detail=True),
         *_per_step(rows, rank, brief=by_shape),
         _times("on the host", host, detail=True),
@@ -294,6 +301,7 @@ def diff_tables(diff: Diff, top: int) -> Iterator[Table]:
 
 
 def _changes(title: str, noun: str, changes: list[Change], top: int) -> Table:
+    top += len(changes) == top + 1  # a row that sums one other would hide its name for nothing
     rows, rest = changes[:top], changes[top:]
     names = [_part(row.name) if row.kind == "idle" else row.name for row in rows]
 

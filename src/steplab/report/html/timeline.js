@@ -1,11 +1,13 @@
 // Draws each .timeline from the JSON inside it, which report/trace_page.py makes.
-const ROW = 19, HEADING = 22, AXIS = 22, GUTTER = 84, FONT = "11px system-ui, sans-serif";
-const HUES = { steps: 220, phases: 275, host: 170, compute: 212, comm: 28, memory: 120, idle: 0 };
+const ROW = 19, HEADING = 22, AXIS = 22, GUTTER = 96, FONT = "11px system-ui, sans-serif";
+const HUES = { steps: 220, host: 170, compute: 212, comm: 28, memory: 120, idle: 0 };
+const PHASE_HUES = { data: 45, forward: 190, backward: 265, optimizer: 325 };
 
 // A lane's kind sets the hue, and the name shifts it, so that neighbours can be told apart.
 function sliceColour(kind, name) {
+  if (kind === "phases") return `hsl(${PHASE_HUES[name] ?? 220} 65% 74%)`;
   const shift = [...name].reduce((hash, letter) => (hash * 31 + letter.codePointAt(0)) % 997, 7) / 997 - 0.5;
-  return `hsl(${HUES[kind] + 36 * shift} ${kind === "steps" ? 12 : 68}% ${70 + 16 * shift}%)`;
+  return `hsl(${HUES[kind] + 36 * shift} ${kind === "steps" ? 12 : 68}% ${68 + 12 * shift}%)`;
 }
 
 function formatTime(us, resolution = us / 100) {
@@ -158,14 +160,15 @@ class Timeline {
 
   drawSlices(pen, lane) {
     const scale = this.scale, width = this.width;
-    for (const [start, length, name] of lane.slices) {
+    for (const [start, length, name, count] of lane.slices) {
       const left = Math.max(0, (start - this.from) * scale);
       const room = Math.min(width, (start + length - this.from) * scale) - left;
       if (room < 0) continue;
-      pen.globalAlpha = this.matches && !this.matches[name] ? 0.15 : 1;
+      // A merged slice also covers the gaps between its events, so it is paler.
+      pen.globalAlpha = this.matches && !this.matches[name] ? 0.12 : count > 1 ? 0.6 : 1;
       pen.fillStyle = lane.colours[name] ??= sliceColour(lane.kind, this.data.labels[name]);
-      // At its true width, however thin, so that a crowd of short kernels shows how busy it is.
-      pen.fillRect(left, lane.top, room > 4 ? room - 0.5 : Math.max(room, this.matches?.[name] ? 1 : 0), ROW - 2);
+      // At nearly its true width, however thin, so that a crowd of short kernels shows how busy it is.
+      pen.fillRect(left, lane.top, room > 4 ? room - 0.5 : Math.max(room, this.matches?.[name] ? 1 : 0.2), ROW - 2);
       if (room < 30) continue;
       const text = this.data.labels[name], fits = Math.floor((room - 6) / 6.2);
       pen.fillStyle = "#10141a";
