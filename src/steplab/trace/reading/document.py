@@ -6,6 +6,7 @@ guessed, and nothing but msgspec looks at every byte. A chunk that fails is take
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,21 @@ import msgspec
 from steplab.spec.errors import InputError
 from steplab.trace.reading.damage import Damage, NotATrace
 from steplab.trace.reading.records import DECODING_ERRORS, Event, decode_event, decode_events
-from steplab.trace.reading.repair import BeyondRepair, Mender
+from steplab.trace.reading.repair import NEXT_OBJECT, BeyondRepair, Mender
 
 MAX_PIECE_BYTES = 32 * 10**6  # of one event, or of the metadata before or after the events
 
 _PHASE = b'"ph"'  # every event has this key, and the metadata has not
+_PHASE_KEY = re.compile(_PHASE + rb"\s*+:")
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*+:\s*+\[')
 _BETWEEN = re.compile(rb'\}[\s,]*+(?=\{\s*+"\w++"\s*+:)')
-_LIST_END = re.compile(rb'\}[\s,]*+(?=\]\s*+(?:,\s*+"\w++"\s*+:|\}?\s*+\Z))')
+_LIST_END = re.compile(rb'(?=\]\s*+(?:,\s*+"\w++"\s*+:|\}?\s*+\Z))')
 _NOT_GAP = re.compile(rb"[^\s,]|\Z")
 _VITAL_KEY = re.compile(
     rb'"(distributedInfo|deviceProperties|baseTimeNanoseconds)"\s*+:\s*+(\d{1,19}(?=\s*+[,}]))?'
 )
 _SHORT_BYTES = 2**16  # objects without a phase are passed over only in a short stretch
+_MAX_RESUMES = 8
 _PADDING = b" \t\r\n\0\x1a"
 
 
@@ -94,12 +97,15 @@ class Document:
             return events, following if used == end else used
 
     def _one_by_one(self, text: bytes) -> tuple[list[Event], int]:
-        """A list of objects among an event's arguments also looks like a place to cut. So pieces
-        are joined until they decode, or until the next one brings a second phase."""
+        """Leaves a faulty last event unused, since the rest of it may follow.
+
+        A list of objects among an event's arguments also looks like a place to cut. So pieces
+        are joined until they decode, or until the next one brings a second phase.
+        """
         events: list[Event] = []
         start, faulty_end = 0, 0
         for begin, end, following in _pieces(text):
-            if text.find(_PHASE, begin, end) < 0:
+            if not _PHASE_KEY.search(text, begin, end):
                 faulty_end = faulty_end and end
                 continue
             if faulty_end:
@@ -110,51 +116,60 @@ class Document:
                 start = following
             except DECODING_ERRORS:
                 faulty_end = end
-        if faulty_end:
-            return events + self._rescued(text[start:]), len(text)
         return events, start
 
     def _rescued(self, text: bytes) -> list[Event]:
-        events, at = self._mend_events(text)
+        events, at = self._mend_events(text, 0)
         if _EVENTS_KEY.search(text, at):
             raise InputError(f"{self.path} holds several traces end to end; give each its own file")
         if at < len(text):
-            self.damage.unreadable += max(text.count(_PHASE, at), 1)
+            self.damage.unreadable += 1
+            events += self._resumed(text, at)[0]
         return events
 
-    def _mend_events(self, text: bytes) -> tuple[list[Event], int]:
-        """The events at the start of the text, and where the first thing that is none begins."""
-        events, at = [], _skip_gap(text, 0)
+    def _resumed(self, text: bytes, at: int) -> tuple[list[Event], int]:
+        """An event that lost its end or its phase is joined to the next, which may be sound."""
+        for start in islice(NEXT_OBJECT.finditer(text, at), _MAX_RESUMES):
+            events, end = self._mend_events(text, start.end())
+            if any(event.ph for event in events):
+                return events, end
+        return [], at
+
+    def _mend_events(self, text: bytes, at: int) -> tuple[list[Event], int]:
+        """The events from `at` on, and where the first thing that is none begins."""
+        events, at = [], _skip_gap(text, at)
         last_phase = text.rfind(_PHASE)
         while text.startswith(b"{", at) and (at < last_phase or len(text) - at < _SHORT_BYTES):
             mender = Mender(text, at)
             try:
-                mended = mender.mended()
+                events.append(decode_event(mender.mended()))
+                self.damage.mended += bool(mender.faults)
+                self.damage.faults |= mender.faults
             except BeyondRepair:
                 break
-            at = _skip_gap(text, mender.at)
-            try:
-                events.append(decode_event(mended))
             except DECODING_ERRORS:
                 self.damage.unreadable += 1
-                continue
-            self.damage.mended += bool(mender.faults)
-            self.damage.faults |= mender.faults
+            at = _skip_gap(text, mender.at)
         return events, at
 
     def _close_list(self, text: bytes) -> list[Event]:
-        """The last event or two, then the metadata that follows them."""
-        events, at = self._mend_events(text)
-        if not text.startswith(b"]", at):
-            end = _LIST_END.search(text, at)
+        """The last few events, then the metadata that follows them."""
+        events, at = self._one_by_one(text)
+        last, at = self._mend_events(text, at)
+        if not _closes_list(text, at):
+            resumed, at = self._resumed(text, at)
+            last += resumed
+            self.damage.unreadable += bool(resumed)
+        if not _closes_list(text, at):
+            end = None if _is_cut_short(text[at:]) else _LIST_END.search(text, at)
             if end is None:
                 self.damage.cut_off = True
-                return events
+                return events + last
             self.damage.unreadable += 1
             at = end.end()
         if not self.bare:
             self._read_metadata(b'{"traceEvents":0' + text[at + 1 :])
-        return events
+        return events + last
 
     def _read_metadata(self, text: bytes) -> None:
         try:
@@ -192,6 +207,19 @@ def _pieces(text: bytes) -> Iterator[tuple[int, int, int]]:
         yield begin, gap.start() + 1, gap.end()
         begin = gap.end()
     yield begin, len(text), len(text)
+
+
+def _closes_list(text: bytes, at: int) -> bool:
+    return text.startswith(b"]", at) and not _PHASE_KEY.search(text, at)
+
+
+def _is_cut_short(text: bytes) -> bool:
+    """Whether this is the start of valid JSON."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except DECODING_ERRORS as error:
+        return "truncated" in str(error)
+    return False
 
 
 def _skip_gap(text: bytes, at: int) -> int:

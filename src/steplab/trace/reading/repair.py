@@ -23,6 +23,7 @@ _CLOSER = rb"\s*+(?:[,}\]{]|\Z)"
 _AFTER_MEMBER = rb"(?=[\s,]*+(?:%s|\}%s))" % (_KEY, _CLOSER)
 _AFTER_ITEM = rb'(?=\s*+(?:,\s*+(?:["\[{\]]|%s\s*+[,\]]|N/A)|\]%s))' % (_LITERAL, _CLOSER)
 
+NEXT_OBJECT = re.compile(rb',\s*+(?=\{\s*+"\w++"\s*+:)')
 _GAP = re.compile(rb"[ \t\r\n,]*+")
 _KEY_HERE = re.compile(_KEY + _SPACE)
 _LOOSE_KEY = re.compile(rb'"([^\n]{0,200}?)"\s*+:\s*+')
@@ -119,8 +120,8 @@ class Mender:
 
     def _faulty_string(self, within: bytes) -> bytes:
         end = _STRING_END[within].search(self.text, self.at + 1)
-        if end is None:
-            raise BeyondRepair
+        if end is None or NEXT_OBJECT.search(self.text, self.at, end.start()):
+            raise BeyondRepair  # rather than take the next event for a part of the string
         inside, self.at = self.text[self.at + 1 : end.start()], end.end()
         return self._escaped(inside)
 

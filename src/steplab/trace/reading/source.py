@@ -15,7 +15,9 @@ from steplab.trace.reading.damage import Damage
 
 MAX_UNPACKED_BYTES = 4 * 10**9
 BLOCK_BYTES = 2**18  # a block and its events stay in the processor's cache
-_FAIR_SAMPLE_BYTES = 2**27
+_BEST_RATIO = 1032  # of deflate
+_FAIR_PACKED_BYTES = 2**20  # enough that what gzip reads ahead hardly counts
+_FAIR_UNPACKED_BYTES = 2**27
 _GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
@@ -34,7 +36,7 @@ def _unpacked(path: Path, file: io.BufferedReader, damage: Damage) -> Iterator[b
         if size > MAX_UNPACKED_BYTES:
             raise _too_large(path)
         return iter(lambda: file.read(BLOCK_BYTES), b"")
-    if file.seekable():
+    if file.seekable() and size * _BEST_RATIO > MAX_UNPACKED_BYTES:
         if _unpacks_too_large(file, size):
             raise _too_large(path)
         file.seek(0)
@@ -65,9 +67,9 @@ def _unpacks_too_large(file: io.BufferedReader, size: int) -> bool:
     for block in _inflated(file, Damage()):
         unpacked += len(block)
         expected = unpacked * size / file.tell()
-        if expected <= MAX_UNPACKED_BYTES and unpacked > size // 16:
+        if expected <= MAX_UNPACKED_BYTES and file.tell() > _FAIR_PACKED_BYTES:
             return False
-        far_over = unpacked > _FAIR_SAMPLE_BYTES and expected > 2 * MAX_UNPACKED_BYTES
+        far_over = unpacked > _FAIR_UNPACKED_BYTES and expected > 2 * MAX_UNPACKED_BYTES
         if far_over or unpacked > MAX_UNPACKED_BYTES:
             return True
     return False
