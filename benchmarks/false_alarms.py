@@ -8,10 +8,11 @@ from common import steplab
 
 ZOO = "--suite torchbench,timm,huggingface bert_pretraining --size tiny --seed 0,1,2"
 FEW = "hf_Bert hf_GPT2 hf_T5 resnet18 mobilenet_v2 timm_vision_transformer --size tiny"
+CHEAP_TO_COMPILE = "hf_Bert hf_GPT2 alexnet dcgan nvidia_deeprecommender --size tiny"
 RUNS = {
     "aot_eager": f"{ZOO} --compile aot_eager",
     "dp": f"{ZOO} --dp 2",
-    "inductor": f"{FEW} --compile inductor",
+    "inductor": f"{CHEAP_TO_COMPILE} --compile inductor",
     "amp-bf16": f"{FEW} --precision amp-bf16 --seed 0,1,2",
 }
 
