@@ -1,7 +1,10 @@
 """Which torch calls a graph can hold, and what Python may learn from one without harm."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
 from itertools import chain
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -33,6 +36,8 @@ MARKS = {"requires_grad_", "detach_"}
 DIFFERENTIATES = {"grad()", "backward"}
 _RETURN_NOTHING = {"__setitem__", "_assert_async"}
 _READ_ONLY_TO_FILL = {"masked_fill", "masked_fill_", "fill_", "index_fill", "index_fill_"}
+# They read a tensor's values with no kernel to show it.
+_SIZE_BY_VALUES = {"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split"}
 _PLAIN = (
     type(None),
     bool,
@@ -44,6 +49,8 @@ _PLAIN = (
     torch.device,
     torch.Size,
     np.generic,
+    Enum,
+    PurePath,
 )
 
 
@@ -71,13 +78,18 @@ def obstacle_in(node: Node, reads: bool, kernels: Kernels) -> str | None:
         return "a branch on a tensor" if node.name == "__bool__" else node.name
     if torch_private.in_function_transform():
         return "a torch.func transform"
+    if torch.is_inference_mode_enabled():
+        return "inference mode"
     varies = any(value.origin > Origin.NOTHING for value in node.inputs)
     args, kwargs = node.arguments
     classes = kwargs.get("num_classes", args[1] if len(args) > 1 else -1)
     harmless = node.name in _READ_ONLY_TO_FILL | _RETURN_NOTHING or (
         node.name == "one_hot" and isinstance(classes, int) and classes > 0
     )
-    if varies and not harmless and (kernels.sizes_by_values or kernels.reads_values):
+    unseen = node.name in _SIZE_BY_VALUES and any(
+        v.origin > Origin.NOTHING for v in node.inputs[1:]
+    )
+    if unseen or (varies and not harmless and (kernels.sizes_by_values or kernels.reads_values)):
         return f"{node.name}, whose shape may depend on values,"
     return None
 
@@ -92,7 +104,9 @@ def can_pass(arguments: Any, tensors: int, result: Any, for_module: bool) -> boo
     if for_module and not all(isinstance(leaf, allowed) for leaf in leaves(arguments)):
         return False
     unchanged = len(leaves(arguments, Tensor)) == tensors
-    return unchanged and all(isinstance(leaf, _PLAIN) for leaf in others_in(result))
+    # A float, such as a router's load, is seldom the same twice.
+    rest = others_in(result)
+    return unchanged and all(isinstance(x, _PLAIN) and not isinstance(x, float) for x in rest)
 
 
 def besides_tensors(result: Any) -> str:
@@ -102,6 +116,8 @@ def besides_tensors(result: Any) -> str:
 def others_in(nest: Any) -> Iterator[Any]:
     if isinstance(nest, Mapping):
         nest = list(nest.values())
+    elif is_dataclass(nest) and not isinstance(nest, type):
+        nest = [getattr(nest, field.name, None) for field in fields(nest)]
     if isinstance(nest, tuple | list):
         for item in nest:
             yield from others_in(item)

@@ -1,23 +1,22 @@
 """Records passes until one meets no new obstacle, and a second one agrees with it."""
 
-import copy
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import nn
 
 from steplab.spec.errors import Unsupported
-from steplab.train.dice import dice_kept
+from steplab.train.pipeline import torch_private
 from steplab.train.pipeline.graph import Graph, Node, Site, Value, map_arguments
 from steplab.train.pipeline.obstacles import Obstacles
 from steplab.train.pipeline.settings import Settings
 from steplab.train.pipeline.tracer import Tracer
+from steplab.train.pipeline.undo import undone
 from steplab.train.pipeline.weights import Weights
 
 _MOST_PASSES = 30
@@ -33,6 +32,8 @@ class Subject:
     surround: Callable[[], AbstractContextManager[Any]]
     whole: set[str]
     """Modules to keep whole from the start."""
+    leaky: frozenset[str] = frozenset()
+    """Modules that cannot be kept whole. It may take two batches to find that out."""
 
 
 def capture(subject: Subject, batches: Sequence[Any]) -> tuple[Graph, Settings]:
@@ -40,18 +41,16 @@ def capture(subject: Subject, batches: Sequence[Any]) -> tuple[Graph, Settings]:
 
     The last batch is that of the second pass. The model and the generators are left as they were.
     """
-    obstacles = Obstacles(subject.weights.model, subject.whole)
+    obstacles = Obstacles(subject.weights.model, subject.whole, subject.leaky)
     with torch.compiler.set_stance("force_eager"):
         for _ in range(_MOST_PASSES):
             obstacles.begin_pass()
-            with undone(subject.weights):
+            with undone(subject.weights, subject.loss):
                 found = _attempt(subject, batches, obstacles)
             if found:
                 graph, tracer = found
-                graph.notes = _notes(obstacles)
-                return graph, Settings(
-                    subject.weights.model, subject.loss, tracer, set(obstacles.whole)
-                )
+                graph.notes, graph.leaky = _notes(obstacles, tracer), frozenset(obstacles.leaky)
+                return graph, Settings(subject.weights.model, subject.loss, tracer, obstacles)
     raise Unsupported("the model does something else in every pass, so it cannot be split; try dp")
 
 
@@ -59,9 +58,12 @@ def _attempt(
     subject: Subject, batches: Sequence[Any], obstacles: Obstacles
 ) -> tuple[Graph, Tracer] | None:
     graph, tracer = _trace(subject, batches[0], obstacles)
+    if not obstacles.stale:
+        _check_guards(graph, obstacles)
     if obstacles.stale:
         return None
-    settings = Settings(subject.weights.model, subject.loss, tracer, set(obstacles.whole))
+    settings = Settings(subject.weights.model, subject.loss, tracer, obstacles)
+    everything = Settings(subject.weights.model, subject.loss, tracer, obstacles, as_written=True)
     # From where the first pass left the model, so that a counter or a cache shows.
     second, _ = _trace(subject, batches[-1], obstacles)
     if obstacles.stale:
@@ -69,13 +71,49 @@ def _attempt(
     if [guard.answer for guard in graph.guards] != [guard.answer for guard in second.guards]:
         return _attempt(subject, batches[:1], obstacles) if len(batches) > 1 else _unsteady(graph)
     _compare(graph, second, obstacles)
+    if not obstacles.stale:
+        _check_constants(graph, second, obstacles)
     for name, site in settings.changed_variables():
-        if obstacles.tail is None or site.event < obstacles.tail[0]:
-            obstacles.report(site, f"the variable {name}, which the pass changes,")
+        obstacles.report(site, f"the variable {name}, which the pass changes,")
+    if not obstacles.stale:
+        _check_whole_modules(
+            tracer, {name for name, _ in everything.changed_variables()}, obstacles
+        )
     return None if obstacles.stale else (graph, tracer)
 
 
-def _unsteady(graph: Graph) -> None:
+def _check_guards(graph: Graph, obstacles: Obstacles) -> None:
+    """What the pass itself may change cannot be read before the step."""
+    reached = (value for node in graph.nodes if node.kind == "whole" for value in node.inputs)
+    changing = graph.changed | {value.memory for value in reached if value.state}
+    for guard in graph.guards:
+        if any(value.memory in changing for value in graph.sources(guard)):
+            obstacles.report(guard.node.site, "a branch on a tensor")
+
+
+def _check_constants(first: Graph, second: Graph, obstacles: Obstacles) -> None:
+    """One that each pass makes unseen, as `torch.from_numpy` does, must not keep what is added."""
+    lasting = {id(value.constant) for value in second.values}
+    for node in first.nodes[: -1 if first.tail else None]:
+        for value in node.inputs:
+            fresh = value.constant is not None and id(value.constant) not in lasting
+            if fresh and value.memory in first.changed:
+                calls = node.site.calls[: -1 if node.name in obstacles.whole else None]
+                what = "a change in place to a tensor that was made out of sight"
+                obstacles.report(replace(node.site, calls=calls), what)
+                return
+
+
+def _check_whole_modules(tracer: Tracer, changed: set[str], obstacles: Obstacles) -> None:
+    """A Python value that a whole module sets is on its rank alone, so no other may read it."""
+    by_user = tracer.mentions.by_user
+    sets = {(module, name) for module in by_user if module for name in by_user[module] & changed}
+    for module, name in sorted(sets | tracer.set_inside):
+        if name in by_user.get(None, ()):
+            obstacles.leaks(module)
+
+
+def _unsteady(graph: Graph) -> NoReturn:
     line = graph.guards[0].node.site.line if graph.guards else "the loss"
     raise Unsupported(
         f"one batch gave two different passes at {line}, so the model cannot be split"
@@ -150,7 +188,7 @@ def digest(graph: Graph) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _notes(obstacles: Obstacles) -> list[str]:
+def _notes(obstacles: Obstacles, tracer: Tracer) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in obstacles.whole.items():
         by_reason.setdefault(reason, []).append(name)
@@ -159,38 +197,6 @@ def _notes(obstacles: Obstacles) -> list[str]:
         for reason, names in by_reason.items()
         if reason
     ]
+    if torch_private.names_a_checkpoint(tracer.mentions.first):
+        notes.append("the model's own checkpoints save no memory in a stage; use recompute")
     return notes + ([f"nothing is cut after {obstacles.tail[1]}"] if obstacles.tail else [])
-
-
-@contextmanager
-def undone(weights: Weights) -> Iterator[None]:
-    """Puts back the modules' attributes and the random generators."""
-    kept = [(module, _attributes(module)) for module in weights.model.modules()]
-    with dice_kept(weights.device):
-        try:
-            yield
-        finally:
-            for module, attributes in kept:
-                vars(module).clear()
-                for name, (value, contents) in attributes.items():
-                    vars(module)[name] = _refilled(value, contents)
-
-
-def _contents(value: Any) -> Any:
-    if type(value) is torch.Tensor and value.numel() <= _MOST_HASHED and not value.requires_grad:
-        return value.clone()  # a counter, perhaps
-    return copy.copy(value) if type(value) in (list, dict, set) else None
-
-
-def _attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
-    return {name: (value, _contents(value)) for name, value in vars(module).items()}
-
-
-def _refilled(container: Any, contents: Any) -> Any:
-    if isinstance(contents, torch.Tensor):
-        if contents.layout == torch.strided and not torch.equal(container, contents):
-            container.copy_(contents)
-    elif contents is not None:
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(contents)
-    return container

@@ -53,8 +53,10 @@ class Origin(IntEnum):
     """What a tensor's values can depend on."""
 
     NOTHING = 0
-    BATCH = 1
-    ANYTHING = 2
+    CONSTANT = 1
+    """Tensors from outside the pass that every rank has. A script may change them between steps."""
+    BATCH = 2
+    ANYTHING = 3
 
 
 @dataclass(eq=False)
@@ -160,11 +162,27 @@ class Graph:
     grad_enabled: bool = True
     autocast: torch.dtype | None = None
     notes: list[str] = field(default_factory=list)
+    leaky: frozenset[str] = frozenset()
+    """The modules that could not be kept whole."""
 
     @property
     def tail(self) -> Node | None:
         """The last node, if from there on the user's Python has to run as it was written."""
         return self.nodes[-1] if self.nodes and self.nodes[-1].kind == "tail" else None
+
+    def ancestors(self, guard: Guard) -> list[Node]:
+        """The nodes that make what the guard reads."""
+        needed, found = {value.memory for value in guard.node.inputs}, []
+        for node in reversed(self.nodes[: guard.position]):
+            if any(value.memory in needed for value in (*node.outputs, *node.writes)):
+                needed.update(value.memory for value in node.inputs)
+                found.append(node)
+        return found[::-1]
+
+    def sources(self, guard: Guard) -> list[Value]:
+        """The buffers and constants that its answer depends on."""
+        inputs = (value for node in (*self.ancestors(guard), guard.node) for value in node.inputs)
+        return [value for value in inputs if value.state or value.constant is not None]
 
 
 def map_arguments(function: Callable[[Any], Any], nest: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from steplab.train.batches import tensors_in
 from steplab.train.pipeline import program
 from steplab.train.pipeline.capture import Subject
-from steplab.train.pipeline.graph import Graph, Guard, Node
+from steplab.train.pipeline.graph import Graph, Value
 
 
 class Guards:
@@ -16,7 +16,7 @@ class Guards:
         self._subject = subject
         device = subject.weights.device.type
         self._programs = [
-            (guard, program.write(graph, _ancestors(graph, guard), guard.node.arguments, device))
+            (guard, program.write(graph, graph.ancestors(guard), guard.node.arguments, device))
             for guard in graph.guards
         ]
 
@@ -24,7 +24,8 @@ class Guards:
         leaves = tensors_in(batch)
         for guard, written in self._programs:
             given = [
-                v.constant if v.leaf is None else place(leaves[v.leaf]) for v in written.arguments
+                self._fixed(v) if v.leaf is None else place(leaves[v.leaf])
+                for v in written.arguments
             ]
             with torch.no_grad(), self._subject.surround():
                 args, kwargs = written.function([tensor.clone() for tensor in given], None)
@@ -32,11 +33,6 @@ class Guards:
                     return False
         return True
 
-
-def _ancestors(graph: Graph, guard: Guard) -> list[Node]:
-    needed, found = {value.memory for value in guard.node.inputs}, []
-    for node in reversed(graph.nodes[: guard.position]):
-        if any(value.memory in needed for value in (*node.outputs, *node.writes)):
-            needed.update(value.memory for value in node.inputs)
-            found.append(node)
-    return found[::-1]
+    def _fixed(self, value: Value) -> Any:
+        weights = self._subject.weights
+        return weights[value.state].to(weights.device) if value.state else value.constant

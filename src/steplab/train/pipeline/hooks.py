@@ -4,6 +4,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeGuard
@@ -76,6 +77,17 @@ def _is_function(owner: Any) -> TypeGuard[type]:
 
 def _is_standard(path: str) -> bool:
     return path.startswith("<frozen") or (path.startswith(_STANDARD) and "-packages" not in path)
+
+
+@cache
+def is_machinery(path: str) -> bool:
+    """Python's own code and the trainer's, which read nothing on a model's behalf."""
+    return _is_standard(path) or path.startswith(_NOT_THE_USER_S[1])
+
+
+@cache
+def is_users(path: str) -> bool:
+    return not (is_machinery(path) or "-packages" in path or path.startswith(_NOT_THE_USER_S))
 
 
 def user_frames() -> Iterator[FrameType]:

@@ -11,19 +11,19 @@ from steplab.train.pipeline.graph import Site
 
 
 class Obstacles:
-    def __init__(self, model: nn.Module, whole: set[str]) -> None:
+    def __init__(self, model: nn.Module, whole: set[str], leaky: frozenset[str]) -> None:
         self._sizes = {
             name: sum(weight.numel() for weight in module.parameters())
             for name, module in model.named_modules()
         }
         self.total = self._sizes[""]
-        self.whole = {name: "" for name in whole if self._is_small(name)}
+        self.whole = {name: "" for name in whole if self._is_small(name) and name not in leaky}
         """The modules that are kept whole, each with the reason."""
         self.tail: tuple[int, str] | None = None
         """The event at which the tail starts, and the reason."""
         self.stale = False
         """Whether the pass that is being recorded has to be recorded again."""
-        self._leaky: set[str] = set()
+        self.leaky = set(leaky)
         self._reshaped = False
 
     def begin_pass(self) -> None:
@@ -44,7 +44,7 @@ class Obstacles:
     def leaks(self, name: str) -> None:
         """Tensors get into or out of this module other than as its arguments and result."""
         self.whole.pop(name, None)
-        self._leaky.add(name)
+        self.leaky.add(name)
         self._reshape()
 
     def _reshape(self) -> None:
@@ -53,7 +53,7 @@ class Obstacles:
 
     def _module_around(self, site: Site) -> str | None:
         names = (name for name, _ in reversed(site.calls))
-        return next((n for n in names if n not in self._leaky and self._is_small(n)), None)
+        return next((n for n in names if n not in self.leaky and self._is_small(n)), None)
 
     def _is_small(self, name: str) -> bool:
         """Keeping most of the model whole would leave nothing to split."""

@@ -73,6 +73,10 @@ def holders_of(cuts: Cuts, weights: Weights, edges: Sequence[int], ranks: int) -
     for stage, (start, end) in enumerate(pairwise(edges)):
         for name in cuts.state(start, end):
             users[name].add(stage % ranks)
+    for guard in cuts.graph.guards:
+        for value in cuts.graph.sources(guard):
+            if value.state:
+                users[value.state].update(range(ranks))
     holders, previous = {}, 0
     for name, found in users.items():  # what no stage uses stays with what was declared before it
         holders[name] = tuple(sorted(found)) or (previous,)

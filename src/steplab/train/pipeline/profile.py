@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from steplab.train.batches import tensors_in
 from steplab.train.meters import meter_for
 from steplab.train.pipeline import calls, torch_private
-from steplab.train.pipeline.capture import Subject, undone
+from steplab.train.pipeline.capture import Subject
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Value, map_arguments
 from steplab.train.pipeline.stage import Piece
+from steplab.train.pipeline.undo import undone
 
 _ENOUGH_S = 0.03
 _MOST_RUNS = 5
@@ -65,7 +66,7 @@ class Profiler:
         """Runs the groups in turn, so each gets real values, and times those that are `wanted`."""
         timings, carried = {}, list[Tensor]()
         weights = self.subject.weights
-        with undone(weights):
+        with undone(weights, self.subject.loss):
             for index in range(max(wanted, default=-1) + 1):
                 piece = Piece(self.subject, self.cuts, edges[index], edges[index + 1])
                 with weights.on_loan(piece.state):

@@ -41,7 +41,10 @@ class Recorder:
         self._known = WeakIdKeyDictionary()
         """A tensor's value, or the region inside which it was made."""
         self.state = {
-            name: self.adopt(t, Origin.ANYTHING, state=name) for name, t in weights.named()
+            name: self.adopt(
+                t, Origin.BATCH if name in weights.readable else Origin.ANYTHING, state=name
+            )
+            for name, t in weights.named()
         }
         self._buffers: dict[Value, Tensor] = {}
         self._before: dict[Value, Tensor] = {}
@@ -69,7 +72,7 @@ class Recorder:
             self._leaks(found)
         if within is not None:
             return None
-        return self.adopt(tensor, Origin.ANYTHING if found else Origin.NOTHING, constant=tensor)
+        return self.adopt(tensor, Origin.ANYTHING if found else Origin.CONSTANT, constant=tensor)
 
     def hide(self, tensors: list[Tensor], region: Region) -> None:
         for tensor in tensors:
@@ -119,7 +122,7 @@ class Recorder:
             if value is None or (value.producer is not None and value.layout != Layout.of(tensor)):
                 memory = torch_private.memory_of(tensor)
                 views.append(
-                    value is None and shared.get(memory) in (v.memory for v in node.inputs)
+                    value is None and shared.get(memory) in [v.memory for v in node.inputs]
                 )
                 if value is not None:
                     graph.spans.append(

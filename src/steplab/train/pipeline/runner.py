@@ -7,7 +7,7 @@ same micro-batches, so they come to the same graphs without talking.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage
 
 from steplab.simulate.schedules import actions
 from steplab.spec.errors import Unsupported
@@ -33,7 +32,7 @@ from steplab.train.pipeline.guards import Guards
 from steplab.train.pipeline.planning import Planning
 from steplab.train.pipeline.profile import Profiler
 from steplab.train.pipeline.settings import Settings, form_of
-from steplab.train.pipeline.stage import Passes, Piece, Stage
+from steplab.train.pipeline.stage import Passes, Piece, Runner, Stage
 from steplab.train.pipeline.weights import Weights
 from steplab.train.recompute import Recompute
 
@@ -88,6 +87,7 @@ class Pipeline:
         setup, samples = self._setup, self._samples(workload)
         cuts, settings = self._capture(samples)
         _require_same_graph(cuts)
+        self._subject = replace(self._subject, leaky=cuts.graph.leaky)
         optimizer = (
             partial(build_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
         )
@@ -101,6 +101,9 @@ class Pipeline:
         )
         self._weights.not_on_last = {
             name for name, ranks in self.holders.items() if setup.pp - 1 not in ranks
+        }
+        self._weights.readable &= {
+            name for name, ranks in self.holders.items() if len(ranks) == setup.pp
         }
         self._routes = [self._route(samples[0], cuts, settings, decision.edges)]
 
@@ -149,7 +152,7 @@ class Pipeline:
             for number, piece in route.pieces.items()
         }
         runners = [
-            PipelineStage(
+            Runner(
                 stage,
                 number,
                 len(route.splits),

@@ -1,96 +1,116 @@
 """The Python values that a graph took for fixed. When one changes, it is recorded anew.
 
-Watched are the modules' own attributes, modes and hooks, whether each weight is trained, and the
-globals and closure of the user's functions, each down to the plain values in a container or object.
+Watched are the variables that the recorded lines name, the modules' plain attributes, children and
+hooks, and whether each weight is trained.
 """
 
-from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+import weakref
+import zlib
+from collections import UserDict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+import numpy as np
+from torch import nn
 
 from steplab.spec.errors import Unsupported
 from steplab.train.batches import map_tensors, tensors_in
-from steplab.train.pipeline import calls, torch_private
+from steplab.train.pipeline import calls, torch_private, variables
 from steplab.train.pipeline.graph import Site
+from steplab.train.pipeline.obstacles import Obstacles
 
 if TYPE_CHECKING:
     from steplab.train.pipeline.tracer import Tracer
 
-_SCALARS = frozenset((bool, int, float, str, type(None)))
-_MODULE_S_OWN = frozenset(vars(nn.Module())) - {"training"}
-_LONGEST = 64
+_DEEPEST = 6
 
 
 class Settings:
-    def __init__(self, model: nn.Module, loss: Any, tracer: "Tracer", whole: set[str]) -> None:
-        inside = {inner for name in whole for inner in model.get_submodule(name).modules()}
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Any,
+        tracer: "Tracer",
+        obstacles: Obstacles,
+        as_written: bool = False,
+    ) -> None:
+        """`as_written` adds the variables of code that is not recorded."""
+        inside = {each for name in obstacles.whole for each in model.get_submodule(name).modules()}
         self._modules = [module for module in model.modules() if module not in inside]
-        self._attributes = [
-            (vars(module), name)
-            for module in self._modules
-            for name in vars(module).keys() - _MODULE_S_OWN
-            if (module, name) not in tracer.assigned and not isinstance(vars(module)[name], list)
-        ]
-        self._model = model
-        self._variables = list(_variables(loss, tracer))
-        self._variables_then = self._read_variables()
-        self._then = self._read()
+        self._model, self._loss, self._scopes = model, loss, tracer.mentions.scopes
+        self._sites = {
+            name: site
+            for name, site in tracer.mentions.first.items()
+            if obstacles.tail is None or site.event < obstacles.tail[0]
+        }
+        if as_written:
+            names = set().union(*tracer.mentions.by_user.values())
+            self._sites = dict.fromkeys(names | {"forward"}, Site(0, (), "the loss"))
+        # A counter that the tail advances is watched if a line before the tail may read it.
+        self._assigned = {
+            (id(vars(module)), name)
+            for (module, name), to_tensor in tracer.assigned.items()
+            if to_tensor or module in inside or name not in self._sites
+        }
+        self._then, self._structure_then = self._read(), self._structure()
 
     def hold(self) -> bool:
-        return self._read() == self._then
+        return self._structure() == self._structure_then and self._read() == self._then
 
     def changed_variables(self) -> Iterator[tuple[str, Site]]:
-        now = zip(self._variables, self._variables_then, self._read_variables(), strict=True)
-        return ((name, site) for (name, site, _), old, new in now if old != new)
+        """Each with the first place from which the pass could have read it."""
+        now = self._read()
+        for key, old in self._then.items():
+            path = key[1]
+            if now.get(key) != old and (
+                sites := [self._sites[n] for n in path if n in self._sites]
+            ):
+                yield path[-1], max(reversed(sites), key=lambda site: site.event)
 
-    def _read_variables(self) -> list[Any]:
-        return [_summary(read()) for _, _, read in self._variables]
+    def _read(self) -> dict[tuple[int, tuple[str, ...]], Any]:
+        found = variables.reachable(
+            [self._model, self._loss], self._scopes.items(), set(self._sites)
+        )
+        return {
+            (id(owner), path): _summary(value)
+            for owner, name, value, path in found
+            if (id(owner), name) not in self._assigned
+        }
 
-    def _read(self) -> list[Any]:
+    def _structure(self) -> list[Any]:
         return [
-            [
-                _summary(attributes.get(name), objects=False)
-                for attributes, name in self._attributes
-            ],
-            [torch_private.hook_counts(module) for module in self._modules],
+            [(torch_private.hook_counts(module), *module.children()) for module in self._modules],
             [weight.requires_grad for weight in self._model.parameters()],
-            self._read_variables(),
         ]
 
 
-def _variables(loss: Any, tracer: "Tracer") -> Iterator[tuple[str, Site, Callable[[], Any]]]:
-    for code, (scope, site) in tracer.code.items():
-        if "-packages" not in code.co_filename:
-            for name in scope.keys() & code.co_names:
-                yield name, site, lambda scope=scope, name=name: scope.get(name)  # type: ignore[misc]
-    forwards = {type(module).forward for module in tracer.modules}
-    for function in (loss, *forwards):
-        if isinstance(function, FunctionType) and function.__code__ in tracer.code:
-            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-            site = tracer.code[function.__code__][1]
-            for name, cell in cells:
-                yield name, site, lambda cell=cell: cell.cell_contents  # type: ignore[misc]
+class _Same:
+    """Equal for one object. It keeps that alive, so that no other takes its address."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self._value is other._value
 
 
-def _summary(value: Any, objects: bool = True, depth: int = 2) -> Any:
-    if type(value) in _SCALARS:
+def _summary(value: Any, depth: int = _DEEPEST) -> Any:
+    if type(value) in variables.SCALARS or isinstance(value, np.generic):
         return value if value == value else "nan"
-    if isinstance(value, Tensor):
-        return id(value)
-    if not depth or isinstance(value, ModuleType | type | nn.Module | FunctionType):
+    if not depth or isinstance(value, nn.Parameter | weakref.ref):  # an RNN lists its weights
         return None
-    if objects and hasattr(value, "__dict__") and not isinstance(value, dict):
-        value = vars(value)
-    if isinstance(value, dict | list | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return (
-            len(items)
-            if len(items) > _LONGEST
-            else [_summary(item, objects, depth - 1) for item in items]
-        )
-    return None
+    if isinstance(value, variables.CONTAINERS):
+        if len(value) > variables.LONGEST:
+            return len(value)
+        items = value.items() if isinstance(value, dict | UserDict) else value
+        return [_summary(item, depth - (not isinstance(item, tuple))) for item in items]
+    if isinstance(value, np.ndarray) and value.size <= variables.LONGEST**2:
+        return value.shape, zlib.crc32(value.tobytes())
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return _summary(value.get_state())
+    return _Same(value)
 
 
 def form_of(batch: Any) -> str:
@@ -104,4 +124,5 @@ def form_of(batch: Any) -> str:
     layouts = [
         (t.shape, t.dtype, t.requires_grad, t.is_sparse or t.stride()) for t in tensors_in(batch)
     ]
-    return f"{layouts} {map_tensors(lambda _: 0, batch)}"
+    # A dataclass need not print all its fields.
+    return f"{layouts} {map_tensors(lambda _: 0, batch)} {calls.besides_tensors(batch)}"

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage
 
 from steplab.spec.errors import Unsupported
 from steplab.train.batches import tensors_in
 from steplab.train.dice import DICE_BYTES, get_dice, set_dice
+from steplab.train.phases import phase
 from steplab.train.pipeline import program
 from steplab.train.pipeline.capture import Subject
 from steplab.train.pipeline.cuts import Cuts
@@ -139,6 +141,22 @@ class Stage(nn.Module):
             wire = _ContiguousGradient.apply(wire)
         tensor = wire.permute(sorted(range(len(order)), key=order.__getitem__))
         return tensor.cpu() if value.layout.device == "cpu" else tensor
+
+
+class Runner(PipelineStage):
+    """torch's runner of a stage, with its passes named for the profiler."""
+
+    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with phase("forward"):
+            return super().forward_one_chunk(*args, **kwargs)
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with phase("backward"):
+            return super().backward_one_chunk(*args, **kwargs)
+
+    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with phase("backward"):
+            return super().backward_weight_one_chunk(*args, **kwargs)
 
 
 def _wires(values: list[Value], with_dice: bool) -> tuple[Tensor, ...]:

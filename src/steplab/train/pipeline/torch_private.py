@@ -1,6 +1,6 @@
 """Every use that pipelines make of a private torch API."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,15 @@ def in_function_transform() -> bool:
 def memory_of(tensor: Tensor) -> int | None:
     """Equal for tensors that share memory, as long as both live."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def names_a_checkpoint(names: Container[str]) -> bool:
+    """Whether code with these names ran `checkpoint(use_reentrant=False)`."""
+    return "_checkpoint_hook" in names
+
+
+def identity_of(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined]
 
 
 def saved_for_backward(outputs: Sequence[Tensor]) -> Iterator[Tensor]:

@@ -8,7 +8,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import CodeType
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ from steplab.train.pipeline.graph import (
 )
 from steplab.train.pipeline.obstacles import Obstacles
 from steplab.train.pipeline.recorder import Recorder, Region
+from steplab.train.pipeline.variables import Mentions
 from steplab.train.pipeline.weights import Weights
 from steplab.train.torch_private import version
 
@@ -45,7 +45,6 @@ class Tracer(TorchFunctionMode):
         self._recorder = Recorder(weights, self._leaks)
         self._graph = self._recorder.graph
         self._names = {module: name for name, module in weights.model.named_modules()}
-        self.modules = list(self._names)
         self._kernels = hooks.Kernels(self._obstacle)
         self._watch = hooks.effect_watcher(self._obstacle)
         self._calls: list[Call] = []
@@ -54,10 +53,11 @@ class Tracer(TorchFunctionMode):
         self._regions: list[Region] = []
         self._used: set[Value] = set()
         self._ours = False
-        self.assigned: set[tuple[nn.Module, str]] = set()
-        """The attributes that the model sets by itself."""
-        self.code: dict[CodeType, tuple[dict[str, Any], Site]] = {}
-        """The user's functions that called torch, with their globals and their first call."""
+        self.assigned: dict[tuple[nn.Module, str], bool] = {}
+        """The attributes that the model sets by itself, and whether to a tensor."""
+        self.set_inside: set[tuple[str, str]] = set()
+        """Whole modules, each with an attribute that it sets to something other than a tensor."""
+        self.mentions = Mentions(self._site, self._inside)
 
     def trace(self, loss: Callable[[Any, Any], Any], batch: Any, forgetful: bool) -> Graph:
         """`forgetful` keeps no activation for a backward pass, which will never come."""
@@ -66,7 +66,6 @@ class Tracer(TorchFunctionMode):
             self._recorder.adopt(tensor, Origin.BATCH, leaf=place)
         self._graph.grad_enabled, self._graph.autocast = self._modes()
         self._dice = calls.numpy_dice()
-        profiler = sys.getprofile()
         with ExitStack() as stack:
             stack.enter_context(_forgetting_activations() if forgetful else ExitStack())
             stack.enter_context(hooks.calls_through(self._call))
@@ -74,15 +73,18 @@ class Tracer(TorchFunctionMode):
             stack.enter_context(nn.modules.module.register_module_forward_hook(self._returned))
             stack.enter_context(self._kernels)
             stack.enter_context(self)
-            stack.callback(sys.setprofile, profiler)
+            stack.callback(sys.setprofile, sys.getprofile())
+            stack.callback(sys.settrace, sys.gettrace())
             sys.setprofile(self._watch)
+            sys.settrace(self.mentions.trace)
             result = _run_loss(loss, self._weights.model, batch)
             with self._aside():
                 self._next_event()
         return self._finish(result)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._ours:
+        # `from_numpy` shows only because kernels are watched, so a tail would not meet it again.
+        if self._ours or func is hooks.aten.lift_fresh.default:
             return func(*args, **(kwargs or {}))
         with self._aside():
             return self._operator(func, args, kwargs or {})
@@ -90,13 +92,15 @@ class Tracer(TorchFunctionMode):
     @contextmanager
     def _aside(self) -> Iterator[None]:
         """Our own work, which is not to be recorded."""
-        before = self._ours, self._kernels.inside, sys.getprofile()
+        before = self._ours, self._kernels.inside, sys.getprofile(), sys.gettrace()
         sys.setprofile(None)
+        sys.settrace(None)
         self._ours = self._kernels.inside = True
         try:
             yield
         finally:
-            self._ours, self._kernels.inside, profiler = before
+            self._ours, self._kernels.inside, profiler, tracer = before
+            sys.settrace(tracer)
             sys.setprofile(profiler)
 
     def _operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -113,7 +117,7 @@ class Tracer(TorchFunctionMode):
         as_given = name in calls.DIFFERENTIATES
         lent = {id(t): t if as_given else self._recorder.lend(t) for t in given}
         ran_on = [lent[id(tensor)] for tensor in given]
-        versions = [version(tensor) for tensor in ran_on]
+        versions = [_version(tensor) for tensor in ran_on]
         self._kernels.reset()
         lent_args, lent_kwargs = map_arguments(
             lambda leaf: lent.get(id(leaf), leaf), (args, kwargs)
@@ -124,7 +128,7 @@ class Tracer(TorchFunctionMode):
         if as_given:
             result = map_tensors(lambda tensor: tensor.to(self._weights.device), result)
         changed = [
-            old != version(t) or name in calls.MARKS
+            old != _version(t) or name in calls.MARKS
             for t, old in zip(ran_on, versions, strict=True)
         ]
         writes = [value for value, wrote in zip(values, changed, strict=True) if value and wrote]
@@ -148,7 +152,7 @@ class Tracer(TorchFunctionMode):
     def _record(self, node: Node, given: list[Tensor], ran_on: list[Tensor], result: Any) -> None:
         reads = calls.reads_into_python(node.name, given, result)
         if reads and self._can_guard(node, result):
-            if any(value.origin == Origin.BATCH for value in node.inputs):
+            if any(value.origin > Origin.NOTHING for value in node.inputs):
                 self._graph.guards.append(Guard(node, result, len(self._graph.nodes)))
             self._recorder.remember(node.target, [], result)
             return
@@ -165,12 +169,12 @@ class Tracer(TorchFunctionMode):
         return next(uses, 0) if value.producer is None else value.producer
 
     def _can_guard(self, node: Node, answer: Any) -> bool:
-        """What depends on the batch alone, any rank can read before the step."""
+        """What depends on no weight and no dice, any rank can read before the step."""
         origin = max(value.origin for value in node.inputs)
         if origin == Origin.ANYTHING or not calls.is_plain(answer) or node.name not in calls.READS:
             return False
-        if origin == Origin.NOTHING:
-            return all(value.constant is None for value in node.inputs)
+        if origin < Origin.BATCH:
+            return True
         if self._obstacles.can_confine(node.site):
             return False
         # A graph for each count or length would be slow, and near the end a tail costs nothing.
@@ -246,6 +250,10 @@ class Tracer(TorchFunctionMode):
     def _touch(self, region: Region, name: str, values: list[Value], writes: list[Value]) -> None:
         region.touched |= dict.fromkeys(values)
         region.node.writes += writes
+        for value in values if name == "register_hook" else ():
+            if value.producer is not None:
+                why = "a tensor's hook needs the gradient of all its uses"
+                self._graph.spans.append(Span(value.producer, len(self._graph.nodes), why))
         if name in calls.DIFFERENTIATES and region.node.kind == "tail":
             why = f"autograd.grad after {region.node.rest} needs the whole pass"
             self._graph.spans.append(Span(0, len(self._graph.nodes), why))
@@ -290,13 +298,13 @@ class Tracer(TorchFunctionMode):
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         return torch.is_grad_enabled(), autocast
 
+    def _inside(self) -> tuple[bool, str | None]:
+        return (True, self._region.module) if self._region else (False, None)
+
     def _site(self) -> Site:
-        frames = list(hooks.user_frames())
-        line = f"{frames[0].f_code.co_filename}:{frames[0].f_lineno}" if frames else "the loss"
-        site = Site(len(self._graph.script), tuple(self._calls), line)
-        for frame in frames:
-            self.code.setdefault(frame.f_code, (frame.f_globals, site))
-        return site
+        frame = next(hooks.user_frames(), None)
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the loss"
+        return Site(len(self._graph.script), tuple(self._calls), line)
 
     def _obstacle(self, what: str, even_if_ours: bool = False) -> None:
         if self._region is None and (even_if_ours or not self._ours):
@@ -310,7 +318,7 @@ class Tracer(TorchFunctionMode):
         old = getattr(module, name, None)
         if module not in self._names or old is value:
             return
-        self.assigned.add((module, name))
+        self.assigned[module, name] = isinstance(value, Tensor)
         replaced = self._recorder.peek(old)
         if replaced and replaced.producer is None:
             self._graph.changed.add(replaced.memory)
@@ -319,6 +327,8 @@ class Tracer(TorchFunctionMode):
         unchanged = calls.is_plain((old, value)) and old == value
         if self._region is not None:
             self._region.keeps_state = True
+            if self._region.module and not isinstance(value, Tensor):
+                self.set_inside.add((self._region.module, name))
         elif not put_by and not unchanged:
             self._obstacle(f"the assignment to {name}")
 
@@ -341,6 +351,7 @@ class Tracer(TorchFunctionMode):
                 if value in tail.touched
                 or (value not in self._used and name not in self._weights.not_on_last)
             ]
+            tail.node.inputs += [value for value in tail.touched if value.constant is not None]
             graph.changed |= {value.memory for value in tail.node.writes}
             graph.nodes.append(tail.node)
         for name in {region.module for region in self._regions if region.keeps_state}:
@@ -352,7 +363,21 @@ class Tracer(TorchFunctionMode):
             graph.spans += (
                 [Span(own[0], own[-1], f"{name} keeps state between its calls")] if own else []
             )
+        graph.spans += _generator_spans(graph)
         return self._recorder.finish(result)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version(tensor)
+
+
+def _generator_spans(graph: Graph) -> list[Span]:
+    """Two stages with copies of one generator would draw the same numbers."""
+    uses: dict[int, list[int]] = {}
+    for position, node in enumerate(graph.nodes):
+        for generator in leaves(node.arguments, torch.Generator):
+            uses.setdefault(torch_private.identity_of(generator), []).append(position)
+    return [Span(at[0], at[-1], "a generator is drawn from again") for at in uses.values()]
 
 
 def _forgetting_activations() -> AbstractContextManager[Any]:

@@ -21,6 +21,8 @@ class Weights:
         self.lent: set[str] = set()
         self.not_on_last: set[str] = set()
         """Those that have been placed, and not on the last rank. The same on every rank."""
+        self.readable = self.layouts.keys() - self.parameters
+        """The buffers that every rank has, so that it can tell which way a branch on one goes."""
         self._aliases: dict[str, list[tuple[nn.Module, str]]] = {}
         names = {tensor: name for name, tensor in self.named()}
         every = chain(
@@ -44,8 +46,13 @@ class Weights:
         return sum(self[name].numel() for name in names if name in self.parameters)
 
     def copy(self, name: str) -> Tensor:
-        """A copy on the device, through which gradients flow. Zeros for one that was given up."""
-        return self.likeness(name).copy_(self[name])
+        """A copy on the device, through which gradients flow. Made up, if it was given up."""
+        copy = self.likeness(name).copy_(self[name])
+        if name in self.absent and name in self.parameters and copy.is_floating_point():
+            # Zeros would turn a normalisation into NaN, which a model may check for.
+            columns = torch.arange(1, 1 + (copy.shape[-1] if copy.ndim else 1), device=self.device)
+            copy += 0.02 * columns.sin().reshape(copy.shape[-1:])
+        return copy
 
     def likeness(self, name: str) -> Tensor:
         """An empty tensor with the strides and the device that the weight has on its own stage."""

@@ -1,0 +1,69 @@
+"""Trial passes leave no trace in the model, in the user's variables or in any generator."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from steplab.train.dice import dice_kept
+from steplab.train.pipeline import variables
+from steplab.train.pipeline.weights import Weights
+
+_LARGEST_COUNTER = 100_000
+
+
+@contextmanager
+def undone(weights: Weights, loss: Any) -> Iterator[None]:
+    with dice_kept(weights.device), ExitStack() as stack:
+        seen: set[int] = set()
+        for module in weights.model.modules():
+            own = vars(module)
+            stack.callback(_refill, own, own.copy())
+            for value in own.values():
+                if type(value) in (dict, set):  # torch's tables of buffers and the like
+                    stack.callback(_refill, value, value.copy())
+        for variable in variables.reachable([weights.model, loss]):
+            stack.callback(variable.put_back)
+            for restore in _restorers(variable.value, seen):
+                stack.callback(restore)
+        yield
+
+
+def _restorers(value: Any, seen: set[int]) -> Iterator[Callable[[], Any]]:
+    if type(value) in variables.SCALARS or id(value) in seen:
+        return
+    if isinstance(value, dict | list | set | deque):
+        seen.add(id(value))
+        yield partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+    if isinstance(value, dict | list | tuple) and len(value) <= variables.LONGEST:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _restorers(item, seen)
+    elif type(value) is torch.Tensor and value.layout == torch.strided:
+        if value.numel() <= _LARGEST_COUNTER and not value.requires_grad and not value.is_meta:
+            yield partial(_rewrite, value, value.clone())
+    elif isinstance(value, torch.Generator | np.random.RandomState):
+        yield partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    elif isinstance(value, np.random.Generator):
+        yield partial(setattr, value.bit_generator, "state", copy.copy(value.bit_generator.state))
+    elif type(value) is random.Random:
+        yield partial(value.setstate, value.getstate())
+
+
+def _refill(container: Any, contents: Any) -> None:
+    def ids(items: Any) -> list[int]:
+        return [*map(id, items), *map(id, items.values() if isinstance(items, dict) else ())]
+
+    if ids(container) != ids(contents):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def _rewrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if not torch.allclose(tensor, values, rtol=0, atol=0, equal_nan=True):
+        tensor.copy_(values)

@@ -1,0 +1,203 @@
+"""The Python variables that a pass can reach: attributes, globals, closures and their contents."""
+
+import dis
+import sys
+from argparse import Namespace
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import SimpleNamespace as Simple
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from steplab.train.pipeline import hooks
+from steplab.train.pipeline.graph import Site
+
+SCALARS = frozenset((bool, int, float, str, type(None)))
+CONTAINERS = (dict, list, tuple, set, deque, UserDict)
+LONGEST = 1000
+_MODULE_S_OWN = frozenset(vars(nn.Module())) - {"training"}
+
+
+@dataclass
+class Mentions:
+    """The names on the lines that a pass ran. Only by those can it have read a variable."""
+
+    site: Callable[[], Site]
+    inside: Callable[[], tuple[bool, str | None]]
+    """Whether code that runs as written is running, and if it is a module, its name."""
+    first: dict[str, Site] = field(default_factory=dict)
+    """Where recorded code first used each name."""
+    by_user: dict[str | None, set[str]] = field(default_factory=dict)
+    """Those in the user's own files, by the whole module that was running, if any."""
+    scopes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
+    """The user's functions that were recorded, with their globals."""
+    _seen: set[Any] = field(default_factory=set)
+
+    def trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        """For `sys.settrace`. A library's function counts as one line."""
+        code = frame.f_code
+        if hooks.is_machinery(code.co_filename):
+            return None
+        own, (as_written, module) = hooks.is_users(code.co_filename), self.inside()
+        line = frame.f_lineno if own else None
+        if (key := (code, line, as_written, module)) not in self._seen:
+            self._seen.add(key)
+            names = _names_by_line(code, "LOAD").get(line, set()) if own else _all_names(code)
+            if own:
+                stored = _names_by_line(code, "STORE").get(line, ()) if module else ()
+                self.by_user.setdefault(module, set()).update(names, stored)
+            if not as_written:
+                self.first = dict.fromkeys(names, self.site()) | self.first
+                self.scopes |= {code: frame.f_globals} if own else {}
+        return self.trace if own else None
+
+
+@cache
+def _names_by_line(code: CodeType, verb: str) -> dict[int | None, set[str]]:
+    found: dict[int | None, set[str]] = {}
+    for each in dis.get_instructions(code):
+        wanted = each.opname.startswith(verb) and "FAST" not in each.opname  # no local variable
+        if wanted and isinstance(each.argval, str) and each.positions:
+            found.setdefault(each.positions.lineno, set()).add(each.argval)
+    return found
+
+
+@cache
+def _all_names(code: CodeType) -> set[str]:
+    """With its strings, which `getattr` may be given."""
+    inner = (_all_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    strings = (each for each in code.co_consts if isinstance(each, str))
+    return {*code.co_names, *code.co_freevars, *strings}.union(*inner)
+
+
+class Variable(NamedTuple):
+    owner: Any
+    """A dict of attributes or globals, a closure's cell, or an object without such a dict."""
+    name: str
+    value: Any
+    path: tuple[str, ...]
+    """The names that lead to it, with its own."""
+
+    def put_back(self) -> None:
+        if isinstance(self.owner, dict):
+            self.owner[self.name] = self.value
+        elif isinstance(self.owner, CellType):
+            self.owner.cell_contents = self.value
+        elif self._now() is not self.value:
+            setattr(self.owner, self.name, self.value)
+
+    def _now(self) -> Any:
+        owner = self.owner
+        return vars(owner).get(self.name) if isinstance(owner, type) else getattr(owner, self.name)
+
+
+def reachable(
+    roots: Iterable[Any],
+    scopes: Iterable[tuple[CodeType, dict[str, Any]]] = (),
+    names: set[str] | None = None,
+) -> Iterator[Variable]:
+    """Those that these names lead to. Without names, all that the user's own code declares."""
+    pending: deque[tuple[Any, tuple[str, ...]]] = deque((root, ()) for root in roots)
+    pending += ((_Globals(*scope), ()) for scope in scopes)
+    seen: dict[int, Any] = {}
+    while pending:
+        holder, path = pending.popleft()
+        if id(holder) in seen:
+            continue
+        seen[id(holder)] = holder
+        pending += ((part, path) for part in _parts(holder, names) if _may_hold(part))
+        for owner, name, value in _members(holder, names):
+            yield Variable(owner, name, value, (*path, name))
+            if _may_hold(value):
+                pending.append((value, (*path, name)))
+
+
+@dataclass
+class _Globals:
+    code: CodeType
+    scope: dict[str, Any]
+
+
+def _may_hold(value: Any) -> bool:
+    return type(value) not in SCALARS and not isinstance(value, Tensor)
+
+
+def _parts(holder: Any, names: set[str] | None) -> Iterable[Any]:
+    """What it leads to without a name."""
+    if isinstance(holder, nn.Module):
+        return type(holder), *holder.children()
+    if isinstance(holder, CONTAINERS):
+        items = holder.values() if isinstance(holder, dict | UserDict) else holder
+        return list(items) if len(holder) <= LONGEST else ()
+    if isinstance(holder, FunctionType):
+        own = hooks.is_users(holder.__code__.co_filename)
+        scope = _Globals(holder.__code__, holder.__globals__) if own else None
+        return scope, getattr(holder, "__wrapped__", None)
+    if isinstance(holder, MethodType):
+        return holder.__self__, holder.__func__
+    if isinstance(holder, staticmethod | classmethod):
+        return [holder.__func__]
+    if isinstance(holder, property):
+        return [holder.fget]
+    if isinstance(holder, partial):
+        return [holder.func]
+    return holder.__bases__ if isinstance(holder, type) else [type(holder)]
+
+
+def _members(holder: Any, names: set[str] | None) -> list[tuple[Any, str, Any]]:
+    if isinstance(holder, nn.Module):  # a plain value counts even under a name that is computed
+        own = vars(holder)
+        return [
+            (own, name, value)
+            for name, value in own.items()
+            if name not in _MODULE_S_OWN
+            and (names is None or name in names or type(value) in SCALARS)
+        ]
+    found = _all_members(holder, libraries=names is not None)
+    if names is None or isinstance(holder, partial):
+        return found
+    return [each for each in found if each[1] in names or each[1] in ("__call__", "__defaults__")]
+
+
+def _all_members(holder: Any, libraries: bool) -> list[tuple[Any, str, Any]]:
+    if isinstance(holder, _Globals):
+        used = _all_names(holder.code) & holder.scope.keys()
+        return [(holder.scope, name, holder.scope[name]) for name in used]
+    if isinstance(holder, FunctionType):
+        return list(_closure(holder)) if hooks.is_users(holder.__code__.co_filename) else []
+    if isinstance(holder, partial):
+        return [(holder, "args", holder.args), (holder, "keywords", holder.keywords)]
+    if isinstance(holder, type):
+        items = vars(holder).items() if _is_users(holder) else ()
+        return [(holder, k, v) for k, v in items if k == "__call__" or not k.startswith("__")]
+    if isinstance(holder, ModuleType):
+        follows = hooks.is_users(vars(holder).get("__file__") or "<frozen>")
+    else:
+        follows = libraries or isinstance(holder, Simple | Namespace) or _is_users(type(holder))
+    if not follows:
+        return []
+    own = vars(holder) if type(holder).__dictoffset__ else {}
+    slots = (name for name in getattr(type(holder), "__slots__", ()) if hasattr(holder, name))
+    return [
+        *((own, name, value) for name, value in own.items() if name != "__builtins__"),
+        *((holder, name, getattr(holder, name)) for name in slots),
+    ]
+
+
+def _closure(function: FunctionType) -> Iterator[tuple[Any, str, Any]]:
+    yield function, "__defaults__", function.__defaults__
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is empty until the variable is first set
+            yield cell, name, cell.cell_contents
+
+
+def _is_users(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    if module is None or kind.__module__ == "__main__":
+        return True
+    return hooks.is_users(vars(module).get("__file__") or "<frozen>")
