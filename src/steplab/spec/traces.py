@@ -32,6 +32,8 @@ class PhaseTime(Record, kw_only=True):
     """The host's time in the phase. The phases add up to the breakdown's `host_us`."""
     device_us: float
     """The share of the device's busy time that goes to work launched in the phase."""
+    idle_us: float = 0.0
+    """The device's idle time while the host is in the phase."""
 
 
 class Breakdown(Record, kw_only=True):
@@ -103,7 +105,7 @@ class Peaks(Record, kw_only=True):
     """What one device can do at most."""
 
     flops_per_s: dict[str, float] = {}
-    """By `fp32`, `tf32` and `half`. Float32 is held against `tf32` unless a kernel's name says no."""
+    """By `fp32`, `tf32` and `half`. Float32 takes `tf32` unless its kernel's name rules it out."""
     bytes_per_s: float | None = None
 
 
@@ -193,7 +195,10 @@ class Straggler(Record, kw_only=True):
     cost_us: float
     """Per step."""
     cause: str
-    """Where it spends more than the others: `compute`, `memory` or one of IDLE_CAUSES."""
+    """Where it spends more than the others: `compute`, `memory` or one of IDLE_CAUSES.
+
+    In a single step it may be `start`: it began the step late.
+    """
     excess_us: float
     """How much more, per step."""
 

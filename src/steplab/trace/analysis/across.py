@@ -64,13 +64,14 @@ def compare_ranks(summaries: dict[int, Summary]) -> tuple[Across, dict[int, int]
         )
         for rank, own in waits.items()
     ]
+    began = {rank: (summaries[rank].window[0] + shifts[rank]) / 1000 for rank in waits}
     across = Across(
         world_size=max((s.world_size for s in summaries.values() if s.world_size), default=None),
         matched=len(matches),
         unmatched=sum(has_partner(call, given) for call in lonely),
         collectives=_collectives(matches, shifts),
         waits=totals,
-        straggler=_straggler({rank: summaries[rank].rank for rank in waits}, caused),
+        straggler=_straggler({rank: summaries[rank].rank for rank in waits}, caused, began),
         critical_path=_critical_path(summaries, waits, shifts) if matches else None,
     )
     return across, shifts
@@ -141,7 +142,9 @@ def _blame(
     return exposed, caused
 
 
-def _straggler(ranks: dict[int, Rank], caused: dict[int, dict[int, float]]) -> Straggler | None:
+def _straggler(
+    ranks: dict[int, Rank], caused: dict[int, dict[int, float]], began: dict[int, float]
+) -> Straggler | None:
     """A rank that the others wait for far more than for any other, step after step."""
     if len(ranks) < 2:
         return None
@@ -156,8 +159,10 @@ def _straggler(ranks: dict[int, Rank], caused: dict[int, dict[int, float]]) -> S
     mine, others = _own_time(rank), [_own_time(r) for r in ranks.values() if r is not rank]
     excess = {cause: mine[cause] - median(other[cause] for other in others) for cause in mine}
     cost = total[worst] / rank.step_count
-    # A rank that only began late, or passes on another's delay, has no more to do than the rest.
-    if sum(excess.values()) < cost / 4:
+    if rank.step_count == 1:
+        excess["start"] = began[worst] - median(began[r] for r in ranks if r != worst)
+    # A rank that only passes on another's delay has no more to do than the rest.
+    if max(sum(excess.values()), excess.get("start", 0)) < cost / 4:
         return None
     cause = max(excess, key=lambda cause: excess[cause])
     return Straggler(rank=worst, cost_us=cost, cause=cause, excess_us=excess[cause])

@@ -49,6 +49,10 @@ class Activity:
         states = {n: microseconds(spans.before(device_edges)) for n, spans in self.states.items()}
         on_host = {n: microseconds(spans.before(host_edges)) for n, spans in self.phases.items()}
         on_device = {n: microseconds(total) for n, total in self._by_phase(device_edges)}
+        idle_in = {
+            n: microseconds((spans - self.busy).before(device_edges))
+            for n, spans in self.phases.items()
+        }
         walls = zip(microseconds(device_edges), microseconds(host_edges), strict=True)
         for i, (wall, host) in enumerate(walls):
             idle = {cause: states[cause][i] for cause in IDLE_CAUSES}
@@ -64,7 +68,11 @@ class Activity:
                 idle_us=round(sum(idle.values()), 3),
                 idle_causes_us=idle,
                 phases={
-                    name: PhaseTime(host_us=on_host[name][i], device_us=on_device[name][i])
+                    name: PhaseTime(
+                        host_us=on_host[name][i],
+                        device_us=on_device[name][i],
+                        idle_us=idle_in[name][i],
+                    )
                     for name in PHASES
                 },
             )

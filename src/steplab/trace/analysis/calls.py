@@ -53,6 +53,11 @@ def find_calls(activity: Activity) -> list[Call]:
 def _gloo_calls(activity: Activity) -> list[Call]:
     trace, rows = activity.trace, activity.host.marks("^gloo:")
     starts, ends = activity.host.times(rows)
+    # A transfer's annotation opens only after the operator has posted it.
+    host = activity.host
+    posts = host.spans(host.named(r"^c10d::(send|recv)"))
+    posted = posts.holds(starts) & host.test("^gloo:(send|recv)")[trace.name[rows]]
+    starts[posted] = posts.starts[np.searchsorted(posts.starts, starts[posted], "right") - 1]
     columns = np.stack([rows, starts, ends, activity.steps.number_at(starts)], 1).tolist()
     calls = []
     for row, start, end, step in columns:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import fmean, median
 
-from steplab.spec.traces import Across, Breakdown, Finding, Rank
+from steplab.spec.traces import PHASES, Across, Breakdown, Finding, Rank
 from steplab.trace.analysis.wording import IDLE_NAMES, duration
 
 _MOST = 5
 _LEAST_SHARE = 0.05
+_LONGEST_USUAL_GAP_US = 20
 
 _ADVICE = {
     "data": "Give the DataLoader more workers (num_workers), or do less work on each sample.",
@@ -30,6 +31,10 @@ _ADVICE = {
     "uneven": "Look at that step alone, for compilation, a checkpoint, logging or a slow batch.",
     "slow rank": "Check that it gets no more work than the others, and that its device is not "
     "shared or throttled.",
+    "start": "Profile several steps to see whether that repeats: the profiler's own start can "
+    "delay a rank once.",
+    "unseen": "The file probably lacks kernels. If not, another process uses the GPU, or a stream "
+    "waits for another GPU.",
     "late rank": "Look for what only this rank does, such as logging or checkpoints, and for "
     "other processes on its cores.",
 }
@@ -80,25 +85,41 @@ class _Finder:
             text = "No operator runs for @: that time goes to Python, or to sleep."
             yield self.finding("host", idle["host"], text, "python")
             return
+        kernels = fmean(sum(k.calls for k in r.kernels) / r.step_count for r in self.ranks)
+        if idle["queue"] > _LONGEST_USUAL_GAP_US * kernels:
+            text = "The GPU shows no work for @, although the host has launched some."
+            yield self.finding("queue", idle.pop("queue"), text, "unseen")
         for cause, text in {
             "data": "The GPU waits for the data loader for @.",
-            "host": "The GPU waits for the host to launch work for @.",
+            "host": "The GPU waits for the host to launch work for @" + self._when_idle(),
             "sync": "The GPU idles for @ because the host stops to wait for it.",
             "queue": "The GPU idles between kernels that are already queued for @.",
             "rank": "The GPU idles for @ while the host waits for other ranks.",
         }.items():
-            yield self.finding(cause, idle[cause], text)
+            yield self.finding(cause, idle.get(cause, 0.0), text)
+
+    def _when_idle(self) -> str:
+        idle = {
+            name: sum(rank.selected.phases[name].idle_us for rank in self.ranks)
+            for name in PHASES[1:]
+        }
+        name = max(idle, key=lambda name: idle[name])
+        if name == "other" or idle[name] < 0.6 * sum(r.selected.idle_us for r in self.ranks):
+            return "."
+        return f". Most idle time falls in the {name} phase."
 
     def straggler(self) -> Iterator[Finding]:
         if not (self.across and (late := self.across.straggler)):
             return
+        text = f"Rank {late.rank} is the straggler: the others wait for it for @. "
+        if late.cause == "start":
+            text += f"It begins {duration(late.excess_us)} after them."
+            yield self.finding("straggler", late.cost_us, text, "start", late.rank)
+            return
         doing = {"compute": "computing", "memory": "copying memory", **IDLE_NAMES}[late.cause]
         if late.cause == "host" and not self.on_gpu:
             doing = "outside operators"
-        text = (
-            f"Rank {late.rank} is the straggler: the others wait for it for @. It spends "
-            f"{duration(late.excess_us)} more than they do {doing}."
-        )
+        text += f"It spends {duration(late.excess_us)} more than they do {doing}."
         advice = {"compute": "slow rank", "host": "late rank"}.get(late.cause, late.cause)
         yield self.finding("straggler", late.cost_us, text, advice, late.rank)
 
@@ -112,7 +133,7 @@ class _Finder:
         steps = {rank.rank: rank.step_count for rank in self.ranks}
         waiting = sum(w.exposed_wait_us / steps[w.rank] for w in across.waits) / len(self.ranks)
         if not across.straggler:
-            text = "Ranks wait for each other for @, and no one rank is consistently to blame."
+            text = "Ranks wait for each other for @, and no one rank stands out as the cause."
             yield self.finding("waiting", waiting, text)
         text = "Transfers between ranks with no compute beside them take @."
         if across.unmatched or len(across.waits) < (across.world_size or 0):
@@ -122,12 +143,13 @@ class _Finder:
     def work(self) -> Iterator[Finding]:
         copying = self.mean(lambda time: time.exposed_memory_us)
         yield self.finding("memory", copying, "Copies with no compute beside them take @.")
-        optimizer = max(
-            self.mean(lambda time: time.phases["optimizer"].device_us),
-            self.mean(lambda time: min(time.phases["optimizer"].host_us, time.idle_us)),
+        optimizer = self.mean(
+            lambda time: time.phases["optimizer"].device_us + time.phases["optimizer"].idle_us
         )
         if optimizer > 0.15 * self.wall:
-            yield self.finding("optimizer", optimizer, "The optimizer takes @.")
+            yield self.finding(
+                "optimizer", optimizer, "The optimizer, with the idle time in it, takes @."
+            )
         times: dict[str, float] = defaultdict(float)
         for rank in self.ranks:
             moving = {kernel.operator for kernel in rank.kernels if kernel.kind != "compute"}

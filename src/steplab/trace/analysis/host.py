@@ -45,6 +45,10 @@ class Host:
             self.start[level] = np.minimum(self.start[level], self.end[level])
         self.top = np.flatnonzero((self.parent < 0) & self.is_operator)
         self.main_thread = self._main_thread()
+        self.lacks_kernels = not self.has_gpu and bool(
+            self.test(r"^nccl:|LaunchKernel|^aten::(cudnn|miopen)_conv").any()
+        )
+        """Whether the run used a GPU of which the file shows nothing."""
 
     def test(self, pattern: str) -> Mask:
         """Which of the trace's distinct names match."""

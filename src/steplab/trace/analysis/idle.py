@@ -55,4 +55,7 @@ def _after_blocking(host: Host, work: Work, busy: Spans) -> Spans:
     launching = np.isin(host.thread, host.thread[work.launch[work.launch >= 0]])
     calls = blocking_calls(host, work) & (launching | (host.thread == host.main_thread))
     starts, ends = host.start[calls], host.end[calls]
-    return Spans.of(starts, ends + busy.within(starts, ends))
+    waited = busy.within(starts, ends)
+    # A free may last far longer than it waits, as the one that starts CUDA does: that is host work.
+    ends = np.where(host.named("Free$")[calls], starts + waited, ends)
+    return Spans.of(starts, ends + waited)

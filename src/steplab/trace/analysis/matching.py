@@ -92,23 +92,36 @@ def _shift(pairs: list[tuple[Call, Call]], shifts: dict[int, int], stated: int, 
         )
 
     scatter = median_low([abs(gap - fitted) for gap in gaps])
+    # Files that begin a step apart are paired one step off, and their clocks fit better as stated.
+    theirs = sorted(other.end + shifts[other.rank] for _, other in pairs)
+    if median_low([_distance(call.end + stated, theirs) for call, _ in pairs]) <= scatter:
+        return stated
     systematic = abs(fitted - stated) > 3 * scatter + _SLACK_NS
     systematic &= not local and pairs[0][0].joins_all
     mended = impossible(stated) - impossible(fitted)
     return fitted if mended > 0 or (mended == 0 and systematic) else stated
 
 
+def _distance(time: int, ordered: list[int]) -> int:
+    at = bisect_left(ordered, time)
+    return min(abs(time - near) for near in ordered[max(at - 1, 0) : at + 1])
+
+
 def _possible(match: Match, shifts: dict[int, int]) -> bool:
     """No call can end before those that it depends on have begun."""
-    if match[0].is_transfer:
-        needed = [call for call in match if call.name == "send"]
-        needing = [call for call in match if call.name == "recv"]
-    elif match[0].joins_all:
-        needed = needing = match
-    else:
-        return True
-    last_start = max(call.start + shifts[call.rank] for call in needed or match)
-    return all(last_start <= call.end + shifts[call.rank] + _SLACK_NS for call in needing)
+    if not match[0].is_transfer:
+        return not match[0].joins_all or _meet(match, shifts)
+    send, recv = match if match[0].name == "send" else match[::-1]
+    return send.start + shifts[send.rank] <= recv.end + shifts[recv.rank] + _SLACK_NS
+
+
+def _meet(match: Match, shifts: dict[int, int]) -> bool:
+    """Whether there is an instant at which all the calls run."""
+    last_start = max(call.start + shifts[call.rank] for call in match)
+    ends = [call.end + shifts[call.rank] for call in match]
+    # Calls that merely abut are different collectives, unless they also end together.
+    together = max(ends) - min(ends) <= 20 * _SLACK_NS
+    return last_start <= min(ends) + _SLACK_NS * together
 
 
 def _by_time(calls: list[Call], shifts: dict[int, int], given: set[int]) -> Iterator[Match]:
@@ -119,14 +132,12 @@ def _by_time(calls: list[Call], shifts: dict[int, int], given: set[int]) -> Iter
             channels[_channel(call)].append(call)
     for queue in channels.values():
         match: dict[int, Call] = {}
-        first_end = 0
         for call in queue:
-            if call.rank in match or call.start + shifts[call.rank] > first_end + _SLACK_NS:
+            first = next(iter(match.values()), call)
+            if call.rank in match or not _meet([first, call], shifts):
                 if len(match) > 1:
                     yield list(match.values())
                 match = {}
-            if not match:
-                first_end = call.end + shifts[call.rank]
             match[call.rank] = call
         if len(match) > 1:
             yield list(match.values())

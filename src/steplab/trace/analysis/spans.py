@@ -11,7 +11,7 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Window = tuple[int, int]
 
-_FAR = 2**62
+_FAR = 2**61
 
 
 @dataclass(frozen=True)

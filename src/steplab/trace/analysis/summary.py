@@ -27,7 +27,7 @@ class Curve:
         if len(knots) > _KNOTS:
             knots = np.append(np.sort(knots)[:: len(knots) // _KNOTS + 1], exact_at)
         self.times = np.unique(np.append(knots, [0, length]))
-        self.totals = spans.before(self.times)
+        self.totals = spans.within(self.times[:1], self.times)
 
     def within(self, starts: Ints, ends: Ints) -> Floats:
         after, before = (np.interp(x, self.times, self.totals) for x in (ends, starts))
@@ -122,7 +122,8 @@ def _breakdown(activity: Activity, on_host: Window, on_device: Window) -> Breakd
 def _top_kernels(activity: Activity) -> list[TopKernel]:
     trace, rows = activity.trace, activity.work.row
     totals = sums(trace.name[rows], trace.duration[rows], len(trace.names)).tolist()
-    top = sorted(np.unique(trace.name[rows]).tolist(), key=lambda i: (-totals[i], trace.names[i]))
+    names, first = np.unique(trace.name[rows], return_index=True)
+    top = sorted(names[np.argsort(first)].tolist(), key=lambda i: -totals[i])  # ties: the earlier
     return [TopKernel(name=trace.names[i], total_us=totals[i] / 1000) for i in top[:5]]
 
 
@@ -152,6 +153,8 @@ def _notes(activity: Activity) -> list[str]:
         devices = np.unique(trace.device[work.row])
         if (count := int((devices >= 0).sum())) > 1:
             notes.append(f"{count} GPUs count as one device, which is idle only when all are.")
+    if activity.host.lacks_kernels:
+        notes.append("The run used a GPU, but the file has no kernels: all times are the host's.")
     if not trace.has_shapes:
         notes.append("Profile with record_shapes=True for time by shape, FLOP/s and bytes/s.")
     return notes

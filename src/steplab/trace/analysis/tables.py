@@ -120,6 +120,8 @@ class Tables:
             cost = cost_of(name, inputs)
             if cost.flops is None and trace.flops[row] > 0:
                 cost = Cost(float(trace.flops[row]), cost.bytes)
+            if host.lacks_kernels:  # the arithmetic did not happen in this time
+                cost = Cost()
             shapes, dtype = _written(inputs.dims), tensor_type(inputs)
             per_second = int(calls[i]) * 1e9 / spent[i]
             flops, moved = (x and x * per_second for x in cost)

@@ -1,0 +1,126 @@
+"""Ranks compared: matching, clocks, waiting, the straggler and the critical path."""
+
+import pytest
+from analysis_files import ALL_REDUCE, LOADER, Sketch, analysed, kinds
+
+STEP = 100_000
+TRANSFER = 2000
+
+
+def data_parallel(lateness, clocks=(0, 0, 0), gloo=False, marked=True, recorded=None):
+    """Each step has 10 ms of compute, after as much loading as `lateness[step][rank]`."""
+    sketches = [Sketch(rank, len(clocks), clock) for rank, clock in enumerate(clocks)]
+    for n, delays in enumerate(lateness):
+        at = STEP * n
+        done = at + max(delays) + 10_010 + TRANSFER
+        for rank, (s, delay) in enumerate(zip(sketches, delays, strict=True)):
+            if recorded and n not in recorded[rank]:
+                continue
+            begin = at + delay + 10
+            if marked:
+                s.step(n, at, at + STEP)
+            s.mark(LOADER, at, at + delay)
+            if gloo:
+                s.op("aten::mm", begin, begin + 10_000)
+                s.mark("gloo:all_reduce", begin + 10_000, done, tid=2, floats=256)
+            else:
+                s.kernel("gemm", begin, begin + 10_000, at=begin - 5)
+                s.mark("nccl:all_reduce", begin + 10, begin + 20, floats=256)
+                s.kernel(ALL_REDUCE, begin + 10_000, done + n * n, at=begin + 12, stream=8)
+    return sketches
+
+
+@pytest.mark.parametrize("gloo", [False, True])
+@pytest.mark.parametrize("clocks", [(0, 0, 0), (0, -7000, 5_000_000)])
+def test_the_straggler_is_named_whatever_the_clocks_say(tmp_path, gloo, clocks):
+    analysis = analysed(tmp_path, *data_parallel([(0, 30_000, 0)] * 3, clocks, gloo))
+    across = analysis.across
+    assert (across.matched, across.unmatched) == (3, 0)
+    assert [wait.clock_offset_us for wait in across.waits] == list(clocks)
+    assert [wait.exposed_wait_us for wait in across.waits] == [90_000, 0, 90_000]
+    first = across.collectives[0]
+    assert (first.name, first.bytes, first.last_rank) == ("all_reduce", 1024, 1)
+    assert (first.waits_us, first.transfer_us) == ([30_000, 0, 30_000], TRANSFER)
+    late = across.straggler
+    assert (late.rank, late.cost_us, late.cause, late.excess_us) == (1, 30_000, "data", 30_000)
+    assert analysis.findings[0].rank == 1
+
+
+def test_only_some_ranks_and_some_steps(tmp_path):
+    sketches = data_parallel([(0, 0, 0), (0, 0, 30_000), (0, 0, 30_000)])
+    across = analysed(tmp_path, sketches[2], sketches[0], steps=range(1, 3)).across
+    assert (across.matched, across.straggler.rank, across.straggler.cost_us) == (2, 2, 30_000)
+
+
+@pytest.mark.parametrize(
+    ("lateness", "waiting"),
+    [
+        ([(0, 0, 0)] * 3, False),
+        ([(0, 500, 0)] * 3, False),
+        ([(30_000, 0, 0), (0, 30_000, 0), (0, 0, 30_000)], True),
+        ([(0, 80_000, 0), (0, 0, 0), (0, 0, 0), (0, 0, 0)], True),
+    ],
+)
+def test_no_straggler_is_named_when_there_is_none(tmp_path, lateness, waiting):
+    analysis = analysed(tmp_path, *data_parallel(lateness))
+    assert analysis.across.straggler is None
+    assert ("waiting" in kinds(analysis)) == waiting
+
+
+def test_the_critical_path_follows_whichever_rank_is_late(tmp_path):
+    sketches = data_parallel([(0, 0, 20_000), (0, 30_000, 0)], (0, 900_000, 0))
+    path = analysed(tmp_path, *sketches).across.critical_path
+    legs = [(leg.rank, leg.start_us, leg.duration_us) for leg in path.legs]
+    assert legs[:2] == [(2, 0, 30_010), (1, 30_010, 110_000)]
+    assert path.total_us == sum(path.by_kind_us.values()) == 2 * STEP
+    assert (path.by_kind_us["data"], path.by_kind_us["comm"]) == (50_000, 2 * TRANSFER + 1)
+
+
+@pytest.mark.parametrize("second", [range(1, 6), range(2, 6)])
+def test_files_that_begin_at_different_steps_and_mark_none(tmp_path, second):
+    lateness = [(0, 9000)] * 6
+    sketches = data_parallel(lateness, (0, 0), marked=False, recorded=(range(5), second))
+    across = analysed(tmp_path, *sketches).across
+    assert across.matched == len(second) - 1
+    assert [wait.clock_offset_us for wait in across.waits] == [0, 0]
+    assert all(collective.waits_us == [9000, 0] for collective in across.collectives)
+
+
+def test_groups_are_kept_apart(tmp_path):
+    sketches = [Sketch(rank, 5) for rank in range(4)]
+    for rank, s in enumerate(sketches):
+        for members, start in (
+            (f"[{rank % 2}, {rank % 2 + 2}]", 100 * rank),
+            (f"[{rank}, 4]", 600),
+        ):
+            group = {"Process Group Name": members, "Process Group Ranks": members}
+            args = group | {"Collective name": "allreduce", "Group size": 2}
+            s.op("record_param_comms", start, start + 10, args=args)
+            s.kernel(ALL_REDUCE, start + 10, max(500, start + 50), at=start + 2)
+    across = analysed(tmp_path, *sketches).across
+    assert [(c.ranks, c.waits_us) for c in across.collectives] == [
+        ([0, 2], [200, 0]),
+        ([1, 3], [200, 0]),
+    ]
+    assert across.unmatched == 0
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_sends_meet_their_receives(tmp_path, world):
+    sketches = [Sketch(rank, world) for rank in range(world)]
+    for n in range(2):
+        for rank in range(world - 1):
+            sent = STEP * n + 10_000 * (rank + 1)
+            sketches[rank].op("aten::mm", sent - 9000, sent)
+            sketches[rank].mark("gloo:send", sent, sent + 100, floats=8)
+            sketches[rank + 1].mark("gloo:recv", STEP * n, sent + 300, floats=8)
+    across = analysed(tmp_path, *sketches).across
+    assert (across.matched, across.unmatched) == (2 * (world - 1), 0)
+    assert [wait.wait_us for wait in across.waits] == [20_000 * rank for rank in range(world)]
+
+
+def test_files_of_one_rank_are_not_compared(tmp_path):
+    sketch = data_parallel([(0, 0, 0)])[0]
+    analysis = analysed(tmp_path, sketch, sketch)
+    assert analysis.across is None and len(analysis.ranks) == 2
+    assert "same rank" in analysis.notes[-1]
