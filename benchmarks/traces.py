@@ -85,6 +85,7 @@ def large(trace: Path, folder: Path, rounds: int) -> None:
     # In another process, as a child's peak memory is never below its parent's at the fork.
     with ProcessPoolExecutor(1) as pool:
         list(pool.map(repeat, [trace] * 2, paths, [250 * 10**6, 10**9]))
+    cost([STEPLAB, "trace", str(trace)])  # fills the cache of bytecode
     rates = []
     costs = medians([[STEPLAB, "trace", str(path)] for path in paths], rounds)
     for path, (cpu, memory) in zip(paths, costs, strict=True):
@@ -106,7 +107,9 @@ def main() -> None:
     options = parser.parse_args()
     if not options.hta and not options.large:
         parser.error("give --hta, --large or both")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as bytecode:
+        # Both programs run from cached bytecode, as they do once installed.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=bytecode)
         if options.hta:
             against_hta(options.trace, options.hta, Path(folder), options.rounds)
         if options.large:

@@ -10,10 +10,20 @@ from numpy.typing import NDArray
 from steplab.trace.events import ABSENT, DEVICE_WORK, Collective, Kind, Wait
 from steplab.trace.reading import details
 from steplab.trace.reading.numbers import durations, integer, integers, starts
-from steplab.trace.reading.records import NO_ARGS, Args, Event, Label
+from steplab.trace.reading.records import (
+    NO_ARGS,
+    Args,
+    Begin,
+    Complete,
+    End,
+    Event,
+    Label,
+    Metadata,
+    Timed,
+)
 
 COMPLETE, BEGIN, END = range(3)
-_PHASES = {"X": COMPLETE, "B": BEGIN, "E": END}
+_PHASES = {Complete: COMPLETE, Begin: BEGIN, End: END}
 _KINDS = {
     "cpu_op": Kind.OPERATOR,
     "operator": Kind.OPERATOR,
@@ -32,7 +42,7 @@ _KINDS = {
     "memset": Kind.MEMSET,
     "cuda_sync": Kind.SYNC,
 }
-_ON_DEVICE = np.isin(np.arange(len(Kind)), [*DEVICE_WORK, Kind.SYNC, Kind.GPU_ANNOTATION])
+_ON_DEVICE = np.array([kind in (*DEVICE_WORK, Kind.SYNC, Kind.GPU_ANNOTATION) for kind in Kind])
 _STREAM_IN_TID = re.compile(r"(?:stream )?(\d+)")
 _TYPES = {
     "start": np.int64,
@@ -74,31 +84,33 @@ class Columns:
         self.rows = 0
         self.names: dict[str, int] = {}
         self.threads: dict[tuple[str, str], int] = {}
-        self.inputs: _Memo = _Memo(lambda _: len(self.inputs))
+        self.inputs: dict[bytes, int] = {}
         self.kinds = _Memo(lambda category: _KINDS.get(_text(category).lower(), Kind.OTHER))
         self.thread_names: dict[tuple[str, str], str] = {}
         self.collectives: dict[int, Collective] = {}
         self.waits: dict[int, Wait] = {}
         self.has_call_stacks = False
-        self._name_ids = _Memo(lambda name: self.names.setdefault(_text(name), len(self.names)))
+        # These must not refer to self: in a cycle, the tables would outlive their file.
+        names, threads = self.names, self.threads
+        self._name_ids = _Memo(lambda name: names.setdefault(_text(name), len(names)))
         self._thread_ids = _Memo(
-            lambda ids: self.threads.setdefault((_text(ids[0]), _text(ids[1])), len(self.threads))
+            lambda ids: threads.setdefault((_text(ids[0]), _text(ids[1])), len(threads))
         )
         self._recorder = details.Collectives()
         # A buffer grows in place, where a list of small arrays would have to be held twice.
         self._buffers = {column: bytearray() for column in _TYPES}
 
-    def add(self, chunk: list[Event]) -> None:
-        phases = {event.ph for event in chunk}
-        if "M" in phases:
+    def add(self, chunk: list[Any]) -> None:
+        phases = set(map(type, chunk))
+        if Metadata in phases:
             self._name_threads(chunk)
-        events = [event for event in chunk if event.ph in _PHASES and event.cat != "Trace"]
+        events = [each for each in chunk if type(each) in _PHASES and each.cat != "Trace"]
         if not events:
             return
         args = [event.args or NO_ARGS for event in events]
         new = self._common(events, args)
-        if "B" in phases or "E" in phases:
-            new["phase"] = np.array([_PHASES[event.ph] for event in events])
+        if Begin in phases or End in phases:
+            new["phase"] = np.array([_PHASES[type(event)] for event in events])
         else:
             new["phase"] = np.full(len(events), COMPLETE)
         self._add_host_fields(new, args)
@@ -111,7 +123,7 @@ class Columns:
         """Hands the columns over; no more can be added."""
         return {name: np.frombuffer(self._buffers.pop(name), _TYPES[name]) for name in _TYPES}
 
-    def _common(self, events: list[Event], args: list[Args]) -> Arrays:
+    def _common(self, events: list[Timed], args: list[Args]) -> Arrays:
         external = integers([each.external_id or each.old_external_id for each in args])
         external[external == 0] = ABSENT
         for row in [row for row, each in enumerate(args) if each.collective is not None]:
@@ -134,12 +146,13 @@ class Columns:
         new["forward_thread"] = _spread(size, rows, [each.forward_thread for each in host])
         new["flops"] = _spread(size, rows, [each.flops for each in host])
         shaped = [row for row in rows if args[row].dims or args[row].old_dims]
-        ids = [self.inputs[details.packed_inputs(args[row])] for row in shaped]
+        known = self.inputs
+        ids = [known.setdefault(details.packed_inputs(args[row]), len(known)) for row in shaped]
         new["inputs"] = _spread(size, shaped, ids)
-        if not self.has_call_stacks:
-            self.has_call_stacks = any(len(each.stack) > len('""') for each in host)
+        if host and not self.has_call_stacks:  # if they were recorded, all operators have one
+            self.has_call_stacks = any(len(each.stack) > len('""') for each in host[:16])
 
-    def _add_device_fields(self, new: Arrays, events: list[Event], args: list[Args]) -> None:
+    def _add_device_fields(self, new: Arrays, events: list[Timed], args: list[Args]) -> None:
         rows = np.flatnonzero(_ON_DEVICE[new["kind"]]).tolist()
         devices = [args[row].device for row in rows]
         streams = [args[row].stream for row in rows]
@@ -159,7 +172,7 @@ class Columns:
 
     def _name_threads(self, chunk: list[Event]) -> None:
         for event in chunk:
-            if event.name == "thread_name" and event.ph == "M" and event.args:
+            if isinstance(event, Metadata) and event.name == "thread_name" and event.args:
                 thread = (_text(event.pid), _text(event.tid))
                 self.thread_names[thread] = _text(event.args.name).strip()
 

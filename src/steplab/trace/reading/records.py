@@ -1,6 +1,6 @@
 """The fields of an event that steplab uses, as msgspec decodes them. It skips all others."""
 
-from typing import Any
+from typing import Any, Union
 
 import msgspec
 from msgspec import Raw, Struct, field
@@ -55,8 +55,11 @@ class Args(Struct, gc=False, frozen=True):
 NO_ARGS = Args()
 
 
-class Event(Struct, gc=False):
-    ph: str = ""
+class Event(Struct, gc=False, tag_field="ph"):
+    """The class is chosen by the event's phase."""
+
+
+class Timed(Event):
     cat: Label = None
     name: Label = None
     pid: Label = None
@@ -66,5 +69,28 @@ class Event(Struct, gc=False):
     args: Args | None = None
 
 
-decode_event = msgspec.json.Decoder(Event).decode
-decode_events = msgspec.json.Decoder(list[Event]).decode
+class Complete(Timed, tag="X"):
+    pass
+
+
+class Begin(Timed, tag="B"):
+    pass
+
+
+class End(Timed, tag="E"):
+    pass
+
+
+class Metadata(Timed, tag="M"):
+    pass
+
+
+# Flows, instants, counters and the format's other phases. They are nearly half of a trace, and
+# without fields they cost next to nothing.
+_UNUSED = [
+    msgspec.defstruct("Unused", [], bases=(Event,), tag=phase)
+    for phase in "stfiICbneSTpFPNODVvRc()="
+]
+_ANY: Any = Union[Complete, Begin, End, Metadata, *_UNUSED]
+decode_event = msgspec.json.Decoder(_ANY).decode
+decode_events = msgspec.json.Decoder(list[_ANY]).decode

@@ -1,6 +1,7 @@
 """A trace file's text as blocks of UTF-8, packed or not, up to a limit of size."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import itertools
@@ -9,16 +10,17 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from isal import isal_zlib
+
 from steplab.spec.errors import InputError
 from steplab.spec.files import likely_encodings
 from steplab.trace.reading.damage import Damage
 
 MAX_UNPACKED_BYTES = 4 * 10**9
-BLOCK_BYTES = 2**18  # a block and its events stay in the processor's cache
+BLOCK_BYTES = 2**19  # a block and its events stay in the processor's cache
 _BEST_RATIO = 1032  # of deflate
 _FAIR_PACKED_BYTES = 2**20  # enough that what gzip reads ahead hardly counts
 _FAIR_UNPACKED_BYTES = 2**27
-_GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
 def blocks(path: Path, damage: Damage) -> Iterator[bytes]:
@@ -44,18 +46,32 @@ def _unpacked(path: Path, file: io.BufferedReader, damage: Damage) -> Iterator[b
 
 
 def _inflated(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
-    block = b""
+    """ISA-L is five times as fast as zlib, but loses what it unpacked just before a fault.
+    So the standard library takes over wherever the file is not one sound gzip member."""
+    done = 0
+    if file.seekable():
+        inflater = isal_zlib.decompressobj(16 + isal_zlib.MAX_WBITS)
+        with contextlib.suppress(isal_zlib.error):
+            while not inflater.eof and (packed := inflater.unconsumed_tail or file.read(2**16)):
+                if block := inflater.decompress(packed, BLOCK_BYTES):
+                    done += len(block)
+                    yield block
+        if inflater.eof and not inflater.unused_data and not file.read(1):
+            return
+        file.seek(0)
+    yield from _inflated_with_care(file, done, damage)
+
+
+def _inflated_with_care(file: io.BufferedReader, skip: int, damage: Damage) -> Iterator[bytes]:
     try:
         with gzip.GzipFile(fileobj=file) as packed:
             # Unlike read, read1 hands over all that came before a fault.
-            while part := packed.read1(BLOCK_BYTES):
-                block += part
-                if len(block) >= BLOCK_BYTES // 2:
-                    yield block
-                    block = b""
-    except _GZIP_ERRORS as error:
+            while block := packed.read1(BLOCK_BYTES):
+                if len(block) > skip:
+                    yield block[skip:]
+                skip = max(skip - len(block), 0)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         damage.packing = "cut off" if isinstance(error, EOFError) else "damaged"
-    yield block
 
 
 def _unpacks_too_large(file: io.BufferedReader, size: int) -> bool:
@@ -85,7 +101,7 @@ def _limited(path: Path, source: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _as_utf8(source: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(source, b"")
+    first = b"".join(itertools.islice(source, 3))  # a block may be shorter than a byte-order mark
     encoding = likely_encodings(first)[0]
     if encoding == "utf-8":
         return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], source)
