@@ -118,7 +118,7 @@ def test_runs_and_export_show_a_profile(module_cli, results):
 def test_from_python_with_fsdp_and_a_compiler():
     keys = {"size": "tiny", "steps": 2, "store": None, "oversubscribe": True}
     sharded = steplab.profile("hf_Bert", dp=2, shard="fsdp", **keys)
-    compiled = steplab.profile("hf_Bert", compile="aot_eager", **keys)
+    compiled = steplab.profile("hf_Bert", compile="aot_eager", with_stack=True, **keys)
     assert sharded.ok and compiled.ok and sharded.traces == []
     assert sharded.exposed_comm_ms > 0 == compiled.exposed_comm_ms
     change = steplab.diff_traces(sharded, compiled)

@@ -23,11 +23,12 @@ _STEPS = 5
 _UNPROFILED_S = 0.25
 _ROWS_STORED = 10
 _HEAVY_OVERHEAD = 0.25
+_CROWDED = 0.1
 
 
 class _Recorded(Side):
     def record(self, count: int, paths: list[Path]) -> Samples:
-        self._call("record_next", max(1, 2 * self.steps_read_ahead))
+        self._call("record_next", max(1, 2 * self.steps_read_ahead), self.controls.with_stack)
         samples = self.sample(count)
         self._call("save", [str(path.absolute()) for path in paths])
         return samples
@@ -91,7 +92,9 @@ def _keep(analysis: Analysis, result: ProfileResult) -> None:
 
 def _caveats(side: Side, overhead: float, environment: Environment) -> Iterator[str]:
     setup, hardware, recorded = side.case.setup, environment.hardware, side.timed[-1]
-    if overhead > _HEAVY_OVERHEAD:
+    if any(block.queued > _CROWDED * block.ends[-1] for block in recorded):
+        yield "noisy: recorded steps waited for a core, and the trace charges that to their work"
+    elif overhead > _HEAVY_OVERHEAD:
         yield "the profiler slowed the step, so the trace overstates the host's share of it"
     if any(block.graphs for block in recorded):
         yield "recorded steps were still compiling; raise --warmup, or use --dynamic if shapes vary"

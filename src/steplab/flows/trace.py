@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -78,14 +78,17 @@ def _short_rank(rank: Rank, top: int) -> Rank:
 def _largest(rows: list[Row], top: int) -> list[Row]:
     if len(rows) <= top + 1:
         return rows
-    kept, rest = rows[:top], rows[top:]
-    sums = {
+    kept: list[Row] = rows[:top]
+    rest: list[Any] = rows[top:]
+    sums: dict[str, Any] = {
         field: sum(getattr(row, field) for row in rest)
         for field in ("calls", "total_us", "wall_us")
     }
     if isinstance(rest[0], Kernel):
-        return [*kept, replace(rest[0], name=REST, operator=REST, **sums)]
-    return [*kept, Operator(name=REST, host_us=sum(row.host_us for row in rest), **sums)]
+        other: Any = Kernel(name=REST, kind=rest[0].kind, operator=REST, **sums)
+    else:
+        other = Operator(name=REST, host_us=sum(row.host_us for row in rest), **sums)
+    return [*kept, other]
 
 
 class Outputs:

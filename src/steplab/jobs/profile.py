@@ -32,12 +32,12 @@ class Profile(Bench):
         self._lead: int | None = None
         return prepared
 
-    def record_next(self, lead: int) -> None:
+    def record_next(self, lead: int, with_stack: bool) -> None:
         """Has the next block recorded, after `lead` steps that run with the profiler attached.
 
         They take its start-up costs, and use up what a loader has read ahead meanwhile.
         """
-        self._lead = lead
+        self._lead, self._with_stack = lead, with_stack
         if self._feed.queued is not None:
             self._feed = _Marked(self._feed)
 
@@ -58,7 +58,11 @@ class Profile(Bench):
         if self._lead is None:
             return super()._time(count)
         on_gpu = [ProfilerActivity.CUDA] * (self._case.setup.device == "cuda")
-        self._profiler = profile(activities=[ProfilerActivity.CPU, *on_gpu], record_shapes=True)
+        self._profiler = profile(
+            activities=[ProfilerActivity.CPU, *on_gpu],
+            record_shapes=True,
+            with_stack=self._with_stack,
+        )
         self._profiler.prepare_trace()
         with phases.marking():
             lead_losses = super()._time(self._lead)[3]

@@ -56,10 +56,15 @@ def labels(results: Sequence[Result]) -> list[str]:
     """Each case's workload, with the keys that tell it from the others."""
     keys = [flat_keys(result) for result in results]
     varying = _varying(keys)
-    return [
-        " ".join([_shortened(result.workload), *(f"{k}={show(own.get(k))}" for k in varying)])
-        for result, own in zip(results, keys, strict=True)
-    ]
+    usual = asdict(Setup(accum=1)) | {"size": "full"}
+
+    def telling(own: dict[str, Any]) -> Iterator[str]:
+        for key in varying:
+            if key != "global_batch" and own.get(key) not in (None, usual.get(key)):
+                yield f"{key.removeprefix('arg.')}={show(own[key])}"
+
+    names = [_shortened(result.workload) for result in results]
+    return [" ".join([name, *telling(own)]) for name, own in zip(names, keys, strict=True)]
 
 
 def flat_keys(result: Result) -> dict[str, Any]:

@@ -38,7 +38,10 @@ def columns(results: Sequence[ProfileResult]) -> list[Column]:
 
 def legend(results: Sequence[ProfileResult]) -> Iterator[str]:
     if any(result.analysis for result in results):
-        yield "The step is timed without the profiler; all other times are with it."
+        yield (
+            "Step and profiled are medians, without and with the profiler. All other times are "
+            "means of the profiled steps."
+        )
 
 
 def analyses(results: Sequence[ProfileResult], width: int) -> Iterator[Text]:

@@ -8,6 +8,7 @@ from rich.text import Text
 from steplab.report import trace_tables
 from steplab.report.html.table import Table
 from steplab.report.layout import Column, paragraph, printable, table
+from steplab.report.trace_diff import diff_tables
 from steplab.report.trace_names import short_name
 from steplab.spec.traces import Analysis, Diff, Finding
 
@@ -25,7 +26,7 @@ def lines(analysis: Analysis, width: int, top: int, rank: int | None = None) -> 
 
 def diff_lines(diff: Diff, width: int, top: int) -> Iterator[Text]:
     yield paragraph(diff.summary, width, "bold")
-    yield from _tables(trace_tables.diff_tables(diff, top), width)
+    yield from _tables(diff_tables(diff, top), width)
 
 
 def findings(found: Sequence[Finding], width: int) -> Iterator[Text]:

@@ -9,6 +9,7 @@ from steplab.report.html.page import render
 from steplab.report.html.table import Field, Table
 from steplab.report.numbers import plural
 from steplab.report.trace import NO_FINDING
+from steplab.report.trace_diff import diff_tables
 from steplab.report.trace_names import short_name
 from steplab.spec.results import ProfileResult
 from steplab.spec.traces import Analysis, Diff, Lane, Rank
@@ -27,7 +28,7 @@ def trace_page(analysis: Analysis, diff: Diff | None, rank: int | None) -> str:
     section = _section("", analysis, rank, _ROWS, _MOST_SLICES)
     if diff:
         section["diff"] = diff.summary
-        section["tables"][:0] = _filled(trace_tables.diff_tables(diff, _ROWS))
+        section["tables"][:0] = _filled(diff_tables(diff, _ROWS))
         section["notes"] += diff.notes
     return render("trace.html", title=short_name(name, 80), summary=None, sections=[section])
 
@@ -73,7 +74,7 @@ def _section(
         "notes": analysis.notes[:rows],
         "timeline": _timeline(drawn),
         "ranks_left_out": len(analysis.ranks) - len(drawn),
-        "tables": _filled([*tables, trace_tables.overheads_table(analysis, rows)]),
+        "tables": _filled([*tables, _overheads(analysis, rows)]),
     }
 
 
@@ -127,3 +128,17 @@ def _names(lanes: list[Lane]) -> dict[str, int]:
             times[lane.names[label]] = times.get(lane.names[label], 0) + length
     longest = sorted(times, key=lambda name: -times[name])[:_MOST_NAMES]
     return {name: number for number, name in enumerate(dict.fromkeys(["(other)", *longest]))}
+
+
+def _overheads(analysis: Analysis, top: int) -> Table:
+    costs = analysis.overheads.operators
+    names = sorted(costs, key=lambda name: -(t1.count if (t1 := costs[name].t1) else 0))[:top]
+
+    def of(title: str, kind: str) -> Field:
+        means = (getattr(costs[name], kind) for name in names)
+        return Field(title, [mean.us if mean else None for mean in means], trace_tables.time)
+
+    kinds = {"t1": "T1 gap before", "t2": "T2 to launch", "t3": "T3 after", "t4": "T4 launch"}
+    kinds |= {"t5": "T5 between", "whole": "without launches"}
+    fields = [Field("operator", names, is_text=True), *(of(t, k) for k, t in kinds.items())]
+    return Table("Host overheads", fields, "Of one call, less the profiler's own cost.")

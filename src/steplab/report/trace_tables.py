@@ -17,8 +17,6 @@ from steplab.spec.traces import (
     Across,
     Analysis,
     Breakdown,
-    Change,
-    Diff,
     Kernel,
     Operator,
     Rank,
@@ -39,7 +37,7 @@ def time(us: float) -> str:
     return duration(us / 1e6) if us >= 0.0005 else "0"
 
 
-def _signed(us: float) -> str:
+def signed(us: float) -> str:
     return f"{'+' if us > 0 else '-'}{time(abs(us))}" if abs(us) >= 0.0005 else "0"
 
 
@@ -80,9 +78,15 @@ def tables(analysis: Analysis, shown: Rank, top: int) -> Iterator[Table]:
     yield _phases(shown, of)
     yield _steps(shown, of, listed)
     yield _operators(f"Operators{of}", shown.operators, shown, top)
-    yield _operators(f"Operators{of} by shape", [r for r in shown.shapes if r.shapes], shown, top)
+    yield _operators(
+        f"Operators{of} by shape", [r for r in shown.shapes if _has_size(r)], shown, top
+    )
     yield _kernels(shown, of, top)
     yield _whole_file([rank for rank in ranks if not rank.cpu_only])
+
+
+def _has_size(row: Operator) -> bool:
+    return any(letter.isdigit() for letter in row.shapes or "")
 
 
 def _telling_ranks(ranks: list[Rank], shown: Rank, count: int) -> list[Rank]:
@@ -150,7 +154,7 @@ def _waits(across: Across, ranks: Sequence[Rank]) -> Table:
         of("exposed", "exposed_wait_us"),
         of("others waited", "caused_us"),
         Field("times last", [each.times_last for each in waits]),
-        Field("clock offset", [each.clock_offset_us for each in waits], _signed, detail=True),
+        Field("clock offset", [each.clock_offset_us for each in waits], signed, detail=True),
     ]
     return Table("Across ranks", fields, note)
 
@@ -162,14 +166,14 @@ def _critical_path(across: Across, steps: int) -> Iterator[Table]:
     shares = [f"rank {rank} for {us / path.total_us:.0%}" for rank, us in ranks[:4] if us]
     kinds = sorted((p for p in path.by_kind_us.items() if p[1]), key=lambda pair: -pair[1])
     fields = [
-        Field("part", [_part(kind) for kind, _ in kinds], is_text=True),
+        Field("part", [part_name(kind) for kind, _ in kinds], is_text=True),
         Field("time", [us / steps for _, us in kinds], time),
         Field("share", [us / path.total_us for _, us in kinds], "{:.1%}".format),
     ]
     yield Table("Critical path", fields, f"It runs on {', '.join(shares)}.")
 
 
-def _part(kind: str) -> str:
+def part_name(kind: str) -> str:
     return f"idle: {_CAUSES.get(kind, kind)}" if kind in IDLE_CAUSES else kind
 
 
@@ -258,8 +262,20 @@ def _operators(title: str, found: list[Operator], rank: Rank, top: int) -> Table
         column("bytes/s", "bytes_per_s", magnitude, detail=by_shape),
         column("of peak", "of_peak_bytes", "{:.0%}".format, detail=by_shape),
     ]
-    unknown = not rank.peaks.flops_per_s and any(row.flops_per_s for row in rows) and not by_shape
-    return Table(title, fields, "The device's peak is unknown." * unknown)
+    return Table(title, fields, "" if by_shape else " ".join(_remarks(rows, rank)))
+
+
+def _remarks(rows: list[Operator], rank: Rank) -> Iterator[str]:
+    if any(row.total_us - row.wall_us > 0.02 * rank.selected.wall_us for row in rows):
+        yield "Where calls run at once, time sums them all, and share counts the instant once."
+    rates = {"FLOP/s": "flops_per_s", "bytes/s": "bytes_per_s"}
+    unknown = [
+        unit
+        for unit, rate in rates.items()
+        if not getattr(rank.peaks, rate) and any(getattr(row, rate) for row in rows)
+    ]
+    if unknown:
+        yield f"The device's peak is unknown for {' and '.join(unknown)}."
 
 
 def _kernels(rank: Rank, of: str, top: int) -> Table:
@@ -278,41 +294,3 @@ def _whole_file(ranks: Sequence[Rank]) -> Table:
     figures = ("span", "compute", "non_compute", "idle", "comm", "overlap")
     fields = [_column(ranks)(name.replace("_", "-"), f"{name}_us", time) for name in figures]
     return Table("The GPU over the whole file", [*_named(ranks), *fields])
-
-
-def overheads_table(analysis: Analysis, top: int) -> Table:
-    costs = analysis.overheads.operators
-    names = sorted(costs, key=lambda name: -(t1.count if (t1 := costs[name].t1) else 0))[:top]
-
-    def of(title: str, kind: str) -> Field:
-        means = (getattr(costs[name], kind) for name in names)
-        return Field(title, [mean.us if mean else None for mean in means], time)
-
-    kinds = {"t1": "T1 gap before", "t2": "T2 to launch", "t3": "T3 after", "t4": "T4 launch"}
-    kinds |= {"t5": "T5 between", "whole": "without launches"}
-    fields = [Field("operator", names, is_text=True), *(of(t, k) for k, t in kinds.items())]
-    return Table("Host overheads", fields, "Of one call, less the profiler's own cost.")
-
-
-def diff_tables(diff: Diff, top: int) -> Iterator[Table]:
-    yield _changes("What explains the change", "part", diff.parts, top)
-    yield _changes("By kernel", "kernel", diff.kernels, top)
-    yield _changes("By phase, on the host", "phase", diff.phases, top)
-
-
-def _changes(title: str, noun: str, changes: list[Change], top: int) -> Table:
-    top += len(changes) == top + 1  # a row that sums one other would hide its name for nothing
-    rows, rest = changes[:top], changes[top:]
-    names = [_part(row.name) if row.kind == "idle" else row.name for row in rows]
-
-    def of(field: str) -> list[float]:
-        remainder = [sum(getattr(row, field) for row in rest)] * bool(rest)
-        return [getattr(row, field) for row in rows] + remainder
-
-    fields = [
-        Field(noun, names + [f"({len(rest):,} more)"] * bool(rest), is_text=True),
-        Field("other", of("before_us"), time),
-        Field("this", of("after_us"), time),
-        Field("change", of("change_us"), _signed),
-    ]
-    return Table(title, fields)

@@ -49,6 +49,9 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     oversubscribe: Annotated[
         bool, switch("Run cases that want more cores or GPUs than there are.")
     ] = False
+    with_stack: Annotated[
+        bool, switch("Also record Python's calls, which slows the step much more.")
+    ] = False
     rule: Annotated[
         str, one_of("steplab pytorch", "Whose rule gives the verdict (default steplab).")
     ] = "steplab"
@@ -62,7 +65,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
 
 _ONLY = {
     "bench": ("warmup", "budget", "interval", "compose", "peak_tflops"),
-    "profile": ("warmup",),
+    "profile": ("warmup", "with_stack"),
     "check": ("rule", "reference", "second_shape"),
 }
 

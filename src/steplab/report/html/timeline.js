@@ -1,5 +1,5 @@
 // Draws each .timeline from the JSON inside it, which report/trace_page.py makes.
-const ROW = 19, HEADING = 22, AXIS = 22, GUTTER = 96, FONT = "11px system-ui, sans-serif";
+const ROW = 19, HEADING = 22, AXIS = 22, GUTTER = 104, FONT = "11px system-ui, sans-serif";
 const HUES = { steps: 220, host: 170, compute: 212, comm: 28, memory: 120, idle: 0 };
 const PHASE_HUES = { data: 45, forward: 190, backward: 265, optimizer: 325 };
 
