@@ -143,6 +143,20 @@ def test_phases(tmp_path, stated, forward):
             648 + 108 + 300,
         ),
         ("cudnn_convolution", [[2, 4, 9, 9], [6, 2, 3, 3], [], []], None, None, None),
+        (
+            "convolution_backward",
+            [[2, 6, 5, 5], [2, 4, 9, 9], [6, 2, 3, 3]] + [[]] * 8,
+            [""] * 7 + ["False", "[0, 0]", "2", "[False, True, True]"],
+            2 * (2 * 6 * 5 * 5) * 18,
+            None,
+        ),
+        (
+            "_flash_attention_forward",
+            [[2, 16, 4, 8]] * 3 + [[]] * 6,
+            [""] * 8 + ["True"],
+            2 * 2 * (2 * 4 * 16 * 16 * 8) / 2,
+            None,
+        ),
         ("mm", [[10], [[1, 2]]], None, None, None),
     ],
 )

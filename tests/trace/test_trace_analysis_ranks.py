@@ -46,6 +46,11 @@ def test_the_straggler_is_named_whatever_the_clocks_say(tmp_path, gloo, clocks):
     assert analysis.findings[0].rank == 1
 
 
+def test_one_very_late_step_does_not_hide_a_steady_straggler(tmp_path):
+    sketches = data_parallel([(0, 0, 8000), (0, 0, 85_000), (0, 0, 8000), (0, 0, 8000)])
+    assert analysed(tmp_path, *sketches).across.straggler.rank == 2
+
+
 def test_only_some_ranks_and_some_steps(tmp_path):
     sketches = data_parallel([(0, 0, 0), (0, 0, 30_000), (0, 0, 30_000)])
     across = analysed(tmp_path, sketches[2], sketches[0], steps=range(1, 3)).across

@@ -154,7 +154,7 @@ def _straggler(
     if total[worst] < max(2 * total[second], _LEAST_COST * rank.selected.wall_us):
         return None
     leads = [caused[worst].get(n, 0) - caused[second].get(n, 0) for n in rank.selected_steps]
-    if len(leads) > 1 and fmean(leads) < 2.5 * stdev(leads) / len(leads) ** 0.5:
+    if len(leads) > 1 and not _steady(leads, median(step.time.wall_us for step in rank.steps)):
         return None
     mine, others = _own_time(rank), [_own_time(r) for r in ranks.values() if r is not rank]
     excess = {cause: mine[cause] - median(other[cause] for other in others) for cause in mine}
@@ -166,6 +166,12 @@ def _straggler(
         return None
     cause = max(excess, key=lambda cause: excess[cause])
     return Straggler(rank=worst, cost_us=cost, cause=cause, excess_us=excess[cause])
+
+
+def _steady(leads: list[float], step_us: float) -> bool:
+    """Significant on average, or large in every step: one very long lead hides the first."""
+    significant = fmean(leads) >= 2.5 * stdev(leads) / len(leads) ** 0.5
+    return significant or (len(leads) > 2 and min(leads) >= 0.05 * step_us)
 
 
 def _own_time(rank: Rank) -> dict[str, float]:
