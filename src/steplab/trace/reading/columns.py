@@ -149,7 +149,7 @@ class Columns:
         known = self.inputs
         ids = [known.setdefault(details.packed_inputs(args[row]), len(known)) for row in shaped]
         new["inputs"] = _spread(size, shaped, ids)
-        if host and not self.has_call_stacks:  # if they were recorded, all operators have one
+        if host and not self.has_call_stacks:  # if recorded, most operators have one
             self.has_call_stacks = any(len(each.stack) > len('""') for each in host[:16])
 
     def _add_device_fields(self, new: Arrays, events: list[Timed], args: list[Args]) -> None:
