@@ -12,7 +12,7 @@ from steplab.spec.errors import InputError
 from steplab.spec.overheads import Overheads, encode_overheads, pool, read_overheads
 from steplab.spec.traces import REST, WHOLE_FILE, Analysis, Kernel, Operator, Peaks, Rank
 
-Row = TypeVar("Row", Operator, Kernel)
+Row = TypeVar("Row", bound=Operator | Kernel)
 _STEPS = re.compile(r"(\d{1,15})?\s*(?:([:-])\s*(\d{1,15})?)?")
 
 
@@ -78,7 +78,6 @@ def _short_rank(rank: Rank, top: int) -> Rank:
 def _largest(rows: list[Row], top: int) -> list[Row]:
     if len(rows) <= top + 1:
         return rows
-    kept: list[Row] = rows[:top]
     rest: list[Any] = rows[top:]
     sums: dict[str, Any] = {
         field: sum(getattr(row, field) for row in rest)
@@ -88,7 +87,7 @@ def _largest(rows: list[Row], top: int) -> list[Row]:
         other: Any = Kernel(name=REST, kind=rest[0].kind, operator=REST, **sums)
     else:
         other = Operator(name=REST, host_us=sum(row.host_us for row in rest), **sums)
-    return [*kept, other]
+    return [*rows[:top], other]
 
 
 class Outputs:
