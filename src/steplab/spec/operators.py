@@ -1,0 +1,206 @@
+"""An operator with its arguments' shapes: enough to cost it, or to build and time it."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "int32", "uint32", "complex32"), 4),
+    **dict.fromkeys(("float64", "int64", "uint64", "complex64"), 8),
+    "complex128": 16,
+}
+
+Kind = Literal[
+    "matmul",
+    "convolution",
+    "attention",
+    "norm",
+    "softmax",
+    "dropout",
+    "embedding",
+    "pooling",
+    "reduction",
+    "elementwise",
+    "index",
+    "sort",
+    "copy",
+    "fill",
+    "view",
+    "rnn",
+    "collective",
+    "unknown",
+]
+"""`view` is all that runs no kernel, `empty` too. `index` is gathers and scatters. `copy` includes
+casts and `cat`. `elementwise` includes the list operators of optimizers (`_foreach_`, `_fused_`)."""
+
+
+class Array(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    """As torch names it: `float32`, `bfloat16`, `int64`."""
+    stored: int | None = None
+    """For a sparse tensor, the rows that it stores."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        """Those of its distinct elements: a broadcast dimension counts once."""
+        item = ITEM_BYTES.get(self.dtype, 1)
+        if self.stored is not None:
+            return self.stored * (8 + item * math.prod(self.shape[1:]))
+        if not self.elements:
+            return 0
+        steps = list(zip(self.shape, self.strides, strict=True))
+        span = 1 + sum((size - 1) * stride for size, stride in steps)
+        return item * min(span, math.prod(size for size, stride in steps if stride))
+
+
+class Constant(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    """An argument that JSON has no type for."""
+
+    kind: Literal["torch", "device", "float", "complex", "object"]
+    """`torch` is an attribute of that module: a dtype, a layout or a memory format."""
+    text: str
+
+
+Value = None | bool | int | float | str | Array | Constant
+Argument = Value | tuple[Value, ...]
+
+
+class Matmul(msgspec.Struct, frozen=True, tag=True):
+    """`b` products of [m, k] by [k, n]."""
+
+    b: int
+    m: int
+    n: int
+    k: int
+    layout: str
+    """For each factor `n` if its rows are contiguous, else `t`. A Linear's forward is `nt`, its
+    input's gradient `nn`, and its weight's `tn`."""
+    bias: bool
+
+
+class Convolution(msgspec.Struct, frozen=True, tag=True):
+    """Sizes are those of the forward pass, whichever passes run."""
+
+    passes: tuple[Literal["forward", "dgrad", "wgrad"], ...]
+    batch: int
+    in_channels: int
+    out_channels: int
+    groups: int
+    in_size: tuple[int, ...]
+    out_size: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    channels_last: bool
+    bias: bool
+    """It also adds a bias, or sums the bias's gradient."""
+
+
+class Attention(msgspec.Struct, frozen=True, tag=True):
+    """A fused kernel. `Operator.flops` is that of all the scores, causal or not: 4·b·h·q·k·d
+    forward, and 2.5 times that backward, which computes the scores again."""
+
+    kernel: Literal["flash", "efficient", "cudnn", "cpu"]
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    head_size: int
+    causal: bool
+    masked: bool
+    dropout: bool
+
+
+class Rows(msgspec.Struct, frozen=True, tag=True):
+    """A norm, softmax, reduction or sort: `rows` independent ones, over `width` values each."""
+
+    rows: int
+    width: int
+    innermost: bool = True
+    """Whether each one's values are neighbours in memory."""
+
+
+class Lookup(msgspec.Struct, frozen=True, tag=True):
+    """`lookups` rows of a table of [rows, width]."""
+
+    rows: int
+    width: int
+    lookups: int
+    bags: int | None
+    """The sums that an embedding bag makes of them."""
+    sparse: bool = False
+    """In the backward pass: no gradient of the table's size is filled."""
+
+
+class Recurrent(msgspec.Struct, frozen=True, tag=True):
+    cell: Literal["lstm", "gru", "rnn"]
+    steps: int
+    batch: int
+    inputs: int
+    hidden: int
+    layers: int
+    directions: int
+
+
+class Collective(msgspec.Struct, frozen=True, tag=True):
+    kind: Literal[
+        "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "barrier"
+    ]
+    bytes: int
+    """The larger of this rank's input and output."""
+    ranks: int
+
+
+Sizes = Matmul | Convolution | Attention | Rows | Lookup | Recurrent | Collective
+
+
+class Operator(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Hashable, and equal where the work is equal."""
+
+    name: str
+    """With its overload: `aten.addmm.default`."""
+    kind: Kind
+    dtype: str
+    """What it computes in. `tf32` for products and convolutions of float32 under that precision."""
+    sizes: Sizes | None = None
+    """Kinds matmul, convolution, attention, rnn and collective always have theirs."""
+    backward: bool = False
+    """Whether it is a backward kernel, such as `native_layer_norm_backward`."""
+    flops: int = 0
+    """Of products, convolutions, attention and recurrent layers; 0 for the rest."""
+    read: int = 0
+    """Bytes, each counted once. Of a table, only the rows that are looked up."""
+    written: int = 0
+    launches: int = 1
+    """Kernels on a GPU; 0 for a view."""
+    waits: bool = False
+    """The host waits for the device, as in `item` and `nonzero`."""
+    args: tuple[Argument, ...] = ()
+    kwargs: tuple[tuple[str, Argument], ...] = ()
+    outputs: tuple[Array, ...] = ()
+    index_limit: int | None = None
+    """Values of its integer inputs, if they are indices, lie below this."""
+
+    @property
+    def short_name(self) -> str:
+        """`addmm`."""
+        return self.name.split(".")[1]
+
+    @property
+    def inputs(self) -> list[Array]:
+        """The tensors among the arguments."""
+        arguments = (*self.args, *(value for _, value in self.kwargs))
+        values = (v for each in arguments for v in (each if type(each) is tuple else (each,)))
+        return [value for value in values if isinstance(value, Array)]
