@@ -74,7 +74,14 @@ def test_an_event_beyond_repair_costs_only_itself(tmp_path, bad, where):
     events[where]["args"]["bad"] = "@"
     trace = read(tmp_path, document(events, distributedInfo={"rank": 3}).replace(b'"@"', bad))
     assert rows(trace) == expected_rows(events[:where] + events[where + 1 :])
-    assert (trace.repairs, trace.rank) == (["lost at least 1 event beyond repair"], 3)
+    [said] = trace.repairs
+    assert said.startswith("lost at least 1 event beyond repair") and trace.rank == 3
+
+
+def test_an_overwritten_stretch_is_reported_by_its_size(tmp_path):
+    text = document(random_events(0, 300, tricky=False))
+    trace = read(tmp_path, text[:9000] + bytes(50_000) + text[59_000:])
+    assert trace.repairs == ["lost at least 1 event beyond repair, in 50 kB of the file"]
 
 
 def test_the_rank_survives_metadata_beyond_repair(tmp_path):
@@ -136,7 +143,7 @@ def test_random_damage_to_one_event_spares_the_others(tmp_path, monkeypatch):
         assert set(expected_rows(others)) <= set(rows(trace)), seed
         assert len(trace) <= len(expected_rows(others)) + 1, seed
         try:
-            json.loads(b"[%s]" % texts[hit].decode(errors="replace").encode())
+            json.loads(b"[%s]" % texts[hit].decode(errors="replace").strip(", ").encode())
         except ValueError:
             assert trace.repairs, seed
 

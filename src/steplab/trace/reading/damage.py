@@ -20,6 +20,7 @@ class Damage:
     faults: set[str] = field(default_factory=set)  # the kinds of invalid JSON that were repaired
     mended: int = 0
     unreadable: int = 0
+    unreadable_bytes: int = 0  # a stretch that was overwritten may have held many events
     header_mended: bool = False
     header_lost: bool = False
     dropped: dict[str, int] = field(default_factory=dict)  # by what was wrong with their times
@@ -43,6 +44,8 @@ class Damage:
         if self.header_lost:
             said.append("lost some of the file's metadata, which is cut off or beyond repair")
         if self.unreadable:
-            said.append(f"lost at least {counted(self.unreadable, 'event')} beyond repair")
+            kilobytes = self.unreadable_bytes // 1000
+            extent = f", in {kilobytes:,} kB of the file" if kilobytes >= 10 else ""
+            said.append(f"lost at least {counted(self.unreadable, 'event')} beyond repair{extent}")
         said += [f"dropped {counted(n, 'event')} with {why}" for why, n in self.dropped.items()]
         return said

@@ -56,6 +56,7 @@ class Rescue:
             raise InputError(f"{self.path} holds several traces end to end; give each its own file")
         if at < len(text):
             self.damage.unreadable += 1
+            self.damage.unreadable_bytes += len(text) - at
             events += self._resumed(text, at)[0]
         return events
 
