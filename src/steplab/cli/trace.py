@@ -1,5 +1,7 @@
 """`steplab trace`."""
 
+import atexit
+import gc
 import math
 import os
 from pathlib import Path
@@ -82,8 +84,7 @@ def command(
       steplab trace after.json.gz --diff before.json.gz
       steplab trace rank0.json --steps 10:12 --json
     """
-    # NumPy would start BLAS threads, which spin for a while and are never used here.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _spare_the_processor()
     if diff_steps is not None and not others:
         raise InputError("--diff-steps needs the other trace, as --diff OTHER")
     outputs = Outputs(html, overheads)
@@ -101,6 +102,14 @@ def command(
 
         outputs.write_page(trace_page(analysis, change, rank))
     _print(without_lanes(analysis), change, rank, top, as_json)
+
+
+def _spare_the_processor() -> None:
+    # NumPy would start BLAS threads, which spin for a while and are never used here.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The collector finds next to nothing here, while importing, reading or exiting.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _peaks(tflops: float | None, gbps: float | None) -> Peaks | None:

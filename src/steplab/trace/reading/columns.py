@@ -145,7 +145,7 @@ class Columns:
         new["sequence"] = _spread(size, rows, [each.sequence for each in host])
         new["forward_thread"] = _spread(size, rows, [each.forward_thread for each in host])
         new["flops"] = _spread(size, rows, [each.flops for each in host])
-        shaped = [row for row in rows if args[row].dims or args[row].old_dims]
+        shaped = [row for row, each in zip(rows, host, strict=True) if each.dims or each.old_dims]
         known = self.inputs
         ids = [known.setdefault(details.packed_inputs(args[row]), len(known)) for row in shaped]
         new["inputs"] = _spread(size, shaped, ids)
