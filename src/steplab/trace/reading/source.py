@@ -51,7 +51,7 @@ def _inflated(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
     done = 0
     if file.seekable():
         inflater = isal_zlib.decompressobj(16 + isal_zlib.MAX_WBITS)
-        with contextlib.suppress(isal_zlib.error):
+        with contextlib.suppress(isal_zlib.error):  # type: ignore[arg-type]
             while not inflater.eof and (packed := inflater.unconsumed_tail or file.read(2**16)):
                 if block := inflater.decompress(packed, BLOCK_BYTES):
                     done += len(block)
