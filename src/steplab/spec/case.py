@@ -27,6 +27,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     size: str = "full"
     against: dict[str, Any] = {}
     """The keys in which a baseline differs. Empty when there is no baseline."""
+    hardware: str | None = None
+    """The profile, by name or file, that `predict` answers for. None is this machine."""
     source: str | None = None
     """The name to load, where that is not `workload`: a file that lies beside its sweep."""
     standing: Standing = Standing()
@@ -58,4 +60,6 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         """Equal for equal cases, whatever the order of their tables."""
         fields = asdict(self)
         del fields["standing"]
+        if self.hardware is None:  # stored runs know their cases by this
+            del fields["hardware"]
         return msgspec.json.encode(fields, order="deterministic")

@@ -11,6 +11,7 @@ import msgspec
 
 from steplab.spec.case import Case
 from steplab.spec.pipeline import Plan
+from steplab.spec.prediction import Breakdown, OperatorCost
 from steplab.spec.setup import Setup
 from steplab.spec.traces import Analysis, Digest
 
@@ -127,6 +128,38 @@ class ProfileResult(Result, kw_only=True):
     """What a diff with another profile needs."""
 
 
+class PredictResult(Result, kw_only=True):
+    hardware: str | None = None
+    """The profile as it was named. None for this machine."""
+    step_ms: float | None = None
+    step_range_ms: Range | None = None
+    """Where 9 of 10 measured steps lay, in the validation of this kind of case."""
+    range_basis: str | None = None
+    """Which validation that is."""
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    flops_per_s: float | None = None
+    utilisation: float | None = None
+    peak_memory_mb: float | None = None
+    """The largest rank's: allocated memory on a GPU, resident memory on a CPU."""
+    rank_memory_mb: list[float] = []
+    """One figure for all replicas, else one for each stage or shard."""
+    memory_limit_mb: float | None = None
+    fits: bool | None = None
+    parameters: int | None = None
+    active_ms: float | None = None
+    """The mean rank's time in operators, without communication."""
+    fallback_share: float | None = None
+    """The part of `active_ms` that rests on a fallback model."""
+    breakdown: Breakdown | None = None
+    operators: list[OperatorCost] = []
+    """With `explain`."""
+
+    @classmethod
+    def of(cls, case: Case, status: str, **fields: Any) -> Self:
+        return super().of(case, status, hardware=case.hardware, **fields)
+
+
 class Difference(msgspec.Struct, frozen=True, kw_only=True):
     """One tensor against the reference. Figures are relative to the reference's norm."""
 
@@ -220,6 +253,7 @@ class CheckResults(list[CheckResult]):
 RESULT_TYPES: dict[str, type[Result]] = {
     "bench": BenchResult,
     "check": CheckResult,
+    "predict": PredictResult,
     "profile": ProfileResult,
 }
 """The record that each command stores."""
