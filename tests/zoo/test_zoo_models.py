@@ -27,8 +27,10 @@ UNUSED = {
     },
     "hf_Reformer": "lm_head.bias",
     "XLNetLMHeadModel": "seg_embed|r_s_bias|mask_emb",
+    "xlnet": "seg_embed|r_s_bias",
 }
-NORMALISES_POOLED_FEATURES = {"timm_resnest"}  # Batch norm refuses one value per channel.
+# Batch norm refuses one value per channel.
+NORMALISES_POOLED_FEATURES = {"timm_resnest", "deepfm"}
 HUGGINGFACE_LIST = (
     Path(__file__).parents[3] / "shared/data/dynamo/2026-08/huggingface_models_list.txt"
 )

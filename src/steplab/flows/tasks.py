@@ -122,6 +122,8 @@ class Planner:
             if its_failure and not failure:
                 failure = its_failure.of_baseline()
         notes += _idle_keys(request, matrix)
+        if not failure:
+            notes += _idle_sharder(request, [case, baseline], matrix)
         tolerance = tolerance_of(request.standing, case.setup)
         return Task("", request, case, baseline, environment, failure, tolerance, notes)
 
@@ -143,6 +145,8 @@ class Planner:
                 )
         except Unsupported as error:
             failure = failure or _Impossible("unsupported", str(error))
+        if setup.dp > 1:
+            setup = setup.with_sharder(self._has_sharders(case, loads=failure is None))
         loadable = case.workload not in self._objects and not case.standing.unbuilt
         sized = loadable and catalogue.has_sizes(case.loads)
         case = replace(case, setup=setup, size=case.size if sized else "full", standing=Standing())
@@ -186,6 +190,15 @@ class Planner:
     def _usual_batch(self, case: Case) -> int:
         keys = (case.loads, case.arg, case.size)
         return self._ask(case, keys, "usual_batch", case, self._objects.get(case.workload))
+
+    def _has_sharders(self, case: Case, loads: bool) -> bool:
+        pickled = self._objects.get(case.workload)
+        known = None if pickled else catalogue.has_sharders(case.loads)
+        if known is None and loads:
+            with suppress(CaseFailed):  # the case itself will then say what fails
+                keys = (case.loads, case.arg, case.size)
+                return self._ask(case, keys, "has_sharders", case, pickled)
+        return bool(case.setup.sharder) if known is None else known
 
     def _ask(self, case: Case, keys: object, method: str, *arguments: object) -> Any:
         question = _question(method, case.setup.env, keys)
@@ -237,7 +250,17 @@ def _idle_keys(request: Case, matrix: Matrix) -> list[str]:
     ]
     if any(key in matrix.axes or key in request.against for key in ("compile", "pp")):
         return []
-    return [f"{key} has no effect without compile or pp" for key in sorted(set().union(*idle))]
+    keys = set().union(*idle) - {"sharder"}
+    return [f"{key} has no effect without compile or pp" for key in sorted(keys)]
+
+
+def _idle_sharder(request: Case, resolved: Sequence[Case | None], matrix: Matrix) -> list[str]:
+    """In a matrix over `dp`, the cases on one replica are expected to have none."""
+    if not request.setup.sharder or any(case and case.setup.sharder for case in resolved):
+        return []
+    if request.setup.dp > 1:
+        return ["sharder has no effect on a workload that does not place tables"]
+    return [] if "dp" in matrix.axes else ["sharder has no effect without dp"]
 
 
 def _question(*parts: object) -> bytes:

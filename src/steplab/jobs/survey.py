@@ -59,6 +59,9 @@ class Survey:
         except InputError as error:
             return error
 
+    def has_sharders(self, case: Case, pickled: bytes | None) -> bool:
+        return workload_of(case, pickled).has_sharders
+
     def libraries(self) -> list[str]:
         """What the workloads imported that is slow to import and safe to fork from."""
         return [name for name in list(sys.modules) if name.partition(".")[0] in _LIBRARIES]

@@ -10,6 +10,7 @@ from steplab.spec import values
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.keys import Key, one_of, read_keys, switch
 from steplab.spec.pipeline import Plan
+from steplab.spec.sharders import SHARDERS
 
 _COUNT = values.whole(1)
 
@@ -82,6 +83,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         str, one_of("buckets single", "Reduce during backward (default), or once after it.")
     ] = "buckets"
     barrier: Annotated[bool, switch("A barrier at the start of each step.")] = False
+    sharder: Annotated[
+        str | None,
+        one_of(" ".join(SHARDERS), "Which replica holds each table of DLRM (default round-robin)."),
+    ] = None
     pp: Annotated[int, Key(_COUNT, "Pipeline width (default 1).")] = 1
     schedule: Annotated[
         str | None, one_of("gpipe 1f1b interleaved zero-bubble", "Pipeline order.")
@@ -137,7 +142,12 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             setup = replace(
                 setup, schedule=None, loops=None, loop_batch=None, prefetch=None, cuts=None
             )
-        return setup
+        return setup if setup.dp > 1 else replace(setup, sharder=None)
+
+    def with_sharder(self, has_sharders: bool) -> "Setup":
+        """With the sharder that takes effect, given whether the workload offers any."""
+        used = has_sharders and self.dp > 1
+        return replace(self, sharder=(self.sharder or SHARDERS[0]) if used else None)
 
     def resolve(self, *, usual_batch: int, device: str, cores: int) -> "Setup":
         """Fills in what depends on the workload and the machine; `global_batch` is the true one."""

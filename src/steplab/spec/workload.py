@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,6 @@ from steplab.spec.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-    from torch.distributed import ProcessGroup
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
@@ -38,8 +38,10 @@ class Workload:
     """Builds a scheduler, which advances once per optimizer step."""
     init: Callable[[nn.Module], object] | None = None
     """Fills every parameter and buffer. When given, the model is built without storage."""
-    parallelize: Callable[[nn.Module, ProcessGroup], Iterable[nn.Parameter] | None] | None = None
-    """Shards the model in place over the replicas; returns the parameters only this rank holds."""
+    parallelize: Callable[..., Iterable[nn.Parameter] | None] | None = None
+    """`parallelize(model, group)` shards the model in place over the replicas, and returns the
+    parameters that only this rank holds. If it has a parameter `sharder`, it gets that setup key,
+    and runs before `init`, while the model has no storage."""
     name: str = "workload"
     """Labels the results of a workload that is passed as an object."""
 
@@ -58,6 +60,16 @@ class Workload:
     def usual_batch(self) -> int:
         """The micro-batch size of a setup that names none."""
         return self.default_batch or getattr(self.loader, "batch_size", None) or 8
+
+    @property
+    def has_sharders(self) -> bool:
+        """Whether the setup key `sharder` reaches `parallelize`."""
+        if self.parallelize is None:
+            return False
+        try:
+            return "sharder" in inspect.signature(self.parallelize).parameters
+        except ValueError:  # Some functions written in C have no signature.
+            return False
 
 
 def _require_function(field: str, value: object) -> None:

@@ -1,13 +1,16 @@
 """Builds a workload's model, with weights that depend on the seed alone."""
 
 import random
+from contextlib import nullcontext
 from itertools import chain
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from steplab.spec.errors import InputError
+from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
 
 
@@ -25,12 +28,46 @@ def seed_replica(seed: int, replica: int, steps: int = 0) -> None:
 
 def build_model(workload: Workload, seed: int) -> nn.Module:
     """The workload's model on the CPU, in the number format that it was written in."""
+    return _filled(_outline(workload, seed), workload)
+
+
+def build_share(
+    workload: Workload, setup: Setup, peers: dist.ProcessGroup | None
+) -> tuple[nn.Module, int, list[nn.Parameter]]:
+    """What this replica holds of a model that may shard itself over its peers: the model, the
+    whole one's number of parameters, and the parameters that no other rank has."""
+    if peers is not None and workload.has_sharders and workload.init is not None:
+        # Sharded first, so that what goes to other ranks is never allocated here.
+        model = _outline(workload, setup.seed)
+        count, local = _count(model), set(_parallelize(model, workload, setup, peers))
+        names = [name for name, parameter in model.named_parameters() if parameter in local]
+        return _filled(model, workload), count, [model.get_parameter(name) for name in names]
+    model = build_model(workload, setup.seed)
+    return model, _count(model), _parallelize(model, workload, setup, peers)
+
+
+def _parallelize(
+    model: nn.Module, workload: Workload, setup: Setup, peers: dist.ProcessGroup | None
+) -> list[nn.Parameter]:
+    if peers is None or workload.parallelize is None:
+        return []
+    keys = {"sharder": setup.with_sharder(True).sharder} if workload.has_sharders else {}
+    return list(workload.parallelize(model, peers, **keys) or ())
+
+
+def _count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _outline(workload: Workload, seed: int) -> nn.Module:
+    """The model as its builder leaves it: without storage, if the workload has an `init`."""
     seed_everything(seed)
-    if workload.init is None:
-        model = _call_builder(workload)
-    else:
-        with torch.device("meta"):
-            model = _call_builder(workload)
+    with nullcontext() if workload.init is None else torch.device("meta"):
+        return _call_builder(workload)
+
+
+def _filled(model: nn.Module, workload: Workload) -> nn.Module:
+    if workload.init is not None:
         _give_storage(model)
         with torch.no_grad():
             workload.init(model)

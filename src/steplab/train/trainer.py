@@ -21,7 +21,7 @@ from steplab.train.fence import Fence
 from steplab.train.holdings import Holdings
 from steplab.train.losses import Average, read_loss
 from steplab.train.mesh import Mesh
-from steplab.train.model import build_model, place_model, seed_replica
+from steplab.train.model import build_share, place_model, seed_replica
 from steplab.train.passes import InTurn, Passes
 from steplab.train.phases import phase
 from steplab.train.precision import Precision
@@ -60,7 +60,7 @@ class Trainer:
             usual_batch=self.workload.usual_batch,
             device=setup.device or group.default_device(),
             cores=machine.cores(),
-        )
+        ).with_sharder(self.workload.has_sharders)
         _refuse_two_splits(self.workload, setup)
         assert self.setup.device and self.setup.threads and self.setup.batch and self.setup.accum
         self._batch, self._accum = self.setup.batch, self.setup.accum
@@ -106,10 +106,7 @@ class Trainer:
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
         """Returns the parameters that the workload has made this rank's own."""
-        self.model = build_model(workload, setup.seed)
-        self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
-        peers, parallelize = self._mesh.peers, workload.parallelize
-        local = list(parallelize(self.model, peers) or ()) if parallelize and peers else []
+        self.model, self.parameter_count, local = build_share(workload, setup, self._mesh.peers)
         home = torch.device("cpu") if _is_split(setup) else self.device
         place_model(self.model, home, self._precision.dtype, setup.channels_last)
         if not self._trains:

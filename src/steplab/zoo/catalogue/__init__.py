@@ -53,6 +53,9 @@ class Entry:
     """Slow modules that the builder imports only when it is called."""
     extra: str | None = None
     """The one of `EXTRAS` that the builder needs."""
+    sharders: bool = False
+    """Whether it spreads its tables over the replicas as the setup key `sharder` says. Its ranks
+    then differ in their work and memory, and `dp` does not combine with FSDP or a pipeline."""
 
     @property
     def installed(self) -> bool:
@@ -120,6 +123,13 @@ def has_sizes(name: str) -> bool:
             case ast.Assign([ast.Name(found)], ast.Call(made)) if found == function:
                 return not ast.unparse(made).endswith("Workload")
     return True
+
+
+def has_sharders(name: str) -> bool | None:
+    """Whether the setup key `sharder` applies. None for a user's own, which has to be loaded."""
+    if entry := entries().get(name):
+        return entry.sharders
+    return False if name.partition(":")[0] in SOURCES else None
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

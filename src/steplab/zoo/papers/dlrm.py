@@ -65,10 +65,10 @@ def interact(features: Tensor, pooled: Sequence[Tensor]) -> Tensor:
     return torch.cat([features, (vectors @ vectors.mT)[:, first, second]], dim=1)
 
 
-def click_loss(model: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-    """Binary cross-entropy."""
-    dense, indices, clicks = batch
-    logits = widened(model(dense, indices))
+def click_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    """Binary cross-entropy, on a batch of the model's inputs followed by the clicks."""
+    *inputs, clicks = batch
+    logits = widened(model(*inputs))
     return F.binary_cross_entropy_with_logits(logits, clicks.to(logits.dtype))
 
 

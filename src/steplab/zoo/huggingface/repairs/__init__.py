@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MODEL_TYPES = ("big_bird", "reformer", "xglm")
+_MODEL_TYPES = ("big_bird", "reformer", "xglm", "xlnet")
 
 
 def apply(model: nn.Module, model_type: str) -> None:

@@ -1,0 +1,1 @@
+"""Recommenders: large embedding tables under small networks."""

@@ -1,0 +1,104 @@
+"""Many tables looked up in one call, as FBGEMM does, with torch's own operators.
+
+The tables lie one after another in one block of memory, and each parameter is a view of its rows.
+Names, gradients and checkpoints are thus those of tables that are looked up one by one.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steplab.spec.sharders import Table
+
+
+class _Columns(NamedTuple):
+    """The layout of one sample's indices."""
+
+    table: Tensor
+    """For each column, whose it is."""
+    first_row: Tensor
+    """For each column, where its table starts in the block."""
+    starts: Tensor
+    """For each table, its first column."""
+
+
+class BatchedLookup:
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._lookups = [table.lookups for table in tables]
+        self._first_rows = [0, *accumulate(table.rows for table in tables)]
+        self._columns: dict[torch.device, _Columns] = {}
+
+    def __call__(self, indices: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """The sums of the rows, as samples × tables × width."""
+        block, columns = self._block(weights), self._columns_on(indices.device)
+        return _Lookup.apply(indices, block, columns, self._lookups, *weights)
+
+    def _columns_on(self, device: torch.device) -> _Columns:
+        if device not in self._columns:
+            table = [index for index, count in enumerate(self._lookups) for _ in range(count)]
+            first_row = [self._first_rows[index] for index in table]
+            starts = [0, *accumulate(self._lookups[:-1])]
+            self._columns[device] = _Columns(
+                *(torch.tensor(values, device=device) for values in (table, first_row, starts))
+            )
+        return self._columns[device]
+
+    def _block(self, weights: Sequence[Tensor]) -> Tensor:
+        """Moving or casting a model parts its tables, so this looks at every call."""
+        storage, width = weights[0].untyped_storage(), weights[0].shape[1]
+        if not all(
+            weight.untyped_storage() is storage and weight.storage_offset() == row * width
+            for weight, row in zip(weights, self._first_rows, strict=False)
+        ):
+            _pack(weights)
+        return weights[0].detach().as_strided((self._first_rows[-1], width), (width, 1))
+
+
+@torch.no_grad()
+def _pack(weights: Sequence[Tensor]) -> None:
+    """By way of the host, so that a device never has to hold the tables twice."""
+    rows, width = [len(weight) for weight in weights], weights[0].shape[1]
+    values = [weight.detach().cpu() for weight in weights]
+    for weight in weights:
+        weight.data = weight.new_empty(0)
+    block = weights[0].new_empty(sum(rows), width)
+    for weight, part in zip(weights, block.split_with_sizes(rows), strict=True):
+        weight.data = part.copy_(values.pop(0))
+
+
+class _Lookup(torch.autograd.Function):
+    """Reads the block, and gives each table a sparse gradient of its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        indices: Tensor,
+        block: Tensor,
+        columns: _Columns,
+        lookups: list[int],
+        *weights: Tensor,
+    ) -> Tensor:
+        ctx.save_for_backward(indices, columns.table)
+        ctx.lookups, ctx.shapes = lookups, [weight.shape for weight in weights]
+        samples = torch.arange(0, indices.numel(), indices.shape[1], device=indices.device)
+        offsets = (samples[:, None] + columns.starts).flatten()
+        sums = F.embedding_bag((indices + columns.first_row).flatten(), block, offsets, mode="sum")
+        return sums.unflatten(0, (len(indices), len(lookups)))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        indices, table = ctx.saved_tensors
+        # Column by column, which makes each table's part contiguous.
+        rows = indices.T.clone(memory_format=torch.contiguous_format).split_with_sizes(ctx.lookups)
+        values = grad.transpose(0, 1).index_select(0, table).split_with_sizes(ctx.lookups)
+        grads = [
+            torch.sparse_coo_tensor(
+                at.view(1, -1), part.flatten(0, 1), shape, check_invariants=False
+            )
+            for at, part, shape in zip(rows, values, ctx.shapes, strict=True)
+        ]
+        return None, None, None, None, *grads

@@ -1,0 +1,88 @@
+"""DLRM's embedding tables, whole in one process or each on one rank of a group.
+
+A table keeps its name and its first values wherever it is. No shape depends on a tensor's values,
+so a step can be recorded on tensors that have none.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from steplab.spec.sharders import Table, place_tables
+from steplab.zoo.recommenders.batched import BatchedLookup
+from steplab.zoo.recommenders.exchange import Exchange, InFlight
+
+
+class Tables(nn.ModuleDict):
+    """Holds the tables of this rank, by their number in the whole model. Compilers leave its
+    methods alone, because their graphs can hold no sparse gradient."""
+
+    def __init__(self, tables: Sequence[Table], batched: bool) -> None:
+        super().__init__({str(index): _unfilled(table) for index, table in enumerate(tables)})
+        self._tables = self._own = list(tables)
+        self._batched = BatchedLookup(tables) if batched else None
+        self._exchange: Exchange | None = None
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Each table has a random stream of its own, so none depends on the others being here."""
+        for name, weight in zip(self, self._weights(), strict=True):
+            seed = np.random.SeedSequence([torch.initial_seed(), int(name)]).generate_state(1)[0]
+            bound = len(weight) ** -0.5
+            weight.uniform_(-bound, bound, generator=torch.Generator().manual_seed(int(seed)))
+
+    def spread(self, group: ProcessGroup, sharder: str) -> None:
+        """Drops the tables that the sharder gives to other ranks."""
+        places = place_tables(sharder, self._tables, group.size(), torch.initial_seed())
+        for index, place in enumerate(places):
+            if place != group.rank():
+                del self[str(index)]
+        self._own = [self._tables[int(name)] for name in self]
+        self._batched = BatchedLookup(self._own) if self._batched else None
+        self._exchange = Exchange(self._tables, places, group)
+
+    @torch.compiler.disable
+    def start(self, indices: Tensor, dtype: torch.dtype) -> Sequence[Tensor] | InFlight:
+        """Begins this rank's samples' lookups. A rank without tables cannot tell their `dtype`."""
+        if self._exchange is None:
+            return self._together(indices).unbind(1) if self._batched else self._in_turn(indices)
+        wanted = self._exchange.indices(indices)
+        if not self._own:
+            # It must still take part in the exchange of the gradients.
+            shape = (len(wanted), 0, self._tables[0].width)
+            pooled = wanted.new_empty(shape, dtype=dtype, requires_grad=True)
+        elif self._batched:
+            pooled = self._together(wanted)
+        else:
+            pooled = torch.stack(self._in_turn(wanted), dim=1)
+        return self._exchange.send(pooled)
+
+    @torch.compiler.disable
+    def finish(self, lookups: Any) -> Sequence[Tensor]:
+        """From what `start` returned, each table's samples × width sums."""
+        return self._exchange.receive(lookups) if self._exchange else lookups
+
+    def _weights(self) -> list[Any]:
+        return [table.weight for table in self.values()]
+
+    def _in_turn(self, indices: Tensor) -> list[Tensor]:
+        columns = indices.split_with_sizes([table.lookups for table in self._own], dim=1)
+        return [
+            F.embedding_bag(rows, weight, mode="sum", sparse=True)
+            for rows, weight in zip(columns, self._weights(), strict=True)
+        ]
+
+    def _together(self, indices: Tensor) -> Tensor:
+        assert self._batched is not None
+        return self._batched(indices, self._weights())
+
+
+def _unfilled(table: Table) -> nn.EmbeddingBag:
+    weights = torch.empty(table.rows, table.width)
+    return nn.EmbeddingBag.from_pretrained(weights, freeze=False, mode="sum", sparse=True)
