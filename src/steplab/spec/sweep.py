@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +11,7 @@ from typing import Any
 from steplab.spec import values
 from steplab.spec.controls import Controls
 from steplab.spec.errors import InputError, unknown
-from steplab.spec.files import read_text
+from steplab.spec.files import parse_toml, read_text
 from steplab.spec.keys import at, key_name, keys_of, read_key
 from steplab.spec.matrix import CASE_KEYS, RUN_KEYS, Axis, Matrix
 from steplab.spec.selection import paths
@@ -37,7 +36,7 @@ def read_sweep(name: str) -> Sweep:
     """The sweep in that file, or else the bundled one of that name. Raises InputError."""
     path = _find(name)
     text = read_text(path)
-    document = _parse(text, name)
+    document = parse_toml(text, name)
     places = _Places(name, text.split("\n"))
     tables, controls, shared = [], {}, {}
     policy, fast = [], False
@@ -73,31 +72,6 @@ def _find(name: str) -> Path:
     if path.suffix or len(path.parts) > 1:
         return path  # reading it gives the reason
     raise unknown("sweep", name, bundled_sweeps())
-
-
-def _parse(text: str, name: str) -> dict[str, Any]:
-    # Text pasted from a web page is indented with no-break spaces, which TOML refuses.
-    text = text.replace("\u00a0", " ")
-    try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise InputError(f"{name} is nested too deeply") from None
-    except ValueError as error:
-        number = re.search(r"line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1].strip()[:80] if number else ""
-        raise InputError(f"{name} is not valid TOML: {error}{_advice(line)}") from None
-
-
-def _advice(line: str) -> str:
-    hints = {
-        "^(```|~~~)": "remove the lines of the Markdown code fence",
-        "[\u201c\u201d\u2018\u2019]": "use straight quotes",
-        r'".*\\': "write / in paths, or put the path in 'single quotes'",
-        r"=.*\b(True|False|TRUE|FALSE)\b": "write true and false in lower case",
-        r"=[\s\[]*[A-Za-z]|=\s*\d+\s*[A-Za-z]": 'put text in "quotes"',
-    }
-    hint = next((f"; {hint}" for pattern, hint in hints.items() if re.search(pattern, line)), "")
-    return f": {line}{hint}" if line else ""
 
 
 def _tables(value: Any) -> list[dict[str, Any]]:

@@ -1,0 +1,36 @@
+"""Completes a profile's coefficients with those that are typical of a GPU."""
+
+from steplab.simulate.kernels import attention, convolution, matmul, memory
+from steplab.simulate.kernels.device import Device
+from steplab.spec.errors import InputError
+from steplab.spec.hardware import PARTS, Profile, Typical
+
+_START = {
+    "matmul": matmul.START,
+    "convolution": convolution.START,
+    "attention": attention.START,
+    "memory": memory.START,
+}
+
+
+def device_of(profile: Profile, typical: Typical) -> Device:
+    gpu, parts = profile.device == "cuda", {}
+    for name in PARTS:
+        start = _START[name.partition("_")[0]]
+        own = profile.parts[name].coefficients if name in profile.parts else {}
+        if zero := [key for key, value in own.items() if key in start and value <= 0]:
+            raise InputError(f"hardware {profile.name}: {name}'s {zero[0]} must be above 0")
+        parts[name] = start | (_typical(name, profile, typical) if gpu else {}) | own
+    return Device(profile.datasheet, parts, gpu)
+
+
+def _typical(part: str, profile: Profile, typical: Typical) -> dict[str, float]:
+    found, sheet = dict(typical.parts.get(part, {})), profile.datasheet
+    if sheet.watts and part in typical.power:
+        # TF32 keeps the tensor cores as busy as 16 bits do, at half the rate.
+        units = "fp32" if part.endswith("fp32") else "half"
+        scale, exponent, most = typical.power[part]
+        found["efficiency"] = min(
+            scale * (sheet.watts / sheet.flops(units) * 1e12) ** exponent, most
+        )
+    return found

@@ -1,0 +1,95 @@
+"""Convolutions, a pass at a time: implicit matrix products, or direct loops if depthwise."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from steplab.simulate.kernels import matmul
+from steplab.simulate.kernels.device import Device, Number, slower_of
+from steplab.spec.operators import Convolution
+
+START = {
+    "latency_us": 5.0,
+    # Factors on the time of the equivalent product.
+    "pointwise": 1.1,
+    "spatial": 1.2,
+    "winograd": 1.0,  # further, for 3×3 at stride 1 over many channels
+    "thin": 1.0,  # further, for the few channels of an image
+    "grouped": 1.0,
+    "dgrad": 1.05,
+    "strided_dgrad": 1.3,
+    "wgrad": 1.15,
+    # Passes over the three tensors.
+    "traffic": 1.2,
+    "transposes": 1.0,  # tensor cores want channels last, so NCHW is turned there and back
+    "pointwise_transposes": 0.7,
+    # Depthwise: passes over the tensors, and a multiprocessor's cycles for each multiply-add.
+    "depthwise_traffic": 1.6,
+    "depthwise_forward": 0.08,
+    "depthwise_dgrad": 0.1,
+    "depthwise_wgrad": 0.15,
+}
+_MANY_CHANNELS = 32
+
+
+class Pass(NamedTuple):
+    product: matmul.Product
+    taps: Number
+    """The size of the kernel."""
+    strided: Number
+    winograd: Number
+    """From 0, where that algorithm does not apply, towards 1 with the number of channels."""
+    thin: Number
+    transposes: Number
+    """1 if the tensors have to change their layout."""
+
+
+def seconds(device: Device, units: str, variant: str, sizes: Pass) -> Number:
+    """`variant` is `forward`, `dgrad` or `wgrad`, or one of these after `depthwise_`."""
+    c, product = device.parts[f"convolution_{units}"], sizes.product
+    moving = device.stream(product.moved)
+    if variant.startswith("depthwise"):
+        busy = product.b * product.m * product.n * product.k * c[variant] / device.cycles
+        return c["latency_us"] * 1e-6 + slower_of(busy, moving * c["depthwise_traffic"], 2)
+    pointwise = sizes.taps == 1
+    factor = np.where(pointwise, c["pointwise"], c["spatial"]) * c.get(variant, 1)
+    factor = factor * c["winograd"] ** sizes.winograd * c["thin"] ** sizes.thin
+    factor = factor * np.where(product.b > 1, c["grouped"], 1)
+    if variant == "dgrad":
+        factor = factor * c["strided_dgrad"] ** sizes.strided
+    busy = matmul.arithmetic(device, units, product) * factor
+    turns = sizes.transposes * np.where(pointwise, c["pointwise_transposes"], c["transposes"])
+    latency = c["latency_us"] * 1e-6 * (1 + sizes.transposes)
+    return latency + slower_of(busy, moving * c["traffic"], 3) + 2 * moving * turns
+
+
+def describe(conv: Convolution, name: str, item: int, tensor_cores: bool) -> tuple[str, Pass]:
+    """The variant and sizes of one pass."""
+    inputs, outputs = conv.in_channels // conv.groups, conv.out_channels // conv.groups
+    wide, narrow = (conv.batch * math.prod(size) for size in (conv.in_size, conv.out_size))
+    if conv.transposed:  # the data's gradient of an ordinary one, with the two ends swapped
+        inputs, outputs, wide, narrow = outputs, inputs, narrow, wide
+        name = {"forward": "dgrad", "dgrad": "forward"}.get(name, name)
+    taps, strided = math.prod(conv.kernel), max(conv.stride) > 1
+    moved = item * conv.groups * (wide * inputs + narrow * outputs + taps * inputs * outputs)
+    depthwise, thin = inputs == 1 and conv.groups > 1, inputs <= 4 and conv.groups == 1
+    plain = conv.kernel == (3, 3) and not strided and max(conv.dilation) == 1 and conv.groups == 1
+    winograd = plain * min(inputs, outputs) / (min(inputs, outputs) + _MANY_CHANNELS)
+    if tensor_cores and not depthwise:  # cuDNN pads the channels to a whole load
+        inputs, outputs = (
+            _round_up(size, 4 if size <= 4 else 16 // item) for size in (inputs, outputs)
+        )
+    m, n, k = {
+        "forward": (narrow, outputs, inputs * taps),
+        "dgrad": (wide, inputs, outputs * taps * narrow / wide),
+        "wgrad": (outputs, inputs * taps, narrow),
+    }[name]
+    # A single pixel, as in squeeze-and-excitation, is the same in both layouts.
+    turned = tensor_cores and not conv.channels_last and wide > conv.batch
+    product = matmul.Product(conv.groups, m, n, k, moved)
+    return "depthwise_" * depthwise + name, Pass(product, taps, strided, winograd, thin, turned)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
