@@ -68,7 +68,7 @@ class Network:
         return share * upper + (1 - share) * fastest(by_ranks[below], sent)
 
     def _more_hops(self, ranks: int, measured: int) -> float:
-        """NCCL's latency grows by about half with each doubling; Gloo's ring grows with its size."""
+        """NCCL's latency grows by about half with each doubling; Gloo's with the ring's size."""
         if self._gpu:
             return (ranks / measured) ** 0.6 - 1
         return (ranks - 1) / max(measured - 1, 1) - 1

@@ -83,12 +83,14 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     slowdown: dict[Ranks, Annotated[float, msgspec.Meta(gt=0, le=1e4)]] = {}
     """By the number of ranks that compute at once on a node: an operator's time over its time
     alone. Other numbers are interpolated."""
+    contention: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    """The compute time that a rank loses for each second of a collective beside it."""
     threads: Annotated[int, msgspec.Meta(ge=1, le=10**5)] | None = None
     """Of each rank, while a CPU was measured."""
     idle_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**50)] = 0
     """What a rank holds before it has any tensor: the CUDA context, or Python and torch."""
     errors: dict[str, ErrorRange] = {}
-    """This profile's own validation, which replaces that of the built-in GPUs."""
+    """This profile's own validation, under `step`. It replaces that of the built-in GPUs."""
     machine: dict[str, str] = {}
     """Where and when it was measured: the device's name, torch's version, the date."""
 
@@ -105,5 +107,3 @@ class Typical(msgspec.Struct, frozen=True, kw_only=True):
     """By matmul part, (a, b, most): `efficiency` is a·(watts per TFLOP/s)^b, up to `most`."""
     links: dict[str, dict[str, dict[int, list[Line]]]] = {}
     """For `nvlink` and `pcie`, as `Links.lines`, of a link of 100 GB/s."""
-    errors: dict[str, ErrorRange] = {}
-    """By kind of step, see `simulate.kernels.error_range`."""

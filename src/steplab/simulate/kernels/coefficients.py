@@ -2,6 +2,7 @@
 
 from steplab.simulate.kernels import attention, convolution, matmul, memory
 from steplab.simulate.kernels.device import Device
+from steplab.spec.datasheet import Datasheet
 from steplab.spec.errors import InputError
 from steplab.spec.hardware import PARTS, Profile, Typical
 
@@ -27,10 +28,11 @@ def device_of(profile: Profile, typical: Typical) -> Device:
 def _typical(part: str, profile: Profile, typical: Typical) -> dict[str, float]:
     found, sheet = dict(typical.parts.get(part, {})), profile.datasheet
     if sheet.watts and part in typical.power:
-        # TF32 keeps the tensor cores as busy as 16 bits do, at half the rate.
-        units = "fp32" if part.endswith("fp32") else "half"
         scale, exponent, most = typical.power[part]
-        found["efficiency"] = min(
-            scale * (sheet.watts / sheet.flops(units) * 1e12) ** exponent, most
-        )
+        found["efficiency"] = min(scale * watts_per_tflops(sheet, part) ** exponent, most)
     return found
+
+
+def watts_per_tflops(sheet: Datasheet, part: str) -> float:
+    """TF32 keeps the tensor cores as busy as 16 bits do, at half the rate."""
+    return (sheet.watts or 0) * 1e12 / sheet.flops("fp32" if part.endswith("fp32") else "half")

@@ -14,7 +14,6 @@ START = {
     # Factors on the time of the equivalent product.
     "pointwise": 1.1,
     "spatial": 1.2,
-    "winograd": 1.0,  # further, for 3×3 at stride 1 over many channels
     "thin": 1.0,  # further, for the few channels of an image
     "grouped": 1.0,
     "dgrad": 1.05,
@@ -24,13 +23,18 @@ START = {
     "traffic": 1.2,
     "transposes": 1.0,  # tensor cores want channels last, so NCHW is turned there and back
     "pointwise_transposes": 0.7,
+    # Without tensor cores, 3×3 at stride 1 has Winograd's algorithms: in one kernel with tiles of
+    # 2×2, or with tiles of 4×4 as 36 products between two transforms.
+    "fused_winograd": 0.6,
+    "winograd": 1.1,
+    "winograd_traffic": 1.3,
     # Depthwise: passes over the tensors, and a multiprocessor's cycles for each multiply-add.
     "depthwise_traffic": 1.6,
     "depthwise_forward": 0.08,
     "depthwise_dgrad": 0.1,
     "depthwise_wgrad": 0.15,
 }
-_MANY_CHANNELS = 32
+_WINOGRAD_PRODUCTS = 36
 
 
 class Pass(NamedTuple):
@@ -39,7 +43,7 @@ class Pass(NamedTuple):
     """The size of the kernel."""
     strided: Number
     winograd: Number
-    """From 0, where that algorithm does not apply, towards 1 with the number of channels."""
+    """The pixels for each of its tiles, or 0 where that algorithm does not apply."""
     thin: Number
     transposes: Number
     """1 if the tensors have to change their layout."""
@@ -53,19 +57,38 @@ def seconds(device: Device, units: str, variant: str, sizes: Pass) -> Number:
         busy = product.b * product.m * product.n * product.k * c[variant] / device.cycles
         return c["latency_us"] * 1e-6 + slower_of(busy, moving * c["depthwise_traffic"], 2)
     pointwise = sizes.taps == 1
-    factor = np.where(pointwise, c["pointwise"], c["spatial"]) * c.get(variant, 1)
-    factor = factor * c["winograd"] ** sizes.winograd * c["thin"] ** sizes.thin
+    factor = np.where(pointwise, c["pointwise"], c["spatial"])
+    factor = factor * c["thin"] ** sizes.thin
     factor = factor * np.where(product.b > 1, c["grouped"], 1)
+    if variant != "forward":
+        factor = factor * c[variant]
     if variant == "dgrad":
         factor = factor * c["strided_dgrad"] ** sizes.strided
+    if variant != "wgrad":
+        factor = factor * np.where(sizes.winograd > 0, c["fused_winograd"], 1)
     busy = matmul.arithmetic(device, units, product) * factor
     turns = sizes.transposes * np.where(pointwise, c["pointwise_transposes"], c["transposes"])
     latency = c["latency_us"] * 1e-6 * (1 + sizes.transposes)
-    return latency + slower_of(busy, moving * c["traffic"], 3) + 2 * moving * turns
+    direct = latency + slower_of(busy, moving * c["traffic"], 3) + 2 * moving * turns
+    if not np.any(sizes.winograd):
+        return direct
+    return np.where(sizes.winograd, np.minimum(direct, _winograd(device, variant, sizes)), direct)
 
 
-def describe(conv: Convolution, name: str, item: int, tensor_cores: bool) -> tuple[str, Pass]:
+def _winograd(device: Device, variant: str, sizes: Pass) -> Number:
+    c, (_, m, n, k, moved, _) = device.parts["convolution_fp32"], sizes.product
+    pixels = np.maximum(sizes.winograd, 1)
+    m, n, k = (m, n / 9, k / pixels) if variant == "wgrad" else (m / pixels, n, k / 9)
+    transformed = 4 * _WINOGRAD_PRODUCTS * (m * n + n * k + m * k)
+    products = matmul.Product(_WINOGRAD_PRODUCTS, m, n, k, transformed)
+    transforms = device.stream(moved + transformed) * c["winograd_traffic"]
+    busy = matmul.seconds(device, "fp32", products) * c["winograd"]
+    return 3 * c["latency_us"] * 1e-6 + transforms + busy
+
+
+def describe(conv: Convolution, name: str, item: int, units: str, gpu: bool) -> tuple[str, Pass]:
     """The variant and sizes of one pass."""
+    tensor_cores = gpu and units != "fp32"
     inputs, outputs = conv.in_channels // conv.groups, conv.out_channels // conv.groups
     wide, narrow = (conv.batch * math.prod(size) for size in (conv.in_size, conv.out_size))
     if conv.transposed:  # the data's gradient of an ordinary one, with the two ends swapped
@@ -75,7 +98,8 @@ def describe(conv: Convolution, name: str, item: int, tensor_cores: bool) -> tup
     moved = item * conv.groups * (wide * inputs + narrow * outputs + taps * inputs * outputs)
     depthwise, thin = inputs == 1 and conv.groups > 1, inputs <= 4 and conv.groups == 1
     plain = conv.kernel == (3, 3) and not strided and max(conv.dilation) == 1 and conv.groups == 1
-    winograd = plain * min(inputs, outputs) / (min(inputs, outputs) + _MANY_CHANNELS)
+    tiles = conv.batch * math.prod(-(-size // 4) for size in conv.out_size)
+    winograd = narrow / tiles if plain and gpu and not (tensor_cores or thin) else 0
     if tensor_cores and not depthwise:  # cuDNN pads the channels to a whole load
         inputs, outputs = (
             _round_up(size, 4 if size <= 4 else 16 // item) for size in (inputs, outputs)

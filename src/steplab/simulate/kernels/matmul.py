@@ -17,12 +17,13 @@ START = {
     "traffic": 1.1,  # bytes moved over the bytes of the matrices
     "overlap": 2.0,  # of arithmetic with those moves: 0 is none
     "batched": 1.0,  # the slowdown of the kernels for several products
+    "batched_small_tile": 1.0,  # and their factor on `small_tile`: they come in fewer shapes
     "misaligned": 8e-4,  # more cycles for each FLOP when loads are of 2 bytes instead of 16
 }
 
 _LONG = np.array([256.0, 128, 128, 64, 128, 32])
 _SHORT = np.array([128.0, 128, 64, 64, 32, 32])
-_LOADS = np.maximum(64 / _LONG + 64 / _SHORT - 1, -0.125)
+_LOADS = 64 / _LONG + 64 / _SHORT  # for each product, over those of a tile of 128×128
 _LEAST_DEPTH = 128
 
 
@@ -54,7 +55,9 @@ def arithmetic(device: Device, units: str, product: Product) -> Number:
     whole = b * np.ceil(long) * np.ceil(short)
     tiles = _partly(b * long * short, whole, c["padding"])
     rate = device.sheet.flops(units) * c["efficiency"] / workers
-    step = 2 * _LONG * _SHORT * (1 + c["small_tile"]) ** _LOADS / rate
+    more_loads = np.maximum(_LOADS - (1 if units == "fp32" else _LOADS[0]), 0)
+    more_loads = more_loads * np.where(b > 1, c["batched_small_tile"], 1)
+    step = 2 * _LONG * _SHORT * (1 + c["small_tile"] * more_loads) / rate
 
     def with_split(parts: Number) -> Number:
         waves = whole * parts / workers

@@ -90,7 +90,7 @@ def _product(sizes: Matmul, units: str, item: int, moved: int, gpu: bool) -> Ker
 def _convolution(conv: Convolution, units: str, item: int, gpu: bool) -> list[Kernel]:
     found = []
     for name in conv.passes:
-        variant, sizes = convolution.describe(conv, name, item, gpu and units != "fp32")
+        variant, sizes = convolution.describe(conv, name, item, units, gpu)
         found.append(Kernel(Model("convolution", units, variant), sizes))
     if conv.bias and gpu:  # cuDNN leaves it to a kernel of torch's
         elements = conv.batch * conv.out_channels * math.prod(conv.out_size)
