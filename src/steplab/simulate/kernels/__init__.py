@@ -2,8 +2,10 @@
 
 `work.py` breaks an operator into kernels. `matmul.py`, `convolution.py`, `attention.py` and
 `memory.py` each model one family of them, and `fitting.py` fits those models to timings.
+`error_range` gives the range that a prediction quotes.
 """
 
 from steplab.simulate.kernels.costs import Cost, Costs, signature
+from steplab.simulate.kernels.errors import error_range
 
-__all__ = ["Cost", "Costs", "signature"]
+__all__ = ["Cost", "Costs", "error_range", "signature"]
