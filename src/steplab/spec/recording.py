@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from steplab.spec.operators import Operator
 
@@ -103,6 +104,8 @@ class Segment(msgspec.Struct, frozen=True):
     """Made by its forward calls, and alive when the backward pass begins."""
     working_bytes: int
     """The most that it holds besides, while it runs."""
+    aliases: tuple[str, ...] = ()
+    """The modules inside `name` that start at the same place."""
 
 
 class Recording(msgspec.Struct, frozen=True, kw_only=True):
@@ -122,6 +125,9 @@ class Recording(msgspec.Struct, frozen=True, kw_only=True):
     """One that adds to the gradients."""
     update: list[Call]
     """Unscaling, clipping and the optimizer, in a step after the first."""
+    accumulated_update: list[Call] | None = None
+    """The update after several micro-batches, where it differs: a `(sum, count)` loss scales the
+    gradients once more."""
     parameters: list[Parameter]
     """In the order of `model.parameters()`."""
     buffer_bytes: int
@@ -142,9 +148,27 @@ class Recording(msgspec.Struct, frozen=True, kw_only=True):
         yield from self.first.calls
         for _ in range(micro_batches - 1):
             yield from self.later.calls
-        yield from self.update
+        yield from self.update_after(micro_batches)
+
+    def update_after(self, micro_batches: int) -> list[Call]:
+        return (self.accumulated_update if micro_batches > 1 else None) or self.update
 
     def peak_bytes(self, micro_batches: int = 1) -> int:
         """The most that tensors hold at once in such a step."""
         calls = self.step(min(micro_batches, 2))
         return self.resident_bytes + max((call.peak for call in calls), default=0)
+
+    def without_unused_operators(self) -> "Recording":
+        kept: dict[int, int] = {}
+
+        def renumbered(calls: list[Call]) -> list[Call]:
+            return [replace(c, operator=kept.setdefault(c.operator, len(kept))) for c in calls]
+
+        return replace(
+            self,
+            first=replace(self.first, calls=renumbered(self.first.calls)),
+            later=replace(self.later, calls=renumbered(self.later.calls)),
+            update=renumbered(self.update),
+            accumulated_update=self.accumulated_update and renumbered(self.accumulated_update),
+            operators=[self.operators[index] for index in kept],
+        )

@@ -37,11 +37,16 @@ class _Counter(OperatorMode):
         result = func(*args, **kwargs)
         if in_backward() and torch.is_grad_enabled():  # a checkpoint is running forward again
             return result
-        if own := _FORMULAS.get(func.overloadpacket):
-            self.total += own(*map_leaves(lambda leaf: getattr(leaf, "shape", leaf), args))
-        elif stock := flop_registry.get(func.overloadpacket):
-            self.total += stock(*args, **kwargs, out_val=result)
+        self.total += operator_flops(func, args, kwargs, result)
         return result
+
+
+def operator_flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    """The share of one call of an operator in the count."""
+    if own := _FORMULAS.get(func.overloadpacket):
+        return own(*map_leaves(lambda leaf: getattr(leaf, "shape", leaf), args))
+    stock = flop_registry.get(func.overloadpacket)
+    return stock(*args, **kwargs, out_val=result) if stock else 0
 
 
 def _convolution_backward(output: Shape, source: Shape, weight: Shape, *rest: Any, **_: Any) -> int:

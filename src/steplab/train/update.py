@@ -78,9 +78,13 @@ class Update:
         stepped = self.stepper.tensors if self.stepper else {}
         return {name: tensor for name, tensor in stepped.items() if tensor in masters}
 
+    def stepped(self, parameter: Tensor) -> Tensor:
+        """What the optimizer steps for a parameter: its master, or itself."""
+        return self._masters.get(parameter, parameter)
+
     def gradient_of(self, parameter: Tensor) -> Tensor:
         """In fp32 for an fp16 parameter, whose own copy loses the smallest values."""
-        grad = self._masters.get(parameter, parameter).grad
+        grad = self.stepped(parameter).grad
         assert grad is not None
         return grad
 

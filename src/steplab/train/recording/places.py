@@ -1,0 +1,31 @@
+"""The line of the user's code, or else of a model library's, that something happened at."""
+
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+from steplab.train.pipeline.hooks import is_machinery, is_users
+
+_STEPLAB = __file__.rpartition("/train/recording/")[0]
+
+
+def place_now() -> str | None:
+    return _place(traceback.walk_stack(None))
+
+
+def place_of(error: BaseException) -> str | None:
+    return _place(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _place(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """Frames come innermost first. Those outside the step, such as a script's, do not count."""
+    library = None
+    for frame, line in frames:
+        path = frame.f_code.co_filename
+        if path == f"{_STEPLAB}/train/trainer.py":
+            break
+        if is_users(path):
+            return f"{path}:{line}"
+        if not is_machinery(path) and "/torch/" not in path and not path.startswith(_STEPLAB):
+            library = library or f"{path}:{line}"
+    return library
