@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from steplab.api import bench as bench
     from steplab.api import check as check
     from steplab.api import diff_traces as diff_traces
+    from steplab.api import predict as predict
     from steplab.api import profile as profile
     from steplab.spec.errors import InputError as InputError
     from steplab.spec.errors import Unsupported as Unsupported
     from steplab.spec.results import BenchResult as BenchResult
     from steplab.spec.results import CheckResult as CheckResult
+    from steplab.spec.results import PredictResult as PredictResult
     from steplab.spec.results import ProfileResult as ProfileResult
     from steplab.spec.setup import Setup as Setup
     from steplab.spec.workload import Workload as Workload
@@ -27,6 +29,7 @@ _HOMES = {
     "BenchResult": "spec.results",
     "CheckResult": "spec.results",
     "InputError": "spec.errors",
+    "PredictResult": "spec.results",
     "ProfileResult": "spec.results",
     "Setup": "spec.setup",
     "Trainer": "train.trainer",
@@ -36,6 +39,7 @@ _HOMES = {
     "bench": "api",
     "check": "api",
     "diff_traces": "api",
+    "predict": "api",
     "profile": "api",
 }
 __all__ = list(_HOMES)

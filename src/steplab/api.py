@@ -12,6 +12,7 @@ import cloudpickle
 
 from steplab.flows.bench.command import BENCH
 from steplab.flows.check.command import CHECK
+from steplab.flows.predict.command import predict_command
 from steplab.flows.profile import PROFILE, write_outputs
 from steplab.flows.request import Request
 from steplab.flows.sweep import Command, Observer, run_sweep
@@ -21,7 +22,7 @@ from steplab.spec.controls import Controls, keys_for
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at, keys_of, read_keys
 from steplab.spec.matrix import Matrix
-from steplab.spec.results import BenchResult, CheckResult, CheckResults, ProfileResult
+from steplab.spec.results import BenchResult, CheckResult, CheckResults, PredictResult, ProfileResult
 from steplab.spec.selection import Part, paths
 from steplab.spec.traces import Analysis, Diff, Digest
 from steplab.spec.workload import Workload
@@ -95,6 +96,21 @@ def profile(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
     return found
 
 
+@overload
+def predict(workload: One, **keys: Plain) -> PredictResult: ...
+@overload
+def predict(workload: One | Sequence[One] | None = None, **keys: Any) -> list[PredictResult]: ...
+def predict(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
+    """Predicts a training step's time and memory, without running it.
+
+    It takes and returns what `bench` does, without `against`. `hardware` names a GPU or a file,
+    `overheads` a trace or a file of host overheads, and `explain` keeps each operator's cost.
+    """
+    if keys.pop("against", None) is not None:
+        raise InputError("predict takes no `against`; give a list of values, and compare")
+    return _run(predict_command(_Warnings().notice), workload, **keys)
+
+
 def analyse_trace(traces: Traces, steps: str | int | range | None = None) -> Analysis:
     """Says where the time goes in profiler traces: files or folders, with one file for each rank.
 
@@ -145,6 +161,8 @@ def _run(
     for name, value in controls.items():
         if value is not None and name not in keys_for(command.name):
             raise InputError(f"{command.name} takes no `{name}`")
+    if keys.get("hardware") is not None and command.aim is None:
+        raise InputError(f"{command.name} takes no `hardware`: it runs here. See predict")
     with at("policy"):
         files = paths(policy) if policy else []
     with at("fast"):

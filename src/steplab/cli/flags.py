@@ -78,7 +78,7 @@ def read_matrix(flags: dict[str, Any]) -> Matrix:
     given: dict[str, Any] = {name: flags[name] for name in SELECTION_KEYS if flags[name]}
     if flags.get("workloads"):
         given["workload"] = [n for typed in flags["workloads"] for n in typed.split(",") if n]
-    for name in ("size", "arg", "against", *keys_of(Setup)):
+    for name in ("size", "arg", "against", "hardware", *keys_of(Setup)):
         if flags.get(name):
             with at(flag(name)):
                 given[name] = _value(name, flags[name])

@@ -18,6 +18,8 @@ from steplab.spec.sweep import Sweep, read_sweep
 from steplab.store import DEFAULT_FOLDER
 from steplab.store.store import Store
 
+_OWNERS = {"against": "bench", "hardware": "predict"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -65,8 +67,9 @@ class Request:
             raise InputError(
                 "name a workload, such as resnet18 or model.py:workload, a --suite or a --sweep"
             )
-        # Only bench has baselines. The others drop them, so that one sweep serves every command.
-        return matrices if command == "bench" else [m.without("against") for m in matrices]
+        # A command drops the keys of the others, so that one sweep serves every command.
+        foreign = [key for key, owner in _OWNERS.items() if owner != command]
+        return [matrix.without(*foreign) for matrix in matrices]
 
     def _stored(self, command: str, notice: Notice) -> tuple[Selection, Controls]:
         with Store(self.store) as store:

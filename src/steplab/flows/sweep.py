@@ -7,7 +7,7 @@ from pathlib import Path
 
 from steplab.flows.request import Request
 from steplab.flows.selection import Selection
-from steplab.flows.tasks import Planner, Task
+from steplab.flows.tasks import Aiming, Planner, Task
 from steplab.launch.local import Launcher, Team
 from steplab.report.scaling import with_scaling
 from steplab.spec import secrets
@@ -54,6 +54,8 @@ class Command:
     """Raises CaseFailed."""
     needs_own_cores: bool
     """Whether sharing cores among ranks would falsify its results."""
+    aim: Aiming | None = None
+    """For a command that runs no case, and so lacks no device: fits a case to its hardware."""
 
 
 class Observer:
@@ -82,7 +84,8 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
     with Launcher() as launcher, tempfile.NamedTemporaryFile(prefix="steplab-") as scratch:
         module = command.job.partition(":")[0]
         checking = command.name == "check"
-        planner = Planner(launcher, module, request.objects, Path(scratch.name), controls, checking)
+        log = Path(scratch.name)
+        planner = Planner(launcher, module, request.objects, log, controls, checking, command.aim)
         tasks = planner.tasks(selection.cases)
         if request.dry_run:
             return Outcome(None, [_planned(command, task) for task in tasks], selection)
@@ -187,6 +190,9 @@ def _failed(command: Command, task: Task, failure: CaseFailed) -> Result:
 def _lack(case: Case, environment: Environment, command: Command, controls: Controls) -> str | None:
     """What the machine lacks for this case, if anything."""
     setup, hardware = case.setup, environment.hardware
+    if command.aim:
+        absent = case.hardware is None and setup.device == "cuda" and not hardware.gpus
+        return "this machine has no CUDA device; name one with --hardware" if absent else None
     if setup.nodes > 1:
         return f"needs {setup.nodes} machines; this run has one"
     if setup.device == "cuda" and not hardware.gpus:

@@ -9,11 +9,11 @@ import hashlib
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -53,6 +53,18 @@ class Task:
     """What a policy changed in the setup."""
 
 
+class Aim(NamedTuple):
+    """A case as it would be on the machine that it is about."""
+
+    case: Case
+    cores: int | None
+    """Those of a node there. None if it is this machine."""
+
+
+Aiming = Callable[[Case, Matrix, Controls], Aim]
+"""Raises InputError, or Unsupported for keys that do not go together."""
+
+
 class Planner:
     """Asks workers what only torch or the user's code can tell, once for each distinct question."""
 
@@ -64,7 +76,9 @@ class Planner:
         log: Path,
         controls: Controls,
         checking: bool = False,
+        aim: Aiming | None = None,
     ) -> None:
+        self._aim = aim
         self._launcher, self._job, self._objects, self._log = launcher, job, objects, log
         self._controls, self._checking = controls, checking
         self._answers: dict[bytes, Any] = {}
@@ -75,6 +89,8 @@ class Planner:
     def tasks(self, asked: Sequence[tuple[Case, Matrix]]) -> list[Task]:
         """Raises InputError."""
         self._check_names(asked)
+        for case, matrix in asked:  # bad files are refused before torch is loaded
+            self._aimed(case, matrix)
         self._warm_early(asked[0][0])
         self._git = _git_state()
         resolved = {}
@@ -129,19 +145,20 @@ class Planner:
 
     def _resolve(self, case: Case, matrix: Matrix) -> tuple[Case, CaseFailed | None, list[str]]:
         environment = self._environment(case)
-        case = replace(case, setup=case.setup.tidy())
+        (case, cores), misfit = self._aimed(replace(case, setup=case.setup.tidy()), matrix)
         device = case.setup.device or environment.default_device
         effects = Effects(
             case.standing, replace(case.setup, device=device), checking=self._checking
         )
         own_batch, failure = self._survey(case, matrix, effects)
+        failure = failure or misfit
         in_zoo = case.workload not in self._objects and case.loads in catalogue.entries()
         accuracy = accuracy_batch(case.standing.suite, case.size, own_batch)
         setup = effects.apply(own_batch, accuracy if self._checking and in_zoo else None)
         try:
             with at(matrix.place("global_batch")):
                 setup = setup.resolve(
-                    usual_batch=own_batch, device=device, cores=environment.hardware.cores
+                    usual_batch=own_batch, device=device, cores=cores or environment.hardware.cores
                 )
         except Unsupported as error:
             failure = failure or _Impossible("unsupported", str(error))
@@ -151,6 +168,12 @@ class Planner:
         sized = loadable and catalogue.has_sizes(case.loads)
         case = replace(case, setup=setup, size=case.size if sized else "full", standing=Standing())
         return case, failure, [] if failure and failure.status == "skipped" else effects.notes
+
+    def _aimed(self, case: Case, matrix: Matrix) -> tuple[Aim, CaseFailed | None]:
+        try:
+            return self._aim(case, matrix, self._controls) if self._aim else Aim(case, None), None
+        except Unsupported as error:
+            return Aim(case, None), _Impossible("unsupported", str(error))
 
     def _survey(
         self, case: Case, matrix: Matrix, effects: Effects

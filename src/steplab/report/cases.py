@@ -7,15 +7,16 @@ from typing import Any
 from msgspec.structs import asdict
 from rich.text import Text
 
-from steplab.report import bench, check, pipeline, profile
+from steplab.report import bench, check, pipeline, predict, profile
 from steplab.report.layout import Column, paragraph, printable, table
 from steplab.spec.case import TABLES
-from steplab.spec.results import BenchResult, CheckResult, ProfileResult, Result
+from steplab.spec.results import BenchResult, CheckResult, PredictResult, ProfileResult, Result
 from steplab.spec.setup import Setup
 
 _FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterator[str]]]] = {
     BenchResult: (bench.columns, bench.legend),
     CheckResult: (check.columns, check.legend),
+    PredictResult: (predict.columns, predict.legend),
     ProfileResult: (profile.columns, profile.legend),
 }
 _ALWAYS_SAID = ("device", "precision", "batch", "threads")
@@ -33,13 +34,15 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
     columns_of, legend_of = _FIGURES[type(results[0])]
     statuses = [Column("status", [result.status for result in results], left=True)]
     plans = {number: result.plan for number, result in enumerate(results, 1) if result.plan}
+    predicted = isinstance(results[0], PredictResult)
     columns = [
         *(_key_column(key, keys) for key in varying),
         *(statuses if _statuses_tell(results) else []),
         *columns_of(results),
-        *(pipeline.columns(results) if len(plans) > _MOST_PLANS else []),
+        *(pipeline.columns(results) if len(plans) > _MOST_PLANS and not predicted else []),
     ]
     yield from table(_labels(results), columns, width)
+    yield from predict.details([r for r in results if isinstance(r, PredictResult)], width)
     remarks = [paragraph(text, width) for text in _remarks(results)]
     remarks += _details(results, width)
     remarks += [paragraph(text, width, "dim") for text in legend_of(results)]
@@ -71,6 +74,10 @@ def flat_keys(result: Result) -> dict[str, Any]:
     """Everything that says which case this is, but for the workload, by its name in a sweep."""
     keys: dict[str, Any] = {"size": result.size, "arg": result.arg, **asdict(result.setup)}
     flat: dict[str, Any] = {}
+    if isinstance(result, PredictResult) and result.hardware:
+        flat["hardware"] = result.hardware
+        if result.setup.device == "cuda":
+            del keys["threads"]
     for key, value in keys.items():
         entries = value.items() if key in TABLES else None
         flat |= {key: value} if entries is None else {f"{key}.{k}": v for k, v in entries}

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,12 +10,12 @@ import msgspec
 
 from steplab.report.cases import flat_keys, show
 from steplab.report.scaling import with_scaling
-from steplab.spec.results import ProfileResult, Result
+from steplab.spec.results import PredictResult, ProfileResult, Result
 from steplab.store.store import Run, Store
 
 # Raw samples and tracebacks are in the JSON: they would overflow a spreadsheet's cell.
 _NOT_IN_CSV = {"setup", "arg", "size", "against", "detail", "baseline", "rank_memory_mb"}
-_NOT_IN_CSV |= {"analysis", "digest", "traces"}
+_NOT_IN_CSV |= {"analysis", "digest", "traces", "breakdown", "operators"}
 
 
 def results_of(store: Store, run: Run) -> list[Result]:
@@ -48,13 +49,16 @@ def _row(run: Run, result: Result) -> dict[str, Any]:
     for name, value in msgspec.structs.asdict(result).items():
         if name in _NOT_IN_CSV or name.endswith("_samples_ms"):
             continue
-        if "_ci" in name:
-            ends = (name.replace("_ci", f"_{end}") for end in ("low", "high"))
+        if interval := re.search("_ci|_range", name):
+            ends = (name.replace(interval[0], f"_{end}") for end in ("low", "high"))
             row |= dict(zip(ends, value or (None, None), strict=True))
         else:
             row[name] = "; ".join(value) if name == "notes" else value
     if isinstance(result, ProfileResult) and result.analysis:
         row["findings"] = " ".join(finding.text for finding in result.analysis.findings)
+    if isinstance(result, PredictResult) and result.breakdown:
+        parts = msgspec.structs.asdict(result.breakdown)
+        row |= {name: ms for name, ms in parts.items() if not isinstance(ms, dict)}
     return row
 
 

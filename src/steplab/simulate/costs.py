@@ -7,6 +7,9 @@ from statistics import median
 
 import msgspec
 
+ACTION_SECONDS = 3e-4
+"""The host time of torch's pipeline runtime for each forward or backward action."""
+
 
 class Group(msgspec.Struct, frozen=True):
     """The operators between two neighbouring possible cuts, for one micro-batch."""

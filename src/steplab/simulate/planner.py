@@ -7,7 +7,7 @@ import numpy as np
 
 from steplab.simulate.costs import Group, Machine
 from steplab.simulate.orders import candidates
-from steplab.simulate.pipeline import Run
+from steplab.simulate.pipeline import Estimate, Run
 from steplab.simulate.schedules import Action, Order
 from steplab.simulate.search import Trial, search
 from steplab.simulate.stages import Model, Stages
@@ -17,6 +17,8 @@ from steplab.spec.pipeline import Plan, Span, Stage
 _WORTH = 0.03
 """How much faster a schedule must be than a simpler one."""
 _MOST_SPANS = 200
+_MOST_PLAYED = 256
+"""Micro-batches beyond these are not played, but follow from the steady state."""
 
 
 class StageCost(msgspec.Struct, frozen=True):
@@ -57,17 +59,21 @@ def plan(
     cuts: Sequence[int] | None = None,
     trains: bool = True,
     can_split: Callable[[int, int], bool] = lambda start, end: True,
+    must_fit: bool = True,
 ) -> Choice:
     """Searches what is None. A cut c means that a stage begins with group c.
 
     `can_split(start, end)` says whether the stage of groups[start:end] may split its backward.
-    Raises Unsupported when the wishes contradict each other or nothing fits in memory.
+    Raises Unsupported when the wishes contradict each other or nothing fits in memory; without
+    `must_fit`, the pipeline that comes nearest to fitting is then returned.
     """
     model = Model(groups, machine, micro_batches, trains, can_split)
     orders = candidates(model, schedule, loops, loop_batch, prefetch, cuts)
     trials = search(model, orders, None if cuts is None else list(cuts))
     best = min(trials, key=lambda trial: trial.score)
     if best.score[0]:
+        if not must_fit:
+            return _choice(best)
         fixed = any(wish is not None for wish in (schedule, loops, loop_batch, prefetch, cuts))
         raise Unsupported(_too_large(_choice(best), machine, fixed))
     enough = (0, best.score[1] / (1 - _WORTH))
@@ -77,11 +83,17 @@ def plan(
 def _choice(trial: Trial) -> Choice:
     model, order, bounds = trial.model, trial.order, trial.kept[:, :1]
     ranks = model.machine.ranks
-    run = Run(model, order, model.micro_batches)
+    played = min(model.micro_batches, max(_MOST_PLAYED, 4 * ranks))
+    run = Run(model, order, played)
     stages = Stages(model, bounds, order.schedule == "zero-bubble")
     timeline = run.timeline(stages)
     span = max(end for _, _, end in timeline)
     busy = sum(end - start for _, start, end in timeline)
+    if played < model.micro_batches:
+        growth = model.micro_batches / played
+        span = (Estimate(model, order)(bounds)[0] - run.after(stages)).item()
+        busy *= growth
+        stages.activations = stages.activations * (growth if order.schedule == "gpipe" else 1)
     edges = bounds[:, 0].tolist()
     costs = np.hstack([stages.forward, stages.inputs + stages.weights, run.stage_bytes(stages)])
     return Choice(

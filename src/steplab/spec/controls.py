@@ -61,11 +61,17 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     second_shape: Annotated[
         bool, switch("Also check a step with one more sample, and count recompiles.")
     ] = False
+    overheads: Annotated[
+        str | None,
+        Key(values.path_or_name, "Take the host's overheads from a trace or a saved file.", "FILE"),
+    ] = None
+    explain: Annotated[bool, switch("List the cost of each operator.")] = False
 
 
 _ONLY = {
     "bench": ("warmup", "budget", "interval", "compose", "peak_tflops"),
     "profile": ("warmup", "with_stack"),
+    "predict": ("peak_tflops", "overheads", "explain"),
     "check": ("rule", "reference", "second_shape"),
 }
 

@@ -24,6 +24,7 @@ _OWN_READERS: dict[str, values.Reader] = {
     "workload": values.text,
     "size": values.choice("full", "tiny"),
     "arg": values.arguments,
+    "hardware": values.path_or_name,
 }
 CASE_KEYS = (*_OWN_READERS, "against", *SELECTION_KEYS, *keys_of(Setup))
 RUN_KEYS = ("policy", "fast", *keys_of(Controls))
@@ -125,7 +126,7 @@ def _entries(typed: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _read_values(key: str, value: Any) -> list[Any]:
     if isinstance(value, list | tuple | range):
         items = value
-    elif isinstance(value, str) and (key == "size" or key in keys_of(Setup)):
+    elif isinstance(value, str) and (key in ("size", "hardware") or key in keys_of(Setup)):
         items = value.split(",")
     else:
         items = [value]
@@ -158,7 +159,7 @@ def _read_against(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise InputError(f"expected KEY=VALUE or a table, not {value!r}")
     pairs = [pair for typed, item in value.items() for pair in _entries(typed, item)]
-    if any(key in ("against", *SELECTION_KEYS, *RUN_KEYS) for key, _ in pairs):
+    if any(key in ("against", "hardware", *SELECTION_KEYS, *RUN_KEYS) for key, _ in pairs):
         raise InputError("a baseline differs in setup keys, workload, size or arg.NAME")
     return {key: _read_value(key, item) for key, item in pairs}
 

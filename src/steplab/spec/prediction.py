@@ -51,7 +51,6 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
     operators: list[OperatorCost]
     """The costliest first."""
     plan: Plan | None = None
-    notes: list[str] = []
 
     @property
     def peak_memory_mb(self) -> float:

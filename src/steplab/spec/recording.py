@@ -140,6 +140,8 @@ class Recording(msgspec.Struct, frozen=True, kw_only=True):
     rank: int = 0
     ranks: int = 1
     """Over 1 only for a workload that shards itself, whose collectives are among the calls."""
+    shards_itself: bool = False
+    """Whether the workload has `parallelize`, so that another `dp` needs other recordings."""
     notes: list[str] = []
     """What had to be guessed, in sentences for the user."""
 

@@ -55,6 +55,8 @@ def read_sweep(name: str) -> Sweep:
                 shared[key] = value
             else:
                 raise unknown("key", typed, ["matrix", *RUN_KEYS, *CASE_KEYS])
+    if controls.get("overheads"):
+        controls["overheads"] = _file_beside(controls["overheads"], path.parent)
     if not tables and not shared:
         raise InputError(f"{name} has no [[matrix]]")
     common = Matrix.read(shared, places.within(0))
@@ -113,6 +115,11 @@ def _anchored(matrix: Matrix, folder: Path) -> Matrix:
     axes = dict(matrix.axes)
     if backends := axes.get("compile"):
         axes["compile"] = Axis([_beside(name, folder) for name in backends.values], backends.place)
+    if hardware := axes.get("hardware"):
+        named = [
+            _file_beside(name, folder) if Path(name).suffix else name for name in hardware.values
+        ]
+        axes["hardware"] = Axis(named, hardware.place)
     for against in axes["against"].values if "against" in axes else ():
         against |= {k: _beside(against[k], folder) for k in ("workload", "compile") if k in against}
     workloads = axes["workload"].values if "workload" in axes else []

@@ -3,6 +3,7 @@
 import json
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -86,6 +87,10 @@ def text(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise InputError(f"expected a name, not {value!r}")
     return value.strip()
+
+
+def path_or_name(value: Any) -> str:
+    return text(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def pair(value: str) -> tuple[str, str]:

@@ -14,18 +14,18 @@ import torch.distributed as dist
 from msgspec.structs import astuple
 
 from steplab.simulate import planner
-from steplab.simulate.costs import Group, Machine
+from steplab.simulate.costs import ACTION_SECONDS, Group, Machine
 from steplab.simulate.schedules import Order
+from steplab.spec import cache
 from steplab.spec import machine
 from steplab.spec.errors import Unsupported
 from steplab.spec.pipeline import Plan
 from steplab.spec.setup import Setup
-from steplab.train.pipeline import cache, placement
+from steplab.train.pipeline import placement
 from steplab.train.pipeline.links import Neighbours, measure_neighbours
 from steplab.train.pipeline.profile import Profiler, Timing
 
 _USABLE = 0.85  # of a device: the rest goes to fragmentation and to libraries
-_ACTION_S = 3e-4
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Planning:
         devices = Machine(
             ranks=setup.pp,
             link=neighbours.link,
-            action_overhead=_ACTION_S,
+            action_overhead=ACTION_SECONDS,
             resident_factor=costs.resident_factor,
             optimizer_per_byte=costs.optimizer_per_byte,
             alone_speed=neighbours.alone_speed,

@@ -1,0 +1,32 @@
+"""`steplab predict`."""
+
+from typing import Any
+
+import click
+
+from steplab.cli import output
+from steplab.cli.cases import run_cases
+from steplab.cli.flags import CaseCommand
+from steplab.flows.predict.command import predict_command
+from steplab.spec.hardware_files import builtin_names
+
+
+@click.command("predict", cls=CaseCommand)
+@click.option(
+    "--hardware",
+    multiple=True,
+    metavar="NAME|FILE",
+    help=f"A profile, a datasheet, or one of: {', '.join(builtin_names())}. Default: this machine.",
+)
+def command(**flags: Any) -> int:
+    """Predict a training step's time and memory, without running it.
+
+    A workload is a name from `steplab models`, file.py:function, package.module:function,
+    torchvision:NAME, timm:NAME, or hf: and a hub id, a folder or a config.json.
+
+    \b
+      steplab predict hf_GPT2 --hardware h100-sxm --precision amp-bf16 --dp 8,64
+      steplab predict model.py:workload --hardware a100-sxm-80,h200 --pp 4 --accum 16
+      steplab predict resnet18 --explain
+    """
+    return run_cases(predict_command(output.notice), flags)

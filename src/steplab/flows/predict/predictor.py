@@ -1,0 +1,156 @@
+"""Answers for many cases, with each profile loaded and each step recorded once."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from steplab.flows.sweep import Workers
+from steplab.flows.tasks import Aim
+from steplab.spec.case import Case
+from steplab.spec.controls import Controls
+from steplab.spec.errors import CaseFailed, InputError, Unsupported
+from steplab.spec.hardware import Profile
+from steplab.spec.hardware_files import load_profile
+from steplab.spec.keys import at
+from steplab.spec.matrix import Matrix
+from steplab.spec.overheads import Overheads
+from steplab.spec.recording import Recording
+from steplab.spec.results import PredictResult
+from steplab.spec.setup import Setup
+
+if TYPE_CHECKING:
+    from steplab.simulate.step import Simulator
+
+JOB = "steplab.jobs.predict:Predict"
+_RECORDED_KEYS = (
+    *("device", "precision", "recompute", "channels_last", "clip_norm", "mode", "optimizer"),
+    *("batch", "env", "seed"),
+)
+"""The setup keys that change a rank's operators. The others only change how they are played."""
+_MOST_KEPT = 64
+
+
+class Predictor:
+    def __init__(self, notice: Callable[[str], None] = lambda text: None) -> None:
+        self._notice = notice
+        self._profiles: dict[object, Profile] = {}
+        self._overheads: dict[str, Overheads] = {}
+        self._simulators: dict[tuple[int, str | None], Simulator] = {}
+        self._recordings: dict[bytes, list[Recording] | CaseFailed] = {}
+
+    def aim(self, case: Case, matrix: Matrix, controls: Controls) -> Aim:
+        """Gives the case the device and the nodes of its hardware. Raises InputError."""
+        from steplab.simulate.step.cluster import nodes_for  # numpy is slow to import
+
+        self._given_overheads(controls)
+        setup = case.setup
+        if setup.nodes > setup.ranks:
+            raise Unsupported(
+                f"{setup.nodes} nodes are more than the {setup.ranks} ranks (dp × pp)"
+            )
+        if case.hardware is None:
+            return Aim(case, None)
+        with at(matrix.place("hardware")):
+            profile = self.named_profile(case.hardware)
+        if setup.device not in (None, profile.device):
+            raise Unsupported(
+                f"hardware {case.hardware} is a {profile.device} device, not {setup.device}; "
+                "leave device unset"
+            )
+        given = setup.nodes > 1 or "nodes" in matrix.axes
+        setup = replace(
+            setup,
+            device=profile.device,
+            nodes=setup.nodes if given else nodes_for(profile, setup.ranks),
+        )
+        cores = profile.datasheet.multiprocessors if profile.device == "cpu" else 1
+        return Aim(replace(case, setup=setup), cores)
+
+    def named_profile(self, hardware: str) -> Profile:
+        """Raises InputError."""
+        if hardware not in self._profiles:
+            self._profiles[hardware] = load_profile(hardware)
+        return self._profiles[hardware]
+
+    def predict(self, case: Case, workers: Workers) -> PredictResult:
+        """Of a case whose setup is resolved. Raises CaseFailed."""
+        from steplab.flows.predict.summary import summarise
+
+        controls = workers.controls
+        recordings = self.recordings(case, workers)
+        simulator = self._simulator(self._profile(case, workers), controls)
+        try:
+            prediction = simulator.step(recordings, case.setup, controls.memory_limit)
+        except Unsupported as error:
+            raise CaseFailed("unsupported", str(error)) from None
+        return summarise(case, recordings, prediction, simulator.costs, controls)
+
+    def recordings(self, case: Case, workers: Workers) -> list[Recording]:
+        """One, or one for each rank of a workload that shards itself. Raises CaseFailed."""
+        alone = _recorded(case, dp=1)
+        recordings = self._record(alone, workers)
+        if case.setup.dp > 1 and recordings[0].shards_itself:
+            return self._record(_recorded(case, case.setup.dp), workers)
+        return recordings
+
+    def _record(self, case: Case, workers: Workers) -> list[Recording]:
+        pickled = workers.objects.get(case.workload)
+        key = case.identity() + (pickled or b"")
+        if key not in self._recordings:
+            if len(self._recordings) == _MOST_KEPT:
+                self._recordings.clear()
+                self._simulators.clear()
+            try:
+                self._recordings[key] = _ask(case, pickled, workers)
+            except CaseFailed as failure:
+                self._recordings[key] = failure
+        found = self._recordings[key]
+        if isinstance(found, CaseFailed):
+            raise found
+        return found
+
+    def _profile(self, case: Case, workers: Workers) -> Profile:
+        from steplab.flows.predict.local import local_profile
+
+        if case.hardware is not None:
+            return self.named_profile(case.hardware)
+        key = (case.setup.device, case.setup.threads)
+        if key not in self._profiles:
+            self._profiles[key] = local_profile(case, workers, self._notice)
+        return self._profiles[key]
+
+    def _given_overheads(self, controls: Controls) -> Overheads | None:
+        from steplab.flows.predict.overheads import load_overheads
+
+        if controls.overheads is None:
+            return None
+        if controls.overheads not in self._overheads:
+            with at("overheads"):
+                found = load_overheads(controls.overheads, self._notice)
+            self._overheads[controls.overheads] = found
+        return self._overheads[controls.overheads]
+
+    def _simulator(self, profile: Profile, controls: Controls) -> "Simulator":
+        from steplab.simulate.kernels import Costs
+        from steplab.simulate.step import Simulator
+
+        key = (id(profile), controls.overheads)  # the simulator keeps its profile alive
+        if key not in self._simulators:
+            self._simulators[key] = Simulator(Costs(profile), self._given_overheads(controls))
+        return self._simulators[key]
+
+
+def _recorded(case: Case, dp: int) -> Case:
+    """The case with only what its recording depends on."""
+    keys = {key: getattr(case.setup, key) for key in _RECORDED_KEYS}
+    setup = Setup(**keys, dp=dp, sharder=case.setup.sharder, accum=1, threads=1).tidy()
+    return replace(case, setup=setup, hardware=None)
+
+
+def _ask(case: Case, pickled: bytes | None, workers: Workers) -> list[Recording]:
+    """One worker, whatever the ranks. The memory limit is the predicted machine's, not its."""
+    setup, timeout = case.setup, workers.controls.timeout
+    with workers.launcher.start(JOB, env=setup.env, log=workers.log, timeout=timeout) as team:
+        return team.call("record", case, pickled, setup.device)[0]

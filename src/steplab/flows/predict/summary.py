@@ -1,0 +1,129 @@
+"""From a prediction to its result, with what a reader should know before trusting it."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from steplab.report.numbers import memory
+from steplab.simulate.kernels import Costs, error_range
+from steplab.spec import secrets
+from steplab.spec.case import Case
+from steplab.spec.controls import Controls
+from steplab.spec.hardware import Profile
+from steplab.spec.prediction import Prediction
+from steplab.spec.recording import Recording
+from steplab.spec.results import PredictResult
+from steplab.spec.setup import Setup
+
+_NOTABLE = 0.05
+_HOST_BOUND = 0.25
+_TIGHT = 0.95
+
+
+def summarise(
+    case: Case,
+    recordings: Sequence[Recording],
+    prediction: Prediction,
+    costs: Costs,
+    controls: Controls,
+) -> PredictResult:
+    setup, recording, step_ms = case.setup, recordings[0], prediction.step_ms
+    per_second = 1000 * (setup.accum or 1) * setup.dp / step_ms  # micro-batches
+    flops = sum(each.model_flops for each in recordings) / len(recordings) * per_second
+    peak = _peak(costs.profile, setup, controls)
+    error = error_range(costs.profile, prediction.operators, setup.ranks)
+    notes = [
+        *_of_memory(prediction),
+        *dict.fromkeys(note for each in recordings for note in each.notes),
+        *_not_modelled(setup, costs.profile),
+        *_not_validated(setup, prediction, costs.profile, controls),
+    ]
+    result = PredictResult.of(
+        secrets.public(case),
+        "ok",
+        step_ms=step_ms,
+        step_range_ms=error and (round(step_ms * error.low, 6), round(step_ms * error.high, 6)),
+        range_basis=error and error.basis,
+        samples_per_s=recording.batch * per_second,
+        tokens_per_s=recording.tokens * per_second if recording.tokens else None,
+        flops_per_s=flops or None,
+        utilisation=flops / (peak * setup.ranks) if flops and peak else None,
+        peak_memory_mb=prediction.peak_memory_mb,
+        rank_memory_mb=prediction.rank_memory_mb,
+        memory_limit_mb=prediction.memory_limit_mb,
+        fits=prediction.fits,
+        parameters=_parameters(recordings),
+        active_ms=prediction.breakdown.compute_ms,
+        fallback_share=round(prediction.fallback_share, 4),
+        breakdown=prediction.breakdown,
+        operators=prediction.operators if controls.explain else [],
+        notes=notes,
+    )
+    result.adopt(prediction.plan)
+    return result
+
+
+def _parameters(recordings: Sequence[Recording]) -> int:
+    held = ((rank, p) for rank, each in enumerate(recordings) for p in each.parameters)
+    return sum(math.prod(p.shape) for rank, p in held if p.local or not rank)
+
+
+def _peak(profile: Profile, setup: Setup, controls: Controls) -> float | None:
+    if controls.peak_tflops:
+        return controls.peak_tflops * 1e12
+    if profile.device != "cuda":
+        return None
+    return profile.datasheet.flops(setup.precision if "32" in setup.precision else "half")
+
+
+def _of_memory(prediction: Prediction) -> Iterator[str]:
+    need, room = prediction.peak_memory_mb, prediction.memory_limit_mb
+    if not prediction.fits:
+        yield (
+            f"does not fit: a rank needs {memory(need)} and has {memory(room)}; the time is as if "
+            "it did. Try a smaller batch with more accum, recompute, shard fsdp or pp"
+        )
+    elif need > _TIGHT * room:
+        yield f"only just fits in a rank's {memory(room)}, and libraries' workspaces are not counted"
+
+
+def _not_modelled(setup: Setup, profile: Profile) -> Iterator[str]:
+    if setup.compile != "none":
+        yield "a compiler's fusion and CUDA graphs are not modelled: these are the eager figures"
+    sheet = profile.datasheet
+    if profile.device == "cuda" and setup.ranks > setup.nodes * sheet.per_node:
+        yield (
+            f"{profile.name} has {sheet.per_node} GPUs in a node, and this puts "
+            f"{math.ceil(setup.ranks / setup.nodes)} on the same links"
+        )
+    if profile.device == "cuda" and "bf16" in setup.precision and not sheet.bf16:
+        yield f"{profile.name} has no bf16 units, so its products run at the rate of fp32; try fp16"
+
+
+def _not_validated(
+    setup: Setup, prediction: Prediction, profile: Profile, controls: Controls
+) -> Iterator[str]:
+    parts, step = prediction.breakdown, prediction.step_ms
+    gpu = profile.device == "cuda"
+    untimed = (each for each in prediction.operators if each.source != "timed")
+    if gpu and any(each.kind == "attention" for each in untimed):
+        yield "fused attention is not validated on a GPU; --arg attention=eager is, for hf models"
+    if prediction.fallback_share >= _NOTABLE:
+        names = dict.fromkeys(each.name for each in prediction.operators if each.fallback)
+        yield f"a rough fallback model gives the time of {', '.join(list(names)[:3])}" + (
+            " and others" * (len(names) > 3)
+        )
+    guessed = sum(each.total_ms for each in prediction.operators if each.source == "datasheet")
+    if guessed > parts.compute_ms / 2:
+        yield f"most kernels rest on the datasheet: {profile.name} has no timings of their kind"
+    if gpu and parts.host_ms > _HOST_BOUND * step and not (controls.overheads or profile.overheads):
+        yield (
+            "bound by the host, and hosts differ by a factor of two or more; "
+            "--overheads TRACE takes those of yours"
+        )
+    if gpu and setup.shard == "fsdp" and setup.dp > 1:
+        yield "FSDP is not validated against steps measured on GPUs"
+    if setup.nodes > 1 and parts.exposed_comm_ms > _NOTABLE * step:
+        yield (
+            f"links between nodes are taken from the datasheet, at "
+            f"{profile.datasheet.network_gbps:g} GB/s for each device"
+        )

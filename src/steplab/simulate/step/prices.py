@@ -1,0 +1,140 @@
+"""Gives each call of a recording its time on the host and on the device."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from steplab.simulate.events import Array
+from steplab.simulate.kernels import Costs
+from steplab.simulate.step.host import HostCosts
+from steplab.simulate.step.tape import CALL, PHASES, Tape
+from steplab.spec.operators import Collective, Operator
+from steplab.spec.overheads import Overheads
+from steplab.spec.recording import Call, Recording
+
+_PLACE = np.dtype(
+    [("segment", np.int64), ("peak", float), ("after", float), ("weights_only", bool)]
+)
+_MOST_SHAPES = 3
+
+
+class Item(NamedTuple):
+    """A line of the price list."""
+
+    name: str
+    kind: str
+    shapes: str
+    dtype: str
+    seconds: float
+    source: str
+
+
+class Calls(NamedTuple):
+    """A micro-batch or the update."""
+
+    tape: Tape
+    places: Array
+    """Each call's `segment`, `peak`, `after` and `weights_only`."""
+    collectives: dict[int, Collective]
+    """The workload's own, by the index of the call."""
+
+
+class Priced(NamedTuple):
+    recording: Recording
+    first: Calls
+    later: Calls
+    updates: tuple[Calls, Calls]
+    """After one micro-batch, and after several."""
+
+    def update(self, micro_batches: int) -> Calls:
+        return self.updates[micro_batches > 1]
+
+    def micro_batch(self, index: int) -> Calls:
+        return self.later if index else self.first
+
+
+class Prices:
+    """`pace` is the factor on all times, for ranks that slow each other."""
+
+    def __init__(self, costs: Costs, overheads: Overheads | None, pace: float) -> None:
+        self.costs, self.pace = costs, pace
+        self.gpu = costs.profile.device == "cuda"
+        self.items: list[Item] = []
+        self._host = HostCosts(overheads, self.gpu)
+        self._numbers: dict[Operator | tuple[str, float], int] = {}
+        self._priced: dict[int, Priced] = {}
+
+    def of(self, recording: Recording) -> Priced:
+        # A recording has no hash. Its entry keeps it alive, so its id cannot come again.
+        if id(recording) not in self._priced:
+            numbers = [self._number(op) for op in recording.operators]
+            parts = (recording.first.calls, recording.later.calls, recording.update)
+            first, later, update, accumulated = (
+                self._calls(calls, recording.operators, numbers)
+                for calls in (*parts, recording.update_after(2))
+            )
+            self._priced[id(recording)] = Priced(recording, first, later, (update, accumulated))
+        return self._priced[id(recording)]
+
+    def copies(self, name: str, moved: Iterable[float]) -> Tape:
+        """Plain kernels that steplab or torch add around a transfer, each moving so many bytes."""
+        launch = self._host.of(name).t4
+        rows = []
+        for size in moved:
+            if (name, size) not in self._numbers:
+                part = self.costs.profile.parts.get("memory")
+                source = part.source if part else "datasheet" if self.gpu else "fallback"
+                seconds = self.costs.stream(size) * self.pace
+                self._add((name, size), Item(name, "copy", f"{size:,.0f} B", "", seconds, source))
+            number = self._numbers[name, size]
+            seconds = self.items[number].seconds
+            rows.append((number, PHASES.index("gradients"), seconds, 1, launch, 0.0, 0.0, False))
+        return Tape(np.array(rows, CALL))
+
+    def _number(self, op: Operator) -> int:
+        if op not in self._numbers:
+            cost = self.costs.operator(op)
+            seconds = cost.seconds * self.pace
+            self._add(op, Item(op.short_name, op.kind, _shapes(op), op.dtype, seconds, cost.source))
+        return self._numbers[op]
+
+    def _add(self, key: Operator | tuple[str, float], item: Item) -> None:
+        self._numbers[key] = len(self.items)
+        self.items.append(item)
+
+    def _calls(self, calls: list[Call], operators: list[Operator], numbers: list[int]) -> Calls:
+        table = np.zeros(len(calls), CALL)
+        ops = [operators[call.operator] for call in calls]
+        table["operator"] = [numbers[call.operator] for call in calls]
+        table["phase"] = [PHASES.index(call.phase) for call in calls]
+        table["seconds"] = [self.items[number].seconds for number in table["operator"].tolist()]
+        table["launches"] = [op.launches for op in ops]
+        table["waits"] = [op.waits for op in ops]
+        host = np.array(self._host_times(calls, ops)).reshape(-1, 3)
+        table["before"], table["during"], table["after"] = host.T * (1 if self.gpu else self.pace)
+        places = [(call.segment, call.peak, call.after, call.weights_only) for call in calls]
+        collectives = {i: op.sizes for i, op in enumerate(ops) if isinstance(op.sizes, Collective)}
+        return Calls(Tape(table), np.array(places, _PLACE), collectives)
+
+    def _host_times(self, calls: Sequence[Call], ops: Sequence[Operator]) -> list[list[float]]:
+        """T1 and T2 lead to a top-level operator's first launch, and T3 follows its last."""
+        times = [[0.0, 0.0, 0.0] for _ in calls]
+        starts = [index for index, call in enumerate(calls) if call.opens or not index]
+        for start, stop in pairwise([*starts, len(calls)]):
+            spent = self._host.of(calls[start].top)
+            launching = [index for index in range(start, stop) if ops[index].launches]
+            times[start][0] = spent.t1 + (0 if launching else spent.whole)
+            for index in launching:
+                times[index][0] += spent.t4 + (spent.t2 if index == launching[0] else spent.t5)
+                times[index][1] = (ops[index].launches - 1) * (spent.t4 + spent.t5)
+            times[stop - 1][2] = spent.t3 if launching else 0
+        return times
+
+
+def _shapes(op: Operator) -> str:
+    inputs = op.inputs or list(op.outputs)
+    if len(inputs) > 4 * _MOST_SHAPES:
+        return f"{len(inputs)} tensors"
+    return " ".join("×".join(map(str, each.shape)) or "1" for each in inputs[:_MOST_SHAPES])
