@@ -161,6 +161,7 @@ class Recorder:
             model_flops=_model_flops(tape, first),
             rank=self._rank,
             ranks=self._setup.dp,
+            shards_itself=workload.parallelize is not None,
             notes=notes + [_LOADER] * (workload.loader is not None),
         ).without_unused_operators()
 
