@@ -10,6 +10,7 @@ import msgspec
 
 from steplab.spec.datasheet import Datasheet, Gbps
 from steplab.spec.overheads import Overheads
+from steplab.spec.processor import Processor
 
 VERSION = 1
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send")
@@ -76,6 +77,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     credit: list[str] = []
 
     # The rest is what `steplab calibrate` can add.
+    processor: Processor | None = None
+    """Of a CPU, in place of `parts`. `simulate/kernels/calibrated.py` applies it."""
     timed: dict[str, Microseconds] = {}
     """Operators that were timed themselves, by `simulate.kernels.signature`. These come first."""
     overheads: Overheads | None = None

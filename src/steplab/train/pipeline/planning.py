@@ -16,8 +16,7 @@ from msgspec.structs import astuple
 from steplab.simulate import planner
 from steplab.simulate.costs import ACTION_SECONDS, Group, Machine
 from steplab.simulate.schedules import Order
-from steplab.spec import cache
-from steplab.spec import machine
+from steplab.spec import cache, machine
 from steplab.spec.errors import Unsupported
 from steplab.spec.pipeline import Plan
 from steplab.spec.setup import Setup
