@@ -28,34 +28,37 @@ class _Columns(NamedTuple):
 
 class BatchedLookup:
     def __init__(self, tables: Sequence[Table]) -> None:
-        self._lookups = [table.lookups for table in tables]
+        self.lookups = [table.lookups for table in tables]
         self._first_rows = [0, *accumulate(table.rows for table in tables)]
         self._columns: dict[torch.device, _Columns] = {}
 
     def __call__(self, indices: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """The sums of the rows, as samples × tables × width."""
-        block, columns = self._block(weights), self._columns_on(indices.device)
-        return _Lookup.apply(indices, block, columns, self._lookups, *weights)
+        return _Lookup.apply(self, indices, *weights)
 
-    def _columns_on(self, device: torch.device) -> _Columns:
+    def columns_on(self, device: torch.device) -> _Columns:
         if device not in self._columns:
-            table = [index for index, count in enumerate(self._lookups) for _ in range(count)]
+            table = [index for index, count in enumerate(self.lookups) for _ in range(count)]
             first_row = [self._first_rows[index] for index in table]
-            starts = [0, *accumulate(self._lookups[:-1])]
+            starts = [0, *accumulate(self.lookups[:-1])]
             self._columns[device] = _Columns(
                 *(torch.tensor(values, device=device) for values in (table, first_row, starts))
             )
         return self._columns[device]
 
-    def _block(self, weights: Sequence[Tensor]) -> Tensor:
+    def block(self, weights: Sequence[Tensor]) -> Tensor:
         """Moving or casting a model parts its tables, so this looks at every call."""
+        if not self._packed(weights):
+            _pack(weights)
+        width = weights[0].shape[1]
+        return weights[0].detach().as_strided((self._first_rows[-1], width), (width, 1))
+
+    def _packed(self, weights: Sequence[Tensor]) -> bool:
         storage, width = weights[0].untyped_storage(), weights[0].shape[1]
-        if not all(
+        return all(
             weight.untyped_storage() is storage and weight.storage_offset() == row * width
             for weight, row in zip(weights, self._first_rows, strict=False)
-        ):
-            _pack(weights)
-        return weights[0].detach().as_strided((self._first_rows[-1], width), (width, 1))
+        )
 
 
 @torch.no_grad()
@@ -71,23 +74,18 @@ def _pack(weights: Sequence[Tensor]) -> None:
 
 
 class _Lookup(torch.autograd.Function):
-    """Reads the block, and gives each table a sparse gradient of its own."""
+    """Reads the block, and gives each table a sparse gradient of its own. All that touches the
+    block happens in here, so that a pipeline sees one call that needs every table."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        indices: Tensor,
-        block: Tensor,
-        columns: _Columns,
-        lookups: list[int],
-        *weights: Tensor,
-    ) -> Tensor:
+    def forward(ctx: Any, layout: BatchedLookup, indices: Tensor, *weights: Tensor) -> Tensor:
+        block, columns = layout.block(weights), layout.columns_on(indices.device)
         ctx.save_for_backward(indices, columns.table)
-        ctx.lookups, ctx.shapes = lookups, [weight.shape for weight in weights]
+        ctx.lookups, ctx.shapes = layout.lookups, [weight.shape for weight in weights]
         samples = torch.arange(0, indices.numel(), indices.shape[1], device=indices.device)
         offsets = (samples[:, None] + columns.starts).flatten()
         sums = F.embedding_bag((indices + columns.first_row).flatten(), block, offsets, mode="sum")
-        return sums.unflatten(0, (len(indices), len(lookups)))
+        return sums.unflatten(0, (len(indices), len(weights)))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -101,4 +99,4 @@ class _Lookup(torch.autograd.Function):
             )
             for at, part, shape in zip(rows, values, ctx.shapes, strict=True)
         ]
-        return None, None, None, None, *grads
+        return None, None, *grads
