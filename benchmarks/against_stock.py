@@ -18,7 +18,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 import steplab
 from steplab.spec import stats
 
-BATCH, ACCUM, ROUNDS = 2, 8, 14
+BATCH, ACCUM, ROUNDS = 2, 8, 10
 WIDTH, LENGTH = 256, 128
 
 

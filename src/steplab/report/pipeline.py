@@ -70,7 +70,8 @@ def _stages(plan: Plan, width: int) -> Iterator[Text]:
         Column("memory", [memory(stage.memory_mb) for stage in stages]),
     ]
     room = width - sum(column.width + 2 for column in (numbers, *figures))
-    if room < _NARROWEST_MODULES:
+    ends = [stage.modules[:1] + stage.modules[1:][-1:] for stage in stages]
+    if room < max(_NARROWEST_MODULES, *(len(" … ".join(names)) for names in ends)):
         room = max(_NARROWEST_MODULES, width - numbers.width - 2)
     modules = Column("modules", [_modules(stage.modules, room) for stage in stages], left=True)
     return table([numbers], [*figures, modules], width)

@@ -99,6 +99,9 @@ class Cuts:
             for node in nodes[start:end]
         )
         names = [name for name in dict.fromkeys(found) if name]
+        if not names and start < end:
+            around = [c[0] for c in nodes[start].site.calls if c in nodes[end - 1].site.calls]
+            names = [f"part of {name}" for name in around[-1:] if name]
         return names + (["the rest"] if end == self.end and self.graph.tail else [])
 
     def _birth(self, value: Value) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from steplab.simulate import planner
 from steplab.simulate.costs import ACTION_SECONDS, Group, Machine
@@ -25,6 +25,7 @@ from steplab.train.pipeline.links import Neighbours, measure_neighbours
 from steplab.train.pipeline.profile import Profiler, Timing
 
 _USABLE = 0.85  # of a device: the rest goes to fragmentation and to libraries
+_LONGEST_TIMED_AGAIN_S = 2.0  # a slower pass is made of long kernels, whose times do add up
 
 
 @dataclass(frozen=True)
@@ -49,25 +50,52 @@ class Planning:
         self._edges = sorted({0, *found, *self._manual, self._cuts.end})
 
     def decide(self, memory_limit: int | None, may_split: bool) -> Decision:
-        timings, neighbours = self._timings(), self._neighbours()
+        timings, neighbours = self._timings(self._edges, stages=False), self._neighbours()
         limit = memory_limit or self._device_memory()
-        answer = _from_first(lambda: self._choose(timings, neighbours, limit, may_split))
-        if isinstance(answer, Unsupported):
-            raise answer
-        return answer
 
-    def _timings(self) -> list[Timing]:
-        conditions = self._conditions()
-        keys = [
-            f"{conditions}\n{self._profiler.signature(*span)}" for span in pairwise(self._edges)
-        ]
+        def choose(timings: list[Timing]) -> Decision:
+            answer = _from_first(lambda: self._choose(timings, neighbours, limit, may_split))
+            if isinstance(answer, Unsupported):
+                raise answer
+            return answer
+
+        decision = choose(timings)
+        if sum(t.forward + t.backward for t in timings) > _LONGEST_TIMED_AGAIN_S:
+            return decision
+        return choose(self._in_context(timings, decision.edges))
+
+    def _in_context(self, timings: list[Timing], edges: list[int]) -> list[Timing]:
+        """The groups' times, scaled to add up to those of the stages that they are in.
+
+        Timed alone, a small group finds its weights in the cache, and on a GPU waits for its
+        launches.
+        """
+        scaled = []
+        for (start, end), stage in zip(pairwise(edges), self._timings(edges, True), strict=True):
+            own = timings[self._edges.index(start) : self._edges.index(end)]
+            forward = stage.forward / (sum(t.forward for t in own) or 1)
+            backward = stage.backward / (sum(t.backward for t in own) or 1)
+            scaled += [
+                replace(
+                    t,
+                    forward=t.forward * forward,
+                    backward=t.backward * backward,
+                    backward_inputs=t.backward_inputs * backward,
+                )
+                for t in own
+            ]
+        return scaled
+
+    def _timings(self, edges: list[int], stages: bool) -> list[Timing]:
+        conditions = self._conditions() + " stage" * stages
+        keys = [f"{conditions}\n{self._profiler.signature(*span)}" for span in pairwise(edges)]
         known: dict[str, Timing | None] = _from_first(
             lambda: {key: cache.read(key, Timing) for key in keys}
         )
         wanted = {keys.index(key) for key, timing in known.items() if timing is None}
         if wanted:
             everyone: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(everyone, self._profiler.measure(self._edges, wanted))
+            dist.all_gather_object(everyone, self._profiler.measure(edges, wanted, stages))
             for index in wanted:
                 known[keys[index]] = timing = _mean([each[index] for each in everyone])
                 if dist.get_rank() == 0:

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from steplab.train.batches import tensors_in
@@ -23,6 +24,7 @@ from steplab.train.pipeline.stage import Piece
 from steplab.train.pipeline.undo import undone
 
 _ENOUGH_S = 0.03
+_ENOUGH_FOR_A_STAGE_S = 0.4
 _MOST_RUNS = 5
 
 
@@ -62,8 +64,12 @@ class Profiler:
 
         return "\n".join(map(work, self.cuts.graph.nodes[start:end]))
 
-    def measure(self, edges: Sequence[int], wanted: set[int]) -> dict[int, Timing]:
-        """Runs the groups in turn, so each gets real values, and times those that are `wanted`."""
+    def measure(self, edges: Sequence[int], wanted: set[int], stages: bool) -> dict[int, Timing]:
+        """Runs the groups in turn, so each gets real values, and times those that are `wanted`.
+
+        Of whole `stages`, only the forward and the backward pass are timed.
+        """
+        time = self._time_stage if stages else self._time
         timings, carried = {}, list[Tensor]()
         weights = self.subject.weights
         with undone(weights, self.subject.loss):
@@ -71,7 +77,7 @@ class Profiler:
                 piece = Piece(self.subject, self.cuts, edges[index], edges[index + 1])
                 with weights.on_loan(piece.state):
                     if index in wanted:
-                        timings[index] = self._time(piece, carried)
+                        timings[index] = time(piece, carried)
                     carried = [tensor.detach() for tensor in self._run(piece, carried)[1]]
         return timings
 
@@ -94,33 +100,38 @@ class Profiler:
         return incoming, outgoing[:1] if piece.is_last else outgoing
 
     def _time(self, piece: Piece, carried: list[Tensor]) -> Timing:
-        meter = meter_for(self.subject.weights.device.type)
         saved = self._saved_bytes(piece, carried)
+        passes = self._time_passes(piece, carried, _ENOUGH_S, piece.is_all_operators)
+        seconds, size = self._time_optimizer(piece)
+        return replace(passes, optimizer=seconds, optimizer_bytes=size, saved_bytes=saved)
+
+    def _time_stage(self, piece: Piece, carried: list[Tensor]) -> Timing:
+        _backward(self._run(piece, carried)[1])
+        return self._time_passes(piece, carried, _ENOUGH_FOR_A_STAGE_S, halves=False)
+
+    def _time_passes(
+        self, piece: Piece, carried: list[Tensor], enough: float, halves: bool
+    ) -> Timing:
+        meter = meter_for(self.subject.weights.device.type)
         forward, backward, inputs_only = list[float](), list[float](), list[float]()
-        while len(forward) < 2 or (
-            sum(forward + backward) < _ENOUGH_S and len(forward) < _MOST_RUNS
-        ):
+        while len(forward) < 2 or (sum(forward + backward) < enough and len(forward) < _MOST_RUNS):
             start = meter.now()
             incoming, outgoing = self._run(piece, carried)
             forward.append(meter.now() - start)
             made = [tensor for tensor in outgoing if tensor.grad_fn]
             grads = [torch.full_like(tensor, 1e-3) for tensor in made]
             wanted = [tensor for tensor in incoming if tensor.requires_grad]
-            if made and wanted and piece.is_all_operators:
+            if made and wanted and halves:
                 start = meter.now()
                 torch.autograd.grad(made, wanted, grads, retain_graph=True, allow_unused=True)
                 inputs_only.append(meter.now() - start)
             start = meter.now()
             torch.autograd.backward(made, grads)
             backward.append(meter.now() - start)
-        optimizer, optimizer_bytes = self._time_optimizer(piece)
         return Timing(
             forward=statistics.median(forward),
             backward=statistics.median(backward),
             backward_inputs=statistics.median(inputs_only or backward),
-            optimizer=optimizer,
-            optimizer_bytes=optimizer_bytes,
-            saved_bytes=saved,
         )
 
     def _saved_bytes(self, piece: Piece, carried: list[Tensor]) -> int:
