@@ -1,10 +1,11 @@
 """One rank's figures, on small traces with known answers and on seeded random ones."""
 
+import json
 import random
 
 import msgspec
 import pytest
-from analysis_files import ALL_REDUCE, LOADER, NODE, Sketch, analysed, kinds, tangle
+from analysis_files import ALL_REDUCE, LOADER, NODE, Sketch, analysed, analysed_files, kinds, tangle
 from pytest import approx
 
 from steplab.spec.errors import InputError
@@ -71,7 +72,7 @@ def test_work_launched_before_recording_belongs_to_no_step(tmp_path):
     assert (rank.selected.wall_us, [k.name for k in rank.kernels]) == (200, ["mine"])
     [rank] = analysed(tmp_path, s, steps=WHOLE_FILE).ranks
     assert (rank.selected.wall_us, len(rank.kernels)) == (700, 2)
-    with pytest.raises(InputError, match="has steps 1 to 1, not step 4"):
+    with pytest.raises(InputError, match="has step 1, not step 4"):
         analysed(tmp_path, s, steps=range(4, 5))
 
 
@@ -157,6 +158,27 @@ def test_phases(tmp_path, stated, forward):
             2 * 2 * (2 * 4 * 16 * 16 * 8) / 2,
             None,
         ),
+        (
+            "_efficient_attention_backward",
+            [[2, 16, 4, 6], [2, 16, 4, 8], [2, 32, 4, 8], [2, 32, 4, 6]] + [[]] * 11,
+            [""] * 14 + ["0"],
+            2 * (2 * 4 * 16 * 32) * (3 * 8 + 2 * 6),
+            None,
+        ),
+        (
+            "_cudnn_attention_forward",
+            [[2, 4, 16, 8]] * 3 + [[]] * 8,
+            [""] * 10 + ["True"],
+            2 * 2 * (2 * 4 * 16 * 16 * 8) / 2,
+            None,
+        ),
+        (
+            "_flash_attention_forward",
+            [[2, 16, 4, 8]] * 3 + [[]] * 9,
+            [""] * 8 + ["True", "False", "", "4"],
+            None,
+            None,
+        ),
         ("mm", [[10], [[1, 2]]], None, None, None),
     ],
 )
@@ -173,6 +195,48 @@ def test_rates(tmp_path, name, dims, values, flops, elements):
         assert row.bytes_per_s == (elements and approx(2 * elements / 2e-6))
         assert row.of_peak_flops == (flops and approx(flops / 2e-6 / 125e12))
         assert row.of_peak_bytes == (elements and approx(2 * elements / 2e-6 / 900e9))
+
+
+def test_old_convolutions_take_their_shapes_from_the_backward_call(tmp_path):
+    s, (image, weight, out) = Sketch(), ([2, 4, 9, 9], [6, 4, 3, 3], [2, 6, 5, 5])
+    s.op("aten::cudnn_convolution", 0, 5, dims=[image, weight])
+    s.kernel("k", 5, 7, at=1)
+    s.op("aten::cudnn_convolution_backward", 10, 20, dims=[image, out, weight])
+    s.op("aten::cudnn_convolution_backward_weight", 11, 19, dims=[[], out, image])
+    s.kernel("k", 15, 17, at=12)
+    rates = [row.flops_per_s for row in analysed(tmp_path, s).ranks[0].shapes]
+    assert rates == [approx(2 * 300 * 36 / 2e-6)] * 2
+
+
+def test_in_a_cuda_graph_the_costliest_kernel_is_named(tmp_path):
+    s = Sketch()
+    graph = s.call("cudaGraphLaunch", 0, 5)
+    s.kernel("small", 5, 30, by=graph)
+    s.kernel("large", 30, 100, by=graph)
+    finding = analysed(tmp_path, s).findings[0]
+    assert (finding.kind, finding.stake_us) == ("kernel", 70) and "large" in finding.text
+
+
+def test_each_gpu_of_a_file_has_its_busy_share(tmp_path):
+    s = Sketch()
+    s.kernel("a", 0, 100)
+    s.kernel("a", 0, 25, args={"device": 1})
+    assert any("GPU 0 for 100%, GPU 1 for 25%" in note for note in analysed(tmp_path, s).notes)
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_kernels_that_the_file_lost_are_not_idle_time(tmp_path, cut):
+    s, path = Sketch(), tmp_path / "a.json"
+    for n in range(4):
+        s.step(n, 100 * n, 100 * n + 100)
+        s.op("aten::mm", 100 * n, 100 * n + 5)
+    for n in range(4 if cut else 3):
+        s.kernel(f"kernel{n}", 100 * n + 2, 100 * n + 100, at=100 * n)
+    text = json.dumps({"traceEvents": s.events})
+    path.write_text(text.partition("kernel3")[0])
+    analysis = analysed_files(path)
+    assert analysis.ranks[0].selected_steps == [0, 1] and "host" not in kinds(analysis)
+    assert any("stop early" in note for note in analysis.notes)
 
 
 def test_an_unknown_peak_stays_unknown_until_it_is_given(tmp_path):

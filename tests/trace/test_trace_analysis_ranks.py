@@ -1,10 +1,13 @@
 """Ranks compared: matching, clocks, waiting, the straggler and the critical path."""
 
+import random
+
 import pytest
 from analysis_files import ALL_REDUCE, LOADER, Sketch, analysed, kinds
 
 STEP = 100_000
 TRANSFER = 2000
+SEND_RECV = "ncclDevKernel_SendRecv"
 
 
 def data_parallel(lateness, clocks=(0, 0, 0), gloo=False, marked=True, recorded=None):
@@ -47,7 +50,7 @@ def test_the_straggler_is_named_whatever_the_clocks_say(tmp_path, gloo, clocks):
 
 
 def test_one_very_late_step_does_not_hide_a_steady_straggler(tmp_path):
-    sketches = data_parallel([(0, 0, 8000), (0, 0, 85_000), (0, 0, 8000), (0, 0, 8000)])
+    sketches = data_parallel([(0, 0, 11_000), (0, 0, 85_000), (0, 0, 11_000), (0, 0, 11_000)])
     assert analysed(tmp_path, *sketches).across.straggler.rank == 2
 
 
@@ -70,6 +73,24 @@ def test_no_straggler_is_named_when_there_is_none(tmp_path, lateness, waiting):
     analysis = analysed(tmp_path, *data_parallel(lateness))
     assert analysis.across.straggler is None
     assert ("waiting" in kinds(analysis)) == waiting
+
+
+@pytest.mark.parametrize(("steps", "marked"), [(1, True), (2, True), (5, True), (5, False)])
+def test_noise_seldom_names_a_rank_and_does_not_hide_a_slow_one(tmp_path, steps, marked):
+    def named(seed, delay):
+        dice = random.Random(seed)
+        lateness = [(dice.randrange(20_000), dice.randrange(20_000) + delay) for _ in range(steps)]
+        late = analysed(tmp_path, *data_parallel(lateness, (0, 0), marked=marked)).across.straggler
+        return late and late.rank
+
+    assert sum(named(seed, 0) is not None for seed in range(20)) <= 1
+    assert {named(seed, 40_000) for seed in range(5)} == {1}
+
+
+def test_a_rank_that_is_late_once_is_mentioned_but_not_blamed(tmp_path):
+    analysis = analysed(tmp_path, *data_parallel([(0, 80_000, 0), (0, 0, 0), (0, 0, 0)]))
+    [finding] = [finding for finding in analysis.findings if finding.kind == "waiting"]
+    assert "Most of it is for rank 1" in finding.text and "more steps" in finding.advice
 
 
 def test_the_critical_path_follows_whichever_rank_is_late(tmp_path):
@@ -122,6 +143,72 @@ def test_sends_meet_their_receives(tmp_path, world):
     across = analysed(tmp_path, *sketches).across
     assert (across.matched, across.unmatched) == (2 * (world - 1), 0)
     assert [wait.wait_us for wait in across.waits] == [20_000 * rank for rank in range(world)]
+
+
+def described(name, members, more):
+    group = {"Process Group Name": "1", "Process Group Ranks": str(members)}
+    return group | {"Collective name": name, "Group size": len(members)} | more
+
+
+def test_sequence_numbers_match_files_that_begin_apart_on_different_clocks(tmp_path):
+    sketches = [Sketch(0, 2), Sketch(1, 2, clock=7_000_000)]
+    for rank, s in enumerate(sketches):
+        for n in range(rank, 4 + rank):
+            at, args = 1000 * n, described("allreduce", [0, 1], {"Seq": n})
+            s.kernel(ALL_REDUCE, at + 10 + 100 * n * rank, at + 600, at=at, args=args)
+    across = analysed(tmp_path, *sketches).across
+    assert [c.waits_us for c in across.collectives] == [[100, 0], [200, 0], [300, 0]]
+    assert (across.unmatched, across.waits[1].clock_offset_us) == (2, 7_000_000)
+
+
+def post(sketch, at, name, peer, members):
+    """As ProcessGroupNCCL records it: the peer is a global rank."""
+    side = "Dst Rank" if name == "send" else "Src Rank"
+    sketch.op("c10d::send" if name == "send" else "c10d::recv_", at, at + 8)
+    args = described(name, members, {side: peer}) if members else None
+    sketch.op("record_param_comms", at + 1, at + 7, args=args)
+
+
+def test_transfers_find_their_peer_in_a_group_of_some_ranks(tmp_path):
+    sketches = {rank: Sketch(rank, 8) for rank in (1, 3, 5)}
+    for sender, receiver, at in ((3, 1, 1000), (1, 5, 2000)):
+        for rank, name, peer, begin in (
+            (sender, "send", receiver, at),
+            (receiver, "recv", sender, at - 700),
+        ):
+            post(sketches[rank], begin - 10, name, peer, [1, 3, 5, 7])
+            sketches[rank].kernel(SEND_RECV, begin, at + 50, at=begin - 8)
+    across = analysed(tmp_path, *sketches.values()).across
+    found = [(c.ranks, c.waits_us) for c in across.collectives]
+    assert (found, across.unmatched) == ([([1, 3], [700, 0]), ([1, 5], [0, 700])], 0)
+
+
+@pytest.mark.parametrize("members", [[0, 1, 2, 3], None])
+@pytest.mark.parametrize("annotated", [True, False])
+def test_a_pipeline_s_batched_transfers_pair_neighbours(tmp_path, members, annotated):
+    sketches = [Sketch(rank, 4) for rank in range(4)]
+
+    def batch(rank, name, peer, start, end):
+        post(sketches[rank], start - 20, name, peer, members)
+        if annotated:
+            sketches[rank].mark("nccl:coalesced", start - 10, start - 2)
+        sketches[rank].kernel(SEND_RECV, start, end, at=start - 8, stream=8)
+
+    for rank in range(3):
+        sent = 10_000 * (rank + 1)
+        sketches[rank].kernel("gemm", sent - 9000, sent, at=sent - 9010)
+        batch(rank, "send", rank + 1, sent, sent + 100)
+        batch(rank + 1, "recv", rank, 100, sent + 110)
+    analysis = analysed(tmp_path, *sketches)
+    found = sorted((c.ranks, c.waits_us) for c in analysis.across.collectives)
+    assert found == [([r, r + 1], [0, 10_000 * (r + 1) - 100]) for r in range(3)]
+    assert "bubble" in analysis.findings[0].advice
+
+
+def test_the_timeline_s_detail_goes_to_the_ranks_that_are_drawn(tmp_path):
+    sketches = data_parallel([[30_000 * (rank == 18) for rank in range(20)]] * 2, [0] * 20)
+    ranks = analysed(tmp_path, *sketches, timeline=True, focus=16).ranks
+    assert [rank.rank for rank in ranks if rank.lanes] == [*range(14), 16, 18]
 
 
 def test_files_of_one_rank_are_not_compared(tmp_path):

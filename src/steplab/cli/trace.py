@@ -88,14 +88,15 @@ def command(
     if diff_steps is not None and not others:
         raise InputError("--diff-steps needs the other trace, as --diff OTHER")
     outputs = Outputs(html, overheads)
-    analysis = analyse_files(
-        paths, output.notice, steps, _peaks(peak_tflops, peak_gbps), timeline=bool(html)
-    )
+    peaks = _peaks(peak_tflops, peak_gbps)
+    analysis = analyse_files(paths, output.notice, steps, peaks, bool(html), rank)
     _require_rank(analysis, rank)
     change = _diff(analysis, others, steps if diff_steps is None else diff_steps)
     for note in (*analysis.notes, *(change.notes if change else ())):
         output.notice(note)
     if overheads:
+        if all(each.cpu_only for each in analysis.ranks):
+            output.notice("Without a GPU nothing is launched, so the overheads have only T1.")
         outputs.write_overheads(analysis.overheads)
     if html:
         from steplab.report.trace_page import trace_page  # jinja2 is slow to import

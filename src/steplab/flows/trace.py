@@ -22,12 +22,13 @@ def analyse_files(
     steps: range | None = None,
     peaks: Peaks | None = None,
     timeline: bool = False,
+    focus: int | None = None,
 ) -> Analysis:
     """`notice` is told what was repaired, lost or passed over. Raises InputError."""
     from steplab.trace.analysis import analyse  # numpy is slow to import, and only these need it
     from steplab.trace.reading import read_traces
 
-    return analyse(read_traces(paths, notice), steps, peaks, timeline)
+    return analyse(read_traces(paths, notice), steps, peaks, timeline, focus)
 
 
 def read_steps(given: str | int | range | None) -> range | None:
@@ -97,8 +98,8 @@ class Outputs:
         self.html, self.overheads = (path and path.expanduser() for path in (html, overheads))
         if self.html and self.html == self.overheads:
             raise InputError(f"the page and the overheads cannot both go to {html}")
-        _require_room(self.html, _is_page, "a page")
-        _require_room(self.overheads, _is_overheads, "a file of overheads")
+        require_room(self.html, _is_page, "a page")
+        require_room(self.overheads, _is_overheads, "a file of overheads")
 
     def write_page(self, page: str) -> None:
         assert self.html
@@ -109,7 +110,7 @@ class Outputs:
         _write(self.overheads, encode_overheads(overheads))
 
 
-def _require_room(path: Path | None, replaceable: Callable[[Path], bool], what: str) -> None:
+def require_room(path: Path | None, replaceable: Callable[[Path], bool], what: str) -> None:
     """In `--html *.json` the flag takes the first trace, which must not be overwritten."""
     try:
         if path is None:

@@ -16,7 +16,6 @@ from steplab.spec.traces import Analysis, Diff, Lane, Rank
 
 _ROWS = 200
 _MOST_CASES = 8
-_MOST_RANKS_DRAWN = 16
 _MOST_SLICES = 80_000
 _MOST_NAMES = 2_000
 _LONGEST_NAME = 300
@@ -74,7 +73,7 @@ def _section(
         "notes": analysis.notes[:rows],
         "timeline": _timeline(drawn),
         "ranks_left_out": len(analysis.ranks) - len(drawn),
-        "tables": _filled([*tables, _overheads(analysis, rows)]),
+        "tables": _filled(tables),
     }
 
 
@@ -84,7 +83,7 @@ def _filled(tables: Iterable[Table]) -> list[Table]:
 
 def _ranks_drawn(ranks: list[Rank], shown: Rank, slices: int) -> list[Rank]:
     drawn: list[Rank] = []
-    for rank in [shown, *(other for other in ranks if other is not shown)][:_MOST_RANKS_DRAWN]:
+    for rank in [shown, *(other for other in ranks if other.lanes and other is not shown)]:
         slices -= sum(len(lane.labels) for lane in rank.lanes)
         if drawn and slices < 0:
             break
@@ -128,17 +127,3 @@ def _names(lanes: list[Lane]) -> dict[str, int]:
             times[lane.names[label]] = times.get(lane.names[label], 0) + length
     longest = sorted(times, key=lambda name: -times[name])[:_MOST_NAMES]
     return {name: number for number, name in enumerate(dict.fromkeys(["(other)", *longest]))}
-
-
-def _overheads(analysis: Analysis, top: int) -> Table:
-    costs = analysis.overheads.operators
-    names = sorted(costs, key=lambda name: -(t1.count if (t1 := costs[name].t1) else 0))[:top]
-
-    def of(title: str, kind: str) -> Field:
-        means = (getattr(costs[name], kind) for name in names)
-        return Field(title, [mean.us if mean else None for mean in means], trace_tables.time)
-
-    kinds = {"t1": "T1 gap before", "t2": "T2 to launch", "t3": "T3 after", "t4": "T4 launch"}
-    kinds |= {"t5": "T5 between", "whole": "without launches"}
-    fields = [Field("operator", names, is_text=True), *(of(t, k) for k, t in kinds.items())]
-    return Table("Host overheads", fields, "Of one call, less the profiler's own cost.")

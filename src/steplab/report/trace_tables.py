@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from steplab.report.html.table import Field, Table
 from steplab.report.numbers import duration, figure, magnitude, plural
 from steplab.report.trace_names import short_shapes
+from steplab.report.trace_overheads import overheads_table
 from steplab.spec.traces import (
     IDLE_CAUSES,
     PHASES,
@@ -27,9 +28,8 @@ _CAUSES = {
     "data": "data loading",
     "sync": "synchronising",
     "rank": "another rank",
-    "queue": "between queued kernels",
+    "queue": "queued kernels",
 }
-_CAUSES |= {"queue": "launch gaps"}
 _LEAST_LISTED = 16
 
 
@@ -82,6 +82,7 @@ def tables(analysis: Analysis, shown: Rank, top: int) -> Iterator[Table]:
         f"Operators{of} by shape", [r for r in shown.shapes if _has_size(r)], shown, top
     )
     yield _kernels(shown, of, top)
+    yield overheads_table(analysis.overheads, top)
     yield _whole_file([rank for rank in ranks if not rank.cpu_only])
 
 

@@ -138,6 +138,8 @@ class Rank(Record, kw_only=True):
     source: str
     cpu_only: bool
     """The figures above are then zero, and all that follows is about the CPU."""
+    partial: bool = False
+    """The file has no kernels although the run had, or may have had: idle time then says little."""
     device: str | None
     peaks: Peaks
     device_events: int
@@ -238,7 +240,7 @@ class Across(Record, kw_only=True):
 
 class Finding(Record, kw_only=True):
     kind: str
-    """An idle cause, or straggler, waiting, comm, memory, optimizer, operator or uneven."""
+    """An idle cause, or straggler, waiting, comm, memory, optimizer, operator, kernel, uneven."""
     text: str
     advice: str
     stake_us: float

@@ -53,7 +53,7 @@ class Collective(Struct, frozen=True):
     elements_out: int = ABSENT
     dtype: str = ""  # "Float", "BFloat16", ...
     sequence: int = ABSENT  # counts the group's collectives; only newer files have it
-    source: int = ABSENT  # the peer of a recv, as a rank within the group
+    source: int = ABSENT  # the peer of a recv, as a global rank
     destination: int = ABSENT  # the peer of a send, likewise
 
 

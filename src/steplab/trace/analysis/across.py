@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import fmean, median, stdev
 
 import numpy as np
 
@@ -11,19 +10,16 @@ from steplab.spec.traces import (
     Collective,
     CriticalPath,
     Leg,
-    Rank,
     RankWait,
-    Straggler,
 )
 from steplab.trace.analysis.calls import Call
 from steplab.trace.analysis.matching import Match, has_partner, match_calls
 from steplab.trace.analysis.spans import Ints, Mask
+from steplab.trace.analysis.straggler import UNMARKED_STRETCHES, Caused, find_straggler
 from steplab.trace.analysis.summary import Summary
 
 _COLLECTIVES_KEPT = 200
 _LEGS_KEPT = 100
-_LEAST_COST = 0.03
-"""The share of a step below which a late rank is not worth naming."""
 
 
 @dataclass
@@ -71,7 +67,7 @@ def compare_ranks(summaries: dict[int, Summary]) -> tuple[Across, dict[int, int]
         unmatched=sum(has_partner(call, given) for call in lonely),
         collectives=_collectives(matches, shifts),
         waits=totals,
-        straggler=_straggler({rank: summaries[rank].rank for rank in waits}, caused, began),
+        straggler=find_straggler({rank: summaries[rank].rank for rank in waits}, caused, began),
         critical_path=_critical_path(summaries, waits, shifts) if matches else None,
     )
     return across, shifts
@@ -126,10 +122,10 @@ def _collectives(matches: list[Match], shifts: dict[int, int]) -> list[Collectiv
 
 def _blame(
     summaries: dict[int, Summary], waits: dict[int, _Waits]
-) -> tuple[dict[int, float], dict[int, dict[int, float]]]:
+) -> tuple[dict[int, float], Caused]:
     """Each rank's exposed waiting, and by step what it caused each other rank on average."""
     exposed = {}
-    caused: dict[int, dict[int, float]] = {rank: defaultdict(float) for rank in waits}
+    caused: Caused = {rank: defaultdict(float) for rank in waits}
     for rank, own in waits.items():
         # Two calls may wait at once, and that time counts once.
         reached = np.append(0, np.maximum.accumulate(own.ready)[:-1])
@@ -138,46 +134,15 @@ def _blame(
         times = (np.maximum(own.ready - start - hidden, 0) / 1000).tolist()
         exposed[rank] = sum(times)
         for last, time in zip(own.last, times, strict=True):
-            caused[last.rank][last.step] += time / (len(waits) - 1)
+            caused[last.rank][_stretch(last, summaries[last.rank])] += time / (len(waits) - 1)
     return exposed, caused
 
 
-def _straggler(
-    ranks: dict[int, Rank], caused: dict[int, dict[int, float]], began: dict[int, float]
-) -> Straggler | None:
-    """A rank that the others wait for far more than for any other, step after step."""
-    if len(ranks) < 2:
-        return None
-    total = {rank: sum(by_step.values()) for rank, by_step in caused.items()}
-    worst, second = sorted(total, key=lambda rank: -total[rank])[:2]
-    rank = ranks[worst]
-    if total[worst] < max(2 * total[second], _LEAST_COST * rank.selected.wall_us):
-        return None
-    leads = [caused[worst].get(n, 0) - caused[second].get(n, 0) for n in rank.selected_steps]
-    if len(leads) > 1 and not _steady(leads, median(step.time.wall_us for step in rank.steps)):
-        return None
-    mine, others = _own_time(rank), [_own_time(r) for r in ranks.values() if r is not rank]
-    excess = {cause: mine[cause] - median(other[cause] for other in others) for cause in mine}
-    cost = total[worst] / rank.step_count
-    if rank.step_count == 1:
-        excess["start"] = began[worst] - median(began[r] for r in ranks if r != worst)
-    # A rank that only passes on another's delay has no more to do than the rest.
-    if max(sum(excess.values()), excess.get("start", 0)) < cost / 4:
-        return None
-    cause = max(excess, key=lambda cause: excess[cause])
-    return Straggler(rank=worst, cost_us=cost, cause=cause, excess_us=excess[cause])
-
-
-def _steady(leads: list[float], step_us: float) -> bool:
-    """Significant on average, or large in every step: one very long lead hides the first."""
-    significant = fmean(leads) >= 2.5 * stdev(leads) / len(leads) ** 0.5
-    return significant or (len(leads) > 2 and min(leads) >= 0.05 * step_us)
-
-
-def _own_time(rank: Rank) -> dict[str, float]:
-    time = rank.selected
-    parts = {"compute": time.compute_us, "memory": time.exposed_memory_us, **time.idle_causes_us}
-    return {cause: us / rank.step_count for cause, us in parts.items() if cause != "rank"}
+def _stretch(call: Call, summary: Summary) -> int:
+    if summary.rank.selected_steps:
+        return call.step
+    begin, end = summary.window
+    return UNMARKED_STRETCHES * (call.start - begin) // (end - begin + 1)
 
 
 def _critical_path(

@@ -2,17 +2,19 @@
 
 import math
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from steplab.trace.analysis.activity import Activity
 from steplab.trace.analysis.costs import element_bytes, tensor_type
-from steplab.trace.analysis.spans import pick
+from steplab.trace.analysis.spans import Ints, Mask, pick
 from steplab.trace.analysis.work import COMM
-from steplab.trace.events import Collective, Trace
+from steplab.trace.events import Collective, Kind, Trace
 
 _KERNEL = re.compile(r"AllReduce|AllGather|ReduceScatter|Broadcast|SendRecv|AllToAll|Reduce")
+_POSTS = r"^c10d::(send|recv)"
 _EQUAL_SIZES = ("all_reduce", "broadcast")
 
 
@@ -29,6 +31,7 @@ class Call:
     members: tuple[int, ...] = ()  # empty if unknown
     sequence: int = -1
     peer: int | None = None
+    batch: frozenset[int] | None = None  # of batched sends and receives: the peers, if known
 
     @property
     def is_transfer(self) -> bool:
@@ -38,7 +41,7 @@ class Call:
     def joins_all(self) -> bool:
         """Whether no rank can finish before every rank has begun."""
         rooted = ("broadcast", "reduce", "gather", "scatter")
-        return not self.is_transfer and self.name.lower() not in rooted
+        return not self.is_transfer and self.batch is None and self.name.lower() not in rooted
 
 
 def find_calls(activity: Activity) -> list[Call]:
@@ -55,7 +58,7 @@ def _gloo_calls(activity: Activity) -> list[Call]:
     starts, ends = activity.host.times(rows)
     # A transfer's annotation opens only after the operator has posted it.
     host = activity.host
-    posts = host.spans(host.named(r"^c10d::(send|recv)"))
+    posts = host.spans(host.named(_POSTS))
     posted = posts.holds(starts) & host.test("^gloo:(send|recv)")[trace.name[rows]]
     starts[posted] = posts.starts[np.searchsorted(posts.starts, starts[posted], "right") - 1]
     columns = np.stack([rows, starts, ends, activity.steps.number_at(starts)], 1).tolist()
@@ -95,7 +98,28 @@ def _nccl_calls(activity: Activity) -> list[Call]:
         if details := trace.collectives.get(row) or trace.collectives.get(operator):
             _describe(call, details, trace)
         calls.append(call)
+    _find_batches(activity, calls, launched, launch >= 0)
     return calls
+
+
+def _find_batches(activity: Activity, calls: list[Call], launched: Ints, linked: Mask) -> None:
+    """`batch_isend_irecv` posts its transfers first, and then launches one kernel for them all."""
+    trace, host = activity.trace, activity.host
+    posts = host.start[host.named(_POSTS)]
+    posted = set(np.searchsorted(launched, posts).tolist())  # by the kernel that follows
+    peers = defaultdict(set)
+    for row, details in trace.collectives.items():
+        if trace.kind[row] == Kind.OPERATOR and (peer := _peer(details)) is not None:
+            peers[int(np.searchsorted(launched, trace.start[row] - host.origin))].add(peer)
+    for i, call in enumerate(calls):
+        unnamed = call.name == "SendRecv" and i in posted and linked[i]
+        if call.family == "SendRecv" and (call.name == "coalesced" or unnamed):
+            call.name, call.bytes, call.batch = "send/recv", None, frozenset(peers[i])
+
+
+def _peer(details: Collective) -> int | None:
+    peer = {"send": details.destination, "recv": details.source}.get(details.name, -1)
+    return peer if peer >= 0 else None
 
 
 def _describe(call: Call, details: Collective, trace: Trace) -> None:
@@ -108,8 +132,7 @@ def _describe(call: Call, details: Collective, trace: Trace) -> None:
     if (size := element_bytes(details.dtype)) and details.elements_in >= 0:
         call.bytes = size * details.elements_in
     if call.is_transfer:
-        peer = details.destination if call.name == "send" else details.source
-        call.peer = call.members[peer] if 0 <= peer < len(call.members) else None
+        call.peer = _peer(details)
     elif call.family != "SendRecv":  # batched transfers count apart, and differently on each rank
         call.sequence = details.sequence
 

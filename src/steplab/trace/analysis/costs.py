@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ _BYTES = {
 }
 # Where the first of the two factors stands.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_int_mm": 0, "addmm": 1, "baddbmm": 1}
+_PRODUCTS |= {"addmm_": 1, "baddbmm_": 1, "_addmm_activation": 1}
 # Where stride, padding and dilation stand.
 _CONVOLUTIONS = {
     "cudnn_convolution": (3, 2, 4),
@@ -29,6 +32,19 @@ _CONVOLUTIONS = {
     "_conv_depthwise2d": (4, 5, 6),
     "_slow_conv2d_forward": (4, 5, None),
 }
+# The dimension of the sequence, and where the causal flag and a sliding window stand.
+_ATTENTION = {
+    "_scaled_dot_product_flash_attention_for_cpu": (2, 4, None),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (2, 7, None),
+    "_flash_attention_forward": (1, 8, 11),
+    "_flash_attention_backward": (1, 11, 15),
+    "_efficient_attention_forward": (1, 9, 13),
+    "_efficient_attention_backward": (1, 14, 18),
+    "_scaled_dot_product_cudnn_attention": (2, 6, None),
+    "_scaled_dot_product_cudnn_attention_backward": (2, 14, None),
+    "_cudnn_attention_forward": (2, 10, None),
+    "_cudnn_attention_backward": (2, 14, None),
+}
 # These read each input once and write one tensor of the inputs' common shape.
 _ELEMENTWISE = """add sub mul div neg sqrt rsqrt exp log pow abs tanh sigmoid relu gelu silu clamp
     clamp_min hardtanh leaky_relu threshold addcmul addcdiv lerp reciprocal masked_fill _softmax
@@ -36,6 +52,10 @@ _ELEMENTWISE = """add sub mul div neg sqrt rsqrt exp log pow abs tanh sigmoid re
     _softmax_backward_data _log_softmax_backward_data native_layer_norm native_batch_norm
     cudnn_batch_norm"""
 _ELEMENTWISE_NAMES = frozenset(_ELEMENTWISE.split())
+
+
+Outputs = dict[tuple[Any, ...], Any]
+"""A convolution's output shape, by the shapes of its input and weight."""
 
 
 class Cost(NamedTuple):
@@ -53,10 +73,10 @@ def tensor_type(inputs: Inputs) -> str | None:
     return next((t.removeprefix("c10::") for t in inputs.types if element_bytes(t)), None)
 
 
-def cost_of(name: str, inputs: Inputs) -> Cost:
+def cost_of(name: str, inputs: Inputs, outputs: Outputs | None = None) -> Cost:
     """Unknown wherever the file leaves out something that the answer depends on."""
     try:
-        flops, elements = _count(name.removeprefix("aten::"), inputs)
+        flops, elements = _count(name.removeprefix("aten::"), inputs, outputs or {})
         size = element_bytes(tensor_type(inputs) or "")
         if name == "aten::copy_":
             moved = _stored(inputs, 1) * (element_bytes(inputs.types[1]) or 0)
@@ -66,7 +86,7 @@ def cost_of(name: str, inputs: Inputs) -> Cost:
         return Cost()  # an overload with other arguments, or arguments that were not recorded
 
 
-def _count(name: str, inputs: Inputs) -> tuple[float, int]:
+def _count(name: str, inputs: Inputs, outputs: Outputs) -> tuple[float, int]:
     """Operations, and elements moved; 0 where unknown."""
     dims = inputs.dims
     if name in _PRODUCTS:
@@ -75,19 +95,21 @@ def _count(name: str, inputs: Inputs) -> tuple[float, int]:
         out = _size((*batch, rows, columns)) * (inner == same)
         return 2 * out * inner, out and out + sum(_stored(inputs, i) for i in range(at + 2))
     if name in _CONVOLUTIONS:
-        out = _convolved(inputs, *_CONVOLUTIONS[name])
+        stated = any(inputs.values)
+        out = _convolved(inputs, *_CONVOLUTIONS[name]) if stated else _size(outputs[dims[:2]])
         return 2 * out * _size(dims[1][1:]), out + _size(dims[0]) + _size(dims[1])
     if name == "convolution_backward":
         gradients = inputs.values[10].split(",")[:2]
         positions = dims[1] if inputs.values[7] == "True" else dims[0]
         return 2 * _size(positions) * _size(dims[2][1:]) * sum("True" in g for g in gradients), 0
-    if name == "cudnn_convolution_backward_input":
+    weighed = name == "cudnn_convolution_backward_weight" and dims[0]  # with its caller's inputs
+    if weighed or name == "cudnn_convolution_backward_input":
         return 2 * _size(dims[1]) * _size(dims[2][1:]), 0
     if name in ("copy_", "fill_", "zero_"):
         return 0, _size(dims[0])
     if name.removesuffix("_") in _ELEMENTWISE_NAMES:
         return 0, _elementwise(name, inputs)
-    return _attention(name, inputs), 0
+    return _attention(name, inputs) if name in _ATTENTION else 0, 0
 
 
 def _size(shape: Any) -> int:
@@ -124,14 +146,25 @@ def _convolved(inputs: Inputs, *places: int | None) -> int:
 
 def _attention(name: str, inputs: Inputs) -> float:
     """Two products forward and five backward; a causal mask spares half of each."""
-    if not name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
-        if name not in ("_flash_attention_forward", "_flash_attention_backward"):
-            return 0
-        length_at, causal_at = 1, 11 if "backward" in name else 8
-    else:
-        length_at, causal_at = 2, 7 if "backward" in name else 4
-    query, key = inputs.dims[1:3] if "backward" in name else inputs.dims[:2]
-    if len(query) != 4:  # packed sequences, whose lengths the trace does not give
+    length_at, causal_at, window_at = _ATTENTION[name]
+    backward = "backward" in name
+    query, key, value = inputs.dims[backward : backward + 3]
+    causal = {"True": 1, "1": 1, "2": 1, "False": 0, "0": 0}[inputs.values[causal_at]]
+    sliding = window_at and "".join(inputs.values[window_at : window_at + 1]) not in ("", "-1", "0")
+    # The trace does not give the lengths of packed sequences.
+    packed = len(query) != 4 or (name.startswith("_efficient") and inputs.dims[4 + 2 * backward])
+    if packed or sliding or (causal and query[length_at] != key[length_at]):
         return 0
-    spared = {"True": 0.5, "False": 1.0}[inputs.values[causal_at]]
-    return float(2 * _size(query) * key[length_at] * (5 if "backward" in name else 2) * spared)
+    widths = 3 * query[3] + 2 * value[3] if backward else query[3] + value[3]
+    return float(2 * _size(query[:3]) * key[length_at] * widths / (1 + causal))
+
+
+def convolution_outputs(calls: Iterable[tuple[str, Inputs]]) -> Outputs:
+    """Older files lack strides and padding, but a backward call has the output's gradient."""
+    found = defaultdict(set)
+    for name, inputs in calls:
+        if len(inputs.dims) >= 3:
+            first, second, weight = inputs.dims[:3]
+            image, out = (first, second) if "cudnn" in name else (second, first)
+            found[image, weight].add(out)
+    return {key: shapes.pop() for key, shapes in found.items() if len(shapes) == 1}

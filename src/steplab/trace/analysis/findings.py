@@ -1,15 +1,18 @@
 """The few things most worth knowing, each with the time at stake and what to try."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import fmean, median
 
-from steplab.spec.traces import PHASES, Across, Breakdown, Finding, Rank
+from steplab.spec.traces import PHASES, REST, Across, Breakdown, Finding, Rank
 from steplab.trace.analysis.wording import IDLE_NAMES, duration
 
 _MOST = 5
 _LEAST_SHARE = 0.05
 _LONGEST_USUAL_GAP_US = 20
+_NO_WORK = "^(gloo:|c10d::)"
+_OPAQUE = r"^\(|GraphLaunch|^Torch-Compiled Region|^Compiled(Function|FxGraph)|^## Call |^triton_"
 
 _ADVICE = {
     "data": "Give the DataLoader more workers (num_workers), or do less work on each sample.",
@@ -23,6 +26,10 @@ _ADVICE = {
     "rank": "Remove barriers and gloo collectives from the step, and give all ranks' traces to "
     "see which is late.",
     "waiting": "Even out the ranks' work in each step, for example with batches of like length.",
+    "unsure": "Profile more steps, to tell a slow rank from noise or from a single delay.",
+    "pipeline": "In a pipeline this is the bubble: use more microbatches or an interleaved "
+    "schedule, and even out the stages.",
+    "kernel": "Look at it in a kernel profiler such as Nsight Compute, or try lower precision.",
     "comm": "Overlap it with compute (bucket size, prefetching), send less (16-bit gradients), or "
     "accumulate gradients over more batches.",
     "memory": "Copy from pinned memory with non_blocking=True on a second stream, or copy less.",
@@ -48,6 +55,23 @@ def find(ranks: list[Rank], across: Across | None) -> list[Finding]:
     found = [*finder.idle(), *finder.communication(), *finder.work(), *finder.uneven()]
     found = [finding for finding in found if finding.share >= _LEAST_SHARE]
     return [*finder.straggler(), *sorted(found, key=lambda finding: -finding.stake_us)][:_MOST]
+
+
+def _why_waiting(across: Across) -> tuple[str, str]:
+    """The text and the key of the advice."""
+    waits = [(c.name == "send/recv", sum(c.waits_us)) for c in across.collectives]
+    if 2 * sum(us for sent, us in waits if sent) > sum(us for _, us in waits):
+        return "Ranks wait for each other's sends and receives for @.", "pipeline"
+    most, *others = sorted(across.waits, key=lambda wait: -wait.caused_us)
+    if others and most.caused_us > 2 * others[0].caused_us:
+        text = f"Most of it is for rank {most.rank}, but these steps do not show it to be slower."
+        return f"Ranks wait for each other for @. {text}", "unsure"
+    return "Ranks wait for each other for @, and no one rank stands out as the cause.", "waiting"
+
+
+def _brief(name: str) -> str:
+    name = name.removeprefix("void ")
+    return name if len(name) <= 100 else f"{name[:99]}…"
 
 
 class _Finder:
@@ -83,7 +107,8 @@ class _Finder:
         if not self.on_gpu:
             yield self.finding("data", idle["data"], "Waiting for the data loader takes @.")
             text = "No operator runs for @: that time goes to Python, or to sleep."
-            yield self.finding("host", idle["host"], text, "python")
+            if not any(rank.partial for rank in self.ranks):
+                yield self.finding("host", idle["host"], text, "python")
             return
         kernels = fmean(sum(k.calls for k in r.kernels) / r.step_count for r in self.ranks)
         if idle["queue"] > _LONGEST_USUAL_GAP_US * kernels:
@@ -120,6 +145,8 @@ class _Finder:
         if late.cause == "host" and not self.on_gpu:
             doing = "outside operators"
         text += f"It spends {duration(late.excess_us)} more than they do {doing}."
+        if all(len(rank.selected_steps) == 1 for rank in self.ranks):
+            text += " One step cannot show whether that repeats."
         advice = {"compute": "slow rank", "host": "late rank"}.get(late.cause, late.cause)
         yield self.finding("straggler", late.cost_us, text, advice, late.rank)
 
@@ -133,8 +160,7 @@ class _Finder:
         steps = {rank.rank: rank.step_count for rank in self.ranks}
         waiting = sum(w.exposed_wait_us / steps[w.rank] for w in across.waits) / len(self.ranks)
         if not across.straggler:
-            text = "Ranks wait for each other for @, and no one rank stands out as the cause."
-            yield self.finding("waiting", waiting, text)
+            yield self.finding("waiting", waiting, *_why_waiting(across))
         text = "Transfers between ranks with no compute beside them take @."
         if across.unmatched or len(across.waits) < (across.world_size or 0):
             text += " Some of that may be waiting for ranks whose part is not in these files."
@@ -150,17 +176,29 @@ class _Finder:
             yield self.finding(
                 "optimizer", optimizer, "The optimizer, with the idle time in it, takes @."
             )
-        times: dict[str, float] = defaultdict(float)
+        yield from self._costliest()
+
+    def _costliest(self) -> Iterator[Finding]:
+        """The operator or, where that is unknown or a whole graph, the kernel."""
+        operators, kernels = defaultdict[str, float](float), defaultdict[str, float](float)
         for rank in self.ranks:
-            moving = {kernel.operator for kernel in rank.kernels if kernel.kind != "compute"}
-            moving -= {kernel.operator for kernel in rank.kernels if kernel.kind == "compute"}
+            parts = rank.step_count * len(self.ranks)
+            computing = [k for k in rank.kernels if k.kind == "compute" and k.name != REST]
+            moving = {k.operator for k in rank.kernels} - {k.operator for k in computing}
             for row in rank.operators:
-                if row.name not in moving and not row.name.startswith(("(", "gloo:", "c10d::")):
-                    times[row.name] += row.wall_us / rank.step_count / len(self.ranks)
-        name = max(times, key=lambda name: times[name], default="")
-        if times[name] > 0.1 * self.wall and name != "aten::copy_":
-            text = f"The costliest operator takes @: {name[:100]}{self._rate(name)}."
-            yield self.finding("operator", times[name], text)
+                if row.name not in moving and not re.search(f"{_NO_WORK}|{_OPAQUE}", row.name):
+                    operators[row.name] += row.wall_us / parts
+            for kernel in computing:
+                if re.search(_OPAQUE, kernel.operator):
+                    kernels[kernel.name] += kernel.wall_us / parts
+        name = max(operators, key=lambda name: operators[name], default="")
+        hidden = max(kernels, key=lambda name: kernels[name], default="")
+        if kernels[hidden] > max(operators[name], 0.1 * self.wall):
+            text = f"The costliest kernel takes @: {_brief(hidden)}."
+            yield self.finding("kernel", kernels[hidden], text)
+        elif operators[name] > 0.1 * self.wall and name != "aten::copy_":
+            text = f"The costliest operator takes @: {_brief(name)}{self._rate(name)}."
+            yield self.finding("operator", operators[name], text)
 
     def _rate(self, name: str) -> str:
         for row in self.ranks[0].operators:

@@ -29,7 +29,7 @@ def idle_causes(host: Host, work: Work, busy: Spans, data: Spans) -> dict[str, S
 def blocking_calls(host: Host, work: Work) -> Mask:
     """The runtime calls in which the host waits for the device."""
     blocking = host.named(r"Synchronize|^(cuda|hip)Free$") & ~host.is_operator
-    copies = host.test("DtoH|Pageable")[host.trace.name[work.row]] & (work.launch >= 0)
+    copies = host.test("DtoH|DeviceToHost|Pageable")[host.trace.name[work.row]] & (work.launch >= 0)
     copies &= work.start < pick(host.end, work.launch)
     blocking[work.launch[copies]] = True
     return blocking

@@ -75,10 +75,13 @@ def draft_lanes(activity: Activity, window: Window) -> list[Slices]:
         add(title, kind, host.start[rows], host.end[rows], host.name[rows], trace.names)
     shown = np.flatnonzero(host.has_gpu | ((work.kind == COMM) & (work.owner < 0)))
     track = trace.thread[work.row].astype(np.int64) * len(KINDS) + work.kind
+    several_gpus = len(np.unique(trace.device[work.row])) > 1
     for rows in _busiest(shown, track, work.end - work.start, _STREAMS):
         kind, thread = KINDS[work.kind[rows[0]]], trace.thread[work.row[rows[0]]]
         place = trace.threads[thread][1].removeprefix("stream ")
         title = f"{'stream' if host.has_gpu else 'thread'} {place} {kind}"
+        if several_gpus:
+            title = f"GPU {trace.device[work.row[rows[0]]]} {title}"
         add(title, kind, work.start[rows], work.end[rows], trace.name[work.row[rows]], trace.names)
     add_named("idle", "idle", {cause: activity.states[cause] for cause in IDLE_CAUSES})
     return lanes

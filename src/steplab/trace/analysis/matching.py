@@ -11,6 +11,8 @@ from steplab.trace.analysis.summary import Summary
 Match = list[Call]
 _SLACK_NS = 50_000
 """How far aligned clocks may still disagree."""
+_TOGETHER_NS = 1_000_000
+"""How far apart the ends of one exchange may be."""
 
 
 def match_calls(summaries: dict[int, Summary]) -> tuple[list[Match], dict[int, int]]:
@@ -20,8 +22,10 @@ def match_calls(summaries: dict[int, Summary]) -> tuple[list[Match], dict[int, i
     matches = [match for match in matches if _possible(match, shifts)]
     done = {call for match in matches for call in match}
     left = [call for summary in summaries.values() for call in summary.calls if call not in done]
-    matches += _by_time([call for call in left if not call.is_transfer], shifts, set(summaries))
+    collectives = [call for call in left if not call.is_transfer and call.batch is None]
+    matches += _by_time(collectives, shifts, set(summaries))
     matches += _transfers_by_time([call for call in left if call.is_transfer], shifts)
+    matches += _batches_by_time([call for call in left if call.batch is not None], shifts)
     return matches, shifts
 
 
@@ -29,6 +33,8 @@ def has_partner(call: Call, given: set[int]) -> bool:
     """Whether a rank that it may have exchanged with is among those given."""
     if call.peer is not None:
         return call.peer in given
+    if call.batch:
+        return not given.isdisjoint(call.batch)
     return not call.members or len(given.intersection(call.members)) > 1
 
 
@@ -44,7 +50,7 @@ def _by_order(summaries: dict[int, Summary]) -> Iterator[Match]:
     queues: dict[object, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
     for summary in summaries.values():
         for call in summary.calls:
-            if call.peer is not None or not call.is_transfer:
+            if call.peer is not None or not (call.is_transfer or call.batch is not None):
                 place = (call.sequence, None) if call.sequence >= 0 else (None, call.step)
                 queues[_channel(call), place][call.rank].append(call)
     for by_rank in queues.values():
@@ -120,7 +126,7 @@ def _meet(match: Match, shifts: dict[int, int]) -> bool:
     last_start = max(call.start + shifts[call.rank] for call in match)
     ends = [call.end + shifts[call.rank] for call in match]
     # Calls that merely abut are different collectives, unless they also end together.
-    together = max(ends) - min(ends) <= 20 * _SLACK_NS
+    together = max(ends) - min(ends) <= _TOGETHER_NS
     return last_start <= min(ends) + _SLACK_NS * together
 
 
@@ -168,3 +174,29 @@ def _transfers_by_time(calls: list[Call], shifts: dict[int, int]) -> Iterator[Ma
         ]
         if near:
             yield [queue.pop(min(near)[1]), recv]
+
+
+def _batches_by_time(calls: list[Call], shifts: dict[int, int]) -> Iterator[Match]:
+    """A pipeline's stages batch their transfers differently, so their order says nothing.
+
+    A batch ends together with the one that it waited for last. The closest ends pair first.
+    """
+    ended = sorted(((call.end + shifts[call.rank], call) for call in calls), key=lambda x: x[0])
+    pairs = [
+        (later - end, [call, other])
+        for i, (end, call) in enumerate(ended)
+        for later, other in ended[i + 1 : i + 2 * len(shifts)]
+        if later - end <= _TOGETHER_NS
+        and _may_reach(call, other.rank)
+        and _may_reach(other, call.rank)
+        and _meet([call, other], shifts)
+    ]
+    taken: set[Call] = set()
+    for _, pair in sorted(pairs, key=lambda pair: pair[0]):
+        if taken.isdisjoint(pair):
+            taken.update(pair)
+            yield pair
+
+
+def _may_reach(call: Call, rank: int) -> bool:
+    return rank in call.batch if call.batch else rank != call.rank

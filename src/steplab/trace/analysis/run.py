@@ -13,18 +13,21 @@ from steplab.trace.analysis.lanes import finish_lanes
 from steplab.trace.analysis.summary import Summary, summarise
 from steplab.trace.events import Trace
 
+_RANKS_DRAWN = 16
+
 
 def analyse(
     traces: Iterable[Trace],
     steps: range | None = None,
     peaks: Peaks | None = None,
     timeline: bool = False,
+    focus: int | None = None,
 ) -> Analysis:
     """Only a summary of each trace is kept, so pass a generator. Raises InputError.
 
     `steps` are the numbers of ProfilerStep#N that tables and findings cover: by default all,
     and with WHOLE_FILE (an empty range) the whole file. `peaks` replaces the datasheet's.
-    `timeline` fills each rank's `lanes`.
+    `timeline` fills the `lanes` of the first ranks, the straggler and the rank `focus`.
     """
     summaries = []
     for trace in traces:
@@ -43,11 +46,14 @@ def analyse(
         across, shifts = compare_ranks(by_rank)
     # Files that exchange nothing may be days apart; each then starts the timeline at zero.
     aligned = shifts if across and across.matched else {}
-    zero, lanes = min(aligned.values(), default=0), sum(len(s.lanes) for s in summaries)
-    ranks = [
-        replace(s.rank, lanes=finish_lanes(s.lanes, aligned.get(s.rank.rank, 0) - zero, lanes))
-        for s in summaries
-    ]
+    zero = min(aligned.values(), default=0)
+    ranks = [summary.rank for summary in summaries]
+    telling = (focus, across.straggler.rank if across and across.straggler else None)
+    drawn = sorted(range(len(ranks)), key=lambda i: ranks[i].rank not in telling)[:_RANKS_DRAWN]
+    count = sum(len(summaries[i].lanes) for i in drawn)
+    for i in drawn:
+        lanes = finish_lanes(summaries[i].lanes, aligned.get(ranks[i].rank, 0) - zero, count)
+        ranks[i] = replace(ranks[i], lanes=lanes)
     return Analysis(
         findings=find(ranks, across),
         ranks=ranks,

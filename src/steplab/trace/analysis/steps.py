@@ -1,5 +1,6 @@
 """Where the steps begin and end, on the host and on the device."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,9 +70,8 @@ def select(host: Host, steps: Steps, wanted: range | None) -> Selection:
         raise InputError("the steps to analyse must be consecutive")
     places = [i for i, number in enumerate(steps.numbers) if wanted is None or number in wanted]
     if wanted and not places:
-        has = f"steps {steps.numbers[0]} to {steps.numbers[-1]}" if steps.numbers else "no steps"
-        asked = f"step {wanted[0]}" if len(wanted) == 1 else f"steps {wanted[0]} to {wanted[-1]}"
-        raise InputError(f"{host.trace.path} has {has}, not {asked}")
+        has = _listed(steps.numbers[0], steps.numbers[-1]) if steps.numbers else "no steps"
+        raise InputError(f"{host.trace.path} has {has}, not {_listed(wanted[0], wanted[-1])}")
     if not places:
         return Selection([], (0, host.length), (0, host.length))
     first, last = places[0], places[-1] + 1
@@ -80,3 +80,34 @@ def select(host: Host, steps: Steps, wanted: range | None) -> Selection:
         (int(steps.host_edges[first]), int(steps.host_edges[last])),
         (int(steps.device_edges[first]), int(steps.device_edges[last])),
     )
+
+
+def _listed(first: int, last: int) -> str:
+    if last >= sys.maxsize - 1:
+        return f"steps from {first} on"
+    return f"step {first}" if first == last else f"steps {first} to {last}"
+
+
+def recorded_part(host: Host, work: Work, steps: Steps) -> Selection | None:
+    """What comes before the records of work stop, if they stop early. The rest would seem idle.
+
+    A file that is cut off loses its kernels first, and CUPTI stops once its buffers are full.
+    """
+    if not len(work.row):
+        return None
+    last = int(work.launched.max())
+    whole = int(np.searchsorted(steps.host_edges[1:], last, "right"))
+    if not (host.trace.cut_off or _launches_stop(host, steps, last)):
+        return None
+    if whole:
+        part = select(host, steps, range(steps.numbers[whole - 1] + 1))
+        return part if whole < len(steps.numbers) else None
+    return Selection([], (0, last), (0, int(work.end.max())))
+
+
+def _launches_stop(host: Host, steps: Steps, last: int) -> bool:
+    """Whether the last step runs the usual operators, and yet comes after all launches."""
+    if not host.has_gpu or len(steps.numbers) < 2 or last >= steps.host_edges[-2]:
+        return False
+    counts = np.diff(np.searchsorted(np.sort(host.start[host.top]), steps.host_edges))
+    return bool(counts[-1] > 0.5 * counts[:-1].mean())

@@ -12,7 +12,7 @@ from steplab.trace.analysis.calls import Call, find_calls
 from steplab.trace.analysis.lanes import Slices, draft_lanes
 from steplab.trace.analysis.overheads import measure_overheads
 from steplab.trace.analysis.spans import Floats, Ints, Spans, Window, sums
-from steplab.trace.analysis.steps import Selection, select
+from steplab.trace.analysis.steps import Selection, recorded_part, select
 from steplab.trace.analysis.tables import Tables
 from steplab.trace.events import Trace
 
@@ -51,12 +51,8 @@ class Summary:
 def summarise(trace: Trace, steps: range | None, peaks: Peaks | None, timeline: bool) -> Summary:
     activity = Activity(trace)
     host, notes = activity.host, _notes(activity)
-    selection = select(host, activity.steps, steps)
-    if steps is None and selection.numbers:
-        covered = np.diff(activity.busy.before(np.array(selection.device)))[0]
-        if covered < activity.busy.total / 4:
-            selection = select(host, activity.steps, WHOLE_FILE)
-            notes.append("Most work lies outside the marked steps, so tables cover the whole file.")
+    selection = _default(activity, notes) if steps is None else select(host, activity.steps, steps)
+    notes += _several_gpus(activity, selection.device)
     calls = find_calls(activity)
     edges = np.array([time for call in calls for time in (call.start, call.end)], np.int64)
     states = activity.states if calls else {}
@@ -74,6 +70,35 @@ def summarise(trace: Trace, steps: range | None, peaks: Peaks | None, timeline: 
         lanes=draft_lanes(activity, shown) if timeline else [],
         notes=notes,
     )
+
+
+def _default(activity: Activity, notes: list[str]) -> Selection:
+    """All steps, unless that would mislead: then it adds a note."""
+    host, steps = activity.host, activity.steps
+    if part := recorded_part(host, activity.work, steps):
+        kept = f"steps up to {part.numbers[-1]}" if part.numbers else "time until then"
+        notes.append(f"The records of work stop early, so tables cover only the {kept}.")
+        return part
+    selection = select(host, steps, None)
+    if np.diff(activity.busy.before(np.array(selection.device)))[0] < activity.busy.total / 4:
+        notes.append("Most work lies outside the marked steps, so tables cover the whole file.")
+        return select(host, steps, WHOLE_FILE)
+    return selection
+
+
+def _several_gpus(activity: Activity, window: Window) -> list[str]:
+    devices = activity.trace.device[activity.work.row]
+    used = np.unique(devices[devices >= 0]).tolist()
+    if len(used) < 2 or window[0] == window[1]:
+        return []
+    shares = []
+    for device in used[:16]:
+        busy = np.diff(activity.work.spans(devices == device).before(np.array(window)))[0]
+        shares.append(f"GPU {device} for {busy / (window[1] - window[0]):.0%}")
+    return [
+        f"{len(used)} GPUs count as one device, which is idle only when all are. "
+        f"They are busy: {', '.join(shares)}."
+    ]
 
 
 def _rank(activity: Activity, selection: Selection, peaks: Peaks | None) -> Rank:
@@ -98,6 +123,7 @@ def _rank(activity: Activity, selection: Selection, peaks: Peaks | None) -> Rank
         top_kernels=_top_kernels(activity) if on_gpu else [],
         source=str(trace.path),
         cpu_only=not on_gpu,
+        partial=not on_gpu and (host.lacks_kernels or trace.cut_off),
         device=device,
         peaks=peaks,
         device_events=len(work.row) * on_gpu,
@@ -144,15 +170,11 @@ def _datasheet(device: str) -> Peaks:
 
 def _notes(activity: Activity) -> list[str]:
     trace, work, notes = activity.trace, activity.work, []
-    if activity.host.has_gpu:
-        if (lost := (work.launch < 0).mean()) >= 0.05:
-            notes.append(
-                f"{lost:.0%} of the device events have no recorded launch, so their operators, "
-                "phases and the idle time before them are less sure."
-            )
-        devices = np.unique(trace.device[work.row])
-        if (count := int((devices >= 0).sum())) > 1:
-            notes.append(f"{count} GPUs count as one device, which is idle only when all are.")
+    if activity.host.has_gpu and (lost := (work.launch < 0).mean()) >= 0.05:
+        notes.append(
+            f"{lost:.0%} of the device events have no recorded launch, so their operators, "
+            "phases and the idle time before them are less sure."
+        )
     if activity.host.lacks_kernels:
         notes.append("The run used a GPU, but the file has no kernels: all times are the host's.")
     if not trace.has_shapes:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from steplab.spec.traces import REST, Kernel, Operator, Peaks
 from steplab.trace.analysis.activity import Activity
-from steplab.trace.analysis.costs import Cost, cost_of, tensor_type
-from steplab.trace.analysis.spans import Floats, Ints, Mask, clipped, sums
+from steplab.trace.analysis.costs import Cost, Outputs, convolution_outputs, cost_of, tensor_type
+from steplab.trace.analysis.spans import Floats, Ints, Mask, clipped, pick, sums
 from steplab.trace.analysis.steps import Selection
 from steplab.trace.analysis.work import KINDS, MEMORY
 
@@ -17,6 +17,7 @@ _KERNEL_ROWS = 200
 _OPERATOR_ROWS = 300
 _SHAPE_ROWS = 100
 _SHAPES_COSTED = 3000
+_CONVOLUTION_BACKWARD = "^aten::(cudnn_)?convolution_backward$"
 _NO_TENSOR_CORES = "sgemm|scudnn|ffma|simt"
 
 
@@ -92,8 +93,8 @@ class Tables:
     def _shapes(self) -> list[Operator]:
         host, trace, work = self.host, self.trace, self.work
         chosen = np.flatnonzero((self.own_time > 0) & (trace.inputs[host.row] >= 0))
-        rows = host.row[chosen]
-        keys = trace.name[rows].astype(np.int64) * len(trace.input_sets) + trace.inputs[rows]
+        rows, sets, outputs = host.row[chosen], self._input_sets(chosen), self._outputs()
+        keys = trace.name[rows].astype(np.int64) * len(trace.input_sets) + sets
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
 
         def per_shape(values: Floats | Ints) -> list[float]:
@@ -114,10 +115,10 @@ class Tables:
         merged: dict[tuple[str, str, str | None], list[Operator]] = defaultdict(list)
         for i in sorted(range(len(first)), key=lambda i: -total[i])[:_SHAPES_COSTED]:
             row = int(rows[first[i]])
-            name, inputs = trace.name_of(row), trace.input_sets[trace.inputs[row]]
+            name, inputs = trace.name_of(row), trace.input_sets[sets[first[i]]]
             if not any(inputs.dims):
                 continue
-            cost = cost_of(name, inputs)
+            cost = cost_of(name, inputs, outputs)
             if cost.flops is None and trace.flops[row] > 0:
                 cost = Cost(float(trace.flops[row]), cost.bytes)
             if host.lacks_kernels:  # the arithmetic did not happen in this time
@@ -140,6 +141,22 @@ class Tables:
             )
         table = [_joined(parts) for parts in merged.values()]
         return sorted(table, key=lambda row: (-row.total_us, row.name, row.shapes))
+
+    def _input_sets(self, chosen: Ints) -> Ints:
+        """An old weight gradient is not given the weight, but the operator around it is."""
+        host = self.host
+        sets, above = self.trace.inputs[host.row], host.parent[chosen]
+        lacking = host.named("^aten::cudnn_convolution_backward_weight$")[chosen]
+        lacking &= pick(host.named(_CONVOLUTION_BACKWARD) & (sets >= 0), above, False)
+        return np.where(lacking, pick(sets, above), sets[chosen])
+
+    def _outputs(self) -> Outputs:
+        trace = self.trace
+        rows = self.host.row[self.host.named(_CONVOLUTION_BACKWARD)]
+        calls = set(zip(trace.name[rows].tolist(), trace.inputs[rows].tolist(), strict=True))
+        return convolution_outputs(
+            (trace.names[name], trace.input_sets[at]) for name, at in calls if at >= 0
+        )
 
     def _peak(self, dtype: str | None, plain: bool) -> float | None:
         rates = self.peaks.flops_per_s
