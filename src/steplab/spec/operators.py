@@ -34,7 +34,7 @@ Kind = Literal[
     "unknown",
 ]
 """`view` is all that runs no kernel, `empty` too. `index` is gathers and scatters. `copy` includes
-casts and `cat`. `elementwise` includes the list operators of optimizers (`_foreach_`, `_fused_`)."""
+casts and `cat`. `elementwise` includes optimizers' list operators (`_foreach_`, `_fused_`)."""
 
 
 class Array(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
@@ -197,6 +197,12 @@ class Operator(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def short_name(self) -> str:
         """`addmm`."""
         return self.name.split(".")[1]
+
+    @property
+    def is_work(self) -> bool:
+        """Whether it takes a device's time, other than by waiting for other ranks."""
+        moves = self.read or self.written or self.flops
+        return bool(moves) and self.kind not in ("view", "collective")
 
     @property
     def inputs(self) -> list[Array]:

@@ -19,7 +19,7 @@ LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_tran
     conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot
     linear addbmm baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
     _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
-    _scaled_dot_product_flash_attention scaled_dot_product_attention _cudnn_rnn""".split()
+    _scaled_dot_product_flash_attention scaled_dot_product_attention _cudnn_rnn"""
 FLOAT32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan
     pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar softplus layer_norm native_layer_norm rms_norm
     group_norm frobenius_norm.dim nuclear_norm nuclear_norm.dim cosine_similarity poisson_nll_loss
@@ -29,11 +29,11 @@ FLOAT32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsq
     logsumexp upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d
     _upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d
     upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
-    _upsample_bicubic2d_aa""".split()
+    _upsample_bicubic2d_aa"""
 FLOAT32_RESULT = """prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm
-    linalg_matrix_norm linalg_matrix_norm.str_ord sum sum.dim_IntList""".split()
+    linalg_matrix_norm linalg_matrix_norm.str_ord sum sum.dim_IntList"""
 WIDEST = """addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot
-    scatter_add""".split()
+    scatter_add"""
 
 
 class Autocast:
@@ -45,15 +45,17 @@ class Autocast:
         self._weights.clear()
 
     def kernels(self) -> dict[str, Callable[..., Any]]:
-        rules: dict[str, Callable[..., Any]] = {
-            name.removeprefix("aten::"): _as_given
+        untouched = {
+            name.removeprefix("aten::"): torch.library.fallthrough_kernel
             for name in torch_private.autocast_operators_of_cpu()
             if name.startswith("aten::")
         }
-        rules |= dict.fromkeys(LOWER, self._lower) | dict.fromkeys(FLOAT32, _float32)
-        rules |= dict.fromkeys(FLOAT32_RESULT, _float32_result) | dict.fromkeys(WIDEST, _widest)
+        rules: dict[str, Callable[..., Any]] = dict.fromkeys(LOWER.split(), self._lower)
+        rules |= dict.fromkeys(FLOAT32.split(), _float32)
+        rules |= dict.fromkeys(FLOAT32_RESULT.split(), _float32_result)
+        rules |= dict.fromkeys(WIDEST.split(), _widest)
         rules["binary_cross_entropy"] = _refused
-        return {name: partial(_run, name, rule) for name, rule in rules.items()}
+        return untouched | {name: partial(_run, name, rule) for name, rule in rules.items()}
 
     def _lower(self, operator: Any, args: Any, kwargs: Any) -> Any:
         dtype = torch.get_autocast_dtype("cpu")
@@ -81,10 +83,6 @@ def _is_eligible(tensor: Tensor) -> bool:
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if _is_eligible(tensor) else tensor
-
-
-def _as_given(operator: Any, args: Any, kwargs: Any) -> Any:
-    return args, kwargs
 
 
 def _float32(operator: Any, args: Any, kwargs: Any) -> Any:

@@ -75,8 +75,30 @@ def _rms_norm(a: Named) -> Tensor | None:
     source, weight = a["input"], a["weight"]
     if weight is not None and weight.dtype != source.dtype:
         return None
-    arguments = (source.contiguous(), a["normalized_shape"], weight, a["eps"])
-    return torch_private.whole(aten._fused_rms_norm.default, *arguments)[0]
+    return FusedRmsNorm.apply(source.contiguous(), a["normalized_shape"], weight, a["eps"])
+
+
+class FusedRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, source: Tensor, shape: list[int], weight: Any, eps: Any) -> Tensor:
+        result, scale = torch_private.whole(aten._fused_rms_norm, source, shape, weight, eps)
+        context.shape = shape
+        context.save_for_backward(source, scale, weight)
+        return result
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        source, scale, weight = context.saved_tensors
+        arguments = (
+            *gradients,
+            source,
+            context.shape,
+            scale,
+            weight,
+            context.needs_input_grad[::2],
+        )
+        of_source, of_weight = aten._fused_rms_norm_backward(*arguments)
+        return of_source, None, of_weight, None
 
 
 def _attention(a: Named) -> Tensor:

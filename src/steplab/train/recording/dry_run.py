@@ -70,7 +70,7 @@ class DryRun:
         self._memory, self._on_gpu, self._note = memory, on_gpu, note
         self._outcomes: dict[Any, Outcome] = {}
         self.checks = False
-        """Whether operators that work in place are checked too, which takes time."""
+        """Whether the model's own code is running. Its operators are all checked."""
         self.most_floats = MOST_FLOATS
 
     def run(
@@ -87,6 +87,8 @@ class DryRun:
             return self._read(operator, args, kwargs, least)
         if ignores_values(operator):
             least = Values.KNOWN
+        if self.checks and torch.Tag.nondeterministic_seeded in operator.tags:
+            least = min(least, Values.DRAWN)
         if (sparse := self._sparse(operator, args, kwargs, least)) is not None:
             return sparse, least
         try:
@@ -95,8 +97,8 @@ class DryRun:
             return self._on_stand_ins(operator, args, kwargs), least
         written = written_tensors(operator, args, kwargs)
         if least and self._is_small(name, outcome, written):
-            for tensor in written:
-                self._memory.block(tensor).values = least
+            for block in self._memory.blocks(written):
+                block.values = min(block.values, least)
             return operator(*args, **kwargs), least
         for tensor in written:
             self._memory.block(tensor).values = Values.UNKNOWN
@@ -168,10 +170,8 @@ class DryRun:
         if name == "index":
             return self._masked(args[0], args[1], least)
         if least:
-            if least is Values.GUESSED:
-                self._note(guesses.CHOSEN)
-            elif self._memory.block(args[0]).maker.startswith(("rand", "bernoulli")):
-                self._note(guesses.DRAWN)
+            if least is not Values.KNOWN:
+                self._note(guesses.NOTES[least])
             return operator(*args, **kwargs), least
         if name in ("equal", "allclose"):
             return args[0].shape == args[1].shape, least
@@ -196,7 +196,7 @@ class DryRun:
                 continue
             values = self._memory.block(index).values
             if values is not Values.KNOWN:
-                self._note(guesses.CHOSEN if values else guesses.SIZED)
+                self._note(guesses.NOTES[values] if values else guesses.SIZED)
             count = int(index.count_nonzero()) if values else index.numel()
             plain += [torch.empty(count, dtype=torch.int64, device="meta")] * index.ndim
         operator, args = torch.ops.aten.index.Tensor, (source, plain)

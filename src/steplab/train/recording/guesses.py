@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steplab.train.recording.memory import Block
+from steplab.train.recording.memory import Block, Values
 
 CHOICES = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "multinomial"}
 """Operators that choose positions. On random scores they choose evenly, as a router should."""
@@ -15,7 +15,9 @@ _USUALLY_TRUE = {"all", "_is_all_true"}
 READ = "the model reads a value that depends on its weights, and a usual one was assumed"
 SIZED = "a size depends on the model's weights, and every position was assumed to be selected"
 CHOSEN = "the step depends on choices that the model makes, and even ones were assumed"
-DRAWN = "the step depends on random numbers, and one draw of them was recorded"
+DRAWN = "the model reads random numbers, and one draw of them was recorded"
+NOTES = {Values.UNKNOWN: READ, Values.GUESSED: CHOSEN, Values.DRAWN: DRAWN}
+"""For reading such values."""
 
 
 def scalar(tensor: Tensor, block: Block) -> Any:

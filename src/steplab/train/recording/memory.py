@@ -26,7 +26,9 @@ class Values(IntEnum):
 
     UNKNOWN = 0
     GUESSED = 1
-    KNOWN = 2
+    DRAWN = 2
+    """True, but another step would draw others."""
+    KNOWN = 3
 
 
 class Layout(NamedTuple):

@@ -123,7 +123,7 @@ class Tape(OperatorMode):
         memory, name = self.memory, torch_private.short_name(func)
         before = memory.live
         if func is aten.lift_fresh.default:
-            memory.enter(args[0], Values.KNOWN, self._is_for_host([]))
+            return self._from_python(args[0])
         blocks = [memory.block(tensor) for tensor in tensors if not tensor.is_meta]
         host = self._is_for_host(blocks)
         key = (func, signature(args), signature(kwargs) if kwargs else None)
@@ -144,16 +144,35 @@ class Tape(OperatorMode):
             self._append(index, name, blocks, writes, max(0, memory.live - before))
         return result
 
+    def _from_python(self, tensor: Tensor) -> Tensor:
+        """`torch.tensor` makes its result on the host, and then copies it to the device."""
+        top = self._functions.top
+        on_host = self.on_gpu and self.phase is not None
+        block = self.memory.enter(tensor, Values.KNOWN, on_host)
+        if self.phase:
+            func = aten.lift_fresh.default
+            index = self._index((func, signature(tensor)), func, (tensor,), {}, tensor, on_host)
+            self._append(index, "lift_fresh", [], [block], block.bytes)
+        if not (on_host and top and top.names_device):
+            return tensor
+        self._moving_to_host = False
+        try:
+            return self._run(aten._to_copy.default, (tensor,), {}, [tensor])
+        finally:
+            self._moving_to_host = None
+
     def _is_for_host(self, blocks: list[Block]) -> bool:
         """Beside a GPU, a tensor that is made without naming the device is the host's."""
         if not self.on_gpu or self.phase is None:
             return False
         if self._moving_to_host is not None:
             return self._moving_to_host
+        top = self._functions.top
+        if top is not None and top.names_device and not top.function.startswith("new_"):
+            return False
         if blocks:
             return all(block.host for block in blocks)
-        top = self._functions.top
-        return top is not None and not top.names_device and top.function in _FACTORIES
+        return top is not None and top.function in _FACTORIES
 
     def _index(self, key: Any, func: Any, args: Any, kwargs: Any, result: Any, host: bool) -> int:
         moves = self._moving_to_host is not None
@@ -216,7 +235,7 @@ class Tape(OperatorMode):
         if self.phase and not tensor.is_meta:
             values = self.memory.block(tensor).values
             if values is not Values.KNOWN:
-                self._note(guesses.CHOSEN if values else guesses.READ)
+                self._note(guesses.NOTES[values])
             self._move(tensor, to_host=True)
 
     def _note(self, guess: str) -> None:

@@ -110,8 +110,9 @@ def composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def whole(operator: Any, *args: Any) -> Any:
-    """Runs as one operator what only a GPU has a kernel for."""
-    return operator._op_dk(torch._C.DispatchKey.AutogradCUDA, *args)
+    """Runs as one operator what only a GPU has a kernel for. Autograd does not see it."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*args)
 
 
 @contextmanager

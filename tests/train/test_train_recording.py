@@ -1,0 +1,354 @@
+"""A recording is the step that Trainer runs, and takes no memory."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.profiler import profile
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from steplab import Trainer, Workload
+from steplab.jobs.predict import Predict
+from steplab.spec.case import Case
+from steplab.spec.errors import Unsupported
+from steplab.spec.operators import Attention, Lookup, Matmul
+from steplab.spec.recording import Recording
+from steplab.spec.setup import Setup
+from steplab.train.flops import count_flops
+from steplab.train.recording import Recorder, autocast, record, record_ranks
+from steplab.train.recording.rebuild import rebuild
+from steplab.train.recording.trees import leaves
+from steplab.zoo import catalogue
+from steplab.zoo.load import load
+
+
+class Block(nn.Module):
+    def __init__(self, width, masked=False):
+        super().__init__()
+        self.norm, self.mix = nn.LayerNorm(width), nn.Linear(width, 3 * width)
+        self.drop, self.out = nn.Dropout(0.1), nn.Linear(width, width)
+        self.masked = masked
+
+    def forward(self, x):
+        q, k, v = self.mix(self.norm(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        mask = x.new_ones(x.shape[1], x.shape[1], dtype=torch.bool) if self.masked else None
+        mixed = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        return x + self.drop(self.out(mixed))
+
+
+class Language(nn.Module):
+    def __init__(self, width=64, layers=2, masked=False):
+        super().__init__()
+        self.table = nn.Embedding(500, width)
+        self.blocks = nn.Sequential(*(Block(width, masked) for _ in range(layers)))
+        self.head = nn.Linear(width, 500, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.table(tokens)))
+
+
+def language(**options):
+    return Workload(
+        lambda: Language(**options),
+        lambda n: torch.randint(500, (n, 32)),
+        lambda model, x: F.cross_entropy(model(x).flatten(0, 1), x.flatten()),
+        tokens=torch.numel,
+    )
+
+
+def simple(model, *shape, loss=lambda model, x: model(x).float().square().mean(), **fields):
+    return Workload(model, lambda n: torch.randn(n, *shape), loss, **fields)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 256), nn.Linear(256, 8))
+
+
+def convolutions():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)
+    return nn.Sequential(*layers, nn.Conv2d(8, 8, 3, groups=8))
+
+
+def bags():
+    return Workload(
+        lambda: nn.EmbeddingBag(5000, 16, mode="sum", sparse=True),
+        lambda n: torch.randint(5000, (n, 10)),
+        lambda model, x: model(x).square().mean(),
+        lambda weights: torch.optim.SGD(weights, 0.1),
+    )
+
+
+def recurrent():
+    return simple(lambda: nn.LSTM(8, 16, 2), 4, 8, loss=lambda m, x: m(x)[0].float().mean())
+
+
+STEPS = {
+    "mlp": (simple(mlp, 64), {}),
+    "fp16": (simple(mlp, 64), {"precision": "fp16", "clip_norm": 1, "optimizer": "lamb"}),
+    "images": (simple(convolutions, 3, 16, 16), {"channels_last": True}),
+    "language": (language(), {}),
+    "recompute": (language(), {"recompute": True, "precision": "amp-bf16"}),
+    "infer": (language(), {"mode": "infer"}),
+    "sparse": (bags(), {}),
+    "lstm": (recurrent(), {}),
+}
+
+
+class Seen(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = [t for t in leaves(result) if t.dtype != torch.uint8]  # oneDNN's workspace
+        self.calls.append((str(func), [(tuple(t.shape), str(t.dtype)[6:]) for t in tensors]))
+        return result
+
+
+def comparable(calls):
+    """Under a mode, autograd detaches what it saves, and adds gradients out of place."""
+    unseen = re.compile(r"aten\.(detach|alias|promote_types)\.|profiler")
+    return [(name.replace("add_.", "add."), out) for name, out in calls if not unseen.match(name)]
+
+
+def warm(workload, batch_size=16, **keys):
+    trainer = Trainer(workload, batch=batch_size, **keys)
+    batch = trainer.place(workload.batch(batch_size))
+    trainer.step(batch)
+    return trainer, batch
+
+
+def operators(recording, calls=None):
+    return [recording.operators[call.operator] for call in calls or recording.step()]
+
+
+def names(recording, calls=None):
+    return Counter(operator.short_name for operator in operators(recording, calls))
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_the_operators_and_flops_are_those_of_a_real_step(name):
+    workload, keys = STEPS[name]
+    recording = record(workload, "cpu", batch=16, **keys)
+    trainer, batch = warm(workload, **keys)
+    if name == "fp16":
+        assert trainer.skipped_steps == 0
+    with Seen() as seen:
+        trainer.step(batch)
+    recorded = [
+        (op.name, [(a.shape, a.dtype) for a in op.outputs if a.dtype != "uint8"])
+        for op in operators(recording)
+    ]
+    assert comparable(recorded) == comparable(seen.calls)
+    assert recording.model_flops == count_flops(lambda: trainer.step(batch))
+    assert recording.notes == []
+    assert msgspec.json.decode(msgspec.json.encode(recording), type=Recording) == recording
+
+
+@pytest.mark.parametrize(
+    ("name", "accum"), [("mlp", 1), ("mlp", 3), ("language", 1), ("language", 2), ("infer", 1)]
+)
+def test_peak_memory_is_the_allocator_s(name, accum):
+    workload, keys = STEPS[name]
+    with profile(profile_memory=True) as profiler:
+        trainer, batch = warm(workload, **keys)
+        trainer.step(micro_batches=[batch] * accum)
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    peak = int(torch.tensor(changes).cumsum(0).max())
+    recording = record(workload, "cpu", batch=16, **keys)
+    assert recording.peak_bytes(accum) == pytest.approx(peak, rel=0.002)
+
+
+def test_top_level_names_are_the_profiler_s():
+    trainer, batch = warm(language(), mode="forward-backward")
+    with profile() as profiler:
+        trainer.step(batch)
+    tops = (e.name for e in profiler.events() if e.cpu_parent is None)
+    real = Counter(name.removeprefix("autograd::engine::evaluate_function: ") for name in tops)
+    recording = record(language(), "cpu", batch=16, mode="forward-backward")
+    assert Counter(call.top for call in recording.step() if call.opens) == real
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_operators_can_be_built_again(name):
+    workload, keys = STEPS[name]
+    for operator in record(workload, "cpu", batch=4, **keys).operators:
+        if operator.kind != "view":
+            with torch.no_grad():
+                results = [t for t in leaves(rebuild(operator)()) if t.dtype != torch.uint8]
+            expected = [array.shape for array in operator.outputs if array.dtype != "uint8"]
+            assert [t.shape for t in results] == expected, operator.name
+
+
+def test_autocast_follows_cuda_s_rules():
+    recording = record(language(), "cuda", batch=4, precision="amp-fp16")
+    dtypes = {op.short_name: op.dtype for op in operators(recording, recording.first.calls)}
+    assert dtypes["addmm"] == dtypes["mm"] == dtypes["native_dropout"] == "float16"
+    assert dtypes["native_layer_norm"] == dtypes["nll_loss_forward"] == "float32"
+    assert [op.short_name for op in operators(recording) if op.waits] == ["_local_scalar_dense"]
+    fused = record(language(), "cuda", precision="amp-fp16", optimizer="adamw-fused")
+    assert not any(op.waits for op in operators(fused))
+    assert names(fused)["_fused_adamw_"] == 1
+    with torch.autocast("cpu"):  # the CPU's rules are back
+        assert torch.ones(2, dtype=torch.bfloat16).exp().dtype == torch.bfloat16
+
+
+def test_the_autocast_lists_are_torch_s():
+    header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
+    lists = {
+        "LOWER_PRECISION_FP": autocast.LOWER,
+        "FP32": autocast.FLOAT32,
+        "FP32_SET_OPT_DTYPE": autocast.FLOAT32_RESULT,
+        "PROMOTE": autocast.WIDEST,
+    }
+    for macro, ours in lists.items():
+        body = header.partition(f"#define AT_FORALL_{macro}(_)")[2].partition("\n\n")[0]
+        theirs = set(re.findall(r"_\((\w+)", body))
+        assert {name.split(".")[0] for name in ours.split()} - {"_cudnn_rnn"} == theirs
+
+
+@pytest.mark.parametrize(
+    ("precision", "options", "kernel"),
+    [
+        ("amp-bf16", {}, "flash"),
+        ("bf16", {"masked": True}, "efficient"),
+        ("fp32", {}, "efficient"),
+        ("fp32", {"width": 24}, None),
+    ],
+)
+def test_cuda_s_choice_of_attention(precision, options, kernel):
+    recording = record(language(**options), "cuda", precision=precision)
+    fused = [op for op in operators(recording) if isinstance(op.sizes, Attention)]
+    assert [op.sizes.kernel for op in fused] == [kernel] * (4 if kernel else 0)
+    assert names(recording)["bmm"] == (0 if kernel else 12)
+    if fused:
+        assert (fused[0].flops, fused[-1].flops) == (4 * 8 * 32 * 32 * 64, 10 * 8 * 32 * 32 * 64)
+
+
+def test_cuda_s_kernels():
+    images = record(simple(convolutions, 3, 16, 16), "cuda", precision="tf32")
+    assert names(images)["cudnn_batch_norm_backward"] == 1
+    passes = [(op.dtype, op.sizes.passes) for op in operators(images) if op.kind == "convolution"]
+    assert passes[1:] == [
+        ("tf32", ("forward",)),
+        ("tf32", ("dgrad", "wgrad")),
+        ("tf32", ("wgrad",)),
+    ]
+    launched = [op.short_name for op in operators(images, images.update) if op.launches]
+    assert launched and all(name.startswith("_foreach_") for name in launched)
+    assert names(record(recurrent(), "cuda", precision="amp-fp16"))["_cudnn_rnn_backward"] == 1
+    assert names(record(simple(lambda: nn.RMSNorm(8), 8), "cuda"))["_fused_rms_norm_backward"] == 1
+    assert names(record(simple(lambda: nn.GRUCell(8, 8), 8), "cuda"))["_thnn_fused_gru_cell"] == 1
+
+
+def test_sizes_and_bytes():
+    recording = record(simple(mlp, 64), "cuda", batch=16)
+    products = [op for op in operators(recording) if op.kind == "matmul"]
+    assert products[0].sizes == Matmul(1, 16, 256, 64, "nt", True)
+    assert (products[0].read, products[0].written) == (4 * (16 * 64 + 65 * 256), 4 * 16 * 256)
+    late = [op for op in operators(recording, [c for c in recording.step() if c.weights_only])]
+    assert [op.sizes.layout for op in late if op.kind == "matmul"] == ["tn"] * 3
+    sparse = record(bags(), "cuda", batch=4)
+    lookup, gradient = (op for op in operators(sparse) if op.kind == "embedding")
+    assert (lookup.sizes, gradient.sizes.sparse) == (Lookup(5000, 16, 40, 4), True)
+    assert 40 * 16 * 4 < lookup.read < 2 * 40 * 16 * 4
+    assert sparse.parameters[0].sparse and sparse.parameters[0].gradient_bytes < 5000
+    assert max(op.written for op in operators(sparse, sparse.update)) < 5000
+
+
+def test_parameters_units_and_cuts():
+    recording = record(language(), "cpu", batch=4)
+    table, *others = recording.parameters
+    assert recording.tokens == 4 * 32
+    assert table.tied and table.segments == (0, len(recording.segments) - 1)
+    assert table.ready > max(parameter.ready for parameter in others)
+    assert table.state_bytes == 2 * table.bytes + 4
+    assert recording.later.calls[table.ready_later].top == "torch::autograd::AccumulateGrad"
+    units = [(unit.name, len(unit.parameters)) for unit in recording.units]
+    assert units == [("", 1), ("blocks.0", 6), ("blocks.1", 6)]
+    assert [span.unit for span in recording.first.spans] == [0, 1, 2, 0, 2, 1]
+    for span in recording.first.spans[4:]:
+        own = (recording.parameters[index] for index in recording.units[span.unit].parameters)
+        assert all(span.start <= parameter.ready < span.stop for parameter in own)
+    cuts = {b.name: a for a, b in zip(recording.segments, recording.segments[1:], strict=False)}
+    assert (cuts["blocks.1"].sent_tensors, cuts["blocks.1"].sent_bytes) == (1, 4 * 32 * 64 * 4)
+    assert cuts["blocks.1.mix"].sent_tensors == 2
+
+
+def test_a_counted_loss_scales_accumulated_gradients():
+    counted = simple(mlp, 64, loss=lambda model, x: (model(x).sum(), len(x)))
+    recording = record(counted, "cpu")
+    assert [names(recording, recording.update_after(n))["_foreach_mul_"] for n in (1, 2)] == [0, 1]
+
+
+def test_billions_of_parameters_take_no_memory():
+    before = psutil.Process().memory_info().rss
+    recorder = Recorder(language(width=8192, layers=12), Setup(precision="bf16"), "cuda")
+    small, large = recorder.record(1), recorder.record(4096)
+    assert psutil.Process().memory_info().rss - before < 200e6
+    weights = sum(parameter.bytes for parameter in large.parameters)
+    assert weights > 6e9 and large.peak_bytes() > 100e9
+    assert small.resident_bytes == large.resident_bytes == pytest.approx(3 * weights, rel=1e-3)
+    assert large.model_flops == 4096 * small.model_flops
+
+
+def test_values_of_the_batch_are_true_and_others_are_guessed():
+    def loss(model, x):
+        hidden = model(x[torch.arange(len(x)) % 4 == 0])
+        assert hidden.isfinite().all() and len(hidden) == 4
+        return hidden[hidden.argmax(1) == 0].sum() + hidden[hidden > 0].sum()
+
+    recording = record(simple(mlp, 64, loss=loss), "cuda", batch=16)
+    assert len(recording.notes) == 3
+    assert all(f"(at {__file__}:" in note for note in recording.notes)
+
+
+def test_a_constructor_may_read_values():
+    def model():
+        widths = [int(width) for width in torch.linspace(8, 24, 3).tolist()]
+        layers = nn.Sequential(*map(nn.Linear, widths, widths[1:]), nn.LazyLinear(4096))
+        nn.init.orthogonal_(layers[0].weight)
+        nn.init.trunc_normal_(layers[1].weight)
+        layers[1].requires_grad_(False)
+        return layers
+
+    parameters = record(simple(model, 8), "cpu").parameters[::2]
+    found = [(parameter.shape, parameter.trained) for parameter in parameters]
+    assert found == [((16, 8), True), ((24, 16), False), ((4096, 24), True)]
+
+
+def test_a_fault_names_its_line():
+    with pytest.raises(Unsupported, match=r"cannot be recorded.*test_train_recording.py:\d+"):
+        record(simple(mlp, 63), "cuda")
+
+
+def test_the_job_gives_each_rank_of_a_sharded_workload():
+    case = Case(workload="DLRM_default", size="tiny", setup=Setup(dp=3, batch=8))
+    ranks = Predict().record(case, None, "cuda")
+    assert [recording.rank for recording in ranks] == [0, 1, 2]
+    for recording in ranks:
+        exchanges = [op.sizes for op in operators(recording) if op.kind == "collective"]
+        assert exchanges and {(each.kind, each.ranks) for each in exchanges} == {("all_to_all", 3)}
+    whole = record_ranks(load("DLRM_default", size="tiny"), Setup(), "cuda")[0]
+    local = sum(p.bytes for recording in ranks for p in recording.parameters if p.local)
+    shared = sum(p.bytes for p in ranks[0].parameters if not p.local)
+    assert local + shared == sum(parameter.bytes for parameter in whole.parameters)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n, e in catalogue.entries().items() if e.installed])
+def test_the_whole_zoo(name):
+    recording = record(name, "cuda", precision="amp-bf16")
+    count = sum(torch.Size(parameter.shape).numel() for parameter in recording.parameters)
+    assert count == catalogue.entries()[name].parameters
+    assert recording.model_flops > 0
+    assert recording.peak_bytes() > recording.resident_bytes > 0
