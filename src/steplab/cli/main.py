@@ -17,6 +17,7 @@ _COMMANDS = {
     "bench": "Measure how fast a training step is.",
     "profile": "Record a training step, and say where its time goes.",
     "trace": "Say where the time goes in any PyTorch profiler trace.",
+    "calibrate": "Measure this machine, for predict and plan.",
     "predict": "Predict a step's time and memory, on any hardware.",
     "models": "List the models of the zoo.",
     "runs": "List the stored runs, or show one.",

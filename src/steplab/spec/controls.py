@@ -65,13 +65,16 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
         str | None,
         Key(values.path_or_name, "Take the host's overheads from a trace or a saved file.", "FILE"),
     ] = None
+    time_operators: Annotated[
+        bool, switch("On this machine, time the operators that are new (default: yes).")
+    ] = True
     explain: Annotated[bool, switch("List the cost of each operator.")] = False
 
 
 _ONLY = {
     "bench": ("warmup", "budget", "interval", "compose", "peak_tflops"),
     "profile": ("warmup", "with_stack"),
-    "predict": ("peak_tflops", "overheads", "explain"),
+    "predict": ("peak_tflops", "overheads", "time_operators", "explain"),
     "check": ("rule", "reference", "second_shape"),
 }
 

@@ -57,7 +57,7 @@ class Timed(msgspec.Struct, frozen=True):
     """What a worker found of some operators."""
 
     seconds: list[float | None]
-    """None for one that could not be timed."""
+    """None for one that cannot be timed. The list ends early if the time ran out."""
     yardstick_us: float
     crowded: bool
     """The worker had to wait for its cores, so these times are too long."""

@@ -1,38 +1,165 @@
-"""The profile of the machine that steplab runs on."""
+"""The machine that steplab runs on: its profile, and the times of single operators on it."""
 
-import time
-from collections.abc import Callable
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-import numpy as np
-import psutil
+import msgspec
+from msgspec.structs import replace
 
+from steplab.flows.calibrate import saved
+from steplab.flows.calibrate.rig import Rig
 from steplab.flows.sweep import Workers
-from steplab.spec import machine
+from steplab.launch.local import Launcher
+from steplab.simulate.kernels import Costs, signature
+from steplab.simulate.kernels.calibrated import CpuCosts
+from steplab.spec import cache
 from steplab.spec.case import Case
-from steplab.spec.datasheet import Datasheet
-from steplab.spec.hardware import VERSION, Profile
+from steplab.spec.errors import CaseFailed, InputError
+from steplab.spec.hardware import Profile
+from steplab.spec.hardware_files import load_profile
+from steplab.spec.operators import Operator
+from steplab.spec.processor import Timed
+from steplab.spec.recording import Recording
 
-_TORCH_BYTES = 300_000_000
-
-
-def local_profile(case: Case, workers: Workers, notice: Callable[[str], None]) -> Profile:
-    """For the case's device and threads, from a brief look at this machine's peak rates."""
-    square, long = np.ones((768, 768), np.float32), np.ones(2**24, np.float32)
-    sheet = Datasheet(
-        memory_gib=psutil.virtual_memory().total / 2**30,
-        memory_gbps=2 * long.nbytes / _best(lambda: np.multiply(long, 1, out=long)) / 1e9,
-        fp32_tflops=2 * len(square) ** 3 / _best(lambda: square @ square) / 1e12,
-        multiprocessors=machine.cores(),
-    )
-    return Profile(
-        version=VERSION, name="this machine", device="cpu", datasheet=sheet, idle_bytes=_TORCH_BYTES
-    )
+_BUDGET_S = 20.0
+_RUNS, _LONGEST_RUN_S = 5, 0.08  # what timing an operator takes, for choosing among them
+_MOST_KEPT = 100_000
+_STEADY = 1.15
+"""Within this factor, the yardstick's own noise is more than the drift that it would correct."""
 
 
-def _best(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+class _Kept(msgspec.Struct):
+    """Microseconds at the pace that the machine had when its yardstick took `yardstick_us`."""
+
+    yardstick_us: float | None
+    operators: dict[str, float | None] = {}
+    """None for one that cannot be timed."""
+
+    def add(self, operators: list[Operator], found: Timed) -> list[str]:
+        """Returns what the user should know. A machine is disturbed only towards slowness, so
+        old and new times are both brought to the faster of their two paces."""
+        if found.crowded:
+            return ["noisy: other work took the cores, so new operators are modelled, not timed"]
+        self.yardstick_us = self.yardstick_us or found.yardstick_us
+        drift = found.yardstick_us / self.yardstick_us
+        if drift < 1 / _STEADY:
+            self.yardstick_us = found.yardstick_us
+            self.operators = {name: us and us * drift for name, us in self.operators.items()}
+        scale = 1e6 / (drift if drift > _STEADY else 1)
+        for op, seconds in zip(operators, found.seconds, strict=False):
+            self.operators[signature(op)] = seconds and round(seconds * scale, 2)
+        self.operators = dict(list(self.operators.items())[-_MOST_KEPT:])
+        if 1 / _STEADY <= drift <= _STEADY:
+            return []
+        return [
+            f"this machine now takes {drift:.2f} times as long as it did, and the prediction is "
+            "for the faster pace; if the change lasts, run `steplab calibrate` again"
+        ]
+
+
+class LocalMachine:
+    def __init__(self, notice: Callable[[str], None]) -> None:
+        self._notice = notice
+        self._profiles: dict[str, Profile] = {}
+        self._kept: dict[str, _Kept] = {}
+        self._idle: dict[bytes, int] = {}
+
+    def costs(
+        self, profile: Profile, case: Case, recordings: Sequence[Recording], workers: Workers
+    ) -> tuple[Costs, list[str]]:
+        """Of one case on a calibrated machine, this one or another, and notes on them."""
+        idle = self._idle_bytes(case, workers) if profile.processor else 0
+
+        def with_times(timed: dict[str, float]) -> Costs:
+            if profile.processor:
+                return CpuCosts(profile, case.setup, recordings, timed, idle)
+            return Costs(replace(profile, timed=profile.timed | timed))
+
+        costs = with_times({})
+        notes = [f"calibration: {warning}"] if (warning := profile.machine.get("warning")) else []
+        if case.hardware is None and workers.controls.time_operators:
+            timed, more = self._timed(case, recordings, costs, workers)
+            return with_times(timed), notes + more
+        if profile.processor and case.setup.threads not in profile.processor.rates:
+            notes.append(f"it was not calibrated with {case.setup.threads} threads, so is scaled")
+        return costs, notes
+
+    def _idle_bytes(self, case: Case, workers: Workers) -> int:
+        """What a worker holds before it builds the model. Libraries differ by hundreds of MB."""
+        pickled = workers.objects.get(case.workload)
+        key = msgspec.json.encode([case.loads, case.arg, case.size, case.setup.env, pickled])
+        if key not in self._idle:
+            with Rig(workers.launcher, "cpu", case.setup.env).team() as team:
+                (self._idle[key],) = team.call("idle_bytes", case, pickled)
+        return self._idle[key]
+
+    def profile(self, case: Case, workers: Workers) -> Profile:
+        """The saved one; without one, that of a quick calibration. Raises CaseFailed."""
+        key = json.dumps([case.setup.device, sorted(case.setup.env.items())])
+        if key not in self._profiles:
+            rig = _rig(case, workers)
+            machine = rig.machines()[rig.device]
+            try:
+                self._profiles[key] = load_profile(saved.default_path(machine))
+            except InputError:
+                self._profiles[key] = self._calibrate(rig, machine)
+        return self._profiles[key]
+
+    def _calibrate(self, rig: Rig, machine: dict[str, str]) -> Profile:
+        from steplab.flows.calibrate.measure import QUICK, Calibration  # scipy is slow to import
+
+        self._notice(
+            "this machine has no profile yet, so it is measured for about 20 s; "
+            "`steplab calibrate` makes a better one"
+        )
+        # A case's variables may change the kernels, and the profile is for all cases.
+        chosen = {key: value for key, value in rig.env.items() if key.endswith("_VISIBLE_DEVICES")}
+        with Launcher() as launcher:  # without the libraries that the cases have imported
+            plain = Rig(launcher, rig.device, chosen)
+            profile = Calibration(plain, machine, QUICK, lambda _: None).run()
+        try:
+            saved.save(profile, saved.default_path(machine))
+        except InputError as error:
+            self._notice(f"{error}; set STEPLAB_CACHE to a folder that can keep the profile")
+        return profile
+
+    def _timed(
+        self, case: Case, recordings: Sequence[Recording], costs: Costs, workers: Workers
+    ) -> tuple[dict[str, float], list[str]]:
+        """Microseconds by signature, and notes. `costs` tell which operators matter most."""
+        setup, profile = case.setup, costs.profile
+        threads = (setup.threads or 1) if profile.device == "cpu" else 1
+        key = json.dumps(["operators", profile.machine, threads, setup.env], sort_keys=True)
+        if key not in self._kept:
+            rates = profile.processor and not setup.env and profile.processor.rates.get(threads)
+            self._kept[key] = cache.read(key, _Kept) or _Kept(rates.yardstick_us if rates else None)
+        kept, notes = self._kept[key], []
+        if wanted := _worth_timing(recordings, costs, kept.operators):
+            try:
+                with _rig(case, workers).team(threads) as team:
+                    (found,) = team.call("time_operators", wanted, _BUDGET_S)
+            except CaseFailed as failure:
+                notes.append(f"its operators could not be timed ({failure}), so they are modelled")
+            else:
+                notes += kept.add(wanted, found)
+                cache.write(key, kept)
+        return {name: us for name, us in kept.operators.items() if us is not None}, notes
+
+
+def _rig(case: Case, workers: Workers) -> Rig:
+    return Rig(workers.launcher, case.setup.device or "cpu", case.setup.env)
+
+
+def _worth_timing(
+    recordings: Sequence[Recording], costs: Costs, known: dict[str, float | None]
+) -> list[Operator]:
+    """As many of the costliest as the budget allows, in the order in which the step runs them."""
+    runs = Counter(each.operators[call.operator] for each in recordings for call in each.step(2))
+    works = {signature(op): op for op in runs if op.is_work}
+    chosen, left = set(), _BUDGET_S
+    for name in sorted(works, key=lambda n: -runs[works[n]] * costs.operator(works[n]).seconds):
+        if (left := left - _RUNS * min(costs.operator(works[name]).seconds, _LONGEST_RUN_S)) < 0:
+            break
+        chosen.add(name)
+    return [op for name, op in works.items() if name in chosen and name not in known]

@@ -1,6 +1,7 @@
 """Answers for many cases, with each profile loaded and each step recorded once."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -21,6 +22,7 @@ from steplab.spec.results import PredictResult
 from steplab.spec.setup import Setup
 
 if TYPE_CHECKING:
+    from steplab.flows.predict.local import LocalMachine
     from steplab.simulate.step import Simulator
 
 JOB = "steplab.jobs.predict:Predict"
@@ -80,12 +82,14 @@ class Predictor:
 
         controls = workers.controls
         recordings = self.recordings(case, workers)
-        simulator = self._simulator(self._profile(case, workers), controls)
+        simulator, notes = self._simulator(case, recordings, workers)
         try:
             prediction = simulator.step(recordings, case.setup, controls.memory_limit)
         except Unsupported as error:
             raise CaseFailed("unsupported", str(error)) from None
-        return summarise(case, recordings, prediction, simulator.costs, controls)
+        result = summarise(case, recordings, prediction, simulator.costs, controls)
+        result.notes += notes
+        return result
 
     def recordings(self, case: Case, workers: Workers) -> list[Recording]:
         """One, or one for each rank of a workload that shards itself. Raises CaseFailed."""
@@ -111,15 +115,17 @@ class Predictor:
             raise found
         return found
 
-    def _profile(self, case: Case, workers: Workers) -> Profile:
-        from steplab.flows.predict.local import local_profile
-
+    def profile(self, case: Case, workers: Workers) -> Profile:
+        """Of the case's hardware, or else of this machine. Raises CaseFailed."""
         if case.hardware is not None:
             return self.named_profile(case.hardware)
-        key = (case.setup.device, case.setup.threads)
-        if key not in self._profiles:
-            self._profiles[key] = local_profile(case, workers, self._notice)
-        return self._profiles[key]
+        return self._local.profile(case, workers)
+
+    @cached_property
+    def _local(self) -> "LocalMachine":
+        from steplab.flows.predict.local import LocalMachine
+
+        return LocalMachine(self._notice)
 
     def _given_overheads(self, controls: Controls) -> Overheads | None:
         from steplab.flows.predict.overheads import load_overheads
@@ -132,14 +138,21 @@ class Predictor:
             self._overheads[controls.overheads] = found
         return self._overheads[controls.overheads]
 
-    def _simulator(self, profile: Profile, controls: Controls) -> "Simulator":
+    def _simulator(
+        self, case: Case, recordings: list[Recording], workers: Workers
+    ) -> tuple["Simulator", list[str]]:
+        """With notes on its costs, which on a calibrated machine are the case's own."""
         from steplab.simulate.kernels import Costs
         from steplab.simulate.step import Simulator
 
+        profile, controls = self.profile(case, workers), workers.controls
+        if profile.processor or case.hardware is None:
+            costs, notes = self._local.costs(profile, case, recordings, workers)
+            return Simulator(costs, self._given_overheads(controls)), notes
         key = (id(profile), controls.overheads)  # the simulator keeps its profile alive
         if key not in self._simulators:
             self._simulators[key] = Simulator(Costs(profile), self._given_overheads(controls))
-        return self._simulators[key]
+        return self._simulators[key], []
 
 
 def _recorded(case: Case, dp: int) -> Case:
