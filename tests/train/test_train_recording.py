@@ -338,6 +338,9 @@ def test_the_job_gives_each_rank_of_a_sharded_workload():
     for recording in ranks:
         exchanges = [op.sizes for op in operators(recording) if op.kind == "collective"]
         assert exchanges and {(each.kind, each.ranks) for each in exchanges} == {("all_to_all", 3)}
+        calls = recording.first.calls
+        beside = [operators(recording, calls[a:b]) for a, b in recording.first.awaited.items()]
+        assert [any(op.flops for op in ops) for ops in beside] == [False, True, True]
     whole = record_ranks(load("DLRM_default", size="tiny"), Setup(), "cuda")[0]
     local = sum(p.bytes for recording in ranks for p in recording.parameters if p.local)
     shared = sum(p.bytes for p in ranks[0].parameters if not p.local)

@@ -42,6 +42,8 @@ class Call(msgspec.Struct, frozen=True, array_like=True):
     """Bytes of the new tensors that it returns."""
     weights_only: bool = False
     """In the backward pass: only parameters' gradients need it, so zero-bubble can put it off."""
+    repeated: bool = False
+    """A forward call that a checkpoint runs again."""
 
 
 class Parameter(msgspec.Struct, frozen=True):
@@ -90,6 +92,8 @@ class MicroBatch(msgspec.Struct, frozen=True):
     """Phases data, forward and backward, in this order."""
     spans: list[Span]
     """In the order of their starts."""
+    awaited: dict[int, int] = {}
+    """For the call of a collective that runs beside later calls: the first to need its result."""
 
 
 class Segment(msgspec.Struct, frozen=True):

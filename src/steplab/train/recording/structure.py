@@ -77,7 +77,17 @@ class Structure:
                 zip(self._entries, self._origins, self._segments, strict=True)
             )
         ]
-        return MicroBatch(calls, self._spans(units))
+        return MicroBatch(calls, self._spans(units), self._awaited())
+
+    def _awaited(self) -> dict[int, int]:
+        awaited, pending = {}, {}
+        for index, entry in enumerate(self._entries):
+            for block in entry.reads if pending and entry.top != "aten::detach" else ():
+                if block in pending:
+                    awaited[pending.pop(block)] = index
+            if entry.overlaps:
+                pending[entry.reads[0]] = index
+        return awaited
 
     def _spans(self, units: Mapping[int, int]) -> list[Span]:
         count = len(self._forward)
@@ -176,7 +186,8 @@ def call_of(
     entry: Entry, base: int, module: int = 0, segment: int = -1, weights_only: bool = False
 ) -> Call:
     place = (entry.operator, entry.top, entry.opens, entry.phase, module, segment)
-    return Call(*place, entry.peak - base, entry.after - base, entry.allocated, weights_only)
+    memory = (entry.peak - base, entry.after - base, entry.allocated)
+    return Call(*place, *memory, weights_only, entry.repeated)
 
 
 def _weight_side(forward: list[Entry], weights: Set[Block]) -> tuple[set[Block], set[int]]:

@@ -52,6 +52,8 @@ class Entry:
     """A checkpoint is running it again."""
     sums: bool = False
     """Autograd itself is adding two gradients of one tensor."""
+    overlaps: bool = False
+    """It starts a collective, and does not wait for it."""
     freed_first: bool = False
     """Its first argument was freed before the next call."""
 
@@ -142,6 +144,9 @@ class Tape(OperatorMode):
         if self.phase:
             index = self._index(key, func, args, kwargs, result, host)
             self._append(index, name, blocks, writes, max(0, memory.live - before))
+            if func.namespace == "c10d" and blocks:
+                named = torch_private.by_name(func, args, kwargs)
+                self.entries[-1].overlaps = bool(named.get("async_op"))
         return result
 
     def _from_python(self, tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ def storage_at(address: int, size: int) -> torch.UntypedStorage:
     return torch._C._construct_storage_from_data_pointer(address, _CPU, size)
 
 
+@cache
 def operator_named(name: str) -> Any:
     """From `aten.add.Tensor`, or `aten::add.Tensor`."""
     namespace, short, overload, *_ = *name.replace("::", ".").split("."), "default"
@@ -38,15 +39,20 @@ def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
     return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
 
 
+@cache
 def return_types(operator: Any) -> list[str]:
     return [str(each.type) for each in operator._schema.returns]
 
 
 def by_name(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """All of a call's arguments, with the defaults of those that it leaves out."""
-    arguments = operator._schema.arguments
-    given = {argument.name: value for argument, value in zip(arguments, args, strict=False)}
-    return {argument.name: argument.default_value for argument in arguments} | given | {**kwargs}
+    defaults = _defaults(operator)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+@cache
+def _defaults(operator: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
 def running_node() -> Any:
