@@ -164,8 +164,8 @@ def test_check_with_more_ranks_than_tables(cli):
 @pytest.mark.slow
 def test_a_pipeline_keeps_batched_tables_together(cli):
     flags = ["--size", "tiny", "--pp", 2, "--accum", 2, "--arg", "batched=true"]
-    (result,) = cli.results("check", "DLRM_open_source", *flags)
-    assert result["status"] == "ok"
+    results = cli.results("check", "DLRM_open_source", *flags, "--precision", "fp32,fp16")
+    assert [result["status"] for result in results] == ["ok", "ok"]
 
 
 @pytest.mark.slow

@@ -1,12 +1,28 @@
 """Sums of gradients that may be missing on some ranks, or sparse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.train import shards
+from steplab.train import shards, torch_private
+
+
+def let_halves_accumulate(tables: Iterable[Tensor]) -> None:
+    """On a CPU, torch cannot add one sparse fp16 gradient to another."""
+    for table in tables:
+        if table.dtype == torch.float16 and table.requires_grad:
+            table.register_hook(partial(_with_earlier_gradient, table))
+
+
+def _with_earlier_gradient(table: Tensor, grad: Tensor | None) -> Tensor | None:
+    earlier = table.grad
+    if earlier is None or grad is None or not (earlier.is_sparse and grad.is_sparse):
+        return None
+    table.grad = None
+    return torch_private.sparse_sum(earlier, grad)
 
 
 def sum_gradients(

@@ -51,6 +51,13 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor
 
 
+def sparse_sum(first: Tensor, second: Tensor) -> Tensor:
+    """The entries of both, one after the other, as CUDA adds sparse tensors."""
+    indices = torch.cat([first._indices(), second._indices()], dim=1)
+    values = torch.cat([first._values(), second._values()])
+    return torch.sparse_coo_tensor(indices, values, first.shape, check_invariants=False)
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copies each source into its target, in few kernels."""
     if targets:

@@ -18,6 +18,7 @@ from steplab.train import batches, compiler, group, shards
 from steplab.train.checkpoints import Checkpoints
 from steplab.train.data_parallel import replicate
 from steplab.train.fence import Fence
+from steplab.train.gradient_sums import let_halves_accumulate
 from steplab.train.holdings import Holdings
 from steplab.train.losses import Average, read_loss
 from steplab.train.mesh import Mesh
@@ -26,7 +27,7 @@ from steplab.train.passes import InTurn, Passes
 from steplab.train.phases import phase
 from steplab.train.precision import Precision
 from steplab.train.recompute import Recompute
-from steplab.train.replicas import Objective, Replicas
+from steplab.train.replicas import Objective, Replicas, sparse_parameters
 from steplab.train.staged import Staged
 from steplab.train.state import ModelState
 from steplab.train.update import Update
@@ -109,6 +110,8 @@ class Trainer:
         self.model, self.parameter_count, local = build_share(workload, setup, self._mesh.peers)
         home = torch.device("cpu") if _is_split(setup) else self.device
         place_model(self.model, home, self._precision.dtype, setup.channels_last)
+        if self.device.type == "cpu":
+            let_halves_accumulate(sparse_parameters(self.model))
         if not self._trains:
             self.model.eval()
         elif not self.model.training:  # else its builder may have frozen some layers on purpose

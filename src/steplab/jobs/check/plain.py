@@ -150,8 +150,10 @@ class PlainLoop:
             if not torch.equal(weight, loaded[name].to(weight))
         }
 
-    def _arrived(self, name: str, _: Tensor) -> None:
+    def _arrived(self, name: str, weight: Tensor) -> None:
         self._order[name] = None
+        if weight.dtype == torch.float16 and weight.grad is not None:
+            weight.grad = weight.grad.to_dense()  # a CPU cannot add two sparse ones in fp16
 
     def _start_replica(self, start: State) -> None:
         for module, attributes in self._attributes:

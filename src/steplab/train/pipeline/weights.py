@@ -7,7 +7,9 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from steplab.train.gradient_sums import let_halves_accumulate
 from steplab.train.pipeline.graph import Layout
+from steplab.train.replicas import sparse_parameters
 
 
 class Weights:
@@ -17,6 +19,8 @@ class Weights:
         self.model, self.device = model, device
         self.layouts = {name: Layout.of(tensor) for name, tensor in self.named()}
         self.parameters = {name for name, _ in model.named_parameters()}
+        sparse = sparse_parameters(model)
+        self._tables = {name for name, tensor in model.named_parameters() if tensor in sparse}
         self.absent: set[str] = set()
         self.lent: set[str] = set()
         self.not_on_last: set[str] = set()
@@ -72,6 +76,8 @@ class Weights:
             self._assign(
                 name, nn.Parameter(lent, tensor.requires_grad) if name in self.parameters else lent
             )
+        if self.device.type == "cpu":
+            let_halves_accumulate(self[name] for name in own if name in self._tables)
         self.lent = set(own)
         try:
             yield

@@ -5,7 +5,6 @@ so a step can be recorded on tensors that have none.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ class Tables(nn.ModuleDict):
         self._tables = self._own = list(tables)
         self._batched = BatchedLookup(tables) if batched else None
         self._exchange: Exchange | None = None
-        self._hooked: set[Tensor] = set()
         self.reset_parameters()
 
     @torch.no_grad()
@@ -52,8 +50,6 @@ class Tables(nn.ModuleDict):
     @torch.compiler.disable
     def start(self, indices: Tensor, dtype: torch.dtype) -> Sequence[Tensor] | InFlight:
         """Begins this rank's samples' lookups. A rank without tables cannot tell their `dtype`."""
-        if dtype == torch.float16 and not indices.is_cuda:
-            self._let_halves_accumulate()
         if self._exchange is None:
             return self._together(indices).unbind(1) if self._batched else self._in_turn(indices)
         wanted = self._exchange.indices(indices)
@@ -72,12 +68,6 @@ class Tables(nn.ModuleDict):
         """From what `start` returned, each table's samples × width sums."""
         return self._exchange.receive(lookups) if self._exchange else lookups
 
-    def _let_halves_accumulate(self) -> None:
-        for weight in self._weights():
-            if weight.requires_grad and weight not in self._hooked:
-                weight.register_hook(partial(_with_earlier_gradient, weight))
-                self._hooked.add(weight)
-
     def _weights(self) -> list[Any]:
         return [table.weight for table in self.values()]
 
@@ -91,12 +81,6 @@ class Tables(nn.ModuleDict):
     def _together(self, indices: Tensor) -> Tensor:
         assert self._batched is not None
         return self._batched(indices, self._weights())
-
-
-def _with_earlier_gradient(weight: Tensor, grad: Tensor) -> Tensor:
-    """On a CPU, torch cannot add two sparse fp16 tensors."""
-    earlier, weight.grad = weight.grad, None
-    return grad if earlier is None else (earlier.float() + grad.float()).to(grad.dtype)
 
 
 def _unfilled(table: Table) -> nn.EmbeddingBag:

@@ -9,7 +9,7 @@ from transformers.models.xlnet import modeling_xlnet as stock
 class XLNetRelativeAttention(stock.XLNetRelativeAttention):
     """transformers casts the positions `r`, which are always fp32, only for a single stream."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, h: Tensor, g: Any, mask_h: Any, mask_g: Any, r: Tensor, *args: Any, **options: Any
     ) -> Any:
         return super().forward(h, g, mask_h, mask_g, r.to(self.r.dtype), *args, **options)
