@@ -136,6 +136,7 @@ def test_phases(tmp_path, stated, forward):
         ("addmm", [[30], [10, 20], [20, 30], [], []], None, 12_000, 30 + 200 + 600 + 300),
         ("bmm", [[2, 10, 20], [2, 20, 30]], None, 24_000, 2200),
         ("add", [[10, 20], [20], []], None, None, 420),
+        ("clamp_min", [[10, 20], [], [10, 20]], None, None, 400),
         (
             "cudnn_convolution",
             [[2, 4, 9, 9], [6, 2, 3, 3], [], [], [], []],
@@ -215,6 +216,17 @@ def test_in_a_cuda_graph_the_costliest_kernel_is_named(tmp_path):
     s.kernel("large", 30, 100, by=graph)
     finding = analysed(tmp_path, s).findings[0]
     assert (finding.kind, finding.stake_us) == ("kernel", 70) and "large" in finding.text
+
+
+def test_a_long_pause_is_not_taken_for_the_cost_of_launching(tmp_path):
+    s = Sketch()
+    s.op("aten::conv2d", 0, 900_000)
+    s.kernel("k", 899_000, 899_500, at=898_000)
+    s.call("cudaLaunchKernel", 950_000, 950_001)
+    analysis = analysed(tmp_path, s)
+    [finding] = analysis.findings
+    assert "long pauses" in finding.text and "in aten::conv2d" in finding.text
+    assert "warm-up" in finding.advice and "50% of the launches" in analysis.notes[0]
 
 
 def test_each_gpu_of_a_file_has_its_busy_share(tmp_path):

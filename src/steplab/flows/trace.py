@@ -1,5 +1,6 @@
 """From trace files to their analysis, and to the files that are asked for beside it."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -28,7 +29,8 @@ def analyse_files(
     from steplab.trace.analysis import analyse  # numpy is slow to import, and only these need it
     from steplab.trace.reading import read_traces
 
-    return analyse(read_traces(paths, notice), steps, peaks, timeline, focus)
+    alone = len(paths) == 1 and os.path.isfile(paths[0])  # noqa: PTH113, as it never raises
+    return analyse(read_traces(paths, notice), steps, peaks, timeline, focus, alone)
 
 
 def read_steps(given: str | int | range | None) -> range | None:

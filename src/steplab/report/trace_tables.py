@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from steplab.report.html.table import Field, Table
 from steplab.report.numbers import duration, figure, magnitude, plural
-from steplab.report.trace_names import short_shapes
+from steplab.report.trace_names import short_name, short_shapes
 from steplab.report.trace_overheads import overheads_table
 from steplab.spec.traces import (
     IDLE_CAUSES,
@@ -51,7 +51,7 @@ def focus(analysis: Analysis, rank: int | None = None) -> Rank:
 def scope(analysis: Analysis) -> str:
     """What the figures cover, in a sentence or two."""
     ranks = analysis.ranks
-    devices = dict.fromkeys("the CPU" if r.cpu_only else r.device or "a GPU" for r in ranks)
+    devices = dict.fromkeys(map(_device, ranks))
     where = f"{plural(len(ranks), 'rank')} on {', '.join(devices)}."
     steps = sorted({number for rank in ranks for number in rank.selected_steps})
     if not steps:
@@ -59,6 +59,12 @@ def scope(analysis: Analysis) -> str:
     if len(steps) == 1:
         return f"{where} Times are of step {steps[0]}."
     return f"{where} Times are per step, the mean of steps {steps[0]} to {steps[-1]}."
+
+
+def _device(rank: Rank) -> str:
+    if rank.cpu_only:
+        return "the host alone" if rank.partial else "the CPU"
+    return rank.device or "a GPU"
 
 
 def tables(analysis: Analysis, shown: Rank, top: int) -> Iterator[Table]:
@@ -69,7 +75,7 @@ def tables(analysis: Analysis, shown: Rank, top: int) -> Iterator[Table]:
     note = f"The most and the least busy; {plural(left_out, 'rank')} left out." * bool(left_out)
     parts = [(rank.selected, rank.step_count) for rank in ranks]
     yield Table("Where the time goes", [*_named(ranks), *_breakdown(parts)], note)
-    yield _idle(ranks)
+    yield _idle(ranks, shown)
     if analysis.across and analysis.across.matched + analysis.across.unmatched:
         yield _waits(analysis.across, ranks)
         yield from _critical_path(analysis.across, shown.step_count)
@@ -127,7 +133,7 @@ def _breakdown(parts: Sequence[tuple[Breakdown, int]]) -> list[Field]:
     ]
 
 
-def _idle(ranks: Sequence[Rank]) -> Table:
+def _idle(ranks: Sequence[Rank], shown: Rank) -> Table:
     on_cpu = all(rank.cpu_only for rank in ranks)
     titles = _CAUSES | ({"host": "Python"} if on_cpu else {})
     causes = [
@@ -135,7 +141,16 @@ def _idle(ranks: Sequence[Rank]) -> Table:
         for c in IDLE_CAUSES
     ]
     title = "Why no operator ran" if on_cpu else "What the idle GPU waited for"
-    return Table(title, [*_named(ranks), *causes])
+    return Table(title, [*_named(ranks), *causes], _host_delay(shown))
+
+
+def _host_delay(rank: Rank) -> str:
+    delay, total = rank.host_delay, rank.selected.idle_causes_us["host"]
+    parts = {"outside operators": delay.outside_us}
+    parts |= {f"in {short_name(name, 40)}": us for name, us in delay.operators_us.items()}
+    large = sorted((p for p in parts.items() if p[1] > 0.05 * total), key=lambda part: -part[1])
+    shares = ", ".join(f"{us / total:.0%} {place}" for place, us in large)
+    return shares and f"Of the wait for rank {rank.rank}'s host: {shares}."
 
 
 def _waits(across: Across, ranks: Sequence[Rank]) -> Table:

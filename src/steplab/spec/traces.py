@@ -27,7 +27,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     pass
 
 
-class PhaseTime(Record, kw_only=True):
+class PhaseTime(Record, frozen=True, kw_only=True):
     host_us: float
     """The host's time in the phase. The phases add up to the breakdown's `host_us`."""
     device_us: float
@@ -36,7 +36,7 @@ class PhaseTime(Record, kw_only=True):
     """The device's idle time while the host is in the phase."""
 
 
-class Breakdown(Record, kw_only=True):
+class Breakdown(Record, frozen=True, kw_only=True):
     """A stretch of time: wall = compute + exposed_comm + exposed_memory + idle."""
 
     wall_us: float
@@ -57,7 +57,7 @@ class Breakdown(Record, kw_only=True):
     """By PHASES."""
 
 
-class Step(Record, kw_only=True):
+class Step(Record, frozen=True, kw_only=True):
     number: int
     """The N of ProfilerStep#N."""
     start_us: float
@@ -65,12 +65,12 @@ class Step(Record, kw_only=True):
     time: Breakdown
 
 
-class TopKernel(Record, kw_only=True):
+class TopKernel(Record, frozen=True, kw_only=True):
     name: str
     total_us: float
 
 
-class Kernel(Record, kw_only=True):
+class Kernel(Record, frozen=True, kw_only=True):
     name: str
     kind: Kind
     calls: int
@@ -81,7 +81,7 @@ class Kernel(Record, kw_only=True):
     """The operator that launched most of its time."""
 
 
-class Operator(Record, kw_only=True):
+class Operator(Record, frozen=True, kw_only=True):
     """An operator's own work: the kernels that it launched or, without a GPU, its self time."""
 
     name: str
@@ -101,7 +101,7 @@ class Operator(Record, kw_only=True):
     of_peak_bytes: float | None = None
 
 
-class Peaks(Record, kw_only=True):
+class Peaks(Record, frozen=True, kw_only=True):
     """What one device can do at most."""
 
     flops_per_s: dict[str, float] = {}
@@ -109,7 +109,7 @@ class Peaks(Record, kw_only=True):
     bytes_per_s: float | None = None
 
 
-class Lane(Record, kw_only=True):
+class Lane(Record, frozen=True, kw_only=True):
     """A row of the timeline, as columns. Slices do not overlap, and tiny ones are merged."""
 
     name: str
@@ -124,7 +124,18 @@ class Lane(Record, kw_only=True):
     names: list[str]
 
 
-class Rank(Record, kw_only=True):
+class HostDelay(Record, frozen=True, kw_only=True):
+    """What the host does while the GPU waits for it, over the selected steps."""
+
+    paused_us: float = 0.0
+    """In gaps of 50 ms or more, which no overhead of launching explains."""
+    outside_us: float = 0.0
+    """In no operator or runtime call."""
+    operators_us: dict[str, float] = {}
+    """By top-level operator or runtime call: the largest few."""
+
+
+class Rank(Record, frozen=True, kw_only=True):
     """One trace. The figures down to `top_kernels` cover device events of the whole file."""
 
     rank: int
@@ -155,6 +166,7 @@ class Rank(Record, kw_only=True):
     operators: list[Operator]
     shapes: list[Operator]
     kernels: list[Kernel]
+    host_delay: HostDelay = HostDelay()
     lanes: list[Lane] = []
 
     @property
@@ -162,7 +174,7 @@ class Rank(Record, kw_only=True):
         return len(self.selected_steps) or 1
 
 
-class Collective(Record, kw_only=True):
+class Collective(Record, frozen=True, kw_only=True):
     """One exchange, matched between ranks. The lists follow `ranks`."""
 
     name: str
@@ -177,7 +189,7 @@ class Collective(Record, kw_only=True):
     durations_us: list[float]
 
 
-class RankWait(Record, kw_only=True):
+class RankWait(Record, frozen=True, kw_only=True):
     """One rank's totals over the matched collectives."""
 
     rank: int
@@ -192,7 +204,7 @@ class RankWait(Record, kw_only=True):
     times_last: int
 
 
-class Straggler(Record, kw_only=True):
+class Straggler(Record, frozen=True, kw_only=True):
     rank: int
     cost_us: float
     """Per step."""
@@ -205,7 +217,7 @@ class Straggler(Record, kw_only=True):
     """How much more, per step."""
 
 
-class Leg(Record, kw_only=True):
+class Leg(Record, frozen=True, kw_only=True):
     """A stretch of the critical path on one rank."""
 
     rank: int
@@ -215,7 +227,7 @@ class Leg(Record, kw_only=True):
     """The collective at which the path leaves the rank, or `end`."""
 
 
-class CriticalPath(Record, kw_only=True):
+class CriticalPath(Record, frozen=True, kw_only=True):
     total_us: float
     by_rank_us: dict[int, float]
     by_kind_us: dict[str, float]
@@ -224,7 +236,7 @@ class CriticalPath(Record, kw_only=True):
     """In order; only the longest, where there are many."""
 
 
-class Across(Record, kw_only=True):
+class Across(Record, frozen=True, kw_only=True):
     """The ranks compared, over the selected steps."""
 
     world_size: int | None
@@ -238,7 +250,7 @@ class Across(Record, kw_only=True):
     critical_path: CriticalPath | None
 
 
-class Finding(Record, kw_only=True):
+class Finding(Record, frozen=True, kw_only=True):
     kind: str
     """An idle cause, or straggler, waiting, comm, memory, optimizer, operator, kernel, uneven."""
     text: str
@@ -250,7 +262,7 @@ class Finding(Record, kw_only=True):
     rank: int | None = None
 
 
-class Analysis(Record, kw_only=True):
+class Analysis(Record, frozen=True, kw_only=True):
     findings: list[Finding]
     ranks: list[Rank]
     across: Across | None
@@ -261,7 +273,7 @@ class Analysis(Record, kw_only=True):
     """What limits the figures, such as missing launches."""
 
 
-class Digest(Record, kw_only=True):
+class Digest(Record, frozen=True, kw_only=True):
     """The few kB of an analysis that a diff needs: one step, as the mean over the ranks."""
 
     step_us: float
@@ -276,7 +288,7 @@ class Digest(Record, kw_only=True):
     """On the host."""
 
 
-class Change(Record, kw_only=True):
+class Change(Record, frozen=True, kw_only=True):
     kind: Literal["idle", "operator", "kernel", "phase"]
     name: str
     before_us: float
@@ -284,7 +296,7 @@ class Change(Record, kw_only=True):
     change_us: float
 
 
-class Diff(Record, kw_only=True):
+class Diff(Record, frozen=True, kw_only=True):
     """From the other analysis (before) to this one (after), per step, largest change first."""
 
     before_us: float

@@ -45,13 +45,20 @@ _ATTENTION = {
     "_cudnn_attention_forward": (2, 10, None),
     "_cudnn_attention_backward": (2, 14, None),
 }
-# These read each input once and write one tensor of the inputs' common shape.
-_ELEMENTWISE = """add sub mul div neg sqrt rsqrt exp log pow abs tanh sigmoid relu gelu silu clamp
-    clamp_min hardtanh leaky_relu threshold addcmul addcdiv lerp reciprocal masked_fill _softmax
-    _log_softmax threshold_backward gelu_backward silu_backward tanh_backward sigmoid_backward
-    _softmax_backward_data _log_softmax_backward_data native_layer_norm native_batch_norm
-    cudnn_batch_norm"""
-_ELEMENTWISE_NAMES = frozenset(_ELEMENTWISE.split())
+# These read each input once and write one tensor of the inputs' common shape. They stand by the
+# number of arguments that may be inputs: a later tensor is the `out` of that overload.
+_ELEMENTWISE = {
+    name: count
+    for count, names in {
+        1: """neg sqrt rsqrt exp log abs tanh sigmoid relu gelu silu hardtanh leaky_relu threshold
+            reciprocal _softmax _log_softmax""",
+        2: """add sub mul div pow clamp_min masked_fill threshold_backward gelu_backward
+            silu_backward tanh_backward sigmoid_backward _softmax_backward_data
+            _log_softmax_backward_data""",
+        3: "clamp addcmul addcdiv lerp native_layer_norm native_batch_norm cudnn_batch_norm",
+    }.items()
+    for name in names.split()
+}
 
 
 Outputs = dict[tuple[Any, ...], Any]
@@ -107,7 +114,7 @@ def _count(name: str, inputs: Inputs, outputs: Outputs) -> tuple[float, int]:
         return 2 * _size(dims[1]) * _size(dims[2][1:]), 0
     if name in ("copy_", "fill_", "zero_"):
         return 0, _size(dims[0])
-    if name.removesuffix("_") in _ELEMENTWISE_NAMES:
+    if name.removesuffix("_") in _ELEMENTWISE:
         return 0, _elementwise(name, inputs)
     return _attention(name, inputs) if name in _ATTENTION else 0, 0
 
@@ -126,7 +133,8 @@ def _stored(inputs: Inputs, at: int) -> int:
 
 
 def _elementwise(name: str, inputs: Inputs) -> int:
-    tensors = [i for i, shape in enumerate(inputs.dims) if shape]
+    read = inputs.dims[: _ELEMENTWISE[name.removesuffix("_")]]
+    tensors = [i for i, shape in enumerate(read) if shape]
     if not tensors or len({element_bytes(inputs.types[i]) for i in tensors}) > 1:
         return 0
     shapes = [inputs.dims[i] for i in tensors]

@@ -43,7 +43,7 @@ def diff(analysis: Analysis | Digest, other: Analysis | Digest) -> Diff:
         kernels=_changes("kernel", before.kernels_us, after.kernels_us),
         phases=_changes("phase", before.phases_us, after.phases_us),
         summary=_summary(before, after, parts),
-        notes=_notes(before, after),
+        notes=_notes(before, after) + _unlike_ranks(analysis, other),
     )
 
 
@@ -102,6 +102,13 @@ def _summary(before: Digest, after: Digest, parts: list[Change]) -> str:
         f"{duration(before.step_us)}). The largest part is {name}, with "
         f"{duration(abs(cause.change_us))} {more}."
     )
+
+
+def _unlike_ranks(*sides: Analysis | Digest) -> list[str]:
+    counts = [len(side.ranks) for side in sides if isinstance(side, Analysis)]
+    if len(set(counts)) < 2:
+        return []
+    return [f"This side is the mean of {counts[0]} traces, and the other of {counts[1]}."]
 
 
 def _notes(before: Digest, after: Digest) -> list[str]:

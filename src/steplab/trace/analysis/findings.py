@@ -26,6 +26,10 @@ _ADVICE = {
     "rank": "Remove barriers and gloo collectives from the step, and give all ranks' traces to "
     "see which is late.",
     "waiting": "Even out the ranks' work in each step, for example with batches of like length.",
+    "pauses": "Look for start-up, compilation, autotuning, data loading or a checkpoint there. "
+    "Record after warm-up, and with with_stack=True to see the Python.",
+    "partial": "This is the host's time alone. Record again, with ProfilerActivity.CUDA if the "
+    "run uses a GPU.",
     "unsure": "Profile more steps, to tell a slow rank from noise or from a single delay.",
     "pipeline": "In a pipeline this is the bubble: use more microbatches or an interleaved "
     "schedule, and even out the stages.",
@@ -70,7 +74,7 @@ def _why_waiting(across: Across) -> tuple[str, str]:
 
 
 def _brief(name: str) -> str:
-    name = name.removeprefix("void ")
+    name = name.removeprefix("void ").removeprefix("autograd::engine::evaluate_function: ")
     return name if len(name) <= 100 else f"{name[:99]}…"
 
 
@@ -78,6 +82,7 @@ class _Finder:
     def __init__(self, ranks: list[Rank], across: Across | None) -> None:
         self.ranks, self.across = ranks, across
         self.on_gpu = not all(rank.cpu_only for rank in ranks)
+        self.partial = any(rank.partial for rank in ranks)
         self.period = "each step" if all(rank.selected_steps for rank in ranks) else "the trace"
         self.wall = self.mean(lambda time: time.wall_us)
 
@@ -107,8 +112,9 @@ class _Finder:
         if not self.on_gpu:
             yield self.finding("data", idle["data"], "Waiting for the data loader takes @.")
             text = "No operator runs for @: that time goes to Python, or to sleep."
-            if not any(rank.partial for rank in self.ranks):
-                yield self.finding("host", idle["host"], text, "python")
+            if self.partial:
+                text = "The file shows no operator for @, and too little to say why."
+            yield self.finding("host", idle["host"], text, "partial" if self.partial else "python")
             return
         kernels = fmean(sum(k.calls for k in r.kernels) / r.step_count for r in self.ranks)
         if idle["queue"] > _LONGEST_USUAL_GAP_US * kernels:
@@ -116,12 +122,27 @@ class _Finder:
             yield self.finding("queue", idle.pop("queue"), text, "unseen")
         for cause, text in {
             "data": "The GPU waits for the data loader for @.",
-            "host": "The GPU waits for the host to launch work for @" + self._when_idle(),
             "sync": "The GPU idles for @ because the host stops to wait for it.",
             "queue": "The GPU idles between kernels that are already queued for @.",
             "rank": "The GPU idles for @ while the host waits for other ranks.",
         }.items():
             yield self.finding(cause, idle.get(cause, 0.0), text)
+        yield self.finding("host", idle["host"], *self._host())
+
+    def _host(self) -> tuple[str, str]:
+        """The text and the key of the advice."""
+        text = "The GPU waits for the host to launch work for @"
+        half = sum(rank.selected.idle_causes_us["host"] for rank in self.ranks) / 2
+        delays = [rank.host_delay for rank in self.ranks]
+        advice = "host"
+        if sum(delay.paused_us for delay in delays) > half:
+            text, advice = f"{text}, mostly in long pauses", "pauses"
+        if sum(delay.outside_us for delay in delays) > half:
+            return f"{text}. For most of that the host is outside operators.", advice
+        for name in delays[0].operators_us:
+            if sum(delay.operators_us.get(name, 0) for delay in delays) > half:
+                return f"{text}. For most of that the host is in {_brief(name)}.", advice
+        return text + self._when_idle(), advice
 
     def _when_idle(self) -> str:
         idle = {
@@ -172,7 +193,7 @@ class _Finder:
         optimizer = self.mean(
             lambda time: time.phases["optimizer"].device_us + time.phases["optimizer"].idle_us
         )
-        if optimizer > 0.15 * self.wall:
+        if optimizer > 0.15 * self.wall and not self.partial:
             yield self.finding(
                 "optimizer", optimizer, "The optimizer, with the idle time in it, takes @."
             )
@@ -198,7 +219,7 @@ class _Finder:
             yield self.finding("kernel", kernels[hidden], text)
         elif operators[name] > 0.1 * self.wall and name != "aten::copy_":
             text = f"The costliest operator takes @: {_brief(name)}{self._rate(name)}."
-            yield self.finding("operator", operators[name], text)
+            yield self.finding("operator", operators[name], text, "partial" * self.partial)
 
     def _rate(self, name: str) -> str:
         for row in self.ranks[0].operators:
@@ -216,8 +237,9 @@ class _Finder:
             return
         slowest, usual = max(times, key=lambda number: times[number]), median(times.values())
         if times[slowest] > 1.5 * usual:
+            of = f" of rank {rank.rank}" if len(self.ranks) > 1 else ""
             text = (
-                f"Step {slowest} takes {duration(times[slowest])} against a median of "
+                f"Step {slowest}{of} takes {duration(times[slowest])} against a median of "
                 f"{duration(usual)}. Spread over the steps, the excess is @."
             )
             yield self.finding("uneven", (times[slowest] - usual) / len(times), text)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from steplab.spec.traces import IDLE_CAUSES
+from steplab.spec.traces import IDLE_CAUSES, HostDelay
 from steplab.trace.analysis.host import Host
-from steplab.trace.analysis.spans import Mask, Spans, by_priority, pick
+from steplab.trace.analysis.spans import Mask, Spans, Window, by_priority, pick, sums
 from steplab.trace.analysis.work import C10D, Work
 
 _BACK_TO_BACK_NS = 10_000
+_PAUSE_NS = 50_000_000
 
 
 def idle_causes(host: Host, work: Work, busy: Spans, data: Spans) -> dict[str, Spans]:
@@ -33,6 +34,24 @@ def blocking_calls(host: Host, work: Work) -> Mask:
     copies &= work.start < pick(host.end, work.launch)
     blocking[work.launch[copies]] = True
     return blocking
+
+
+def host_delay(host: Host, waiting: Spans, window: Window) -> HostDelay:
+    """`waiting` is the idle time whose cause is the host."""
+    if not host.has_gpu:
+        return HostDelay()
+    waiting &= Spans.of(window[:1], window[1:])
+    # Other threads, such as NCCL's watchdog and the loader's, hold up no launch.
+    training = np.append(host.thread[host.named(r"^autograd::|Backward|Launch")], host.main_thread)
+    rows = np.flatnonzero((host.parent < 0) & np.isin(host.thread, training))
+    names = host.trace.names
+    times = sums(host.name[rows], waiting.within(host.start[rows], host.end[rows]), len(names))
+    largest = sorted(np.flatnonzero(times).tolist(), key=lambda i: (-times[i], names[i]))[:3]
+    return HostDelay(
+        paused_us=waiting.only(waiting.lengths >= _PAUSE_NS).total / 1000,
+        outside_us=(waiting - host.spans(rows)).total / 1000,
+        operators_us={names[i][:200]: float(times[i]) / 1000 for i in largest},
+    )
 
 
 def _queued(host: Host, work: Work, busy: Spans) -> Spans:

@@ -7,7 +7,7 @@ import numpy as np
 
 from steplab.spec.traces import IDLE_CAUSES, PHASES, Lane
 from steplab.trace.analysis.activity import Activity
-from steplab.trace.analysis.spans import Ints, Spans, Window, clipped, sums
+from steplab.trace.analysis.spans import Ints, Spans, Window, clipped, distinct, sums
 from steplab.trace.analysis.work import COMM, KINDS
 
 _PER_LANE = 3000
@@ -75,7 +75,7 @@ def draft_lanes(activity: Activity, window: Window) -> list[Slices]:
         add(title, kind, host.start[rows], host.end[rows], host.name[rows], trace.names)
     shown = np.flatnonzero(host.has_gpu | ((work.kind == COMM) & (work.owner < 0)))
     track = trace.thread[work.row].astype(np.int64) * len(KINDS) + work.kind
-    several_gpus = len(np.unique(trace.device[work.row])) > 1
+    several_gpus = len(distinct(trace.device[work.row])) > 1
     for rows in _busiest(shown, track, work.end - work.start, _STREAMS):
         kind, thread = KINDS[work.kind[rows[0]]], trace.thread[work.row[rows[0]]]
         place = trace.threads[thread][1].removeprefix("stream ")

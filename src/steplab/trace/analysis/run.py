@@ -22,16 +22,18 @@ def analyse(
     peaks: Peaks | None = None,
     timeline: bool = False,
     focus: int | None = None,
+    alone: bool = False,
 ) -> Analysis:
     """Only a summary of each trace is kept, so pass a generator. Raises InputError.
 
     `steps` are the numbers of ProfilerStep#N that tables and findings cover: by default all,
     and with WHOLE_FILE (an empty range) the whole file. `peaks` replaces the datasheet's.
     `timeline` fills the `lanes` of the first ranks, the straggler and the rank `focus`.
+    `alone` promises a single trace, which spares the search for its collectives.
     """
     summaries = []
     for trace in traces:
-        summaries.append(summarise(trace, steps, peaks, timeline))
+        summaries.append(summarise(trace, steps, peaks, timeline, alone))
         del trace  # or it would stay in memory while the next is read
     if not summaries:
         raise InputError("there is no trace to analyse")

@@ -109,6 +109,11 @@ def sums(groups: NDArray[Any], values: NDArray[Any], count: int) -> Floats:
     return np.bincount(groups, values, count).astype(np.float64)
 
 
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """Sorted. Asked for nothing more, NumPy's `unique` would import its masked arrays."""
+    return np.unique(values, return_counts=True)[0]
+
+
 def lookup(keys: Ints, wanted: Ints) -> Ints:
     """Where each wanted value first stands in `keys`; -1 if nowhere, or if it is negative."""
     if not len(keys):

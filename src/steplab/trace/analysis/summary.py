@@ -9,9 +9,10 @@ from steplab.spec.peaks import peak_bandwidth, peak_flops
 from steplab.spec.traces import WHOLE_FILE, Breakdown, Peaks, Rank, Step, TopKernel
 from steplab.trace.analysis.activity import Activity
 from steplab.trace.analysis.calls import Call, find_calls
+from steplab.trace.analysis.idle import host_delay
 from steplab.trace.analysis.lanes import Slices, draft_lanes
 from steplab.trace.analysis.overheads import measure_overheads
-from steplab.trace.analysis.spans import Floats, Ints, Spans, Window, sums
+from steplab.trace.analysis.spans import Floats, Ints, Spans, Window, distinct, lookup, sums
 from steplab.trace.analysis.steps import Selection, recorded_part, select
 from steplab.trace.analysis.tables import Tables
 from steplab.trace.events import Trace
@@ -26,7 +27,7 @@ class Curve:
         knots = np.append(spans.starts, spans.ends).clip(0, length)
         if len(knots) > _KNOTS:
             knots = np.append(np.sort(knots)[:: len(knots) // _KNOTS + 1], exact_at)
-        self.times = np.unique(np.append(knots, [0, length]))
+        self.times = distinct(np.append(knots, [0, length]))
         self.totals = spans.within(self.times[:1], self.times)
 
     def within(self, starts: Ints, ends: Ints) -> Floats:
@@ -48,12 +49,14 @@ class Summary:
     notes: list[str]
 
 
-def summarise(trace: Trace, steps: range | None, peaks: Peaks | None, timeline: bool) -> Summary:
+def summarise(
+    trace: Trace, steps: range | None, peaks: Peaks | None, timeline: bool, alone: bool
+) -> Summary:
     activity = Activity(trace)
     host, notes = activity.host, _notes(activity)
     selection = _default(activity, notes) if steps is None else select(host, activity.steps, steps)
     notes += _several_gpus(activity, selection.device)
-    calls = find_calls(activity)
+    calls = [] if alone else find_calls(activity)
     edges = np.array([time for call in calls for time in (call.start, call.end)], np.int64)
     states = activity.states if calls else {}
     shown = (selection.host[0], selection.device[1]) if steps else (0, host.length)
@@ -88,7 +91,7 @@ def _default(activity: Activity, notes: list[str]) -> Selection:
 
 def _several_gpus(activity: Activity, window: Window) -> list[str]:
     devices = activity.trace.device[activity.work.row]
-    used = np.unique(devices[devices >= 0]).tolist()
+    used = distinct(devices[devices >= 0]).tolist()
     if len(used) < 2 or window[0] == window[1]:
         return []
     shares = []
@@ -138,6 +141,7 @@ def _rank(activity: Activity, selection: Selection, peaks: Peaks | None) -> Rank
         operators=operators,
         shapes=shapes,
         kernels=tables.kernels(),
+        host_delay=host_delay(host, activity.states["host"], selection.device),
     )
 
 
@@ -157,7 +161,7 @@ def _device_name(activity: Activity) -> str | None:
     if not activity.host.has_gpu:
         return None
     trace = activity.trace
-    used = set(np.unique(trace.device[activity.work.row]).tolist())
+    used = set(distinct(trace.device[activity.work.row]).tolist())
     names = {d.name for d in trace.devices if d.id in used} or {d.name for d in trace.devices}
     return (names.pop() or None) if len(names) == 1 else None
 
@@ -174,6 +178,12 @@ def _notes(activity: Activity) -> list[str]:
         notes.append(
             f"{lost:.0%} of the device events have no recorded launch, so their operators, "
             "phases and the idle time before them are less sure."
+        )
+    calls = activity.host.named("LaunchKernel") & ~activity.host.is_operator
+    numbers = trace.correlation[activity.host.row[calls]]
+    if len(numbers) and (lost := (lookup(trace.correlation[work.row], numbers) < 0).mean()) >= 0.1:
+        notes.append(
+            f"{lost:.0%} of the launches have no kernel in the file: idle time is too high."
         )
     if activity.host.lacks_kernels:
         notes.append("The run used a GPU, but the file has no kernels: all times are the host's.")
