@@ -86,7 +86,10 @@ def _read(path: Path) -> Profile:
     table = _parse_json(text, path) if is_json else parse_toml(text, str(path))
     if not isinstance(table, dict):
         raise InputError(f"{path} is neither a hardware profile nor a datasheet: expected a table")
-    return _profile(table, path) if "version" in table else _described(table, path)
+    profile = _profile(table, path) if "version" in table else _described(table, path)
+    if not profile.name or re.search(r"[\x00-\x1f\x7f-\x9f]", profile.name):
+        raise InputError(f"{path}: expected a name, not {profile.name!r}")
+    return profile
 
 
 def _parse_json(text: str, path: Path) -> Any:

@@ -5,7 +5,7 @@ towards its starting value, so one that the timings say nothing about stays ther
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -92,17 +92,24 @@ def fit(
     free: Iterable[Key],
     pull: float = 0.05,
     launches: Sequence[int] | None = None,
+    limits: Mapping[Key, tuple[float, float]] | None = None,
 ) -> tuple[Device, np.ndarray]:
     """The device with its `free` coefficients fitted, and the seconds of each kind of launch.
 
     Moving a coefficient by a factor of e costs as much as an error of `pull` in one timing.
-    If the timings include the host's launch, `launches` numbers each one's kind of launch."""
+    If the timings include the host's launch, `launches` numbers each one's kind of launch.
+    `limits` has the least and the most that some coefficients can physically be."""
     readers = timings.readers(device)
     keys = [key for key in free if key in readers]
     kinds = np.zeros((len(timings.seconds), 0))
     if launches is not None:
         kinds = np.eye(max(launches) + 1)[list(launches)]
     start = np.array([device.parts[part][name] for part, name in keys] + [_LAUNCH] * kinds.shape[1])
+
+    bounds = np.array([[-_REACH, _REACH]] * len(start))
+    for place, key in enumerate(keys):
+        if limits and key in limits:
+            bounds[place] = np.log(np.array(limits[key]) / start[place])
 
     def at(x: np.ndarray) -> tuple[Device, np.ndarray]:
         values = start * np.exp(x)
@@ -134,9 +141,9 @@ def fit(
 
     best = least_squares(
         residuals,
-        np.zeros(len(start)),
+        np.clip(0, *bounds.T),
         jacobian,
-        bounds=(-_REACH, _REACH),
+        bounds=tuple(bounds.T),
         loss=loss,
         f_scale=_NOISE,
         ftol=1e-4,

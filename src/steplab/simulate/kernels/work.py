@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
 
 def kernels(op: Operator, sheet: Datasheet, gpu: bool) -> list[Kernel]:
     """The first one is the main one. An operator that does no work has none."""
-    if op.kind in ("view", "collective") or not (op.read or op.written or op.flops):
+    if not op.is_work:
         return []
     units, item = _units(op.dtype, sheet, gpu), ITEM_BYTES.get(op.dtype, 4)
     moved = op.read + op.written
@@ -59,6 +59,9 @@ def kernels(op: Operator, sheet: Datasheet, gpu: bool) -> list[Kernel]:
             return _recurrent(sizes, units, item, op.backward)
     variant, stream = streams.describe(op)
     found = [Kernel(Model("memory", variant=variant), stream)]
+    if gpu and op.short_name == "_softmax_backward_data":  # it starts with grad × output
+        product = memory.Stream(3 * item * stream.elements, stream.elements)
+        found.append(Kernel(Model("memory", variant="elementwise"), product))
     if op.flops:  # arithmetic of an unknown shape: as a cube of that many FLOPs
         side = (op.flops / 2) ** (1 / 3)
         found.append(Kernel(Model("matmul", units), matmul.Product(1, side, side, side, 0)))

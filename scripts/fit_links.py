@@ -1,0 +1,44 @@
+"""The built-in GPUs' collectives, from aiconfigurator's NCCL timings."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import numpy as np
+from gpu_timings import AICONFIGURATOR, collective_timings
+
+from steplab.simulate.collectives import sent_share
+from steplab.simulate.kernels import fitting
+from steplab.spec.datasheet import datasheets
+from steplab.spec.hardware import Line, Links
+
+
+def usable_collectives(gpu: str) -> dict[tuple[str, int], list[tuple[int, float]]]:
+    """Eight L40S move about 1 GB/s, a fault of that server which no other should inherit."""
+    timings = collective_timings(gpu)
+    return {key: rows for key, rows in timings.items() if (gpu, key[1]) != ("l40s", 8)}
+
+
+def links_of(gpu: str) -> Links:
+    owner = {"a100-sxm-40": "a100-sxm-80"}.get(gpu, gpu)
+    if owner not in AICONFIGURATOR:
+        return Links()
+    lines: dict[str, dict[int, list[Line]]] = defaultdict(dict)
+    for (kind, ranks), rows in sorted(usable_collectives(owner).items()):
+        lines[kind][ranks] = fitting.fit_collective(kind, ranks, rows)
+    basis = "NCCL timings by aiconfigurator" + f", on {owner}" * (owner != gpu)
+    return Links("measured" if owner == gpu else "borrowed", dict(lines), basis)
+
+
+def typical_links(without: Collection[str] = ()) -> dict:
+    """All GPUs' timings together, with their bytes scaled to a link of 100 GB/s."""
+    pooled = defaultdict(list)
+    for gpu in sorted(AICONFIGURATOR.keys() - set(without)):
+        sheet = datasheets()[gpu]
+        link, rate = ("nvlink", sheet.link_gbps) if sheet.link_gbps else ("pcie", sheet.pcie_gbps)
+        for (kind, ranks), rows in usable_collectives(gpu).items():
+            share = sent_share(kind, ranks) * 100 / rate
+            pooled[link, kind, ranks] += [(size * share, seconds) for size, seconds in rows]
+    links: dict = defaultdict(lambda: defaultdict(dict))
+    for (link, kind, ranks), rows in sorted(pooled.items()):
+        links[link][kind][ranks] = fitting.fit_lines(*np.array(sorted(rows)).T, 3)
+    return links
