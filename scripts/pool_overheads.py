@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from gpu_timings import launch_seconds
 
 from steplab.flows.trace import analyse_files
 from steplab.simulate.step.host import SHARED
@@ -27,6 +28,7 @@ JOBS = [
     "param/linear_kineto.json.gz",
     "param/resnet_kineto.json.gz",
 ]
+_OPERATORS = {"conv": "conv2d", "ln": "layer_norm"}
 _FEWEST = 3
 _FLOOR_US = 1.0  # added before logarithms, as a mean may be zero
 
@@ -47,6 +49,26 @@ def pooled(jobs: list[Overheads]) -> Overheads:
     return Overheads(version=VERSION, traces=sum(job.traces for job in jobs), operators=operators)
 
 
+def without_profiler(overheads: Overheads) -> Overheads:
+    """A profiler slows the host by more than a trace shows. NeuSight timed some of the same
+    operators on tiny tensors without one, and all overheads shrink by the median ratio."""
+    ratios = []
+    for name, seconds in launch_seconds().items():
+        costs = overheads.operators.get(f"aten::{_OPERATORS.get(name, name)}", Costs())
+        means = [costs.t1, costs.t2, costs.t3, costs.t4]
+        if all(means):
+            ratios.append(seconds * 1e6 / sum(mean.us for mean in means))
+    factor = float(np.median(ratios))
+    print(f"without a profiler, {len(ratios)} operators take {factor:.2f} of their traced time")
+
+    def scaled(costs: Costs) -> Costs:
+        means = {kind: mean for kind in KINDS if (mean := getattr(costs, kind))}
+        return Costs(**{kind: Mean(round(m.us * factor, 2), m.count) for kind, m in means.items()})
+
+    operators = {name: scaled(costs) for name, costs in overheads.operators.items()}
+    return Overheads(version=VERSION, traces=overheads.traces, operators=operators)
+
+
 def _is_general(name: str) -> bool:
     """One job's own functions and annotations mean nothing to another."""
     return name.startswith(("aten::", "torch::autograd::Acc")) or name[-9:-1] == "Backward"
@@ -65,6 +87,7 @@ def main() -> None:
     default = Path(__file__).parents[2] / "shared" / "data" / "traces"
     folder = Path(sys.argv[1]) if len(sys.argv) > 1 else default
     overheads = pooled([analyse_files([folder / job], print).overheads for job in JOBS])
+    overheads = without_profiler(overheads)
     SHARED.write_bytes(encode_overheads(overheads))
     print(f"{len(overheads.operators)} operators from {overheads.traces} traces: {SHARED}")
 
