@@ -64,6 +64,13 @@ def own_cache(tmp_path_factory):
     os.environ["STEPLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session")
+def calibrated(own_cache, tmp_path_factory):
+    """The file of a quick profile of the CPU, which every later local prediction finds."""
+    cli = Cli(tmp_path_factory.mktemp("calibrate"))
+    return Path(cli.json("calibrate", "--quick", "--device", "cpu")["path"])
+
+
 @pytest.fixture
 def cli(tmp_path):
     return Cli(tmp_path)

@@ -24,7 +24,7 @@ def shrunk(op: Operator, most_bytes: float, most_flops: float) -> tuple[Operator
         if excess <= 1:
             return op, scale
         old, least = _longest(op)
-        new = max(least, int(old / excess) // least * least)
+        new = max(least, int(0.95 * old / excess) // least * least)
         if new >= old:
             return None
         smaller = _resized(op, old, new)
@@ -44,7 +44,9 @@ def _longest(op: Operator) -> tuple[int, int]:
     largest = max((*op.inputs, *op.outputs), key=lambda array: array.bytes)
     if isinstance(op.sizes, Matmul) and op.sizes.b > 2:
         return op.sizes.b, 2
-    return max(largest.shape, default=1), _LEAST
+    longest = max(largest.shape, default=1)
+    outer = op.kind != "matmul" and longest not in largest.shape[-1:]
+    return longest, 8 if outer else _LEAST
 
 
 def _resized(op: Operator, old: int, new: int) -> Operator:
