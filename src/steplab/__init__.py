@@ -11,14 +11,17 @@ if TYPE_CHECKING:
     from steplab.api import bench as bench
     from steplab.api import check as check
     from steplab.api import diff_traces as diff_traces
+    from steplab.api import plan as plan
     from steplab.api import predict as predict
     from steplab.api import profile as profile
     from steplab.spec.errors import InputError as InputError
     from steplab.spec.errors import Unsupported as Unsupported
     from steplab.spec.results import BenchResult as BenchResult
     from steplab.spec.results import CheckResult as CheckResult
+    from steplab.spec.results import PlanResult as PlanResult
     from steplab.spec.results import PredictResult as PredictResult
     from steplab.spec.results import ProfileResult as ProfileResult
+    from steplab.spec.results import Ranking as Ranking
     from steplab.spec.setup import Setup as Setup
     from steplab.spec.workload import Workload as Workload
     from steplab.train.trainer import Trainer as Trainer
@@ -29,8 +32,10 @@ _HOMES = {
     "BenchResult": "spec.results",
     "CheckResult": "spec.results",
     "InputError": "spec.errors",
+    "PlanResult": "spec.results",
     "PredictResult": "spec.results",
     "ProfileResult": "spec.results",
+    "Ranking": "spec.results",
     "Setup": "spec.setup",
     "Trainer": "train.trainer",
     "Unsupported": "spec.errors",
@@ -39,6 +44,7 @@ _HOMES = {
     "bench": "api",
     "check": "api",
     "diff_traces": "api",
+    "plan": "api",
     "predict": "api",
     "profile": "api",
 }

@@ -12,6 +12,7 @@ import cloudpickle
 
 from steplab.flows.bench.command import BENCH
 from steplab.flows.check.command import CHECK
+from steplab.flows.plan.command import plan as run_plan
 from steplab.flows.predict.command import predict_command
 from steplab.flows.profile import PROFILE, write_outputs
 from steplab.flows.request import Request
@@ -22,7 +23,14 @@ from steplab.spec.controls import Controls, keys_for
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at, keys_of, read_keys
 from steplab.spec.matrix import Matrix
-from steplab.spec.results import BenchResult, CheckResult, CheckResults, PredictResult, ProfileResult
+from steplab.spec.results import (
+    BenchResult,
+    CheckResult,
+    CheckResults,
+    PredictResult,
+    ProfileResult,
+    Ranking,
+)
 from steplab.spec.selection import Part, paths
 from steplab.spec.traces import Analysis, Diff, Digest
 from steplab.spec.workload import Workload
@@ -105,10 +113,40 @@ def predict(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
 
     It takes and returns what `bench` does, without `against`. `hardware` names a GPU or a file,
     `overheads` a trace or a file of host overheads, and `explain` keeps each operator's cost.
+    `validate` also measures each case, and puts the errors in its `validation`.
     """
     if keys.pop("against", None) is not None:
         raise InputError("predict takes no `against`; give a list of values, and compare")
     return _run(predict_command(_Warnings().notice), workload, **keys)
+
+
+def plan(
+    workload: One,
+    *,
+    devices: int,
+    global_batch: int,
+    confirm: int = 0,
+    store: File | None = DEFAULT_FOLDER,
+    **keys: Any,
+) -> Ranking:
+    """Finds the fastest setup for a global batch on so many devices.
+
+    `keys` are `hardware`, `arg`, `size`, controls and setup keys: one value holds a key fixed, and
+    a list is searched. `confirm` checks and times so many of the best on this machine.
+    """
+    with at("devices"):
+        devices = values.whole(1)(devices)
+    with at("confirm"):
+        confirm = values.whole(0)(confirm or 0)
+    for name in ("sweep", "policy", "fast", "part", "dry_run", "resume"):
+        if keys.pop(name, None):
+            raise InputError(f"plan takes no `{name}`")
+    controls = _controls("plan", keys)
+    given, objects = _given(workload, keys | {"global_batch": global_batch})
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch if store is None else store)
+        request = Request(given=given, controls=controls, objects=objects, store=folder)
+        return run_plan(request, devices, confirm, _Warnings())
 
 
 def analyse_trace(traces: Traces, steps: str | int | range | None = None) -> Analysis:
@@ -157,10 +195,7 @@ def _run(
     resume: bool = False,
     **keys: Any,
 ) -> Any:
-    controls = {name: keys.pop(name) for name in keys_of(Controls) if name in keys}
-    for name, value in controls.items():
-        if value is not None and name not in keys_for(command.name):
-            raise InputError(f"{command.name} takes no `{name}`")
+    controls = _controls(command.name, keys)
     if keys.get("hardware") is not None and command.aim is None:
         raise InputError(f"{command.name} takes no `hardware`: it runs here. See predict")
     with at("policy"):
@@ -169,15 +204,11 @@ def _run(
         fast = values.boolean(fast or False)
     with at("part"):
         share = Part.read(part)
-    given = {name: value for name, value in keys.items() if value is not None}
-    objects: dict[str, bytes] = {}
-    if workload is not None:
-        several = workload if _is_list(workload) else [workload]
-        given["workload"] = [_name(one, objects) for one in several]  # type: ignore[union-attr]
+    given, objects = _given(workload, keys)
     with ExitStack() as stack:
         request = Request(
-            given=Matrix.read(given, lambda key: "" if key == "workload" else key),
-            controls=read_keys(Controls, controls),
+            given=given,
+            controls=controls,
             sweep=None if sweep is None else os.fspath(sweep),
             policy=files,
             fast=fast,
@@ -190,9 +221,30 @@ def _run(
             resume=resume,
         )
         results = run_sweep(command, request, _Warnings()).results
-    many = sweep or workload is None or "suite" in given or "models" in given
+    many = sweep or workload is None or "suite" in given.selection or "models" in given.selection
     asked_for_one = not many and not _has_list([workload, *keys.values()])
     return results[0] if asked_for_one and request.given.count() == 1 else results
+
+
+def _controls(command: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """Takes them out of the keys."""
+    controls = {name: keys.pop(name) for name in keys_of(Controls) if name in keys}
+    for name, value in controls.items():
+        if value is not None and name not in keys_for(command):
+            raise InputError(f"{command} takes no `{name}`")
+    return read_keys(Controls, controls)
+
+
+def _given(
+    workload: One | Sequence[One] | None, keys: Mapping[str, Any]
+) -> tuple[Matrix, dict[str, bytes]]:
+    """With the pickled Workload objects, by name."""
+    given = {name: value for name, value in keys.items() if value is not None}
+    objects: dict[str, bytes] = {}
+    if workload is not None:
+        several = workload if _is_list(workload) else [workload]
+        given["workload"] = [_name(one, objects) for one in several]  # type: ignore[union-attr]
+    return Matrix.read(given, lambda key: "" if key == "workload" else key), objects
 
 
 def _is_list(value: object) -> bool:

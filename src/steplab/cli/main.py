@@ -19,6 +19,7 @@ _COMMANDS = {
     "trace": "Say where the time goes in any PyTorch profiler trace.",
     "calibrate": "Measure this machine, for predict and plan.",
     "predict": "Predict a step's time and memory, on any hardware.",
+    "plan": "Find the fastest setup for a global batch on so many devices.",
     "models": "List the models of the zoo.",
     "runs": "List the stored runs, or show one.",
     "export": "Write stored results as CSV or JSON.",

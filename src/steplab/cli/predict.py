@@ -5,19 +5,23 @@ from typing import Any
 import click
 
 from steplab.cli import output
-from steplab.cli.cases import run_cases
+from steplab.cli.cases import print_outcome, run
 from steplab.cli.flags import CaseCommand
 from steplab.flows.predict.command import predict_command
+from steplab.report import validation
 from steplab.spec.hardware_files import builtin_names
+from steplab.spec.results import PredictResult, succeeded
 
-
-@click.command("predict", cls=CaseCommand)
-@click.option(
+hardware_option = click.option(
     "--hardware",
     multiple=True,
     metavar="NAME|FILE",
     help=f"A profile, a datasheet, or one of: {', '.join(builtin_names())}. Default: this machine.",
 )
+
+
+@click.command("predict", cls=CaseCommand)
+@hardware_option
 def command(**flags: Any) -> int:
     """Predict a training step's time and memory, without running it.
 
@@ -28,5 +32,9 @@ def command(**flags: Any) -> int:
       steplab predict hf_GPT2 --hardware h100-sxm --precision amp-bf16 --dp 8,64
       steplab predict model.py:workload --hardware a100-sxm-80,h200 --pp 4 --accum 16
       steplab predict resnet18 --explain
+      steplab predict --sweep perf-model-quick --validate
     """
-    return run_cases(predict_command(output.notice), flags)
+    outcome = run(predict_command(output.notice), flags)
+    errors = validation.summarise([r for r in outcome.results if isinstance(r, PredictResult)])
+    print_outcome(outcome, flags, **({"errors": errors} if errors else {}))
+    return 0 if flags["dry_run"] or succeeded(outcome.results) else 1

@@ -7,11 +7,11 @@ import click
 from rich.text import Text
 
 from steplab.cli import output
-from steplab.report import cases, profile, runs
+from steplab.report import cases, plan, profile, runs
 from steplab.report.export import results_of, run_document
 from steplab.report.layout import printable
 from steplab.spec.errors import InputError
-from steplab.spec.results import ProfileResult, Result
+from steplab.spec.results import ProfileResult, Ranking, Result
 from steplab.store.store import Store
 
 _LOG_TAIL = 20_000
@@ -53,7 +53,12 @@ def _show(store: Store, name: str | None, case: int | None, as_json: bool) -> No
         return
     width = output.width()
     details = _details(store, results[0]) if case else ()
-    output.print_lines([*runs.heading(run, width), Text(), *cases.lines(results, width), *details])
+    body = (
+        plan.lines(Ranking.of(run.id, results), width)
+        if run.command == "plan" and case is None
+        else cases.lines(results, width)
+    )
+    output.print_lines([*runs.heading(run, width), Text(), *body, *details])
 
 
 def _details(store: Store, result: Result) -> Iterator[Text]:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from steplab.flows.request import Request
@@ -42,6 +42,11 @@ class Workers:
             timeout=self.controls.timeout,
         )
 
+    def perform(self, command: "Command", task: Task) -> Result:
+        """Does another command's work within this one's. Raises CaseFailed."""
+        self.launcher.warm([command.job.partition(":")[0]], task.case.setup.env)
+        return command.perform(task, replace(self, job=command.job))
+
 
 @dataclass(frozen=True)
 class Command:
@@ -62,6 +67,9 @@ class Observer:
     """Is told how a run is going. This one ignores it."""
 
     def notice(self, text: str) -> None: ...
+
+    def doing(self, text: str) -> None:
+        """Progress of work that has no list of tasks."""
 
     def began(self, run: str, tasks: list[Task]) -> None: ...
 
@@ -126,6 +134,9 @@ def _open_run(
     if command.name == "check" and _standard(store.run(run).controls) != _standard(controls):
         observer.notice(f"run {run} was checked to another standard, so this is a new run")
         return store.begin(command.name, controls, environment, cases)
+    if command.name == "predict" and controls.validate and not store.run(run).controls.validate:
+        observer.notice(f"run {run} measured nothing, so this is a new run")
+        return store.begin(command.name, controls, environment, cases)
     if changes := _differences(store.run(run).environment, environment):
         observer.notice(f"since run {run} began, its {' and '.join(changes)} changed")
     store.extend(run, cases)
@@ -162,7 +173,7 @@ def _perform(command: Command, task: Task, workers: Workers, planner: Planner) -
         if task.failure:
             raise task.failure
         for case in filter(None, (task.case, task.baseline)):
-            if lack := _lack(case, task.environment, command, workers.controls):
+            if lack := what_is_lacking(case, task.environment, command, workers.controls):
                 failure = CaseFailed("skipped", lack)
                 raise failure if case is task.case else failure.of_baseline()
             planner.warm(case)
@@ -187,7 +198,9 @@ def _failed(command: Command, task: Task, failure: CaseFailed) -> Result:
     )
 
 
-def _lack(case: Case, environment: Environment, command: Command, controls: Controls) -> str | None:
+def what_is_lacking(
+    case: Case, environment: Environment, command: Command, controls: Controls
+) -> str | None:
     """What the machine lacks for this case, if anything."""
     setup, hardware = case.setup, environment.hardware
     if command.aim:

@@ -7,15 +7,23 @@ from typing import Any
 from msgspec.structs import asdict
 from rich.text import Text
 
-from steplab.report import bench, check, pipeline, predict, profile
+from steplab.report import bench, check, pipeline, predict, profile, validation
 from steplab.report.layout import Column, paragraph, printable, table
 from steplab.spec.case import TABLES
-from steplab.spec.results import BenchResult, CheckResult, PredictResult, ProfileResult, Result
+from steplab.spec.results import (
+    BenchResult,
+    CheckResult,
+    PlanResult,
+    PredictResult,
+    ProfileResult,
+    Result,
+)
 from steplab.spec.setup import Setup
 
 _FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterator[str]]]] = {
     BenchResult: (bench.columns, bench.legend),
     CheckResult: (check.columns, check.legend),
+    PlanResult: (predict.columns, predict.legend),
     PredictResult: (predict.columns, predict.legend),
     ProfileResult: (profile.columns, profile.legend),
 }
@@ -29,20 +37,21 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
     if not results:
         return
     keys = [flat_keys(result) for result in results]
-    varying = _varying(keys)
-    yield paragraph(_shared(keys[0], varying), width, "dim")
+    varying = varying_keys(keys)
+    yield paragraph(shared_keys(keys[0], varying), width, "dim")
     columns_of, legend_of = _FIGURES[type(results[0])]
     statuses = [Column("status", [result.status for result in results], left=True)]
     plans = {number: result.plan for number, result in enumerate(results, 1) if result.plan}
     predicted = isinstance(results[0], PredictResult)
     columns = [
-        *(_key_column(key, keys) for key in varying),
+        *(key_column(key, keys) for key in varying),
         *(statuses if _statuses_tell(results) else []),
         *columns_of(results),
         *(pipeline.columns(results) if len(plans) > _MOST_PLANS and not predicted else []),
     ]
     yield from table(_labels(results), columns, width)
     yield from predict.details([r for r in results if isinstance(r, PredictResult)], width)
+    yield from validation.lines([r for r in results if isinstance(r, PredictResult)], width)
     remarks = [paragraph(text, width) for text in _remarks(results)]
     remarks += _details(results, width)
     remarks += [paragraph(text, width, "dim") for text in legend_of(results)]
@@ -58,7 +67,7 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
 def labels(results: Sequence[Result]) -> list[str]:
     """Each case's workload, with the keys that tell it from the others."""
     keys = [flat_keys(result) for result in results]
-    varying = _varying(keys)
+    varying = varying_keys(keys)
     usual = asdict(Setup(accum=1)) | {"size": "full"}
 
     def telling(own: dict[str, Any]) -> Iterator[str]:
@@ -93,7 +102,7 @@ def show(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _varying(keys: list[dict[str, Any]]) -> list[str]:
+def varying_keys(keys: list[dict[str, Any]]) -> list[str]:
     names = dict.fromkeys(name for case in keys for name in case)
     varying = [name for name in names if len({repr(case.get(name)) for case in keys}) > 1]
     if all(case["global_batch"] == case["batch"] for case in keys) and "global_batch" in varying:
@@ -101,7 +110,7 @@ def _varying(keys: list[dict[str, Any]]) -> list[str]:
     return varying
 
 
-def _shared(first: dict[str, Any], varying: list[str]) -> str:
+def shared_keys(first: dict[str, Any], varying: list[str]) -> str:
     usual = asdict(Setup(accum=1, global_batch=first["batch"])) | {"size": "full"}
     return ", ".join(
         f"{key.removeprefix('arg.')} {show(value)}"
@@ -112,9 +121,10 @@ def _shared(first: dict[str, Any], varying: list[str]) -> str:
     )
 
 
-def _key_column(key: str, keys: list[dict[str, Any]]) -> Column:
+def key_column(key: str, keys: list[dict[str, Any]]) -> Column:
     values = [case.get(key) for case in keys]
     cells = ["-" if value is None else show(value) for value in values]
+    cells = list(map(_shortened, cells)) if key in ("cuts", "hardware") else cells
     title = _SHORT_TITLES.get(key, key.removeprefix("arg."))
     return Column(title, cells, left=any(isinstance(value, str) for value in values))
 
@@ -134,7 +144,9 @@ def _remarks(results: Sequence[Result]) -> Iterator[str]:
     """Each reason and note once, after the numbers of the cases that it is about."""
     cases: dict[str, list[int]] = defaultdict(list)
     for number, result in enumerate(results, 1):
-        for text in [f"{result.status}: {result.reason}"] * bool(result.reason) + result.notes:
+        said = [f"{result.status}: {result.reason}"] * bool(result.reason)
+        said += validation.remark(result) if isinstance(result, PredictResult) else []
+        for text in said + result.notes:
             cases[text].append(number)
     for text, numbers in cases.items():
         yield f"#{_runs_of(numbers)} {text}" if len(results) > 1 else text

@@ -15,7 +15,7 @@ from steplab.store.store import Run, Store
 
 # Raw samples and tracebacks are in the JSON: they would overflow a spreadsheet's cell.
 _NOT_IN_CSV = {"setup", "arg", "size", "against", "detail", "baseline", "rank_memory_mb"}
-_NOT_IN_CSV |= {"analysis", "digest", "traces", "breakdown", "operators"}
+_NOT_IN_CSV |= {"analysis", "digest", "traces", "breakdown", "operators", "validation"}
 
 
 def results_of(store: Store, run: Run) -> list[Result]:
@@ -59,6 +59,9 @@ def _row(run: Run, result: Result) -> dict[str, Any]:
     if isinstance(result, PredictResult) and result.breakdown:
         parts = msgspec.structs.asdict(result.breakdown)
         row |= {name: ms for name, ms in parts.items() if not isinstance(ms, dict)}
+    if isinstance(result, PredictResult) and result.validation:
+        measured = msgspec.structs.asdict(result.validation)
+        row |= {f"validation.{name}": value for name, value in measured.items()}
     return row
 
 

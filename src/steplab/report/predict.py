@@ -41,7 +41,9 @@ def columns(results: Sequence[PredictResult]) -> list[Column]:
 
 
 def legend(results: Sequence[PredictResult]) -> Iterator[str]:
-    if any(result.ok for result in results):
+    if any(result.validation and result.validation.step_ms for result in results):
+        yield "The first table is predicted, with the data ready in time."
+    elif any(result.ok for result in results):
         yield "Predicted, not measured, with the data ready in time."
     bases = dict.fromkeys(result.range_basis for result in results if result.range_basis)
     if len(bases) == 1:

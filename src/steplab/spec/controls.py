@@ -69,12 +69,15 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
         bool, switch("On this machine, time the operators that are new (default: yes).")
     ] = True
     explain: Annotated[bool, switch("List the cost of each operator.")] = False
+    validate: Annotated[bool, switch("Also measure each case here, and give the errors.")] = False
 
 
+_TIMING = ("warmup", "budget", "interval", "compose", "peak_tflops")
 _ONLY = {
-    "bench": ("warmup", "budget", "interval", "compose", "peak_tflops"),
+    "bench": _TIMING,
     "profile": ("warmup", "with_stack"),
-    "predict": ("peak_tflops", "overheads", "time_operators", "explain"),
+    "predict": (*_TIMING, "overheads", "time_operators", "explain", "validate"),
+    "plan": (*_TIMING, "overheads", "time_operators"),
     "check": ("rule", "reference", "second_shape"),
 }
 

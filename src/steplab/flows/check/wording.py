@@ -1,20 +1,14 @@
 """A check's findings in words."""
 
-import json
-import shlex
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-from msgspec.structs import asdict
 
 from steplab.flows.check.judge import Verdict
 from steplab.flows.check.sight import Sight
-from steplab.report.cases import show
+from steplab.flows.command_line import command_line
 from steplab.report.numbers import plural
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
 from steplab.spec.results import Difference
-from steplab.spec.setup import Setup
 
 _MOST_NAMED = 5
 
@@ -93,28 +87,5 @@ def sight_notes(seen: Sight, kind: str, precision: str) -> Iterator[str]:
 
 
 def reproduce(case: Case, controls: Controls, is_object: bool) -> str:
-    """Names every key that is not at its default, so that it needs no sweep or policy."""
-    usual = asdict(Setup(accum=1)) | asdict(Controls()) | {"size": "full"}
     own = {key: getattr(controls, key) for key in ("steps", "rule", "reference", "second_shape")}
-    every = {"size": case.size, "arg": case.arg, **asdict(case.setup), **own}
-    del every["global_batch"]
-    keys = {key: value for key, value in every.items() if value not in (usual.get(key), {})}
-    if is_object:
-        return f"steplab.check(workload, {', '.join(f'{k}={v!r}' for k, v in keys.items())})"
-    words = [word for key, value in keys.items() for word in _flags(key, value)]
-    return shlex.join(["steplab", "check", case.loads, *words])
-
-
-def _flags(key: str, value: Any) -> list[str]:
-    flag = "--" + key.replace("_", "-")
-    if not isinstance(value, dict):
-        return [flag] if value is True else [flag, show(value)]
-    typed = {name: item if key == "env" else _typed(item) for name, item in value.items()}
-    return [word for name, item in typed.items() for word in (flag, f"{name}={item}")]
-
-
-def _typed(value: Any) -> str:
-    plain_text = (
-        isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false")
-    )
-    return value if plain_text else json.dumps(value)
+    return command_line("check", case, is_object, **own)

@@ -1,0 +1,54 @@
+"""Runs the first few candidates on this machine: a check each, then their times by alternation."""
+
+import dataclasses
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from steplab.flows.bench.command import BENCH
+from steplab.flows.check.command import CHECK
+from steplab.flows.plan.search import Candidate
+from steplab.flows.sweep import Workers
+from steplab.report.plan import label
+from steplab.spec.errors import CaseFailed
+from steplab.spec.results import BenchResult
+
+
+def confirm(
+    candidates: list[Candidate], workers: Workers, doing: Callable[[str], None]
+) -> list[Candidate]:
+    """Those that pass, the fastest as measured first. The others get their failure as status."""
+    passed: list[Candidate] = []
+    for candidate in candidates:
+        try:
+            doing(f"checking {label(candidate.result)}")
+            _check(candidate, workers)
+            doing(f"timing {label(candidate.result)}")
+            _time(candidate, passed[0] if passed else None, workers)
+            passed.append(candidate)
+        except CaseFailed as failure:
+            candidate.fail(failure)
+    return sorted(passed, key=lambda each: -(each.result.speedup or 1))
+
+
+def _check(candidate: Candidate, workers: Workers) -> None:
+    """An inconclusive check is no pass. Raises CaseFailed."""
+    task = dataclasses.replace(candidate.layout.task, case=candidate.case)
+    controls = replace(workers.controls, steps=None)  # those are the steps to time
+    candidate.result.confirmed = False
+    found = dataclasses.replace(workers, controls=controls).perform(CHECK, task)
+    if not found.ok:
+        raise CaseFailed(found.status, f"its check: {found.reason}", found.detail)
+
+
+def _time(candidate: Candidate, first: Candidate | None, workers: Workers) -> None:
+    """Raises CaseFailed."""
+    baseline = first.case if first else None
+    task = dataclasses.replace(candidate.layout.task, case=candidate.case, baseline=baseline)
+    found, result = workers.perform(BENCH, task), candidate.result
+    assert isinstance(found, BenchResult)
+    result.confirmed = True
+    result.measured_ms, result.measured_memory_mb = found.step_ms, found.peak_memory_mb
+    result.speedup, result.speedup_ci = found.speedup, found.speedup_ci
+    if found.noisy:
+        result.notes.append("its timing was noisy; quieten the machine, or raise --budget")
