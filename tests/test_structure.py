@@ -11,6 +11,7 @@ ORDER = [
     "api",
     "flows",
     "report",
+    "history",
     "launch",
     "jobs",
     "train",
@@ -20,7 +21,7 @@ ORDER = [
     "store",
     "spec",
 ]
-WITHOUT_TORCH = {"cli", "api", "flows", "report", "launch", "trace", "simulate", "store", "spec"}
+WITHOUT_TORCH = set(ORDER) - {"jobs", "train", "zoo"}
 ALLOWED = {("zoo", "steplab.train.lamb")}
 
 

@@ -1,0 +1,1 @@
+"""What the store says over time: series, their level shifts, and summaries."""
