@@ -73,7 +73,7 @@ def mlp():
 
 def convolutions():
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)
-    return nn.Sequential(*layers, nn.Conv2d(8, 8, 3, groups=8))
+    return nn.Sequential(*layers, nn.Conv2d(8, 8, 3, groups=8), nn.GroupNorm(2, 8))
 
 
 def bags():
@@ -202,6 +202,20 @@ def test_autocast_follows_cuda_s_rules():
         assert torch.ones(2, dtype=torch.bfloat16).exp().dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_model_may_switch_autocast_itself(recompute):
+    class Exact(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cuda", enabled=False):
+                return super().forward(x.float())
+
+    workload = simple(lambda: nn.Sequential(nn.Linear(8, 8), Exact(8, 8), nn.Linear(8, 8)), 8)
+    recording = record(workload, "cuda", precision="amp-bf16", recompute=recompute)
+    products = [op.dtype for op in operators(recording) if op.short_name == "addmm"]
+    assert products[:3] == ["bfloat16", "float32", "bfloat16"]
+    assert (len(products) > 3) == recompute
+
+
 def test_the_autocast_lists_are_torch_s():
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
     lists = {
@@ -255,7 +269,7 @@ def test_sizes_and_bytes():
     products = [op for op in operators(recording) if op.kind == "matmul"]
     assert products[0].sizes == Matmul(1, 16, 256, 64, "nt", True)
     assert (products[0].read, products[0].written) == (4 * (16 * 64 + 65 * 256), 4 * 16 * 256)
-    late = [op for op in operators(recording, [c for c in recording.step() if c.weights_only])]
+    late = operators(recording, [c for c in recording.step() if c.weights_only])
     assert [op.sizes.layout for op in late if op.kind == "matmul"] == ["tn"] * 3
     sparse = record(bags(), "cuda", batch=4)
     lookup, gradient = (op for op in operators(sparse) if op.kind == "embedding")

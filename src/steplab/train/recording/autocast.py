@@ -5,8 +5,10 @@ are replaced. Models that pause autocast, and checkpoints that restore it, then 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -68,6 +70,19 @@ class Autocast:
         if id(tensor) not in self._weights:
             self._weights[id(tensor)] = tensor, tensor.to(dtype)
         return self._weights[id(tensor)][1]
+
+
+def own_regions() -> AbstractContextManager[Any]:
+    """Lets a model's own `torch.autocast("cuda", ...)` switch the CPU's."""
+    begin = torch.autocast.__init__
+
+    def on_cpu(region: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda":
+            inside = torch.is_autocast_enabled("cpu")
+            dtype = dtype or torch.get_autocast_dtype("cpu" if inside else "cuda")
+        begin(region, "cpu" if device_type == "cuda" else device_type, dtype, *args, **kwargs)
+
+    return mock.patch.object(torch.autocast, "__init__", on_cpu)
 
 
 def _run(name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steplab.train.recording import torch_private
-from steplab.train.recording.autocast import Autocast
+from steplab.train.recording.autocast import Autocast, own_regions
 from steplab.train.recording.torch_private import aten
 
 Named = dict[str, Any]
@@ -20,11 +20,12 @@ _MASK_ALIGNMENT = 8
 
 
 @contextmanager
-def as_on_cuda(autocast: Autocast | None) -> Iterator[None]:
+def as_on_cuda(autocast: Autocast) -> Iterator[None]:
     choices = {name: partial(_run, name, choose) for name, choose in _CHOICES.items()}
     with (
         torch_private.replaced("AutogradCPU", choices),
-        torch_private.replaced("AutocastCPU", autocast.kernels() if autocast else {}),
+        torch_private.replaced("AutocastCPU", autocast.kernels()),
+        own_regions(),
     ):
         yield
 

@@ -12,8 +12,8 @@ CHOICES = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "multin
 
 _USUALLY_TRUE = {"all", "_is_all_true"}
 
-READ = "the model reads a value that depends on its weights, and a usual one was assumed"
-SIZED = "a size depends on the model's weights, and every position was assumed to be selected"
+READ = "the model reads a value that only running it would give, and a usual one was assumed"
+SIZED = "a size depends on values that were not computed, and the largest was assumed"
 CHOSEN = "the step depends on choices that the model makes, and even ones were assumed"
 DRAWN = "the model reads random numbers, and one draw of them was recorded"
 NOTES = {Values.UNKNOWN: READ, Values.GUESSED: CHOSEN, Values.DRAWN: DRAWN}

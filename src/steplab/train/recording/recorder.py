@@ -106,8 +106,7 @@ class Recorder:
             if self._setup.dp > 1:
                 stack.enter_context(torch_private.pretended_group(self._rank, self._setup.dp))
             if self._target == "cuda":
-                mixed = self._setup.precision.startswith("amp")
-                stack.enter_context(cuda.as_on_cuda(self._autocast if mixed else None))
+                stack.enter_context(cuda.as_on_cuda(self._autocast))
             if gc.isenabled():  # else a collection would free tensors at a random call
                 gc.disable()
                 stack.callback(gc.enable)

@@ -104,6 +104,12 @@ def _batch_norm_backward(a: dict[str, Any]) -> Any:
     return _wanted(a.get("output_mask", [True] * 3), _normalised(source), *affine)
 
 
+def _group_norm_backward(a: dict[str, Any]) -> Any:
+    dtype = (a["input"] if a["weight"] is None else a["weight"]).dtype
+    affine = [_new([a["C"]], dtype) for _ in range(2)]
+    return _wanted(a["output_mask"], _normalised(a["input"]), *affine)
+
+
 def _layer_norm_backward(a: dict[str, Any]) -> Any:
     affine = (None if a[key] is None else _like(a[key]) for key in ("weight", "bias") if key in a)
     return _wanted(a["output_mask"], _like(a["input"]), *affine)
@@ -204,6 +210,7 @@ _RULES: dict[str, _Rule] = {
     "native_batch_norm_backward": _batch_norm_backward,
     "cudnn_batch_norm": lambda a: (*_batch_norm(a), _new([0], torch.uint8)),
     "cudnn_batch_norm_backward": _batch_norm_backward,
+    "native_group_norm_backward": _group_norm_backward,
     "native_layer_norm_backward": _layer_norm_backward,
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _layer_norm_backward,

@@ -125,7 +125,7 @@ def _recurrent(name: str, a: Named, outputs: list[Tensor]) -> spec.Recurrent:
 
 
 def _collective(name: str, a: Named, outputs: list[Tensor]) -> spec.Collective:
-    kind = next((kind for part, kind in _COLLECTIVES.items() if part in name), "broadcast")
+    kind: Any = next((kind for part, kind in _COLLECTIVES.items() if part in name), "broadcast")
     size = max(sum(tensor.nbytes for tensor in leaves(value)) for value in a.values())
     ranks = torch_private.group_size(a["process_group"])
     return spec.Collective(kind, 0 if kind == "barrier" else size, ranks)

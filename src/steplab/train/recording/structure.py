@@ -80,7 +80,8 @@ class Structure:
         return MicroBatch(calls, self._spans(units), self._awaited())
 
     def _awaited(self) -> dict[int, int]:
-        awaited, pending = {}, {}
+        awaited = {}
+        pending: dict[Block, int] = {}
         for index, entry in enumerate(self._entries):
             for block in entry.reads if pending and entry.top != "aten::detach" else ():
                 if block in pending:

@@ -15,7 +15,7 @@ _CPU = torch.device("cpu")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
-def storage_at(address: int, size: int) -> torch.UntypedStorage:
+def storage_at(address: int, size: int) -> Any:
     """A storage over memory that it does not own."""
     return torch._C._construct_storage_from_data_pointer(address, _CPU, size)
 
