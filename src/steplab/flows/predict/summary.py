@@ -83,7 +83,7 @@ def _of_memory(prediction: Prediction) -> Iterator[str]:
             "it did. Try a smaller batch with more accum, recompute, shard fsdp or pp"
         )
     elif need > _TIGHT * room:
-        yield f"only just fits in a rank's {memory(room)}, and libraries' workspaces are not counted"
+        yield f"only just fits in a rank's {memory(room)}, without libraries' workspaces"
 
 
 def _not_modelled(setup: Setup, profile: Profile) -> Iterator[str]:

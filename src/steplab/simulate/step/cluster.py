@@ -75,9 +75,10 @@ class Cluster:
         return self.costs.collective(kind, size, ranks, math.ceil(ranks / self.per_node))
 
     def nodes_of(self, stages: Collection[int]) -> int:
-        starts = {
-            replica * self.pp % self.per_node for replica in range(min(self.dp, self.per_node))
-        }
+        if self.per_node == self.dp * self.pp:
+            return 1
+        replicas = range(min(self.dp, self.per_node))  # after which their places repeat
+        starts = {replica * self.pp % self.per_node for replica in replicas}
         return max(len({(start + stage) // self.per_node for stage in stages}) for start in starts)
 
     def queued(self, start: Start) -> Program:

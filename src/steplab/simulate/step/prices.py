@@ -12,7 +12,7 @@ from steplab.simulate.step.host import HostCosts
 from steplab.simulate.step.tape import CALL, PHASES, Tape
 from steplab.spec.operators import Collective, Operator
 from steplab.spec.overheads import Overheads
-from steplab.spec.recording import Call, Recording
+from steplab.spec.recording import Call, MicroBatch, Recording
 
 _PLACE = np.dtype(
     [("segment", np.int64), ("peak", float), ("after", float), ("weights_only", bool)]
@@ -39,6 +39,8 @@ class Calls(NamedTuple):
     """Each call's `segment`, `peak`, `after` and `weights_only`."""
     collectives: dict[int, Collective]
     """The workload's own, by the index of the call."""
+    awaited: dict[int, int]
+    """For those that run beside later calls, the first call that needs the result."""
 
 
 class Priced(NamedTuple):
@@ -70,10 +72,10 @@ class Prices:
         # A recording has no hash. Its entry keeps it alive, so its id cannot come again.
         if id(recording) not in self._priced:
             numbers = [self._number(op) for op in recording.operators]
-            parts = (recording.first.calls, recording.later.calls, recording.update)
+            updates = (MicroBatch(recording.update_after(count), []) for count in (1, 2))
             first, later, update, accumulated = (
-                self._calls(calls, recording.operators, numbers)
-                for calls in (*parts, recording.update_after(2))
+                self._calls(part, recording.operators, numbers)
+                for part in (recording.first, recording.later, *updates)
             )
             self._priced[id(recording)] = Priced(recording, first, later, (update, accumulated))
         return self._priced[id(recording)]
@@ -104,7 +106,8 @@ class Prices:
         self._numbers[key] = len(self.items)
         self.items.append(item)
 
-    def _calls(self, calls: list[Call], operators: list[Operator], numbers: list[int]) -> Calls:
+    def _calls(self, part: MicroBatch, operators: list[Operator], numbers: list[int]) -> Calls:
+        calls = part.calls
         table = np.zeros(len(calls), CALL)
         ops = [operators[call.operator] for call in calls]
         table["operator"] = [numbers[call.operator] for call in calls]
@@ -116,7 +119,7 @@ class Prices:
         table["before"], table["during"], table["after"] = host.T * (1 if self.gpu else self.pace)
         places = [(call.segment, call.peak, call.after, call.weights_only) for call in calls]
         collectives = {i: op.sizes for i, op in enumerate(ops) if isinstance(op.sizes, Collective)}
-        return Calls(Tape(table), np.array(places, _PLACE), collectives)
+        return Calls(Tape(table), np.array(places, _PLACE), collectives, part.awaited)
 
     def _host_times(self, calls: Sequence[Call], ops: Sequence[Operator]) -> list[list[float]]:
         """T1 and T2 lead to a top-level operator's first launch, and T3 follows its last."""
@@ -124,13 +127,23 @@ class Prices:
         starts = [index for index, call in enumerate(calls) if call.opens or not index]
         for start, stop in pairwise([*starts, len(calls)]):
             spent = self._host.of(calls[start].top)
-            launching = [index for index in range(start, stop) if ops[index].launches]
+            launching = [i for i in range(start, stop) if ops[i].launches and not calls[i].repeated]
             times[start][0] = spent.t1 + (0 if launching else spent.whole)
             for index in launching:
                 times[index][0] += spent.t4 + (spent.t2 if index == launching[0] else spent.t5)
                 times[index][1] = (ops[index].launches - 1) * (spent.t4 + spent.t5)
             times[stop - 1][2] = spent.t3 if launching else 0
+        _add_replays(calls, times)
         return times
+
+
+def _add_replays(calls: Sequence[Call], times: list[list[float]]) -> None:
+    """A checkpoint's calls lie within one node of the backward pass, but come from Python again."""
+    pairs = list(zip(calls, times, strict=True))
+    forward = {call.operator: own for call, own in pairs if call.phase == "forward"}
+    for call, own in pairs:
+        if call.repeated and call.operator in forward:
+            own[:] = map(sum, zip(own, forward[call.operator], strict=True))
 
 
 def _shapes(op: Operator) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -66,14 +67,16 @@ class Peers:
 
     def interrupted(self, calls: Calls, before: Mapping[int, Program]) -> Program:
         """The calls, with the workload's own collectives and with `before[i]` ahead of call i."""
+        breaks: dict[int, Program] = defaultdict(list)
+        for number, (index, own) in enumerate(calls.collectives.items()):
+            if index in calls.awaited:
+                breaks[index + 1] += self.start(("own", number), own.kind, own.bytes)
+                breaks[calls.awaited[index]].append(Wait(("own", number)))
+            else:
+                breaks[index + 1] += self.blocking(own.kind, own.bytes)
         program: Program = []
-        done = 0
-        for index in sorted({*before, *(i + 1 for i in calls.collectives), len(calls.tape)}):
-            program.append(calls.tape[done:index])
-            if own := calls.collectives.get(index - 1):
-                program += self.blocking(own.kind, own.bytes)
-            program += before.get(index, [])
-            done = index
+        for start, stop in pairwise([0, *sorted({*before, *breaks, len(calls.tape)})]):
+            program += [calls.tape[start:stop], *breaks[stop], *before.get(stop, [])]
         return program
 
 

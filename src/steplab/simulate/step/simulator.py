@@ -97,8 +97,8 @@ class _Step:
         pipeline = Pipelined(priced, self._prices, cluster, self._setup, cutting, choice)
         played = self._play(pipeline.programs, pipeline.lengths(self._accum))
         prediction = self._prediction(played, pipeline.peak_bytes())
-        plan = replace(cutting.describe(choice), rank_memory_mb=prediction.rank_memory_mb)
-        return replace(prediction, plan=plan)
+        figures = {"step_ms": prediction.step_ms, "rank_memory_mb": prediction.rank_memory_mb}
+        return replace(prediction, plan=replace(cutting.describe(choice), **figures))
 
     def _play(self, programs: Callable[[int], list[Program]], lengths: tuple[int, int]) -> Played:
         def played(micro_batches: int) -> Played:

@@ -1,0 +1,70 @@
+"""A GPT that runs the kernels of Megatron-LM before flash attention.
+
+Each of Megatron's fused kernels has a stand-in of about its traffic: the bias goes with its
+product and the causal mask with the scores, so that GELU and softmax are one kernel each.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import steplab
+
+_VOCABULARY = 50_304  # GPT-2's, padded to a multiple of 128
+_DROPOUT = 0.1
+
+
+class Layer(nn.Module):
+    def __init__(self, hidden: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
+        self.qkv, self.out = nn.Linear(hidden, 3 * hidden), nn.Linear(hidden, hidden)
+        self.up, self.down = nn.Linear(hidden, 4 * hidden), nn.Linear(4 * hidden, hidden)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """`x` is [position, sample, hidden]."""
+        x = x + F.dropout(self.out(self._attend(self.norm1(x), mask)), _DROPOUT)
+        inner = F.gelu(self.up(self.norm2(x)), approximate="tanh")
+        return x + F.dropout(self.down(inner), _DROPOUT)
+
+    def _attend(self, x: Tensor, mask: Tensor) -> Tensor:
+        length, batch, hidden = x.shape
+        mixed = self.qkv(x).view(length, batch * self.heads, -1).transpose(0, 1)
+        query, key, value = mixed.chunk(3, -1)
+        scores = torch.baddbmm(mask, query, key.transpose(1, 2), alpha=query.shape[-1] ** -0.5)
+        context = torch.bmm(F.dropout(scores.softmax(-1), _DROPOUT), value)
+        return context.transpose(0, 1).reshape(length, batch, hidden)
+
+
+class Gpt(nn.Module):
+    def __init__(self, hidden: int, heads: int, layers: int, seq_len: int) -> None:
+        super().__init__()
+        self.words, self.places = nn.Embedding(_VOCABULARY, hidden), nn.Embedding(seq_len, hidden)
+        self.layers = nn.ModuleList(Layer(hidden, heads) for _ in range(layers))
+        self.norm = nn.LayerNorm(hidden)
+        self.register_buffer("mask", torch.full((seq_len, seq_len), -1e4).triu(1))
+        nn.init.normal_(self.words.weight, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = F.dropout(self.words(tokens.T) + self.places.weight[:, None], _DROPOUT)
+        for layer in self.layers:
+            x = layer(x, self.mask)
+        return F.linear(self.norm(x), self.words.weight)
+
+
+def workload(
+    hidden: int = 1024, heads: int = 16, layers: int = 24, seq_len: int = 1024
+) -> steplab.Workload:
+    def loss(model: nn.Module, tokens: Tensor) -> Tensor:
+        logits = model(tokens[:, :-1]).float()
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].T.flatten())
+
+    return steplab.Workload(
+        model=lambda: Gpt(hidden, heads, layers, seq_len),
+        batch=lambda n: torch.randint(_VOCABULARY, (n, seq_len + 1)),
+        loss=loss,
+        optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-4, fused=True),
+        tokens=lambda tokens: tokens[:, 1:].numel(),
+        default_batch=1,
+    )

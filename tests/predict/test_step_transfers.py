@@ -1,0 +1,40 @@
+"""The simulated ranks send what real ones do."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from step_toys import Hardware
+
+from steplab.simulate.step import simulate_step, simulator
+from steplab.simulate.step.timeline import Start
+from steplab.spec.setup import Setup
+
+
+class Telling(Hardware):
+    """A transfer's time spells its size and its kind."""
+
+    KINDS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+
+    def collective(self, kind, size, ranks, nodes=1):
+        return round(size) * len(self.KINDS) + self.KINDS.index(kind)
+
+
+@pytest.mark.slow
+def test_every_large_collective_in_its_order(monkeypatch):
+    import real_transfers as real
+
+    from steplab.train.recording import record
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run([*torchrun, real.__file__], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    recording, programs, play = record(real.WORKLOAD, "cpu", batch=4), [], simulator.play
+    monkeypatch.setattr(simulator, "play", lambda p, rules: programs.extend(p) or play(p, rules))
+    for keys, sent in zip(real.SETUPS, json.loads(done.stdout), strict=True):
+        simulate_step(recording, Setup(dp=2, **keys), Telling("cpu"))
+        starts = (divmod(each.seconds, 4) for each in programs[-1] if isinstance(each, Start))
+        simulated = [[Telling.KINDS[kind], size] for size, kind in starts if size > real.LARGE]
+        assert simulated == sent, (keys, simulated, sent)
