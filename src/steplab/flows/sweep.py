@@ -15,7 +15,8 @@ from steplab.spec.case import Case
 from steplab.spec.controls import Controls
 from steplab.spec.environment import Environment
 from steplab.spec.errors import CaseFailed
-from steplab.spec.results import RESULT_TYPES, Result
+from steplab.spec.result_types import RESULT_TYPES
+from steplab.spec.results import Result
 from steplab.store.store import Store
 
 

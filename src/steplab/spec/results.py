@@ -50,6 +50,16 @@ class Result(msgspec.Struct, kw_only=True):
             **fields,
         )
 
+    def case(self) -> Case:
+        """The case, with its setup as it was resolved."""
+        return Case(
+            workload=self.workload,
+            setup=self.setup,
+            arg=self.arg,
+            size=self.size,
+            against=self.against,
+        )
+
     @property
     def ok(self) -> bool:
         return self.status == "ok"
@@ -89,6 +99,8 @@ class BenchResult(Result, kw_only=True):
     """The time of the untimed steps, compiling included."""
     warmup_steps: int | None = None
     compile_s: float | None = None
+    compile_cache: str | None = None
+    """`cold`, `cached` or `partly cached`."""
     parameters: int | None = None
     loss: float | None = None
     """Of the last step."""
@@ -306,16 +318,6 @@ class CheckResults(list[CheckResult]):
             failed = [result for result in self if result.status != "skipped" and not result.ok]
             raise AssertionError("\n\n".join(map(str, failed)) or "no case ran")
         return self
-
-
-RESULT_TYPES: dict[str, type[Result]] = {
-    "bench": BenchResult,
-    "check": CheckResult,
-    "plan": PlanResult,
-    "predict": PredictResult,
-    "profile": ProfileResult,
-}
-"""The record that each command stores."""
 
 
 def succeeded(results: Sequence[Result]) -> bool:

@@ -45,7 +45,7 @@ def mean(samples: Sequence[float]) -> Estimate:
     value = statistics.fmean(samples)
     if count < 2:
         return Estimate(value, value, value)
-    half = _student(count - 1) * statistics.stdev(groups) / math.sqrt(count)
+    half = student(count - 1) * statistics.stdev(groups) / math.sqrt(count)
     return Estimate(value, value - half, value + half)
 
 
@@ -60,11 +60,11 @@ def ratio(tops: Sequence[float], bottoms: Sequence[float], groups: Sequence[int]
     clipped = [min(max(value, kept[0]), kept[-1]) for value in logs]
     variance = statistics.variance(clipped) * _variance_inflation(clipped)
     error = math.sqrt(variance * (len(logs) - 1) / (len(kept) * (len(kept) - 1)))
-    centre, half = statistics.fmean(kept), _student(len(kept) - 1) * error
+    centre, half = statistics.fmean(kept), student(len(kept) - 1) * error
     means = [statistics.fmean(clipped[a:b]) for a, b in pairwise([*groups, len(logs)]) if b > a]
     if len(means) > 1:
         between = statistics.stdev(means) / math.sqrt(len(means)) * len(logs) / len(kept)
-        half = max(half, _student(len(means) - 1) * between)
+        half = max(half, student(len(means) - 1) * between)
     return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
 
 
@@ -86,7 +86,8 @@ def _variance_inflation(series: Sequence[float]) -> float:
     return inflation
 
 
-def _student(freedom: int) -> float:
+def student(freedom: int) -> float:
+    """The factor from a standard error to half a 95% interval."""
     from scipy.special import stdtrit  # slow to import, and most runs never get here
 
     return float(stdtrit(freedom, 0.975))

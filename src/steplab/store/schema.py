@@ -37,6 +37,52 @@ MIGRATIONS = [
         document TEXT NOT NULL,
         PRIMARY KEY (run, position),
         FOREIGN KEY (run, position) REFERENCES cases
+    );
+    CREATE TABLE nights (
+        run INTEGER PRIMARY KEY REFERENCES runs,
+        document TEXT NOT NULL
+    );
+    CREATE TABLE series (
+        id INTEGER PRIMARY KEY,
+        key TEXT NOT NULL UNIQUE,
+        asked TEXT NOT NULL,
+        suite TEXT,
+        document TEXT NOT NULL
+    );
+    CREATE INDEX series_asked ON series (asked);
+    CREATE TABLE points (
+        run INTEGER NOT NULL,
+        position INTEGER NOT NULL,
+        series INTEGER NOT NULL,
+        environment INTEGER NOT NULL,
+        status INTEGER NOT NULL,
+        checked INTEGER NOT NULL,
+        cache INTEGER NOT NULL,
+        step_ms REAL,
+        control_ms REAL,
+        speedup REAL,
+        speedup_low REAL,
+        speedup_high REAL,
+        memory_mb REAL,
+        memory_ratio REAL,
+        compile_s REAL,
+        graphs INTEGER,
+        graph_breaks INTEGER,
+        PRIMARY KEY (run, position)
+    ) WITHOUT ROWID;
+    CREATE TABLE retests (
+        run INTEGER NOT NULL,
+        position INTEGER NOT NULL,
+        metric TEXT NOT NULL,
+        since TEXT NOT NULL,
+        confirmed INTEGER NOT NULL,
+        PRIMARY KEY (run, position, metric)
+    );
+    CREATE TABLE acknowledgements (
+        id TEXT NOT NULL,
+        metric TEXT NOT NULL,
+        document TEXT NOT NULL,
+        PRIMARY KEY (id, metric)
     )
     """,
 ]

@@ -4,7 +4,7 @@ import fcntl
 import secrets
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,8 +16,11 @@ from steplab.spec.case import Case
 from steplab.spec.controls import Controls
 from steplab.spec.environment import Environment
 from steplab.spec.errors import InputError, unknown
-from steplab.spec.results import RESULT_TYPES, Result
+from steplab.spec.nightly import NightInfo
+from steplab.spec.result_types import RESULT_TYPES
+from steplab.spec.results import Result
 from steplab.store.database import Database
+from steplab.store.points import Entry, add_points
 
 _DATABASE = "steplab.sqlite"
 
@@ -52,48 +55,85 @@ class Store:
             self._make_folder(self.folder)
         elif not (self.folder / _DATABASE).is_file():
             raise InputError(f"no store in {folder}; run a case first, or name one with --store")
-        self._database = Database(self.folder / _DATABASE)
+        self.database = Database(self.folder / _DATABASE)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._database.close()
+        self.database.close()
 
     def begin(
-        self, command: str, controls: Controls, environment: Environment, cases: Mapping[str, Case]
+        self,
+        command: str,
+        controls: Controls,
+        environment: Environment,
+        cases: Mapping[str, Case],
+        night: NightInfo | None = None,
     ) -> str:
         """Records a new run with the cases that it is to run, by key. Returns its id."""
         now = datetime.now(UTC)
         run = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"  # unique across machines too
-        with self._database.writing() as database:
-            database.execute(
-                "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)",
-                (run, command, _stamp(now), _json(controls), _intern(database, environment)),
-            )
+        with self.database.writing() as database:
+            _add_run(database, run, command, now, controls, environment, night)
             _add_cases(database, run, cases)
+        return run
+
+    def add_run(
+        self,
+        results: Sequence[Result],
+        environment: Environment,
+        started: datetime,
+        *,
+        command: str = "nightly",
+        night: NightInfo | None = None,
+        run: str | None = None,
+    ) -> str:
+        """Writes a whole dated run in one transaction, as an importer does. Returns its id.
+
+        If the store has a run with the id `run` already, nothing is written.
+        """
+        started = started.astimezone(UTC) if started.tzinfo else started.replace(tzinfo=UTC)
+        run = run or f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        entries = [Entry(at, result.case(), result) for at, result in enumerate(results)]
+        night = night or (NightInfo() if command == "nightly" else None)
+        with self.database.writing() as database:
+            if database.execute("SELECT 1 FROM runs WHERE id = ?", (run,)).fetchone():
+                return run
+            number = _add_run(database, run, command, started, Controls(), environment, night)
+            _add_cases(database, run, {str(entry.position): entry.request for entry in entries})
+            _add_results(database, number, entries, environment, started)
         return run
 
     def extend(self, run: str, cases: Mapping[str, Case]) -> None:
         """Adds the cases that the run does not have yet."""
-        with self._database.writing() as database:
+        with self.database.writing() as database:
             _add_cases(database, run, cases)
 
     def add(self, run: str, key: str, result: Result, environment: Environment) -> None:
         """Commits one result. A case has at most one."""
-        with self._database.writing() as database:
-            database.execute(
-                "INSERT OR REPLACE INTO results SELECT run, position, ?, ?, ?, ? "
-                f"FROM cases WHERE key = ? AND run = {_RUN}",
-                (
-                    result.status,
-                    _stamp(datetime.now(UTC)),
-                    _intern(database, environment),
-                    _json(result),
-                    key,
-                    run,
-                ),
-            )
+        with self.database.writing() as database:
+            number, position, asked = database.execute(
+                f"SELECT run, position, request FROM cases WHERE key = ? AND run = {_RUN}",
+                (key, run),
+            ).fetchone()
+            entry = Entry(position, msgspec.json.decode(asked, type=Case), result)
+            _add_results(database, number, [entry], environment, datetime.now(UTC))
+
+    def night(self, run: str) -> NightInfo | None:
+        rows = self.database.rows(f"SELECT document FROM nights WHERE run = {_RUN}", run)
+        return msgspec.json.decode(rows[0][0], type=NightInfo) if rows else None
+
+    def nights(self) -> dict[str, NightInfo]:
+        """By run, the oldest first."""
+        rows = self.database.rows(
+            "SELECT id, document FROM nights JOIN runs ON run = number ORDER BY started, number"
+        )
+        return {run: msgspec.json.decode(text, type=NightInfo) for run, text in rows}
+
+    def update_night(self, run: str, night: NightInfo) -> None:
+        with self.database.writing() as database:
+            database.execute(f"REPLACE INTO nights VALUES ({_RUN}, ?)", (run, _json(night)))
 
     @contextmanager
     def holding(self, run: str) -> Iterator[None]:
@@ -111,7 +151,7 @@ class Store:
 
     def run(self, name: str | None = None, command: str | None = None) -> Run:
         """The run whose id is, starts with or ends with `name`; by default the latest."""
-        rows = self._database.rows(
+        rows = self.database.rows(
             "SELECT id FROM runs WHERE command = coalesce(?, command) ORDER BY started, number",
             command,
         )
@@ -129,12 +169,12 @@ class Store:
 
     def runs(self) -> list[Run]:
         """All runs, the latest first."""
-        rows = self._database.rows("SELECT id FROM runs ORDER BY started DESC, number DESC")
+        rows = self.database.rows("SELECT id FROM runs ORDER BY started DESC, number DESC")
         return [self._describe(run) for (run,) in rows]
 
     def closest_run(self, command: str, keys: list[str]) -> str | None:
         """The latest of the runs that have the most of these cases."""
-        rows = self._database.rows(
+        rows = self.database.rows(
             "SELECT runs.id FROM cases JOIN runs ON run = number "
             "WHERE command = ? AND key IN (SELECT value FROM json_each(?)) "
             "GROUP BY run ORDER BY count(*) DESC, started DESC, number DESC LIMIT 1",
@@ -146,17 +186,17 @@ class Store:
     def requests(self, run: str) -> list[Case]:
         """The run's cases as they were asked for, finished or not."""
         query = f"SELECT request FROM cases WHERE run = {_RUN} ORDER BY position"
-        return [msgspec.json.decode(text, type=Case) for (text,) in self._database.rows(query, run)]
+        return [msgspec.json.decode(text, type=Case) for (text,) in self.database.rows(query, run)]
 
     def statuses(self, run: str) -> dict[str, str]:
         """The status of each case that has a result, by key."""
         query = (
             f"SELECT key, status FROM cases JOIN results USING (run, position) WHERE run = {_RUN}"
         )
-        return dict(self._database.rows(query, run))
+        return dict(self.database.rows(query, run))
 
     def records(self, run: Run) -> list[Record]:
-        rows = self._database.rows(
+        rows = self.database.rows(
             "SELECT key, request, document FROM cases JOIN results USING (run, position) "
             f"WHERE run = {_RUN} ORDER BY position",
             run.id,
@@ -166,8 +206,18 @@ class Store:
         case, result = msgspec.json.Decoder(Case), msgspec.json.Decoder(RESULT_TYPES[run.command])
         return [Record(key, case.decode(asked), result.decode(text)) for key, asked, text in rows]
 
+    def result(self, run: str, position: int) -> Result:
+        """One result, without reading the rest of its run."""
+        ((command, text),) = self.database.rows(
+            "SELECT command, document FROM results JOIN runs ON run = number "
+            "WHERE id = ? AND position = ?",
+            run,
+            position,
+        )
+        return msgspec.json.decode(text, type=RESULT_TYPES[command])
+
     def _describe(self, run: str) -> Run:
-        ((command, started, controls, environment, cases),) = self._database.rows(
+        ((command, started, controls, environment, cases),) = self.database.rows(
             "SELECT command, started, controls, document, "
             "(SELECT count(*) FROM cases WHERE run = number) "
             "FROM runs JOIN environments ON environment = environments.id WHERE runs.id = ?",
@@ -191,6 +241,39 @@ class Store:
 
 
 _RUN = "(SELECT number FROM runs WHERE id = ?)"
+
+
+def _add_run(
+    database: sqlite3.Connection,
+    run: str,
+    command: str,
+    started: datetime,
+    controls: Controls,
+    environment: Environment,
+    night: NightInfo | None,
+) -> int:
+    number = database.execute(
+        "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)",
+        (run, command, _stamp(started), _json(controls), _intern(database, environment)),
+    ).lastrowid
+    if night is not None:
+        database.execute("INSERT INTO nights VALUES (?, ?)", (number, _json(night)))
+    return number or 0
+
+
+def _add_results(
+    database: sqlite3.Connection,
+    run: int,
+    entries: Sequence[Entry],
+    environment: Environment,
+    recorded: datetime,
+) -> None:
+    place, stamp = _intern(database, environment), _stamp(recorded)
+    database.executemany(
+        "INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)",
+        ((run, at, result.status, stamp, place, _json(result)) for at, _, result in entries),
+    )
+    add_points(database, run, place, entries)
 
 
 def _add_cases(database: sqlite3.Connection, run: str, cases: Mapping[str, Case]) -> None:

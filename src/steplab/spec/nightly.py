@@ -1,0 +1,76 @@
+"""What a night found out about one case, and what is stored about the night itself."""
+
+import msgspec
+
+from steplab.spec.results import BenchResult, CheckResult, ProfileResult, Range, Result
+
+
+class Retest(msgspec.Struct, frozen=True, kw_only=True):
+    """A fresh alarm, measured again in new processes."""
+
+    metric: str
+    """`time`, `speedup`, `memory` or `compile`."""
+    since: str
+    """The first run at the new level."""
+    confirmed: bool
+    values: list[float] = []
+    """The first measurement, then the further ones."""
+
+
+class NightlyResult(Result, kw_only=True):
+    """Its status is that of the check, unless the timing then failed."""
+
+    suite: str | None = None
+    checked: bool = False
+    """Whether the check compared the case and found it right. No speed-up counts without."""
+    resolution: float | None = None
+    step_ms: float | None = None
+    step_ci_ms: Range | None = None
+    samples_per_s: float | None = None
+    control_ms: float | None = None
+    """A fixed piece of work, timed in turns with the case: how fast the machine was."""
+    speedup: float | None = None
+    """Eager's step time over this case's, by alternation. An eager case has none."""
+    speedup_ci: Range | None = None
+    peak_memory_mb: float | None = None
+    memory_ratio: float | None = None
+    """Eager's peak memory over this case's: above 1, compiling saves memory."""
+    compile_s: float | None = None
+    compile_cache: str | None = None
+    """`cold`, `cached` or `partly cached`."""
+    graphs: int | None = None
+    graph_breaks: int | None = None
+    captured: float | None = None
+    """The share of the forward pass's operators that are inside a graph."""
+    retests: list[Retest] = []
+    check: CheckResult | None = None
+    bench: BenchResult | None = None
+    profile: ProfileResult | None = None
+    """Its `digest` stays when its traces are pruned."""
+
+
+class Build(msgspec.Struct, frozen=True, kw_only=True):
+    """The command that updated and built the code under test."""
+
+    command: str
+    seconds: float
+    failure: str | None = None
+    output: str = ""
+    """Its last lines."""
+
+
+class NightInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What makes a run a night."""
+
+    sweep: str = ""
+    """The sweep's name, with the flags that narrowed it. A case vanishes only within one."""
+    coverage: bool = False
+    finished: bool = True
+    repository: str | None = None
+    """The folder of the code under test, where its commits' subjects are looked up."""
+    build: Build | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """Why no case ran."""
+        return self.build.failure if self.build else None

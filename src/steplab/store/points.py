@@ -1,0 +1,82 @@
+"""The few numbers of a result that a history needs, kept in a table beside its JSON."""
+
+import sqlite3
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from steplab.spec.case import Case
+from steplab.spec.nightly import NightlyResult
+from steplab.spec.results import BenchResult, Result
+from steplab.spec.series import Subject, fingerprint
+
+STATUSES = ("", "ok", "wrong", "inconclusive", "skipped", "unsupported", "oom", "timeout", "error")
+"""A status is stored as its index here. 0 stands for no result."""
+CACHES = ("", "cold", "cached", "partly cached")
+FIGURES = (
+    *("step_ms", "control_ms", "speedup", "speedup_low", "speedup_high", "memory_mb"),
+    *("memory_ratio", "compile_s", "graphs", "graph_breaks"),
+)
+COLUMNS = ("run", "position", "series", "environment", "status", "checked", "cache", *FIGURES)
+
+
+class Entry(NamedTuple):
+    position: int
+    request: Case
+    result: Result
+
+
+def add_points(
+    database: sqlite3.Connection, run: int, environment: int, entries: Iterable[Entry]
+) -> None:
+    """Results of other commands than `nightly` and `bench` have no history."""
+    points, retests = [], []
+    for position, request, result in entries:
+        if not isinstance(result, NightlyResult | BenchResult):
+            continue
+        series = _series(database, request, result)
+        points.append((run, position, series, environment, *_numbers(result)))
+        for each in result.retests if isinstance(result, NightlyResult) else ():
+            retests.append((run, position, each.metric, each.since, each.confirmed))
+    marks = ", ".join("?" * len(COLUMNS))
+    database.executemany(f"INSERT OR REPLACE INTO points VALUES ({marks})", points)
+    database.executemany("INSERT OR REPLACE INTO retests VALUES (?, ?, ?, ?, ?)", retests)
+
+
+def _numbers(result: NightlyResult | BenchResult) -> tuple[float | None, ...]:
+    night = result if isinstance(result, NightlyResult) else None
+    checked = bool(night and night.checked)
+    counts = result.ok and (checked or not night)
+    return (
+        STATUSES.index(result.status),
+        checked,
+        CACHES.index(result.compile_cache or ""),
+        result.step_ms,
+        night and night.control_ms,
+        result.speedup if counts else None,
+        *(result.speedup_ci if counts and result.speedup_ci else (None, None)),
+        result.peak_memory_mb,
+        night and night.memory_ratio,
+        result.compile_s,
+        night and night.graphs,
+        night and night.graph_breaks,
+    )
+
+
+def _series(database: sqlite3.Connection, request: Case, result: Result) -> int:
+    subject = Subject.of(request, result)
+    place = (result.setup.device, result.setup.threads)
+    asked = fingerprint((Subject.of(request, Result.of(request, "ok")), place))
+    if not result.ok:  # a workload that does not load cannot say what its batch is
+        query = "SELECT id FROM series WHERE asked = ? ORDER BY id DESC"
+        if known := database.execute(query, (asked,)).fetchone():
+            return int(known[0])
+    suite = result.suite if isinstance(result, NightlyResult) else None
+    row = (subject.key, asked, suite or request.standing.suite, msgspec.json.encode(subject))
+    database.execute(
+        "INSERT INTO series VALUES (NULL, ?, ?, ?, CAST(? AS TEXT)) ON CONFLICT (key) "
+        "DO UPDATE SET asked = excluded.asked, suite = coalesce(excluded.suite, suite)",
+        row,
+    )
+    return int(database.execute("SELECT id FROM series WHERE key = ?", row[:1]).fetchone()[0])
