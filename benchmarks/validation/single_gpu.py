@@ -210,7 +210,7 @@ NVIDIA's ResNet-50 table gives neither batch nor layout, and its code is tuned. 
 {table(header, rows)}
 
 No step above is of a decoder in bf16, or uses fused attention. As a rule of thumb, eager training
-of a 7B Llama reaches 50 to 60% of an A100's peak and 35 to 50% of an H100's, communication included.
+of a 7B Llama reaches 50 to 60% of an A100's peak and 35 to 50% of an H100's, with communication.
 For 8 of its layers on one GPU, with 8 × 2,048 tokens and fused AdamW, the prediction is at the top
 of that, or a little over:
 

@@ -124,7 +124,7 @@ def fit(
         here, launch = at(x)
         base = {model: timings.sum(here, [model]) for key in keys for model in readers[key]}
         slopes = [
-            (timings.sum(at(x + step)[0], readers[key]) - sum(map(base.get, readers[key]), 0))
+            (timings.sum(at(x + step)[0], readers[key]) - sum(base[m] for m in readers[key]))
             / _STEP
             for key, step in zip(keys, np.eye(len(x)) * _STEP, strict=False)
         ]
