@@ -361,6 +361,13 @@ def test_the_job_gives_each_rank_of_a_sharded_workload():
     assert local + shared == sum(parameter.bytes for parameter in whole.parameters)
 
 
+def test_ranks_without_a_table_share_a_recording():
+    workload, setup = load("DLRM_DDP", size="tiny"), Setup(dp=5, batch=8)
+    *_, fourth, fifth = record_ranks(workload, setup, "cuda")
+    assert fifth.first is fourth.first
+    assert fifth == Recorder(workload, setup, "cuda", rank=4).record(8)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n, e in catalogue.entries().items() if e.installed])
 def test_the_whole_zoo(name):

@@ -9,6 +9,7 @@ from steplab.spec.workload import Workload
 from steplab.train.recording.recorder import (
     Recorder,
     ranks_that_differ,
+    record_each,
     recorded_setup,
     without_weights,
 )
@@ -28,7 +29,7 @@ class Predict:
         if self._built is None or self._built[0] != key:
             ranks = range(ranks_that_differ(workload, case.setup))
             self._built = key, [Recorder(workload, case.setup, target, rank) for rank in ranks]
-        return [recorder.record(case.setup.batch) for recorder in self._built[1]]
+        return record_each(self._built[1], case.setup.batch)
 
     def _workload(self, case: Case, pickled: bytes | None) -> Workload:
         key = (case.loads, case.arg, case.size, case.setup.seed, pickled)

@@ -46,7 +46,17 @@ def record(
 def record_ranks(workload: Workload, setup: Setup, target: str) -> list[Recording]:
     """One recording for each rank of a workload that shards itself, else one for all."""
     ranks = range(ranks_that_differ(workload, setup))
-    return [Recorder(workload, setup, target, rank).record(setup.batch) for rank in ranks]
+    return record_each([Recorder(workload, setup, target, rank) for rank in ranks], setup.batch)
+
+
+def record_each(recorders: list["Recorder"], batch: int | None) -> list[Recording]:
+    """Where there are more ranks than tables, those without one are recorded once."""
+    recordings, bare = [], None
+    for recorder in recorders:
+        recordings.append(recording := recorder.record(batch, bare=bare))
+        if not any(parameter.local for parameter in recording.parameters):
+            bare = recording
+    return recordings
 
 
 def ranks_that_differ(workload: Workload, setup: Setup) -> int:
@@ -86,12 +96,15 @@ class Recorder:
         self._trainer: TapedTrainer | None = None
         self._trainer_setup = replace(setup, precision="fp32") if tf32 else setup
 
-    def record(self, batch: int | None = None) -> Recording:
-        """`batch` is the samples in a micro-batch; the workload's usual number if not given."""
+    def record(self, batch: int | None = None, *, bare: Recording | None = None) -> Recording:
+        """`batch` is the samples in a micro-batch; the workload's usual number if not given.
+        `bare` is the recording of a rank that was given no table, should this be another."""
         # A model keeps its process group, which ends with each recording.
         trainer, self._trainer = self._trainer if self._setup.dp == 1 else None, None
         with self._surroundings():
             trainer = trainer or self._build()
+            if bare and self._workload.has_sharders and not trainer.replica_of.local:
+                return replace(bare, rank=self._rank)
             recording = self._record(trainer, batch or self._workload.usual_batch)
         self._trainer = trainer
         return recording
