@@ -1,7 +1,6 @@
 """What a large prediction costs: Llama 2 7B on 512 GPUs, sharded and pipelined."""
 
 import json
-import subprocess
 import tempfile
 import time
 from contextlib import suppress
@@ -9,7 +8,7 @@ from contextlib import suppress
 import psutil
 from common import STEPLAB, show
 
-MODEL = "llama_v2_7b_16h --arg layers=32 --arg seq_len=4096 --optimizer adamw --precision amp-bf16"
+MODEL = "llama_v2_7b_16h --arg layers=32 --arg seq_len=2048 --optimizer adamw --precision amp-bf16"
 SPLITS = ["--dp 512 --shard fsdp --accum 4 --recompute", "--dp 64 --pp 8 --accum 32"]
 
 
@@ -26,7 +25,7 @@ for split in SPLITS:
     with tempfile.TemporaryDirectory() as store, tempfile.TemporaryFile() as output:
         words = f"predict {MODEL} {split} --hardware h100-sxm --json --store".split()
         start, peak = time.perf_counter(), 0
-        process = psutil.Popen([STEPLAB, *words, store], stdout=output, stderr=subprocess.DEVNULL)
+        process = psutil.Popen([STEPLAB, *words, store], stdout=output)
         while process.poll() is None:
             peak = max(peak, resident(process))
             time.sleep(0.1)

@@ -3,20 +3,14 @@
 With --write it puts it there, and its error range into src/steplab/hardware/errors.json.
 """
 
-import re
 import sys
 from collections import defaultdict
 
-import msgspec
 import single_gpu  # first: it makes the modules in scripts/ importable
 
 # isort: split
 import several_steps as steps
-from single_gpu import PAGE, mean, signed, table
-
-from steplab.simulate.kernels import errors
-
-START, END = "<!-- several_gpus.py -->", "<!-- end of several_gpus.py -->"
+from single_gpu import mean, signed, table
 
 
 def misses(rows):
@@ -139,17 +133,5 @@ with fused AdamW in place of fused LAMB. This is a weak test: assuming perfect s
 </details>"""
 
 
-def main():
-    text = section()
-    print(text)
-    if "--write" in sys.argv:
-        page = PAGE.read_text("utf-8")
-        page = re.sub(f"{START}.*{END}", lambda _: f"{START}\n{text}\n{END}", page, flags=re.S)
-        PAGE.write_text(page, "utf-8")
-        ranges = msgspec.json.decode(errors.FILE.read_bytes()) | single_gpu.RANGES
-        encoded = msgspec.json.encode(ranges, order="deterministic")
-        errors.FILE.write_bytes(msgspec.json.format(encoded, indent=1) + b"\n")
-
-
 if __name__ == "__main__":
-    main()
+    single_gpu.publish("several_gpus.py", section(), "--write" in sys.argv)

@@ -30,7 +30,6 @@ from steplab.spec.hardware_files import from_datasheet, load_profile
 from steplab.spec.setup import Setup
 
 PAGE = ROOT / "docs" / "validation.md"
-START, END = "<!-- single_gpu.py -->", "<!-- end of single_gpu.py -->"
 RANGES: dict[str, ErrorRange] = {}
 
 
@@ -292,16 +291,23 @@ def _held_out(kind, ranks, timed):
     return misses
 
 
+def publish(script, text, write):
+    """Prints a script's section. With `write` it goes into the page, and its ranges are shipped."""
+    print(text)
+    if write:
+        start, end = f"<!-- {script} -->", f"<!-- end of {script} -->"
+        page = PAGE.read_text("utf-8")
+        page = re.sub(f"{start}.*{end}", lambda _: f"{start}\n{text}\n{end}", page, flags=re.S)
+        PAGE.write_text(page, "utf-8")
+        ranges = msgspec.json.decode(errors.FILE.read_bytes()) | RANGES
+        encoded = msgspec.json.encode(ranges, order="deterministic")
+        errors.FILE.write_bytes(msgspec.json.format(encoded, indent=1) + b"\n")
+
+
 def main():
     sections = (neusight_section, timm_section, sanity_section, kernel_section, collective_section)
     text = "\n\n".join(section() for section in sections)
-    print(text)
-    if "--write" in sys.argv:
-        page = PAGE.read_text("utf-8")
-        page = re.sub(f"{START}.*{END}", lambda _: f"{START}\n{text}\n{END}", page, flags=re.S)
-        PAGE.write_text(page, "utf-8")
-        ranges = msgspec.json.encode(errors.validated() | RANGES, order="deterministic")
-        errors.FILE.write_bytes(msgspec.json.format(ranges, indent=1) + b"\n")
+    publish("single_gpu.py", text, "--write" in sys.argv)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def _breakdown(result: PredictResult, width: int) -> Iterator[Text]:
     times = {title: ms for title, field in _PARTS.items() if (ms := getattr(parts, field))}
     remarks = {
         "compute": _listed(parts.by_phase_ms, parts.compute_ms, 3),
-        "exposed comm": f"of {_ms(parts.comm_ms)} in all",
+        "exposed comm": f"a rank's own transfers take {_ms(parts.comm_ms)}",
         "host": "no operator is running",
         "bubble": "waiting for other ranks",
     }

@@ -133,8 +133,8 @@ class Sharded:
     def peak_bytes(self) -> float:
         recording, dp = self._priced.recording, self._peers.cluster.dp
         split = [each for unit in self._units for each in unit.parameters]
-        resident = recording.resident_bytes
-        resident -= sum((p.bytes + p.state_bytes) * (1 - _share(p, dp)) for p in split)
+        elsewhere = sum((p.bytes + p.state_bytes) * (1 - _share(p, dp)) for p in split)
+        resident = recording.resident_bytes - elsewhere
         shards = sum(unit.gradients for unit in self._units) / dp
         update = self._priced.update(self._accum).places["peak"].max(initial=0)
         update -= sum(each.gradient_bytes for each in recording.parameters)
