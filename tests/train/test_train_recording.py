@@ -371,7 +371,8 @@ def test_ranks_without_a_table_share_a_recording():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n, e in catalogue.entries().items() if e.installed])
 def test_the_whole_zoo(name):
-    recording = record(name, "cuda", precision="amp-bf16")
+    # CUDA's autocast would hand FNet's Fourier transform a bfloat16 tensor.
+    recording = record(name, "cuda", precision="fp32" if name == "GoogleFnet" else "amp-bf16")
     count = sum(torch.Size(parameter.shape).numel() for parameter in recording.parameters)
     assert count == catalogue.entries()[name].parameters
     assert recording.model_flops > 0

@@ -24,8 +24,9 @@ def _place(frames: Iterable[tuple[FrameType, int]]) -> str | None:
         path = frame.f_code.co_filename
         if path == f"{_STEPLAB}/train/trainer.py":
             break
-        if is_users(path):
+        if is_users(path) and not path.startswith(_STEPLAB):
             return f"{path}:{line}"
-        if not is_machinery(path) and "/torch/" not in path and not path.startswith(_STEPLAB):
+        own = path.startswith(_STEPLAB) and not path.startswith(f"{_STEPLAB}/zoo/")
+        if not (is_machinery(path) or own or "/torch/" in path):
             library = library or f"{path}:{line}"
     return library
