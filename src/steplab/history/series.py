@@ -35,6 +35,12 @@ class Night(msgspec.Struct, frozen=True, kw_only=True):
     def commit(self) -> str | None:
         return self.environment.git.commit if self.environment.git else None
 
+    def same_code(self, other: "Night") -> bool:
+        """Whether both are known to have run one commit, with the same packages and settings."""
+        one, two = self.environment, other.environment
+        clean = one.git is not None and not one.git.dirty
+        return clean and (one.git, one.versions, one.flags) == (two.git, two.versions, two.flags)
+
 
 class Tracked(msgspec.Struct, frozen=True, kw_only=True):
     """One case of a history."""

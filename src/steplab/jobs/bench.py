@@ -12,7 +12,7 @@ from steplab.jobs.loading import claim_device, room_for_tensors, workload_of
 from steplab.spec.case import Case
 from steplab.spec.errors import CaseFailed
 from steplab.spec.timing import Block, Prepared
-from steplab.train.compiler import compile_stats
+from steplab.train.compiler import cache_state, compile_stats
 from steplab.train.flops import count_flops
 from steplab.train.meters import meter_for, page_faults, queued_seconds
 from steplab.train.trainer import Trainer
@@ -64,6 +64,7 @@ class Bench:
             skipped=self._trainer.skipped_steps - skipped,
             compiling=compiling_now - compiling,
             graphs=graphs_now - graphs,
+            cache=cache_state() if graphs_now else None,
             queued=queued,
             faults=page_faults() - faults,
             peak_bytes=self._meter.peak_bytes(),

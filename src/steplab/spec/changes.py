@@ -2,8 +2,11 @@
 
 import msgspec
 
+from steplab.spec import traces
 from steplab.spec.environment import Hardware
-from steplab.spec.traces import Change as Growth
+
+Growth = traces.Change
+"""An operator, or a cause of idle time, before and after."""
 
 METRICS = {"time": "ms", "speedup": "×", "memory": "MB", "compile": "s"}
 """With their units. `status` is the metric of a case that fails, recovers or vanishes."""

@@ -9,7 +9,7 @@ class Retest(msgspec.Struct, frozen=True, kw_only=True):
     """A fresh alarm, measured again in new processes."""
 
     metric: str
-    """`time`, `speedup`, `memory` or `compile`."""
+    """`time`, `speedup`, `memory`, `compile`, or `status` for a new failure."""
     since: str
     """The first run at the new level."""
     confirmed: bool
@@ -29,6 +29,8 @@ class NightlyResult(Result, kw_only=True):
     samples_per_s: float | None = None
     control_ms: float | None = None
     """A fixed piece of work, timed in turns with the case: how fast the machine was."""
+    waited: float | None = None
+    """The share of the timed steps that was spent waiting for a core."""
     speedup: float | None = None
     """Eager's step time over this case's, by alternation. An eager case has none."""
     speedup_ci: Range | None = None

@@ -34,6 +34,8 @@ class Block(msgspec.Struct, frozen=True, kw_only=True):
     """Steps in which the loss scaler skipped the optimizer."""
     compiling: float
     graphs: int
+    cache: str | None = None
+    """What all compiling so far met in Inductor's cache."""
     queued: float
     """Time spent ready to run but waiting for a core."""
     faults: int

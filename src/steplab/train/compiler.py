@@ -34,6 +34,12 @@ def compile_stats() -> tuple[float, int]:
     return torch_private.compile_totals()
 
 
+def cache_state() -> str:
+    """What this process's compiling has met in Inductor's cache."""
+    hits, misses = torch_private.cache_lookups()
+    return "cold" if not hits else "partly cached" if misses else "cached"
+
+
 def compile_loss(loss: Loss, setup: Setup) -> Loss:
     """The loss as the setup wants it run. Compilation itself happens at the first call."""
     if setup.compile == "none":

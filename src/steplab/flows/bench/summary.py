@@ -48,6 +48,7 @@ def summarise(
         warmup_s=sum(max(block.ends[-1] for block in blocks) for blocks in side.warmup),
         warmup_steps=len(side.warmup),
         compile_s=_compile_time(side),
+        compile_cache=(side.warmup or side.timed)[-1][0].cache,
         parameters=side.prepared[0].parameters,
         loss=last[0].loss,
         composed=samples.composed,

@@ -11,14 +11,13 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from steplab.spec.results import Compilation
 from steplab.train import torch_private
-from steplab.train.compiler import compile_stats
+from steplab.train.compiler import cache_state, compile_stats
 
 _MARK = "steplab graph"
 
 
 def compilation_so_far() -> Compilation:
     seconds, graphs = compile_stats()
-    hits, misses = torch_private.cache_lookups()
     places = {(_title(reason), place) for reason, place in torch_private.graph_breaks()}
     reasons = Counter(
         f"{title} at {Path(at).name}" if at else title for title, at in sorted(places)
@@ -29,7 +28,7 @@ def compilation_so_far() -> Compilation:
         break_reasons=dict(reasons.most_common()),
         captured=1.0 if graphs == 1 and not reasons else None if graphs else 0.0,
         compile_s=seconds,
-        cache="cold" if not hits else "partly cached" if misses else "cached",
+        cache=cache_state(),
     )
 
 
