@@ -102,7 +102,9 @@ def _active_ms(result: PredictResult, task: Task, workers: Workers) -> float | N
     finally:
         shutil.rmtree(workers.log.with_suffix(""), ignore_errors=True)
     assert isinstance(found, ProfileResult)
-    return found.compute_ms
+    # On a CPU the profiler's own work falls within the operators. A GPU's kernels are spared.
+    slowed = max(0.0, found.profiler_overhead or 0) if task.case.setup.device == "cpu" else 0
+    return found.compute_ms and found.compute_ms / (1 + slowed)
 
 
 def _error(predicted: float | None, measured: float | None) -> float | None:
