@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -24,6 +25,7 @@ from steplab.simulate.kernels import errors
 START, END = "<!-- this_machine.py -->", "<!-- end of this_machine.py -->"
 HERE = Path(__file__).resolve().parent
 SWEEP = ["--sweep", str(HERE / "this_machine.toml")]
+RUNS = 3
 
 
 def stage(folder, name, *args):
@@ -40,13 +42,17 @@ def run(folder):
     """Nothing that `bench` finds can reach a prediction: it comes after them."""
     calibrated = stage(folder, "calibrate", "calibrate", "--device", "cpu")
     timed = stage(folder, "timed", "predict", *SWEEP, "--device", "cpu")
-    measured = stage(folder, "measured", "bench", *SWEEP, "--device", "cpu")
+    runs = [stage(folder, f"bench{n}", "bench", *SWEEP, "--device", "cpu") for n in range(RUNS)]
     modelled = stage(folder, "modelled", "predict", *SWEEP, "--hardware", calibrated["path"])
-    return calibrated["profile"], *(each["results"] for each in (measured, timed, modelled))
+    return calibrated["profile"], [each["results"] for each in runs], timed, modelled
 
 
-def misses(predicted, measured, field):
-    return [p[field] / m[field] - 1 for p, m in zip(predicted, measured, strict=True)]
+def column(results, field):
+    return [result[field] for result in results]
+
+
+def misses(predicted, measured):
+    return [p / m - 1 for p, m in zip(predicted, measured, strict=True)]
 
 
 def summary(label, found, limit):
@@ -62,46 +68,51 @@ def label(result):
     return f"`{name}`" + "".join(f" {key} {value}" for key, value in result["arg"].items())
 
 
-def section(profile, measured, timed, modelled):
-    times, alone = (misses(each, measured, "step_ms") for each in (timed, modelled))
-    memory = misses(timed, measured, "peak_memory_mb")
-    single_gpu.keep_range("cpu_timed", times, "{} steps on a CPU whose operators were timed")
-    single_gpu.keep_range("cpu_modelled", alone, "{} steps on a CPU, from its profile alone")
+def section(profile, runs, timed, modelled):
+    steps = list(zip(*(column(each, "step_ms") for each in runs), strict=True))
+    peaks = list(map(max, *(column(each, "peak_memory_mb") for each in runs)))
+    fastest, singly = list(map(min, steps)), [ms for case in steps for ms in case]
+    ours, alone = (column(each["results"], "step_ms") for each in (timed, modelled))
+    each_run, alone_each_run = (
+        misses([ms for ms in predicted for _ in runs], singly) for predicted in (ours, alone)
+    )
+    single_gpu.keep_range("cpu_timed", each_run, "{} runs on a CPU whose operators were timed")
+    single_gpu.keep_range("cpu_modelled", alone_each_run, "{} runs on a CPU, by its profile alone")
+    found = [misses(ours, fastest), misses(alone, fastest)]
+    memory = misses(column(timed["results"], "peak_memory_mb"), peaks)
+    repeats = [a / b - 1 for case in steps for a, b in pairwise(case)]
     totals = [
-        summary("Step time, operators timed", times, 0.25),
-        summary("Step time, from the profile alone", alone, 0.25),
-        summary("Peak memory", memory, 0.1),
+        summary("Step time, against the fastest run", found[0], 0.25),
+        summary("Step time, against each run", each_run, 0.25),
+        summary("One run of `bench` against the next", repeats, 0.25),
+        summary("From the profile alone, against the fastest run", found[1], 0.25),
+        summary("Peak memory, against the largest", memory, 0.1),
     ]
     rows = [
         [
             *(label(result), result["setup"]["batch"], result["setup"]["dp"]),
-            *(f"{result['step_ms']:.0f}", signed(time), signed(modelled_time)),
-            *(f"{result['peak_memory_mb']:,.0f}", signed(held)),
+            ", ".join(f"{ms:.0f}" for ms in steps[index]),
+            *(signed(each[index]) for each in found),
+            *(f"{peaks[index]:,.0f}", signed(memory[index])),
         ]
-        for result, time, modelled_time, held in zip(measured, times, alone, memory, strict=True)
+        for index, result in enumerate(runs[0])
     ]
-    header = [
-        "Model",
-        "Batch",
-        "dp",
-        "Measured ms",
-        "Timed",
-        "Profile alone",
-        "Measured MB",
-        "Error",
-    ]
-    machine, models = profile["machine"], len({result["workload"] for result in measured})
+    header = ["Model", "Batch", "dp", "Measured ms", "Error", "Profile alone", "Peak MB", "Error"]
+    machine, models = profile["machine"], len(set(column(runs[0], "workload")))
     return f"""\
 ## A calibrated CPU
 
 From `python benchmarks/validation/this_machine.py --write`, on {machine["cores"]} cores of an \
 {machine["name"]} with
-torch {machine["torch"]}: `calibrate`, then `predict`, then `bench`, for {models} models and \
-{len(rows)} cases. The predictor
-was developed on other models. The targets, with operators timed, are a geometric mean of at most
-8%, no step over 25% off, and memory within 10%. "Profile alone" is `--hardware FILE`. The geometric
-mean is of the errors' sizes, each taken as at least 0.1%. It flatters, so the plain mean is
-beside it.
+torch {machine["torch"]}: `calibrate`, `predict`, and then {RUNS} runs of `bench`, for {models} \
+models in {len(rows)} cases.
+The predictor was developed on other models. The targets are a geometric-mean error of at most 8%,
+no step over 25% off, and memory within 10%. "Profile alone" is `--hardware FILE`, with no operator
+of the case timed.
+
+A shared machine's pace changes from one second to the next, and `predict` answers for the
+undisturbed pace, so each case is scored against its fastest run. The range that `predict` quotes
+is from all runs. A geometric mean of errors flatters, so the plain mean is beside it.
 
 {table(["", "Geometric mean", "Mean", "Worst", "Cases"], totals)}
 

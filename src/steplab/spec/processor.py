@@ -5,6 +5,9 @@ from typing import Annotated
 
 import msgspec
 
+STEADY = 1.15
+"""Within this factor of its best, a yardstick shows only its own noise."""
+
 Count = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e10)]
@@ -37,7 +40,7 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     contention: Annotated[float, msgspec.Meta(ge=0, le=10)] | None = None
     """As `Profile.contention`."""
     yardstick_us: Positive
-    """A fixed piece of work, which tells later whether the machine still runs at this pace."""
+    """The best time of a fixed piece of work, which tells later how the pace has changed."""
     samples: dict[str, list[Sample]] = {}
     """By kernel."""
 
@@ -59,5 +62,8 @@ class Timed(msgspec.Struct, frozen=True):
     seconds: list[float | None]
     """None for one that cannot be timed. The list ends early if the time ran out."""
     yardstick_us: float
+    """Its best time, at whose pace the operators' are given."""
+    usual_us: float
+    """Its median time meanwhile."""
     crowded: bool
     """The worker had to wait for its cores, so these times are too long."""

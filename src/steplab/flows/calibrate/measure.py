@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from steplab.flows.calibrate.rig import Rig
 from steplab.flows.trace import analyse_files
+from steplab.launch.local import Team
 from steplab.report.numbers import plural
 from steplab.simulate.kernels import signature
 from steplab.simulate.kernels.fitting import fit_collective, fit_operators
@@ -39,8 +40,8 @@ class Effort(NamedTuple):
     most_ranks: int
 
 
-QUICK = Effort("quick", 12, 3.5, 3, [64, 2**16, 2**20, 2**23], 2)
-FULL = Effort("full", 90, 40, 11, [64, *(4**power for power in range(6, 14))], 8)
+QUICK = Effort("quick", 18, 3.5, 5, [64, 2**16, 2**20, 2**23], 2)
+FULL = Effort("full", 84, 30, 25, [64, *(4**power for power in range(6, 14))], 8)
 _VARIATIONS: dict[str, list[dict[str, Any]]] = {
     "cpu": [*[{}] * 9, {"precision": "amp-bf16"}, {"channels_last": True, "clip_norm": 1.0}],
     "cuda": [
@@ -109,13 +110,16 @@ class Calibration:
                 drawn += team.call("record_drawn", number, variations[number % len(variations)])
         return narrow, _distinct(filter(None, drawn))
 
-    def _rates(self, threads: int, ranks: int, narrow: list[Recording], drawn: Any) -> Rates:
+    def _rates(
+        self, threads: int, ranks: int, narrow: list[Recording], drawn: list[Operator]
+    ) -> Rates:
         self._notice(f"timing operators on {plural(threads, 'thread')}")
         with self._rig.team(threads) as team:
             (peaks,) = team.call("peaks")
-            (steps,) = team.call("time_narrow", 3 * self._effort.turns)
-            own, _ = self._time(team, _distinct(narrow))
-            timed, yardstick_us = self._time(team, drawn)
+            (steps,) = team.call("time_narrow", 2 * self._effort.turns)
+            own, yardstick_us = self._time(team, _distinct(narrow))
+            timed, yardstick_us = self._time(team, drawn, yardstick_us)
+            peaks = {name: max(rate, peaks[name]) for name, rate in team.call("peaks")[0].items()}
         seconds = {signature(op): each for op, each in own}
         passes = [(r, r.first.calls, step[0]) for r, step in zip(narrow, steps, strict=True)]
         updates = [(r, r.update, step[1]) for r, step in zip(narrow, steps, strict=True)]
@@ -133,8 +137,10 @@ class Calibration:
             samples=samples_of([*own, *timed], gflops, gbps),
         )
 
-    def _time(self, team: Any, ops: list[Operator]) -> tuple[list[tuple[Operator, float]], float]:
-        found: Timed = team.call("time_operators", ops, self._effort.operators_s)[0]
+    def _time(
+        self, team: Team, ops: list[Operator], known_us: float | None = None
+    ) -> tuple[list[tuple[Operator, float]], float]:
+        found: Timed = team.call("time_operators", ops, self._effort.operators_s, known_us)[0]
         self._crowded |= found.crowded
         pairs = zip(ops, found.seconds, strict=False)
         return [(op, seconds) for op, seconds in pairs if seconds], found.yardstick_us

@@ -19,14 +19,12 @@ from steplab.spec.errors import CaseFailed, InputError
 from steplab.spec.hardware import Profile
 from steplab.spec.hardware_files import load_profile
 from steplab.spec.operators import Operator
-from steplab.spec.processor import Timed
+from steplab.spec.processor import STEADY, Timed
 from steplab.spec.recording import Recording
 
 _BUDGET_S = 20.0
 _RUNS, _LONGEST_RUN_S = 5, 0.08  # what timing an operator takes, for choosing among them
 _MOST_KEPT = 100_000
-_STEADY = 1.15
-"""Within this factor, the yardstick's own noise is more than the drift that it would correct."""
 
 
 class _Kept(msgspec.Struct):
@@ -37,23 +35,22 @@ class _Kept(msgspec.Struct):
     """None for one that cannot be timed."""
 
     def add(self, operators: list[Operator], found: Timed) -> list[str]:
-        """Returns what the user should know. A machine is disturbed only towards slowness, so
-        old and new times are both brought to the faster of their two paces."""
+        """Returns what the user should know."""
         if found.crowded:
             return ["noisy: other work took the cores, so new operators are modelled, not timed"]
-        self.yardstick_us = self.yardstick_us or found.yardstick_us
-        drift = found.yardstick_us / self.yardstick_us
-        if drift < 1 / _STEADY:
+        known_us = self.yardstick_us = self.yardstick_us or found.yardstick_us
+        if (
+            drift := found.yardstick_us / known_us
+        ) < 1 / STEADY:  # those were taken in a slow spell
             self.yardstick_us = found.yardstick_us
             self.operators = {name: us and us * drift for name, us in self.operators.items()}
-        scale = 1e6 / (drift if drift > _STEADY else 1)
         for op, seconds in zip(operators, found.seconds, strict=False):
-            self.operators[signature(op)] = seconds and round(seconds * scale, 2)
+            self.operators[signature(op)] = seconds and round(seconds * 1e6, 2)
         self.operators = dict(list(self.operators.items())[-_MOST_KEPT:])
-        if 1 / _STEADY <= drift <= _STEADY:
+        if 1 / STEADY <= (pace := found.usual_us / known_us) <= STEADY:
             return []
         return [
-            f"this machine now takes {drift:.2f} times as long as it did, and the prediction is "
+            f"this machine now takes {pace:.2f} times as long as it did, and the prediction is "
             "for the faster pace; if the change lasts, run `steplab calibrate` again"
         ]
 
@@ -138,7 +135,7 @@ class LocalMachine:
         if wanted := _worth_timing(recordings, costs, kept.operators):
             try:
                 with _rig(case, workers).team(threads) as team:
-                    (found,) = team.call("time_operators", wanted, _BUDGET_S)
+                    (found,) = team.call("time_operators", wanted, _BUDGET_S, kept.yardstick_us)
             except CaseFailed as failure:
                 notes.append(f"its operators could not be timed ({failure}), so they are modelled")
             else:

@@ -96,8 +96,10 @@ class Calibrate:
     def _record(self, probe: probes.Probe, keys: dict[str, Any]) -> Recording:
         return record(probe.workload, self._device.type, batch=probe.batch, **keys)
 
-    def time_operators(self, operators: list[Operator], budget: float) -> Timed:
-        return self._stopwatch.time(operators, budget)
+    def time_operators(
+        self, operators: list[Operator], budget: float, known_us: float | None
+    ) -> Timed:
+        return self._stopwatch.time(operators, budget, known_us)
 
     @cached_property
     def _stopwatch(self) -> Stopwatch:

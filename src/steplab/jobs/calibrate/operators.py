@@ -3,9 +3,13 @@
 An operator that is run again and again has its code and data in the nearest caches, and is faster
 than in any step. So a group of them take turns, which also spreads each one's samples over time.
 The first turn is not counted: there oneDNN and cuDNN choose and generate their kernels.
+
+A machine's pace can change within a second, as when a host puts two virtual cores on one real
+core. A yardstick is therefore read between the turns, and times are given at its best pace.
 """
 
 import gc
+import math
 import statistics
 import time
 import warnings
@@ -19,7 +23,7 @@ from steplab.jobs.calibrate.rates import Yardstick, gflops, keep_freed_memory
 from steplab.jobs.calibrate.shrink import footprint, shrunk
 from steplab.spec.errors import Unsupported
 from steplab.spec.operators import Operator
-from steplab.spec.processor import Timed
+from steplab.spec.processor import STEADY, Timed
 from steplab.train.meters import meter_for, queued_seconds
 from steplab.train.precision import Precision
 from steplab.train.recording.rebuild import rebuild
@@ -29,6 +33,7 @@ _LONGEST_S = 0.08
 _LEAST_TURNS, _MOST_TURNS = 3, 7  # in few turns no product in place becomes denormal or infinite
 _TURNS_S = 0.1
 _CROWDED = 0.1
+_MEMORY_BOUND = 0.6  # the power of the yardstick's slowdown that other work than arithmetic shares
 _GPU_REPEATS = 3
 _FAILURES = (Unsupported, RuntimeError, ValueError, TypeError, IndexError, KeyError, MemoryError)
 
@@ -39,6 +44,13 @@ class _Entry(NamedTuple):
     scale: float
 
 
+class _Turn(NamedTuple):
+    seconds: dict[int, float]
+    """By place."""
+    before_us: float
+    after_us: float
+
+
 class Stopwatch:
     """Changes how this process allocates, which must run no step afterwards."""
 
@@ -47,28 +59,32 @@ class Stopwatch:
         self._device, self._meter = device, meter_for(device.type)
         self._most_bytes = min(_GROUP_BYTES[device.type], self._meter.free_bytes() / 4)
         self._most_flops = gflops(device) * 1e9 * _LONGEST_S
+        self._yardstick = Yardstick(device)
         self._turn = self._turn_on_gpu if device.type == "cuda" else self._turn_on_cpu
 
     @torch.no_grad()
-    def time(self, operators: Sequence[Operator], budget: float) -> Timed:
-        """Stops after the first of them if `budget` seconds leave no time for the rest."""
-        found: list[float | None] = [None] * len(operators)
-        yardstick, queued, start = Yardstick(self._device), queued_seconds(), time.monotonic()
+    def time(self, operators: Sequence[Operator], budget: float, known_us: float | None) -> Timed:
+        """Stops after the first of them if `budget` seconds leave no time for the rest. `known_us`
+        is the yardstick's best time so far."""
+        count, turns = len(operators), []
+        queued, start = queued_seconds(), time.monotonic()
         tf32 = any(op.dtype == "tf32" for op in operators)
         precision = Precision("tf32" if tf32 else "fp32", self._device)
-        yardstick.read()
         gc.disable()
         for group in self._groups(operators):
             if group and time.monotonic() - start > budget:
-                del found[group[0].place :]
+                count = group[0].place
                 break
-            with warnings.catch_warnings(action="ignore"), precision.flags():
-                for entry, seconds in self._time_group(group):
-                    found[entry.place] = seconds * entry.scale
-            yardstick.read()
+            with warnings.catch_warnings(action="ignore"):
+                turns += self._take_turns(group, precision)
         gc.enable()
         crowded = queued_seconds() - queued > _CROWDED * (time.monotonic() - start)
-        return Timed(found, yardstick.us, crowded)
+        readings = sorted(turn.after_us for turn in turns)
+        best_us = min(readings[len(readings) // 10], known_us or math.inf)
+        seconds = [
+            _at_best(op, place, turns, best_us) for place, op in enumerate(operators[:count])
+        ]
+        return Timed(seconds, best_us, statistics.median(readings), crowded)
 
     def _groups(self, operators: Sequence[Operator]) -> Iterator[list[_Entry]]:
         group: list[_Entry] = []
@@ -83,19 +99,24 @@ class Stopwatch:
                 held += size
         yield group
 
-    def _time_group(self, group: list[_Entry]) -> Iterator[tuple[_Entry, float]]:
+    def _take_turns(self, group: list[_Entry], precision: Precision) -> list[_Turn]:
         runs = {}
         for entry in group:
-            with suppress(*_FAILURES):  # made-up values do not suit every operator
+            # Made-up values do not suit every operator.
+            with suppress(*_FAILURES), precision.flags():
                 run = rebuild(entry.operator, self._device)
                 run()
                 runs[entry] = run
-        turns, start = [], time.monotonic()
+        turns: list[_Turn] = []
+        start, after_us = time.monotonic(), self._yardstick.read()
         while len(turns) < _LEAST_TURNS or (
             len(turns) < _MOST_TURNS and time.monotonic() - start < _TURNS_S
         ):
-            turns.append(self._turn(list(runs.values())))
-        return zip(runs, map(statistics.median, zip(*turns, strict=True)), strict=True)
+            with precision.flags():
+                times = zip(runs, self._turn(list(runs.values())), strict=True)
+            before_us, after_us = after_us, self._yardstick.read()
+            turns.append(_Turn({e.place: took * e.scale for e, took in times}, before_us, after_us))
+        return turns
 
     def _turn_on_cpu(self, runs: list[Callable[[], Any]]) -> list[float]:
         times = []
@@ -116,3 +137,15 @@ class Stopwatch:
             marks.append((start, self._meter.mark()))
         self._meter.now()
         return [self._meter.between(*pair) / _GPU_REPEATS for pair in marks]
+
+
+def _at_best(op: Operator, place: int, turns: list[_Turn], best_us: float) -> float | None:
+    """From the undisturbed turns, or else from the others less their disturbance."""
+    own = [turn for turn in turns if place in turn.seconds]
+    steady = [t.seconds[place] for t in own if max(t.before_us, t.after_us) < STEADY * best_us]
+    if len(steady) > 1:
+        return statistics.median_low(steady)
+    power = 1 if op.flops else _MEMORY_BOUND
+    slow = (max(1.0, (turn.before_us + turn.after_us) / 2 / best_us) for turn in own)
+    times = [turn.seconds[place] / by**power for turn, by in zip(own, slow, strict=True)]
+    return statistics.median(times) if times else None

@@ -54,7 +54,8 @@ def slowdown(step: Work, device: torch.device, turns: int) -> float:
     for turn in range(turns):
         alone = _slowest(step if rank == turn % ranks else lambda: None, device)
         ratios.append(_slowest(step, device) / alone)
-    return statistics.median(ratios)
+    # They may fall into two groups, between which a median would jump.
+    return statistics.geometric_mean(sorted(ratios)[turns // 5 : turns - turns // 5])
 
 
 def contention(step: Work, device: torch.device, turns: int) -> float:
@@ -71,7 +72,7 @@ def contention(step: Work, device: torch.device, turns: int) -> float:
             each.wait()
 
     works = (step, partial(reducing, step), partial(reducing, lambda: None))
-    rows = [[_slowest(work, device) for work in works] for _ in range(turns)]
+    rows = [[_slowest(work, device) for work in works] for _ in range(turns // 2 + 1)]
     return max(0.0, statistics.median((both - plain) / alone for plain, both, alone in rows))
 
 

@@ -65,14 +65,10 @@ class Yardstick:
         self._device, side = device, 2048 if device.type == "cuda" else 320
         self._square, self._out = (torch.rand(side, side, device=device) for _ in range(2))
         self._long, self._small = torch.rand(2**20, device=device), torch.rand(8)
-        self._readings: list[float] = []
 
-    def read(self) -> None:
-        self._readings.append(seconds_of(self._work, self._device, 3))
-
-    @property
-    def us(self) -> float:
-        return statistics.median(self._readings) * 1e6
+    def read(self) -> float:
+        """Microseconds."""
+        return seconds_of(self._work, self._device, 3) * 1e6
 
     def _work(self) -> None:
         torch.mm(self._square, self._square, out=self._out)

@@ -12,9 +12,10 @@ from steplab.spec.recording import Call, Recording
 from steplab.spec.setup import Setup
 
 _MAPPED = 32 * 2**20
-_REFAULTED = 0.6  # of the heap's rise and fall in a step
+_REFAULTED = 0.5  # of the heap's rise and fall in a step
 _GAPS = 0.25  # likewise: what stays resident between live blocks
 _MOST_GAPS = 400e6
+_STRANDED = 2  # blocks of the largest size, which seldom fit a gap again
 
 
 class Heap:
@@ -22,9 +23,14 @@ class Heap:
         recording, accum = recordings[0], setup.accum or 1
         self._maps, trims = _habits(setup.env)
         ops = recording.operators
-        swing = max(self._levels(recording, _in_buckets(recording, setup)), default=0)
+        levels = list(self._levels(recording, _in_buckets(recording, setup))) or [(0, 0)]
+        swing, mapped = map(max, zip(*levels, strict=True))
+        # The heap is often still at its highest when the mapped blocks reach theirs.
+        lingering = swing + mapped - max(map(sum, levels))
         working = max(map(_copies, ops), key=sum, default=[])
-        self.slack_bytes = min(_GAPS * swing, _MOST_GAPS) + sum(working)
+        small = [size for op in ops for size in _made(op) if not self._is_mapped(size)]
+        gaps = min(_GAPS * swing, _MOST_GAPS) + _STRANDED * max(small, default=0)
+        self.slack_bytes = gaps + lingering + max(0, sum(working) - max(small, default=0))
         """The most by which the process holds more than its tensors."""
         each = [sum(size for size in _made(op) if not self._is_mapped(size)) for op in ops]
         taken = sum(each[call.operator] for call in recording.first.calls) * accum
@@ -39,8 +45,11 @@ class Heap:
     def _is_mapped(self, size: int) -> bool:
         return self._maps and size >= _MAPPED
 
-    def _levels(self, recording: Recording, leaving: Mapping[int, int]) -> Iterator[int]:
-        """The bytes in the heap during each call. `leaving` has those that go after a call."""
+    def _levels(
+        self, recording: Recording, leaving: Mapping[int, int]
+    ) -> Iterator[tuple[int, int]]:
+        """During each call, the bytes in the heap and the mapped ones. `leaving` has those that
+        leave the heap after a call."""
         mapped: list[int] = []
         gone = 0
         calls: list[Call] = [*recording.first.calls, *recording.update]
@@ -48,7 +57,7 @@ class Heap:
             if call.allocated >= _MAPPED:
                 outputs = recording.operators[call.operator].outputs
                 mapped += [each.bytes for each in outputs if self._is_mapped(each.bytes)]
-            yield call.peak - sum(mapped) - gone
+            yield call.peak - sum(mapped) - gone, sum(mapped)
             gone += 0 if self._is_mapped(leaving.get(index, 0)) else leaving.get(index, 0)
             freed = call.peak - call.after
             for size in sorted(mapped, reverse=True) if freed >= _MAPPED else ():

@@ -14,7 +14,8 @@ from steplab.simulate.kernels import streams
 from steplab.spec.operators import Attention, Convolution, Lookup, Matmul, Operator, Recurrent, Rows
 from steplab.spec.processor import Rates, Sample
 
-_CALL_SECONDS = 2e-6
+_CALL_SECONDS = 4e-6
+_CONVOLUTION_SECONDS = 40e-6  # oneDNN looks up its kernel, and reorders three tensors
 _NEIGHBOURS = 4
 _CLOSE = 0.15  # samples within this distance count about alike, which evens out their noise
 _UNKNOWN_FACTOR = 2.0
@@ -22,7 +23,8 @@ _UNKNOWN_FACTOR = 2.0
 
 def ideal(op: Operator, gflops: float, gbps: float) -> float:
     """Seconds at the best rates."""
-    return _CALL_SECONDS + op.flops / (gflops * 1e9) + (op.read + op.written) / (gbps * 1e9)
+    call = _CONVOLUTION_SECONDS if op.kind == "convolution" else _CALL_SECONDS
+    return call + op.flops / (gflops * 1e9) + (op.read + op.written) / (gbps * 1e9)
 
 
 def samples_of(
