@@ -7,7 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from steplab.history.detection.evidence import median
+from steplab.history.detection.noise import SHORTEST, Floats
+from steplab.history.detection.segments import sides, steps_in
+from steplab.spec.errors import InputError
+
 MIN_EFFECT = 0.01
+MAX_VALUES = 1_000_000
+_LEVEL_FROM = 30
 
 Values = Sequence[float | None] | NDArray[np.float64]
 
@@ -18,7 +25,7 @@ class Shift:
     """The position of the first value at the new level."""
     before: float
     after: float
-    """The median of the values since the previous shift, and of those until the next."""
+    """The median of up to 30 values on each side, net of any drift."""
     noise: float = 0.0
     """The standard deviation of one value around these levels, in their unit."""
 
@@ -26,7 +33,7 @@ class Shift:
     def change(self) -> float:
         """As a share of the level before: 0.05 is 5% higher. Infinite from a level of zero."""
         step = self.after - self.before
-        return step / abs(self.before) if self.before else math.copysign(math.inf, step)
+        return step / abs(self.before) if self.before else step and math.copysign(math.inf, step)
 
 
 def find_shifts(values: Values, min_effect: float = MIN_EFFECT) -> list[Shift]:
@@ -34,19 +41,29 @@ def find_shifts(values: Values, min_effect: float = MIN_EFFECT) -> list[Shift]:
 
     A new level needs three values: one or two cannot be told from a spike.
     """
+    if not min_effect >= 0:
+        raise InputError(f"the minimum effect must be 0 or more, not {min_effect}")
     series = np.asarray(values, dtype=float)
+    if series.ndim != 1 or len(series) > MAX_VALUES:
+        raise InputError(f"a series is a flat list of at most {MAX_VALUES:,} numbers")
     places = np.flatnonzero(np.isfinite(series))
     series = series[places]
-    if len(series) < 6:
+    if len(series) < 2 * SHORTEST or series.min() == series.max():
         return []
-    noise = 1.05 * float(np.median(np.abs(np.diff(series))))
-    edges = [0, *_splits(series, 0, len(series), noise), len(series)]
-    levels = [float(np.median(series[a:b])) for a, b in zip(edges, edges[1:], strict=False)]
-    shifts = [
-        Shift(int(places[edge]), before, after, noise)
-        for edge, before, after in zip(edges[1:], levels, levels[1:], strict=False)
-    ]
-    return [shift for shift in shifts if abs(shift.change) >= min_effect]
+    # Timing noise grows with the level, and logarithms make it even.
+    logs, unit = bool(series.min() > 0), float(np.abs(series).max())
+    scaled = np.log(series) - math.log(unit) if logs else series / unit
+    steps = steps_in(scaled)
+    edges = [0, *(step.split for step in steps), len(series)]
+    shifts = []
+    for start, step, end in zip(edges, steps, edges[2:], strict=False):
+        left, right = sides(scaled if step.slope else series, start, end, step, _LEVEL_FROM)
+        if step.slope:
+            left, right = ((np.exp(side) if logs else side) * unit for side in (left, right))
+        shift = _shift(int(places[step.split]), left, right)
+        if shift.change * step.size > 0 and abs(shift.change) >= min_effect * (1 - 1e-9):
+            shifts.append(shift)
+    return shifts
 
 
 def find_all_shifts(series: Iterable[Values], min_effect: float = MIN_EFFECT) -> list[list[Shift]]:
@@ -54,16 +71,7 @@ def find_all_shifts(series: Iterable[Values], min_effect: float = MIN_EFFECT) ->
     return [find_shifts(values, min_effect) for values in series]
 
 
-def _splits(series: NDArray[np.float64], start: int, end: int, noise: float) -> list[int]:
-    count = end - start
-    if count < 6:
-        return []
-    part = np.pad(series[start:end], 1, mode="reflect")
-    part = np.median([part[:-2], part[1:-1], part[2:]], axis=0)
-    left = np.arange(3, count - 2)
-    sums = np.cumsum(part - part.mean())[left - 1]
-    gains = sums**2 * count / (left * (count - left))
-    if gains.max() <= 30 * noise**2 + 1e-18 * part[0] ** 2:
-        return []
-    split = start + int(left[gains.argmax()])
-    return [*_splits(series, start, split, noise), split, *_splits(series, split, end, noise)]
+def _shift(index: int, left: Floats, right: Floats) -> Shift:
+    before, after = median(left), median(right)
+    deviations = np.abs(np.concatenate([left - before, right - after]))
+    return Shift(index, before, after, 1.4826 * median(deviations))

@@ -1,0 +1,113 @@
+"""Prunes the candidates until each that is left earns its place."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from steplab.history.detection.candidates import candidate_edges
+from steplab.history.detection.evidence import Step, against_spikes, best_step, of_both
+from steplab.history.detection.noise import (
+    Floats,
+    Noise,
+    fitted_lines,
+    noise_around,
+    rough_noise,
+    without_spikes,
+)
+
+_REACH = 100
+"""The most values on each side that bear on a step."""
+_EVIDENCE = 15.0
+"""What a step needs in up to 100 values. More values offer more places to be lucky."""
+_PER_LOG_LENGTH = 3.0
+_PAIR = 1.7
+"""Two steps together need this many times as much as one."""
+_MOST_ROUNDS = 40
+
+
+def steps_in(raw: Floats) -> list[Step]:
+    """Every clear step, however small: one below the minimum effect still separates two levels."""
+    values = without_spikes(raw)
+    edges = candidate_edges(values, rough_noise(values))
+    needed = _EVIDENCE + _PER_LOG_LENGTH * math.log(max(1, len(raw) / 100))
+    kept: list[Step] = []
+    for _ in range(_MOST_ROUNDS):
+        if len(edges) == 2:
+            return []
+        # Each false edge hid some noise, so the noise is estimated again as they go.
+        fitted = fitted_lines(values, edges)
+        noise = noise_around(values, fitted, len(edges) - 1)
+        steps = _settle(values, edges, noise)
+        steps = _doubt_spikes(raw, edges, steps, np.sort(raw - fitted), needed)
+        steps = _doubt_pairs(values, edges, steps, noise, needed)
+        kept = [step for step in steps if step.evidence >= needed]
+        if len(kept) == len(steps):
+            break
+        dropped = _weakest(steps, needed)
+        edges = [edge for number, edge in enumerate(edges) if number - 1 not in dropped]
+    return kept
+
+
+def sides(values: Floats, start: int, end: int, step: Step, reach: int) -> tuple[Floats, Floats]:
+    """The values before and after a step, with any drift taken out."""
+    start, end = max(start, step.split - reach), min(end, step.split + reach)
+    near = values[start:end]
+    if step.slope:
+        near = near - step.slope * (np.arange(start, end) - step.split)
+    return near[: step.split - start], near[step.split - start :]
+
+
+def _settle(values: Floats, edges: list[int], noise: Noise) -> list[Step]:
+    """Moves each edge to the best place between its neighbours, and weighs it there."""
+    steps = []
+    for number in range(1, len(edges) - 1):
+        start = max(edges[number - 1], edges[number] - _REACH)
+        end = min(edges[number + 1], edges[number] + _REACH)
+        found = best_step(values[start:end], noise)
+        edges[number] = start + found.split
+        steps.append(replace(found, split=edges[number]))
+    return steps
+
+
+def _doubt_spikes(
+    raw: Floats, edges: list[int], steps: list[Step], residuals: Floats, needed: float
+) -> list[Step]:
+    doubted = list(steps)
+    for number, step in enumerate(steps):
+        if step.evidence < needed:
+            continue
+        start, split, end = edges[number : number + 3]
+        most = against_spikes(*sides(raw, start, end, step, _REACH), step.size, residuals)
+        # Spikes come and go, so a level that does the same is one event that makes two steps.
+        other = number + 1 if end - split <= split - start else number - 1
+        if 0 <= other < len(steps) and abs(step.size + steps[other].size) < abs(step.size) / 2:
+            most /= _PAIR
+        doubted[number] = replace(step, evidence=min(step.evidence, most))
+    return doubted
+
+
+def _doubt_pairs(
+    values: Floats, edges: list[int], steps: list[Step], noise: Noise, needed: float
+) -> list[Step]:
+    doubted = list(steps)
+    for number, (one, two) in enumerate(pairwise(steps)):
+        weak, strong = sorted((one.evidence, two.evidence))
+        if needed <= weak and strong < 4 * needed and two.split - one.split < _REACH:
+            start = max(edges[number], one.split - _REACH)
+            end = min(edges[number + 3], two.split + _REACH)
+            both = of_both(values[start:end], (one.split - start, two.split - start), noise)
+            weaker = number + (two.evidence < one.evidence)
+            evidence = min(doubted[weaker].evidence, both / _PAIR)
+            doubted[weaker] = replace(steps[weaker], evidence=evidence)
+    return doubted
+
+
+def _weakest(steps: list[Step], needed: float) -> set[int]:
+    """Those that fail, but never two neighbours: without the one, the other may hold."""
+    dropped: set[int] = set()
+    for evidence, number in sorted((step.evidence, number) for number, step in enumerate(steps)):
+        if evidence < needed and not dropped & {number - 1, number + 1}:
+            dropped.add(number)
+    return dropped
