@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec.structs import replace
 
 from steplab.flows.sweep import Workers
 from steplab.flows.tasks import Aim
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
-from steplab.spec.errors import CaseFailed, InputError, Unsupported
+from steplab.spec.errors import CaseFailed, Unsupported
 from steplab.spec.hardware import Profile
 from steplab.spec.hardware_files import load_profile
 from steplab.spec.keys import at
@@ -32,6 +31,7 @@ _RECORDED_KEYS = (
 )
 """The setup keys that change a rank's operators. The others only change how they are played."""
 _MOST_KEPT = 64
+_MOST_RECORDED = 1024
 
 
 class Predictor:
@@ -96,6 +96,9 @@ class Predictor:
         alone = _recorded(case, dp=1)
         recordings = self._record(alone, workers)
         if case.setup.dp > 1 and recordings[0].shards_itself:
+            if case.setup.dp > _MOST_RECORDED:
+                reason = f"its ranks differ, so each is recorded; the limit is {_MOST_RECORDED:,}"
+                raise CaseFailed("unsupported", f"this workload shards itself: {reason}")
             return self._record(_recorded(case, case.setup.dp), workers)
         return recordings
 
