@@ -111,12 +111,15 @@ class Search:
         if self._space.fixes("batch", "accum"):
             return [self._try(layout, size) for size in layout.sizes]
         sizes, setup, ranked = layout.sizes, layout.case.setup, self.ranked()
+        other_sharder = ranked and setup.sharder not in (None, SHARDERS[0])
+        if other_sharder and not self._space.fixes("sharder") and self._tables_apart(ranked[0]):
+            return []
         # Tables' exchanges favour one large micro-batch, and each rank costs a recording.
         usual = sizes[-1] if setup.sharder else setup.batch
         known = (ranked[0].case.setup.batch if ranked else usual) or 1
         start = min(range(len(sizes)), key=lambda i: abs(math.log(sizes[i] / known)))
         seen = [self._try(layout, sizes[start])]
-        if ranked and setup.sharder not in (None, SHARDERS[0]) and seen[0].status == "ok":
+        if other_sharder and seen[0].status == "ok":
             return seen
         for onward, rising in ((sizes[start + 1 :], True), (sizes[:start][::-1], False)):
             path = seen[:1]
@@ -127,6 +130,13 @@ class Search:
                 path.append(self._try(layout, size))
                 seen.append(path[-1])
         return seen
+
+    def _tables_apart(self, candidate: Candidate) -> bool:
+        """Whether round robin left a rank without a table, so that none has two to part."""
+        if candidate.case.setup.sharder != SHARDERS[0]:
+            return False
+        ranks = self._predictor.recordings(candidate.case, self._workers)
+        return not all(any(p.local for p in each.parameters) for each in ranks)
 
     def _vary_schedules(self) -> None:
         """Another schedule can win back the bubble, but no more."""
