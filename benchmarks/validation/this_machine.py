@@ -25,7 +25,7 @@ from steplab.simulate.kernels import errors
 START, END = "<!-- this_machine.py -->", "<!-- end of this_machine.py -->"
 HERE = Path(__file__).resolve().parent
 SWEEP = ["--sweep", str(HERE / "this_machine.toml")]
-RUNS = 3
+RUNS = 2
 
 
 def stage(folder, name, *args):

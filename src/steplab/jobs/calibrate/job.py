@@ -111,7 +111,9 @@ class Calibrate:
         return [self._time_parts(probe, count) for probe in probes.narrow()]
 
     def _time_parts(self, probe: probes.Probe, count: int) -> tuple[float, float]:
-        (trainer, batch), marks, rows = self._trainer(probe), [], []
+        trainer, batch = self._trainer(probe)
+        marks: list[float] = []
+        rows: list[tuple[float, float, float]] = []
         assert trainer.optimizer
         trainer.optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
         deadline = time.monotonic() + count * _LONGEST_NARROW_S

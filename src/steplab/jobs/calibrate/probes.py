@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,11 @@ _ACTIVATIONS: list[Callable[[], nn.Module]] = [
     *(partial(kind, inplace=True) for kind in (nn.ReLU, nn.SiLU, nn.ReLU6, nn.Hardswish)),
     *(nn.ReLU, nn.GELU, nn.LeakyReLU),
 ]
+_NORMS: dict[str, Callable[[int], nn.Module]] = {
+    "batch": nn.BatchNorm2d,
+    "group": partial(nn.GroupNorm, 4),
+    "none": nn.Identity,
+}
 _SGD = partial(torch.optim.SGD, lr=1e-3)
 
 
@@ -82,8 +87,7 @@ def _image_net(dice: Random, width: int, blocks: int) -> nn.Module:
 
     def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
         conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, 1, groups, norm == "none")
-        norms = {"batch": nn.BatchNorm2d, "group": partial(nn.GroupNorm, 4), "none": nn.Identity}
-        return nn.Sequential(conv, norms[norm](outputs), activation())
+        return nn.Sequential(conv, _NORMS[norm](outputs), activation())
 
     def inner(width: int, kind: int) -> nn.Module:
         if kind == 0:
@@ -140,7 +144,9 @@ def _text(dice: Random) -> Probe:
     return _text_probe(dice, width, length, batch, words, layers=1)
 
 
-def _text_probe(dice: Random, width: int, length: int, batch: int, words: int, layers: int) -> Any:
+def _text_probe(
+    dice: Random, width: int, length: int, batch: int, words: int, layers: int
+) -> Probe:
     style = [dice.random() < 0.5 for _ in range(4)]
 
     def model() -> nn.Module:
