@@ -11,6 +11,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: $(INSTALLED)
 	$(BIN)/steplab bench --sweep demo
+	$(BIN)/steplab report
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow"

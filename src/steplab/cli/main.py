@@ -20,8 +20,13 @@ _COMMANDS = {
     "calibrate": "Measure this machine, for predict and plan.",
     "predict": "Predict a step's time and memory, on any hardware.",
     "plan": "Find the fastest setup for a global batch on so many devices.",
+    "report": "Write a run's report: a page, Markdown and charts.",
+    "publish": "Post a run's report to a GitHub issue or pull request.",
+    "nightly": "Check, time and track a sweep, and say what changed.",
+    "changes": "Find level shifts in the store or in a CSV, and explain them.",
     "models": "List the models of the zoo.",
     "runs": "List the stored runs, or show one.",
+    "prune": "Delete the traces of old nights.",
     "export": "Write stored results as CSV or JSON.",
 }
 

@@ -79,7 +79,7 @@ def summaries(history: History, night: int = -1) -> list[Summary]:
     before = history.previous(night)
     return [
         _summary(history, group, present, night, before)
-        for group, rows in _groups(history).items()
+        for group, rows in groups(history).items()
         if (present := rows[history.status[rows, night] != 0]).size
     ]
 
@@ -107,16 +107,16 @@ def _cautions(history: History, case: int, night: int) -> Iterator[tuple[str, st
         yield "memory", f"needs {1 / ratio:.2f}× its baseline's memory"
 
 
-def _groups(history: History) -> dict[tuple[str, str, str, str], Whole]:
+def groups(history: History) -> dict[tuple[str, str, str, str], Whole]:
     setups = [case.subject.setup for case in history.cases]
     ways = [(setup.get("device", ""), setup.get("mode", "train")) for setup in setups]
     varies = [len(set(column)) > 1 for column in zip(*ways, strict=True)]
-    groups: dict[tuple[str, str, str, str], list[int]] = {}
+    found: dict[tuple[str, str, str, str], list[int]] = {}
     for row, (case, way) in enumerate(zip(history.cases, ways, strict=True)):
         variant = " ".join(word for word, said in zip(way, varies, strict=True) if said)
         group = (case.suite or NO_SUITE, case.subject.backend, case.subject.precision, variant)
-        groups.setdefault(group, []).append(row)
-    return {group: np.array(rows) for group, rows in sorted(groups.items())}
+        found.setdefault(group, []).append(row)
+    return {group: np.array(rows) for group, rows in sorted(found.items())}
 
 
 def _summary(

@@ -4,11 +4,13 @@ A field may be added, with a default. Any other change needs a new version, and 
 old ones. `spec/hardware_files.py` loads and saves profiles, and `simulate/kernels/` applies them.
 """
 
+import re
 from typing import Annotated, Literal
 
 import msgspec
 
 from steplab.spec.datasheet import Datasheet, Gbps
+from steplab.spec.environment import Gpu
 from steplab.spec.overheads import Overheads
 from steplab.spec.processor import Processor
 
@@ -110,3 +112,12 @@ class Typical(msgspec.Struct, frozen=True, kw_only=True):
     """By matmul part, (a, b, most): `efficiency` is a·(watts per TFLOP/s)^b, up to `most`."""
     links: dict[str, dict[str, dict[int, list[Line]]]] = {}
     """For `nvlink` and `pcie`, as `Links.lines`, of a link of 100 GB/s."""
+
+
+def is_of(profile: Profile, gpu: Gpu) -> bool:
+    """Whether a profile with a name like `a100-sxm-80` describes this GPU."""
+    chip, *board = profile.name.lower().split("-")
+    words = re.findall(r"[a-z0-9]+", re.sub(r"rtx (\d)", r"rtx\1", gpu.name.lower()))
+    same_board = all((word in board) == (word in words) for word in ("pcie", "nvl", "ti"))
+    same_memory = 0.88 < gpu.memory_mb * 1e6 / profile.memory_bytes < 1.12
+    return profile.device == "cuda" and chip in words and same_board and same_memory

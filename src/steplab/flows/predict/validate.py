@@ -1,7 +1,6 @@
 """Measures a case that was predicted, where this machine is the one that it was predicted for."""
 
 import dataclasses
-import re
 import shutil
 
 from msgspec.structs import replace
@@ -14,9 +13,8 @@ from steplab.flows.sweep import Workers, what_is_lacking
 from steplab.flows.tasks import Task
 from steplab.report.numbers import memory
 from steplab.spec import secrets
-from steplab.spec.environment import Gpu
 from steplab.spec.errors import CaseFailed
-from steplab.spec.hardware import Profile
+from steplab.spec.hardware import is_of
 from steplab.spec.results import BenchResult, PredictResult, ProfileResult
 from steplab.spec.validation import Validation
 
@@ -54,15 +52,6 @@ def why_elsewhere(task: Task, predictor: Predictor, workers: Workers) -> str | N
     else:
         same = bool(gpus) and all(is_of(profile, gpu) for gpu in gpus[: case.setup.ranks])
     return None if same else f"hardware {case.hardware} is not this machine"
-
-
-def is_of(profile: Profile, gpu: Gpu) -> bool:
-    """Whether a profile with a name like `a100-sxm-80` describes this GPU."""
-    chip, *board = profile.name.lower().split("-")
-    words = re.findall(r"[a-z0-9]+", re.sub(r"rtx (\d)", r"rtx\1", gpu.name.lower()))
-    same_board = all((word in board) == (word in words) for word in ("pcie", "nvl", "ti"))
-    same_memory = 0.88 < gpu.memory_mb * 1e6 / profile.memory_bytes < 1.12
-    return profile.device == "cuda" and chip in words and same_board and same_memory
 
 
 def _too_large(result: PredictResult) -> str | None:

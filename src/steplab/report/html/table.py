@@ -14,7 +14,11 @@ class Field:
     write: Callable[[Any], str] = str
     is_text: bool = False
     detail: bool = False
-    """Whether a terminal goes without it."""
+    """Whether a terminal or a comment goes without it."""
+    links: Sequence[str | None] = ()
+    """Where each cell of text leads, within the page."""
+    tones: Sequence[str] = ()
+    """For a column of statuses: the colour of each, as the dashboard names them."""
 
     @property
     def cells(self) -> list[str]:

@@ -1,0 +1,153 @@
+"""A made-up year of nights, with the zoo's names, for timing the report and for its screenshot."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from steplab.spec.environment import Environment, Git, Gpu, Hardware
+from steplab.spec.nightly import NightInfo, NightlyResult
+from steplab.spec.results import CheckResult, Compilation, ProfileResult
+from steplab.spec.setup import Setup
+from steplab.spec.traces import Digest
+from steplab.store.store import Store
+from steplab.zoo import catalogue
+
+GPU = Gpu(name="Synthetic GPU", memory_mb=80_000, capability="9.0")
+MACHINE = Hardware(cpu="Synthetic CPU", cores=32, cpus=64, memory_mb=256_000, gpus=[GPU])
+SUITES = ("torchbench", "huggingface", "timm")
+WAYS = list(itertools.product(("inductor", "cudagraphs"), ("amp-bf16", "fp32")))
+OPERATORS = "mm addmm bmm convolution native_layer_norm gelu _softmax add mul copy_ sum view"
+LAST_NIGHT = datetime(2026, 3, 31, 2, tzinfo=UTC)
+WRONG = "the gradient of encoder.layer.3.output.dense.weight is off by 12%"
+
+
+@dataclass
+class Model:
+    name: str
+    suite: str
+    setup: Setup
+    eager_ms: float
+    speedup: float
+    memory_mb: float
+    compile_s: float
+    shares: dict[str, float]
+    slowdowns: dict[int, float] = field(default_factory=dict)
+    """By the night on which each begins."""
+    broken: range = range(0)
+
+
+def fill(folder: Path, nights: int, cases: int) -> None:
+    dice = random.Random(0)
+    models = _models(cases, dice)
+    _plant(models, nights, dice)
+    with Store(folder, create=True) as store:
+        for night in range(nights):
+            if night % 97 in (50, 51) and night < nights - 10:  # the machine was down
+                continue
+            started = LAST_NIGHT - timedelta(days=nights - 1 - night)
+            results = [_result(model, night, dice) for model in models]
+            info = NightInfo(sweep="synthetic data")
+            store.add_run(results, _environment(night), started, night=info)
+
+
+def _models(cases: int, dice: random.Random) -> list[Model]:
+    zoo = catalogue.entries().values()
+    suites = [[(e.name, suite) for e in zoo if suite in e.suites] for suite in SUITES]
+    mixed = (each for row in itertools.zip_longest(*suites) for each in row if each)
+    models = []
+    for (name, suite), (backend, precision) in itertools.product(dict(mixed).items(), WAYS):
+        keys = {"compile": backend, "precision": precision, "batch": 32, "threads": 8}
+        weights = [dice.lognormvariate(-rank / 3, 0.5) for rank in range(len(OPERATORS.split()))]
+        compiles, half = backend == "inductor", precision != "fp32"
+        model = Model(
+            name,
+            suite,
+            Setup(device="cuda", accum=1, global_batch=32, **keys),
+            eager_ms=dice.lognormvariate(4.2, 0.7),
+            speedup=dice.lognormvariate(
+                0.25 + 0.2 * half if compiles else 0.08 + 0.06 * half, 0.08
+            ),
+            memory_mb=dice.lognormvariate(8.3, 0.6),
+            compile_s=dice.lognormvariate(3.5 if compiles else 2.0, 0.45),
+            shares={
+                f"aten::{operator}": weight / sum(weights)
+                for operator, weight in zip(OPERATORS.split(), weights, strict=True)
+            },
+        )
+        models.append(model)
+    return models[:cases]
+
+
+def _plant(models: list[Model], nights: int, dice: random.Random) -> None:
+    """Regressions that were fixed, compiler releases that help, and a few fresh troubles."""
+    for model in dice.sample(models, len(models) // 12):
+        start, size = dice.randrange(nights * 5 // 6), dice.uniform(1.04, 1.25)
+        model.slowdowns |= {start: size, start + dice.randint(5, 12): 1 / size}
+    for model in dice.sample(models, len(models) // 30):
+        start = dice.randrange(nights * 5 // 6)
+        model.broken = range(start, start + dice.randint(2, 9))
+    for model in models:
+        if model.setup.compile == "inductor":
+            model.slowdowns[120 * dice.randint(1, 2)] = dice.uniform(0.85, 0.96)
+    models[0].slowdowns[nights - 4] = 1.12
+    models[5].slowdowns[nights - 6] = 0.91
+    models[4].broken = range(nights - 1, nights)
+
+
+def _environment(night: int) -> Environment:
+    return Environment(
+        host="synthetic",
+        platform="Linux",
+        hardware=MACHINE,
+        versions={"python": "3.11.9", "torch": f"2.{11 + night // 120}.0"},
+        flags={},
+        git=Git(commit=f"{random.Random(night).getrandbits(160):040x}", dirty=False),
+    )
+
+
+def _result(model: Model, night: int, dice: random.Random) -> NightlyResult:
+    case = {"workload": model.name, "setup": model.setup}
+    if night in model.broken:
+        check = CheckResult(**case, status="wrong", reason=WRONG, origin="encoder.layer.3.output")
+        return NightlyResult(**case, suite=model.suite, status="wrong", reason=WRONG, check=check)
+    slowdown = math.prod(size for start, size in model.slowdowns.items() if start <= night)
+    usual_ms, noise = model.eager_ms / model.speedup, dice.gauss(1, 0.008)
+    speedup, compile_s = model.speedup / slowdown / noise, model.compile_s * dice.gauss(1, 0.03)
+    operators = {name: 1000 * usual_ms * noise * share for name, share in model.shares.items()}
+    operators = {name: round(us * min(1, slowdown)) for name, us in operators.items()}
+    operators["aten::native_layer_norm"] += round(1000 * usual_ms * max(0, slowdown - 1))
+    step_us = sum(operators.values())
+    phases = {"forward": 0.31 * step_us, "backward": 0.6 * step_us, "optimizer": 0.09 * step_us}
+    digest = Digest(
+        step_us=step_us,
+        steps=3,
+        cpu_only=False,
+        idle_us={},
+        operators_us=operators,
+        kernels_us={},
+        phases_us=phases,
+    )
+    breaks = len(model.name) % 3
+    compiled = Compilation(
+        graphs=1 + breaks, graph_breaks=breaks, compile_s=compile_s, cache="cold"
+    )
+    return NightlyResult(
+        **case,
+        suite=model.suite,
+        status="ok",
+        checked=True,
+        step_ms=model.eager_ms / speedup,
+        speedup=speedup,
+        speedup_ci=(speedup * 0.99, speedup * 1.01),
+        peak_memory_mb=model.memory_mb * dice.gauss(1, 0.002),
+        memory_ratio=model.speedup**0.3 * dice.gauss(1, 0.004),
+        compile_s=compile_s,
+        compile_cache="cold",
+        graphs=compiled.graphs,
+        graph_breaks=breaks,
+        check=CheckResult(**case, status="ok", resolution=5e-5, error=3e-7, compilation=compiled),
+        profile=ProfileResult(**case, status="ok", digest=digest),
+    )

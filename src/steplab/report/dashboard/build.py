@@ -1,0 +1,71 @@
+"""Reads the store, and puts a run's report together."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from steplab.history.detection import MIN_EFFECT
+from steplab.report.dashboard import agreement, changed, curves, overview, trends
+from steplab.report.dashboard.case_view import case_view
+from steplab.report.dashboard.content import Report, Section
+from steplab.report.dashboard.past import Past
+from steplab.report.dashboard.related import Related
+from steplab.report.dashboard.rerun import since_last_run
+from steplab.report.dashboard.shown import day, shown_cases
+from steplab.report.numbers import memory, plural
+from steplab.report.runs import tally
+from steplab.spec.nightly import NightInfo
+from steplab.spec.series import hardware_name
+from steplab.store.store import Run, Store
+
+LAST = 365
+"""How many runs the charts show, unless told."""
+_NAMES = {"bench": "Benchmark", "predict": "Prediction"}
+
+
+def build_report(
+    store: Store, run: Run, last: int = LAST, min_effect: float = MIN_EFFECT
+) -> Report:
+    past = Past.of(store, run, last, min_effect)
+    cases = shown_cases(store, run, past)
+    related, night = Related(store, run), store.night(run.id)
+    sections = [
+        changed.section(past, cases, run) if past else since_last_run(cases, related, run),
+        trends.section(past) if past and night else overview.summary(cases, past),
+        curves.section(cases) if run.command != "plan" else None,
+        agreement.section(cases, related),
+        trends.warning_section(past, cases) if past and night else None,
+        overview.case_section(cases),
+        changed.earlier(past, cases) if past else None,
+        _about(run, night),
+    ]
+    name = "Coverage" if night and night.coverage else _NAMES.get(run.command, run.command.title())
+    counts = tally(Counter(case.result.status for case in cases))
+    byline = [night and night.sweep, f"{plural(run.cases, 'case')}: {counts or 'no result'}"]
+    return Report(
+        run=run.id,
+        title=f"{name} report, {day(run.started)}",
+        byline=" · ".join(filter(None, [*byline, f"run {run.id}"])),
+        sections=[section for section in sections if section],
+        cases=[case_view(case, past, related) for case in cases],
+    )
+
+
+def _about(run: Run, night: NightInfo | None) -> Section:
+    build = night.build if night else None
+    facts = [(name, text) for name, text in _facts(run) if text]
+    facts += [("build", build.command)] if build else []
+    return Section("Run", facts=facts, verbatim=build.output if build and build.failure else "")
+
+
+def _facts(run: Run) -> Iterator[tuple[str, str]]:
+    environment, git = run.environment, run.environment.git
+    yield "started", f"{run.started[:19].replace('T', ' ')} UTC"
+    yield "host", environment.host
+    hardware = environment.hardware
+    yield (
+        "machine",
+        f"{hardware_name(hardware)}, {memory(hardware.memory_mb)}" * bool(hardware.cores),
+    )
+    yield "commit", git.commit[:12] + " with edits" * git.dirty if git else ""
+    yield "versions", ", ".join(f"{name} {each}" for name, each in environment.versions.items())
+    yield "flags", ", ".join(f"{name}={value}" for name, value in environment.flags.items())

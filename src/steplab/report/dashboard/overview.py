@@ -1,0 +1,165 @@
+"""The table of a run's cases, and the summary of a run that is not a night."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from steplab.report.dashboard.content import Bars, Card, Chart, Figure, Line, Section, Tile
+from steplab.report.dashboard.past import Past
+from steplab.report.dashboard.shown import Shown, case_field, ms, status_field, times
+from steplab.report.html.table import Field, Table
+from steplab.report.numbers import duration, figure, magnitude, memory, plural
+from steplab.spec.results import PlanResult, PredictResult, ProfileResult, Result
+
+_SMALL = "{:.1e}".format
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "place": ("place", str),
+    "step_ms": ("step", ms),
+    "step_ci_ms": ("interval", lambda ends: f"{ms(ends[0])} – {ms(ends[1])}"),
+    "step_range_ms": ("range", lambda ends: f"{ms(ends[0])} – {ms(ends[1])}"),
+    "measured_ms": ("measured", ms),
+    "speedup": ("speed-up", times),
+    "speedup_ci": ("its interval", lambda ends: "{:.2f}–{:.2f}".format(*ends)),
+    "samples_per_s": ("samples/s", figure),
+    "scaling_efficiency": ("scaling", "{:.0%}".format),
+    "peak_memory_mb": ("memory", memory),
+    "memory_ratio": ("memory ratio", times),
+    "fits": ("fits", lambda fits: "yes" if fits else "no"),
+    "compile_s": ("compile", duration),
+    "compilation.compile_s": ("compile", duration),
+    "graph_breaks": ("breaks", str),
+    "compilation.graph_breaks": ("breaks", str),
+    "resolution": ("resolution", _SMALL),
+    "error": ("error", _SMALL),
+    "compute_ms": ("compute", ms),
+    "exposed_comm_ms": ("exposed comm", ms),
+    "idle_ms": ("idle", ms),
+    "data_wait_ms": ("data wait", ms),
+    "tokens_per_s": ("tokens/s", figure),
+    "flops_per_s": ("FLOP/s", magnitude),
+    "utilisation": ("of peak", "{:.1%}".format),
+}
+"""By the result's field. A column that no case fills is left out."""
+_ONLY_IN_PAGE = ("step_ci_ms", "resolution", "tokens_per_s", "flops_per_s", "graph_breaks")
+_BARS = {"step_ms": "Step time", "peak_memory_mb": "Peak memory", "resolution": "Resolution"}
+_MOST_BARS, _MOST_FINDINGS, _MOST_LINES = 16, 6, 8
+
+
+def figures_of(result: Result) -> Iterator[tuple[str, str]]:
+    """One case's figures, as the table has them."""
+    for path, (title, write) in _COLUMNS.items():
+        if (value := _value(result, path)) is not None:
+            yield title, write(value)
+
+
+def case_section(cases: Sequence[Shown]) -> Section | None:
+    if not cases:
+        return None
+    results = [case.result for case in cases]
+    fields = [
+        case_field([case.label for case in cases], [case.place for case in cases]),
+        status_field([result.status for result in results]),
+        Field("suite", [getattr(result, "suite", None) for result in results], is_text=True),
+        *(
+            Field(title, [_value(r, path) for r in results], write, detail=path in _ONLY_IN_PAGE)
+            for path, (title, write) in _COLUMNS.items()
+        ),
+        Field("reason", [result.reason for result in results], is_text=True),
+        Field("notes", ["; ".join(result.notes) for result in results], is_text=True),
+    ]
+    predicted = isinstance(results[0], PredictResult)
+    note = "Step, range, throughput and memory are predicted, not measured." * predicted
+    return Section("Cases", tables=[Table("Cases", fields, note)])
+
+
+def summary(cases: Sequence[Shown], past: Past | None) -> Section | None:
+    if not cases:
+        return None
+    best = next((case for case in cases if getattr(case.result, "recommended", False)), None)
+    bars = [chart for field in _BARS if (chart := _bars(cases, field))]
+    figures = [Figure("This run", bars)] * bool(bars)
+    if past and len(past.columns) > 1:
+        figures = [*_over_time(cases, past), *figures]
+    return Section(
+        "Summary",
+        lead=f"The best setup is {best.label}" if best else "",
+        tiles=list(_tiles(cases)),
+        cards=_findings(cases),
+        figures=figures,
+        verbatim=(best and isinstance(best.result, PlanResult) and best.result.command) or "",
+    )
+
+
+def _value(result: Result, path: str) -> Any:
+    if path in ("speedup", "speedup_ci") and not (result.ok and getattr(result, "checked", True)):
+        return None  # of a step that may compute something else
+    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), result)
+
+
+def _tiles(cases: Sequence[Shown]) -> Iterator[Tile]:
+    ran = [case.result for case in cases if case.result.status != "skipped"]
+    passed = sum(result.ok for result in ran)
+    skipped = f"{len(cases) - len(ran):,} skipped" * (len(ran) < len(cases))
+    if isinstance(cases[0].result, PlanResult):
+        yield Tile("Setups that fit and run", f"{passed:,} of {len(ran):,}", skipped)
+    else:
+        tone = "plain" if ran and passed == len(ran) else "bad"
+        yield Tile("Cases ok", f"{passed:,} of {len(ran):,}", skipped, tone)
+    extremes = (
+        ("samples_per_s", "Most samples per second", figure),
+        ("peak_memory_mb", "Most memory", memory),
+        ("resolution", "Weakest resolution", _SMALL),
+    )
+    for field, title, write in extremes:
+        if own := [
+            (value, c.label) for c in cases if c.result.ok and (value := _value(c.result, field))
+        ]:
+            predicted = ", predicted" * isinstance(cases[0].result, PredictResult)
+            yield Tile(title + predicted, write(max(own)[0]), max(own)[1])
+
+
+def _findings(cases: Sequence[Shown]) -> list[Card]:
+    found = [
+        (finding, case)
+        for case in cases
+        if isinstance(case.result, ProfileResult) and case.result.analysis
+        for finding in case.result.analysis.findings
+    ]
+    found.sort(key=lambda pair: -pair[0].share)
+    return [
+        Card(case.label, finding.text, facts=[("try", finding.advice)], case=case.place)
+        for finding, case in found[:_MOST_FINDINGS]
+    ]
+
+
+def _bars(cases: Sequence[Shown], field: str) -> Bars | None:
+    write = _COLUMNS[field][1]
+    values = [(case.label, _value(case.result, field)) for case in cases if case.result.ok]
+    rows = [(label, value, write(value)) for label, value in values if value]
+    title = _BARS[field] + ", predicted" * isinstance(cases[0].result, PredictResult)
+    if len(rows) > _MOST_BARS:
+        title += f": the first {_MOST_BARS} of {plural(len(rows), 'case')}"
+    return Bars(title, rows[:_MOST_BARS]) if rows else None
+
+
+def _over_time(cases: Sequence[Shown], past: Past) -> Iterator[Figure]:
+    own = {case.label: [case.row] for case in cases if case.row is not None}
+    if len(own) > _MOST_LINES:
+        own = {"the geometric mean of the cases": past.rows}
+    charts = []
+    for metric, name in (("time", "Step time"), ("memory", "Peak memory")):
+        lines = [
+            Line(
+                label,
+                past.seconds[past.columns],
+                past.against_median(rows, metric, past.columns),
+                marks=past.marks_of(rows, metric, past.columns),
+            )
+            for label, rows in own.items()
+        ]
+        if any(np.isfinite(line.y).any() for line in lines):
+            charts.append(Chart(f"{name}, against each case's median", "×", lines))
+    if charts:
+        yield Figure(f"The last {len(past.columns)} runs", charts)

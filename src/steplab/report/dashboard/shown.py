@@ -1,0 +1,84 @@
+"""A run's cases, as the report names them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from steplab.report.cases import flat_keys, show, varying_keys
+from steplab.report.dashboard.content import case_link, tone_of
+from steplab.report.dashboard.past import Past
+from steplab.report.html.table import Field
+from steplab.report.numbers import duration
+from steplab.report.scaling import with_scaling
+from steplab.spec.case import Case
+from steplab.spec.results import Result
+from steplab.store.store import Run, Store
+
+_ALWAYS_TELLING = ("compile", "precision", "hardware")
+
+
+@dataclass(frozen=True)
+class Shown:
+    place: int
+    label: str
+    request: Case
+    result: Result
+    row: int | None
+    """In the history, if the run has one."""
+
+
+def shown_cases(store: Store, run: Run, past: Past | None) -> list[Shown]:
+    records = with_scaling(store.records(run))
+    query = "SELECT key, position FROM cases JOIN runs ON run = number WHERE id = ?"
+    positions = dict(store.database.rows(query, run.id))
+    row_at = {int(past.history.position[row, -1]): row for row in past.rows} if past else {}
+    own_labels, cases = _labels([record.result for record in records]), []
+    for place, (record, label) in enumerate(zip(records, own_labels, strict=True)):
+        row = row_at.get(positions[record.key])
+        if past and row is not None and run.command == "nightly":
+            label = past.history.cases[row].label  # as `steplab changes` names it
+        cases.append(Shown(place, label, record.request, record.result, row))
+    return cases
+
+
+def _labels(results: Sequence[Result]) -> list[str]:
+    """The workload, with the keys that tell a case from the workload's others."""
+    keys = [flat_keys(result) for result in results]
+    siblings = defaultdict(list)
+    for result, own in zip(results, keys, strict=True):
+        siblings[result.workload].append(own)
+    general = [key for key in varying_keys(keys) if key in _ALWAYS_TELLING] if keys else []
+    telling = {name: dict.fromkeys(general + varying_keys(own)) for name, own in siblings.items()}
+
+    def label(workload: str, own: dict[str, object]) -> str:
+        said = [key for key in telling[workload] if own.get(key) is not None]
+        said = [key for key in said if key != "global_batch" or len(said) == 1]
+        return " ".join([workload, *(f"{k.removeprefix('arg.')}={show(own[k])}" for k in said)])
+
+    return [label(result.workload, own) for result, own in zip(results, keys, strict=True)]
+
+
+def case_field(labels: Sequence[str], places: Sequence[int | None]) -> Field:
+    return Field("case", labels, is_text=True, links=[case_link(place) for place in places])
+
+
+def status_field(statuses: Sequence[str]) -> Field:
+    return Field("status", statuses, is_text=True, tones=[tone_of(each) for each in statuses])
+
+
+def day(started: str) -> str:
+    moment = datetime.fromisoformat(started)
+    return f"{moment.day} {moment:%b %Y}"
+
+
+def ms(milliseconds: float) -> str:
+    return duration(milliseconds / 1000)
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×"
+
+
+def percent_change(ratio: float) -> str:
+    return "0.0%" if abs(ratio - 1) < 0.0005 else f"{ratio - 1:+.1%}".replace("-", "−")

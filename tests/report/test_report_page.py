@@ -1,0 +1,102 @@
+"""The page of `steplab report`, in a real browser."""
+
+import re
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from report_stores import HOSTILE, write_nights
+
+
+@pytest.fixture(scope="module")
+def file(module_cli):
+    write_nights(module_cli.folder)
+    return Path(module_cli("report").stdout.strip())
+
+
+@pytest.fixture(scope="module")
+def page(browser, file):
+    page, problems, requests = browser.new_page(), [], []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(file.as_uri())
+    yield page
+    assert problems == [] and requests == [file.as_uri()]
+
+
+def names(page):
+    return page.locator("#cases tbody tr:visible td:first-child").all_inner_texts()
+
+
+def open_case(page, name):
+    page.locator("#cases a", has_text=name).dispatch_event("click")
+    page.wait_for_selector("dialog .chart svg")
+    return page.locator("dialog")
+
+
+def test_the_markdown_s_charts_lie_beside_the_page(file):
+    charts = re.findall(r"!\[.*?\]\((.*?)\)", file.with_name("report.md").read_text("utf-8"))
+    assert len(charts) == 2 and sorted(charts) == sorted(p.name for p in file.parent.glob("*.png"))
+    for name in charts:
+        assert len(Image.open(file.with_name(name)).getcolors(10**6)) > 50
+    assert (file.parents[1] / "latest-nightly/index.html").samefile(file)
+
+
+def test_what_changed_comes_first_with_its_explanation(page):
+    first = page.locator("main > section").first
+    assert "1 regression and 1 failure" in first.locator(".lead").inner_text()
+    failure, regression = first.locator(".item").all_inner_texts()
+    assert failure.startswith(HOSTILE) and "error, was ok" in failure
+    assert re.search(r"step time \+(19|20)\.\d%", regression) and "4 Feb 2026, 6 runs" in regression
+    assert "aten::gelu" in regression and "torch 2.1 → 2.2" in regression
+    assert page.locator("img").count() == 0
+
+
+def test_summaries_have_their_change_points(page):
+    row = page.locator("#summary tbody td").all_inner_texts()
+    assert row[:5] == ["timm", "inductor", "fp32", "3/4", "75%"]
+    assert float(row[5].rstrip("×")) == pytest.approx((2 * 2 * 200 / 120) ** (1 / 3), abs=0.015)
+    chart = page.locator("#summary figure", has_text="Speed-up")
+    assert chart.locator(".mark").count() == 1
+    chart.locator(".mark").hover(force=True)
+    assert re.search(r"4 Feb 2026.*slowed: speed-up", chart.locator(".tip").inner_text(), re.S)
+    assert "1 Jan" in chart.locator("text").all_text_contents()
+    page.locator("#summary").get_by_role("button", name="30 runs").click()
+    assert "8 Jan" in chart.locator("text").all_text_contents()
+
+
+def test_tables_sort_by_value_and_filter(page):
+    cases = page.locator("#cases")
+    cases.get_by_role("button", name="step", exact=True).click()
+    assert [name.split()[0] for name in names(page)] == ["patchy", "slowed", "steady", "@team"]
+    cases.get_by_role("combobox").select_option("error")
+    assert names(page) == [f"{HOSTILE} compile=inductor"]
+    cases.get_by_role("combobox").select_option("")
+    cases.get_by_role("searchbox").fill("OK stea")
+    assert names(page) == ["steady compile=inductor"]
+    cases.get_by_role("searchbox").fill("")
+
+
+def test_a_case_opens_with_its_history_check_and_profile(page):
+    dialog = open_case(page, "patchy")
+    assert "compared and found right" in dialog.inner_text() and "aten::mm" in dialog.inner_text()
+    chart = dialog.locator(".chart").first
+    assert chart.locator(".trace").first.get_attribute("d").count("M") == 3  # two gaps
+    chart.hover()
+    assert re.search(r"1[12],\d\d0 ms", chart.locator(".tip").inner_text())
+    page.go_back()
+    dialog.wait_for(state="hidden")
+
+
+def test_on_a_phone_in_the_dark(page):
+    background = "getComputedStyle(document.body).backgroundColor"
+    light = page.evaluate(background)
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(background) != light
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+    dialog = open_case(page, "@team")
+    assert dialog.locator("h2").inner_text().startswith(HOSTILE) and not page.locator("img").count()
+    assert dialog.evaluate("(dialog) => dialog.scrollWidth") <= 360
+    assert dialog.locator(".failed").count() > 0
