@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from steplab.api import bench as bench
     from steplab.api import check as check
     from steplab.api import diff_traces as diff_traces
+    from steplab.api import nightly as nightly
     from steplab.api import plan as plan
     from steplab.api import predict as predict
     from steplab.api import profile as profile
@@ -44,6 +45,7 @@ _HOMES = {
     "bench": "api",
     "check": "api",
     "diff_traces": "api",
+    "nightly": "api",
     "plan": "api",
     "predict": "api",
     "profile": "api",

@@ -3,10 +3,10 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import cloudpickle
 
@@ -23,6 +23,7 @@ from steplab.spec.controls import Controls, keys_for
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at, keys_of, read_keys
 from steplab.spec.matrix import Matrix
+from steplab.spec.nightly import NightOptions
 from steplab.spec.results import (
     BenchResult,
     CheckResult,
@@ -35,6 +36,9 @@ from steplab.spec.selection import Part, paths
 from steplab.spec.traces import Analysis, Diff, Digest
 from steplab.spec.workload import Workload
 from steplab.store import DEFAULT_FOLDER
+
+if TYPE_CHECKING:
+    from steplab.flows.nightly.outcome import NightOutcome
 
 One = str | Workload
 Plain = str | float | os.PathLike[str] | Mapping[str, str | float] | None
@@ -149,6 +153,15 @@ def plan(
         return run_plan(request, devices, confirm, _Warnings())
 
 
+def nightly(sweep: File, **keys: Any) -> "NightOutcome":
+    """Runs one night of a sweep. `keys` are the command's flags, such as `build` or `coverage`."""
+    from steplab.flows.nightly.command import run_night  # numpy is slow to import
+
+    own = {name: keys.pop(name) for name in keys_of(NightOptions) if name in keys}
+    with _request("nightly", keys.pop("workload", None), sweep=sweep, **keys) as request:
+        return run_night(request, read_keys(NightOptions, own), _Warnings())
+
+
 def analyse_trace(traces: Traces, steps: str | int | range | None = None) -> Analysis:
     """Says where the time goes in profiler traces: files or folders, with one file for each rank.
 
@@ -182,22 +195,32 @@ class _Warnings(Observer):
         warnings.warn(text, stacklevel=2)
 
 
-def _run(
-    command: Command,
+def _run(command: Command, workload: One | Sequence[One] | None, **keys: Any) -> Any:
+    if keys.get("hardware") is not None and command.aim is None:
+        raise InputError(f"{command.name} takes no `hardware`: it runs here. See predict")
+    with _request(command.name, workload, **keys) as request:
+        results = run_sweep(command, request, _Warnings()).results
+    chosen = request.given.selection
+    many = request.sweep or workload is None or "suite" in chosen or "models" in chosen
+    lists = _has_list([workload, *(value for key, value in keys.items() if key != "policy")])
+    return results[0] if not many and not lists and request.given.count() == 1 else results
+
+
+@contextmanager
+def _request(
+    command: str,
     workload: One | Sequence[One] | None,
     *,
-    sweep: str | os.PathLike[str] | None = None,
-    store: str | os.PathLike[str] | None = DEFAULT_FOLDER,
+    sweep: File | None = None,
+    store: File | None = DEFAULT_FOLDER,
     policy: Any = None,
     fast: bool = False,
     part: str | None = None,
     dry_run: bool = False,
     resume: bool = False,
     **keys: Any,
-) -> Any:
-    controls = _controls(command.name, keys)
-    if keys.get("hardware") is not None and command.aim is None:
-        raise InputError(f"{command.name} takes no `hardware`: it runs here. See predict")
+) -> Iterator[Request]:
+    controls = _controls(command, keys)
     with at("policy"):
         files = paths(policy) if policy else []
     with at("fast"):
@@ -206,7 +229,7 @@ def _run(
         share = Part.read(part)
     given, objects = _given(workload, keys)
     with ExitStack() as stack:
-        request = Request(
+        yield Request(
             given=given,
             controls=controls,
             sweep=None if sweep is None else os.fspath(sweep),
@@ -220,10 +243,6 @@ def _run(
             dry_run=dry_run,
             resume=resume,
         )
-        results = run_sweep(command, request, _Warnings()).results
-    many = sweep or workload is None or "suite" in given.selection or "models" in given.selection
-    asked_for_one = not many and not _has_list([workload, *keys.values()])
-    return results[0] if asked_for_one and request.given.count() == 1 else results
 
 
 def _controls(command: str, keys: dict[str, Any]) -> dict[str, Any]:

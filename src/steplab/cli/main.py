@@ -20,6 +20,8 @@ _COMMANDS = {
     "calibrate": "Measure this machine, for predict and plan.",
     "predict": "Predict a step's time and memory, on any hardware.",
     "plan": "Find the fastest setup for a global batch on so many devices.",
+    "compare": "Say which cases are faster or slower in one run than in another.",
+    "bisect": "Find the commit that made a case slow, wrong or fail.",
     "report": "Write a run's report: a page, Markdown and charts.",
     "publish": "Post a run's report to a GitHub issue or pull request.",
     "nightly": "Check, time and track a sweep, and say what changed.",

@@ -97,17 +97,17 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
         planner = Planner(launcher, module, request.objects, log, controls, checking, command.aim)
         tasks = planner.tasks(selection.cases)
         if request.dry_run:
-            return Outcome(None, [_planned(command, task) for task in tasks], selection)
+            return Outcome(None, [planned(command, task) for task in tasks], selection)
         with Store(request.store, create=True) as store:
             run = _open_run(store, command, request, controls, tasks, observer)
             with store.holding(run):
-                missing = _missing(store, run, tasks, controls)
-                observer.began(run, missing)
-                for task in missing:
+                left = missing(store, run, tasks, controls)
+                observer.began(run, left)
+                for task in left:
                     observer.started(task)
                     log = store.folder / "runs" / run / f"{task.key[:12]}.log"
                     workers = Workers(launcher, command.job, controls, request.objects, log)
-                    result = _perform(command, task, workers, planner)
+                    result = perform(command, task, workers, planner)
                     if log.exists():
                         result.log = log.relative_to(store.folder).as_posix()
                     store.add(run, task.key, result, task.environment)
@@ -132,29 +132,29 @@ def _open_run(
         if request.resume:
             observer.notice("no stored run has these cases, so this is a new run")
         return store.begin(command.name, controls, environment, cases)
-    if command.name == "check" and _standard(store.run(run).controls) != _standard(controls):
+    if command.name == "check" and standard(store.run(run).controls) != standard(controls):
         observer.notice(f"run {run} was checked to another standard, so this is a new run")
         return store.begin(command.name, controls, environment, cases)
     if command.name == "predict" and controls.validate and not store.run(run).controls.validate:
         observer.notice(f"run {run} measured nothing, so this is a new run")
         return store.begin(command.name, controls, environment, cases)
-    if changes := _differences(store.run(run).environment, environment):
+    if changes := differences(store.run(run).environment, environment):
         observer.notice(f"since run {run} began, its {' and '.join(changes)} changed")
     store.extend(run, cases)
     return run
 
 
-def _standard(controls: Controls) -> tuple[object, ...]:
+def standard(controls: Controls) -> tuple[object, ...]:
     """What a verdict depends on: a pass under one of these is none under another."""
     return controls.rule, controls.reference, controls.second_shape, controls.steps
 
 
-def _differences(then: Environment, now: Environment) -> list[str]:
+def differences(then: Environment, now: Environment) -> list[str]:
     parts = ("hardware", "versions", "flags", "git")
     return [part for part in parts if getattr(then, part) != getattr(now, part)]
 
 
-def _missing(store: Store, run: str, tasks: list[Task], controls: Controls) -> list[Task]:
+def missing(store: Store, run: str, tasks: list[Task], controls: Controls) -> list[Task]:
     """A skipped case never ran, and one that met a limit may fit a new one."""
     statuses, then = store.statuses(run), store.run(run).controls
     again = {"skipped"}
@@ -163,13 +163,13 @@ def _missing(store: Store, run: str, tasks: list[Task], controls: Controls) -> l
     return [task for task in tasks if statuses.get(task.key, "skipped") in again]
 
 
-def _planned(command: Command, task: Task) -> Result:
+def planned(command: Command, task: Task) -> Result:
     if task.failure:
         return _failed(command, task, task.failure)
     return RESULT_TYPES[command.name].of(secrets.public(task.case), "planned", notes=task.notes)
 
 
-def _perform(command: Command, task: Task, workers: Workers, planner: Planner) -> Result:
+def perform(command: Command, task: Task, workers: Workers, planner: Planner) -> Result:
     try:
         if task.failure:
             raise task.failure

@@ -92,7 +92,7 @@ class Planner:
         for case, matrix in asked:  # bad files are refused before torch is loaded
             self._aimed(case, matrix)
         self._warm_early(asked[0][0])
-        self._git = _git_state()
+        self._git = git_state()
         resolved = {}
         with self._open:
             # By `env`, because each has a server of its own, which takes seconds to start.
@@ -311,11 +311,11 @@ def _distinct(tasks: list[Task], objects: Mapping[str, bytes]) -> list[Task]:
     return list(keyed.values())
 
 
-def _git_state() -> Git | None:
+def git_state(folder: Path | None = None) -> Git | None:
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     try:
         lines = subprocess.run(
-            command, capture_output=True, timeout=20, check=True
+            command, cwd=folder, capture_output=True, timeout=20, check=True
         ).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return None

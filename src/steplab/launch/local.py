@@ -30,7 +30,9 @@ _ATTEMPTS = 3
 class Launcher:
     """Starts teams of ranks. Leaving its `with` ends every process. For one thread at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str] = {}) -> None:
+        """`variables` are set for the ranks, unless the shell or the case sets them."""
+        self._variables = {name: v for name, v in variables.items() if name not in os.environ}
         self._servers: dict[_Key, WarmServer] = {}  # the most recently used comes last
         self._modules: dict[_Key, dict[str, None]] = {}
         self._cold: set[_Key] = set()
@@ -73,7 +75,8 @@ class Launcher:
             for attempt in range(1, _ATTEMPTS + 1):
                 if attempt == _ATTEMPTS:
                     self._cold.add(key)  # An import may be what kills it: leave them to the ranks.
-                server, plan = self._server(key), _plan(job, ranks, threads, env, log)
+                server = self._server(key)
+                plan = _plan(job, ranks, threads, {**self._variables, **env}, log)
                 team = self._latest = Team(plan, server.fork(plan), memory_limit, timeout)
                 if team.wait_until_started(strangers):
                     self._teams[team] = key

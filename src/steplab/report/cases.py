@@ -7,9 +7,10 @@ from typing import Any
 from msgspec.structs import asdict
 from rich.text import Text
 
-from steplab.report import bench, check, pipeline, predict, profile, validation
+from steplab.report import bench, check, night_cases, pipeline, predict, profile, validation
 from steplab.report.layout import Column, paragraph, printable, table
 from steplab.spec.case import TABLES
+from steplab.spec.nightly import NightlyResult
 from steplab.spec.results import (
     BenchResult,
     CheckResult,
@@ -23,6 +24,7 @@ from steplab.spec.setup import Setup
 _FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterator[str]]]] = {
     BenchResult: (bench.columns, bench.legend),
     CheckResult: (check.columns, check.legend),
+    NightlyResult: (night_cases.columns, night_cases.legend),
     PlanResult: (predict.columns, predict.legend),
     PredictResult: (predict.columns, predict.legend),
     ProfileResult: (profile.columns, profile.legend),
@@ -90,7 +92,7 @@ def flat_keys(result: Result) -> dict[str, Any]:
     for key, value in keys.items():
         entries = value.items() if key in TABLES else None
         flat |= {key: value} if entries is None else {f"{key}.{k}": v for k, v in entries}
-    if result.against:
+    if result.against and not isinstance(result, NightlyResult):  # always eager
         flat["against"] = " ".join(f"{key}={show(value)}" for key, value in result.against.items())
     return flat
 
@@ -153,11 +155,14 @@ def _remarks(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _statuses_tell(results: Sequence[Result]) -> bool:
-    return isinstance(results[0], CheckResult) or not all(result.ok for result in results)
+    return isinstance(results[0], CheckResult | NightlyResult) or not all(
+        result.ok for result in results
+    )
 
 
 def _details(results: Sequence[Result], width: int) -> Iterator[Text]:
-    for number, result in enumerate(results, 1):
+    for number, own in enumerate(results, 1):
+        result = own.check if isinstance(own, NightlyResult) else own
         if isinstance(result, CheckResult):
             label = f"#{number} " if len(results) > 1 else ""
             yield from (paragraph(label + text, width) for text in check.details(result))

@@ -16,6 +16,7 @@ from steplab.store.store import Run, Store
 # Raw samples and tracebacks are in the JSON: they would overflow a spreadsheet's cell.
 _NOT_IN_CSV = {"setup", "arg", "size", "against", "detail", "baseline", "rank_memory_mb"}
 _NOT_IN_CSV |= {"analysis", "digest", "traces", "breakdown", "operators", "validation"}
+_NOT_IN_CSV |= {"check", "bench", "profile", "retests"}
 
 
 def results_of(store: Store, run: Run) -> list[Result]:

@@ -78,7 +78,9 @@ _ONLY = {
     "profile": ("warmup", "with_stack"),
     "predict": (*_TIMING, "overheads", "time_operators", "explain", "validate"),
     "plan": (*_TIMING, "overheads", "time_operators"),
+    "nightly": (*_TIMING, "rule", "reference", "second_shape"),
     "check": ("rule", "reference", "second_shape"),
+    "bisect": ("warmup", "budget", "compose", "rule", "reference", "second_shape"),
 }
 
 

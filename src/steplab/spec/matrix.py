@@ -15,6 +15,7 @@ from steplab.spec.case import RIVALS, TABLES, Case
 from steplab.spec.controls import Controls
 from steplab.spec.errors import InputError, unknown
 from steplab.spec.keys import at, key_name, keys_of, read_key
+from steplab.spec.nightly import NightOptions
 from steplab.spec.selection import SELECTION_KEYS
 from steplab.spec.setup import Setup
 
@@ -27,7 +28,7 @@ _OWN_READERS: dict[str, values.Reader] = {
     "hardware": values.path_or_name,
 }
 CASE_KEYS = (*_OWN_READERS, "against", *SELECTION_KEYS, *keys_of(Setup))
-RUN_KEYS = ("policy", "fast", *keys_of(Controls))
+RUN_KEYS = ("policy", "fast", *keys_of(Controls), *keys_of(NightOptions))
 
 
 @dataclass(frozen=True)

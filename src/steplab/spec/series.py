@@ -29,7 +29,7 @@ class Subject(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     against: dict[str, Any] = {}
 
     @classmethod
-    def of(cls, request: Case, result: Result) -> "Subject":
+    def of(cls, request: Case, result: Case | Result) -> "Subject":
         keys = asdict(request.setup.tidy()) | {key: getattr(result.setup, key) for key in _RESOLVED}
         del keys["global_batch"]  # batch, accum and dp say it
         setup = {key: value for key, value in keys.items() if value not in (None, _USUAL[key])}

@@ -14,6 +14,7 @@ from steplab.spec.errors import InputError, unknown
 from steplab.spec.files import parse_toml, read_text
 from steplab.spec.keys import at, key_name, keys_of, read_key
 from steplab.spec.matrix import CASE_KEYS, RUN_KEYS, Axis, Matrix
+from steplab.spec.nightly import NightOptions
 from steplab.spec.selection import paths
 
 _BUNDLED = Path(__file__).parent.parent / "sweeps"
@@ -26,6 +27,8 @@ class Sweep:
     controls: dict[str, Any] = field(default_factory=dict)
     policy: list[str] = field(default_factory=list)
     fast: bool = False
+    night: dict[str, Any] = field(default_factory=dict)
+    """The keys of NightOptions."""
 
 
 def bundled_sweeps() -> list[str]:
@@ -38,7 +41,7 @@ def read_sweep(name: str) -> Sweep:
     text = read_text(path)
     document = parse_toml(text, name)
     places = _Places(name, text.split("\n"))
-    tables, controls, shared = [], {}, {}
+    tables, controls, shared, night = [], {}, {}, {}
     policy, fast = [], False
     for typed, value in document.items():
         key = key_name(typed)
@@ -51,18 +54,22 @@ def read_sweep(name: str) -> Sweep:
                 fast = values.boolean(value)
             elif key in keys_of(Controls):
                 controls[key] = read_key(Controls, key, value)
+            elif key in keys_of(NightOptions):
+                night[key] = read_key(NightOptions, key, value)
             elif key in CASE_KEYS:
                 shared[key] = value
             else:
                 raise unknown("key", typed, ["matrix", *RUN_KEYS, *CASE_KEYS])
     if controls.get("overheads"):
         controls["overheads"] = _file_beside(controls["overheads"], path.parent)
+    if night.get("repository"):
+        night["repository"] = _file_beside(night["repository"], path.parent)
     if not tables and not shared:
         raise InputError(f"{name} has no [[matrix]]")
     common = Matrix.read(shared, places.within(0))
     own = [Matrix.read(table, places.within(n)) for n, table in enumerate(tables or [{}], 1)]
     matrices = [_anchored(common.overridden(matrix), path.parent) for matrix in own]
-    return Sweep(matrices, controls, policy, fast)
+    return Sweep(matrices, controls, policy, fast, night)
 
 
 def _find(name: str) -> Path:

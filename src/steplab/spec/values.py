@@ -70,6 +70,18 @@ def positive(value: Any) -> float:
     return number
 
 
+def share(value: Any) -> float:
+    """From `5%` or `0.05`. A bare `5` could be either, and is refused."""
+    wanted = "a share such as 2% or 0.02"
+    if isinstance(value, str) and value.strip().endswith("%"):
+        number, most = _number(value.strip()[:-1], wanted) / 100, math.inf
+    else:
+        number, most = _number(value, wanted), 1
+    if not 0 <= number < most:
+        raise InputError(f"expected {wanted}, not {value!r}")
+    return number
+
+
 def choice(*options: str) -> Reader:
     """A reader of one of these words, in any case and with `_` for `-`."""
 

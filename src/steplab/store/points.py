@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -65,18 +66,23 @@ def _numbers(result: NightlyResult | BenchResult) -> tuple[float | None, ...]:
 
 
 def _series(database: sqlite3.Connection, request: Case, result: Result) -> int:
-    subject = Subject.of(request, result)
-    place = (result.setup.device, result.setup.threads)
-    asked = fingerprint((Subject.of(request, Result.of(request, "ok")), place))
+    key, asked, document = _names(msgspec.json.encode((request, result.case())))
     if not result.ok:  # a workload that does not load cannot say what its batch is
         query = "SELECT id FROM series WHERE asked = ? ORDER BY id DESC"
         if known := database.execute(query, (asked,)).fetchone():
             return int(known[0])
     suite = result.suite if isinstance(result, NightlyResult) else None
-    row = (subject.key, asked, suite or request.standing.suite, msgspec.json.encode(subject))
     database.execute(
-        "INSERT INTO series VALUES (NULL, ?, ?, ?, CAST(? AS TEXT)) ON CONFLICT (key) "
+        "INSERT INTO series VALUES (NULL, ?, ?, ?, ?) ON CONFLICT (key) "
         "DO UPDATE SET asked = excluded.asked, suite = coalesce(excluded.suite, suite)",
-        row,
+        (key, asked, suite or request.standing.suite, document),
     )
-    return int(database.execute("SELECT id FROM series WHERE key = ?", row[:1]).fetchone()[0])
+    return int(database.execute("SELECT id FROM series WHERE key = ?", (key,)).fetchone()[0])
+
+
+@lru_cache(maxsize=8192)  # an import has the same cases on every night
+def _names(encoded: bytes) -> tuple[str, str, str]:
+    request, resolved = msgspec.json.decode(encoded, type=tuple[Case, Case])
+    subject, place = Subject.of(request, resolved), (resolved.setup.device, resolved.setup.threads)
+    asked = fingerprint((Subject.of(request, request), place))
+    return subject.key, asked, msgspec.json.encode(subject).decode()

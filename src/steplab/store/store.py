@@ -195,6 +195,19 @@ class Store:
         )
         return dict(self.database.rows(query, run))
 
+    def keys(self, run: str) -> dict[int, str]:
+        """Each case's key, by its position."""
+        return dict(self.database.rows(f"SELECT position, key FROM cases WHERE run = {_RUN}", run))
+
+    def forget_traces(self, run: str) -> None:
+        """Of a night, whose files are about to be deleted."""
+        with self.database.writing() as database:
+            database.execute(
+                "UPDATE results SET document = json_replace(document, '$.profile.traces', "
+                f"json('[]'), '$.profile.trace_folder', NULL) WHERE run = {_RUN}",
+                (run,),
+            )
+
     def records(self, run: Run) -> list[Record]:
         rows = self.database.rows(
             "SELECT key, request, document FROM cases JOIN results USING (run, position) "

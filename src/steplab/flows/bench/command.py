@@ -14,7 +14,10 @@ def measure(task: Task, workers: Workers) -> BenchResult:
     if task.baseline is None:
         sample_alone(side)
         return summarise(side, task.environment)
-    other = Side(task.baseline, workers, is_baseline=True)
+    return compare(task, side, Side(task.baseline, workers, is_baseline=True))
+
+
+def compare(task: Task, side: Side, other: Side) -> BenchResult:
     pairs = alternate(side, other)
     result = summarise(side, task.environment, pairs.speedup())
     result.baseline = summarise(other, task.environment, pairs.speedup())
@@ -27,7 +30,7 @@ def measure(task: Task, workers: Workers) -> BenchResult:
             "each side was started only once, and the interval leaves out the per cent or two by "
             "which processes differ"
         )
-    if task.case.setup.global_batch != task.baseline.setup.global_batch:
+    if task.case.setup.global_batch != other.case.setup.global_batch:
         result.notes.append(
             "the baseline's step has another number of samples, and the speed-up is per step: "
             "compare samples/s too, or fix --global-batch"

@@ -1,0 +1,30 @@
+"""`steplab prune`."""
+
+from pathlib import Path
+
+import click
+
+from steplab.cli import output
+from steplab.flows.nightly.prune import prune
+from steplab.report.numbers import memory
+from steplab.store.store import Store
+
+
+@click.command("prune")
+@click.option(
+    "--keep-traces",
+    type=click.IntRange(0),
+    required=True,
+    metavar="N",
+    help="Keep those of each sweep's last N nights.",
+)
+@output.store_option
+@output.json_option
+def command(keep_traces: int, store: Path, as_json: bool) -> None:
+    """Delete the profiler traces of old nights. Figures and explanations do not need them."""
+    with Store(store) as stored:
+        freed_mb = prune(stored, keep_traces) / 1e6
+    if as_json:
+        output.print_json({"freed_mb": freed_mb})
+    else:
+        click.echo(f"Freed {memory(freed_mb)}.")

@@ -1,0 +1,86 @@
+"""`steplab changes` on the store."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.text import Text
+
+from steplab.cli import output
+from steplab.flows.changes import Found, acknowledge, stored_changes
+from steplab.history.acknowledgements import withdraw
+from steplab.report.layout import paragraph
+from steplab.report.nightly import change_lines
+from steplab.report.numbers import plural
+from steplab.spec.errors import InputError
+from steplab.spec.series import hardware_name
+from steplab.store.store import Store
+
+_MOST_PAST = 20
+
+STORE_OPTIONS = [
+    click.Option(
+        ["--acknowledge", "--ack"],
+        multiple=True,
+        metavar="ID",
+        help="Stop this regression or failure from failing the job; repeatable, or `all`.",
+    ),
+    click.Option(["--note"], default="", metavar="TEXT", help="Why it is acknowledged."),
+    click.Option(["--unacknowledge"], multiple=True, metavar="ID", help="Undo that; repeatable."),
+    click.Option(
+        ["--repo"],
+        type=click.Path(path_type=Path),
+        metavar="DIR",
+        help="A clone of the code under test, for the commits' subjects.",
+    ),
+    click.Option(
+        ["--all", "everything"],
+        is_flag=True,
+        help=f"Print every past change, not the last {_MOST_PAST}.",
+    ),
+]
+
+
+def run(store: Path, min_effect: float, as_json: bool, flags: dict[str, Any]) -> int:
+    """`flags` are those of STORE_OPTIONS. Returns the exit status."""
+    accepted, undone = _ids(flags["acknowledge"]), _ids(flags["unacknowledge"])
+    if flags["note"] and not accepted:
+        raise InputError("--note goes with --acknowledge ID")
+    if accepted and undone:
+        raise InputError("give --acknowledge or --unacknowledge, not both")
+    with Store(store) as stored:
+        if accepted:
+            acknowledge(stored, accepted, flags["note"], min_effect)
+        if undone:
+            withdraw(stored, undone)
+        found = stored_changes(stored, min_effect, flags["repo"])
+    every = [change for each in found for change in each.changes]
+    changed = [change for change in every if change.previous_run]
+    if as_json:
+        never = [change for change in every if not change.previous_run]
+        output.print_json({"changes": changed, "never_passed": never})
+    else:
+        output.print_lines(_lines(found, flags["everything"], output.width()))
+    return int(any(change.failing for change in changed) and not (accepted or undone))
+
+
+def _ids(typed: Sequence[str]) -> list[str]:
+    return [word for text in typed for word in text.lower().replace(",", " ").split()]
+
+
+def _lines(found: Sequence[Found], everything: bool, width: int) -> Iterator[Text]:
+    for number, (history, changes) in enumerate(found):
+        if number:
+            yield Text()
+        size = f"{plural(len(history.cases), 'case')} in {plural(len(history.nights), 'run')}"
+        yield paragraph(
+            f"{history.kind} on {hardware_name(history.hardware)}: {size}", width, "bold"
+        )
+        past = [change for change in changes if not change.open]
+        shown = past if everything else past[:_MOST_PAST]
+        yield from change_lines([*(change for change in changes if change.open), *shown], width)
+        if len(shown) < len(past):
+            yield Text(f"and {len(past) - len(shown):,} earlier; --all lists them", "dim")
+        if not changes:
+            yield Text("Nothing changed.")

@@ -1,0 +1,207 @@
+"""One night from its build to its report."""
+
+import dataclasses
+import platform
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+from msgspec.structs import replace
+
+from steplab.flows import sweep
+from steplab.flows.nightly.build import run_build
+from steplab.flows.nightly.case import COVERAGE, NIGHTLY
+from steplab.flows.nightly.outcome import NightOutcome, conclude
+from steplab.flows.nightly.prune import prune
+from steplab.flows.nightly.retest import retest
+from steplab.flows.nightly.turns import latest_night, own_turn, resumable
+from steplab.flows.request import Request
+from steplab.flows.sweep import Observer, Workers
+from steplab.flows.tasks import Planner, Task, git_state
+from steplab.launch.local import Launcher
+from steplab.spec import machine, secrets
+from steplab.spec.case import Case
+from steplab.spec.controls import Controls
+from steplab.spec.environment import Environment, Hardware
+from steplab.spec.errors import InputError
+from steplab.spec.nightly import Build, NightInfo, NightlyResult, NightOptions
+from steplab.spec.selection import Part
+from steplab.spec.series import fingerprint
+from steplab.spec.sweep import read_sweep
+from steplab.store.store import Store
+
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def run_night(request: Request, given: Mapping[str, Any], observer: Observer) -> NightOutcome:
+    """`given` overrides the sweep's NightOptions. Raises InputError."""
+    options = NightOptions(**read_sweep(request.sweep or "").night | dict(given))
+    repository = Path(options.repository or ".").expanduser().resolve()
+    if not repository.is_dir():
+        raise InputError(f"repository: there is no folder {repository}")
+    with tempfile.TemporaryDirectory(prefix="steplab-", ignore_cleanup_errors=True) as scratch:
+        night = _Night(request, options, repository, Path(scratch), observer)
+        if request.dry_run:
+            return NightOutcome(run=None, results=night.planned())
+        with (
+            Store(request.store, create=True) as store,
+            own_turn(store, options.wait, observer.notice),
+        ):
+            run = night.run(store)
+            if options.keep_traces is not None:
+                prune(store, options.keep_traces)
+            return conclude(store, run, options, observer.notice)
+
+
+class _Night:
+    def __init__(
+        self,
+        request: Request,
+        options: NightOptions,
+        repository: Path,
+        scratch: Path,
+        observer: Observer,
+    ) -> None:
+        self._request, self._options, self._observer = request, options, observer
+        self._repository, self._scratch = repository, scratch
+        self._command = COVERAGE if options.coverage else NIGHTLY
+        self._info = NightInfo(
+            sweep=_scope(request),
+            coverage=options.coverage,
+            finished=False,
+            repository=str(repository),
+        )
+
+    def planned(self) -> list[NightlyResult]:
+        with Launcher() as launcher:
+            return [_own(sweep.planned(self._command, t), t) for t in self._plan(launcher)]
+
+    def run(self, store: Store) -> str:
+        if build := self._build(store):
+            self._info = replace(self._info, build=build)
+            if build.failure:
+                return self._record_failure(store, build)
+        # Only now, so that the servers import what was built.
+        with Launcher({_CACHE_VARIABLE: str(self._scratch / "compiled")}) as launcher:
+            try:
+                tasks = self._plan(launcher)
+            except InputError as error:
+                if build:
+                    failure = f"after the build, no case could start: {error}"
+                    self._record_failure(store, replace(build, failure=failure))
+                raise
+            return self._run_tasks(store, launcher, tasks)
+
+    def _build(self, store: Store) -> Build | None:
+        options = self._options
+        if not options.build or (self._request.resume and latest_night(store, self._info)):
+            return None
+        self._observer.notice("building the code under test")
+        log = self._scratch / "build.log"
+        return run_build(options.build, self._repository, options.build_timeout, log)
+
+    def _plan(self, launcher: Launcher) -> list[Task]:
+        selection, self._controls = self._request.read("nightly", self._observer.notice)
+        module, log = self._command.job.partition(":")[0], self._scratch / "survey.log"
+        self._planner = Planner(launcher, module, self._request.objects, log, self._controls)
+        tasks = self._planner.tasks([(_paired(case), matrix) for case, matrix in selection.cases])
+        git = git_state(self._repository)
+        return [
+            dataclasses.replace(task, environment=replace(task.environment, git=git))
+            for task in tasks
+        ]
+
+    def _run_tasks(self, store: Store, launcher: Launcher, tasks: list[Task]) -> str:
+        observer, run = self._observer, self._open(store, tasks)
+
+        def measure(task: Task, number: int) -> NightlyResult:
+            # Every compile is cold, so its time compares, and no stale kernel passes for new code.
+            shutil.rmtree(self._scratch / "compiled", ignore_errors=True)
+            name = task.key[:12] + (f"-{number}" if number > 1 else "")
+            log = store.folder / "runs" / run / f"{name}.log"
+            workers = Workers(
+                launcher, self._command.job, self._controls, self._request.objects, log
+            )
+            result = _own(sweep.perform(self._command, task, workers, self._planner), task)
+            result.log = log.relative_to(store.folder).as_posix() if log.exists() else None
+            return result
+
+        with store.holding(run):
+            self._keep_build_log(store, run)
+            missing = sweep.missing(store, run, tasks, self._controls)
+            observer.began(run, missing)
+            for task in missing:
+                observer.started(task)
+                result = measure(task, 1)
+                store.add(run, task.key, result, task.environment)
+                observer.finished(task, result)
+            retest(store, run, tasks, measure, self._options.min_effect, observer.notice)
+            store.update_night(run, replace(store.night(run) or self._info, finished=True))
+        return run
+
+    def _open(self, store: Store, tasks: list[Task]) -> str:
+        cases = {task.key: secrets.public(task.request) for task in tasks}
+        environment, notice = tasks[0].environment, self._observer.notice
+        run = resumable(store, self._info, environment, self._request.resume, notice)
+        if run and sweep.standard(store.run(run).controls) != sweep.standard(self._controls):
+            notice(f"night {run} was checked to another standard: this is a new one")
+        elif run:
+            store.extend(run, cases)
+            return run
+        return store.begin("nightly", self._controls, environment, cases, self._info)
+
+    def _record_failure(self, store: Store, build: Build) -> str:
+        environment = _without_torch(store, self._repository)
+        info = replace(self._info, build=build, finished=True)
+        run = store.begin("nightly", Controls(), environment, {}, info)
+        with store.holding(run):
+            self._keep_build_log(store, run)
+        return run
+
+    def _keep_build_log(self, store: Store, run: str) -> None:
+        if (log := self._scratch / "build.log").exists():
+            shutil.copyfile(log, store.folder / "runs" / run / log.name)
+
+
+def _paired(case: Case) -> Case:
+    return case if case.setup.compile == "none" else replace(case, against={"compile": "none"})
+
+
+def _own(result: object, task: Task) -> NightlyResult:
+    assert isinstance(result, NightlyResult)
+    result.suite = task.request.standing.suite
+    return result
+
+
+def _scope(request: Request) -> str:
+    """A night that flags have narrowed is not the sweep with cases missing."""
+    name, given = Path(request.sweep or "").stem, request.given
+    axes = secrets.hide({key: axis.values for key, axis in given.axes.items()})
+    flags = (axes, given.selection, request.part != Part() and request.part, request.fast)
+    return f"{name} ({fingerprint(flags)[:6]})" if any(flags) else name
+
+
+def _without_torch(store: Store, repository: Path) -> Environment:
+    """A failed build may have broken torch, so the GPUs are those of an earlier night here."""
+    hardware = Hardware(
+        cpu=machine.cpu_name(),
+        cores=machine.cores(),
+        cpus=machine.cpus(),
+        memory_mb=round(psutil.virtual_memory().total / 1e6),
+    )
+    for run in reversed(store.nights()):
+        earlier = store.run(run).environment.hardware
+        if (earlier.cpu, earlier.cpus) == (hardware.cpu, hardware.cpus):
+            hardware = replace(hardware, gpus=earlier.gpus)
+            break
+    return Environment(
+        host=platform.node(),
+        platform=f"{platform.system()} {platform.release()} {platform.machine()}",
+        hardware=hardware,
+        versions={},
+        flags={},
+        git=git_state(repository),
+    )
