@@ -50,6 +50,7 @@ NO_SHIFT = {
     "two modes": lambda rng, n: gaussian(rng, n) + 0.2 * (rng.random(n) < rng.uniform(0.1, 0.5)),
     "rounded to 2%": lambda rng, n: np.round(gaussian(rng, n) / 0.04 + rng.random()) * 0.02,
     "10 nights": lambda rng, n: gaussian(rng, 10),
+    "30 nights": lambda rng, n: autocorrelated(rng, 30),
     "365 nights": lambda rng, n: autocorrelated(rng, 365),
 }
 

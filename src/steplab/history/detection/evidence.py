@@ -15,6 +15,7 @@ _DRIFT_COSTS = np.array([0.0, 10.0, 17.0, 24.0])
 
 A line needs less than a step, which also chooses its place.
 """
+_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,13 @@ def best_step(values: Floats, noise: Noise) -> Step:
     norms = 1 + (1 - memory) ** 2 * later - np.cumsum(products[:-1] ** 2, axis=0)
     alone = np.cumsum(trends**2)
     gains = net**2 / norms + alone[:, None]
-    shock = max(noise.shock, (rest @ rest - gains[1].max()) / (count - 3))
-    scores = gains / shock - _DRIFT_COSTS[:, None]
-    degree, at = divmod(int(scores.argmax()), len(later))
+    total = rest @ rest
+    shock = max(noise.shock, (total - gains[1].max()) / (count - 3), _ROUNDING * total)
+    degree, evidence = _contest(gains.max(axis=1) / shock, alone / shock, noise)
+    at = int(gains[degree].argmax())
     size = float(net[degree, at] / norms[degree, at])
-    score = scores[degree, at] - (alone / shock - _DRIFT_COSTS).max()
     slope = _slope(values, at + SHORTEST, size) if degree else 0.0
-    return Step(at + SHORTEST, size, slope, _evidence(score, noise))
+    return Step(at + SHORTEST, size, slope, evidence)
 
 
 def of_both(values: Floats, splits: tuple[int, int], noise: Noise) -> float:
@@ -59,9 +60,9 @@ def of_both(values: Floats, splits: tuple[int, int], noise: Noise) -> float:
     drifts, rest = _drifts(count, memory), _whitened(values - values[0], memory)
     steps = _whitened(1.0 * (np.arange(count) >= np.array(splits)[:, None]), memory)
     both = _orthonormal(np.vstack([steps, drifts]))
-    stepped = np.cumsum((both @ rest) ** 2)[2:] / noise.shock - _DRIFT_COSTS
-    alone = np.cumsum((drifts @ rest) ** 2) / noise.shock - _DRIFT_COSTS
-    return _evidence(stepped.max() - alone.max(), noise)
+    stepped = np.cumsum((both @ rest) ** 2)[2:] / noise.shock
+    alone = np.cumsum((drifts @ rest) ** 2) / noise.shock
+    return _contest(stepped, alone, noise)[1]
 
 
 def against_spikes(left: Floats, right: Floats, size: float, residuals: Floats) -> float:
@@ -94,9 +95,12 @@ def _between(values: Floats, low: float, high: float) -> int:
     return int(np.count_nonzero((low < values) & (values < high)))
 
 
-def _evidence(score: float, noise: Noise) -> float:
-    """In a short series the noise itself is uncertain, as in Student's t."""
-    return noise.freedom * math.log1p(max(0.0, score) / noise.freedom)
+def _contest(stepped: Floats, alone: Floats, noise: Noise) -> tuple[int, float]:
+    """From what each fit explains, by degree: the best degree with steps, and their evidence."""
+    unexplained = np.maximum(stepped[-1] - np.array([stepped, alone]), 0)
+    # The noise is itself an estimate, which a worse fit would raise: Student's t, not a z-score.
+    costs = noise.freedom * np.log1p(unexplained / noise.freedom) + _DRIFT_COSTS
+    return int(costs[0].argmin()), float(costs[1].min() - costs[0].min())
 
 
 def _slope(values: Floats, split: int, size: float) -> float:

@@ -16,6 +16,7 @@ _SPIKE = 3.0
 _MOST_MEMORY = 0.9
 _CHOSEN_EDGE = 6.5
 """What a fitted segment takes out of the autocorrelation, times the length of the series."""
+_FULL_SEGMENT = 10
 _FLOOR = 1e-9
 """Values are scaled to about 1, so this is above rounding and below any real noise."""
 
@@ -43,14 +44,14 @@ def without_spikes(values: Floats) -> Floats:
 def rough_noise(values: Floats) -> Noise:
     """Before any shift is known. It errs low, so that no shift is missed for it."""
     limit = _SPIKE * _scatter(values)
-    return _noise(np.clip(values - _running_median(values, 21), -limit, limit), 0)
+    return _noise(np.clip(values - _running_median(values, 21), -limit, limit), [])
 
 
-def noise_around(values: Floats, fitted: Floats, segments: int) -> Noise:
+def noise_around(values: Floats, fitted: Floats, edges: list[int]) -> Noise:
     residuals = values - fitted
     # A stormy stretch must not deafen the quiet ones: each test also looks at its own scatter.
     limit = 4 * _quantile(np.abs(residuals), 0.75) / 1.15
-    return _noise(np.clip(residuals, -limit, limit), segments)
+    return _noise(np.clip(residuals, -limit, limit), np.diff(edges).tolist())
 
 
 def fitted_lines(values: Floats, edges: list[int]) -> Floats:
@@ -62,11 +63,12 @@ def fitted_lines(values: Floats, edges: list[int]) -> Floats:
     return np.repeat(levels, sizes) + np.repeat(slopes, sizes) * time
 
 
-def _noise(residuals: Floats, segments: int) -> Noise:
+def _noise(residuals: Floats, sizes: list[int]) -> Noise:
     count, power = len(residuals), float(residuals @ residuals)
-    freedom = max(2, count - 2 * segments)
+    freedom = max(2, count - 2 * len(sizes))
     seen = float(residuals[1:] @ residuals[:-1]) / power if power else 0.0
     # Edges go where the noise happened to wander, which hides part of its memory.
+    segments = sum(min(1.0, size / _FULL_SEGMENT) for size in sizes)
     hidden = _CHOSEN_EDGE * segments / count * (0.4 + max(seen, 0))
     memory = min(max(seen + hidden, 0.0), _MOST_MEMORY)
     shock = power * (1 + memory**2 - 2 * memory * seen) / freedom

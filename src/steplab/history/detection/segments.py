@@ -20,10 +20,12 @@ from steplab.history.detection.noise import (
 _REACH = 100
 """The most values on each side that bear on a step."""
 _EVIDENCE = 15.0
-"""What a step needs in up to 100 values. More values offer more places to be lucky."""
+"""What a step needs in 100 values. More values offer more places to be lucky."""
 _PER_LOG_LENGTH = 3.0
 _PAIR = 1.7
 """Two steps together need this many times as much as one."""
+_NEWEST = 3.0
+"""A run of spikes could be anywhere, but has only one chance to end the series."""
 _MOST_ROUNDS = 40
 
 
@@ -31,14 +33,15 @@ def steps_in(raw: Floats) -> list[Step]:
     """Every clear step, however small: one below the minimum effect still separates two levels."""
     values = without_spikes(raw)
     edges = candidate_edges(values, rough_noise(values))
-    needed = _EVIDENCE + _PER_LOG_LENGTH * math.log(max(1, len(raw) / 100))
+    length = math.log(len(raw) / 100)
+    needed = _EVIDENCE + max(length, _PER_LOG_LENGTH * length)
     kept: list[Step] = []
     for _ in range(_MOST_ROUNDS):
         if len(edges) == 2:
             return []
         # Each false edge hid some noise, so the noise is estimated again as they go.
         fitted = fitted_lines(values, edges)
-        noise = noise_around(values, fitted, len(edges) - 1)
+        noise = noise_around(values, fitted, edges)
         steps = _settle(values, edges, noise)
         steps = _doubt_spikes(raw, edges, steps, np.sort(raw - fitted), needed)
         steps = _doubt_pairs(values, edges, steps, noise, needed)
@@ -84,6 +87,8 @@ def _doubt_spikes(
         other = number + 1 if end - split <= split - start else number - 1
         if 0 <= other < len(steps) and abs(step.size + steps[other].size) < abs(step.size) / 2:
             most /= _PAIR
+        elif other == len(steps):
+            most += _NEWEST
         doubted[number] = replace(step, evidence=min(step.evidence, most))
     return doubted
 
