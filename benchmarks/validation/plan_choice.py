@@ -33,7 +33,7 @@ MODELS = {  # arguments, global batch, and the micro-batches: every divisor, but
     "ElectraForCausalLM": ({"layers": 4, "seq_len": 64}, 4, None),
     "DLRM_DDP": ({"max_rows": 20_000}, 4096, [1024, 2048]),
 }
-SECONDS, FEWEST_ROUNDS = 14, 6
+SECONDS, FEWEST_ROUNDS = 10, 6
 HEAD = """## The plan's first choice
 
 `python benchmarks/validation/plan_choice.py --write` plans for two cores, then measures what was
@@ -64,6 +64,7 @@ def alternate(name, arg, setups, launcher):
     sides, failed = {}, {}
     with ExitStack() as stack:
         for title, setup in setups.items():
+            print(f"starting {name}: {title}", file=sys.stderr)
             try:
                 side = Side(Case(workload=name, arg=arg, setup=setup), workers)
                 stack.enter_context(side.running()).pause()
@@ -113,10 +114,12 @@ def section(name, launcher):
 
 def main():
     lines = [HEAD]
+    print(HEAD, flush=True)
     with Launcher() as launcher:
         for name in [word for word in sys.argv[1:] if word in MODELS] or MODELS:
-            lines += section(name, launcher)
-    print(text := "\n".join(lines))
+            lines += (own := list(section(name, launcher)))
+            print(*own, sep="\n", flush=True)
+    text = "\n".join(lines)
     if "--write" in sys.argv:
         before, _, rest = PAGE.read_text("utf-8").partition(START)
         PAGE.write_text(f"{before}{START}\n{text}{END}{rest.partition(END)[2]}", "utf-8")

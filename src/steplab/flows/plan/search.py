@@ -150,7 +150,8 @@ class Search:
                 continue
             ranks += base.case.setup.pp
             for schedule in _OTHER_SCHEDULES:
-                if schedule != plan.schedule:
+                twin = schedule == "gpipe" and base.case.setup.accum == 1  # nothing to reorder
+                if schedule != plan.schedule and not twin:
                     layout = base.layout.changed(schedule=schedule)
                     other = self._predict(layout, self._case(layout, base.case.setup.batch or 1))
                     if _differs(other.result):
