@@ -54,11 +54,11 @@ def fresh_alarms(history: History, case: int, min_effect: float) -> Iterator[Ala
             continue
         steps = steps_of(history, series, min_effect)
         last = steps[-1] if steps else None
-        if last and last.effect > 0 and last.confirmed is None and _is_recent(series, last.split):
+        if alarm := _sudden(history, series, last.split if last else 0, min_effect):
+            yield alarm
+        elif last and last.effect > 0 and last.confirmed is None and _is_recent(series, last.split):
             since, bar = history.nights[series.columns[last.split]].run, last.effect / 2
             yield Alarm(series, since, last.start, last.split, bar, bar, sudden=False)
-        elif alarm := _sudden(history, series, last.split if last else 0, min_effect):
-            yield alarm
 
 
 def _is_recent(series: Series, split: int) -> bool:
@@ -104,7 +104,7 @@ class Trial:
         blamed = alarm.series.metric in ("time", "speedup") and self._one_operator(measured)
         excess = [self._excess(result, blamed) for result in measured]
         least = min(excess) if alarm.sudden else float(np.mean(excess[1:] or excess))
-        return least > (alarm.bar_with_operator if blamed else alarm.bar)
+        return bool(least > (alarm.bar_with_operator if blamed else alarm.bar))
 
     def _one_operator(self, measured: Sequence[NightlyResult]) -> bool:
         """A busy machine slows every operator, or now one and now another."""
