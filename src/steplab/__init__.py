@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from steplab.api import analyse_trace as analyse_trace
     from steplab.api import bench as bench
+    from steplab.api import bisect as bisect
     from steplab.api import check as check
+    from steplab.api import compare as compare
     from steplab.api import diff_traces as diff_traces
     from steplab.api import nightly as nightly
     from steplab.api import plan as plan
@@ -43,7 +45,9 @@ _HOMES = {
     "Workload": "spec.workload",
     "analyse_trace": "api",
     "bench": "api",
+    "bisect": "api",
     "check": "api",
+    "compare": "api",
     "diff_traces": "api",
     "nightly": "api",
     "plan": "api",

@@ -19,6 +19,8 @@ from steplab.flows.request import Request
 from steplab.flows.sweep import Command, Observer, run_sweep
 from steplab.flows.trace import Outputs, analyse_files, read_steps
 from steplab.spec import values
+from steplab.spec.bisection import Bisection
+from steplab.spec.comparison import Comparison
 from steplab.spec.controls import Controls, keys_for
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at, keys_of, read_keys
@@ -36,6 +38,7 @@ from steplab.spec.selection import Part, paths
 from steplab.spec.traces import Analysis, Diff, Digest
 from steplab.spec.workload import Workload
 from steplab.store import DEFAULT_FOLDER
+from steplab.store.store import Store
 
 if TYPE_CHECKING:
     from steplab.flows.nightly.outcome import NightOutcome
@@ -160,6 +163,64 @@ def nightly(sweep: File, **keys: Any) -> "NightOutcome":
     own = {name: keys.pop(name) for name in keys_of(NightOptions) if name in keys}
     with _request("nightly", keys.pop("workload", None), sweep=sweep, **keys) as request:
         return run_night(request, read_keys(NightOptions, own), _Warnings())
+
+
+def compare(
+    before: str | None = None,
+    after: str | None = None,
+    *,
+    store: File = DEFAULT_FOLDER,
+    min_effect: float | str = 0.01,
+    repo: File | None = None,
+) -> Comparison:
+    """Compares two stored runs, by default the last two. It is false if a case got worse."""
+    from steplab.history.compare import compare as compare_runs  # numpy is slow to import
+    from steplab.report.cases import labels
+
+    with at("min_effect"):
+        least = values.share(min_effect)
+    with Store(Path(store)) as stored:
+        return compare_runs(stored, before, after, labels, least, Path(repo) if repo else None)
+
+
+def bisect(
+    workload: One | None = None,
+    *,
+    good: str | None = None,
+    bad: str | None = None,
+    symptom: str | None = None,
+    repo: File | None = None,
+    build: str | None = None,
+    build_timeout: float = 3600,
+    carry: File | Sequence[File] = (),
+    min_effect: float | str = 0.01,
+    **keys: Any,
+) -> Bisection:
+    """Finds the commit that made one case `slow`, `wrong` or `fail`, which is the `symptom`.
+
+    `keys` are as for `bench`. The id of a stored regression may stand in place of the workload.
+    """
+    from steplab.flows.bisect.command import Options, bisect
+
+    for name in ("against", "hardware", "dry_run", "resume"):
+        if keys.pop(name, None):
+            raise InputError(f"bisect takes no `{name}`")
+    with at("min_effect"):
+        least = values.share(min_effect)
+    with at("build_timeout"):
+        timeout = values.positive(build_timeout)
+    options = Options(
+        good=good,
+        bad=bad,
+        symptom=symptom,
+        repository=Path(repo) if repo else None,
+        build=build,
+        build_timeout=timeout,
+        carry=[Path(each) for each in ([carry] if isinstance(carry, str | os.PathLike) else carry)],
+        min_effect=least,
+    )
+    with _request("bisect", workload, **keys) as request:
+        return bisect(request, options, _Warnings())
 
 
 def analyse_trace(traces: Traces, steps: str | int | range | None = None) -> Analysis:

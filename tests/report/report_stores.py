@@ -10,7 +10,7 @@ from steplab.spec.setup import Setup
 from steplab.spec.traces import Digest
 from steplab.store.store import Store
 
-HOSTILE = "@team #12 a|b `x` </script></template><img src=x onerror=alert(1)> $\\frac{ [l](u) 模型"
+HOSTILE = "@team #12 a|b `x` </script><!--<img src=x onerror=alert(1)> $\\frac{ [l](u) 模型"
 FIRST_DAY = datetime(2026, 1, 1, tzinfo=UTC)
 NIGHTS, SLOWED_FROM, DOWN = 40, 34, (10, 11, 12)
 

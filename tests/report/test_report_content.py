@@ -64,7 +64,7 @@ def test_a_sweep_has_scaling_curves_and_its_cases_their_check_and_profile(tmp_pa
     assert measured.x == [1, 2, 4, 8] and ideal.y == [100, 200, 400, 800]
     assert measured.y == pytest.approx([100, 180, float("nan"), 400], nan_ok=True)
     assert to_png(figure).startswith(b"\x89PNG")
-    views = page.split("<template")[1:]
+    views = page.split('id="view-')[1:]
     assert "fc.weight is off" in views[0] and "aten::addmm" in views[0]
     assert "No check of this case" in views[1]
 

@@ -45,8 +45,8 @@ class Explainer:
             commit_after=new.commit,
             commits=commits[:_MOST_COMMITS],
             commit_count=len(commits),
-            versions=_differing(then.versions, now.versions),
-            flags=_differing(
+            versions=differing(then.versions, now.versions),
+            flags=differing(
                 then.flags | {"platform": then.platform}, now.flags | {"platform": now.platform}
             ),
             operators=grown,
@@ -61,7 +61,7 @@ class Explainer:
         pair = (old.commit, new.commit)
         if pair not in self._logs:
             folders = dict.fromkeys(filter(None, (self._repository, new.info.repository, ".")))
-            logs = (_log(Path(folder), *pair) for folder in folders)
+            logs = (commits_between(Path(folder), *pair) for folder in folders)
             self._logs[pair] = next((log for log in logs if log is not None), None)
         if (log := self._logs[pair]) is None:
             notes.append("no repository at hand has both commits; name one with --repo")
@@ -143,14 +143,14 @@ def _times(digest: Digest) -> dict[_Part, float]:
     return operators | {("idle", name): time for name, time in digest.idle_us.items()}
 
 
-def _differing(
+def differing(
     old: Mapping[str, str], new: Mapping[str, str]
 ) -> dict[str, tuple[str | None, str | None]]:
     pairs = {name: (old.get(name), new.get(name)) for name in sorted({*old, *new})}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _log(folder: Path, old: str, new: str) -> list[Commit] | None:
+def commits_between(folder: Path, old: str, new: str) -> list[Commit] | None:
     if not (folder.is_dir() and _COMMIT.fullmatch(old) and _COMMIT.fullmatch(new)):
         return None
     command = ["git", "log", "--no-show-signature", "--format=%H %s", f"{old}..{new}", "--"]

@@ -1,6 +1,7 @@
 // Draws a .chart as SVG, from the data of dashboard/page.py. Users' text only ever goes in as text.
 const chartData = JSON.parse(document.getElementById("chart-data").textContent);
 const GAP = 0xffff, DAY_S = 86400, MOST_DOTS = 40;
+const NUMBER = new Intl.NumberFormat("en", { maximumSignificantDigits: 9 });
 
 function make(tag, attributes = {}, ...children) {
   const drawn = ["svg", "g", "path", "text"].includes(tag);
@@ -28,12 +29,13 @@ function pointsOf(line) {
 }
 
 function written(value, unit, digits = 4) {
-  const number = (unit === "%" ? 100 * value : value).toLocaleString("en", { maximumSignificantDigits: digits });
+  const number = NUMBER.format((unit === "%" ? 100 * value : value).toPrecision(digits));
   return ["%", "×", ""].includes(unit) ? number + unit : `${number} ${unit}`;
 }
 
-function dated(seconds, parts) {
-  return new Date(1000 * seconds).toLocaleString("en-GB", { timeZone: "UTC", ...parts });
+function dated(seconds) {
+  const [, day, month, year, time] = new Date(1000 * seconds).toUTCString().split(" ");
+  return { day: `${+day} ${month}`, month: `${month} ${year}`, year, time: time.slice(0, 5) };
 }
 
 function extent(values) {
@@ -78,9 +80,9 @@ function acrossTicks(chart, xs, range, count) {
   if (chart.kind === "scatter") return thinned(logTicks(...range, count), count).map((x) => [x, written(x, chart.unit)]);
   if (chart.kind === "scaling") return thinned(xs, 2 * count).map((x) => [x, written(x, "", 9)]);
   const [first, last] = range, days = (last - first) / DAY_S;
-  const parts = days && days < 2 ? { hour: "2-digit", minute: "2-digit" } : { day: "numeric", month: "short" };
+  const part = days && days < 2 ? "time" : days > 200 ? "month" : "day";
   const places = days ? Array.from({ length: count }, (_, at) => first + ((last - first) * at) / (count - 1)) : [first];
-  return places.map((x) => [x, dated(x, parts)]).filter(([, text], at, all) => !at || text !== all[at - 1][1]);
+  return places.map((x) => [x, dated(x)[part]]).filter(([, text], at, all) => !at || text !== all[at - 1][1]);
 }
 
 // The stretches of a line between its gaps.
@@ -121,7 +123,8 @@ function tipOf(chart, lines, nearest) {
   if (chart.kind === "scatter") {
     return [make("b", {}, nearest.label), make("div", {}, `predicted ${value(nearest)}, measured ${written(nearest.x, chart.unit)}`)];
   }
-  const title = chart.kind === "time" ? `${dated(nearest.x, { dateStyle: "medium", timeStyle: "short" })} UTC` : `${chart.xTitle} ${nearest.x}`;
+  const { day, year, time } = dated(nearest.x);
+  const title = chart.kind === "time" ? `${day} ${year}, ${time} UTC` : `${chart.xTitle} ${nearest.x}`;
   const rows = lines.flatMap((line) => line.points.filter((point) => point.x === nearest.x && (point.failed || Number.isFinite(point.y)))
     .map((point) => make("div", {}, swatch(line), line.name ? `${line.name}: ` : "", value(point))));
   return [make("b", {}, title), ...rows];

@@ -76,7 +76,7 @@ function showCase() {
   const view = document.getElementById(location.hash.replace(/^#case-(\d+)$/, "view-$1"));
   if (!view) return dialog.close();
   dialog.querySelectorAll(".chart").forEach((chart) => widths.unobserve(chart));
-  dialog.replaceChildren(view.content.cloneNode(true));
+  dialog.innerHTML = view.textContent; // escaped when the page was written
   dialog.querySelector("header button").onclick = () => dialog.close();
   enliven(dialog);
   if (!dialog.open) dialog.showModal();

@@ -1,0 +1,150 @@
+"""From a bad commit to its name: `nightly`, `compare` and `bisect` on a scratch repository.
+
+    python benchmarks/tracking.py [FOLDER]
+
+Ten nights run on one commit. Then twelve commits land, of which one slows an operator and another
+breaks a gradient in fp32. FOLDER keeps the repository and its store.
+"""
+
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from common import STEPLAB, show
+
+QUIET_NIGHTS = 10
+OPERATOR = "aten::cumsum"
+
+MODELS = """
+import torch, steplab
+from lab import mixing, gating
+
+def _workload(layer):
+    return steplab.Workload(
+        model=lambda: torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256)),
+        batch=lambda n: torch.randn(n, 256),
+        loss=lambda model, x: model[1](layer(model[0](x))).square().mean(),
+        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=1e-4),
+        default_batch=256,
+    )
+
+def mixer():
+    return _workload(mixing.running_mean)
+
+def gate():
+    return _workload(gating.Gate.apply)
+"""
+MIXING = """
+import torch
+
+def running_mean(x):
+    with torch.no_grad():
+        for _ in range({repeats}):
+            x.cumsum(1)
+    return x.cumsum(1) / torch.arange(1, x.shape[1] + 1)
+"""
+GATING = """
+import torch
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        s = x.sigmoid()
+        {shortcut}
+        return grad * (s + x * s * (1 - s))
+"""
+SHORTCUT = "if x.dtype == torch.float32: return grad * s"
+SWEEP = """
+budget = 1
+[[matrix]]
+workload = ["models.py:mixer", "models.py:gate"]
+device = "cpu"
+threads = 1
+"""
+
+
+class Lab:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        (root / "lab").mkdir(parents=True)
+        self.git("init", "-q")
+        files = {"models.py": MODELS, "sweep.toml": SWEEP, "lab/__init__.py": ""}
+        files |= {"lab/mixing.py": MIXING.format(repeats=0)}
+        files |= {"lab/gating.py": GATING.format(shortcut="")}
+        self.commit("Begin", files | {".gitignore": "steplab-results\n__pycache__\n"})
+
+    def git(self, *words: str) -> str:
+        command = ["git", "-c", "user.name=Tester", "-c", "user.email=t@example.com", *words]
+        return subprocess.check_output(command, cwd=self.root, text=True).strip()
+
+    def commit(self, subject: str, files: dict[str, str]) -> str:
+        for name, text in files.items():
+            (self.root / name).write_text(text)
+        self.git("add", "-A")
+        self.git("commit", "-q", "-m", subject)
+        return self.git("rev-parse", "HEAD")
+
+    def steplab(self, *words: str) -> tuple[int, dict]:
+        command = [STEPLAB, *words, "--json"]
+        done = subprocess.run(command, cwd=self.root, stdout=subprocess.PIPE, check=False)
+        return done.returncode, json.loads(done.stdout)
+
+    def land_faults(self) -> tuple[str, str]:
+        planted = {
+            2: ("Sum again", {"lab/mixing.py": MIXING.format(repeats=30)}),
+            5: ("Rename a module", {"lab/__init__.py": "from lab import renamed"}),
+            6: ("Mend the import", {"lab/__init__.py": ""}),
+            8: ("Take a shortcut in fp32", {"lab/gating.py": GATING.format(shortcut=SHORTCUT)}),
+        }
+        ids = [self.commit(*planted.get(n, (f"Note {n}", {"NOTES": str(n)}))) for n in range(12)]
+        return ids[2], ids[8]
+
+
+def track(root: Path) -> bool:
+    lab, verdicts = Lab(root), []
+
+    def verdict(name: str, figure: object, met: object) -> None:
+        show(name, str(figure), bool(met))
+        verdicts.append(bool(met))
+
+    quiet = [lab.steplab("nightly", "sweep.toml") for _ in range(QUIET_NIGHTS)]
+    raised = sum(bool(status or night["changes"]) for status, night in quiet)
+    verdict("unchanged nights that raise anything", f"{raised} of {len(quiet)}", not raised)
+    pairs = list(itertools.pairwise(night["run"] for _, night in quiet))
+    called = sum(lab.steplab("compare", *pair)[0] for pair in pairs)
+    verdict("compare fails on unchanged nights", f"{called} of {len(pairs)}", not called)
+
+    slow, wrong = lab.land_faults()
+    status, night = lab.steplab("nightly", "sweep.toml")
+    failing = {(c["workload"], c["metric"]): c for c in night["changes"] if c["failing"]}
+    slower = failing.get(("models.py:mixer", "time"))
+    broken = failing.get(("models.py:gate", "status"))
+    verdict("the slowdown is flagged", slower and slower["text"], slower and status == 1)
+    names = [each["name"] for each in slower["explanation"]["operators"]] if slower else []
+    verdict("its operator is named first", names, names[:1] == [OPERATOR])
+    is_wrong = broken and broken["status_after"] == "wrong"
+    verdict("the gradient is flagged", broken and broken["text"], is_wrong)
+    compared = [case["verdict"] for case in lab.steplab("compare")[1]["cases"]]
+    verdict("compare sees both", compared, compared == ["fails", "slower"])
+
+    for name, change, planted in (("slow", slower, slow), ("wrong", broken, wrong)):
+        found = lab.steplab("bisect", change["id"])[1] if change else {}
+        commit = found.get("first_bad") or {}
+        figure = f"{commit.get('subject')}, in {len(found.get('tested', []))} tests"
+        verdict(f"bisect finds the {name} commit", figure, commit.get("id") == planted)
+    return all(verdicts)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        met = track(Path(sys.argv[1] if len(sys.argv) > 1 else folder).resolve())
+    sys.exit(0 if met else 1)

@@ -1,0 +1,167 @@
+"""What to bisect: one case between two commits, from flags or from a stored regression."""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from steplab.flows.bisect.git import GitFailed, Repository
+from steplab.flows.bisect.scratch import file_of
+from steplab.flows.request import Request
+from steplab.flows.selection import Notice
+from steplab.spec import secrets
+from steplab.spec.bisection import SYMPTOMS
+from steplab.spec.case import Case
+from steplab.spec.changes import Change
+from steplab.spec.controls import Controls
+from steplab.spec.errors import InputError, unknown
+from steplab.spec.matrix import Matrix
+from steplab.store.store import Store
+
+_ID = re.compile(r"[0-9a-f]{8}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    good: str | None = None
+    bad: str | None = None
+    symptom: str | None = None
+    repository: Path | None = None
+    build: str | None = None
+    build_timeout: float = 3600.0
+    carry: list[Path] = field(default_factory=list)
+    min_effect: float = 0.01
+
+
+@dataclass(frozen=True)
+class Question:
+    case: Case
+    matrix: Matrix
+    controls: Controls
+    options: Options
+    repository: Repository
+    good: str
+    bad: str
+
+
+def read_question(request: Request, options: Options, notice: Notice) -> Question:
+    """Raises InputError."""
+    if options.symptom not in (None, *SYMPTOMS):
+        raise unknown("symptom", str(options.symptom), SYMPTOMS)
+    named = request.given.axes.get("workload")
+    if named and len(named.values) == 1 and _ID.fullmatch(named.values[0]):
+        case, controls, options = _stored(named.values[0], request, options, notice)
+        matrix = Matrix()
+    else:
+        selection, controls = request.read("bisect", notice)
+        if len(selection.cases) > 1:
+            raise InputError(f"bisect takes one case, and these are {len(selection.cases):,}")
+        ((case, matrix),) = selection.cases
+    if not options.good:
+        raise InputError("bisect needs --good COMMIT, or the id of a regression in the store")
+    repository = _repository(case, options.repository, options.good)
+    good = _commit(repository, "--good", options.good)
+    bad = _commit(repository, "--bad", options.bad or "HEAD")
+    if good == bad:
+        raise InputError(f"the good and the bad commit are the same, {good[:10]}")
+    if (base := repository.merge_base(good, bad)) is None:
+        raise InputError("the two commits share no history; if the clone is shallow, fetch more")
+    if base == bad:
+        raise InputError("the bad commit is older than the good one; are the two swapped?")
+    return Question(case, matrix, controls, options, repository, good, bad)
+
+
+def _commit(repository: Repository, flag: str, name: str) -> str:
+    if commit := repository.resolve(name):
+        return commit
+    raise InputError(f"{flag}: the repository {repository.root} has no commit {name!r}")
+
+
+def _repository(case: Case, named: Path | None, good: str) -> Repository:
+    """The named one; else that of the working folder or of the workload, if it has the commit."""
+    file = file_of(case.loads)
+    folders = [named.expanduser()] if named else [Path.cwd(), *([file.parent] if file else [])]
+    found, failures = [], []
+    for folder in folders:
+        try:
+            found.append(Repository.around(folder))
+        except GitFailed as failure:
+            failures.append(failure)
+    if not found:
+        raise InputError(f"{folders[0]} is in no git work tree; see --repo ({failures[0]})")
+    return next((each for each in found if each.resolve(good)), found[0])
+
+
+def _stored(
+    name: str, request: Request, options: Options, notice: Notice
+) -> tuple[Case, Controls, Options]:
+    """What is given beside the id overrides what is stored."""
+    with Store(request.store) as store:
+        change, position = _change(store, name, options.min_effect)
+        if change.previous_run is None:
+            raise InputError(f"{change.series} has never passed, so no commit is known to be good")
+        before, after = store.run(change.previous_run), store.run(change.run)
+        asked, ran = store.requests(after.id)[position], store.result(after.id, position)
+        night = store.night(after.id)
+    old, new = before.environment, after.environment
+    if not (options.good and options.bad) and not (old.git and new.git):
+        raise InputError(f"the runs of {name} record no commits; give --good and --bad")
+    good = options.good or (old.git and old.git.commit)
+    bad = options.bad or (new.git and new.git.commit)
+    packages = sorted({package for package, _ in old.versions.items() ^ new.versions.items()})
+    if good == bad:
+        cause = f"{', '.join(packages)} changed" if packages else "no commit is to blame"
+        raise InputError(f"both runs of {name} were of commit {str(bad)[:10]}: {cause}")
+    if packages:
+        notice(f"{', '.join(packages)} changed too; every commit is tested with today's")
+    if any(each.git and each.git.dirty for each in (old, new)):
+        notice("a run had edits that are in no commit, and the cause may lie in those")
+    if night and night.build and not options.build:
+        notice("the night had a build command, which is not reused: give --build if one is needed")
+    # A case that did not load has no batch of its own, so then it is resolved anew.
+    case = replace(asked, against={}, setup=ran.setup if ran.ok else asked.setup)
+    case = _overridden(case, request.given)
+    if secrets.HIDDEN.encode() in case.identity():
+        raise InputError(f"the case of {name} used a secret, which is not stored; give it again")
+    folder = night and night.repository and Path(night.repository)
+    options = dataclasses.replace(
+        options,
+        good=good,
+        bad=bad,
+        symptom=options.symptom or _symptom(change),
+        repository=options.repository or (folder if folder and folder.is_dir() else None),
+    )
+    return case, Controls(**asdict(after.controls) | {"steps": None} | request.controls), options
+
+
+def _overridden(case: Case, given: Matrix) -> Case:
+    if given.count() > 1:
+        raise InputError(f"bisect takes one case, and these are {given.count():,}")
+    return case.changed(
+        {key: axis.values[0] for key, axis in given.without("workload").axes.items()}
+    )
+
+
+def _change(store: Store, name: str, min_effect: float) -> tuple[Change, int]:
+    """With the case's position in the change's run."""
+    from steplab.history import acknowledgements, changes, series  # numpy is slow to import
+
+    for history in series.load_histories(store):
+        every = changes.changes(store, history, min_effect, never_passed=True)
+        if called := [each for each in every if acknowledgements.is_called(history, each, name)]:
+            worse = [each for each in called if each.kind in ("regression", "fails")]
+            for change in sorted(worse, key=lambda each: each.metric != "status"):
+                if change.metric in ("status", "time", "speedup"):
+                    return change, int(history.position[change.case, change.index])
+            raise InputError(
+                f"{name} ({called[0].text}) is no slowdown or failure, and bisect finds only those"
+            )
+    raise InputError(f"no change has the id {name!r}; `steplab changes` lists them")
+
+
+def _symptom(change: Change) -> str:
+    if change.metric != "status":
+        return "slow"
+    return "wrong" if change.status_after == "wrong" else "fail"

@@ -1,0 +1,89 @@
+"""Which commit to test next.
+
+The search first follows one line of parents, and goes into a merged branch only when the merge
+is to blame. There the branch's starting point is the good commit: a branch that lacks a later
+speed-up of the main line would else look slow from its first commit on.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from steplab.flows.bisect.git import Repository
+
+_MOST_PROBES = 10
+"""Of the commits that lie between skipped ones. They are likely to be as broken."""
+
+Test = Callable[[str, str], str]
+"""From a commit and the good one to compare it with, to `good`, `bad` or `skip`."""
+
+
+class Span(NamedTuple):
+    """The first bad commit comes after `good`, and is `bad` unless skipped ones lie between."""
+
+    good: str
+    bad: str
+    clear: bool
+
+
+class Search:
+    def __init__(
+        self,
+        repository: Repository,
+        test: Test,
+        narrowed: Callable[[Span, int], None],
+        note: Callable[[str], None],
+    ) -> None:
+        self._repository, self._test, self._narrowed, self._note = repository, test, narrowed, note
+
+    def run(self, good: str, bad: str) -> Span:
+        """`good` is an ancestor of `bad`."""
+        line = self._repository.line(good, bad)
+        low, high = self._along(line)
+        for at in range(high, low, -1):
+            if inner := self._in_branches(line[at], line[low], line[at - 1]):
+                return inner
+        return Span(line[low], line[high], high == low + 1)
+
+    def _along(self, line: Sequence[str]) -> tuple[int, int]:
+        low, high, probes = 0, len(line) - 1, 0
+        skipped: set[int] = set()
+        while gaps := _gaps(low, high, skipped):
+            edges = [gap for gap in gaps if gap[0] == low + 1 or gap[-1] == high - 1]
+            probes = probes if edges else probes + 1
+            if probes > _MOST_PROBES:
+                break
+            gap = max(edges or gaps, key=len)
+            at = gap[len(gap) // 2]
+            self._narrowed(Span(line[low], line[high], False), high - low)
+            match self._test(line[at], line[0]):
+                case "good":
+                    low = at
+                case "bad":
+                    high = at
+                case _:
+                    skipped.add(at)
+        return low, high
+
+    def _in_branches(self, merge: str, good: str, previous: str) -> Span | None:
+        """None when this is no merge, or none of its branches was bad by itself."""
+        repository = self._repository
+        for tip in repository.parents(merge):
+            fork = tip != previous and repository.merge_base(good, tip)
+            if not fork or fork == tip:
+                continue
+            verdict = self._test(tip, fork)
+            if verdict == "bad" and (fork == good or self._test(fork, fork) == "good"):
+                return self.run(fork, tip)
+            if verdict != "good":
+                self._note(
+                    f"the branch that {merge[:10]} merges was not searched: its start "
+                    f"{fork[:10]} is not known to be good, or its end {tip[:10]} to be bad"
+                )
+        return None
+
+
+def _gaps(low: int, high: int, skipped: set[int]) -> list[list[int]]:
+    """The runs of commits that are yet to be tested."""
+    runs = groupby(range(low + 1, high), key=skipped.__contains__)
+    return [list(run) for is_skipped, run in runs if not is_skipped]
