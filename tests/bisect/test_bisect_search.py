@@ -39,7 +39,7 @@ def search(repository, ids, verdict):
     return Search(repository, test, lambda *_: None, lambda _: None).run(ids[0], ids[-1]), asked
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_commit_of_a_tangled_history_is_found(tmp_path, seed):
     dice, parents, tips = random.Random(seed), [[]], [0]
     while len(parents) < 30 or len(tips) > 1:

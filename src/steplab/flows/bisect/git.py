@@ -29,6 +29,8 @@ def variables() -> dict[str, str]:
 
 def git(folder: Path, *words: str | Path) -> str:
     command = ["git", "--no-optional-locks", "--literal-pathspecs", *_SETTINGS, "-C", folder]
+    if (folder / "HEAD").is_file() and (folder / "objects").is_dir():
+        command.append("--work-tree=.")  # a removed submodule's own setting leads nowhere
     try:
         done = subprocess.run(
             [*map(str, (*command, *words))],

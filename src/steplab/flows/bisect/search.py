@@ -5,7 +5,7 @@ is to blame. There the branch's starting point is the good commit: a branch that
 speed-up of the main line would else look slow from its first commit on.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from steplab.flows.bisect.git import Repository
 
 _MOST_PROBES = 10
 """Of the commits that lie between skipped ones. They are likely to be as broken."""
+_MOST_STEPS_BACK = 3
 
 Test = Callable[[str, str], str]
 """From a commit and the good one to compare it with, to `good`, `bad` or `skip`."""
@@ -40,10 +41,19 @@ class Search:
         """`good` is an ancestor of `bad`."""
         line = self._repository.line(good, bad)
         low, high = self._along(line)
+        clear = high == low + 1
         for at in range(high, low, -1):
-            if inner := self._in_branches(line[at], line[low], line[at - 1]):
-                return inner
-        return Span(line[low], line[high], high == low + 1)
+            for fork, tip in self._branches(line[at], line[low], line[at - 1]):
+                end, verdict = self._latest_that_runs(fork, tip)
+                if verdict == "bad" and (fork == line[low] or self._test(fork, fork) == "good"):
+                    return self.run(fork, end)
+                if (end, verdict) != (tip, "good"):  # so the merge cannot be given the blame
+                    clear = False
+                    self._note(
+                        f"the branch that {line[at][:10]} merges was not searched: its start "
+                        f"{fork[:10]} is not known to be good, or its end {tip[:10]} to be bad"
+                    )
+        return Span(line[low], line[high], clear)
 
     def _along(self, line: Sequence[str]) -> tuple[int, int]:
         low, high, probes = 0, len(line) - 1, 0
@@ -65,22 +75,19 @@ class Search:
                     skipped.add(at)
         return low, high
 
-    def _in_branches(self, merge: str, good: str, previous: str) -> Span | None:
-        """None when this is no merge, or none of its branches was bad by itself."""
-        repository = self._repository
-        for tip in repository.parents(merge):
-            fork = tip != previous and repository.merge_base(good, tip)
-            if not fork or fork == tip:
-                continue
-            verdict = self._test(tip, fork)
-            if verdict == "bad" and (fork == good or self._test(fork, fork) == "good"):
-                return self.run(fork, tip)
-            if verdict != "good":
-                self._note(
-                    f"the branch that {merge[:10]} merges was not searched: its start "
-                    f"{fork[:10]} is not known to be good, or its end {tip[:10]} to be bad"
-                )
-        return None
+    def _branches(self, merge: str, good: str, previous: str) -> Iterator[tuple[str, str]]:
+        """The start and end of each that brings in commits which `good` lacks."""
+        for tip in self._repository.parents(merge):
+            fork = tip != previous and self._repository.merge_base(good, tip)
+            if fork and fork != tip:
+                yield fork, tip
+
+    def _latest_that_runs(self, fork: str, tip: str) -> tuple[str, str]:
+        """With its verdict. A branch is often mended only by its merge."""
+        for commit in self._repository.line(fork, tip)[:0:-1][:_MOST_STEPS_BACK]:
+            if (verdict := self._test(commit, fork)) != "skip":
+                return commit, verdict
+        return tip, "skip"
 
 
 def _gaps(low: int, high: int, skipped: set[int]) -> list[list[int]]:
