@@ -95,7 +95,7 @@ def _paced(plain: Ratio, net: Ratio, pace: float, usual: Drift, device: str | No
     plain = plain._replace(reach=plain.reach + unusual)
     if device == "cuda" and not net.history:  # the control says little of a GPU
         return plain
-    net = net._replace(reach=net.reach + unusual / 2)
+    net = net._replace(reach=net.reach + unusual)
     return net if net.reach < plain.reach else plain
 
 
