@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from steplab.api import analyse_trace as analyse_trace
     from steplab.api import bench as bench
     from steplab.api import bisect as bisect
+    from steplab.api import changes as changes
     from steplab.api import check as check
     from steplab.api import compare as compare
     from steplab.api import diff_traces as diff_traces
@@ -46,6 +47,7 @@ _HOMES = {
     "analyse_trace": "api",
     "bench": "api",
     "bisect": "api",
+    "changes": "api",
     "check": "api",
     "compare": "api",
     "diff_traces": "api",

@@ -42,6 +42,7 @@ from steplab.store.store import Store
 
 if TYPE_CHECKING:
     from steplab.flows.nightly.outcome import NightOutcome
+    from steplab.history.files import SeriesChange
 
 One = str | Workload
 Plain = str | float | os.PathLike[str] | Mapping[str, str | float] | None
@@ -181,6 +182,30 @@ def compare(
         least = values.share(min_effect)
     with Store(Path(store)) as stored:
         return compare_runs(stored, before, after, labels, least, Path(repo) if repo else None)
+
+
+def changes(
+    file: File,
+    *,
+    min_effect: float | str = 0.01,
+    higher_is_better: bool | str | Sequence[str] = False,
+    decimal: str | None = None,
+    dates: str | None = None,
+    keep_order: bool = False,
+    columns: Mapping[str, str] | None = None,
+) -> "list[SeriesChange]":
+    """The level shifts in a CSV of `series,time,value`. The keywords are the command's flags."""
+    from steplab.history.files import changes_in  # numpy is slow to import
+    from steplab.spec.series_file import Spelling, read_series
+
+    with at("min_effect"):
+        least = values.share(min_effect)
+    higher = higher_is_better
+    patterns = ["*"] * higher if isinstance(higher, bool) else higher
+    spelling = Spelling(decimal=decimal, dates=dates, keep_order=keep_order, columns=columns or {})
+    measured = read_series(Path(file), spelling, warnings.warn)
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    return changes_in(measured, least, patterns, warnings.warn)
 
 
 def bisect(

@@ -4,10 +4,14 @@ from pathlib import Path
 
 import click
 
-from steplab.cli.output import store_option
+from steplab.cli.output import notice, store_option
+from steplab.report import dynamo
 from steplab.report.export import results_of, run_document, to_csv, to_json
+from steplab.report.numbers import plural
 from steplab.spec.errors import InputError
-from steplab.store.store import Store
+from steplab.spec.results import Result
+from steplab.spec.series import same_hardware
+from steplab.store.store import Run, Store
 
 
 @click.command("export")
@@ -16,12 +20,12 @@ from steplab.store.store import Store
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["csv", "json"], case_sensitive=False),
-    help="Default: by the output's ending, else csv.",
+    type=click.Choice(["csv", "json", "dynamo"], case_sensitive=False),
+    help="Default: by the output's ending, else csv. dynamo writes a folder of the harness's CSVs.",
 )
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
 @click.option(
-    "-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="Default: print it."
+    "-o", "--output", type=click.Path(path_type=Path), metavar="PATH", help="Default: print it."
 )
 @store_option
 def command(
@@ -32,12 +36,20 @@ def command(
     output: Path | None,
     store: Path,
 ) -> None:
-    """Write a run's results (by default the latest run's) as CSV or JSON."""
+    """Write a run's results (by default the latest run's) as CSV or JSON.
+
+    With --format dynamo, --all writes an archive of the runs on the latest run's hardware.
+    """
     if everything and run:
         raise InputError("give a run or --all, not both")
     with Store(store) as stored:
         chosen = stored.runs()[::-1] if everything else [stored.run(run)]
         runs = [(each, results_of(stored, each)) for each in chosen]
+    if form == "dynamo":
+        if as_json or output is None:
+            raise InputError("--format dynamo writes CSV files: give -o FOLDER, and no --json")
+        _write_folder(_dynamo_files(runs, everything), output)
+        return
     by_ending = "json" if output and output.suffix.lower() == ".json" else "csv"
     if as_json or (form or by_ending) == "json":
         documents = [run_document(*pair) for pair in runs]
@@ -45,6 +57,31 @@ def command(
     else:
         text = to_csv(runs)
     _write(text.encode(), output)
+
+
+def _dynamo_files(runs: list[tuple[Run, list[Result]]], everything: bool) -> dict[str, str]:
+    kept = [pair for pair in runs if pair[0].command in dynamo.COMMANDS]
+    hardware = [run.environment.hardware for run, _ in kept]
+    kept = [pair for pair in kept if same_hardware(pair[0].environment.hardware, hardware[-1])]
+    files = dynamo.archive_files(kept) if everything or not kept else dynamo.run_files(kept[0][1])
+    if not files:
+        raise InputError("the dynamo harness's files need a result of nightly, bench or check")
+    if len(kept) < len(runs):
+        notice(f"left out {plural(len(runs) - len(kept), 'run')} of other hardware or commands")
+    return files
+
+
+def _write_folder(files: dict[str, str], folder: Path) -> None:
+    """Files of another run would be read as part of this one."""
+    if stale := next((p for p in sorted(folder.glob("*.csv")) if p.name not in files), None):
+        raise InputError(f"{folder} holds {stale.name} already; name an empty folder")
+    for name, text in files.items():
+        try:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write {folder}: {error.strerror}") from None
+        _write(text.encode(), folder / name)
+    notice(f"wrote {plural(len(files), 'file')} in {folder}")
 
 
 def _write(data: bytes, output: Path | None) -> None:

@@ -29,8 +29,10 @@ _COMMANDS = {
     "models": "List the models of the zoo.",
     "runs": "List the stored runs, or show one.",
     "prune": "Delete the traces of old nights.",
-    "export": "Write stored results as CSV or JSON.",
+    "import": "Store the results of PyTorch's dynamo harness, or of the BERT scan.",
+    "export": "Write stored results as CSV or JSON, or as the dynamo harness's files.",
 }
+_MODULES = {"import": "importing"}  # a keyword cannot name a module
 
 
 class _Commands(click.Group):
@@ -40,7 +42,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in _COMMANDS:
             raise unknown("command", cmd_name, _COMMANDS)
-        return import_module(f"steplab.cli.{cmd_name}").command
+        return import_module(f"steplab.cli.{_MODULES.get(cmd_name, cmd_name)}").command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -1,12 +1,13 @@
 """The level shifts in a CSV of measurements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 import msgspec
 
-from steplab.history.detection import find_shifts
+from steplab.history.detection import FEWEST, find_shifts
+from steplab.spec.errors import InputError
 from steplab.spec.keys import at
 from steplab.spec.series_file import Measured
 
@@ -26,13 +27,22 @@ class SeriesChange(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def changes_in(
-    measured: Sequence[Measured], min_effect: float, higher_is_better: Sequence[str]
+    measured: Sequence[Measured],
+    min_effect: float,
+    higher_is_better: Sequence[str],
+    notice: Callable[[str], None],
 ) -> list[SeriesChange]:
     """`higher_is_better` holds patterns for the names of the series in which a fall is bad."""
+    for pattern in higher_is_better:
+        if not any(_matches(series.name, pattern) for series in measured):
+            raise InputError(f"--higher-is-better: no series matches {pattern!r}")
+    if short := [each.name for each in measured if sum(map(math.isfinite, each.values)) < FEWEST]:
+        more = f" and {len(short) - 1:,} more" * bool(short[1:])
+        notice(f"a series of under {FEWEST} values cannot show a change ({short[0]!r}{more})")
     found = []
     for series in measured:
         name = series.name
-        higher = any(name == each or fnmatchcase(name, each) for each in higher_is_better)
+        higher = any(_matches(name, each) for each in higher_is_better)
         with at(name):
             shifts = find_shifts(series.values, min_effect)
         found += [
@@ -48,3 +58,7 @@ def changes_in(
             for shift in shifts
         ]
     return found
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)

@@ -28,7 +28,7 @@ def heading(run: Run, width: int) -> Iterator[Text]:
     machine = [hardware.cpu, plural(hardware.cores, "core"), memory(hardware.memory_mb), *gpus]
     facts = {
         "started": f"{run.started[:19].replace('T', ' ')} UTC on {environment.host}",
-        "machine": ", ".join(machine),
+        "machine": ", ".join(machine) if hardware.cpus else hardware.cpu,
         "commit": _commit(environment),
         "versions": ", ".join(f"{name} {v[:24]}" for name, v in environment.versions.items()),
         "flags": ", ".join(f"{name}={value}" for name, value in environment.flags.items()),

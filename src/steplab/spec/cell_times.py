@@ -65,7 +65,9 @@ def _dates(cells: list[Cell], order: str | None) -> list[float]:
         if other != first:
             cell = next(cells[a] for a, b in zip(first, other, strict=True) if a != b)
             options = " or ".join(f"--dates {each}" for each in likely)
-            raise InputError(f"line {cell.line}: the date {cell.text!r} is ambiguous; give {options}")
+            raise InputError(
+                f"line {cell.line}: the date {cell.text!r} is ambiguous; give {options}"
+            )
     return columns[likely[0]]
 
 

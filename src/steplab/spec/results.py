@@ -110,6 +110,8 @@ class BenchResult(Result, kw_only=True):
     speedup: float | None = None
     """The baseline's step time over this case's."""
     speedup_ci: Range | None = None
+    memory_ratio: float | None = None
+    """The baseline's peak memory over this case's, for an imported result: it has no `baseline`."""
     alternation: str | None = None
     """`steps` when both sides were in memory together, else `blocks`."""
     baseline: "BenchResult | None" = None

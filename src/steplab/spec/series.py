@@ -70,6 +70,8 @@ def same_hardware(one: Hardware, other: Hardware) -> bool:
 
 
 def hardware_name(hardware: Hardware) -> str:
+    if not hardware.cpus:  # an imported machine has only a name
+        return hardware.cpu
     names = [gpu.name for gpu in hardware.gpus]
     gpus = [f"{names.count(name)} × {name}" for name in sorted(set(names))]
     return ", ".join([*gpus, f"{hardware.cpu} ({hardware.cores} cores, {hardware.cpus} CPUs)"])

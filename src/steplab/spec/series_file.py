@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from steplab.spec.cell_numbers import Number, read_numbers
-from steplab.spec.cell_times import read_times
+from steplab.spec.cell_numbers import DECIMALS, Number, read_numbers
+from steplab.spec.cell_times import DATE_ORDERS, read_times
 from steplab.spec.errors import InputError, unknown
-from steplab.spec.tables import Cell, Table, read_table, titles
+from steplab.spec.tables import Cell, Table, is_sum, read_table, titles
 
 MAX_BYTES = 100_000_000
 ROLES = {
@@ -19,7 +19,6 @@ ROLES = {
     "value": ("value", "values", "result", "measurement"),
 }
 """The titles that a column may have, the best first."""
-_SUMS = re.compile(r"(grand |sub)?total|sum|average|mean", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +30,15 @@ class Spelling:
     keep_order: bool = False
     columns: Mapping[str, str] = field(default_factory=dict)
     """The title of the column for each role, where it has none of the usual ones."""
+
+    def __post_init__(self) -> None:
+        for kind, word, valid in (
+            ("decimal mark", self.decimal, DECIMALS),
+            ("order of dates", self.dates, DATE_ORDERS),
+            *(("role of a column", role, tuple(ROLES)) for role in self.columns),
+        ):
+            if word is not None and word not in valid:
+                raise unknown(kind, word, valid)
 
 
 @dataclass(frozen=True)
@@ -80,9 +88,6 @@ def read_series(path: Path, spelling: Spelling, notice: Callable[[str], None]) -
 def _columns(
     path: Path, spelling: Spelling, notice: Callable[[str], None]
 ) -> tuple[Table, list[Cell], list[Cell], list[Cell]]:
-    for role in spelling.columns:
-        if role not in ROLES:
-            raise unknown("--column", role, ROLES)
     wanted = ",".join(spelling.columns.get(role, role) for role in ROLES)
     wanted += "; name other columns as in --column value=TITLE"
     table = read_table(path, lambda row: bool(_roles(row, spelling)), wanted, MAX_BYTES)
@@ -133,7 +138,7 @@ def _is_footer(table: Table, roles: dict[str, str]) -> bool:
     row = table.rows[-1][1]
     filled = [cell for cell in row if cell]
     timed = "time" not in roles or re.search(r"\d", row[table.titles.index(roles["time"])])
-    return len(filled) == 1 or (not timed and _SUMS.fullmatch(filled[0].rstrip(":")) is not None)
+    return len(filled) == 1 or (not timed and is_sum(filled[0]))
 
 
 def _check_units(path: Path, series: list[tuple[Cell, Number]]) -> None:

@@ -16,6 +16,7 @@ DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 200
 _FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![\d.,]*$))")
 _AS_TEXT = re.compile(r"=\"(.*)\"|'(.*?)'?")
+_SUMS = re.compile(r"((grand |sub)?totals?|sum|average|(geo)?mean):?", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
 """With the number of its last line."""
@@ -101,6 +102,11 @@ def is_remark(cells: list[str]) -> bool:
     """A blank row, a comment, or a line of Markdown around the table."""
     line = "".join(cells)
     return not line.strip("-:") or line.startswith("```") or re.match("#($|[ #])", line) is not None
+
+
+def is_sum(cell: str) -> bool:
+    """Whether it is the label of a spreadsheet's row of sums."""
+    return _SUMS.fullmatch(cell) is not None
 
 
 def inert(cell: str) -> str:

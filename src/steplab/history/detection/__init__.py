@@ -1,5 +1,5 @@
 """Finds level shifts in a series of measurements."""
 
-from steplab.history.detection.shifts import MIN_EFFECT, Shift, find_all_shifts, find_shifts
+from steplab.history.detection.shifts import FEWEST, MIN_EFFECT, Shift, find_all_shifts, find_shifts
 
-__all__ = ["MIN_EFFECT", "Shift", "find_all_shifts", "find_shifts"]
+__all__ = ["FEWEST", "MIN_EFFECT", "Shift", "find_all_shifts", "find_shifts"]

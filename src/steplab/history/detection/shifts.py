@@ -13,6 +13,7 @@ from steplab.history.detection.segments import sides, steps_in
 from steplab.spec.errors import InputError
 
 MIN_EFFECT = 0.01
+FEWEST = 2 * SHORTEST
 MAX_VALUES = 1_000_000
 _LEVEL_FROM = 30
 
@@ -48,7 +49,7 @@ def find_shifts(values: Values, min_effect: float = MIN_EFFECT) -> list[Shift]:
         raise InputError(f"a series is a flat list of at most {MAX_VALUES:,} numbers")
     places = np.flatnonzero(np.isfinite(series))
     series = series[places]
-    if len(series) < 2 * SHORTEST or series.min() == series.max():
+    if len(series) < FEWEST or series.min() == series.max():
         return []
     # Timing noise grows with the level, and logarithms make it even.
     logs, unit = bool(series.min() > 0), float(np.abs(series).max())

@@ -1,0 +1,1 @@
+"""`steplab import`: results that other tools measured, as runs in the store."""

@@ -1,0 +1,28 @@
+"""The level shifts of a CSV for the terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from steplab.history.files import SeriesChange
+from steplab.report.layout import Column, table
+from steplab.report.numbers import plural
+from steplab.spec.series_file import Measured
+
+
+def lines(
+    measured: Sequence[Measured], found: Sequence[SeriesChange], width: int
+) -> Iterator[Text]:
+    if found:
+        columns = [
+            Column("index", [str(each.index) for each in found]),
+            Column("from", [each.time for each in found], left=True),
+            Column("before", [f"{each.before:.5g}" for each in found]),
+            Column("after", [f"{each.after:.5g}" for each in found]),
+            Column("change", ["" if c.change is None else f"{c.change:+.1%}" for c in found]),
+            Column("kind", [each.kind for each in found], left=True),
+        ]
+        yield from table([Column("series", [c.series for c in found], left=True)], columns, width)
+    rows = plural(sum(len(series.values) for series in measured), "row")
+    count = plural(len(found), "change") if found else "No change"
+    yield Text(f"{count} in {len(measured):,} series of {rows} in all.", "dim")
