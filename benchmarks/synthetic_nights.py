@@ -110,9 +110,11 @@ def _environment(night: int) -> Environment:
 
 def _result(model: Model, night: int, dice: random.Random) -> NightlyResult:
     case = {"workload": model.name, "setup": model.setup}
+    breaks = len(model.name) % 3
     if night in model.broken:
         check = CheckResult(**case, status="wrong", reason=WRONG, origin="encoder.layer.3.output")
-        return NightlyResult(**case, suite=model.suite, status="wrong", reason=WRONG, check=check)
+        found = {"reason": WRONG, "check": check, "graph_breaks": breaks}
+        return NightlyResult(**case, **found, suite=model.suite, status="wrong")
     slowdown = math.prod(size for start, size in model.slowdowns.items() if start <= night)
     usual_ms, noise = model.eager_ms / model.speedup, dice.gauss(1, 0.008)
     speedup, compile_s = model.speedup / slowdown / noise, model.compile_s * dice.gauss(1, 0.03)
@@ -130,7 +132,6 @@ def _result(model: Model, night: int, dice: random.Random) -> NightlyResult:
         kernels_us={},
         phases_us=phases,
     )
-    breaks = len(model.name) % 3
     compiled = Compilation(
         graphs=1 + breaks, graph_breaks=breaks, compile_s=compile_s, cache="cold"
     )

@@ -20,7 +20,7 @@ permissions:
 
 jobs:
   nightly:
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-latest # hosted runners differ in CPU, and each CPU has a history of its own
     steps:
       - uses: actions/checkout@v4
         with:
@@ -38,6 +38,10 @@ jobs:
           path: steplab-results
           key: steplab-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: steplab-
+
+      - name: Warn of a lost store
+        if: ${{ !steps.restore.outputs.cache-matched-key }}
+        run: echo "::warning::No store was restored, so this night has nothing to be compared with."
 
       - name: Acknowledge
         if: inputs.acknowledge

@@ -71,12 +71,12 @@ def test_a_trend_compares_the_same_models(nights):
     ],
 )
 def test_a_shift_is_a_regression_until_it_is_fixed(nights, field, metric, worse):
-    nights.series(noisy((30, 20), (6, 20 * worse)), field)
+    nights.series(noisy((30, 20), (6, 20 * worse), noise=0.005), field)
     (change,) = nights.changes()
     assert (change.kind, change.metric, change.index) == ("regression", metric, 30)
     assert change.failing and change.ratio == pytest.approx(worse, abs=0.015)
     assert nights.changes(min_effect=0.4) == []
-    nights.series(noisy((5, 20), seed=1), field)
+    nights.series(noisy((5, 20), noise=0.005, seed=1), field)
     assert nights.told() == [("improvement", metric, 36), ("regression", metric, 30)]
     assert not any(change.open for change in nights.changes())
 

@@ -41,12 +41,23 @@ def test_one_night_and_a_night_whose_build_failed(tmp_path):
     sections, _ = report(tmp_path)
     first = next(iter(sections.values()))
     assert "first run" in first.lead and "1 of 2 cases did not pass" in first.lead
-    assert first.tone == "warn" and cells(sections["Summary"])["speed-up"] == ["2.00×"]
+    assert first.tone == "bad" and cells(sections["Summary"])["speed-up"] == ["2.00×"]
+    (card,) = first.cards  # it fails the job, so the page has to give its id
+    assert card.verdict == "error from the start" and "id" in dict(card.facts)
 
     build = Build(command="make", seconds=1, failure="exit 2", output="no rule")
     add(tmp_path, "nightly", [], 1, NightInfo(build=build))
     sections, page = report(tmp_path)
     assert sections["What changed"].tone == "bad" and "no rule" in page
+
+
+def test_a_night_is_reported_with_the_minimum_effect_that_judged_it(tmp_path):
+    for day in range(24):
+        step_ms = (10 if day < 16 else 11) * (1 + 0.002 * (day % 3))
+        add(tmp_path, "nightly", [passing("net", step_ms, 20)], day)
+    assert "Open: 1 regression" in report(tmp_path)[0]["What changed"].lead
+    add(tmp_path, "nightly", [passing("net", 11, 20)], 24, NightInfo(min_effect=0.2))
+    assert report(tmp_path)[0]["What changed"].lead == "No change was found."
 
 
 def test_a_sweep_has_scaling_curves_and_its_cases_their_check_and_profile(tmp_path):

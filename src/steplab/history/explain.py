@@ -64,7 +64,7 @@ class Explainer:
             logs = (commits_between(Path(folder), *pair) for folder in folders)
             self._logs[pair] = next((log for log in logs if log is not None), None)
         if (log := self._logs[pair]) is None:
-            notes.append("no repository at hand has both commits; name one with --repo")
+            notes.append("to list the commits, give steplab changes a clone with --repo")
         elif not log:
             notes.append("the later night ran an earlier commit")
         return log or [], notes

@@ -110,6 +110,8 @@ class NightInfo(msgspec.Struct, frozen=True, kw_only=True):
     repository: str | None = None
     """The folder of the code under test, where its commits' subjects are looked up."""
     build: Build | None = None
+    min_effect: float = 0.01
+    """What it was judged by, so that its report says the same whenever it is written."""
 
     @property
     def failure(self) -> str | None:

@@ -61,7 +61,8 @@ def cover(task: Task, workers: Workers) -> NightlyResult:
             _fail(result, task, failure, "in measuring memory")
             return result
         with suppress(CaseFailed):  # that eager does not fit is no fault of the case
-            result.memory_ratio = _peak_mb(task.baseline, workers) / peak if task.baseline else None
+            if task.baseline and peak:
+                result.memory_ratio = _peak_mb(task.baseline, workers) / peak
     return result
 
 

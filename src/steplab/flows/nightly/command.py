@@ -73,6 +73,7 @@ class _Night:
             coverage=options.coverage,
             finished=False,
             repository=str(repository),
+            min_effect=options.min_effect,
         )
 
     def planned(self) -> list[NightlyResult]:
@@ -150,6 +151,8 @@ class _Night:
             notice(f"night {run} was checked to another standard: this is a new one")
         elif run:
             store.extend(run, cases)
+            stored = store.night(run) or self._info
+            store.update_night(run, replace(stored, min_effect=self._info.min_effect))
             return run
         return store.begin("nightly", self._controls, environment, cases, self._info)
 

@@ -54,7 +54,7 @@ def conclude(
         warnings=warnings(history),
         changes=own,
         build=history.nights[-1].info.build,
-        report=_report(store, run, options.min_effect, notice) if options.report else None,
+        report=_report(store, run, notice) if options.report else None,
     )
 
 
@@ -65,11 +65,11 @@ def _concerns_tonight(history: History, change: Change) -> bool:
     return bool(history.ran[change.case, -1]) and (change.open or is_news)
 
 
-def _report(store: Store, run: str, min_effect: float, notice: Callable[[str], None]) -> str | None:
+def _report(store: Store, run: str, notice: Callable[[str], None]) -> str | None:
     from steplab.report.dashboard import write_report  # jinja2 is slow to import
 
     try:
-        return str(write_report(store, run, min_effect=min_effect))
+        return str(write_report(store, run))
     except InputError as error:  # the night is stored, and its verdict stands
         notice(f"there is no report: {error}")
         return None

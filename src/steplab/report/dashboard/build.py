@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from steplab.history.detection import MIN_EFFECT
 from steplab.report.dashboard import agreement, changed, curves, overview, trends
 from steplab.report.dashboard.case_view import case_view
 from steplab.report.dashboard.content import Report, Section
@@ -22,10 +21,8 @@ LAST = 365
 _NAMES = {"bench": "Benchmark", "predict": "Prediction"}
 
 
-def build_report(
-    store: Store, run: Run, last: int = LAST, min_effect: float = MIN_EFFECT
-) -> Report:
-    past = Past.of(store, run, last, min_effect)
+def build_report(store: Store, run: Run, last: int = LAST) -> Report:
+    past = Past.of(store, run, last)
     cases = shown_cases(store, run, past)
     related, night = Related(store, run), store.night(run.id)
     sections = [

@@ -7,11 +7,11 @@ from dataclasses import replace
 from steplab.history.detection.noise import SHORTEST
 from steplab.report.dashboard.content import Card, Section, Tone
 from steplab.report.dashboard.past import Past
-from steplab.report.dashboard.shown import Shown, case_field, day, ms, percent_change, times
+from steplab.report.dashboard.shown import Shown, case_field, day, percent_change
 from steplab.report.html.table import Field, Table
-from steplab.report.numbers import duration, memory, plural
+from steplab.report.numbers import plural
 from steplab.report.trace_tables import signed
-from steplab.spec.changes import Change, Explanation
+from steplab.spec.changes import METRICS, Change, Explanation
 from steplab.store.store import Run
 
 TITLE = "What changed"
@@ -19,7 +19,10 @@ MOST_CARDS = 6
 _RECENT = 7
 """For so many runs a change is news, even if nothing is to be done about it."""
 _MOST_EARLIER, _MOST_NAMED = 1000, 3
-_WRITERS = {"time": ms, "speedup": times, "memory": memory, "compile": duration}
+_NEXT_STEPS = (
+    "With a change's id, steplab bisect ID finds its commit, and "
+    "steplab changes --acknowledge ID --note WHY stops it from failing the job."
+)
 _STATES: dict[str, Tone] = {
     "open": "bad",
     "vanished": "warn",
@@ -33,16 +36,21 @@ _STATES: dict[str, Tone] = {
 
 def section(past: Past, cases: Sequence[Shown], run: Run) -> Section:
     news = sorted((each for each in past.changes if _is_news(each, past)), key=_urgency)
-    events: dict[str, list[Change]] = defaultdict(list)
-    for change in news:
-        events[change.id].append(change)
+    events = _events(news)
     places = {case.row: case.place for case in cases}
-    cards = [
-        _card(own, past, places.get(own[0].case)) for own in list(events.values())[:MOST_CARDS]
-    ]
-    lead, tone = _lead([own[0] for own in events.values()], past, cases, run)
+    cards = [_card(own, past, places.get(own[0].case)) for own in events[:MOST_CARDS]]
+    lead, tone = _lead([own[0] for own in events], past, cases, run)
     tables = [table(f"All {len(news):,} changes", news, cases)] * (len(events) > len(cards))
-    return Section(TITLE, lead, tone, cards=cards, tables=tables)
+    notes = [_NEXT_STEPS] * any(change.failing for change in news)
+    return Section(TITLE, lead, tone, cards=cards, tables=tables, notes=notes)
+
+
+def _events(changes: Sequence[Change]) -> list[list[Change]]:
+    """Those of one case on one night belong together, in the order given."""
+    events = defaultdict(list)
+    for change in changes:
+        events[change.id].append(change)
+    return list(events.values())
 
 
 def earlier(past: Past, cases: Sequence[Shown]) -> Section | None:
@@ -78,8 +86,11 @@ def table(title: str, changes: Sequence[Change], cases: Sequence[Shown]) -> Tabl
 
 def cards_of_case(past: Past, row: int) -> list[Card]:
     """Each headed by its day, the latest first."""
-    own = sorted(past.by_case.get(row, ()), key=lambda change: -change.index)[:MOST_CARDS]
-    return [Card(day(e.time), e.text, _STATES[_state(e)], list(_facts([e]))) for e in own]
+    own = sorted(past.by_case.get(row, ()), key=lambda change: (-change.index, _urgency(change)))
+    return [
+        Card(day(event[0].time), event[0].text, _STATES[_state(event[0])], list(_facts(event)))
+        for event in _events(own)[:MOST_CARDS]
+    ]
 
 
 def run_troubles(cases: Sequence[Shown], run: Run) -> list[str]:
@@ -148,7 +159,7 @@ _OPEN = {"regression": "regression", "fails": "failure"}
 def _card(event: Sequence[Change], past: Past, place: int | None) -> Card:
     """The changes of one case on one night, headed by the most urgent."""
     first = event[0]
-    chart = past.chart(first.case, first.metric if first.metric in _WRITERS else "time")
+    chart = past.chart(first.case, first.metric if first.metric in METRICS else "time")
     chart = chart and replace(chart, title=f"{first.series}: {chart.title.lower()}")
     since = ("since", f"{day(first.time)}, {plural(first.nights, 'run')}")
     facts = [since, *_facts(event)]

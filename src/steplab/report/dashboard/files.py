@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from steplab.history.detection import MIN_EFFECT
 from steplab.report.dashboard.build import LAST, build_report
 from steplab.report.dashboard.content import Report
 from steplab.report.dashboard.markdown import PAGE, to_markdown
@@ -23,7 +22,6 @@ def write_report(
     output: Path | None = None,
     *,
     last: int = LAST,
-    min_effect: float = MIN_EFFECT,
 ) -> Path:
     """Writes the report of a run, by default the latest, and returns the path of its page.
 
@@ -32,7 +30,7 @@ def write_report(
     show. Raises InputError.
     """
     run = run if isinstance(run, Run) else store.run(run)
-    report = build_report(store, run, last, min_effect)
+    report = build_report(store, run, last)
     target = output.expanduser() if output else store.folder / "reports" / slug(run.id)
     if target.suffix.lower() in (".html", ".htm"):
         return _write(target, to_html(report).encode())

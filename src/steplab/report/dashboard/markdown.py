@@ -18,7 +18,9 @@ _LONGEST_TEXT = 400
 _FOLDED_FROM = 15
 _MARKS = {"bad": "🔴", "warn": "🟡", "good": "🟢", "plain": "⚪"}
 _PLAIN = re.compile(r"(?:[^\W_]|[ ,.;%×±–−→·'()/=+-]|:(?= )|(?<=\d):(?=\d\d )|(?<=\w)_(?=[^\W_]))*")
-_ACTIVE = re.compile(r"www\.|[a-z]-\d|\b[0-9a-f]{7,}\b|^([-+]|\d+[.)])( |$)|^[- =]+$|__", re.IGNORECASE)
+_ACTIVE = re.compile(
+    r"www\.|[a-z]-\d|\b[0-9a-f]{7,}\b|^([-+]|\d+[.)])( |$)|^[- =]+$|__", re.IGNORECASE
+)
 """Plain characters that still make a link (GH-12, a commit), a list, a heading or bold type."""
 _CUT = "\n*Cut to fit a comment. The page from `steplab report` has the rest.*\n"
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from steplab.report.dashboard.content import Bars, Card, Chart, Figure, Line, Section, Tile
 from steplab.report.dashboard.past import Past
-from steplab.report.dashboard.shown import Shown, case_field, ms, status_field, times
+from steplab.report.dashboard.shown import Shown, case_field, ms, seconds, status_field, times
 from steplab.report.html.table import Field, Table
-from steplab.report.numbers import duration, figure, magnitude, memory, plural
+from steplab.report.numbers import figure, magnitude, memory, plural
 from steplab.spec.results import PlanResult, PredictResult, ProfileResult, Result
 
 _SMALL = "{:.1e}".format
@@ -27,8 +27,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "peak_memory_mb": ("memory", memory),
     "memory_ratio": ("memory ratio", times),
     "fits": ("fits", lambda fits: "yes" if fits else "no"),
-    "compile_s": ("compile", duration),
-    "compilation.compile_s": ("compile", duration),
+    "compile_s": ("compile", seconds),
+    "compilation.compile_s": ("compile", seconds),
     "graph_breaks": ("breaks", str),
     "compilation.graph_breaks": ("breaks", str),
     "resolution": ("resolution", _SMALL),

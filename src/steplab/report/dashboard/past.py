@@ -31,11 +31,12 @@ class Past:
     last: int
 
     @classmethod
-    def of(cls, store: Store, run: Run, last: int, min_effect: float) -> "Past | None":
+    def of(cls, store: Store, run: Run, last: int) -> "Past | None":
         if run.command not in ("nightly", "bench"):
             return None
         history = load_history(store, run.id)
-        return cls(history, changes(store, history, min_effect), last)
+        min_effect = history.nights[-1].info.min_effect
+        return cls(history, changes(store, history, min_effect, never_passed=True), last)
 
     @cached_property
     def rows(self) -> list[int]:

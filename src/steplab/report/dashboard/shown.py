@@ -76,6 +76,11 @@ def ms(milliseconds: float) -> str:
     return duration(milliseconds / 1000)
 
 
+def seconds(value: float) -> str:
+    """For compile times, which read badly in a column of mixed units."""
+    return f"{value:,.1f} s" if value >= 1 else f"{value:.2f} s"
+
+
 def times(ratio: float) -> str:
     return f"{ratio:.2f}×"
 

@@ -10,9 +10,9 @@ from steplab.history.series import OK, Whole
 from steplab.history.summaries import Summary, groups, summaries, warnings
 from steplab.report.dashboard.content import Chart, Figure, Line, Section, Tile, Tone
 from steplab.report.dashboard.past import Past
-from steplab.report.dashboard.shown import Shown, case_field, percent_change, times
+from steplab.report.dashboard.shown import Shown, case_field, percent_change, seconds, times
 from steplab.report.html.table import Field, Table
-from steplab.report.numbers import duration, plural
+from steplab.report.numbers import plural
 
 _CHARTS = (
     ("Speed-up, geometric mean", "×", "speedup", "speedup"),
@@ -26,7 +26,8 @@ _CHARTS = (
 _BANDS_UP_TO = 2
 _NOTE = (
     "Speed-up is the geometric mean over the checked models, with its 95% interval. A change is "
-    "against the night before, over the models that have the figure on both nights."
+    "against the night before, over the models that have the figure on both nights. Compile "
+    "times are cold unless a column says otherwise."
 )
 _MARKS = "A diamond marks a night on which a model changed. Point at it to see which."
 
@@ -90,7 +91,7 @@ def _tiles(past: Past, tonight: Sequence[Summary]) -> Iterator[Tile]:
     compiled = history.compile_s[history.status[:, -1] == OK, -1]
     if len(compiled := compiled[np.isfinite(compiled)]):
         note = f"mean of {plural(len(compiled), 'case')}"
-        yield Tile("Compile time", duration(float(compiled.mean())), note)
+        yield Tile("Compile time", seconds(float(compiled.mean())), note)
 
 
 def _rate(share: float) -> str:
@@ -115,8 +116,8 @@ def _table(tonight: Sequence[Summary]) -> Table:
         Field("models", [count or None for count in of("speedup_count")]),
         trend("change", "speedup"),
         trend("time change", "time"),
-        Field("compile", of("compile_s"), duration),
-        Field("cache", of("compile_cache"), is_text=True),
+        Field("compile", of("compile_s"), seconds),
+        Field("cache", [None if c == "cold" else c for c in of("compile_cache")], is_text=True),
         Field("memory ratio", of("memory_ratio"), times),
     ]
     return Table("By suite, backend and precision", fields, _NOTE)
