@@ -113,6 +113,30 @@ def made_up(rng, count):
     print(f"F1 of a 5% step on a drift of 10%: {f1(on_drift):.3f}")
 
 
+def ceiling(rng, count):
+    """For autocorrelated noise: the likelihood-ratio test, told the true noise and that there is
+    at most one step, at the threshold that gives 2% alarms."""
+
+    def white(rows):
+        return lfilter([1, -0.6], [1], rows)[..., 1:]
+
+    steps = white(1.0 * (np.arange(NIGHTS) >= np.arange(3, NIGHTS - 2)[:, None]))
+    steps -= steps.mean(axis=1, keepdims=True)
+    steps /= np.linalg.norm(steps, axis=1, keepdims=True)
+
+    def scores(size, at):
+        return np.abs(steps @ white(autocorrelated(rng, NIGHTS) + size * (np.arange(NIGHTS) >= at)))
+
+    limit = np.quantile([scores(0, 0).max() for _ in range(10 * count)], 0.98)
+    counts = np.zeros(3)
+    for size in (0.02, 0.05, 0.1):
+        for at in rng.integers(15, 86, 10 * count):
+            own = scores(size, at)
+            found = own.max() > limit
+            counts += found and abs(own.argmax() + 3 - at) <= MARGIN, found, 1
+    print(f"autocorrelated, by a test that is told the noise: F1 {f1(counts):.3f}")
+
+
 def labelled(folder):
     for name, otava in OTAVA.items():
         rows = json.loads((folder / name / "labelled.json").read_text("utf-8")).values()
@@ -150,6 +174,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, default=Path("../shared/data/changes"))
     options = parser.parse_args()
     made_up(np.random.default_rng(options.seed), options.count)
+    ceiling(np.random.default_rng(options.seed), options.count)
     if options.data.is_dir():
         labelled(options.data)
     speed(np.random.default_rng(options.seed))

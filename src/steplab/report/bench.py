@@ -41,18 +41,20 @@ def legend(results: Sequence[BenchResult]) -> Iterator[str]:
 
 
 def _step(result: BenchResult) -> str:
-    if result.step_ms is None or result.step_ci_ms is None:
+    if result.step_ms is None:
         return ""
     time = "~" * result.composed + duration(result.step_ms / 1000)
-    if len(result.step_samples_ms) == 1:
+    if result.step_ci_ms is None or len(result.step_samples_ms) == 1:
         return time
     reach = max(abs(end - result.step_ms) for end in result.step_ci_ms) / result.step_ms
     return f"{time} ±{reach:.1%}" if reach < 0.0995 else f"{time}  ±{reach:.0%}"
 
 
 def _speedup(result: BenchResult) -> str:
-    if result.speedup is None or result.speedup_ci is None:
+    if result.speedup is None:
         return ""
+    if result.speedup_ci is None:  # imported
+        return f"{result.speedup:.2f}×"
     return "{:.2f}× ({:.2f}–{:.2f})".format(result.speedup, *result.speedup_ci)
 
 

@@ -10,7 +10,6 @@ from steplab.spec.dynamo_archive import LOOKUP, folder_name
 from steplab.spec.dynamo_names import (
     COUNTERS,
     RULE,
-    SUITES,
     TIMINGS,
     UNKNOWN,
     Labels,
@@ -23,6 +22,7 @@ from steplab.spec.pytorch_names import SUITE_OF
 from steplab.spec.results import BenchResult, CheckResult, Result
 from steplab.spec.tables import inert
 from steplab.store.store import Run
+from steplab.zoo.catalogue import entries
 
 COMMANDS = ("nightly", "bench", "check")
 _NOT_IN_TAG = ("batch", "global_batch", "arg.tag")
@@ -62,8 +62,13 @@ def _labels(result: Result) -> Labels:
     setup = result.setup
     compiler = "_".join(filter(None, (setup.compile, setup.compile_mode)))
     suite = result.suite if isinstance(result, NightlyResult) else None
-    suite = suite if suite in SUITES else SUITE_OF.get(result.workload, "")
-    return Labels(compiler, suite or "", setup.precision, setup.mode, setup.device or UNKNOWN)
+    suite = suite or _suite_of(result.workload)
+    return Labels(compiler, suite, setup.precision, setup.mode, setup.device or UNKNOWN)
+
+
+def _suite_of(name: str) -> str:
+    entry = entries().get(name)
+    return SUITE_OF.get(name) or next(iter(entry.suites if entry else ()), "")
 
 
 def _tags(results: list[Result]) -> list[str]:

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from steplab.spec.cell_numbers import DECIMALS, Number, read_numbers
@@ -70,10 +71,7 @@ def read_series(path: Path, spelling: Spelling, notice: Callable[[str], None]) -
     for row in sorted(range(len(order)), key=order.__getitem__):
         rows[names[row].text].append(row)
     ties = [
-        times[b].line
-        for own in rows.values()
-        for a, b in zip(own, own[1:], strict=False)
-        if order[a] == order[b]
+        times[b].line for own in rows.values() for a, b in pairwise(own) if order[a] == order[b]
     ]
     if ties:
         notice(f"{path}: rows with the time of another stay in the file's order ({_lines(ties)})")

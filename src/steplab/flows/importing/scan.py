@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from statistics import median
 
+from steplab.report.scaling import with_scaling
 from steplab.spec.case import Case
 from steplab.spec.results import BenchResult, Result
 from steplab.spec.scan_lines import Throughput
 from steplab.spec.setup import Setup
+from steplab.store.store import Record
 
 _SEQ_LEN = {1: 128, 2: 512}
 _GLOBAL_BATCH = {1: 65_536, 2: 32_768}
@@ -21,7 +23,10 @@ def results_of(lines: Iterable[Throughput], accum: int | None) -> list[Result]:
     for line in sorted(lines):
         rates.setdefault(line[:4], []).append(line.per_second)
     note = _DERIVED.format("the given" if accum else "the recipe's")
-    return [_result(_case(*launch, accum), own, note) for launch, own in rates.items()]
+    results = [_result(_case(*launch, accum), own, note) for launch, own in rates.items()]
+    # Accumulation follows from the number of GPUs, so it must not keep a case from its family.
+    with_scaling([Record("", each.case().changed({"accum": None}), each) for each in results])
+    return list(results)
 
 
 def _case(precision: str, gpus: int, phase: int, batch: int, accum: int | None) -> Case:

@@ -23,7 +23,7 @@ class Options:
 
     machine: str | None = None
     date: datetime | None = None
-    labels: Labels = Labels()
+    labels: Labels
     accum: int | None = None
     decimal: str | None = None
 

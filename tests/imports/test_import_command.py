@@ -1,0 +1,177 @@
+"""`steplab import` and `export --format dynamo`."""
+
+import csv
+import shutil
+
+import pytest
+from harness_files import ACCURACY, PERFORMANCE, STEM, write_archive, write_night
+
+from steplab.flows.importing.command import import_files
+from steplab.flows.importing.sources import Options
+from steplab.history.series import load_histories
+from steplab.history.summaries import summaries
+from steplab.spec.dynamo_names import Labels
+from steplab.spec.errors import InputError
+from steplab.store.store import Store
+
+SCAN = """\
+results/fp16_g4_phase1b64_phase2b8: training throughput phase1: 800.0 sequences/second
+results/fp16_g4_phase1b64_phase2b8: training throughput phase2: 160.5 sequences/second
+results/fp16_g4_phase1b64_phase2b14: training throughput phase1: 838.4 sequences/second
+results/fp16_g4_phase1b64_phase2b14: training throughput phase2:  sequences/second
+"""
+
+
+def load(folder, *paths, **options):
+    """In this process, which is quicker than the command."""
+    options = Options(labels=Labels(), **options)
+    return import_files(paths, options, folder / "steplab-results", lambda _: None)
+
+
+def stored(folder):
+    with Store(folder / "steplab-results") as store:
+        return {each.result.workload: each.result for each in store.records(store.run())}
+
+
+def rows(path):
+    return {row["name"]: row for row in csv.DictReader(path.read_text().splitlines())}
+
+
+def test_only_what_the_harness_compared_passes_and_says_by_whose_rule(cli):
+    cli("import", write_night(cli.folder / "night"))
+    found = stored(cli.folder)
+    assert {name: result.status for name, result in found.items()} == {
+        **{"fast": "ok", "slow": "ok", "cheat": "wrong"},
+        **{"huge": "inconclusive", "crash": "error", "hungry": "oom"},
+    }
+    fast = found["fast"]
+    assert (fast.setup.batch, fast.setup.precision, fast.suite) == (16, "amp-fp16", "torchbench")
+    assert (fast.step_ms, fast.peak_memory_mb, fast.compile_s) == (10.5, 4000, 41.25)
+    assert fast.check.rule == "dynamo" and found["crash"].step_ms is None
+    with Store(cli.folder / "steplab-results") as store:
+        (summary,) = summaries(load_histories(store)[0])
+    assert (summary.passed, summary.cases) == (2, 6)
+    assert summary.speedup == pytest.approx((2.25 * 0.5) ** 0.5)
+    assert "steplab did not check" in cli("runs", "latest").stdout
+
+
+def test_importing_twice_adds_nothing_however_the_files_were_saved(tmp_path):
+    def saved(text):
+        header, *body = text.replace(",", ";").replace(".", ",").splitlines()
+        return "\r\n".join(["Nightly results;;", "", header, *reversed(body), ";;;"])
+
+    (first,) = load(tmp_path, write_night(tmp_path / "a"))
+    (again,) = load(tmp_path, write_night(tmp_path / "b", saved(PERFORMANCE), saved(ACCURACY)))
+    assert (first.added, again.added, again.run) == (True, False, first.run)
+
+
+def test_machines_keep_their_histories_apart(tmp_path):
+    nights = [write_night(tmp_path / n, PERFORMANCE.replace("10.5", f"1{n}.5")) for n in "12345"]
+    for night, machine in zip(nights, ("a", "a", "b", None, None), strict=True):
+        load(tmp_path, night, machine=machine)
+    with Store(tmp_path / "steplab-results") as store:
+        assert sorted(len(history.nights) for history in load_histories(store)) == [1, 1, 1, 2]
+
+
+def test_a_growing_archive_works_in_changes_compare_and_report(cli):
+    load(cli.folder, write_archive(cli.folder / "archive", 18))
+    runs = cli.json("import", write_archive(cli.folder / "archive", 22))["runs"]
+    assert [run["added"] for run in runs] == [False] * 18 + [True] * 4
+    found = cli.json("changes", status=1)["changes"]
+    assert {(c["workload"], c["kind"], c["metric"], c["time"][:10]) for c in found} == {
+        ("slows", "regression", "time", "2023-01-01"),
+        ("slows", "regression", "speedup", "2023-01-01"),
+        ("leaves", "vanishes", "status", "2023-01-04"),
+        ("breaks", "fails", "status", "2023-01-07"),
+    }
+    cases = cli.json("compare", runs[0]["run"], runs[-1]["run"], status=1)["cases"]
+    verdicts = {case["workload"]: case["verdict"] for case in cases}
+    assert (verdicts["slows"], verdicts["breaks"]) == ("slower", "fails")
+    cli("report")
+    (page,) = cli.folder.glob(f"steplab-results/reports/{runs[-1]['run']}/index.html")
+    assert "checked by the dynamo harness" in page.read_text()
+
+
+def test_a_folder_that_changed_is_not_a_second_night(tmp_path):
+    archive = write_archive(tmp_path / "archive", 2)
+    load(tmp_path, archive)
+    write_night(min(archive.glob("day_*")))
+    assert not any(run.added for run in load(tmp_path, archive))
+
+
+def test_a_round_trip_keeps_the_figures_and_writes_no_formula(cli):
+    texts = (text.replace("slow", "=1+1") for text in (PERFORMANCE, ACCURACY))
+    night = write_night(cli.folder / "night", *texts)
+    (first,) = load(cli.folder, night)
+    cli("export", "--format", "dynamo", "-o", "out")
+    for kind, titles in (
+        ("performance", PERFORMANCE.split(",")[2:9]),
+        ("accuracy", ["batch_size", "accuracy"]),
+    ):
+        old, new = (rows(each / f"{STEM}_{kind}.csv") for each in (night, cli.folder / "out"))
+        assert "=1+1" not in new
+        new["=1+1"] = new["'=1+1"]
+        for name, row in old.items():
+            assert [new[name][title] for title in titles] == [row[title] for title in titles]
+    assert load(cli.folder, cli.folder / "out")[0].run == first.run
+    assert "-o FOLDER" in cli.refusal("export", "--format", "dynamo")
+
+
+def test_an_exported_archive_imports_as_the_same_history(cli):
+    load(cli.folder, write_archive(cli.folder / "archive", 20))
+    cli("export", "--all", "--format", "dynamo", "-o", "out")
+    load(cli.folder, cli.folder / "out")
+    with Store(cli.folder / "steplab-results") as store:
+        one, two = load_histories(store)
+    assert one.status.tolist() == two.status.tolist()
+    assert one.speedup == pytest.approx(two.speedup, nan_ok=True)
+    assert [night.started for night in one.nights] == [night.started for night in two.nights]
+
+
+def test_the_bert_scan(cli):
+    cli("import", cli.write("scan.txt", SCAN))
+    one, two, failed = cli.results("runs", "latest")
+    assert (one["arg"], one["setup"]["dp"], one["setup"]["accum"]) == ({"seq_len": 128}, 4, 256)
+    assert (one["samples_per_s"], one["step_ms"]) == pytest.approx((819.2, 80_000))
+    assert (two["setup"]["batch"], two["samples_per_s"]) == (8, 160.5)
+    assert (failed["setup"]["batch"], failed["status"]) == (14, "error")
+    assert not load(cli.folder, cli.folder / "scan.txt")[0].added
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("name;speedup\na;1,234\n", "ambiguous"),
+        ("name,speedup\na,quick\n", "line 2: 'quick' is not a number"),
+        ("name,speedup,abs_latency\na,1.5,2 s\n", "unit"),
+        ("name,speedup\na,-1\n", "negative"),
+        ("name,accuracy\na,passs\n", "did you mean 'pass'"),
+        ("name,accuracy\n", "no results"),
+        ("model,time\na,1\n", "lacks the header"),
+        ("training throughput phase1: 5 sequences/second\n", "grep -H"),
+    ],
+)
+def test_a_bad_file_is_refused_before_anything_is_stored(tmp_path, text, said):
+    (tmp_path / "file.csv").write_text(text)
+    with pytest.raises(InputError, match=said):
+        load(tmp_path, tmp_path / "file.csv")
+    assert not (tmp_path / "steplab-results").exists()
+
+
+def test_an_archive_with_a_missing_folder_says_so(cli):
+    archive = write_archive(cli.folder / "archive", 3)
+    shutil.rmtree(min(archive.glob("day_*")))
+    done = cli("import", archive / "lookup.csv")
+    assert "missing" in done.stderr and "Added 2 runs" in done.stdout
+
+
+def test_pytorch_s_own_performance_table(cli, shared):
+    path = shared / "data/dynamo/results/expected_ci_perf_inductor_torchbench.csv"
+    (run,) = load(cli.folder, path)
+    assert (run.command, run.statuses) == ("bench", {"ok": len(rows(path))})
+    assert "2.60×" in cli("runs", "latest").stdout
+    cli("export", "--format", "dynamo", "-o", "out")
+    written = {k: v for file in (cli.folder / "out").iterdir() for k, v in rows(file).items()}
+    for name, row in rows(path).items():
+        titles = list(row)[2:]
+        assert [float(written[name][t]) for t in titles] == [float(row[t]) for t in titles]
