@@ -28,7 +28,7 @@ def build_report(store: Store, run: Run, last: int = LAST) -> Report:
     sections = [
         changed.section(past, cases, run) if past else since_last_run(cases, related, run),
         trends.section(past) if past and night else overview.summary(cases, past),
-        curves.section(cases) if run.command != "plan" else None,
+        curves.section(cases) if run.command not in ("plan", "check") else None,
         agreement.section(cases, related),
         trends.warning_section(past, cases) if past and night else None,
         overview.case_section(cases),

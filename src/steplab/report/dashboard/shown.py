@@ -1,6 +1,6 @@
 """A run's cases, as the report names them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,6 +16,9 @@ from steplab.spec.results import Result
 from steplab.store.store import Run, Store
 
 _ALWAYS_TELLING = ("compile", "precision", "hardware")
+_MOST_KEYS = 3  # beyond which a label leaves out what it can, and still tell its case apart
+_FINE = ("loops", "loop_batch", "prefetch", "cuts")
+_USUAL = {"accum": 1, "dp": 1, "pp": 1, "shard": "none"}
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,16 @@ def _labels(results: Sequence[Result]) -> list[str]:
     general = [key for key in varying_keys(keys) if key in _ALWAYS_TELLING] if keys else []
     telling = {name: dict.fromkeys(general + varying_keys(own)) for name, own in siblings.items()}
 
-    def label(workload: str, own: dict[str, object]) -> str:
+    def label(workload: str, own: dict[str, object], brief: bool) -> str:
         said = [key for key in telling[workload] if own.get(key) is not None]
         said = [key for key in said if key != "global_batch" or len(said) == 1]
+        if brief and len(said) > _MOST_KEYS:
+            said = [key for key in said if key not in _FINE and own[key] != _USUAL.get(key)]
         return " ".join([workload, *(f"{k.removeprefix('arg.')}={show(own[k])}" for k in said)])
 
-    return [label(result.workload, own) for result, own in zip(results, keys, strict=True)]
+    named = [(result.workload, own) for result, own in zip(results, keys, strict=True)]
+    counts = Counter(label(*each, brief=True) for each in named)
+    return [label(*each, brief=counts[label(*each, brief=True)] == 1) for each in named]
 
 
 def case_field(labels: Sequence[str], places: Sequence[int | None]) -> Field:

@@ -57,7 +57,8 @@ def warning_section(past: Past, cases: Sequence[Shown]) -> Section | None:
     if not found:
         return None
     by_row = {case.row: case for case in cases}
-    ages = ["new" if each.new else "standing" for each in found]
+    old = None if past.history.previous() is None else "standing"
+    ages = ["new" if each.new else old for each in found]
     own = [by_row.get(each.case) for each in found]
     reasons = [
         c and e.kind == "status" and c.result.reason for c, e in zip(own, found, strict=True)
