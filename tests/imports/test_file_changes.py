@@ -77,6 +77,11 @@ def test_ambiguous_numbers_are_refused_until_settled(changes):
     assert changes(saved, decimal="point") == [("a", 9, 1250, 2250)]
 
 
+def test_names_that_look_alike_are_pointed_out(changes):
+    with pytest.warns(UserWarning, match="'flat' and 'Flat' look alike"):
+        changes(text() + "".join(f"Flat,2025-01-0{day},1\n" for day in range(1, 8)))
+
+
 def test_a_row_without_a_value_keeps_its_index(changes):
     saved = "series,time,value\na,0,n/a\n" + "".join(f"a,{n},{1 + n // 9}\n" for n in range(1, 18))
     with pytest.warns(UserWarning, match="line 2"):

@@ -92,6 +92,15 @@ def test_a_growing_archive_works_in_changes_compare_and_report(cli):
     assert "checked by the dynamo harness" in page.read_text()
 
 
+def test_an_archive_that_moves_and_loses_old_nights_stays_one_history(tmp_path):
+    load(tmp_path, write_archive(tmp_path / "archive", 3))
+    moved = write_archive(tmp_path / "moved", 14)
+    shutil.rmtree(moved / "day_354_12_20_22_performance_amp_100")
+    load(tmp_path, moved)
+    with Store(tmp_path / "steplab-results") as store:
+        assert [len(history.nights) for history in load_histories(store)] == [14]
+
+
 def test_a_folder_that_changed_is_not_a_second_night(tmp_path):
     archive = write_archive(tmp_path / "archive", 2)
     load(tmp_path, archive)

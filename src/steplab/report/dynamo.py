@@ -35,10 +35,10 @@ def run_files(results: Sequence[Result]) -> dict[str, str]:
     groups: dict[str, list[Result]] = {}
     for result in results:
         groups.setdefault(file_name(_labels(result), "{}"), []).append(result)
-    files = {}
+    files, kinds = {}, (("accuracy", _accuracy), ("performance", _performance))
     for name, own in groups.items():
         tagged = list(zip(own, _tags(own), strict=True))
-        for kind, row_of in (("performance", _performance), ("accuracy", _accuracy)):
+        for kind, row_of in kinds[:1] if _only_checked(own) else kinds:
             if rows := [row | {"tag": tag} for each, tag in tagged if (row := row_of(each))]:
                 files[name.replace("{}", kind)] = _table(rows)
     return files
@@ -56,6 +56,12 @@ def archive_files(runs: Iterable[tuple[Run, Sequence[Result]]]) -> dict[str, str
             files |= {f"{folder}/{name}": text for name, text in own.items()}
             lookup += [[f"{day:%j}", "performance", dtype, folder]] * bool(own)
     return files | {LOOKUP: _csv(lookup)} if files else {}
+
+
+def _only_checked(results: list[Result]) -> bool:
+    """A run without timing would give a performance file of nothing but its failures."""
+    timed = (getattr(each, name, None) for each in results for name in ("step_ms", "speedup"))
+    return any(result.ok for result in results) and not any(timed)
 
 
 def _labels(result: Result) -> Labels:

@@ -1,6 +1,7 @@
 """One accuracy or performance CSV of PyTorch's dynamo harness."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,8 @@ def read_rows(
         with at(f"{path}, line {name.line}"):
             if not name.text:
                 raise InputError("the row has no name")
+            if not re.fullmatch(r"([a-z]+(:\d+)?)?", device.text.lower()):
+                raise InputError(f"dev {device.text[:60]!r} is not a device, such as cuda")
             accuracy = _word(word.text) if "accuracy" in table.titles else None
         on_device = labels._replace(device=device.text.lower() or labels.device)
         rows.append(Row(on_device, name.text, tag.text, accuracy, own))

@@ -3,10 +3,11 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
+from unicodedata import normalize
 
 from steplab.spec.cell_numbers import DECIMALS, Number, read_numbers
 from steplab.spec.cell_times import DATE_ORDERS, read_times
@@ -75,6 +76,8 @@ def read_series(path: Path, spelling: Spelling, notice: Callable[[str], None]) -
     ]
     if ties:
         notice(f"{path}: rows with the time of another stay in the file's order ({_lines(ties)})")
+    if twins := _look_alike(rows):
+        notice(f"{path}: {twins[0]!r} and {twins[1]!r} look alike, but count as two series")
     for own in rows.values():
         _check_units(path, [(cells[row], numbers[row]) for row in own])
     return [
@@ -137,6 +140,15 @@ def _is_footer(table: Table, roles: dict[str, str]) -> bool:
     filled = [cell for cell in row if cell]
     timed = "time" not in roles or re.search(r"\d", row[table.titles.index(roles["time"])])
     return len(filled) == 1 or (not timed and is_sum(filled[0]))
+
+
+def _look_alike(names: Iterable[str]) -> tuple[str, str] | None:
+    first: dict[str, str] = {}
+    for name in names:
+        plain = " ".join(normalize("NFKC", name).casefold().rstrip(".").split())
+        if first.setdefault(plain, name) != name:
+            return first[plain], name
+    return None
 
 
 def _check_units(path: Path, series: list[tuple[Cell, Number]]) -> None:

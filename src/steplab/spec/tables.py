@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from steplab.spec.errors import InputError
 from steplab.spec.files import MAX_TEXT_BYTES, read_text
@@ -92,7 +93,9 @@ def titles(row: list[str]) -> list[str]:
 
 def clean(cell: str) -> str:
     """Without padding, and without the marks that keep a spreadsheet from converting text."""
-    text = (cell if cell.isascii() else re.sub("[\u200b\u200e\ufeff]", "", cell)).strip()
+    if not cell.isascii():
+        cell = normalize("NFC", re.sub("[\u200b\u200e\ufeff]", "", cell))
+    text = cell.strip()
     if text.startswith(("'", '="')) and (marked := _AS_TEXT.fullmatch(text)):
         return marked[1] or marked[2] or ""
     return text

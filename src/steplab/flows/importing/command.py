@@ -31,12 +31,9 @@ def import_files(
     """Everything is read before anything is written. Raises InputError."""
     sources = read_sources(paths, options, notice)
     runs = [_run_id(source, options) for source in sources]
-    machines = [
-        options.machine or source.archive or f"unnamed machine {run[-6:]}"
-        for source, run in zip(sources, runs, strict=True)
-    ]
     with Store(store, create=True) as stored:
         known = {run for (run,) in stored.database.rows("SELECT id FROM runs")}
+        machines = _machines(stored, known, list(zip(sources, runs, strict=True)), options.machine)
         for machine in set(machines):
             own = [each for each, its in zip(sources, machines, strict=True) if its == machine]
             _fill_batches(stored, _environment(machine).hardware, own)
@@ -58,6 +55,18 @@ def _run_id(source: Source, options: Options) -> str:
     if source.folder:
         return f"{day}import-{fingerprint((place, options.labels))[:6]}-{figures}"
     return f"{day}import-{fingerprint((place, figures))[:12]}"
+
+
+def _machines(
+    store: Store, known: set[str], runs: list[tuple[Source, str]], given: str | None
+) -> list[str]:
+    """An archive keeps the name that it first had, though it moves or loses its old folders."""
+    seen = {source.archive: run for source, run in runs if source.archive and run in known}
+    names = {archive: store.run(run).environment.host for archive, run in seen.items()}
+    return [
+        given or names.get(source.archive or "") or source.archive or f"unnamed machine {run[-6:]}"
+        for source, run in runs
+    ]
 
 
 def _environment(machine: str) -> Environment:

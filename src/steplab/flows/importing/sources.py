@@ -68,7 +68,7 @@ def _archive(lookup: Path, options: Options, notice: Notice) -> Iterator[Source]
         if not (results := _dynamo(archive.result_files(folder), options, notice)):
             notice(f"{folder} holds no results, and is left out")
         # Two archives may have one name, but not one first folder.
-        name = f"archive {lookup.parent.name} {fingerprint(min(folders).name)[:4]}"
+        name = f"archive {lookup.parent.name} {fingerprint(folders[0].name)[:4]}"
         started = day + timedelta(seconds=days.count(day))  # keeps a day's runs in order
         days.append(day)
         yield Source(results=results, started=started, dated=True, folder=folder.name, archive=name)
