@@ -3,7 +3,7 @@
     python benchmarks/tracking.py [FOLDER]
 
 Ten nights run on one commit. Then twelve commits land, of which one slows an operator and another
-breaks a gradient in fp32. FOLDER keeps the repository and its store.
+breaks a compiler backend's gradient. FOLDER keeps the repository and its store.
 """
 
 import itertools
@@ -20,13 +20,22 @@ OPERATOR = "aten::cumsum"
 
 MODELS = """
 import torch, steplab
-from lab import mixing, gating
+from lab import mixing
+
+class Net(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.one, self.two = torch.nn.Linear(256, 256), torch.nn.Linear(256, 256)
+        self.layer = layer
+
+    def forward(self, x):
+        return self.two(self.layer(self.one(x)))
 
 def _workload(layer):
     return steplab.Workload(
-        model=lambda: torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 256)),
+        model=lambda: Net(layer),
         batch=lambda n: torch.randn(n, 256),
-        loss=lambda model, x: model[1](layer(model[0](x))).square().mean(),
+        loss=lambda model, x: model(x).square().mean(),
         optimizer=lambda parameters: torch.optim.SGD(parameters, lr=1e-4),
         default_batch=256,
     )
@@ -35,7 +44,7 @@ def mixer():
     return _workload(mixing.running_mean)
 
 def gate():
-    return _workload(gating.Gate.apply)
+    return _workload(torch.nn.functional.silu)
 """
 MIXING = """
 import torch
@@ -46,29 +55,32 @@ def running_mean(x):
             x.cumsum(1)
     return x.cumsum(1) / torch.arange(1, x.shape[1] + 1)
 """
-GATING = """
+BACKEND = """
 import torch
 
-class Gate(torch.autograd.Function):
+class Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x.sigmoid()
+        return x.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        (x,) = ctx.saved_tensors
-        s = x.sigmoid()
-        {shortcut}
-        return grad * (s + x * s * (1 - s))
+        return grad.{layout}
+
+def dense(graph, inputs):
+    return lambda *args: [Dense.apply(out) for out in graph(*args)]
 """
-SHORTCUT = "if x.dtype == torch.float32: return grad * s"
 SWEEP = """
 budget = 1
-[[matrix]]
-workload = ["models.py:mixer", "models.py:gate"]
 device = "cpu"
 threads = 1
+
+[[matrix]]
+workload = "models.py:mixer"
+
+[[matrix]]
+workload = "models.py:gate"
+compile = "lab/backend.py:dense"
 """
 
 
@@ -79,7 +91,7 @@ class Lab:
         self.git("init", "-q")
         files = {"models.py": MODELS, "sweep.toml": SWEEP, "lab/__init__.py": ""}
         files |= {"lab/mixing.py": MIXING.format(repeats=0)}
-        files |= {"lab/gating.py": GATING.format(shortcut="")}
+        files |= {"lab/backend.py": BACKEND.format(layout="contiguous()")}
         self.commit("Begin", files | {".gitignore": "steplab-results\n__pycache__\n"})
 
     def git(self, *words: str) -> str:
@@ -103,7 +115,7 @@ class Lab:
             2: ("Sum again", {"lab/mixing.py": MIXING.format(repeats=30)}),
             5: ("Rename a module", {"lab/__init__.py": "from lab import renamed"}),
             6: ("Mend the import", {"lab/__init__.py": ""}),
-            8: ("Take a shortcut in fp32", {"lab/gating.py": GATING.format(shortcut=SHORTCUT)}),
+            8: ("Halve a gradient", {"lab/backend.py": BACKEND.format(layout="mul(0.5)")}),
         }
         ids = [self.commit(*planted.get(n, (f"Note {n}", {"NOTES": str(n)}))) for n in range(12)]
         return ids[2], ids[8]

@@ -15,11 +15,14 @@ def workload():
         loss=lambda model, batch: ops.Square.apply(model(batch)).mean(),
         optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.01),
     )
+
+def backend(graph, inputs):
+    return lambda *args: [ops.Copy.apply(out) for out in graph(*args)]
 """
 
 
-def ops(sleep="0.001", factor="2", extra=""):
-    """The reference runs in fp64, so a wrong `factor` spoils only the checked side."""
+def ops(sleep="0.001", factor="1", extra=""):
+    """Another `factor` spoils the gradients of the workload's `backend`."""
     return f"""
 import time, torch
 {extra}
@@ -33,7 +36,11 @@ class Square(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         (x,) = ctx.saved_tensors
-        return grad * x * ({factor} if x.dtype == torch.float32 else 2)
+        return grad * x * 2
+
+class Copy(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad * {factor})
 """
 
 

@@ -16,6 +16,7 @@ import steplab
 
 QUICK = ("--steps", 6, "--warmup", 1, "--threads", 1, "--device", "cpu")
 SLOW = "0.030"
+COMPILED = ("model.py:workload", "--compile", "model.py:backend")
 
 # What an editable install of setuptools does: a finder that knows the package's folder.
 FINDER = """
@@ -86,6 +87,7 @@ def test_a_slowdown_in_a_merged_branch_of_an_editable_package(cli, scratch):
     assert not clones(scratch) and not (cli.folder / "steplab-results").exists()
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_in_a_submodule_behind_a_broken_build(cli, scratch, tmp_path_factory):
     library = Repo(tmp_path_factory.mktemp("library"))
     right = library.commit("Begin", {"ops.py": ops(extra="import generated")})
@@ -101,9 +103,7 @@ def test_a_wrong_gradient_in_a_submodule_behind_a_broken_build(cli, scratch, tmp
     repo.write({"model.py": WORKLOAD})  # untracked
     before = repo.snapshot()
 
-    done = cli(
-        "bisect", "model.py:workload", "--good", good, "--build", "sh build.sh", *QUICK, status=1
-    )
+    done = cli("bisect", *COMPILED, *QUICK, "--good", good, "--build", "sh build.sh", status=1)
 
     text = " ".join(done.stdout.split())
     assert "one of these 2 commits made it wrong" in text
@@ -204,7 +204,7 @@ def test_a_library_that_the_warm_server_imports(cli):
     culprit = repo.commit("Slip", {"peft/ops.py": ops(factor="3")})
     repo.commit()
     cli.write("model.py", WORKLOAD.replace("from lab", "from peft"))
-    words = ("model.py:workload", "--repo", "library", "--good", good, "--for", "wrong")
+    words = (*COMPILED, "--repo", "library", "--good", good, "--for", "wrong")
     before = repo.snapshot()
     found = cli.json("bisect", *words, env={"PYTHONPATH": str(repo.root)})
     assert found["first_bad"]["id"] == culprit and repo.snapshot() == before
@@ -229,7 +229,7 @@ def test_pip_s_own_editable_install(cli, build):
     cli.write("model.py", WORKLOAD)
     before = repo.snapshot()
 
-    words = ["model.py:workload", "--repo", "project", "--good", good, "--for", "wrong", "--json"]
+    words = [*COMPILED, "--repo", "project", "--good", good, "--for", "wrong", "--json"]
     words += ["--build", build.format(flags=flags)] if build else []
     command = [python, "-B", "-m", "steplab", "bisect", *words]
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # the environment's own modules

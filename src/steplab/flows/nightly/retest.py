@@ -30,7 +30,7 @@ def retest(
         task, first = by_key.get(keys[position]), store.result(run, position)
         if task is None or not isinstance(first, NightlyResult) or first.retests:
             continue
-        what = " and ".join(alarm.series.metric for alarm in alarms) or first.status
+        what = " and ".join(alarm.series.metric for alarm in alarms) or f"status ({first.status})"
         notice(f"measuring {history.cases[case].label} again, for its {what}")
         if first.ok:
             trials = [Trial(store, history, alarm) for alarm in alarms]
