@@ -10,8 +10,12 @@ from steplab.flows.importing.command import import_files
 from steplab.flows.importing.sources import Options
 from steplab.history.series import load_histories
 from steplab.history.summaries import summaries
+from steplab.report.dynamo import run_files
 from steplab.spec.dynamo_names import Labels
 from steplab.spec.errors import InputError
+from steplab.spec.nightly import NightlyResult
+from steplab.spec.results import BenchResult
+from steplab.spec.setup import Setup
 from steplab.store.store import Store
 
 SCAN = """\
@@ -124,6 +128,32 @@ def test_a_round_trip_keeps_the_figures_and_writes_no_formula(cli):
             assert [new[name][title] for title in titles] == [row[title] for title in titles]
     assert load(cli.folder, cli.folder / "out")[0].run == first.run
     assert "-o FOLDER" in cli.refusal("export", "--format", "dynamo")
+    assert "empty folder" in cli.refusal("export", "--format", "dynamo", "-o", night)
+
+
+def test_of_steplab_s_own_results_only_a_checked_one_is_a_pass():
+    def result(kind, name, status, **fields):
+        setup = Setup(device="cpu", compile="../my.py:backend", batch=2)
+        return kind(workload=name, setup=setup, status=status, **fields)
+
+    def table(results, kind):
+        ((name, text),) = (each for each in run_files(results).items() if kind in each[0])
+        assert "/" not in name
+        return list(csv.DictReader(text.splitlines()))
+
+    night = [
+        result(NightlyResult, "a", "ok", checked=True, step_ms=2.0, speedup=1.5),
+        result(NightlyResult, "b", "inconclusive", step_ms=3.0),
+        result(NightlyResult, "c", "wrong"),
+        result(NightlyResult, "d", "skipped"),
+    ]
+    words = [row["accuracy"] for row in table(night, "accuracy")]
+    assert words == ["pass", "inconclusive", "fail_accuracy"]
+    assert [row["speedup"] for row in table(night, "performance")] == ["1.5", "", "0"]
+    timed = {"step_ms": 2.0, "speedup": 3.0, "against": {"precision": "bf16"}}
+    bench = [result(BenchResult, "a", "ok", arg={"width": n}, **timed) for n in (1, 2)]
+    found = [(row["tag"], row["speedup"]) for row in table(bench, "performance")]
+    assert found == [("arg.width=1", ""), ("arg.width=2", "")]
 
 
 def test_an_exported_archive_imports_as_the_same_history(cli):

@@ -72,8 +72,8 @@ def _dynamo_files(runs: list[tuple[Run, list[Result]]], everything: bool) -> dic
 
 
 def _write_folder(files: dict[str, str], folder: Path) -> None:
-    """Files of another run would be read as part of this one."""
-    if stale := next((p for p in sorted(folder.glob("*.csv")) if p.name not in files), None):
+    """Older files would be overwritten, or read as part of this run."""
+    if stale := min(folder.glob("*.csv"), default=None):
         raise InputError(f"{folder} holds {stale.name} already; name an empty folder")
     for name, text in files.items():
         try:

@@ -96,8 +96,8 @@ def _tags(results: list[Result]) -> list[str]:
 
 
 def _head(result: Result) -> _Row:
-    setup = result.setup
-    return {"dev": setup.device, "name": result.workload, "batch_size": setup.batch or 0, "tag": ""}
+    batch = result.setup.batch or (None if result.ok else 0)
+    return {"dev": result.setup.device, "name": result.workload, "batch_size": batch, "tag": ""}
 
 
 def _performance(result: Result) -> _Row | None:

@@ -14,6 +14,11 @@ from steplab.spec.results import Result
 from steplab.spec.series import Subject, fingerprint
 from steplab.store.store import Store
 
+_KNOWN_BY = (
+    *("status", "suite", "step_ms", "speedup", "compile_s", "peak_memory_mb", "memory_ratio"),
+    *("graphs", "graph_breaks"),
+)
+
 
 class Imported(msgspec.Struct, frozen=True, kw_only=True):
     run: str
@@ -51,7 +56,10 @@ def _run_id(source: Source, options: Options) -> str:
     """The same for the same results, wherever their files lie and however they were saved."""
     day = f"{source.started:%Y%m%d}-" * source.dated
     place = (options.machine, source.folder or (source.started if source.dated else None))
-    figures = fingerprint(source.results)[:8]
+    # Only these, so that a field of a later release does not make an old import new.
+    figures = fingerprint(
+        [(_subject(r).key, [getattr(r, name, None) for name in _KNOWN_BY]) for r in source.results]
+    )[:8]
     if source.folder:
         return f"{day}import-{fingerprint((place, options.labels))[:6]}-{figures}"
     return f"{day}import-{fingerprint((place, figures))[:12]}"
@@ -114,6 +122,7 @@ def _fill_batches(store: Store, hardware: Hardware, sources: list[Source]) -> No
     results = [result for source in sources for result in source.results]
     if all(result.setup.batch for result in results):
         return
+    batches: dict[str, int | None]
     batches = {_model(_subject(r)): r.setup.batch for r in reversed(results) if r.setup.batch}
     for history in load_histories(store):
         subjects = [case.subject for case in history.cases if case.hardware == hardware]

@@ -42,7 +42,8 @@ class Source:
 
 def read_sources(paths: Sequence[Path], options: Options, notice: Notice) -> list[Source]:
     """The oldest first. Raises InputError."""
-    sources, files = [], []
+    sources: list[Source] = []
+    files = []
     for path in dict.fromkeys(path.expanduser().resolve() for path in paths):
         lookup = path if path.name == archive.LOOKUP else path / archive.LOOKUP
         if lookup.is_file():

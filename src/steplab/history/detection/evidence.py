@@ -58,7 +58,7 @@ def of_both(values: Floats, splits: tuple[int, int], noise: Noise) -> float:
     """The evidence for two steps together. Each half of a ramp or a swell can look like a step."""
     count, memory = len(values), noise.memory
     drifts, rest = _drifts(count, memory), _whitened(values - values[0], memory)
-    steps = _whitened(1.0 * (np.arange(count) >= np.array(splits)[:, None]), memory)
+    steps = _whitened((np.arange(count) >= np.array(splits)[:, None]).astype(float), memory)
     both = _orthonormal(np.vstack([steps, drifts]))
     stepped = np.cumsum((both @ rest) ** 2)[2:] / noise.shock
     alone = np.cumsum((drifts @ rest) ** 2) / noise.shock
