@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from steplab.flows.bisect.git import GitFailed, Repository
 from steplab.flows.bisect.scratch import file_of
@@ -108,8 +108,8 @@ def _stored(
     old, new = before.environment, after.environment
     if not (options.good and options.bad) and not (old.git and new.git):
         raise InputError(f"the runs of {name} record no commits; give --good and --bad")
-    good = options.good or (old.git and old.git.commit)
-    bad = options.bad or (new.git and new.git.commit)
+    good = options.good or (old.git.commit if old.git else None)
+    bad = options.bad or (new.git.commit if new.git else None)
     packages = sorted({package for package, _ in old.versions.items() ^ new.versions.items()})
     if good == bad:
         cause = f"{', '.join(packages)} changed" if packages else "no commit is to blame"
@@ -133,7 +133,7 @@ def _stored(
         symptom=options.symptom or _symptom(change),
         repository=options.repository or (folder if folder and folder.is_dir() else None),
     )
-    return case, Controls(**asdict(after.controls) | {"steps": None} | request.controls), options
+    return case, replace(replace(after.controls, steps=None), **request.controls), options
 
 
 def _overridden(case: Case, given: Matrix) -> Case:

@@ -124,8 +124,8 @@ class Scratch:
         home = self._homes[commit] = Path(tempfile.mkdtemp(prefix=commit[:10], dir=self._folder))
         root = self._repository.root
         tree = home / root.name  # the same name, for a repository that is itself a package
-        for path in self._repository.check_out(commit, tree):
-            self._note(f"submodule {git.readable(path)} is left empty: it was never fetched here")
+        for empty in self._repository.check_out(commit, tree):
+            self._note(f"submodule {git.readable(empty)} is left empty: it was never fetched here")
         for path in self._carried:
             _carry(root / path, tree, path)
         packages = _overlay(home / ".environment")

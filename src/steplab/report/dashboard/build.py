@@ -37,7 +37,7 @@ def build_report(store: Store, run: Run, last: int = LAST) -> Report:
     ]
     name = "Coverage" if night and night.coverage else _NAMES.get(run.command, run.command.title())
     counts = tally(Counter(case.result.status for case in cases))
-    byline = [night and night.sweep, f"{plural(run.cases, 'case')}: {counts or 'no result'}"]
+    byline = [night.sweep if night else "", f"{plural(run.cases, 'case')}: {counts or 'no result'}"]
     return Report(
         run=run.id,
         title=f"{name} report, {day(run.started)}",

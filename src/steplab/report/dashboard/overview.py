@@ -1,12 +1,11 @@
 """The table of a run's cases, and the summary of a run that is not a night."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from steplab.report.dashboard.content import Bars, Card, Chart, Figure, Line, Section, Tile
+from steplab.report.dashboard.content import Bars, Card, Chart, Figure, Line, Section, Tile, Tone
 from steplab.report.dashboard.past import Past
 from steplab.report.dashboard.shown import Shown, case_field, ms, seconds, status_field, times
 from steplab.report.html.table import Field, Table
@@ -95,7 +94,10 @@ def summary(cases: Sequence[Shown], past: Past | None) -> Section | None:
 def _value(result: Result, path: str) -> Any:
     if path in ("speedup", "speedup_ci") and not (result.ok and getattr(result, "checked", True)):
         return None  # of a step that may compute something else
-    return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), result)
+    value: Any = result
+    for name in path.split("."):
+        value = getattr(value, name, None)
+    return value
 
 
 def _tiles(cases: Sequence[Shown]) -> Iterator[Tile]:
@@ -105,7 +107,7 @@ def _tiles(cases: Sequence[Shown]) -> Iterator[Tile]:
     if isinstance(cases[0].result, PlanResult):
         yield Tile("Setups that fit and run", f"{passed:,} of {len(ran):,}", skipped)
     else:
-        tone = "plain" if ran and passed == len(ran) else "bad"
+        tone: Tone = "plain" if ran and passed == len(ran) else "bad"
         yield Tile("Cases ok", f"{passed:,} of {len(ran):,}", skipped, tone)
     extremes = (
         ("samples_per_s", "Most samples per second", figure),

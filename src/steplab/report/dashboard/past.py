@@ -49,7 +49,7 @@ class Past:
         history = self.history
         sweep = history.nights[-1].info.sweep
         alike = [history.kind != "bench" and night.info.sweep == sweep for night in history.nights]
-        shown = history.status[self.rows].any(axis=0) | alike
+        shown = history.status[self.rows].any(axis=0) | np.array(alike)
         shown[-1] = True
         return np.flatnonzero(shown)[-self.last :]
 
@@ -97,7 +97,7 @@ class Past:
 
     def against_median(self, rows: Iterable[int], metric: str, columns: Whole) -> Floats:
         """The geometric mean of each case over its own median: one that is absent moves nothing."""
-        cells = np.ix_(list(rows), columns)
+        cells = np.ix_(np.fromiter(rows, np.int64), columns)
         values = np.where(self.history.status[cells] == OK, self.figure(metric)[cells], np.nan)
         logs = np.ma.log(np.ma.masked_invalid(values))
         if not logs.count():

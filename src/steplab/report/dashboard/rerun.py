@@ -67,5 +67,6 @@ def _differences(old: Result, new: Result) -> Iterator[tuple[str, Tone]]:
             then, now = getattr(old, field), getattr(new, field)
             if then and now and abs(now / then - 1) >= _LEAST_CHANGE:
                 yield f"predicted {name} {write(then)} → {write(now)}", "plain"
-    if isinstance(old, PlanResult) and isinstance(new, PlanResult):
-        yield from [("now recommended", "warn")] * (new.recommended and not old.recommended)
+    was, is_now = (isinstance(each, PlanResult) and each.recommended for each in (old, new))
+    if is_now and not was:
+        yield "now recommended", "warn"

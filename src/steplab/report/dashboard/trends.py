@@ -64,7 +64,7 @@ def warning_section(past: Past, cases: Sequence[Shown]) -> Section | None:
         c and e.kind == "status" and c.result.reason for c, e in zip(own, found, strict=True)
     ]
     fields = [
-        case_field([each.label for each in found], [case and case.place for case in own]),
+        case_field([each.label for each in found], [c.place if c else None for c in own]),
         Field("age", ages, is_text=True, tones=["bad" if each.new else "plain" for each in found]),
         Field("warning", [each.text for each in found], is_text=True),
         Field("reason", [reason or None for reason in reasons], is_text=True),

@@ -82,7 +82,9 @@ function acrossTicks(chart, xs, range, count) {
   const [first, last] = range, days = (last - first) / DAY_S;
   const part = days && days < 2 ? "time" : days > 200 ? "month" : "day";
   const places = days ? Array.from({ length: count }, (_, at) => first + ((last - first) * at) / (count - 1)) : [first];
-  return places.map((x) => [x, dated(x)[part]]).filter(([, text], at, all) => !at || text !== all[at - 1][1]);
+  // An inner tick stands at its day's start, or a short history's would be hours off.
+  const snapped = places.map((x, at) => part === "day" && at && at < count - 1 ? Math.max(first, Math.floor(x / DAY_S) * DAY_S) : x);
+  return snapped.map((x) => [x, dated(x)[part]]).filter(([, text], at, all) => !at || text !== all[at - 1][1]);
 }
 
 // The stretches of a line between its gaps.
