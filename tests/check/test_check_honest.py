@@ -61,9 +61,11 @@ def test_what_cannot_be_seen_is_not_a_pass(cli):
     arg.spread = 1e-4
     compile = "@faults.py:doubled"
     [[matrix]]
-    workload = "@nets.py:flat"
+    workload = ["@nets.py:flat", "@nets.py:shortcut_in_fp32"]
     """
-    wild, mild, wrong, flat = cli.results("check", "--sweep", cli.write("s.toml", sweep), status=1)
+    results = cli.results("check", "--sweep", cli.write("s.toml", sweep), status=1)
+    wild, mild, wrong, flat, shortcut = results
+    assert shortcut["status"] == "inconclusive" and "depends on the dtype" in shortcut["reason"]
     assert wild["status"] == "inconclusive" and "not deterministic" in wild["reason"]
     assert (mild["status"], mild["deterministic"]) == ("ok", False)
     assert wrong["status"] == "wrong"

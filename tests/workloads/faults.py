@@ -6,7 +6,7 @@ import os
 import torch
 from torch import nn
 
-from steplab.train import data_parallel, losses, update
+from steplab.train import data_parallel, losses, stepper, update
 from steplab.zoo.load import load
 
 
@@ -135,7 +135,7 @@ def broken(model, fault, size="full"):
     if fault == "not_cleared":
         update.Update.clear_gradients = lambda self: None
     if fault == "not_stepped":
-        update.Update._step = lambda self, optimizer, overflow: None
+        stepper.Stepper.step = lambda self, overflow: None
     if fault == "not_reduced":
         data_parallel.Bucketed.micro_batch = lambda self, closing: self._ddp.no_sync()
     return load(model, {}, size)

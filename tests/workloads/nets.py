@@ -112,3 +112,24 @@ def branching():
         return F.cross_entropy(hidden, batch[1])
 
     return classifier(mlp().model, (16,), loss)
+
+
+def shortcut_in_fp32():
+    """Its own backward pass is wrong, unless in fp64."""
+
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x.sigmoid()
+
+        @staticmethod
+        def backward(ctx, grad):
+            (x,) = ctx.saved_tensors
+            s = x.sigmoid()
+            return grad * (s if x.dtype == torch.float32 else s + x * s * (1 - s))
+
+    def loss(model, batch):
+        return F.cross_entropy(model[1](Gate.apply(model[0](batch[0]))), batch[1])
+
+    return classifier(lambda: nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 4)), (8,), loss)

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from steplab.flows.check import wording
 from steplab.flows.check.inquiry import Inquiry, Look
 from steplab.flows.check.parity import judge_as_pytorch
-from steplab.flows.check.sight import BLIND, SHARP, Sight, sight
+from steplab.flows.check.sight import BLIND, SHARP, Sight, sight, strayed
 from steplab.flows.check.starter import Starter
-from steplab.flows.sweep import Command, Workers
+from steplab.flows.command import Command, Workers
 from steplab.flows.tasks import Task
 from steplab.spec import secrets
 from steplab.spec.controls import Controls
@@ -223,6 +223,12 @@ class _Examination:
     def _doubt(self, looks: list[Look], seen: Sight) -> str | None:
         if fluke := next((look.fluke for look in looks if look.fluke), None):
             return wording.once(wording.difference(fluke))
+        if self._setup.precision == "fp32" and (stray := strayed(looks, self._kind)):
+            share = wording.percent(min(stray.honest[0].size / stray.scale, 100))
+            return (
+                f"plain eager in fp32 is itself {share} off fp64 in {self._kind} {stray.name}, "
+                "and not by rounding; look for code that depends on the dtype"
+            )
         if not seen.blind:
             return None
         if seen.resolution is None or len(seen.zero) > seen.seen:
