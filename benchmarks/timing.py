@@ -12,7 +12,7 @@ import torchvision
 from common import show, steplab
 
 from steplab.flows.bench.side import Side
-from steplab.flows.sweep import Workers
+from steplab.flows.command import Workers
 from steplab.launch.local import Launcher
 from steplab.spec import machine, stats
 from steplab.spec.case import Case

@@ -15,7 +15,7 @@ from pathlib import Path
 import steplab
 from steplab.flows.bench.command import BENCH
 from steplab.flows.bench.side import Side
-from steplab.flows.sweep import Workers
+from steplab.flows.command import Workers
 from steplab.launch.local import Launcher
 from steplab.report.plan import label
 from steplab.spec import stats

@@ -12,11 +12,12 @@ import cloudpickle
 
 from steplab.flows.bench.command import BENCH
 from steplab.flows.check.command import CHECK
+from steplab.flows.command import Command, Observer
 from steplab.flows.plan.command import plan as run_plan
 from steplab.flows.predict.command import predict_command
 from steplab.flows.profile import PROFILE, write_outputs
 from steplab.flows.request import Request
-from steplab.flows.sweep import Command, Observer, run_sweep
+from steplab.flows.sweep import run_sweep
 from steplab.flows.trace import Outputs, analyse_files, read_steps
 from steplab.spec import values
 from steplab.spec.bisection import Bisection

@@ -10,7 +10,7 @@ from steplab.cli import output
 from steplab.cli.flags import CaseCommand, read_request
 from steplab.flows.bisect.command import bisect
 from steplab.flows.bisect.question import Options
-from steplab.flows.sweep import Observer
+from steplab.flows.command import Observer
 from steplab.report import bisect as report
 from steplab.spec import values
 from steplab.spec.bisection import SYMPTOMS

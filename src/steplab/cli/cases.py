@@ -1,16 +1,22 @@
 """What every case command does with its flags: run, print, and give the exit status."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
+import click
 from rich.text import Text
 
 from steplab.cli import output
+from steplab.cli.allocation import lead_or_serve
 from steplab.cli.flags import read_request
 from steplab.cli.progress import Progress
-from steplab.flows.sweep import Command, Outcome, run_sweep
+from steplab.flows.command import Command
+from steplab.flows.sites.here import Detached
+from steplab.flows.sweep import Outcome, run_sweep
 from steplab.report import cases
 from steplab.report.layout import paragraph
+from steplab.report.numbers import plural
 from steplab.report.runs import tally
 from steplab.spec.results import succeeded
 
@@ -23,13 +29,27 @@ def run_cases(command: Command, flags: dict[str, Any]) -> int:
 
 def run(command: Command, flags: dict[str, Any]) -> Outcome:
     request = read_request(flags)
+    if "launcher" not in request.controls:
+        request = replace(request, allocation=lead_or_serve(alone=bool(command.aim)))
     with Progress() as progress:
         try:
             return run_sweep(command, request, progress)
+        except Detached as detached:
+            raise leave(detached, flags) from None
         except KeyboardInterrupt:
             if progress.run:
                 progress.notice(f"run {progress.run} keeps its results; --resume runs the rest")
             raise
+
+
+def leave(detached: Detached, flags: dict[str, Any]) -> Exception:
+    """Says how to come back. Returns the exception that ends the command."""
+    if flags["as_json"]:
+        output.print_json({"run": detached.run, "results": [], "pending": detached.pending})
+    else:
+        left = plural(detached.pending, "case")
+        click.echo(f"Run {detached.run} has {left} pending. To attach, repeat this with --resume.")
+    return click.exceptions.Exit(0)
 
 
 def print_outcome(outcome: Outcome, flags: dict[str, Any], **more: object) -> None:

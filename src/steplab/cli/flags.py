@@ -32,6 +32,9 @@ class CaseCommand(click.Command):
         own = (*keys_of(Setup), *keys_for(self.name or ""))
         self.params += [_option(name, _KEYS[name]) for name in own]
         self.params += _run_options()
+        if "launcher" in own:
+            detach = "Submit the Slurm jobs and exit; --resume attaches again."
+            self.params.append(click.Option(["--detach"], is_flag=True, help=detach))
         json_option(store_option(self))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -58,7 +61,8 @@ def read_request(flags: dict[str, Any]) -> Request:
     for name in keys_of(Controls):
         if flags.get(name):
             with at(flag(name)):
-                controls[name] = read_key(Controls, name, flags[name][-1])
+                typed = _slurm_table(flags[name]) if name == "slurm" else flags[name][-1]
+                controls[name] = read_key(Controls, name, typed)
     with at("--policy"):
         policy = paths(flags["policy"]) if flags["policy"] else []
     return Request(
@@ -71,6 +75,7 @@ def read_request(flags: dict[str, Any]) -> Request:
         store=flags["store"],
         dry_run=flags["dry_run"],
         resume=flags["resume"],
+        detach=flags.get("detach", False),
     )
 
 
@@ -174,6 +179,19 @@ def _value(name: str, typed: Sequence[str]) -> Any:
             table.setdefault(entry, []).extend(items)
         return table
     return ",".join(typed)
+
+
+def _slurm_table(typed: Sequence[str]) -> dict[str, Any]:
+    """Each `setup=LINE` adds a line, and `options.NAME=VALUE` an option of sbatch."""
+    table: dict[str, Any] = {}
+    for name, value in map(values.pair, typed):
+        if name == "setup":
+            table.setdefault(name, []).append(value)
+        elif name.startswith("options."):
+            table.setdefault("options", {})[name.partition(".")[2]] = value or True
+        else:
+            table[name] = value
+    return table
 
 
 def _entries(text: str) -> list[tuple[str, list[Any]]]:

@@ -8,10 +8,12 @@ import click
 from rich.text import Text
 
 from steplab.cli import output
+from steplab.cli.cases import leave
 from steplab.cli.flags import CaseCommand, flag, read_request
 from steplab.cli.progress import Progress
 from steplab.flows.nightly.command import run_night
 from steplab.flows.nightly.outcome import NightOutcome
+from steplab.flows.sites.here import Detached
 from steplab.report import cases, nightly
 from steplab.report.layout import paragraph, printable
 from steplab.report.runs import tally
@@ -56,6 +58,8 @@ def command(**flags: Any) -> int:
     with Progress() as progress:
         try:
             outcome = run_night(request, given, progress)
+        except Detached as detached:
+            raise leave(detached, flags) from None
         except KeyboardInterrupt:
             if progress.run:
                 progress.notice(f"night {progress.run} keeps its results; --resume runs the rest")

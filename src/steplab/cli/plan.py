@@ -8,8 +8,8 @@ from rich.text import Text
 from steplab.cli import output
 from steplab.cli.flags import CaseCommand, read_request
 from steplab.cli.predict import hardware_option
+from steplab.flows.command import Observer
 from steplab.flows.plan.command import plan
-from steplab.flows.sweep import Observer
 from steplab.report import plan as report
 from steplab.report.layout import paragraph
 from steplab.spec import values

@@ -1,5 +1,6 @@
 """Says on standard error how a run is going: a bar on a terminal, else a line for each case."""
 
+import math
 import sys
 import time
 from datetime import timedelta
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import click
 
-from steplab.flows.sweep import Observer
+from steplab.flows.command import Observer
 from steplab.flows.tasks import Task
 from steplab.report.layout import printable
 from steplab.spec.results import Result
@@ -21,7 +22,8 @@ class Progress(Observer):
         self.run: str | None = None
         self._bar: Bar | None = None
         self._total = self._done = self._ran = 0
-        self._start = self._case_start = time.monotonic()
+        self._start = time.monotonic()
+        self._starts: dict[str, float] = {}
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty():
@@ -42,9 +44,11 @@ class Progress(Observer):
 
     def began(self, run: str, tasks: list[Task]) -> None:
         self.run, self._total, self._start = run, len(tasks), time.monotonic()
+        if self._bar:
+            self._bar.update(self._row, description="waiting", total=self._total)
 
     def started(self, task: Task) -> None:
-        self._case_start = time.monotonic()
+        self._starts[task.key] = time.monotonic()
         if self._bar:
             name = printable(task.case.workload)[-28:]
             self._bar.update(
@@ -58,9 +62,12 @@ class Progress(Observer):
     def finished(self, task: Task, result: Result) -> None:
         self._done += 1
         self._ran += result.status != "skipped"
+        took = time.monotonic() - self._starts.pop(task.key, math.inf)
+        if self._bar:
+            self._bar.update(self._row, completed=self._done, left=self._left())
         if not self._bar or result.status not in ("ok", "skipped"):
-            took = f"{time.monotonic() - self._case_start:.1f} s"
-            line = f"[{self._done}/{self._total}] {result.workload}: {result.status} in {took}"
+            line = f"[{self._done}/{self._total}] {result.workload}: {result.status}"
+            line += f" in {took:.1f} s" if took >= 0.05 else ""
             self.notice(", ".join(filter(None, (line, self._left()))))
 
     def _left(self) -> str:

@@ -9,12 +9,12 @@ from msgspec.structs import asdict
 from steplab.report.cases import show
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
-from steplab.spec.setup import Setup
+from steplab.spec.setup import USUAL
 
 
 def command_line(command: str, case: Case, is_object: bool, **controls: Any) -> str:
     """Names every key that is not at its default, so that it needs no sweep or policy."""
-    usual = asdict(Setup(accum=1)) | asdict(Controls()) | {"size": "full"}
+    usual = USUAL | asdict(Controls()) | {"size": "full"}
     every = {"size": case.size, "arg": case.arg, **asdict(case.setup), **controls}
     del every["global_batch"]
     keys = {key: value for key, value in every.items() if value not in (usual.get(key), {})}

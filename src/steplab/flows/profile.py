@@ -9,14 +9,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from steplab.flows.bench.side import Samples, Side
-from steplab.flows.sweep import Command, Workers
+from steplab.flows.command import Command, Workers
 from steplab.flows.tasks import Task
 from steplab.flows.trace import Outputs, analyse_files, compact
 from steplab.spec import secrets
 from steplab.spec.environment import Environment
-from steplab.spec.errors import CaseFailed, InputError
+from steplab.spec.errors import CaseFailed, Disrupted, InputError
 from steplab.spec.overheads import pool
 from steplab.spec.results import ProfileResult
+from steplab.spec.room import shortage
 from steplab.spec.traces import Analysis
 
 _STEPS = 5
@@ -30,7 +31,14 @@ class _Recorded(Side):
     def record(self, count: int, paths: list[Path]) -> Samples:
         self._call("record_next", max(1, 2 * self.steps_read_ahead), self.controls.with_stack)
         samples = self.sample(count)
-        self._call("save", [str(path.absolute()) for path in paths])
+        try:
+            paths[0].parent.mkdir(parents=True, exist_ok=True)
+            sent = self._call("save", [str(path.absolute()) for path in paths])
+            for path, trace in zip(paths, sent, strict=True):
+                if trace is not None:
+                    path.write_bytes(trace)
+        except OSError as error:
+            raise Disrupted("error", f"cannot store the trace: {error.strerror}") from None
         return samples
 
 
@@ -100,8 +108,7 @@ def _caveats(side: Side, overhead: float, environment: Environment) -> Iterator[
         yield "recorded steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
     if any(block.skipped for block in recorded):
         yield "loss scaling skipped the optimizer in some of the recorded steps"
-    too_many_gpus = setup.device == "cuda" and setup.ranks > len(hardware.gpus)
-    if too_many_gpus or setup.ranks * (setup.threads or 1) > hardware.cpus:
+    if shortage(setup, hardware):
         yield "oversubscribed: ranks or threads shared devices, and waited for one another there"
 
 

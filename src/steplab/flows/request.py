@@ -9,8 +9,9 @@ from typing import Any
 from msgspec.structs import asdict
 
 from steplab.flows.selection import Notice, Selection, narrow, select
+from steplab.launch.allocation import Allocation
 from steplab.spec import secrets
-from steplab.spec.controls import Controls
+from steplab.spec.controls import Controls, layered
 from steplab.spec.errors import InputError
 from steplab.spec.matrix import Matrix
 from steplab.spec.selection import Part
@@ -35,6 +36,9 @@ class Request:
     store: Path = Path(DEFAULT_FOLDER)
     dry_run: bool = False
     resume: bool = False
+    detach: bool = False
+    allocation: Allocation | None = None
+    """The machines to join, of which this is the first."""
 
     def read(self, command: str, notice: Notice) -> tuple[Selection, Controls]:
         """The cases, each with its policy's rules, and the controls. Raises InputError."""
@@ -43,7 +47,7 @@ class Request:
             selection, controls = self._stored(command, notice)
         else:
             selection = select(self._matrices(sweep, command), self.part, notice)
-            controls = Controls(**sweep.controls | self.controls)
+            controls = layered(command, sweep.controls, self.controls)
         files, fast = self.policy or sweep.policy, self.fast or sweep.fast
         if not files:
             if fast:
@@ -75,9 +79,11 @@ class Request:
         with Store(self.store) as store:
             run = store.run(command=command)
             cases = store.requests(run.id)
-        if any(secrets.HIDDEN.encode() in case.identity() for case in cases):
+        controls = layered(command, asdict(run.controls), self.controls)
+        stored = [*(case.identity() for case in cases), repr(controls.slurm).encode()]
+        if any(secrets.HIDDEN.encode() in text for text in stored):
             raise InputError(
                 f"run {run.id} used a secret, which is not stored; repeat its command with --resume"
             )
         selection = narrow([(case, self.given) for case in cases], self.part, notice)
-        return selection, Controls(**asdict(run.controls) | self.controls)
+        return selection, controls

@@ -22,17 +22,19 @@ from steplab.launch.local import Launcher, Team
 from steplab.spec import secrets
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
-from steplab.spec.environment import Environment, Git
-from steplab.spec.errors import CaseFailed, InputError, Unsupported
+from steplab.spec.environment import Environment, Git, speed_variables
+from steplab.spec.errors import CaseFailed, Disrupted, InputError, Unsupported
 from steplab.spec.keys import at
 from steplab.spec.matrix import Matrix
 from steplab.spec.parity import Tolerance
 from steplab.spec.policy.effects import Effects, accuracy_batch
 from steplab.spec.policy.tolerance import tolerance_of
+from steplab.spec.room import Room
 from steplab.spec.standing import Standing
 from steplab.zoo import catalogue
 
 _SURVEY = "steplab.jobs.survey"
+_TRIES = 3
 UNBUILT = "this model of PyTorch's suites is not built in steplab's zoo"
 
 
@@ -51,6 +53,10 @@ class Task:
     """What PyTorch's harness would allow this model in this setup."""
     notes: list[str]
     """What a policy changed in the setup."""
+
+    @property
+    def cases(self) -> list[Case]:
+        return [self.case, self.baseline] if self.baseline else [self.case]
 
 
 class Aim(NamedTuple):
@@ -77,8 +83,11 @@ class Planner:
         controls: Controls,
         checking: bool = False,
         aim: Aiming | None = None,
+        room: Room | None = None,
     ) -> None:
-        self._aim = aim
+        self._aim, self._room = aim, room or Room()
+        self.libraries: list[str] = []
+        """What the workloads turned out to import that is slow to import."""
         self._launcher, self._job, self._objects, self._log = launcher, job, objects, log
         self._controls, self._checking = controls, checking
         self._answers: dict[bytes, Any] = {}
@@ -107,13 +116,12 @@ class Planner:
 
     def warm(self, case: Case) -> None:
         """Has the server import what this case needs, so that no case pays for it twice."""
-        own = [] if case.workload in self._objects else catalogue.modules_for(case.loads)
-        self._launcher.warm([_SURVEY, self._job, "torch._dynamo", *own], case.setup.env)
+        warm_for(self._launcher, self._job, case, self._objects)
 
     def _warm_early(self, case: Case) -> None:
         """Until the device is known, a rule may yet skip the case, which then needs no imports."""
         if case.standing.rules:
-            self._launcher.warm([_SURVEY, self._job, "torch._dynamo"], case.setup.env)
+            self._launcher.warm(_modules(self._job), case.setup.env)
         else:
             self.warm(case)
 
@@ -155,6 +163,8 @@ class Planner:
         in_zoo = case.workload not in self._objects and case.loads in catalogue.entries()
         accuracy = accuracy_batch(case.standing.suite, case.size, own_batch)
         setup = effects.apply(own_batch, accuracy if self._checking and in_zoo else None)
+        if not self._aim:
+            setup, cores = self._room.fit(setup, environment.hardware)
         try:
             with at(matrix.place("global_batch")):
                 setup = setup.resolve(
@@ -197,10 +207,11 @@ class Planner:
         if question not in self._answers:
             try:
                 self._warm_early(case)
-                with self._start(case, None) as team:
-                    (found,) = team.call("environment", dict(os.environ) | case.setup.env)
+                (found,) = survey_machines(self._launcher, case.setup.env, 1)
             except CaseFailed as error:
                 raise InputError(f"cannot start a worker: {error.reason}") from None
+            if self._room.described:
+                found = replace(found, hardware=self._room.described, described=True)
             self._answers[question] = replace(found, git=self._git)
         return self._answers[question]
 
@@ -227,7 +238,7 @@ class Planner:
         question = _question(method, case.setup.env, keys)
         if question not in self._answers:
             try:
-                self._answers[question] = self._call(case, method, *arguments)
+                self._answers[question] = _undisturbed(lambda: self._call(case, method, *arguments))
             except CaseFailed as error:
                 self._answers[question] = error
         answer = self._answers[question]
@@ -243,21 +254,51 @@ class Planner:
                 return self._team[1].call(method, *arguments)[0]
         self._open.close()
         self._team = None
-        team = self._open.enter_context(self._start(case, self._controls.timeout))
+        team = self._open.enter_context(self._start(case))
         (answer,) = team.call(method, *arguments)
         self._team = case.setup.env, team
         return answer
 
-    def _start(self, case: Case, timeout: float | None) -> Team:
-        job, env = f"{_SURVEY}:Survey", case.setup.env
-        return self._launcher.start(job, env=env, log=self._log, timeout=timeout)
+    def _start(self, case: Case) -> Team:
+        env, timeout = case.setup.env, self._controls.timeout
+        return self._launcher.start(f"{_SURVEY}:Survey", env=env, log=self._log, timeout=timeout)
 
     def _keep_imports(self) -> None:
         """The user's file may import transformers, which the server can then do once for all."""
         if self._team is not None:
             env, team = self._team
             with suppress(CaseFailed):
-                self._launcher.warm(team.call("libraries")[0], env)
+                self.libraries = team.call("libraries")[0]
+                self._launcher.warm(self.libraries, env)
+
+
+def warm_for(
+    launcher: Launcher, job: str, case: Case, objects: Mapping[str, bytes], more: Sequence[str] = ()
+) -> None:
+    own = [] if case.workload in objects else catalogue.modules_for(case.loads)
+    launcher.warm([*_modules(job), *own, *more], case.setup.env)
+
+
+def _modules(job: str) -> list[str]:
+    return [_SURVEY, job.partition(":")[0], "torch._dynamo"]
+
+
+def survey_machines(launcher: Launcher, env: Mapping[str, str], nodes: int) -> list[Environment]:
+    """The first so many of the launcher's machines. Raises CaseFailed."""
+
+    def ask() -> list[Environment]:
+        with launcher.start(f"{_SURVEY}:Survey", ranks=nodes, nodes=nodes, env=env) as team:
+            return team.call("environment", speed_variables({**os.environ, **env}))
+
+    return _undisturbed(ask)
+
+
+def _undisturbed(ask: Callable[[], Any]) -> Any:
+    """A kill from outside is no answer. Taken for one, it would resolve the case wrongly."""
+    for _ in range(_TRIES - 1):
+        with suppress(Disrupted):
+            return ask()
+    return ask()
 
 
 class _Impossible(CaseFailed):

@@ -132,8 +132,8 @@ class _Judge:
             workload=after.result.workload,
             status_before=before.result.status,
             status_after=after.result.status,
-            before_ms=old and old.step_ms,
-            after_ms=new and new.step_ms,
+            before_ms=old.step_ms if old else None,
+            after_ms=new.step_ms if new else None,
         )
         if by_status := _by_status(before.result, after.result):
             case.verdict, case.reason = by_status
@@ -194,9 +194,9 @@ def _differences(store: Store, old: Run, new: Run, repository: Path | None) -> E
     before, after = (each.git.commit if each.git else None for each in (then, now))
     commits, night = None, store.night(new.id)
     if before and after and before != after:
-        folders = filter(None, (repository, night and night.repository, "."))
-        logs = (explain.commits_between(Path(folder), before, after) for folder in folders)
-        commits = next((log for log in logs if log is not None), None)
+        commits = explain.find_commits(
+            before, after, repository, night.repository if night else None
+        )
     edited = (run.id for run in (old, new) if run.environment.git and run.environment.git.dirty)
     return Explanation(
         commit_before=before,

@@ -60,9 +60,7 @@ class Explainer:
             return [], notes
         pair = (old.commit, new.commit)
         if pair not in self._logs:
-            folders = dict.fromkeys(filter(None, (self._repository, new.info.repository, ".")))
-            logs = (commits_between(Path(folder), *pair) for folder in folders)
-            self._logs[pair] = next((log for log in logs if log is not None), None)
+            self._logs[pair] = find_commits(*pair, self._repository, new.info.repository)
         if (log := self._logs[pair]) is None:
             notes.append("to list the commits, give steplab changes a clone with --repo")
         elif not log:
@@ -148,6 +146,13 @@ def differing(
 ) -> dict[str, tuple[str | None, str | None]]:
     pairs = {name: (old.get(name), new.get(name)) for name in sorted({*old, *new})}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def find_commits(before: str, after: str, *folders: Path | str | None) -> list[Commit] | None:
+    """In the first of these repositories that has both, or else in the working folder's."""
+    known = dict.fromkeys(Path(folder) for folder in (*folders, ".") if folder)
+    logs = (commits_between(folder, before, after) for folder in known)
+    return next((log for log in logs if log is not None), None)
 
 
 def commits_between(folder: Path, old: str, new: str) -> list[Commit] | None:

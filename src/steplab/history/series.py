@@ -141,7 +141,8 @@ def _groups(store: Store) -> list[tuple[str, _Members]]:
         info = infos.get(run, NightInfo())
         night = Night(run=run, started=started, environment=environments[place], info=info)
         kind = "coverage" if info.coverage else command
-        own = next((g for g in groups if g[0] == kind and _alike(g[1][0][1], night)), (kind, []))
+        fresh: tuple[str, _Members] = (kind, [])
+        own = next((g for g in groups if g[0] == kind and _alike(g[1][0][1], night)), fresh)
         own[1].append((number, night))
         groups = [own, *(group for group in groups if group is not own)]
     return groups
@@ -198,7 +199,9 @@ def _cases(store: Store, series: Floats, places: Floats) -> tuple[list[Tracked],
         if not any(same_hardware(own, kind) for kind in kinds):
             kinds.append(own)
         kind_of[place] = next(n for n, kind in enumerate(kinds) if same_hardware(own, kind))
-    codes = series.astype(np.int64) * len(kinds) + kind_of[places.astype(np.int64)]
+    described = np.isin(places, [place for place, each in environments.items() if each.described])
+    own_kinds = _as_last_run(kind_of[places.astype(np.int64)], series, described)
+    codes = series.astype(np.int64) * len(kinds) + own_kinds
     distinct, case_rows = np.unique(codes, return_inverse=True)
     query = "SELECT id, key, suite, document FROM series"
     stored = {row[0]: row[1:] for row in store.database.rows(query)}
@@ -211,6 +214,15 @@ def _cases(store: Store, series: Floats, places: Floats) -> tuple[list[Tracked],
         )
     ]
     return cases, case_rows
+
+
+def _as_last_run(kinds: Whole, series: Floats, described: NDArray[np.bool_]) -> Whole:
+    """A failure that never reached a cluster's node belongs with the case's results there."""
+    if described.any():
+        last = dict(zip(series[~described].tolist(), kinds[~described].tolist(), strict=True))
+        for row in np.flatnonzero(described):
+            kinds[row] = last.get(series[row], kinds[row])
+    return kinds
 
 
 def _labels(subjects: list[Subject]) -> list[str]:

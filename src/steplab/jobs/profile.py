@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -41,18 +42,24 @@ class Profile(Bench):
         if self._feed.queued is not None:
             self._feed = _Marked(self._feed)
 
-    def save(self, paths: list[str]) -> None:
-        """Writes this rank's trace to its path among these."""
+    def save(self, paths: list[str]) -> bytes | None:
+        """Writes this rank's trace to its path among these.
+
+        On another machine, which may not have that folder, it returns the trace instead.
+        """
         path = Path(paths[self._trainer.rank])
+        elsewhere = int(os.environ.get("GROUP_RANK", 0)) > 0
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            with tempfile.TemporaryDirectory(dir=None if elsewhere else path.parent) as scratch:
                 plain, packed = Path(scratch, path.stem), Path(scratch, path.name)
                 self._profiler.export_chrome_trace(str(plain))
                 _pack(plain, packed, secrets.known_secrets(self._case))
+                if elsewhere:
+                    return packed.read_bytes()
                 packed.replace(path)
         except OSError as error:
             raise CaseFailed("error", f"cannot store the trace: {error.strerror}") from None
+        return None
 
     def _time(self, count: int) -> tuple[list[float], list[float], list[Any], list[torch.Tensor]]:
         if self._lead is None:

@@ -20,13 +20,6 @@ from steplab.train.compiler import check_compile
 
 _PACKAGES = ("torch", "torchvision", "timm", "transformers", "peft", "triton", "numpy")
 _LIBRARIES = ("torchvision", "timm", "transformers", "peft", "diffusers", "torch_geometric")
-# Only these are recorded, so that a variable we have never heard of cannot leak a secret.
-_SPEED_VARIABLES = (
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "ATEN_"),
-    *("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "THP_", "PYTHONMALLOC"),
-    *("CUDA_", "CUBLAS", "CUDNN_", "NCCL_", "GLOO_", "NVIDIA_TF32", "HIP_", "ROCR_", "MIOPEN_"),
-    *("TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "PYTORCH_", "TRITON_"),
-)
 _KERNEL_SETTINGS = {
     "cpu_governor": "/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor",
     "transparent_hugepage": "/sys/kernel/mm/transparent_hugepage/enabled",
@@ -39,7 +32,7 @@ class Survey:
     def environment(self, variables: dict[str, str]) -> Environment:
         """`variables` are the user's own: this process also has those that the launcher set."""
         return Environment(
-            host=platform.node(),
+            host=machine.name(),
             platform=f"{platform.system()} {platform.release()} {platform.machine()}",
             hardware=_hardware(),
             versions=_versions(),
@@ -107,14 +100,7 @@ def _versions() -> dict[str, str]:
 
 
 def _flags(variables: dict[str, str]) -> dict[str, str]:
-    flags = secrets.hide(
-        {
-            name: value
-            for name, value in sorted(variables.items())
-            if name.startswith(_SPEED_VARIABLES)
-            if not name.endswith("_NUM_THREADS")  # the setup's `threads` replaces these
-        }
-    )
+    flags = secrets.hide(variables)
     flags["cpu_capability"] = torch.backends.cpu.get_cpu_capability()
     flags["mkldnn"] = str(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
     flags["cudnn_benchmark"] = str(torch.backends.cudnn.benchmark)

@@ -1,4 +1,4 @@
-"""Pickled messages over a socket pair that only our own processes hold.
+"""Pickled messages over a connection that only our own processes hold.
 
 Workers block on their end. The coordinator never does: it moves what the socket takes and goes
 back to its deadline, so a rank that stops in the middle of a large message cannot hang it.
@@ -20,7 +20,7 @@ def encode(message: Any) -> bytes:
 
 
 class Channel:
-    """One end of a socket pair. Reading raises EOFError once the other end has gone."""
+    """One end of a connection. Reading raises EOFError once the other end has gone."""
 
     def __init__(self, sock: socket.socket, blocking: bool = True) -> None:
         sock.setblocking(blocking)
@@ -52,7 +52,7 @@ class Channel:
                     self._outbox.appendleft(rest)
         except BlockingIOError:
             pass
-        except ConnectionError:
+        except OSError:
             self._outbox.clear()
 
     def receive(self) -> Any:
@@ -67,8 +67,8 @@ class Channel:
                     count = self.socket.recv_into(memoryview(self._inbox)[self._filled :])
                 except BlockingIOError:
                     return None
-                except ConnectionError:
-                    count = 0
+                except OSError as error:  # between machines, also a link that has gone silent
+                    raise EOFError(error.strerror) from None
                 if not count:
                     raise EOFError
                 self._filled += count

@@ -5,8 +5,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from steplab.launch.plan import Span
+
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-_TORCHRUN_PREFIXES = ("TORCHELASTIC_", "STEPLAB_RENDEZVOUS")
+_TORCHRUN_PREFIXES = ("TORCHELASTIC_", "STEPLAB_RENDEZVOUS", "STEPLAB_TEAM")
 _TORCHRUN = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
@@ -27,17 +29,34 @@ def for_server(env: Mapping[str, str]) -> dict[str, str]:
     return {**_inherited(), **env, **safe_to_fork}
 
 
-def for_team(env: Mapping[str, str], ranks: int, threads: int, scratch: Path) -> dict[str, str]:
+def for_team(
+    env: Mapping[str, str], ranks: int, threads: int, scratch: Path, span: Span | None
+) -> dict[str, str]:
     """Our defaults override what the shell had; what the case itself sets overrides those."""
+    alone = Span(0, 1, 0, ranks, f"file://{scratch / 'rendezvous'}", _LOOPBACK)
+    node, nodes, _, everyone, rendezvous, _ = span or alone
     return {
         **_inherited(),
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)),
         "OPENBLAS_NUM_THREADS": str(threads),
-        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
+        **_interfaces(span),
         **env,
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
-        "STEPLAB_RENDEZVOUS": f"file://{scratch / 'rendezvous'}",
+        "WORLD_SIZE": str(everyone),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(nodes),
+        "STEPLAB_RENDEZVOUS": rendezvous,
+        "STEPLAB_TEAM": str(scratch),
     }
+
+
+def _interfaces(span: Span | None) -> dict[str, str]:
+    """Left alone, gloo goes by the host's name, which often resolves to the loopback address."""
+    if span is None:
+        return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+    if span.interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+        return {"GLOO_SOCKET_IFNAME": span.interface}
+    return {}
 
 
 def team_path(env: Mapping[str, str]) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from steplab.launch import stacks
-from steplab.spec.errors import CaseFailed, InputError, Unsupported
+from steplab.spec.errors import CaseFailed, Disrupted, InputError, Unsupported
 
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP|XPU|MPS backend)( error:| driver error:| failure \d*)? '?out of memory"
@@ -24,6 +24,8 @@ _LOST_PEER = re.compile(
     r"|gloo.*(Read|Write|writev) error|connectFullMesh",
     re.IGNORECASE,
 )
+_FULL_DISK = re.compile(r"No space left on device|Disk quota exceeded")
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _LONGEST_MESSAGE = 500
 
 
@@ -37,13 +39,16 @@ class Failure(NamedTuple):
     """It looks like the effect of another rank's failure."""
     general: bool = False
     """The reason is about the case, so it names no rank."""
+    outside: bool = False
+    """Its cause is not the case's own."""
 
 
 def root_cause(failures: Mapping[int, Failure], ranks: int) -> CaseFailed:
     rank = min(failures, key=lambda rank: (failures[rank].echo, failures[rank].time, rank))
     failure = failures[rank]
     prefix = f"rank {rank}: " if ranks > 1 and not failure.general else ""
-    return CaseFailed(failure.status, prefix + failure.reason, failure.detail)
+    kind = Disrupted if failure.outside or _FULL_DISK.search(failure.reason) else CaseFailed
+    return kind(failure.status, prefix + failure.reason, failure.detail)
 
 
 def from_exception(error: BaseException) -> Failure:
@@ -128,7 +133,8 @@ def from_death(code: int, dump: str, output: str, kernel_killed: bool) -> Failur
     aborted = code == -signal.SIGABRT and "terminate called" in output
     last_words = output.rpartition("terminate called")[2] if aborted else ""
     status = "oom" if _OUT_OF_MEMORY.search(last_words) else "error"
-    return Failure(status, reason, detail or None, echo=bool(_LOST_PEER.search(last_words)))
+    echo = bool(_LOST_PEER.search(last_words))
+    return Failure(status, reason, detail or None, echo=echo, outside=-code in _FROM_OUTSIDE)
 
 
 def _signal_name(number: int) -> str:
@@ -138,21 +144,20 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def from_hang(timeout: float, dumps: Mapping[int, str], busy: Iterable[int]) -> CaseFailed:
+def from_hang(timeout: float, dumps: Mapping[int, str], busy: Iterable[int], ranks: int) -> Failure:
     """Names each place where busy ranks are, those that only wait for other ranks last."""
     threads = {rank: stacks.main_thread(dumps[rank]) for rank in sorted(busy)}
     places: dict[str, int] = {}
     for rank in sorted(threads, key=lambda rank: _waits_for_peers(threads[rank])):
         if place := stacks.user_line(threads[rank]):
             places.setdefault(place, rank)
-    where = [
-        f"rank {rank} at {at}" if len(dumps) > 1 else f"at {at}" for at, rank in places.items()
-    ]
+    where = [f"rank {rank} at {at}" if ranks > 1 else f"at {at}" for at, rank in places.items()]
     reason = f"timed out after {timeout:g} s" + (f" ({'; '.join(where[:3])})" if where else "")
     detail = "\n\n".join(
         f"Rank {rank}:\n{dump.strip() or 'gave no stacks'}" for rank, dump in dumps.items()
     )
-    return CaseFailed("timeout", reason, detail)
+    echo = all(map(_waits_for_peers, threads.values()))
+    return Failure("timeout", reason, detail, echo=echo, general=True)
 
 
 def _waits_for_peers(frames: list[stacks.Frame]) -> bool:

@@ -9,35 +9,50 @@ needs no `__main__` guard. There is one for each environment, as libraries read 
 
 import contextlib
 import os
+import shutil
+import socket
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from steplab.launch import environment
-from steplab.launch.plan import Plan
-from steplab.launch.team import Team
+from steplab.launch.plan import Order, Plan, Seat, Span
+from steplab.launch.team import LocalTeam, Team
 from steplab.launch.warm import WarmServer
-from steplab.spec.errors import CaseFailed
+from steplab.spec.errors import CaseFailed, Disrupted
 
 __all__ = ["Launcher", "Team"]
 
 _Key = frozenset[tuple[str, str]]
 _MOST_SERVERS = 3
 _ATTEMPTS = 3
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 class Launcher:
     """Starts teams of ranks. Leaving its `with` ends every process. For one thread at a time."""
 
-    def __init__(self, variables: Mapping[str, str] = {}) -> None:
-        """`variables` are set for the ranks, unless the shell or the case sets them."""
-        self._variables = {name: v for name, v in variables.items() if name not in os.environ}
+    machines = 1
+
+    def __init__(self) -> None:
+        self.compile_cache: str | None = None
+        """Later teams share a fresh cache of compiled code for as long as this name stays."""
+        self._cache: Path | None = None
+        self.seat = Seat()
+        """Where later teams are kept."""
+        self.alarm: socket.socket | None = None
+        """When this has something to read, the calls of later teams raise Abandoned."""
         self._servers: dict[_Key, WarmServer] = {}  # the most recently used comes last
         self._modules: dict[_Key, dict[str, None]] = {}
         self._cold: set[_Key] = set()
-        self._teams: dict[Team, _Key] = {}
-        self._latest: Team | None = None
+        self._teams: dict[LocalTeam, _Key] = {}
+        self._latest: LocalTeam | None = None
+
+    @property
+    def lost(self) -> str | None:
+        """Why one of its machines can no longer be used."""
+        return None
 
     def __enter__(self) -> Self:
         return self
@@ -56,17 +71,27 @@ class Launcher:
         job: str,
         *,
         ranks: int = 1,
+        nodes: int = 1,
         threads: int = 1,
         env: Mapping[str, str] = {},
         log: Path = Path(os.devnull),
         memory_limit: int | None = None,
         timeout: float | None = None,
     ) -> Team:
-        """Fork ranks that serve the class `job` (`module:Class`), once the server is ready.
+        """Fork ranks that serve the class `job` (`module:Class`), once the servers are ready.
 
         `memory_limit` is in bytes for each rank with its descendants, and `timeout` in seconds
         for all calls together. Raises CaseFailed if no server can be started.
         """
+        if nodes > self.machines:
+            raise CaseFailed("skipped", f"needs {nodes} machines; this run has {self.machines}")
+        return self._spread(Order(job, ranks, threads, env, log, memory_limit, timeout), nodes)
+
+    def _spread(self, order: Order, nodes: int) -> Team:
+        return self.start_here(order)
+
+    def start_here(self, order: Order, span: Span | None = None) -> LocalTeam:
+        env, log = order.env, order.log
         key = frozenset(env.items())
         strangers = self._latest.family.strangers if self._latest else {}
         try:
@@ -76,8 +101,10 @@ class Launcher:
                 if attempt == _ATTEMPTS:
                     self._cold.add(key)  # An import may be what kills it: leave them to the ranks.
                 server = self._server(key)
-                plan = _plan(job, ranks, threads, {**self._variables, **env}, log)
-                team = self._latest = Team(plan, server.fork(plan), memory_limit, timeout)
+                plan = self._plan(order, span)
+                team = self._latest = LocalTeam(
+                    plan, server.fork(plan), order.memory_limit, order.timeout, self.alarm
+                )
                 if team.wait_until_started(strangers):
                     self._teams[team] = key
                     return team
@@ -85,14 +112,15 @@ class Launcher:
                 output = server.output().strip()
                 self._servers.pop(key).stop()
         except OSError as error:
-            raise CaseFailed("error", f"could not start the workers: {error}") from error
+            raise Disrupted("error", f"could not start the workers: {error}") from error
         self._cold.discard(key)
         cause = output.splitlines()[-1] if output else "the warm server died"
-        raise CaseFailed("error", f"could not start the workers: {cause}", output or None)
+        raise Disrupted("error", f"could not start the workers: {cause}", output or None)
 
     def close(self) -> None:
         # These run last to first, and all of them even if an interrupt cuts one short.
         with contextlib.ExitStack() as stack:
+            stack.callback(self._use_cache, None)
             if self._latest:
                 # If its start was interrupted, the request is still with a server that is busy.
                 stack.callback(self._latest.close)
@@ -120,9 +148,33 @@ class Launcher:
         for key in idle[: max(len(self._servers) - _MOST_SERVERS, 0)]:
             self._servers.pop(key).stop()
 
+    def _plan(self, order: Order, span: Span | None) -> Plan:
+        scratch, env = _temporary(os.urandom(6).hex()), dict(order.env)
+        self._use_cache(
+            _temporary(f"{self.compile_cache}-{os.getpid()}") if self.compile_cache else None
+        )
+        if self._cache and _CACHE_VARIABLE not in os.environ:
+            env.setdefault(_CACHE_VARIABLE, str(self._cache))
+        if self.seat.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self.seat.gpus)
+        return Plan(
+            job=order.job,
+            ranks=order.ranks,
+            threads=order.threads,
+            env=environment.for_team(env, order.ranks, order.threads, scratch, span),
+            path=environment.team_path(env),
+            cwd=str(Path.cwd()),
+            log=order.log.absolute(),
+            scratch=scratch,
+            span=span,
+            cpus=self.seat.cpus,
+        )
 
-def _plan(job: str, ranks: int, threads: int, env: Mapping[str, str], log: Path) -> Plan:
-    scratch = Path(tempfile.gettempdir()).resolve() / f"steplab-{os.urandom(6).hex()}"
-    variables = environment.for_team(env, ranks, threads, scratch)
-    path = environment.team_path(env)
-    return Plan(job, ranks, threads, variables, path, str(Path.cwd()), log.absolute(), scratch)
+    def _use_cache(self, folder: Path | None) -> None:
+        if self._cache not in (None, folder):
+            shutil.rmtree(str(self._cache), ignore_errors=True)
+        self._cache = folder
+
+
+def _temporary(name: str) -> Path:
+    return Path(tempfile.gettempdir()).resolve() / f"steplab-{name}"

@@ -141,7 +141,7 @@ def kill_marked(folder: Path) -> None:
 
 def _is_marked(pid: int, folder: Path) -> bool:
     with contextlib.suppress(OSError):
-        variable = os.fsencode(f"STEPLAB_RENDEZVOUS=file://{folder}/")
+        variable = os.fsencode(f"STEPLAB_TEAM={folder}\0")
         if variable in Path(f"/proc/{pid}/environ").read_bytes():
             return True
         for link in Path(f"/proc/{pid}/fd").iterdir():

@@ -62,9 +62,11 @@ def _settle(plan: Plan, index: int) -> None:
     faulthandler.enable(stacks)
     faulthandler.register(STACKS_SIGNAL, stacks)
     os.chdir(plan.cwd)
+    if plan.cpus and processes.LINUX:
+        os.sched_setaffinity(0, plan.cpus)
     sys.path[:] = plan.path
     importlib.invalidate_caches()
-    _set_variables({**plan.env, "RANK": str(index), "LOCAL_RANK": str(index)})
+    _set_variables({**plan.env, "RANK": str(plan.first_rank + index), "LOCAL_RANK": str(index)})
     asked = os.environ["OPENBLAS_NUM_THREADS"]
     blas.set_threads(int(asked) if asked.isdecimal() else plan.threads)
     # Killed, `multiprocessing` cannot remove its sockets and semaphores: put them where we can.

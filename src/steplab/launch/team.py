@@ -8,6 +8,7 @@ import selectors
 import signal
 import socket
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -17,14 +18,45 @@ from steplab.launch.failures import Failure
 from steplab.launch.plan import Plan
 from steplab.spec.errors import CaseFailed
 
-_WAIT_FOR_CAUSE_S = 3.0
+WAIT_FOR_CAUSE_S = 3.0
 # A killed process can be stuck in a driver or a dead file system; the run must still go on.
-_WAIT_FOR_EXIT_S = 60.0
+WAIT_FOR_EXIT_S = 60.0
 _LOG_TAIL = 4000
 
 
-class Team:
+class Abandoned(BaseException):
+    """Whoever wanted a call's replies has gone. Like an interrupt, it is no result."""
+
+
+class Team(ABC):
     """The processes of one case. `Launcher.start` makes it; leaving its `with` kills them."""
+
+    closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def call(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of the job on every rank, and return the replies in rank order.
+
+        Raises CaseFailed once every process of the team is dead.
+        """
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Stop the ranks and what they started, such as loader workers, until the next call."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Kill every process, and wait until they are gone."""
+
+
+class LocalTeam(Team):
+    """Ranks on this machine. A call is abandoned as soon as `alarm` has something to read."""
 
     def __init__(
         self,
@@ -32,9 +64,12 @@ class Team:
         sockets: list[socket.socket],
         memory_limit: int | None,
         timeout: float | None,
+        alarm: socket.socket | None = None,
     ) -> None:
-        self._plan, self._memory_limit = plan, memory_limit
-        self._timeout, self._spent = math.inf if timeout is None else timeout, 0.0
+        self._plan, self._memory_limit, self._alarm = plan, memory_limit, alarm
+        self._timeout = math.inf if timeout is None else timeout
+        self.spent = 0.0
+        """Seconds of the time limit that calls have used."""
         self._keeper = Channel(sockets[0])
         self._channels = [Channel(sock, blocking=False) for sock in sockets[1:]]
         self._oom_kills = memory.oom_kills()
@@ -44,13 +79,11 @@ class Team:
         self._paused: dict[int, processes.Process] = {}
         self._verdict: CaseFailed | None = None
         self.family = processes.Family(None)
-        self.closed = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    @property
+    def only_echoed(self) -> bool:
+        """Whether its failure looks like the effect of one on another machine."""
+        return all(failure.echo for failure in self._failures.values())
 
     def wait_until_started(self, strangers: Mapping[int, int]) -> bool:
         """False if the server or the keeper died first. `strangers` is as for `Family`."""
@@ -68,29 +101,31 @@ class Team:
         for rank, channel in enumerate(self._channels):
             self._selector.register(channel.socket, selectors.EVENT_READ, rank)
         self._selector.register(self._keeper.socket, selectors.EVENT_READ, None)
+        if self._alarm:
+            self._selector.register(self._alarm, selectors.EVENT_READ, None)
         return True
 
     def call(self, method: str, *args: Any) -> list[Any]:
-        """Call a method of the job on every rank, and return the replies in rank order.
-
-        Raises CaseFailed once every process of the team is dead.
-        """
         if self.closed:
             raise self._verdict or CaseFailed("error", "the workers have been stopped")
         request = encode((method, args))
-        started = time.monotonic()
         try:
-            self.resume()
-            return self._exchange(request, started + self._timeout - self._spent)
+            return self.exchange(request)
         except BaseException as error:
             self._verdict = error if isinstance(error, CaseFailed) else None
             self.close()
             raise
+
+    def exchange(self, request: bytes) -> list[Any]:
+        """A call, after whose failure the team is still to be closed."""
+        started = time.monotonic()
+        try:
+            self.resume()
+            return self._exchange(request, started + self._timeout - self.spent)
         finally:
-            self._spent += time.monotonic() - started
+            self.spent += time.monotonic() - started
 
     def pause(self) -> None:
-        """Stop the ranks and what they started, such as loader workers, until the next call."""
         if self.closed:
             return
         # One of them may fork before it stops, so look again until nobody is new.
@@ -110,7 +145,7 @@ class Team:
         if self.closed:
             return
         self._keeper.hang_up()
-        self._keeper.socket.settimeout(_WAIT_FOR_EXIT_S)
+        self._keeper.socket.settimeout(WAIT_FOR_EXIT_S)
         with contextlib.suppress(OSError):
             while self._keeper.socket.recv(65536):
                 pass
@@ -132,17 +167,28 @@ class Team:
             if now >= self._memory.due:
                 self._failures = self._memory.check() | self._failures
             if now >= deadline and not self._failures and (busy := everyone - set(self._replies)):
-                dumps = stacks.of_living(self._plan, dict(enumerate(self._ranks)))
-                raise failures.from_hang(self._timeout, dumps, busy)
+                self._failures = {0: self._hang(busy)}
+                raise self._root_cause()
         self._failures = self._memory.check_limit() | self._failures
         if self._failures:
             self._wait_for_cause()
-            raise failures.root_cause(self._failures, len(everyone))
+            raise self._root_cause()
         return [self._replies.pop(rank) for rank in sorted(everyone)]
+
+    def _root_cause(self) -> CaseFailed:
+        by_rank = {self._plan.first_rank + own: each for own, each in self._failures.items()}
+        return failures.root_cause(by_rank, self._plan.all_ranks)
+
+    def _hang(self, busy: set[int]) -> Failure:
+        first = self._plan.first_rank
+        dumps = stacks.of_living(self._plan, dict(enumerate(self._ranks)))
+        by_rank = {first + own: dump for own, dump in dumps.items()}
+        waiting = [first + own for own in busy]
+        return failures.from_hang(self._timeout, by_rank, waiting, self._plan.all_ranks)
 
     def _wait_for_cause(self) -> None:
         """A rank can notice that its peer has gone before we hear what happened to the peer."""
-        deadline = time.monotonic() + _WAIT_FOR_CAUSE_S
+        deadline = time.monotonic() + WAIT_FOR_CAUSE_S
         self._listen(0)
         while (
             all(failure.echo for failure in self._failures.values())
@@ -158,6 +204,8 @@ class Team:
                 writing = selectors.EVENT_WRITE if self._channels[key.data].sending else 0
                 self._selector.modify(key.fileobj, selectors.EVENT_READ | writing, key.data)
         for key, _ in self._selector.select(max(until - time.monotonic(), 0)):
+            if key.fileobj is self._alarm:
+                raise Abandoned
             try:
                 if key.data is None:
                     self._hear_keeper()
@@ -168,7 +216,8 @@ class Team:
                 self._selector.unregister(key.fileobj)
                 if key.data is None:
                     reason = "the process that kept the workers was killed"
-                    self._failures.setdefault(0, Failure("error", reason, general=True))
+                    failure = Failure("error", reason, general=True, outside=True)
+                    self._failures.setdefault(0, failure)
 
     def _hear_rank(self, rank: int) -> None:
         channel = self._channels[rank]

@@ -19,7 +19,7 @@ from steplab.spec.results import (
     ProfileResult,
     Result,
 )
-from steplab.spec.setup import Setup
+from steplab.spec.setup import USUAL
 
 _FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterator[str]]]] = {
     BenchResult: (bench.columns, bench.legend),
@@ -70,7 +70,7 @@ def labels(results: Sequence[Result]) -> list[str]:
     """Each case's workload, with the keys that tell it from the others."""
     keys = [flat_keys(result) for result in results]
     varying = varying_keys(keys)
-    usual = asdict(Setup(accum=1)) | {"size": "full"}
+    usual = USUAL | {"size": "full"}
 
     def telling(own: dict[str, Any]) -> Iterator[str]:
         for key in varying:
@@ -113,7 +113,7 @@ def varying_keys(keys: list[dict[str, Any]]) -> list[str]:
 
 
 def shared_keys(first: dict[str, Any], varying: list[str]) -> str:
-    usual = asdict(Setup(accum=1, global_batch=first["batch"])) | {"size": "full"}
+    usual = USUAL | {"global_batch": first["batch"], "size": "full"}
     return ", ".join(
         f"{key.removeprefix('arg.')} {show(value)}"
         for key, value in first.items()

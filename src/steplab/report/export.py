@@ -11,6 +11,7 @@ import msgspec
 from steplab.report.cases import flat_keys, show
 from steplab.report.scaling import with_scaling
 from steplab.spec.results import PredictResult, ProfileResult, Result
+from steplab.spec.series import hardware_name
 from steplab.store.store import Run, Store
 
 # Raw samples and tracebacks are in the JSON: they would overflow a spreadsheet's cell.
@@ -55,6 +56,7 @@ def _row(run: Run, result: Result) -> dict[str, Any]:
             row |= dict(zip(ends, value or (None, None), strict=True))
         else:
             row[name] = "; ".join(value) if name == "notes" else value
+    row["ran_on"] = "; ".join(f"{h.name}: {hardware_name(h.hardware)}" for h in result.ran_on)
     if isinstance(result, ProfileResult) and result.analysis:
         row["findings"] = " ".join(finding.text for finding in result.analysis.findings)
     if isinstance(result, PredictResult) and result.breakdown:

@@ -1,11 +1,13 @@
 """How cases are run, as opposed to what they are."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import msgspec
 
-from steplab.spec import values
+from steplab.spec import secrets, values
 from steplab.spec.keys import Key, keys_of, one_of, switch
+from steplab.spec.slurm import read_slurm
 
 COMPOSE_ABOVE = 32
 
@@ -49,6 +51,17 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     oversubscribe: Annotated[
         bool, switch("Run cases that want more cores or GPUs than there are.")
     ] = False
+    launcher: Annotated[
+        str | None,
+        one_of("local slurm", "Where cases run (default: here, or in the allocation around us)."),
+    ] = None
+    slurm: Annotated[
+        dict[str, Any],
+        Key(read_slurm, "An option of the jobs, such as partition=gpu; repeatable.", "KEY=VALUE"),
+    ] = {}
+    parallel: Annotated[
+        int, Key(values.whole(1), "Run so many cases at once, each on its own GPUs and cores.")
+    ] = 1
     with_stack: Annotated[
         bool, switch("Also record Python's calls, which slows the step much more.")
     ] = False
@@ -71,17 +84,32 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     explain: Annotated[bool, switch("List the cost of each operator.")] = False
     validate: Annotated[bool, switch("Also measure each case here, and give the errors.")] = False
 
+    def public(self) -> "Controls":
+        """As they may be stored."""
+        table = secrets.hide(self.slurm)
+        if "setup" in table:
+            table["setup"] = list(map(secrets.hide_in_shell, table["setup"]))
+        return msgspec.structs.replace(self, slurm=table)
+
 
 _TIMING = ("warmup", "budget", "interval", "compose", "peak_tflops")
+_PLACES = ("launcher", "slurm", "parallel")
 _ONLY = {
-    "bench": _TIMING,
-    "profile": ("warmup", "with_stack"),
+    "bench": (*_TIMING, *_PLACES),
+    "profile": ("warmup", "with_stack", *_PLACES),
     "predict": (*_TIMING, "overheads", "time_operators", "explain", "validate"),
     "plan": (*_TIMING, "overheads", "time_operators"),
-    "nightly": (*_TIMING, "rule", "reference", "second_shape"),
-    "check": ("rule", "reference", "second_shape"),
+    "nightly": (*_TIMING, "rule", "reference", "second_shape", "launcher", "slurm"),
+    "check": ("rule", "reference", "second_shape", *_PLACES),
     "bisect": ("warmup", "budget", "compose", "rule", "reference", "second_shape"),
 }
+
+
+def layered(command: str, under: Mapping[str, Any], over: Mapping[str, Any]) -> Controls:
+    """The controls of `over`, then those of `under`. A table is overridden entry by entry."""
+    keys = {**under, **over, "slurm": under.get("slurm", {}) | over.get("slurm", {})}
+    elsewhere = set(_PLACES) - set(keys_for(command))
+    return Controls(**{name: value for name, value in keys.items() if name not in elsewhere})
 
 
 def keys_for(command: str) -> dict[str, Key]:

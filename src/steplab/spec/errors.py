@@ -27,6 +27,10 @@ class CaseFailed(Exception):
         return type(self)(self.status, f"the baseline: {self.reason}", self.detail)
 
 
+class Disrupted(CaseFailed):
+    """A failure that is not the case's own: a kill from outside, a lost machine, a full disk."""
+
+
 def nearest(name: str, valid: Iterable[str]) -> str | None:
     """The valid name most like `name`, ignoring case, or None when none is close."""
     by_lower = {option.lower(): option for option in valid}

@@ -19,9 +19,21 @@ def cpus() -> int:
 
 def cores() -> int:
     """Physical cores among those CPUs. A second thread on a core adds little arithmetic."""
+    return len(core_cpus())
+
+
+def core_cpus() -> list[tuple[int, ...]]:
+    """The CPUs of each of those cores."""
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    siblings = {_read(Path(topology.format(cpu))) for cpu in _allowed_cpus()} - {""}
-    return min(len(siblings) or psutil.cpu_count(logical=False) or 1, cpus())
+    by_core: dict[str, list[int]] = {}
+    for cpu in sorted(_allowed_cpus()):
+        by_core.setdefault(_read(Path(topology.format(cpu))) or str(cpu), []).append(cpu)
+    return [tuple(own) for own in by_core.values()][: cpus()]
+
+
+def name() -> str:
+    """Slurm's name for this machine, or else its own."""
+    return os.environ.get("SLURMD_NODENAME") or platform.node()
 
 
 def available_memory() -> int:

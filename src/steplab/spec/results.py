@@ -10,6 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from steplab.spec.case import Case
+from steplab.spec.environment import Host
 from steplab.spec.pipeline import Plan
 from steplab.spec.prediction import Breakdown, OperatorCost
 from steplab.spec.setup import Setup
@@ -37,6 +38,10 @@ class Result(msgspec.Struct, kw_only=True):
     """The file with the workload's own output, within the store."""
     plan: Plan | None = None
     """The pipeline's stages and schedule, when `pp` is above 1."""
+    ran_on: list[Host] = []
+    """Empty for a case that never started, and for a prediction."""
+    disrupted: bool = False
+    """Whether it failed for a cause outside the case, so that `--resume` runs it again."""
 
     @classmethod
     def of(cls, case: Case, status: str, **fields: Any) -> Self:

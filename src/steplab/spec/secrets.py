@@ -23,6 +23,7 @@ _SECRET_VALUE = re.compile(
     r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|sk-[\w-]{20,}|AKIA\w{16})",
     re.IGNORECASE,
 )
+_ASSIGNMENT = re.compile(r"""([\w-]+)=("[^"]*"|'[^']*'|\S+)""")
 _SHORTEST = 6  # scrubbing a shorter value from text would mangle ordinary words and numbers
 
 
@@ -67,6 +68,16 @@ def public(case: Case) -> Case:
         case.setup, env=hide(case.setup.env), compile_options=hide(case.setup.compile_options)
     )
     return replace(case, setup=setup, arg=hide(case.arg), against=hide(case.against))
+
+
+def hide_in_shell(line: str) -> str:
+    """A line of a script without the credentials that it assigns or quotes."""
+
+    def hidden(match: re.Match[str]) -> str:
+        literal = not match[2].strip("'\"").startswith(("$", "`"))
+        return f"{match[1]}={HIDDEN}" if literal and _is_secret(match[1], match[2]) else match[0]
+
+    return _SECRET_VALUE.sub(HIDDEN, _ASSIGNMENT.sub(hidden, line))
 
 
 def known_secrets(case: Case) -> list[str]:

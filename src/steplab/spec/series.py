@@ -9,12 +9,14 @@ from msgspec.structs import asdict
 from steplab.spec.case import Case
 from steplab.spec.environment import Hardware
 from steplab.spec.results import Result
-from steplab.spec.setup import Setup
+from steplab.spec.setup import USUAL
 
 # Taken as they were resolved. Every other key counts as it was asked for, and only where it is
 # not at its default: so neither a planner's choices nor a key of a later release ends a series.
-_RESOLVED = ("device", "precision", "mode", "optimizer", "batch", "accum", "threads", "sharder")
-_USUAL = asdict(Setup(accum=1))
+_RESOLVED = (
+    *("device", "precision", "mode", "optimizer", "batch", "accum"),
+    *("nodes", "threads", "sharder"),
+)
 _MEMORY_SLACK = 1.05  # two runners of one type differ by what their kernels reserve
 
 
@@ -32,7 +34,7 @@ class Subject(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def of(cls, request: Case, result: Case | Result) -> "Subject":
         keys = asdict(request.setup.tidy()) | {key: getattr(result.setup, key) for key in _RESOLVED}
         del keys["global_batch"]  # batch, accum and dp say it
-        setup = {key: value for key, value in keys.items() if value not in (None, _USUAL[key])}
+        setup = {key: value for key, value in keys.items() if value not in (None, USUAL[key])}
         return cls(
             workload=result.workload,
             size=result.size,

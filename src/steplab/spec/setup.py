@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from steplab.spec import values
 from steplab.spec.errors import InputError, Unsupported
@@ -102,7 +102,9 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         str | None,
         Key(_cuts, "Start a stage at each of these modules, as in layer2/layer3.1.", "A/B"),
     ] = None
-    nodes: Annotated[int, Key(_COUNT, "Machines to spread the ranks over (default 1).")] = 1
+    nodes: Annotated[
+        int | None, Key(_COUNT, "Machines to spread the ranks over (default: as few as hold them).")
+    ] = None
     env: Annotated[
         dict[str, str],
         Key(values.variables, "A variable for the workers; repeatable.", "KEY=VALUE"),
@@ -121,6 +123,15 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     def ranks(self) -> int:
         """The processes that a step runs on."""
         return self.dp * self.pp
+
+    @property
+    def machines(self) -> int:
+        return self.nodes or 1
+
+    @property
+    def ranks_per_node(self) -> int:
+        """On the fullest machine."""
+        return -(-self.ranks // self.machines)
 
     @property
     def cut_names(self) -> list[str]:
@@ -150,7 +161,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, sharder=(self.sharder or SHARDERS[0]) if used else None)
 
     def resolve(self, *, usual_batch: int, device: str, cores: int) -> "Setup":
-        """Fills in what depends on the workload and the machine; `global_batch` is the true one."""
+        """Fills in what depends on the workload and on a machine with so many cores.
+
+        Its `global_batch` is the true one.
+        """
         batch = self.batch or usual_batch
         accum = self._accumulation(batch)
         return replace(
@@ -159,12 +173,13 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             batch=batch,
             accum=accum,
             global_batch=batch * accum * self.dp,
+            nodes=self.machines,
             threads=self.threads or self._default_threads(cores),
         )
 
     def _default_threads(self, cores: int) -> int:
         asked = self.env.get("OMP_NUM_THREADS", "")
-        return max(1, int(asked) if asked.isdecimal() else cores * self.nodes // self.ranks)
+        return max(1, int(asked) if asked.isdecimal() else cores // self.ranks_per_node)
 
     def _accumulation(self, batch: int) -> int:
         if self.global_batch is None:
@@ -180,3 +195,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
                 "raise it, or lower batch or dp"
             )
         return derived
+
+
+USUAL = asdict(Setup(accum=1, nodes=1))
+"""The values that go without saying, in a resolved setup."""

@@ -54,14 +54,14 @@ def _numbers(result: NightlyResult | BenchResult) -> tuple[float | None, ...]:
         checked,
         CACHES.index(result.compile_cache or ""),
         result.step_ms,
-        night and night.control_ms,
+        night.control_ms if night else None,
         result.speedup if counts else None,
         *(result.speedup_ci if counts and result.speedup_ci else (None, None)),
         result.peak_memory_mb,
-        night and night.memory_ratio,
+        result.memory_ratio,
         result.compile_s,
-        night and night.graphs,
-        night and night.graph_breaks,
+        night.graphs if night else None,
+        night.graph_breaks if night else None,
     )
 
 

@@ -135,12 +135,16 @@ class Store:
         with self.database.writing() as database:
             database.execute(f"REPLACE INTO nights VALUES ({_RUN}, ?)", (run, _json(night)))
 
+    def run_folder(self, run: str) -> Path:
+        return self.folder.absolute() / "runs" / run
+
     @contextmanager
     def holding(self, run: str) -> Iterator[None]:
         """Keeps others from resuming the run. The system lets go if this process dies."""
-        folder = self.folder / "runs" / run
-        self._make_folder(folder)
-        with (folder / "lock").open("w") as lock:
+        self._make_folder(folder := self.run_folder(run))
+        with self._writable():
+            lock = (folder / "lock").open("w")
+        with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -195,6 +199,15 @@ class Store:
         )
         return dict(self.database.rows(query, run))
 
+    def disrupted(self, run: str) -> set[str]:
+        """The keys of the cases that failed for a cause outside them."""
+        rows = self.database.rows(
+            f"SELECT key FROM cases JOIN results USING (run, position) WHERE run = {_RUN} "
+            "AND status != 'ok' AND json_extract(document, '$.disrupted')",
+            run,
+        )
+        return {key for (key,) in rows}
+
     def keys(self, run: str) -> dict[int, str]:
         """Each case's key, by its position."""
         return dict(self.database.rows(f"SELECT position, key FROM cases WHERE run = {_RUN}", run))
@@ -229,6 +242,16 @@ class Store:
         )
         return msgspec.json.decode(text, type=RESULT_TYPES[command])
 
+    def environment(self, run: str, position: int) -> Environment:
+        """Where that result was measured."""
+        ((text,),) = self.database.rows(
+            "SELECT environments.document FROM results JOIN environments ON environment = id "
+            f"WHERE run = {_RUN} AND position = ?",
+            run,
+            position,
+        )
+        return msgspec.json.decode(text, type=Environment)
+
     def _describe(self, run: str) -> Run:
         ((command, started, controls, environment, cases),) = self.database.rows(
             "SELECT command, started, controls, document, "
@@ -247,8 +270,13 @@ class Store:
         )
 
     def _make_folder(self, folder: Path) -> None:
-        try:
+        with self._writable():
             folder.mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def _writable(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise InputError(f"cannot use the store {self.folder}: {error.strerror}") from None
 
@@ -267,7 +295,7 @@ def _add_run(
 ) -> int:
     number = database.execute(
         "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)",
-        (run, command, _stamp(started), _json(controls), _intern(database, environment)),
+        (run, command, _stamp(started), _json(controls.public()), _intern(database, environment)),
     ).lastrowid
     if night is not None:
         database.execute("INSERT INTO nights VALUES (?, ?)", (number, _json(night)))

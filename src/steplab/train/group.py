@@ -29,6 +29,19 @@ def require_ranks(dp: int, pp: int) -> None:
         )
 
 
+def machines(asked: int | None) -> int:
+    """How many machines the processes are on. Raises InputError if that is not as asked."""
+    launched = os.environ.get("GROUP_WORLD_SIZE")
+    if launched is None and world_size() > 1:
+        return asked or 1  # started by something that does not say
+    if asked not in (None, count := int(launched or 1)):
+        raise InputError(
+            f"nodes is {asked}, but this script runs on {count}; "
+            f"launch it with `torchrun --nnodes {asked}`, or leave nodes unset"
+        )
+    return count
+
+
 def join(device: str | torch.device) -> torch.device:
     """Joins the process group unless alone or already in it. Returns this rank's device."""
     own = _own_device(torch.device(device).type)

@@ -52,9 +52,8 @@ class Trainer:
         arg, size = keys.pop("arg", None), keys.pop("size", None)
         memory_limit = _read_memory_limit(keys.pop("memory_limit", None))
         setup = _override(setup, keys)
-        if setup.nodes > 1:
-            raise Unsupported("several nodes are not available; try nodes 1")
         group.require_ranks(setup.dp, setup.pp)
+        setup = replace(setup, nodes=group.machines(setup.nodes))
         os.environ.update(setup.env)
         self.workload = _load(workload, arg, size)
         self.setup = setup.resolve(

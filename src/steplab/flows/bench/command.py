@@ -4,7 +4,7 @@ from steplab.flows.bench.alternation import alternate
 from steplab.flows.bench.sampling import sample_alone
 from steplab.flows.bench.side import Side
 from steplab.flows.bench.summary import summarise
-from steplab.flows.sweep import Command, Workers
+from steplab.flows.command import Command, Workers
 from steplab.flows.tasks import Task
 from steplab.spec.results import BenchResult
 

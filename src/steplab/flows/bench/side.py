@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from steplab.flows.sweep import Workers
+from steplab.flows.command import Workers
 from steplab.launch.local import Team
 from steplab.spec import stats
 from steplab.spec.case import Case

@@ -8,6 +8,7 @@ from steplab.spec import secrets, stats
 from steplab.spec.environment import Environment
 from steplab.spec.peaks import peak_flops
 from steplab.spec.results import BenchResult
+from steplab.spec.room import shortage
 from steplab.spec.timing import Block
 
 _CROWDED = 0.1
@@ -125,9 +126,7 @@ def _caveats(side: Side, step: stats.Estimate, environment: Environment) -> Iter
         yield f"loss scaling skipped the optimizer in {skipped} of {len(steps)} timed steps"
     if side.flops_failure:
         yield f"counting FLOPs ended in {side.flops_failure}, so there is no FLOP/s"
-    hardware = environment.hardware
-    too_many_gpus = setup.device == "cuda" and setup.ranks > len(hardware.gpus)
-    if too_many_gpus or setup.ranks * (setup.threads or 1) > hardware.cpus:
+    if shortage(setup, environment.hardware):
         yield "oversubscribed: ranks or threads shared devices, so this understates real speed"
 
 

@@ -13,8 +13,8 @@ from steplab.flows.bisect.question import Options, Question, read_question
 from steplab.flows.bisect.scratch import Scratch, carried_path, file_of
 from steplab.flows.bisect.search import Search, Span
 from steplab.flows.check.command import CHECK
+from steplab.flows.command import Observer, what_is_lacking
 from steplab.flows.request import Request
-from steplab.flows.sweep import Observer, what_is_lacking
 from steplab.flows.tasks import Planner, Task
 from steplab.launch.local import Launcher
 from steplab.report.numbers import plural

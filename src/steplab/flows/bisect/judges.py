@@ -14,7 +14,7 @@ from steplab.flows.bench.command import BENCH
 from steplab.flows.bench.side import Side
 from steplab.flows.bisect.scratch import UNBUILT, Scratch
 from steplab.flows.check.command import CHECK
-from steplab.flows.sweep import Command, Workers
+from steplab.flows.command import Command, Workers
 from steplab.flows.tasks import Task
 from steplab.spec.bisection import Finding
 from steplab.spec.case import Case

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from steplab.flows.check.inquiry import Inquiry
-from steplab.flows.sweep import Workers
+from steplab.flows.command import Workers
 from steplab.launch.local import Team
 from steplab.spec.case import Case
 from steplab.spec.evidence import Subject

@@ -10,9 +10,9 @@ from steplab.flows.bench.sampling import sample
 from steplab.flows.bench.side import Side
 from steplab.flows.bench.summary import summarise
 from steplab.flows.check.command import CHECK
+from steplab.flows.command import Command, Workers
 from steplab.flows.nightly.control import Paced
 from steplab.flows.profile import PROFILE
-from steplab.flows.sweep import Command, Workers
 from steplab.flows.tasks import Task
 from steplab.spec import secrets
 from steplab.spec.case import Case
@@ -66,8 +66,9 @@ def cover(task: Task, workers: Workers) -> NightlyResult:
     return result
 
 
-NIGHTLY = Command("nightly", CHECK.job, track, needs_own_cores=True)
-COVERAGE = Command("nightly", CHECK.job, cover, needs_own_cores=False)
+# Every compile is cold, so its time compares, and no stale kernel passes for new code.
+NIGHTLY = Command("nightly", CHECK.job, track, needs_own_cores=True, compiles_cold=True)
+COVERAGE = Command("nightly", CHECK.job, cover, needs_own_cores=False, compiles_cold=True)
 
 
 def _for(command: Command, task: Task, workers: Workers) -> Workers:

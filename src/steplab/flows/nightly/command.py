@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
-from steplab.flows import sweep
+from steplab.flows.command import Observer, planned
 from steplab.flows.nightly.build import run_build
 from steplab.flows.nightly.case import COVERAGE, NIGHTLY
 from steplab.flows.nightly.outcome import NightOutcome, conclude
@@ -19,7 +19,9 @@ from steplab.flows.nightly.prune import prune
 from steplab.flows.nightly.retest import retest
 from steplab.flows.nightly.turns import latest_night, own_turn, resumable
 from steplab.flows.request import Request
-from steplab.flows.sweep import Observer, Workers
+from steplab.flows.sites.choose import site_for
+from steplab.flows.sites.work import Done, Work
+from steplab.flows.sweep import complete, standard
 from steplab.flows.tasks import Planner, Task, git_state
 from steplab.launch.local import Launcher
 from steplab.spec import machine, secrets
@@ -32,8 +34,6 @@ from steplab.spec.selection import Part
 from steplab.spec.series import fingerprint
 from steplab.spec.sweep import read_sweep
 from steplab.store.store import Store
-
-_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def run_night(request: Request, given: Mapping[str, Any], observer: Observer) -> NightOutcome:
@@ -78,7 +78,7 @@ class _Night:
 
     def planned(self) -> list[NightlyResult]:
         with Launcher() as launcher:
-            return [_own(sweep.planned(self._command, t), t) for t in self._plan(launcher)]
+            return [_own(planned(self._command, t), t) for t in self._plan(launcher)]
 
     def run(self, store: Store) -> str:
         if build := self._build(store):
@@ -86,7 +86,7 @@ class _Night:
             if build.failure:
                 return self._record_failure(store, build)
         # Only now, so that the servers import what was built.
-        with Launcher({_CACHE_VARIABLE: str(self._scratch / "compiled")}) as launcher:
+        with Launcher() as launcher:
             try:
                 tasks = self._plan(launcher)
             except InputError as error:
@@ -94,7 +94,7 @@ class _Night:
                     failure = f"after the build, no case could start: {error}"
                     self._record_failure(store, replace(build, failure=failure))
                 raise
-            return self._run_tasks(store, launcher, tasks)
+            return self._run_tasks(store, tasks)
 
     def _build(self, store: Store) -> Build | None:
         options = self._options
@@ -106,8 +106,11 @@ class _Night:
 
     def _plan(self, launcher: Launcher) -> list[Task]:
         selection, self._controls = self._request.read("nightly", self._observer.notice)
-        module, log = self._command.job.partition(":")[0], self._scratch / "survey.log"
-        self._planner = Planner(launcher, module, self._request.objects, log, self._controls)
+        request, controls, log = self._request, self._controls, self._scratch / "survey.log"
+        self._site = site_for(request, controls, launcher, self._observer.notice)
+        self._planner = Planner(
+            launcher, self._command.job, request.objects, log, controls, room=self._site.room
+        )
         tasks = self._planner.tasks([(_paired(case), matrix) for case, matrix in selection.cases])
         git = git_state(self._repository)
         return [
@@ -115,30 +118,25 @@ class _Night:
             for task in tasks
         ]
 
-    def _run_tasks(self, store: Store, launcher: Launcher, tasks: list[Task]) -> str:
+    def _run_tasks(self, store: Store, tasks: list[Task]) -> str:
         observer, run = self._observer, self._open(store, tasks)
+        work = Work(
+            command=self._command,
+            controls=self._controls,
+            objects=self._request.objects,
+            libraries=self._planner.libraries,
+            folder=store.run_folder(run),
+        )
 
         def measure(task: Task, number: int) -> NightlyResult:
-            # Every compile is cold, so its time compares, and no stale kernel passes for new code.
-            shutil.rmtree(self._scratch / "compiled", ignore_errors=True)
-            name = task.key[:12] + (f"-{number}" if number > 1 else "")
-            log = store.folder / "runs" / run / f"{name}.log"
-            workers = Workers(
-                launcher, self._command.job, self._controls, self._request.objects, log
-            )
-            result = _own(sweep.perform(self._command, task, workers, self._planner), task)
-            result.log = log.relative_to(store.folder).as_posix() if log.exists() else None
-            return result
+            done: list[Done] = []
+            again = dataclasses.replace(work, attempt=number)
+            self._site.run(again, [task], Observer(), done.append)
+            return _own(done[0].result, task)
 
         with store.holding(run):
             self._keep_build_log(store, run)
-            missing = sweep.missing(store, run, tasks, self._controls)
-            observer.began(run, missing)
-            for task in missing:
-                observer.started(task)
-                result = measure(task, 1)
-                store.add(run, task.key, result, task.environment)
-                observer.finished(task, result)
+            complete(store, run, self._site, work, tasks, observer, annotated=_own)
             retest(store, run, tasks, measure, self._options.min_effect, observer.notice)
             store.update_night(run, replace(store.night(run) or self._info, finished=True))
         return run
@@ -147,7 +145,7 @@ class _Night:
         cases = {task.key: secrets.public(task.request) for task in tasks}
         environment, notice = tasks[0].environment, self._observer.notice
         run = resumable(store, self._info, environment, self._request.resume, notice)
-        if run and sweep.standard(store.run(run).controls) != sweep.standard(self._controls):
+        if run and standard(store.run(run).controls) != standard(self._controls):
             notice(f"night {run} was checked to another standard: this is a new one")
         elif run:
             store.extend(run, cases)

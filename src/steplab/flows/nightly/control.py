@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steplab.flows.bench.side import Samples, Side
-from steplab.flows.sweep import Workers
+from steplab.flows.command import Workers
 from steplab.spec.case import Case
 
 _REPEATS = 3

@@ -37,7 +37,7 @@ def retest(
             kept = _retest_figures(run, task, first, trials, measure)
         else:
             kept = _retest_failure(run, first, measure(task, 2))
-        store.add(run, task.key, kept, task.environment)
+        store.add(run, task.key, kept, store.environment(run, position))
 
 
 def _suspects(

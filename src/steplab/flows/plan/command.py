@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from steplab.flows.bench.command import BENCH
+from steplab.flows.command import Observer, Workers, what_is_lacking
 from steplab.flows.command_line import command_line
 from steplab.flows.plan.confirm import confirm
 from steplab.flows.plan.search import Candidate, Search
@@ -15,7 +16,6 @@ from steplab.flows.predict.predictor import JOB, Predictor
 from steplab.flows.predict.validate import why_elsewhere
 from steplab.flows.request import Request
 from steplab.flows.selection import select
-from steplab.flows.sweep import Observer, Workers, what_is_lacking
 from steplab.flows.tasks import Planner, Task
 from steplab.launch.local import Launcher
 from steplab.report.plan import progress

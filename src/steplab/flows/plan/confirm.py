@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from steplab.flows.bench.command import BENCH
 from steplab.flows.check.command import CHECK
+from steplab.flows.command import Workers
 from steplab.flows.plan.search import Candidate
-from steplab.flows.sweep import Workers
 from steplab.report.plan import label
 from steplab.spec.errors import CaseFailed
 from steplab.spec.results import BenchResult

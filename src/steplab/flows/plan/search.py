@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict
 
+from steplab.flows.command import Workers
 from steplab.flows.plan.space import Layout, Space
 from steplab.flows.predict.predictor import Predictor
-from steplab.flows.sweep import Workers
 from steplab.spec import secrets
 from steplab.spec.case import Case
 from steplab.spec.errors import CaseFailed

@@ -67,7 +67,7 @@ class Space:
     def layouts(self, tasks: Sequence[Task]) -> list[Layout]:
         """The simplest first."""
         chosen: set[int] = set()
-        layouts = []
+        layouts: list[Layout] = []
         for task in sorted(tasks, key=lambda task: task.case.setup.pp):
             dp = task.case.setup.dp
             sizes = self._sizes(dp)

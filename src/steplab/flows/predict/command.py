@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from steplab.flows.command import Command, Workers
 from steplab.flows.predict.predictor import JOB, Predictor
 from steplab.flows.predict.validate import validate
-from steplab.flows.sweep import Command, Workers
 from steplab.flows.tasks import Task
 from steplab.spec.results import PredictResult
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from steplab.flows.calibrate import saved
 from steplab.flows.calibrate.rig import Rig
-from steplab.flows.sweep import Workers
+from steplab.flows.command import Workers
 from steplab.launch.local import Launcher
 from steplab.simulate.kernels import Costs, signature
 from steplab.simulate.kernels.calibrated import CpuCosts

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from steplab.flows.sweep import Workers
+from steplab.flows.command import Workers
 from steplab.flows.tasks import Aim
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
@@ -48,7 +48,7 @@ class Predictor:
 
         self._given_overheads(controls)
         setup = case.setup
-        if setup.nodes > setup.ranks:
+        if setup.machines > setup.ranks:
             raise Unsupported(
                 f"{setup.nodes} nodes are more than the {setup.ranks} ranks (dp × pp)"
             )
@@ -61,11 +61,10 @@ class Predictor:
                 f"hardware {case.hardware} is a {profile.device} device, not {setup.device}; "
                 "leave device unset"
             )
-        given = setup.nodes > 1 or "nodes" in matrix.axes
         setup = replace(
             setup,
             device=profile.device,
-            nodes=setup.nodes if given else nodes_for(profile, setup.ranks),
+            nodes=setup.nodes or nodes_for(profile, setup.ranks),
         )
         cores = profile.datasheet.multiprocessors if profile.device == "cpu" else 1
         return Aim(replace(case, setup=setup), cores)

@@ -90,10 +90,10 @@ def _not_modelled(setup: Setup, profile: Profile) -> Iterator[str]:
     if setup.compile != "none":
         yield "a compiler's fusion and CUDA graphs are not modelled: these are the eager figures"
     sheet = profile.datasheet
-    if profile.device == "cuda" and setup.ranks > setup.nodes * sheet.per_node:
+    if profile.device == "cuda" and setup.ranks_per_node > sheet.per_node:
         yield (
             f"{profile.name} has {sheet.per_node} GPUs in a node, and this puts "
-            f"{math.ceil(setup.ranks / setup.nodes)} on the same links"
+            f"{setup.ranks_per_node} on the same links"
         )
     if profile.device == "cuda" and "bf16" in setup.precision and not sheet.bf16:
         yield f"{profile.name} has no bf16 units, so its products run at the rate of fp32; try fp16"
@@ -122,7 +122,7 @@ def _not_validated(
         )
     if gpu and setup.shard == "fsdp" and setup.dp > 1:
         yield "FSDP is not validated against steps measured on GPUs"
-    if setup.nodes > 1 and parts.exposed_comm_ms > _NOTABLE * step:
+    if setup.machines > 1 and parts.exposed_comm_ms > _NOTABLE * step:
         yield (
             f"links between nodes are taken from the datasheet, at "
             f"{profile.datasheet.network_gbps:g} GB/s for each device"

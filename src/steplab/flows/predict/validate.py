@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from steplab.flows.bench.command import BENCH
 from steplab.flows.calibrate.rig import Rig
+from steplab.flows.command import Workers, what_is_lacking
 from steplab.flows.predict.predictor import Predictor
 from steplab.flows.profile import PROFILE
-from steplab.flows.sweep import Workers, what_is_lacking
 from steplab.flows.tasks import Task
 from steplab.report.numbers import memory
 from steplab.spec import secrets

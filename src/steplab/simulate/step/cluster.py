@@ -28,7 +28,7 @@ class Cluster:
     def __init__(self, costs: Costs, setup: Setup) -> None:
         self.costs, self.dp, self.pp = costs, setup.dp, setup.pp
         self.gpu = costs.profile.device == "cuda"
-        self.per_node = math.ceil(setup.ranks / setup.nodes)
+        self.per_node = setup.ranks_per_node
         self._threads = setup.threads or costs.profile.threads or 1
 
     @property

@@ -128,7 +128,7 @@ class Planning:
             return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
         # Each rank is about to give up its copy of the whole model.
         model = sum(layout.nbytes for layout in self._weights.layouts.values())
-        return machine.available_memory() // self._setup.ranks + model
+        return machine.available_memory() // self._setup.ranks_per_node + model
 
     def _choose(
         self, timings: list[Timing], neighbours: Neighbours, limit: int, may_split: bool

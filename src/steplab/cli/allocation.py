@@ -1,0 +1,17 @@
+"""Under torchrun or srun the same command starts many times, and one of them reports."""
+
+import click
+
+from steplab.launch.allocation import Allocation, find_allocation
+
+
+def lead_or_serve(alone: bool = False) -> Allocation | None:
+    """Returns in the first process only. The others serve it, unless it works `alone`, and exit."""
+    allocation = find_allocation()
+    if allocation is None or allocation.leads:
+        return None if alone else allocation
+    if not alone:
+        from steplab.launch.spanning import follow
+
+        follow(allocation)
+    raise click.exceptions.Exit(0)

@@ -1,0 +1,1 @@
+"""Where a run's cases are run. A launcher is a `Site`, chosen in `choose.py`."""

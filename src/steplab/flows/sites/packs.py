@@ -1,0 +1,95 @@
+"""The folder through which a Slurm job and the coordinator talk. Each file is written whole.
+
+job.json     the job's id, and the keys of its tasks; from the coordinator
+KEY.began    from the job, when it starts on a task
+KEY.json     from the job: the task's result, until the store has it
+"""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from steplab.flows.sites.work import Done
+from steplab.spec.environment import Environment
+from steplab.spec.result_types import RESULT_TYPES
+
+_TICKET = "job.json"
+_LOG_TAIL = 4000
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    job: str
+    keys: list[str]
+
+
+class _Answer(msgspec.Struct, frozen=True):
+    result: msgspec.Raw
+    environment: Environment
+
+
+class Pack:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def make(cls, parent: Path) -> "Pack":
+        """Only its owner can read it, because the job's copy of a case may hold a secret."""
+        folder = parent / os.urandom(4).hex()
+        folder.mkdir(mode=0o700, parents=True)
+        return cls(folder)
+
+    def issue(self, ticket: Ticket) -> None:
+        self._write(_TICKET, msgspec.json.encode(ticket))
+
+    def ticket(self) -> Ticket | None:
+        """None if the coordinator died while it submitted the job."""
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((self.folder / _TICKET).read_bytes(), type=Ticket)
+        return None
+
+    def begin(self, key: str) -> None:
+        (self.folder / f"{key}.began").touch()
+
+    def begun(self) -> set[str]:
+        return {path.stem for path in self.folder.glob("*.began")}
+
+    def answer(self, done: Done) -> None:
+        result = msgspec.Raw(msgspec.json.encode(done.result))
+        self._write(f"{done.key}.json", msgspec.json.encode(_Answer(result, done.environment)))
+
+    def answers(self, command: str, keys: Sequence[str]) -> Iterator[Done]:
+        """Those of these tasks that have come. One that cannot be read counts as not yet come."""
+        there = {path.stem for path in self.folder.glob("*.json")}
+        for key in filter(there.__contains__, keys):
+            try:
+                found = msgspec.json.decode(
+                    (self.folder / f"{key}.json").read_bytes(), type=_Answer
+                )
+                result = msgspec.json.decode(found.result, type=RESULT_TYPES[command])
+            except (OSError, msgspec.DecodeError):
+                continue
+            yield Done(key, result, found.environment)
+
+    def output(self) -> str:
+        """The end of what the job printed on each node, without submitit's own remarks."""
+        lines = []
+        for path in sorted(self.folder.glob("*_log.out"), reverse=True):
+            with suppress(OSError), path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - _LOG_TAIL))
+                lines += file.read().decode(errors="replace").splitlines()
+        return "\n".join(line for line in lines if not line.startswith("submitit INFO")).strip()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _write(self, name: str, data: bytes) -> None:
+        fresh = self.folder / f"{name}.part"
+        with fresh.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # the node may be lost a moment later
+        fresh.replace(self.folder / name)
