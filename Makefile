@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Each worker starts several processes with torch in them, so more than a few exhaust memory.
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-cluster test-gpu test-all slurm lint
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[dev,diffusers,graphs]"
+	$(BIN)/pip install -c constraints.txt -e ".[dev,diffusers,graphs,slurm]"
 	touch $@
 
 demo: $(INSTALLED)
@@ -14,10 +16,19 @@ demo: $(INSTALLED)
 	$(BIN)/steplab report
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow and not cluster and not gpu"
 
-test-all: $(INSTALLED)
-	$(BIN)/pytest
+slurm:
+	scripts/slurm.sh install
+
+test-cluster: $(INSTALLED) slurm
+	scripts/slurm.sh run $(BIN)/pytest tests/cluster -m "cluster and not slow"
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest tests/gpu -rs
+
+test-all: $(INSTALLED) slurm
+	scripts/slurm.sh run $(BIN)/pytest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,10 +1,10 @@
 """Whatever a workload does becomes a status, and nothing is left running."""
 
 import signal
-import time
 
 import psutil
 import pytest
+from waiting import gone, wait_until
 
 SWEEP = """
 steps = 3
@@ -25,20 +25,6 @@ workload = "@toys.py:faulty"
 arg.fault = "cores"
 dp = 4096
 """
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ def spike(mb=0):
     return linear(lambda: torch.ones(mb * 250_000))
 
 
-def counted(label="", wait_for=None):
+def counted(label="", wait_for=None, ms=0):
     """Leaves a line for each forward pass, and can be held until a file appears."""
 
     def count():
@@ -50,6 +50,7 @@ def counted(label="", wait_for=None):
             calls.write(f"{label} {os.getpid()}\n")
         while wait_for and not Path(wait_for).exists():
             time.sleep(0.02)
+        time.sleep(ms / 1000)
 
     return linear(count)
 

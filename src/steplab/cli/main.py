@@ -28,9 +28,11 @@ _COMMANDS = {
     "changes": "Find level shifts in the store or in a CSV, and explain them.",
     "models": "List the models of the zoo.",
     "runs": "List the stored runs, or show one.",
+    "merge": "Copy the runs of other stores into this one.",
     "prune": "Delete the traces of old nights.",
     "import": "Store the results of PyTorch's dynamo harness, or of the BERT scan.",
     "export": "Write stored results as CSV or JSON, or as the dynamo harness's files.",
+    "doctor": "Say what this machine offers, and what will disturb its timings.",
 }
 _MODULES = {"import": "importing"}  # a keyword cannot name a module
 

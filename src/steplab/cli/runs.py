@@ -62,6 +62,8 @@ def _show(store: Store, name: str | None, case: int | None, as_json: bool) -> No
 
 
 def _details(store: Store, result: Result) -> Iterator[Text]:
+    for host in result.ran_on:
+        yield Text(printable(f"ran on {host.name}: {runs.hardware(host.hardware)}"))
     if isinstance(result, ProfileResult):
         yield from profile.next_commands([result], store.folder)
     if result.detail:

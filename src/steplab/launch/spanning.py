@@ -24,10 +24,10 @@ from steplab.spec.errors import CaseFailed, Disrupted, InputError
 _LONGEST_WAIT_S = 3600.0
 
 
-def lead(allocation: Allocation, board: Noticeboard | None = None) -> Launcher:
+def lead(allocation: Allocation | None, board: Noticeboard | None = None) -> Launcher:
     """On the first machine: waits for the others. Raises InputError."""
     launcher = Launcher()
-    if allocation.nodes == 1:
+    if allocation is None or allocation.nodes == 1:
         return launcher
     try:
         board = board or _board(allocation, launcher)

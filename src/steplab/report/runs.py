@@ -7,7 +7,7 @@ from rich.text import Text
 
 from steplab.report.layout import Column, paragraph, table
 from steplab.report.numbers import memory, plural
-from steplab.spec.environment import Environment
+from steplab.spec.environment import Environment, Hardware
 from steplab.store.store import Run
 
 
@@ -23,20 +23,28 @@ def listing(runs: Sequence[Run], width: int) -> Iterator[Text]:
 
 
 def heading(run: Run, width: int) -> Iterator[Text]:
-    environment, hardware = run.environment, run.environment.hardware
-    gpus = [f"{count} × {name}" for name, count in Counter(g.name for g in hardware.gpus).items()]
-    machine = [hardware.cpu, plural(hardware.cores, "core"), memory(hardware.memory_mb), *gpus]
+    environment = run.environment
     facts = {
         "started": f"{run.started[:19].replace('T', ' ')} UTC on {environment.host}",
-        "machine": ", ".join(machine) if hardware.cpus else hardware.cpu,
+        "machine": hardware(environment.hardware),
         "commit": _commit(environment),
-        "versions": ", ".join(f"{name} {v[:24]}" for name, v in environment.versions.items()),
+        "versions": versions(environment),
         "flags": ", ".join(f"{name}={value}" for name, value in environment.flags.items()),
     }
     yield Text(f"{run.command} run {run.id}", "bold")
     yield from (paragraph(f"{name}: {text}", width) for name, text in facts.items() if text)
     if run.missing:
         yield Text(f"{plural(run.missing, 'case')} without a result; --resume runs them", "yellow")
+
+
+def hardware(own: Hardware) -> str:
+    gpus = [f"{count} × {name}" for name, count in Counter(g.name for g in own.gpus).items()]
+    parts = [own.cpu, plural(own.cores, "core"), memory(own.memory_mb), *gpus]
+    return ", ".join(parts) if own.cpus else own.cpu
+
+
+def versions(environment: Environment) -> str:
+    return ", ".join(f"{name} {version[:24]}" for name, version in environment.versions.items())
 
 
 def tally(statuses: dict[str, int]) -> str:

@@ -27,8 +27,13 @@ def core_cpus() -> list[tuple[int, ...]]:
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     by_core: dict[str, list[int]] = {}
     for cpu in sorted(_allowed_cpus()):
-        by_core.setdefault(_read(Path(topology.format(cpu))) or str(cpu), []).append(cpu)
+        by_core.setdefault(setting(Path(topology.format(cpu))) or str(cpu), []).append(cpu)
     return [tuple(own) for own in by_core.values()][: cpus()]
+
+
+def has_cpu_quota() -> bool:
+    """Whether time is rationed to less than the CPUs that this process may run on."""
+    return cpus() < len(_allowed_cpus())
 
 
 def name() -> str:
@@ -57,8 +62,8 @@ def _allowed_cpus() -> set[int]:
 
 def _cpu_quotas() -> Iterator[int]:
     for folder in _cgroup_folders("cpu"):
-        words = _read(folder / "cpu.max").split() or [
-            _read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        words = setting(folder / "cpu.max").split() or [
+            setting(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
         ]
         if all(word.isdigit() for word in words):
             yield math.ceil(int(words[0]) / int(words[1]))
@@ -66,11 +71,11 @@ def _cpu_quotas() -> Iterator[int]:
 
 def _memory_headrooms() -> Iterator[int]:
     for folder in _cgroup_folders("memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        limit = setting(folder / "memory.max") or setting(folder / "memory.limit_in_bytes")
         if not limit.isdigit() or int(limit) >= 2**60:  # version 1 writes "no limit" as 2**63
             continue
-        used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
-        stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+        used = setting(folder / "memory.current") or setting(folder / "memory.usage_in_bytes")
+        stat = dict(line.split() for line in setting(folder / "memory.stat").splitlines())
         # Cached files count as used, but the kernel drops them before it kills anything.
         cached = sum(
             int(stat.get(f"total_{name}", stat.get(name, 0)))
@@ -81,14 +86,15 @@ def _memory_headrooms() -> Iterator[int]:
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, each of which may set a limit."""
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
+    for line in setting(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
             yield from (_CGROUPS / controllers / folder for folder in (own, *own.parents))
 
 
-def _read(path: Path) -> str:
+def setting(path: Path) -> str:
+    """What a file of the kernel's says, or nothing if it is not there."""
     try:
         return path.read_text().strip()
     except OSError:

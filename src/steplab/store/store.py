@@ -53,9 +53,13 @@ class Store:
         self.folder = folder.expanduser()
         if create:
             self._make_folder(self.folder)
-        elif not (self.folder / _DATABASE).is_file():
+        elif not self.exists(folder):
             raise InputError(f"no store in {folder}; run a case first, or name one with --store")
         self.database = Database(self.folder / _DATABASE)
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder.expanduser() / _DATABASE).is_file()
 
     def __enter__(self) -> Self:
         return self
@@ -293,9 +297,10 @@ def _add_run(
     environment: Environment,
     night: NightInfo | None,
 ) -> int:
+    place = intern(database, _json(environment))
     number = database.execute(
         "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)",
-        (run, command, _stamp(started), _json(controls.public()), _intern(database, environment)),
+        (run, command, _stamp(started), _json(controls.public()), place),
     ).lastrowid
     if night is not None:
         database.execute("INSERT INTO nights VALUES (?, ?)", (number, _json(night)))
@@ -309,7 +314,7 @@ def _add_results(
     environment: Environment,
     recorded: datetime,
 ) -> None:
-    place, stamp = _intern(database, environment), _stamp(recorded)
+    place, stamp = intern(database, _json(environment)), _stamp(recorded)
     database.executemany(
         "INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)",
         ((run, at, result.status, stamp, place, _json(result)) for at, _, result in entries),
@@ -318,6 +323,11 @@ def _add_results(
 
 
 def _add_cases(database: sqlite3.Connection, run: str, cases: Mapping[str, Case]) -> None:
+    add_cases(database, run, {key: _json(case) for key, case in cases.items()})
+
+
+def add_cases(database: sqlite3.Connection, run: str, cases: Mapping[str, str]) -> None:
+    """Those that the run lacks. Each is given as JSON, by its key."""
     number, first = database.execute(
         "SELECT number, (SELECT coalesce(max(position) + 1, 0) FROM cases WHERE run = number) "
         "FROM runs WHERE id = ?",
@@ -325,16 +335,15 @@ def _add_cases(database: sqlite3.Connection, run: str, cases: Mapping[str, Case]
     ).fetchone()
     database.executemany(
         "INSERT OR IGNORE INTO cases VALUES (?, ?, ?, ?)",
-        ((number, at, key, _json(case)) for at, (key, case) in enumerate(cases.items(), first)),
+        ((number, at, key, case) for at, (key, case) in enumerate(cases.items(), first)),
     )
 
 
-def _intern(database: sqlite3.Connection, environment: Environment) -> int:
-    document = (_json(environment),)
-    database.execute("INSERT OR IGNORE INTO environments (document) VALUES (?)", document)
-    return database.execute("SELECT id FROM environments WHERE document = ?", document).fetchone()[
-        0
-    ]
+def intern(database: sqlite3.Connection, environment: str) -> int:
+    """The id of an environment, which is given as JSON."""
+    database.execute("INSERT OR IGNORE INTO environments (document) VALUES (?)", (environment,))
+    query = "SELECT id FROM environments WHERE document = ?"
+    return int(database.execute(query, (environment,)).fetchone()[0])
 
 
 def _json(value: object) -> str:

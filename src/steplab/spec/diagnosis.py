@@ -1,0 +1,22 @@
+"""What `doctor` finds."""
+
+import msgspec
+
+from steplab.spec.environment import Environment
+
+
+class Finding(msgspec.Struct, frozen=True):
+    topic: str
+    level: str
+    """`ok`, `warning` or `failure`."""
+    text: str
+    host: str | None = None
+
+
+class Diagnosis(msgspec.Struct, frozen=True):
+    machines: list[Environment]
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.level != "failure" for finding in self.findings)

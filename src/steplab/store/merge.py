@@ -1,0 +1,132 @@
+"""Copies into one store what another has and it lacks. Results keep their own environments."""
+
+import re
+import shutil
+import sqlite3
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from steplab.spec.errors import InputError
+from steplab.store.points import Entry, add_points
+from steplab.store.store import Record, Run, Store, add_cases, intern
+
+_PLAIN_ID = re.compile(r"\w[\w.+-]*")
+_NOT_COPIED = ("lock", "slurm")
+
+
+class Merged(msgspec.Struct, kw_only=True):
+    runs: int = 0
+    """Those that are new to the target."""
+    results: int = 0
+    known: int = 0
+    """Results that the target had already."""
+
+
+class _Row(NamedTuple):
+    """A result as it is stored, so that nothing in it is lost on the way."""
+
+    recorded: str
+    environment: str
+    document: str
+
+
+def merge(source: Store, target: Store) -> Merged:
+    """Each run is one transaction, after its files. Raises InputError."""
+    merged = Merged()
+    for run in reversed(source.runs()):
+        if not _PLAIN_ID.fullmatch(run.id):
+            raise InputError(f"{source.folder} has a run with the impossible id {run.id!r}")
+        is_new = not target.database.rows("SELECT 1 FROM runs WHERE id = ?", run.id)
+        records = _records(source, run)
+        wanted = records if is_new else _lacking(target, run, records)
+        names = [""] if is_new else [record.key[:12] for record in wanted]
+        _copy_files(source.run_folder(run.id), target.run_folder(run.id), tuple(names))
+        with target.database.writing() as database:
+            _copy_results(source, database, run.id, _copy_run(source, database, run.id), wanted)
+        merged.runs += is_new
+        merged.results += len(wanted)
+        merged.known += len(records) - len(wanted)
+    with target.database.writing() as database:
+        rows = source.database.rows("SELECT id, metric, document FROM acknowledgements")
+        database.executemany("INSERT OR IGNORE INTO acknowledgements VALUES (?, ?, ?)", rows)
+    return merged
+
+
+def _records(source: Store, run: Run) -> list[Record]:
+    try:
+        return source.records(run)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{source.folder}: run {run.id} is damaged: {error}") from None
+
+
+def _lacking(target: Store, run: Run, records: list[Record]) -> list[Record]:
+    """A copy of a store may have been resumed elsewhere. A real result is never replaced."""
+    statuses, disrupted = target.statuses(run.id), target.disrupted(run.id)
+
+    def lacks(record: Record) -> bool:
+        if record.key not in statuses:
+            return True
+        had_no_try = statuses[record.key] == "skipped" or record.key in disrupted
+        return had_no_try and record.result.status != "skipped" and not record.result.disrupted
+
+    return list(filter(lacks, records))
+
+
+def _copy_files(source: Path, target: Path, prefixes: tuple[str, ...]) -> None:
+    """Links are left out: in a store from elsewhere they could lead anywhere."""
+    try:
+        for path in source.rglob("*") if prefixes and not source.is_symlink() else ():
+            within = path.relative_to(source)
+            top = within.parts[0]
+            is_plain = path.is_file() and not path.is_symlink()
+            if is_plain and top.startswith(prefixes) and top not in _NOT_COPIED:
+                (target / within).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target / within)
+    except OSError as error:
+        raise InputError(f"cannot copy {source} to {target}: {error.strerror}") from None
+
+
+def _copy_run(source: Store, database: sqlite3.Connection, run: str) -> int:
+    """With its cases. Returns its number in the target."""
+    ((theirs, *fields, environment),) = source.database.rows(
+        "SELECT number, id, command, started, controls, document "
+        "FROM runs JOIN environments ON environment = environments.id WHERE runs.id = ?",
+        run,
+    )
+    row = (*fields, intern(database, environment))
+    database.execute("INSERT OR IGNORE INTO runs VALUES (NULL, ?, ?, ?, ?, ?)", row)
+    (number,) = database.execute("SELECT number FROM runs WHERE id = ?", (run,)).fetchone()
+    for (night,) in source.database.rows("SELECT document FROM nights WHERE run = ?", theirs):
+        database.execute(
+            "INSERT INTO nights VALUES (?, ?) ON CONFLICT (run) DO UPDATE "
+            "SET document = excluded.document WHERE NOT json_extract(document, '$.finished')",
+            (number, night),
+        )
+    query = "SELECT key, request FROM cases WHERE run = ? ORDER BY position"
+    add_cases(database, run, dict(source.database.rows(query, theirs)))
+    return int(number)
+
+
+def _copy_results(
+    source: Store, database: sqlite3.Connection, run: str, number: int, records: Iterable[Record]
+) -> None:
+    positions = dict(database.execute("SELECT key, position FROM cases WHERE run = ?", (number,)))
+    for record in records:
+        (found,) = source.database.rows(
+            "SELECT recorded, environments.document, results.document "
+            "FROM cases JOIN results USING (run, position) "
+            "JOIN environments ON results.environment = environments.id "
+            "WHERE key = ? AND run = (SELECT number FROM runs WHERE runs.id = ?)",
+            record.key,
+            run,
+        )
+        row, position = _Row(*found), positions[record.key]
+        place = intern(database, row.environment)
+        database.execute(
+            "REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)",
+            (number, position, record.result.status, row.recorded, place, row.document),
+        )
+        add_points(database, number, place, [Entry(position, record.request, record.result)])

@@ -1,0 +1,26 @@
+import subprocess
+import sys
+
+from steplab.spec import machine
+
+
+def test_doctor_names_the_machine_its_noise_and_its_links(cli):
+    spin = [sys.executable, "-c", "while True: pass"]
+    hogs = [subprocess.Popen(spin) for _ in range(max(1, machine.cpus() // 3))]
+    try:
+        shown = " ".join(cli("doctor", env={"CXX": "no-such-compiler"}).stdout.split())
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert " ".join(machine.cpu_name().split()) in shown and "torch 2." in shown
+    assert "warning, noise: other programs keep its cores" in shown
+    assert "no no-such-compiler, which Inductor needs" in shown
+    assert "2 cpu ranks reach each other by gloo" in shown
+
+
+def test_ranks_that_do_not_meet_in_time_are_a_failure(cli):
+    found = cli.json("doctor", "--timeout", 0.001, status=1)
+    assert [each["level"] for each in found["findings"] if "timed out" in each["text"]] == [
+        "failure"
+    ]

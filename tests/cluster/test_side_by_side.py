@@ -1,0 +1,70 @@
+"""Several cases at once on one machine, and the options that choose where cases run."""
+
+import json
+import signal
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from clusters import release, statuses, workers_of
+from waiting import wait_until, working_in
+
+from steplab.flows.sites.side_by_side import Seats
+from steplab.spec import machine
+from steplab.spec.setup import Setup
+
+SWEEP = """
+steps = 1
+warmup = 0
+threads = 1
+parallel = 2
+[[matrix]]
+workload = "@toys.py:counted"
+arg = [{label = "a", wait_for = "go"}, {label = "b", wait_for = "go"}, {label = "c"}]
+"""
+
+
+@pytest.mark.skipif(machine.cores() < 2, reason="needs two cores")
+def test_cases_run_at_once_on_cores_of_their_own_and_an_interrupt_ends_all(cli):
+    run = cli.start("bench", "--sweep", cli.write("s.toml", SWEEP))
+    first, second = (psutil.Process(workers_of(cli, label)[0]) for label in "ab")
+    assert not set(first.cpu_affinity()) & set(second.cpu_affinity())
+    run.send_signal(signal.SIGINT)
+    run.communicate()
+    assert run.returncode == 130
+    wait_until(lambda: not working_in(cli.folder))
+    release(cli)
+    results = cli.results("bench", "--resume")
+    assert statuses(results) == ["ok"] * 3
+    assert "ran beside other cases" in json.dumps(results[0]["notes"])
+
+
+def on_gpus(count):
+    return SimpleNamespace(cases=[SimpleNamespace(setup=Setup(device="cuda", dp=count, threads=1))])
+
+
+def test_seats_are_among_the_visible_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-abc,2")
+    seats = Seats([(core,) for core in range(8)], gpus=3)
+    pair, single = seats.take(on_gpus(2)), seats.take(on_gpus(1))
+    assert (pair.gpus, single.gpus) == (("5", "GPU-abc"), ("2",))
+    assert not set(pair.cpus) & set(single.cpus)
+    assert seats.take(on_gpus(1)) is None
+    seats.give_back(pair)
+    assert seats.take(on_gpus(3)) is None
+    assert seats.take(on_gpus(1)).gpus == ("5",)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--detach"], "--detach needs --launcher slurm"),
+        (["--slurm", "partition=a"], "--slurm needs --launcher slurm"),
+        (["--launcher", "slurm", "--slurm", "partiton=a"], "partition"),
+        (["--launcher", "slurm", "--slurm", "time=soon"], "such as 2h"),
+        (["--launcher", "slurm", "--slurm", "account=a\n#SBATCH --x"], "one line"),
+        (["--launcher", "slurm", "--parallel", 2], "one machine"),
+    ],
+)
+def test_bad_places_are_refused(cli, flags, cause):
+    assert cause in cli.refusal("bench", "@toys.py:plain", *flags)
