@@ -92,7 +92,7 @@ def _copy_files(source: Path, target: Path, prefixes: tuple[str, ...]) -> None:
 def _copy_run(source: Store, database: sqlite3.Connection, run: str) -> int:
     """With its cases. Returns its number in the target."""
     ((theirs, *fields, environment),) = source.database.rows(
-        "SELECT number, id, command, started, controls, document "
+        "SELECT number, runs.id, command, started, controls, document "
         "FROM runs JOIN environments ON environment = environments.id WHERE runs.id = ?",
         run,
     )
