@@ -10,7 +10,10 @@ from clusters import release, statuses, workers_of
 from waiting import wait_until, working_in
 
 from steplab.flows.sites.side_by_side import Seats
+from steplab.launch.slurm import Job
 from steplab.spec import machine
+from steplab.spec.environment import Hardware
+from steplab.spec.room import Room
 from steplab.spec.setup import Setup
 
 SWEEP = """
@@ -53,6 +56,26 @@ def test_seats_are_among_the_visible_gpus(monkeypatch):
     seats.give_back(pair)
     assert seats.take(on_gpus(3)) is None
     assert seats.take(on_gpus(1)).gpus == ("5",)
+
+
+def test_more_lanes_than_cores_leave_each_case_one():
+    hardware = Hardware(cpu="", cores=4, cpus=4, memory_mb=1)
+    assert Room(lanes=8).fit(Setup(), hardware)[1] == 1
+
+
+def test_a_limit_on_each_job_is_not_waited_out():
+    never = ["QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob", "QOSMinGRES", "InvalidQOS"]
+    in_time = ["QOSMaxJobsPerUserLimit", "QOSMaxNodePerUserLimit", "AssocGrpGRES", "Resources"]
+    assert [why for why in never + in_time if Job("1", "PENDING", why).hopeless] == never
+
+
+def test_a_dry_run_needs_no_slurm_that_answers(cli):
+    for name in ("sbatch", "srun", "squeue", "sinfo"):
+        cli.write(f"bin/{name}", "#!/bin/sh\necho 'error: no controller' >&2; exit 1")
+        (cli.folder / "bin" / name).chmod(0o755)
+    case, env = ("bench", "@toys.py:plain", "--launcher", "slurm"), {"PATH": f"{cli.folder}/bin"}
+    assert "no controller" in cli(*case, env=env, status=2).stderr
+    assert statuses(cli.results(*case, "--dry-run", env=env)) == ["planned"]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,9 @@ def test_a_pipeline_is_checked_across_the_nodes(cli):
     assert hosts(result) == ["n1", "n2"] and len(result["plan"]["stages"]) >= 2
 
 
-def test_options_reach_the_job_and_small_cases_share_it(cli):
+def test_options_reach_the_job_and_small_cases_share_it(cli, monkeypatch):
+    for name, value in {"PARTITION": "test", "TIMELIMIT": "5", "JOB_NAME": "mine"}.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
     table = """[slurm]
     partition = "urgent"
     account = "lab"
@@ -89,6 +91,19 @@ def test_what_cannot_run_says_why(cli):
     assert small["status"] == "error" and "(try 2)" in small["reason"]
     assert "no-such-module: command not found" in small["reason"]
     assert large["status"] == "skipped" and "partition test" in large["reason"]
+
+
+def test_a_shape_that_slurm_refuses_holds_up_no_other(cli):
+    flags = ("--threads", "4,1", "--steps", 1, "--slurm", "cpus_per_node=4")
+    large, small = cli.results("bench", "@toys.py:plain", *SLURM, *flags, status=1)
+    assert statuses([large, small]) == ["error", "ok"] and "Slurm refused" in large["reason"]
+
+
+@pytest.mark.slow
+def test_a_case_runs_until_its_job_s_time_is_up(cli):
+    run, _ = start_held(cli, "slurm = {time = 1, retries = 0, cases_per_job = 2}")
+    held = finish(run, 1)[1]
+    assert held["status"] == "timeout" and "raise time" in held["reason"], held["reason"]
 
 
 def test_a_cancelled_job_is_a_status_and_resumes(cli):
@@ -153,6 +168,14 @@ def test_the_coordinator_leaves_and_attaches_again(cli):
     third = cli.json("bench", "--resume")
     assert third["run"] == left["run"] and statuses(third["results"]) == ["ok"] * 3
     assert len(set(calls(cli))) == 3
+
+
+def test_resuming_some_cases_keeps_the_results_of_the_others(cli):
+    release(cli)
+    cli("bench", "--sweep", cli.write("s.toml", HELD.format(top="")), *SLURM, "--detach")
+    one = ("@toys.py:counted", "--arg", "label=first", "--threads", 1)
+    assert statuses(cli.results("bench", *one, *SLURM, "--resume")) == ["ok"]
+    assert statuses(cli.results("runs", "latest")) == ["ok"] * 3
 
 
 def test_an_interrupt_cancels_only_the_run_s_jobs(cli):

@@ -37,17 +37,18 @@ def test_merged_runs_keep_their_results_files_and_hardware(cli):
 
 
 def test_a_copy_that_was_resumed_elsewhere_fills_only_the_gaps(cli):
-    cases = {str(batch): timed(None, batch).case() for batch in (1, 2, 3)}
+    cases = {str(batch): timed(None, batch).case() for batch in (1, 2, 3, 4)}
     with Store(cli.folder / "steplab-results", create=True) as store:
         run = store.begin("bench", Controls(), on("here"), cases)
         store.add(run, "1", timed(1.0, 1), on("here"))
         store.add(run, "2", timed(None, 2, "error", disrupted=True), on("here"))
+        store.add(run, "4", timed(None, 4, "timeout"), on("here"))
     shutil.copytree(cli.folder / "steplab-results", cli.folder / "copy")
     with Store(cli.folder / "copy") as store:
-        for batch in (1, 2, 3):
+        for batch in (1, 2, 3, 4):
             store.add(run, str(batch), timed(10.0 * batch, batch), on("there"))
     cli("merge", "copy")
-    assert [result["step_ms"] for result in cli.results("runs", run)] == [1, 20, 30]
+    assert [result["step_ms"] for result in cli.results("runs", run)] == [1, 20, 30, 40]
     with Store(cli.folder / "steplab-results") as store:
         assert [store.environment(run, at).host for at in range(3)] == ["here", "there", "there"]
 

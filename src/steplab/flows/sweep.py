@@ -74,11 +74,14 @@ def complete(
 ) -> None:
     """Runs the tasks that the run is missing."""
     left = {task.key: task for task in _missing(store, run, tasks, work.controls)}
+    gaps = store.gaps(run)
 
     def keep(done: Done) -> None:
-        task = left[done.key]
-        store.add(run, task.key, annotated(done.result, task), done.environment)
-        observer.finished(task, done.result)
+        if task := left.get(done.key):
+            store.add(run, task.key, annotated(done.result, task), done.environment)
+            observer.finished(task, done.result)
+        elif gaps.filled_by(done.key, done.result):  # an earlier coordinator asked for it
+            store.add(run, done.key, done.result, done.environment)
 
     observer.began(run, list(left.values()))
     site.run(work, list(left.values()), observer, keep)

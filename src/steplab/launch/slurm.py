@@ -11,15 +11,23 @@ from typing import Any, NamedTuple
 
 from steplab.spec.environment import Gpu, Hardware
 from steplab.spec.errors import InputError, unknown
-from steplab.spec.slurm import SlurmOptions, minutes
+from steplab.spec.slurm import RESERVED, SlurmOptions, minutes
 
 _ENDED = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
     *("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"),
 }
-_HOPELESS = {
-    *("PartitionConfig", "PartitionTimeLimit", "PartitionNodeLimit", "BadConstraints"),
-    *("DependencyNeverSatisfied", "InvalidAccount", "InvalidQOS"),
+_HOPELESS = re.compile(
+    r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|DependencyNeverSatisfied"
+    r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|QOSMin\w+"
+    r"|(Assoc|QOS)Max\w+Per(Job|Node)(Limit)?"  # limits per user lift as other jobs end
+)
+# The variables of sbatch that are not named after their options.
+_VARIABLES = {
+    "time": "TIMELIMIT",
+    "mem": "MEM_PER_NODE",
+    "no-requeue": "REQUEUE",
+    "array": "ARRAY_INX",
 }
 _GPUS = re.compile(r"\bgpu:(?:([^:,(]+):)?(\d+)")
 _USUAL_MINUTES = 240
@@ -60,7 +68,7 @@ class Job(NamedTuple):
     @property
     def hopeless(self) -> bool:
         """Whether it waits for something that only an administrator could change."""
-        return self.state == "PENDING" and self.reason in _HOPELESS
+        return self.state == "PENDING" and bool(_HOPELESS.fullmatch(self.reason))
 
 
 def is_installed() -> bool:
@@ -70,7 +78,7 @@ def is_installed() -> bool:
 def partition(options: SlurmOptions) -> Partition:
     """Raises InputError."""
     if not is_installed():
-        raise InputError("--launcher slurm needs Slurm's commands on PATH, and sbatch is not there")
+        raise Unreachable("--launcher slurm needs Slurm's commands, and sbatch is not on PATH")
     listing = _run("sinfo", "--noheader", "--all", "--Node", "--format=%P|%l|%c|%Z|%m|%G|%N|%f")
     rows = [line.strip().split("|", 7) for line in listing.splitlines()]
     default = next((row[0] for row in rows if row[0].endswith("*")), "")
@@ -84,7 +92,7 @@ def partition(options: SlurmOptions) -> Partition:
     if not own:
         raise InputError(f"no node of partition {name} has the features {options.constraint}")
     limits = [minutes(row[1]) for row in own if row[1][0].isdigit()]
-    if options.time and limits and options.time > max(limits):
+    if options.time and len(limits) == len(own) and options.time > max(limits):
         raise InputError(f"partition {name} allows {max(limits)} minutes, not {options.time}")
     limit = options.time or min([_USUAL_MINUTES, *limits])
     own = [row for row in own if _GPUS.search(row[5])] or own
@@ -129,9 +137,10 @@ def submit(
     except ImportError:
         raise InputError('--launcher slurm needs submitit: pip install ".[slurm]"') from None
     executor = submitit.SlurmExecutor(folder)
-    executor.update_parameters(job_name=name, **_parameters(shape, where, options))
+    parameters = _parameters(shape, where, options)
+    executor.update_parameters(job_name=name, **parameters)
     try:
-        with _outside_any_job():
+        with _without([*_of_own_job(), *_overriding(parameters)]):
             return str(executor.submit(work).job_id)
     except submitit.core.utils.FailedJobError as error:
         raise Unreachable(f"Slurm refused a job: {_last_words(str(error))}") from None
@@ -152,18 +161,29 @@ def _parameters(shape: Shape, where: Partition, options: SlurmOptions) -> dict[s
         "setup": setup,
         "wckey": None,
         "stderr_to_stdout": True,
-        "additional_parameters": {"no-requeue": True, **options.options},
+        # submitit's warning before the time limit, SIGUSR2, would kill the ranks. This is ignored.
+        "additional_parameters": {"no-requeue": True, "signal": "URG@0", **options.options},
         # Since Slurm 22.05 srun does not inherit the CPUs of a task from sbatch.
         "srun_args": [f"--cpus-per-task={shape.cpus}", "--kill-on-bad-exit=1"],
     }
 
 
-@contextmanager
-def _outside_any_job() -> Iterator[None]:
+def _of_own_job() -> list[str]:
     """A coordinator that is itself a job must not pass its own allocation on."""
     ours = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if "SLURM_JOB_ID" in os.environ else ()
-    names = [name for name in os.environ if name.startswith(ours) and name != "SLURM_CONF"]
-    hidden = {name: os.environ.pop(name) for name in names}
+    return [name for name in os.environ if name.startswith(ours) and name != "SLURM_CONF"]
+
+
+def _overriding(parameters: dict[str, Any]) -> list[str]:
+    """sbatch obeys its variables before a script's options, and shells often export some."""
+    given = [name for name, value in parameters.items() if value is not None]
+    names = {*given, *parameters["additional_parameters"], *RESERVED}
+    return [f"SBATCH_{_VARIABLES.get(name, name.upper().replace('-', '_'))}" for name in names]
+
+
+@contextmanager
+def _without(variables: Sequence[str]) -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in variables if name in os.environ}
     try:
         yield
     finally:

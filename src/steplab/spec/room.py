@@ -27,8 +27,8 @@ class Room:
         fewest = min(-(-setup.ranks // holds), self.machines)
         setup = replace(setup, nodes=min(setup.nodes or fewest, setup.ranks))
         if gpus and (self.described or self.lanes > 1):  # other cases have the other GPUs
-            return setup, hardware.cores * min(setup.ranks_per_node, gpus) // gpus
-        return setup, hardware.cores // self.lanes
+            return setup, max(1, hardware.cores * min(setup.ranks_per_node, gpus) // gpus)
+        return setup, max(1, hardware.cores // self.lanes)
 
 
 def shortage(setup: Setup, hardware: Hardware) -> str | None:

@@ -14,9 +14,9 @@ _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?", re.ASC
 _WITH_UNIT = re.compile(r"(\d{1,7}(?:\.\d+)?) ?(m|min|h|d)", re.ASCII)
 _OPTION = re.compile(r"[a-z][a-z-]*")
 # steplab finds its jobs by their name, reads their output, and decides their shape and retries.
-_OURS = {
+RESERVED = {
     *("job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task"),
-    *("array", "requeue", "wait", "wrap", "chdir", "time", "clusters"),
+    *("array", "requeue", "wait", "wrap", "chdir", "time", "clusters", "partition"),
 }
 
 
@@ -56,8 +56,9 @@ def _sbatch_options(value: Any) -> dict[str, str | bool]:
         for name, item in values.options(value).items()
     }
     for name in options:
-        if name in _OURS:
-            raise InputError(f"steplab sets sbatch's --{name} itself")
+        if name in RESERVED:
+            instead = f"; give {name} outside options" * (name in SlurmOptions.__struct_fields__)
+            raise InputError(f"steplab sets sbatch's --{name} itself{instead}")
         if not _OPTION.fullmatch(name):
             raise InputError(f"{name!r} is no long option of sbatch")
     return {name: item for name, item in options.items() if item is not False}

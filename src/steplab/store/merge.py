@@ -64,15 +64,8 @@ def _records(source: Store, run: Run) -> list[Record]:
 
 def _lacking(target: Store, run: Run, records: list[Record]) -> list[Record]:
     """A copy of a store may have been resumed elsewhere. A real result is never replaced."""
-    statuses, disrupted = target.statuses(run.id), target.disrupted(run.id)
-
-    def lacks(record: Record) -> bool:
-        if record.key not in statuses:
-            return True
-        had_no_try = statuses[record.key] == "skipped" or record.key in disrupted
-        return had_no_try and record.result.status != "skipped" and not record.result.disrupted
-
-    return list(filter(lacks, records))
+    stored, gaps = target.statuses(run.id), target.gaps(run.id)
+    return [r for r in records if r.key not in stored or gaps.filled_by(r.key, r.result)]
 
 
 def _copy_files(source: Path, target: Path, prefixes: tuple[str, ...]) -> None:

@@ -23,6 +23,7 @@ from steplab.store.database import Database
 from steplab.store.points import Entry, add_points
 
 _DATABASE = "steplab.sqlite"
+_LIMITS = ("timeout", "oom")
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +47,21 @@ class Record(msgspec.Struct, frozen=True):
     key: str
     request: Case
     result: Result
+
+
+class Gaps(msgspec.Struct, frozen=True):
+    """What a run still wants of results that reach it late, from a job or from a copy of it."""
+
+    tried: dict[str, str]
+    """The status of each case that has had a fair try, by key."""
+
+    def filled_by(self, key: str, result: Result) -> bool:
+        """A case that met a limit may since have run to its end under a higher one."""
+        if result.status == "skipped" or result.disrupted:
+            return False
+        return key not in self.tried or (
+            self.tried[key] in _LIMITS and result.status not in _LIMITS
+        )
 
 
 class Store:
@@ -211,6 +227,11 @@ class Store:
             run,
         )
         return {key for (key,) in rows}
+
+    def gaps(self, run: str) -> "Gaps":
+        statuses, disrupted = self.statuses(run), self.disrupted(run)
+        tried = {key for key in statuses if statuses[key] != "skipped" and key not in disrupted}
+        return Gaps({key: statuses[key] for key in tried})
 
     def keys(self, run: str) -> dict[int, str]:
         """Each case's key, by its position."""

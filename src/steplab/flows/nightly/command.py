@@ -132,7 +132,7 @@ class _Night:
             done: list[Done] = []
             again = dataclasses.replace(work, attempt=number)
             self._site.run(again, [task], Observer(), done.append)
-            return _own(done[0].result, task)
+            return _own(next(each.result for each in reversed(done) if each.key == task.key), task)
 
         with store.holding(run):
             self._keep_build_log(store, run)

@@ -17,13 +17,16 @@ def site_for(
     """Raises InputError. The others are imported when chosen, so that a plain run starts fast."""
     if controls.launcher == "slurm":
         from steplab.flows.sites.slurm import OnSlurm
-        from steplab.launch.slurm import is_installed
+        from steplab.launch.slurm import Unreachable
 
         if controls.parallel > 1:
             raise InputError("--parallel is for one machine; Slurm runs jobs side by side itself")
-        if is_installed() or not request.dry_run:
+        try:
             return OnSlurm(launcher, SlurmOptions(**controls.slurm), request.detach)
-        notice("there is no Slurm here, so the cases are planned for this machine")
+        except Unreachable as error:
+            if not request.dry_run:
+                raise
+            notice(f"{error}; the cases are planned for this machine")
     elif request.detach:
         raise InputError("--detach needs --launcher slurm")
     elif "slurm" in request.controls:

@@ -10,7 +10,8 @@ from steplab.spec.errors import InputError
 from steplab.spec.room import Room
 
 Keep = Callable[[Done], None]
-"""Commits a result. Only the coordinator's main thread calls it."""
+"""Commits a result, which may be of a task that an earlier coordinator sent out. Only the main
+thread calls it."""
 JOBS_FOLDER = "slurm"
 
 

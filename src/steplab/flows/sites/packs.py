@@ -2,12 +2,12 @@
 
 job.json     the job's id, and the keys of its tasks; from the coordinator
 KEY.began    from the job, when it starts on a task
-KEY.json     from the job: the task's result, until the store has it
+KEY.json     from the job: the task's result
 """
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,18 +61,17 @@ class Pack:
         result = msgspec.Raw(msgspec.json.encode(done.result))
         self._write(f"{done.key}.json", msgspec.json.encode(_Answer(result, done.environment)))
 
-    def answers(self, command: str, keys: Sequence[str]) -> Iterator[Done]:
-        """Those of these tasks that have come. One that cannot be read counts as not yet come."""
-        there = {path.stem for path in self.folder.glob("*.json")}
-        for key in filter(there.__contains__, keys):
+    def answers(self, command: str, known: Container[str]) -> Iterator[Done]:
+        """All but those with `known` keys. One that cannot be read counts as not yet come."""
+        for path in sorted(self.folder.glob("*.json")):
+            if path.name == _TICKET or path.stem in known:
+                continue
             try:
-                found = msgspec.json.decode(
-                    (self.folder / f"{key}.json").read_bytes(), type=_Answer
-                )
+                found = msgspec.json.decode(path.read_bytes(), type=_Answer)
                 result = msgspec.json.decode(found.result, type=RESULT_TYPES[command])
             except (OSError, msgspec.DecodeError):
                 continue
-            yield Done(key, result, found.environment)
+            yield Done(path.stem, result, found.environment)
 
     def output(self) -> str:
         """The end of what the job printed on each node, without submitit's own remarks."""

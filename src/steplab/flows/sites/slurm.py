@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
 from steplab.flows.command import Observer, what_is_lacking
 from steplab.flows.sites import slurm_job
@@ -60,6 +61,7 @@ class _Flight:
     pack: Pack
     ticket: Ticket
     begun: set[str] = field(default_factory=set)
+    kept: set[str] = field(default_factory=set)
     completed_at: float | None = None
 
 
@@ -76,6 +78,7 @@ class _Dispatch:
         self._losses: Counter[str] = Counter()
         self._said: set[str] = set()
         self._news = 0
+        self._any_accepted = False
 
     def attach(self, tasks: Sequence[Task]) -> None:
         """Takes over the jobs of an earlier coordinator, and queues the tasks that none has."""
@@ -84,7 +87,7 @@ class _Dispatch:
             if ticket := pack.ticket():
                 self._flights.append(_Flight(pack, ticket))
             else:
-                self._collect(_Flight(pack, Ticket("", list(self._open))))
+                self._collect(_Flight(pack, Ticket("", [])))
                 pack.remove()
         ours = {flight.ticket.job for flight in self._flights}
         if strays := [
@@ -92,6 +95,7 @@ class _Dispatch:
         ]:
             slurm.cancel(self._name, *strays)
         if ours:
+            self._any_accepted = True
             self._observer.notice(f"attached to {len(ours)} Slurm job{'s' * (len(ours) > 1)}")
         sent = {key for flight in self._flights for key in flight.ticket.keys}
         for task in [task for key, task in self._open.items() if key not in sent]:
@@ -127,10 +131,10 @@ class _Dispatch:
         except Unreachable as error:
             self._observer.notice(f"{error}; run scancel --name={self._name}")
             return
-        for flight in self._flights:
-            self._collect(flight)
-        for folder in self._folder.glob("*"):
-            Pack(folder).remove()
+        flights = {flight.pack.folder: flight for flight in self._flights}
+        for pack in map(Pack, sorted(self._folder.glob("*"))):
+            self._collect(flights.get(pack.folder) or _Flight(pack, Ticket("", [])))
+            pack.remove()
 
     def _all_ended(self) -> bool:
         return all(job.ended for job in slurm.jobs(self._name).values())
@@ -155,21 +159,32 @@ class _Dispatch:
         self._queue.setdefault(shape, deque()).append(task)
 
     def _submit_more(self) -> None:
-        while self._queue and len(self._flights) < self._options.max_jobs:
-            shape, waiting = next(iter(self._queue.items()))
-            tasks = [
-                waiting.popleft() for _ in range(min(len(waiting), self._options.cases_per_job))
-            ]
+        """A refusal may be of one shape, or of any job while too many are queued."""
+        refusals = {}
+        for shape in list(self._queue):
             try:
-                self._submit(shape, tasks)
+                self._submit_all(shape)
             except Unreachable as refusal:
-                if not self._flights:
-                    raise
-                self._say_once(f"{refusal}; trying again later")  # a limit on queued jobs, maybe
-                waiting.extendleft(reversed(tasks))
-                return
-            if not waiting:
-                del self._queue[shape]
+                refusals[shape] = refusal
+        for shape, why in refusals.items():
+            if self._flights:
+                self._say_once(f"{why}; trying again later")
+            elif not self._any_accepted:  # so the options are at fault, and no case is
+                raise why
+            else:
+                for task in self._queue.pop(shape):
+                    self._finish(self._work.failure(task, Disrupted("error", str(why))))
+
+    def _submit_all(self, shape: Shape) -> None:
+        waiting = self._queue[shape]
+        while waiting and len(self._flights) < self._options.max_jobs:
+            tasks = list(islice(waiting, self._options.cases_per_job))
+            self._submit(shape, tasks)
+            self._any_accepted = True
+            for _ in tasks:
+                waiting.popleft()
+        if not waiting:
+            del self._queue[shape]
 
     def _submit(self, shape: Shape, tasks: list[Task]) -> None:
         pack = Pack.make(self._folder)
@@ -201,24 +216,28 @@ class _Dispatch:
                 self._settle(flight, job, disrupted)
 
     def _collect(self, flight: _Flight) -> dict[str, Done]:
-        """Keeps the new results. Returns the disrupted ones, which await their job's fate."""
+        """Keeps the new results, also of tasks that this coordinator was not asked for.
+
+        Returns the disrupted ones, which await their job's fate.
+        """
         for key in flight.pack.begun() - flight.begun:
             flight.begun.add(key)
             if key in self._open:
                 self._observer.started(self._open[key])
         disrupted = {}
-        for done in flight.pack.answers(self._work.command.name, self._left(flight)):
+        for done in flight.pack.answers(self._work.command.name, flight.kept):
             if done.result.disrupted:
                 disrupted[done.key] = done
             else:
                 self._finish(done)
+                flight.kept.add(done.key)
         return disrupted
 
     def _left(self, flight: _Flight) -> list[str]:
         return [key for key in flight.ticket.keys if key in self._open]
 
     def _lags(self, flight: _Flight, job: Job, disrupted: dict[str, Done]) -> bool:
-        if job.state != "COMPLETED" or len(self._left(flight)) == len(disrupted):
+        if job.state != "COMPLETED" or {*flight.kept, *disrupted} >= set(flight.ticket.keys):
             return False
         flight.completed_at = flight.completed_at or time.monotonic()
         return time.monotonic() - flight.completed_at < _FILES_LAG_S
@@ -249,7 +268,7 @@ class _Dispatch:
                 f"ran again after {tries} disrupted tr{'y' if tries == 1 else 'ies'}"
             )
         self._keep(done)
-        del self._open[done.key]
+        self._open.pop(done.key, None)
         self._news += 1
 
     def _say_once(self, text: str) -> None:
