@@ -103,7 +103,8 @@ class Planning:
         return [known[key] for key in keys]  # type: ignore[misc]
 
     def _neighbours(self) -> Neighbours:
-        key = f"{self._conditions(with_model=False)} {platform.node()} pp {self._setup.pp}"
+        layout = f"pp {self._setup.pp} nodes {self._setup.machines}"
+        key = f"{self._conditions(with_model=False)} {platform.node()} {layout}"
         if (found := _from_first(lambda: cache.read(key, Neighbours))) is None:
             found = measure_neighbours(self._group, self._weights.device)
             if dist.get_rank() == 0:
