@@ -68,15 +68,13 @@ class Stopwatch:
         is the yardstick's best time so far."""
         count, turns = len(operators), []
         queued, start = queued_seconds(), time.monotonic()
-        tf32 = any(op.dtype == "tf32" for op in operators)
-        precision = Precision("tf32" if tf32 else "fp32", self._device)
         gc.disable()
         for group in self._groups(operators):
             if group and time.monotonic() - start > budget:
                 count = group[0].place
                 break
             with warnings.catch_warnings(action="ignore"):
-                turns += self._take_turns(group, precision)
+                turns += self._take_turns(group)
         gc.enable()
         crowded = queued_seconds() - queued > _CROWDED * (time.monotonic() - start)
         readings = sorted(turn.after_us for turn in turns)
@@ -99,21 +97,24 @@ class Stopwatch:
                 held += size
         yield group
 
-    def _take_turns(self, group: list[_Entry], precision: Precision) -> list[_Turn]:
-        runs = {}
+    def _take_turns(self, group: list[_Entry]) -> list[_Turn]:
+        runs: dict[str, dict[_Entry, Callable[[], Any]]] = {}
         for entry in group:
+            precision = "tf32" if entry.operator.dtype == "tf32" else "fp32"
             # Made-up values do not suit every operator.
-            with suppress(*_FAILURES), precision.flags():
+            with suppress(*_FAILURES), Precision(precision, self._device).flags():
                 run = rebuild(entry.operator, self._device)
                 run()
-                runs[entry] = run
+                runs.setdefault(precision, {})[entry] = run
         turns: list[_Turn] = []
         start, after_us = time.monotonic(), self._yardstick.read()
         while len(turns) < _LEAST_TURNS or (
             len(turns) < _MOST_TURNS and time.monotonic() - start < _TURNS_S
         ):
-            with precision.flags():
-                times = zip(runs, self._turn(list(runs.values())), strict=True)
+            times: list[tuple[_Entry, float]] = []
+            for precision, own in runs.items():  # only a flag tells tf32 from fp32
+                with Precision(precision, self._device).flags():
+                    times += zip(own, self._turn(list(own.values())), strict=True)
             before_us, after_us = after_us, self._yardstick.read()
             turns.append(_Turn({e.place: took * e.scale for e, took in times}, before_us, after_us))
         return turns

@@ -36,6 +36,8 @@ def rebuild(operator: Operator, device: str | torch.device = "cpu") -> Callable[
         _share_out_bags(operator.sizes, torch_private.by_name(function, args, kwargs))
     if operator.short_name == "_grouped_mm":
         _share_out_groups(torch_private.by_name(function, args, kwargs))
+    if operator.short_name.endswith("efficient_attention_backward"):
+        _keep_seed_on_host(function, args)
     if operator.short_name.startswith("mkldnn_rnn_layer"):
         return _recurrent(function, args)
     return partial(function, *args, **kwargs)
@@ -91,6 +93,13 @@ class _Maker:
         values = self._values(stored * math.prod(rest), getattr(torch, array.dtype))
         indices = self._draw(rows, stored)[None]
         return torch_private.sparse_of(indices, values.view(stored, *rest), array.shape, False)
+
+
+def _keep_seed_on_host(function: Any, args: list[Any]) -> None:
+    """The host reads these through their pointers, so on a GPU they would crash the process."""
+    names = list(torch_private.by_name(function, args, {}))
+    for name in ("philox_seed", "philox_offset"):
+        args[names.index(name)] = torch.zeros((), dtype=torch.int64, device="cpu")
 
 
 def _share_out_bags(sizes: Lookup, named: dict[str, Any]) -> None:
