@@ -155,7 +155,9 @@ class Sharded(Flat):
         return result
 
     def backward(self, loss: Tensor, closing: bool) -> None:
-        torch.autograd.backward([loss, *self._tokens] if loss.requires_grad else self._tokens)
+        # From one root. A GPU's autograd thread starts on the first of several before the rest
+        # are queued, and would then not take them in the reverse order of their creation.
+        (torch.stack(self._tokens).sum() + loss).backward()
 
     def all_passes(self, work: Callable[[], None]) -> None:
         self._tokens = []
