@@ -1,11 +1,13 @@
 """The launcher with torch loaded: gloo groups, DataLoaders and thread pools."""
 
 import ipaddress
+import shutil
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
-from launch_helpers import TORCH, eventually, failure, living, scratch, value
+from launch_helpers import PLAIN, TORCH, eventually, failure, living, scratch, value
 from launch_jobs import place
 
 from steplab.launch.local import Launcher
@@ -44,6 +46,22 @@ def test_model_libraries_start_no_threads():
         assert server_threads(launcher) == 1
         with launcher.start(TORCH) as team:
             assert set(modules) <= value(team, "set(sys.modules)")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_server_whose_imports_start_the_driver_leaves_them_to_the_ranks(tmp_path):
+    driver = "int on; int cuInit() { on = 1; return 0; } int cuDeviceGetCount() { return !on; }"
+    build = ["cc", "-xc", "-", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "driver.so"]
+    subprocess.run(build, input=driver, text=True, cwd=tmp_path, check=True)
+    load = f"import ctypes; driver = ctypes.CDLL('{tmp_path}/driver.so')"
+    (tmp_path / "loads.py").write_text(load)
+    (tmp_path / "starts.py").write_text(f"{load}; driver.cuInit()")
+    env = {"PYTHONPATH": str(tmp_path)}
+    with Launcher() as launcher:
+        for module, is_inherited in [("loads", True), ("starts", False)]:
+            launcher.warm([module], env)
+            with launcher.start(PLAIN, env=env) as team:
+                assert value(team, f"'{module}' in sys.modules") == is_inherited
 
 
 def test_two_gloo_groups_listen_on_loopback_only(launcher):

@@ -5,6 +5,7 @@ ends them. That work is done in signal handlers, so that it does not wait for a 
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
@@ -99,12 +100,24 @@ def _import(modules: list[str]) -> None:
         except BaseException:
             # A rank that needs the module meets the same failure, and reports it.
             traceback.print_exc()
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is not None and cuda.is_initialized():
+    if _has_started_cuda():
         raise RuntimeError(f"importing {', '.join(modules)} started CUDA, which no fork can use")
     blas.find_libraries()
     # A collection in a rank would otherwise walk all these objects, and copy their pages.
     gc.freeze()
+
+
+def _has_started_cuda() -> bool:
+    """Counting GPUs through the driver is enough, and torch does so where NVML cannot, as with
+    MIG. The driver then answers, while torch still says that it has not started."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and cuda.is_initialized():
+        return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
 
 
 def main(control: int, coordinator: int) -> NoReturn:
