@@ -27,8 +27,11 @@ def test_a_case_and_its_baseline(cli):
     [[matrix]]
     workload = "@toys.py:faulty"
     against = "arg.fault=segfault"
+    [[matrix]]
+    workload = "@toys.py:exclusive"
+    against = "batch=2"
     """
-    faster, counted, ranks, broken = cli.results(
+    faster, counted, ranks, broken, exclusive = cli.results(
         "bench", "--sweep", cli.write("s.toml", sweep), status=1
     )
     assert faster["speedup_ci"][0] <= faster["speedup"] <= faster["speedup_ci"][1]
@@ -37,6 +40,7 @@ def test_a_case_and_its_baseline(cli):
     assert len(turns(cli)) >= 10 and max(length for *_, length in turns(cli)) <= 2
     assert (ranks["setup"]["accum"], ranks["baseline"]["setup"]["accum"]) == (2, 4)
     assert broken["status"] == "error" and broken["reason"].startswith("the baseline: ")
+    assert exclusive["alternation"] == "blocks"
 
 
 def test_sides_that_do_not_fit_together_alternate_in_blocks(cli):

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import fcntl
 import itertools
 import os
 import signal
@@ -53,6 +54,19 @@ def counted(label="", wait_for=None, ms=0):
         time.sleep(ms / 1000)
 
     return linear(count)
+
+
+def exclusive():
+    """Like a GPU in exclusive mode, it serves one process at a time."""
+    device = os.open("device", os.O_CREAT | os.O_RDWR)
+
+    def claim():
+        try:
+            fcntl.flock(device, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable") from None
+
+    return linear(claim)
 
 
 class Slow(Dataset):

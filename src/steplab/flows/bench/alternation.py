@@ -45,11 +45,16 @@ def alternate(case: Side, baseline: Side) -> Pairs:
     try:
         return _Steps(case, baseline).run()
     except (_NoRoom, CaseFailed) as failure:
-        if isinstance(failure, CaseFailed) and not (failure.status == "oom" and case.has_started):
+        if isinstance(failure, CaseFailed) and not (_is_crowded(failure) and case.has_started):
             raise
     case.forget()
     baseline.forget()
     return _by_blocks(case, baseline)
+
+
+def _is_crowded(failure: CaseFailed) -> bool:
+    """A GPU in exclusive mode, as on many clusters, takes one process at a time."""
+    return failure.status == "oom" or "busy or unavailable" in failure.reason
 
 
 class _Steps:
