@@ -38,6 +38,13 @@ def mlp(dropout=0.0):
     return classifier(model, (16,))
 
 
+def recurrent():
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0])[0].mean(1), batch[1])
+
+    return classifier(lambda: nn.LSTM(16, 4, 2, batch_first=True, dropout=0.5), (5, 16), loss)
+
+
 class FaintBranch(nn.Module):
     """A layer scale makes the branch's gradients tiny beside the others, but no less true."""
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import gc
+import os
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
@@ -14,7 +16,7 @@ from steplab.jobs.check.outputs import Outputs
 from steplab.jobs.check.plain import PlainLoop, Recipe
 from steplab.jobs.check.readings import Readings
 from steplab.jobs.check.reference import Reference, jitters
-from steplab.jobs.check.steps import MicroBatch, StepData
+from steplab.jobs.check.steps import MicroBatch, StepData, evaluate
 from steplab.jobs.feeds import Loaded
 from steplab.jobs.loading import claim_device, room_for_tensors, workload_of
 from steplab.spec import machine
@@ -38,6 +40,8 @@ _MOST_MICRO_BATCHES = 8
 
 class Check:
     def prepare(self, case: Case, pickled: bytes | None, controls: Controls) -> Subject:
+        if controls.rule == "pytorch" and case.setup.device == "cuda":
+            _choose_repeatable_kernels()
         claim_device(case, controls.memory_limit)
         self._room = room_for_tensors(case, controls.memory_limit)
         self._setup, self._second_shape = case.setup, controls.second_shape
@@ -51,7 +55,8 @@ class Check:
         self._data = self._make_data(steps, micro_batches)
         model = build_model(self._workload, case.setup.seed).train()
         weights = sum(weight.numel() for weight in model.parameters())
-        self._in_fp64 = (controls.reference or _affordable(weights, steps, controls)) == "fp64"
+        reference = controls.reference or _affordable(weights, steps, controls, self._device)
+        self._in_fp64 = reference == "fp64"
         self._compilation: Compilation | None = None
         self._peak_bytes: int | None = None
         self._plan: Plan | None = None
@@ -131,8 +136,8 @@ class Check:
         setup = replace(self._setup, precision="fp32") if variant.fp64 else self._setup
         trainer = self._trainer(workload, setup)
         trainer.share_random_numbers()
-        if variant.eval_mode:
-            trainer.model.eval()
+        if variant.eval_mode and setup.mode != "infer":
+            evaluate(trainer.model)
         return Candidate(trainer, variant.reroll)
 
     def _trainer(self, workload: Workload, setup: Setup) -> Trainer:
@@ -192,9 +197,17 @@ class Check:
         return made[0]
 
 
-def _affordable(weights: int, steps: int, controls: Controls) -> str:
+def _choose_repeatable_kernels() -> None:
+    """As PyTorch's harness does. Its rule wants two eager runs to agree to the last bit."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def _affordable(weights: int, steps: int, controls: Controls, device: torch.device) -> str:
     """Whether an fp64 reference fits, by the weights alone."""
     # Kept of each step: its weights and gradients. Then an optimizer in fp64 and one in fp32.
-    needed = 4 * weights * (2 * steps + 1 + 12)
-    room = min(machine.available_memory(), controls.memory_limit or 2**63)
-    return "fp64" if needed < 0.8 * room else "fp32"
+    on_host = 4 * weights * (2 * steps + 1 + 12)
+    on_gpu = 24 * weights  # weights and gradients, in fp32 and in fp64
+    room = min(meter_for(device.type).free_bytes(), controls.memory_limit or 2**63)
+    needed = on_gpu if device.type == "cuda" else on_host
+    return "fp64" if needed < 0.8 * room and on_host < 0.8 * machine.available_memory() else "fp32"

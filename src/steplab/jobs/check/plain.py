@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from steplab.jobs.check.modes import Replay
 from steplab.jobs.check.outputs import Outputs
-from steplab.jobs.check.steps import Named, Outcome, State, StepData, generator_state
+from steplab.jobs.check.steps import Named, Outcome, State, StepData, evaluate, generator_state
 from steplab.spec.workload import Workload
 from steplab.train.batches import map_tensors
 
@@ -51,8 +51,10 @@ class PlainLoop:
         self.model = workload.model().to(recipe.device)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             tensor.data = self._laid_out(tensor.data)
-        if recipe.eval_mode:
+        if recipe.mode == "infer":
             self.model.eval()
+        elif recipe.eval_mode:
+            evaluate(self.model)
         self._outputs = Outputs(self.model, watch_all or recipe.mode == "infer", watch_all)
         self._scale = 2.0**15 if "fp16" in precision else 1.0
         self._order: dict[str, None] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steplab.train.model import seed_everything
 
@@ -61,6 +61,14 @@ class Outcome:
             "gradient": self.gradients,
             "buffer": self.buffers,
         }
+
+
+def evaluate(model: nn.Module) -> None:
+    """Eval mode, in which a backward pass can still run. cuDNN refuses that of a recurrent layer,
+    which does the same in training once it has no dropout."""
+    for module in model.eval().modules():
+        if isinstance(module, nn.RNNBase):
+            module.training, module.dropout = True, 0.0
 
 
 def generator_state(device: torch.device) -> bytes:
