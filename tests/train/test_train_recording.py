@@ -189,6 +189,12 @@ def test_operators_can_be_built_again(name):
             assert [t.shape for t in results] == expected, operator.name
 
 
+def test_a_schedule_learns_of_a_fused_optimizer_s_overflow():
+    workload = simple(mlp, 64, lr_schedule=torch.optim.lr_scheduler.ConstantLR)
+    fused = record(workload, "cuda", precision="amp-fp16", optimizer="adamw-fused")
+    assert [op.short_name for op in operators(fused) if op.waits] == ["_local_scalar_dense"]
+
+
 def test_autocast_follows_cuda_s_rules():
     recording = record(language(), "cuda", batch=4, precision="amp-fp16")
     dtypes = {op.short_name: op.dtype for op in operators(recording, recording.first.calls)}

@@ -107,7 +107,9 @@ def test_every_optimizer_learns(optimizer, precision):
 
 @pytest.mark.parametrize("precision", ["amp-fp16", "fp16"])
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-fused"])
-def test_overflow_skips_the_step_and_the_schedule(optimizer, precision):
+@pytest.mark.parametrize("is_cuda", [False, True])
+def test_overflow_skips_the_step_and_the_schedule(optimizer, precision, is_cuda, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", is_cuda)  # a CPU's fused kernels can skip too
     workload = classifier(lr_schedule=lambda o: torch.optim.lr_scheduler.ExponentialLR(o, 0.5))
     trainer = Trainer(workload, precision=precision, optimizer=optimizer)
     before, (batch,) = trainer.state_dict(), batches(workload, 8, steps=1)

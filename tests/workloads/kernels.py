@@ -1,5 +1,6 @@
 """Workloads that do a known thing on whichever device they are put."""
 
+import dataclasses
 import time
 
 import torch
@@ -39,3 +40,10 @@ def spike(mb=0):
 
 def scaled(gain=1.0):
     return linear(lambda device: None, gain)
+
+
+def scheduled(gain=1.0):
+    def halving(optimizer):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    return dataclasses.replace(scaled(gain), lr_schedule=halving)

@@ -46,10 +46,11 @@ class Stepper:
             if overflow is None:
                 optimizer.step()
             elif overflow.is_cuda and torch_private.skips_on_device(optimizer):
-                # The host does not wait for the verdict, so the schedule advances either way.
                 vars(optimizer).update(grad_scale=None, found_inf=overflow)
                 optimizer.step()
                 del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+                if self.schedule and overflow.item():  # only a schedule needs the verdict here
+                    return
             elif overflow.item():
                 return
             else:

@@ -59,8 +59,9 @@ class TapedTrainer(Trainer):
         return self._without_verdict(self._tape.entries)
 
     def _without_verdict(self, entries: list[Entry]) -> list[Entry]:
-        """On a GPU a fused optimizer reads the overflow flag itself, and the host does not."""
-        if not (self._tape.on_gpu and self.optimizer):
+        """On a GPU a fused optimizer reads the overflow flag itself, and the host does so only
+        for a schedule."""
+        if not (self._tape.on_gpu and self.optimizer) or self.workload.lr_schedule:
             return entries
         fused = torch_private.skips_on_device(self.optimizer)
         return [e for e in entries if not (fused and self._tape.operators[e.operator].waits)]
