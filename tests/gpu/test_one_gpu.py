@@ -45,7 +45,9 @@ def test_alternation_gives_the_known_ratio(cli):
 
 
 def test_each_case_has_its_own_peak(cli):
-    large, small = cli.results("bench", "@kernels.py:spike", "--arg", "mb=900,100", *ON, "--steps=2")
+    large, small = cli.results(
+        "bench", "@kernels.py:spike", "--arg", "mb=900,100", *ON, "--steps=2"
+    )
     assert large["peak_memory_mb"] - small["peak_memory_mb"] == pytest.approx(800, rel=0.03)
 
 
@@ -86,6 +88,17 @@ def test_no_precision_is_wrong(cli):
     precisions = "fp32,amp-fp16,amp-bf16" + ",tf32" * (not REHEARSAL)
     results = cli.results("check", "hf_GPT2", *TINY, "--precision", precisions)
     assert results[0]["resolution"] < 0.01 and results[0]["dropout"] != "none"
+
+
+def test_pytorch_s_rule_gets_repeatable_kernels(cli):
+    results = cli.results("check", "resnet18", "@nets.py:recurrent", *TINY, "--rule", "pytorch")
+    assert [each["deterministic"] for each in results] == [True, True]
+
+
+def test_a_schedule_waits_for_a_fused_optimizer(cli):
+    flags = ("--precision", "amp-fp16", "--optimizer", "adamw-fused", "--arg", "gain=1000")
+    (result,) = cli.results("check", "@kernels.py:scheduled", *ON, *flags)
+    assert result["status"] == "ok"
 
 
 def test_inductor_is_checked_and_timed(cli):

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from devices import ON, cuda_only, needs_gpu, needs_two
+from devices import ON, REHEARSAL, cuda_only, needs_gpu, needs_two
 
 pytestmark = [*needs_gpu, needs_two]
 
@@ -17,7 +17,8 @@ def test_a_split_step_is_right(cli, split):
 def test_a_profile_has_the_collectives(cli):
     (result,) = cli.results("profile", "resnet18", "--size", "tiny", *ON, "--dp", 2)
     ranks = cli.json("trace", f"steplab-results/{result['trace_folder']}")["ranks"]
-    assert [rank["comm_us"] > 0 for rank in ranks] == [True, True]
+    assert [rank["cpu_only"] for rank in ranks] == [REHEARSAL] * 2
+    assert all(rank["whole"]["comm_us"] > 0 for rank in ranks)
 
 
 def test_cases_run_side_by_side(cli):
@@ -31,5 +32,7 @@ def test_cases_run_side_by_side(cli):
 def test_a_hidden_gpu_is_not_used(cli):
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     flags = ("--dp", "1,2", "--steps", 2)
-    results = cli.results("bench", "@toys.py:plain", *ON, *flags, env={"CUDA_VISIBLE_DEVICES": first})
+    results = cli.results(
+        "bench", "@toys.py:plain", *ON, *flags, env={"CUDA_VISIBLE_DEVICES": first}
+    )
     assert [each["status"] for each in results] == ["ok", "skipped"]
