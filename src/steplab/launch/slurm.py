@@ -161,7 +161,7 @@ def _parameters(shape: Shape, where: Partition, options: SlurmOptions) -> dict[s
         "setup": setup,
         "wckey": None,
         "stderr_to_stdout": True,
-        # submitit's warning before the time limit, SIGUSR2, would kill the ranks. This is ignored.
+        # submitit's warning, SIGUSR2, kills any rank that it reaches. SIGURG is ignored.
         "additional_parameters": {"no-requeue": True, "signal": "URG@0", **options.options},
         # Since Slurm 22.05 srun does not inherit the CPUs of a task from sbatch.
         "srun_args": [f"--cpus-per-task={shape.cpus}", "--kill-on-bad-exit=1"],
