@@ -9,6 +9,8 @@ import pytest
 
 WORKLOADS = Path(__file__).parent / "workloads"
 SHARED = Path(__file__).parents[2] / "shared"
+# Tests run side by side, and threads that spin while they wait would take each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 class Cli:

@@ -69,7 +69,8 @@ def tied_padded_and_clipped(layout):
     trainer = agrees(tagger(), layout, clip_norm=0.05, barrier=True)
     assert (trainer.plan is not None) == (trainer.setup.schedule is not None) == ("pp" in layout)
     held = [p.to_local() if hasattr(p, "to_local") else p for p in trainer.parameters()]
-    assert sum(p.numel() for p in held) < trainer.parameter_count
+    # Where the first stage is only the tied embedding, the last one holds every weight.
+    assert any(from_all(sum(p.numel() for p in held) < trainer.parameter_count))
     stepped = trainer.optimizer.param_groups[0]["params"]
     assert set(stepped) == set(trainer.parameters())
     if trainer.plan:  # what it does not hold takes no memory

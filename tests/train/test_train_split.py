@@ -9,6 +9,9 @@ import torch
 from torch.testing import assert_close
 from torchrun import run_on_ranks
 
+MARKS = {2: (), 4: pytest.mark.slow}
+RANKS = [pytest.param(n, marks=marks) for n, marks in MARKS.items()]
+
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
@@ -20,14 +23,15 @@ def launch(tmp_path_factory):
     return once
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_script_exits_cleanly(launch, ranks):
     _, status, errors, _ = launch(ranks)
     assert status == 0, errors
 
 
 @pytest.mark.parametrize(
-    ("ranks", "scenario"), [(n, name) for n in (2, 4) for name in split_ranks.scenarios(n)]
+    ("ranks", "scenario"),
+    [pytest.param(n, name, marks=MARKS[n]) for n in MARKS for name in split_ranks.scenarios(n)],
 )
 def test_scenario(launch, ranks, scenario):
     *_, outcomes = launch(ranks)
@@ -36,7 +40,7 @@ def test_scenario(launch, ranks, scenario):
         assert own[scenario] is None, own[scenario]
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_one_process_finishes_a_pipeline_s_shuffled_run(launch, ranks):
     folder, *_ = launch(ranks)
     saved = torch.load(folder / "epoch.pt", weights_only=True)

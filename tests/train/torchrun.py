@@ -13,6 +13,8 @@ def run_on_ranks(script, ranks, folder):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             _, errors = process.communicate(timeout=400)
+        except subprocess.TimeoutExpired:
+            errors = "the ranks hung: one that fails a scenario leaves the others waiting"
         finally:
             process.terminate()  # which, unlike a kill, torchrun passes on to its ranks
     files = sorted(folder.glob("[0-9]"))
