@@ -2,14 +2,13 @@
 
 import csv
 import difflib
-import io
 import os
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from steplab.spec import values
+from steplab.spec import tables, values
 from steplab.spec.errors import InputError, unknown
 from steplab.spec.files import read_text
 from steplab.spec.keys import at
@@ -38,7 +37,6 @@ STATUSES = {
 """The status that each word stands for."""
 
 _COLUMNS = ("name", "accuracy", "graph_breaks")
-_FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![\d.,]*$))")
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class ExpectedFile:
         try:
             with draft.open("w", encoding="utf-8", newline="") as file:
                 writer = csv.writer(file, delimiter=self._delimiter, lineterminator="\n")
-                writer.writerows(map(_inert, row) for row in self._rows)
+                writer.writerows(map(tables.inert, row) for row in self._rows)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
@@ -102,21 +100,14 @@ class ExpectedFile:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _table(self, text: str) -> tuple[str, list[tuple[int, list[str]]], int]:
+    def _table(self, text: str) -> tuple[str, list[tables.Row], int]:
         """The delimiter, the rows with their line numbers, and the index of the header."""
-        for delimiter in ",;\t|":
-            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            try:
-                rows = [(reader.line_num, row) for row in reader]
-            except csv.Error as error:
-                raise InputError(f"{self.path}, line {reader.line_num}: {error}") from None
-            for index, (number, row) in enumerate(rows):
-                titles = _titles(row)
-                if "name" in titles and ("accuracy" in titles or "graph_breaks" in titles):
-                    with at(f"{self.path}, line {number}"):
-                        _check_titles(titles)
-                    return delimiter, rows, index
-        raise InputError(f"{self.path} lacks the header {','.join(_COLUMNS)}")
+        delimiter, start = tables.find_header(self.path, text, _is_header, ",".join(_COLUMNS))
+        rows = list(tables.split_rows(self.path, text, delimiter))
+        number, header = rows[start]
+        with at(f"{self.path}, line {number}"):
+            _check_titles(tables.titles(header))
+        return delimiter, rows, start
 
     def _read_row(self, row: list[str]) -> None:
         line = "".join(row).strip()
@@ -137,18 +128,18 @@ class ExpectedFile:
         self._row_of.setdefault(name, []).append(row)
 
     def _get(self, row: list[str], title: str) -> str:
-        cell = dict(zip(_titles(self._header), row, strict=False)).get(title, "")
-        return cell.replace("\u200b", "").strip().removeprefix("'")
+        cell = dict(zip(tables.titles(self._header), row, strict=False)).get(title, "")
+        return tables.clean(cell)
 
     def _put(self, row: list[str], title: str, text: str) -> None:
-        if title not in _titles(self._header):
+        if title not in tables.titles(self._header):
             self._header.append(title)
         row += [""] * (len(self._header) - len(row))
-        row[_titles(self._header).index(title)] = text
+        row[tables.titles(self._header).index(title)] = text
 
 
-def _titles(row: list[str]) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in row]
+def _is_header(titles: list[str]) -> bool:
+    return "name" in titles and ("accuracy" in titles or "graph_breaks" in titles)
 
 
 def _check_titles(titles: list[str]) -> None:
@@ -164,8 +155,3 @@ def _check_titles(titles: list[str]) -> None:
 def _swallows_rows(row: list[str]) -> bool:
     """An open quote in a column that we do not read would hide the models below it."""
     return any(re.search(r"\n\S+[,;\t|](pass|fail_\w+)\b", cell) for cell in row)
-
-
-def _inert(cell: str) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
