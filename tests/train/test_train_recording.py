@@ -346,6 +346,50 @@ def test_a_constructor_may_read_values():
     assert found == [((16, 8), True), ((24, 16), False), ((4096, 24), True)]
 
 
+def test_a_gpu_s_own_kernels_may_meet_known_values():
+    def model():
+        layers = convolutions()
+        width = layers(torch.zeros(2, 3, 16, 16)).shape[-1]
+        return nn.Sequential(layers, nn.Linear(width, 4))
+
+    def loss(model, x):
+        keys = F.scaled_dot_product_attention(x, x, x)
+        return model(x).mean() * (keys @ x).softmax(-1).mean()
+
+    found = names(record(simple(model, 3, 16, 16, loss=loss), "cuda", precision="amp-fp16"))
+    assert found["cudnn_batch_norm"] == found["_scaled_dot_product_flash_attention"] == 1
+    assert found["_softmax"] == 1
+
+
+def test_a_sparse_product_that_a_cpu_lacks_in_16_bits():
+    def loss(model, x):
+        return (torch.eye(len(x)).to_sparse_csr() @ model(x)).float().mean()
+
+    recording = record(simple(mlp, 64, loss=loss), "cuda", precision="amp-fp16")
+    assert [op.kind for op in operators(recording) if op.short_name == "mm"].count("index") == 2
+
+
+def test_a_custom_operator_needs_no_fake_kernel():
+    @torch.library.custom_op("recording_tests::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x, x])
+
+    twice.register_autograd(lambda _, gradient: sum(gradient.chunk(2)))
+    recording = record(simple(mlp, 64, loss=lambda model, x: twice(model(x)).sum()), batch=4)
+    (found,) = (op for op in recording.operators if op.short_name == "twice")
+    assert (found.kind, found.outputs[0].shape) == ("unknown", (8, 8))
+
+
+def test_code_may_name_the_gpu():
+    def loss(model, x):
+        there = torch.ones(8, device="cuda") + torch.ones(8).cuda() + torch.ones(8).to("cuda:0")
+        return (model(x.to(0)) * there).mean()
+
+    recording = record(simple(lambda: mlp().cuda(), 64, loss=loss), "cuda")
+    assert [op.short_name for op in operators(recording) if op.waits] == ["_to_copy"] * 2
+    assert [op.launches for op in operators(recording) if op.short_name == "ones"] == [1, 0, 0]
+
+
 def test_a_fault_names_its_line():
     with pytest.raises(Unsupported, match=r"cannot be recorded.*test_train_recording.py:\d+"):
         record(simple(mlp, 63), "cuda")

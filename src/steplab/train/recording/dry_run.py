@@ -2,7 +2,8 @@
 the batch and on constants: models read such values to decide what to do."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -89,23 +90,37 @@ class DryRun:
             least = Values.KNOWN
         if self.checks and torch.Tag.nondeterministic_seeded in operator.tags:
             least = min(least, Values.DRAWN)
-        if (sparse := self._sparse(operator, args, kwargs, least)) is not None:
-            return sparse, least
+        with self._unless_for_gpus(operator, args, kwargs):
+            if (sparse := self._sparse(operator, args, kwargs, least)) is not None:
+                return sparse, least
         try:
             outcome = self._outcome(operator, args, kwargs, key)
-        except NotImplementedError:  # no meta kernel
+        except RuntimeError as error:  # without a meta kernel, a custom operator raises a plain one
+            if operator.namespace == "aten" and not isinstance(error, NotImplementedError):
+                raise
             return self._on_stand_ins(operator, args, kwargs), least
         written = written_tensors(operator, args, kwargs)
         if least and self._is_small(name, outcome, written):
             for block in self._memory.blocks(written):
                 block.values = min(block.values, least)
-            return operator(*args, **kwargs), least
+            with self._unless_for_gpus(operator, args, kwargs):
+                return operator(*args, **kwargs), least
         for tensor in written:
             self._memory.block(tensor).values = Values.UNKNOWN
         result = self._hollow(outcome, leaves((args, *kwargs.values())))
         if name in guesses.CHOICES and not written and self.checks:
             return self._chosen(operator, args, kwargs, result), Values.GUESSED
         return result, Values.UNKNOWN
+
+    @contextmanager
+    def _unless_for_gpus(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
+        """Gives up computing what a CPU has no kernel for, or none in that number format."""
+        try:
+            yield
+        except RuntimeError as error:
+            widens = torch_private.by_name(operator, args, kwargs).get("half_to_float")
+            if not (self._on_gpu and (widens or isinstance(error, NotImplementedError))):
+                raise
 
     def _outcome(self, operator: Any, args: Any, kwargs: dict[str, Any], key: Any) -> Outcome:
         name = torch_private.short_name(operator)

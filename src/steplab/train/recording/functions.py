@@ -30,6 +30,7 @@ _NAMES = {
 _CASTS = {"float", "half", "bfloat16", "double", "long", "int", "bool", "type", "cpu", "tensor"}
 _BY_FIRST_KERNEL = ("__getitem__", "__setitem__", "__get__")
 _READERS = {"tolist", "numpy", "__array__"}
+_STAND_IN = torch.device("cpu")
 
 
 class Top:
@@ -57,11 +58,11 @@ def _name(function: str) -> str:
 
 class Functions(overrides.TorchFunctionMode):
     def __init__(
-        self, move: Callable[[Tensor, bool], Tensor], read: Callable[[Tensor], None]
+        self, on_gpu: bool, move: Callable[[Tensor, bool], Tensor], read: Callable[[Tensor], None]
     ) -> None:
         """`move(tensor, to_host)` and `read(tensor)` are told what runs no operator on a CPU."""
         super().__init__()
-        self._move, self._read = move, read
+        self._on_gpu, self._move, self._read = on_gpu, move, read
         self.top: Top | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,6 +70,8 @@ class Functions(overrides.TorchFunctionMode):
         if type(func) is FunctionType and _is_written_in_python(func):
             with self:
                 return overrides.redispatch_function(func, types, args, kwargs)
+        if self._on_gpu:
+            func, args, kwargs = _without_cuda(func, args, kwargs)
         name = getattr(func, "__name__", "")
         device = kwargs.get("device")
         if name == "to" and len(args) > 1 and not isinstance(args[1], torch.dtype):
@@ -83,6 +86,20 @@ class Functions(overrides.TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             self.top = outer
+
+
+def _without_cuda(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """Code that names the GPU gets the device that stands in for it."""
+    if func is Tensor.cuda:
+        return Tensor.to, (args[0], _STAND_IN), {}
+    if func is Tensor.to and len(args) > 1 and _is_cuda(args[1]):
+        return func, (args[0], _STAND_IN, *args[2:]), kwargs
+    return func, args, kwargs | {"device": _STAND_IN} if _is_cuda(kwargs.get("device")) else kwargs
+
+
+def _is_cuda(device: Any) -> bool:
+    named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return named or type(device) is int
 
 
 def _is_written_in_python(function: Any) -> bool:

@@ -64,7 +64,7 @@ class Tape(OperatorMode):
         self.on_gpu, self._tf32 = target == "cuda", tf32
         self.memory = Memory(target)
         self._dry = DryRun(self.memory, self.on_gpu, self._note)
-        self._functions = Functions(self._move, self._read)
+        self._functions = Functions(self.on_gpu, self._move, self._read)
         self._moving_to_host: bool | None = None
         self.phase: Phase | None = None
         """Nothing is taken down outside a phase."""
