@@ -64,6 +64,13 @@ def test_no_product_beats_the_peak_and_huge_ones_come_near_it(gpu):
         assert huge.flops / costs.operator(huge).seconds > 0.3 * peak
 
 
+def test_a_copy_to_the_host_goes_over_pcie():
+    within = msgspec.structs.replace(copy(2**14), name="aten._to_copy.default")
+    across = msgspec.structs.replace(within, waits=True)
+    least = within.written / (load_profile("a100-sxm-80").datasheet.pcie_gbps * 1e9)
+    assert 10 * seconds("a100-sxm-80", within) < least < seconds("a100-sxm-80", across) < 2 * least
+
+
 def test_a_tile_more_than_a_wave_costs_far_more_than_its_share():
     full, over = (product(128 * 12, 256 * columns, 8192) for columns in (9, 10))  # 108 and 120
     assert seconds("a100-sxm-80", over) > 1.25 * seconds("a100-sxm-80", full)

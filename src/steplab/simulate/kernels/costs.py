@@ -63,14 +63,13 @@ class Costs:
         """Seconds of one plain kernel that reads and writes so many bytes in all."""
         return self.device.parts["memory"]["latency_us"] * 1e-6 + self.device.stream(moved)
 
-    def from_host(self, size: float) -> float:
-        """Seconds to copy bytes from pinned memory to a GPU."""
-        return size / (0.8e9 * self.profile.datasheet.pcie_gbps) if self.device.gpu else 0.0
-
     def slowdown(self, ranks: int) -> float:
         """The factor on an operator's time when so many ranks compute at once on a node."""
         counts, factors = zip(*sorted(({1: 1.0} | self.profile.slowdown).items()), strict=True)
         return float(np.interp(ranks, counts, factors))
+
+    def _over_pcie(self, size: float) -> float:
+        return size / (0.8e9 * self.profile.datasheet.pcie_gbps)
 
     def _cost(self, op: Operator) -> Cost:
         found = kernels(op, self.device.sheet, self.device.gpu)
@@ -78,6 +77,8 @@ class Costs:
             return Cost(0.0, "measured", "")
         main = found[0].model
         name = main.variant if main.family == "memory" else main.part
+        if self.device.gpu and op.waits and op.short_name == "_to_copy":  # to or from the host
+            return Cost(self.stream(op.written) + self._over_pcie(op.written), "datasheet", name)
         if self.profile.timed and (us := self.profile.timed.get(signature(op))) is not None:
             return Cost(us * 1e-6, "timed", name)
         seconds = float(sum(k.times * k.model.seconds(self.device, k.sizes) for k in found))
