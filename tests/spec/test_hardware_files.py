@@ -85,11 +85,23 @@ def test_a_datasheet_in_toml_or_json(tmp_path):
     assert loaded(tmp_path, json.dumps(keys | {"half_tflops": 209.5}), "a.json") == profile
 
 
+@pytest.mark.parametrize("name", ["t4", "a100-sxm-80", "h100-sxm", "l40s"])
+def test_multiprocessors_that_are_left_out_follow_from_the_peak(name, tmp_path):
+    true = load_profile(name).datasheet
+    text = SHEET.replace("104.8", str(true.fp32_tflops))
+    sheet = loaded(tmp_path, text).datasheet
+    cycles = sheet.multiprocessors * sheet.clock_mhz
+    assert cycles == approx(true.multiprocessors * true.clock_mhz, rel=0.02)
+    assert loaded(tmp_path, text + "multiprocessors = 7").datasheet.multiprocessors == 7
+
+
 def test_a_datasheet_can_change_a_built_in_gpu(tmp_path):
     h100, changed = load_profile("h100-sxm"), loaded(tmp_path, 'like = "h100-sxm"\nper_node = 4')
     assert (changed.datasheet.per_node, changed.datasheet.half_tflops) == (4, 989)
     assert changed.parts["matmul_half"].coefficients == h100.parts["matmul_half"].coefficients
-    assert changed.parts["matmul_half"].source != "measured"
+    assert changed.parts["matmul_half"].source == "borrowed"
+    faster = loaded(tmp_path, 'like = "h100-sxm"\nmemory_gbps = 5000')
+    assert faster.parts["matmul_half"].source == "datasheet"
     assert changed.links.lines == h100.links.lines
     assert not loaded(tmp_path, 'like = "h100-sxm"\nlink_gbps = 200').links.lines
 
@@ -106,6 +118,8 @@ def test_a_datasheet_can_change_a_built_in_gpu(tmp_path):
         (SHEET + "watts = 575 W", "not valid TOML"),
         (SHEET.replace("1792", "1.792"), "GB/s, not TB/s"),
         (SHEET.replace("104.8", "104800"), "fp32_tflops"),
+        (SHEET.replace("104.8", "19500"), "give TFLOP/s"),
+        (SHEET.replace("32\n", "32607\n"), "GiB, not MiB"),
         (SHEET.replace("209.5", "20"), "below fp32_tflops"),
         ('like = "h100"', "did you mean h100-pcie or h100-sxm"),
         ('{"memory_gib": 1, "memory_gib": 2}', "given twice"),

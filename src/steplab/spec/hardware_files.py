@@ -12,12 +12,15 @@ from steplab.spec import values
 from steplab.spec.datasheet import FOLDER, Datasheet, datasheets
 from steplab.spec.errors import InputError, nearest, unknown
 from steplab.spec.files import parse_toml, read_text
-from steplab.spec.hardware import COLLECTIVES, PARTS, VERSION, Profile, Typical
+from steplab.spec.hardware import COLLECTIVES, PARTS, VERSION, Profile, Source, Typical
 from steplab.spec.overheads import VERSION as OVERHEADS_VERSION
 
 _CUDA_CONTEXT_BYTES = 600_000_000
 _MAX_BYTES = 64_000_000  # a profile may hold many timed operators
 _REQUIRED = ("memory_gib", "memory_gbps", "fp32_tflops")
+_BESIDE_THE_CHIP = ("memory_gib", "per_node", "link_gbps", "pcie_gbps", "network_gbps", "pattern")
+"""The keys that change no kernel's time."""
+_MOST_GIB, _MOST_FP32_TFLOPS = 4000, 4000
 
 
 def builtin_names() -> list[str]:
@@ -149,6 +152,8 @@ def _described(table: dict[str, Any], path: Path) -> Profile:
         sheet = _datasheet(inherited | given)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if not like and "multiprocessors" not in given:
+        sheet = msgspec.structs.replace(sheet, multiprocessors=_likely_multiprocessors(sheet))
     profile = from_datasheet(name, sheet)
     return _borrowing(profile, like) if like else profile
 
@@ -186,8 +191,18 @@ def _datasheet(given: dict[str, Any]) -> Datasheet:
     return sheet
 
 
+def _likely_multiprocessors(sheet: Datasheet) -> int:
+    """Each does 128 or 256 FLOPs of fp32 a cycle. A fixed number would cap a large GPU."""
+    fewest = sheet.fp32_tflops * 1e6 / (256 * sheet.clock_mhz)
+    return min(4096, max(1, round(min(max(sheet.multiprocessors, fewest), 2 * fewest))))
+
+
 def _check_sense(sheet: Datasheet) -> None:
     """Figures that are each in range, but that no GPU has together."""
+    if sheet.memory_gib > _MOST_GIB:  # as nvidia-smi prints it
+        raise InputError(f"memory_gib = {sheet.memory_gib:g} is too high; give GiB, not MiB")
+    if sheet.fp32_tflops > _MOST_FP32_TFLOPS:
+        raise InputError(f"fp32_tflops = {sheet.fp32_tflops:g} is too high; give TFLOP/s")
     for key in ("tf32_tflops", "half_tflops"):
         if (getattr(sheet, key) or sheet.fp32_tflops) < sheet.fp32_tflops:
             raise InputError(f"{key} is below fp32_tflops; leave it out if there are no such units")
@@ -200,11 +215,13 @@ def _check_sense(sheet: Datasheet) -> None:
 def _borrowing(profile: Profile, like: Profile) -> Profile:
     """Takes the efficiencies of a related GPU, and its collectives if its links are the same."""
     replace = msgspec.structs.replace
+    ours, theirs = profile.datasheet, like.datasheet
+    same_chip = replace(ours, **{key: getattr(theirs, key) for key in _BESIDE_THE_CHIP}) == theirs
+    source: Source = "borrowed" if same_chip else "datasheet"
     parts = {
-        name: replace(part, source="datasheet", basis=f"as efficient as {like.name}")
+        name: replace(part, source=source, basis=f"as efficient as {like.name}")
         for name, part in like.parts.items()
     }
-    ours, theirs = profile.datasheet, like.datasheet
     same = (ours.link_gbps, ours.pcie_gbps) == (theirs.link_gbps, theirs.pcie_gbps)
     links = replace(like.links, source="borrowed") if same and like.links.lines else profile.links
     return replace(profile, parts=parts, links=links, credit=like.credit)
