@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from steplab.report.numbers import memory
+from steplab.report.numbers import memory, plural
 from steplab.simulate.kernels import Costs, error_range
 from steplab.spec import secrets
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
+from steplab.spec.datasheet import Datasheet
 from steplab.spec.hardware import Profile
-from steplab.spec.prediction import Prediction
+from steplab.spec.prediction import OperatorCost, Prediction
 from steplab.spec.recording import Recording
 from steplab.spec.results import PredictResult
 from steplab.spec.setup import Setup
@@ -95,8 +96,34 @@ def _not_modelled(setup: Setup, profile: Profile) -> Iterator[str]:
             f"{profile.name} has {sheet.per_node} GPUs in a node, and this puts "
             f"{setup.ranks_per_node} on the same links"
         )
-    if profile.device == "cuda" and "bf16" in setup.precision and not sheet.bf16:
-        yield f"{profile.name} has no bf16 units, so its products run at the rate of fp32; try fp16"
+    if profile.device == "cuda" and (lack := _lacking_units(setup.precision, sheet)):
+        yield f"products run at the rate of fp32, because {profile.name} has {lack}"
+    threads, cores = setup.ranks_per_node * (setup.threads or 1), sheet.multiprocessors
+    if profile.device == "cpu" and threads > cores:
+        yield f"{threads} threads take turns on {plural(cores, 'core')}; --hardware names a GPU"
+
+
+def _lacking_units(precision: str, sheet: Datasheet) -> str | None:
+    if precision == "tf32" and not sheet.tf32_tflops:
+        return "no tf32_tflops in its datasheet"
+    if "16" in precision and not sheet.half_tflops:
+        return "no half_tflops in its datasheet"
+    return "no bf16 units; try fp16" if "bf16" in precision and not sheet.bf16 else None
+
+
+def _of_fallbacks(prediction: Prediction) -> Iterator[str]:
+    rough = [each for each in prediction.operators if each.fallback]
+    # The share is itself the rough rule's, and hides an operator that computes much on few bytes.
+    unknown = [each for each in rough if each.kind == "unknown"]
+    if prediction.fallback_share >= _NOTABLE:
+        yield f"a rough fallback model gives the time of {_listed(rough)}"
+    elif unknown:
+        yield f"there is no model of {_listed(unknown)}, which may take far longer than predicted"
+
+
+def _listed(operators: Sequence[OperatorCost]) -> str:
+    names = list(dict.fromkeys(each.name for each in operators))
+    return ", ".join(names[:3]) + " and others" * (len(names) > 3)
 
 
 def _not_validated(
@@ -107,11 +134,7 @@ def _not_validated(
     untimed = (each for each in prediction.operators if each.source != "timed")
     if gpu and any(each.kind == "attention" for each in untimed):
         yield "fused attention is not validated on a GPU; --arg attention=eager is, for hf models"
-    if prediction.fallback_share >= _NOTABLE:
-        names = dict.fromkeys(each.name for each in prediction.operators if each.fallback)
-        yield f"a rough fallback model gives the time of {', '.join(list(names)[:3])}" + (
-            " and others" * (len(names) > 3)
-        )
+    yield from _of_fallbacks(prediction)
     guessed = sum(each.total_ms for each in prediction.operators if each.source == "datasheet")
     if guessed > parts.compute_ms / 2:
         yield f"most kernels rest on the datasheet: {profile.name} has no timings of their kind"
@@ -122,6 +145,12 @@ def _not_validated(
         )
     if gpu and setup.shard == "fsdp" and setup.dp > 1:
         yield "FSDP is not validated against steps measured on GPUs"
+    untimed_links = gpu and setup.ranks_per_node > 1 and profile.links.source == "datasheet"
+    if untimed_links and parts.exposed_comm_ms > _NOTABLE * step:
+        yield (
+            f"no collective was timed on {profile.name}, so links in a node are scaled from other "
+            "servers; yours may differ greatly, and `steplab calibrate` on it measures them"
+        )
     if setup.machines > 1 and parts.exposed_comm_ms > _NOTABLE * step:
         yield (
             f"links between nodes are taken from the datasheet, at "
