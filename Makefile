@@ -12,8 +12,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/steplab bench --sweep demo
-	$(BIN)/steplab report
+	PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow and not cluster and not gpu"

@@ -1,0 +1,44 @@
+"""A store of every released format opens whole. scripts/keep_store.py writes the fixtures."""
+
+import gzip
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from steplab.store.schema import VERSION
+
+KEPT = Path(__file__).parent / "kept"
+
+
+def kept(name):
+    return gzip.decompress((KEPT / f"{name}.gz").read_bytes()).decode()
+
+
+def assert_holds(now, then):
+    """Keys may have been added since."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(now[key], value)
+    elif isinstance(then, list):
+        for pair in zip(now, then, strict=True):
+            assert_holds(*pair)
+    else:
+        assert now == then
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_kept_store_opens_whole(cli, version):
+    (store := cli.folder / "steplab-results").mkdir()
+    with closing(sqlite3.connect(store / "steplab.sqlite")) as database:
+        database.executescript(kept(f"store-{version}.sql"))
+    assert_holds(cli.json("export", "--all"), json.loads(kept(f"store-{version}.json")))
+    latest = {run["command"]: run["id"] for run in cli.json("runs")["runs"]}
+    assert set(latest) >= {"bench", "check", "profile", "predict", "plan", "nightly"}
+    for run in latest.values():
+        assert cli("runs", run).stdout
+        cli("report", run, "-o", f"{run}.html")
+    (change,) = cli.json("changes")["changes"]
+    assert change["workload"] == "resnet18" and change["acknowledged"]
