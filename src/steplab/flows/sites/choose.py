@@ -31,6 +31,8 @@ def site_for(
         raise InputError("--detach needs --launcher slurm")
     elif "slurm" in request.controls:
         raise InputError("--slurm needs --launcher slurm")
+    elif controls.slurm and controls.launcher is None and request.allocation is None:
+        notice("the sweep has a [slurm] table, but runs here; --launcher slurm sends it")
     if controls.parallel > 1:
         from steplab.flows.sites.side_by_side import SideBySide
 
