@@ -55,6 +55,8 @@ class Machine(msgspec.Struct, frozen=True):
     """How much faster a rank runs while the others idle. Costs are those with all ranks busy."""
     memory_limit: int | None = None
     """For each rank."""
+    cores_copy: bool = False
+    """Whether a message takes its time from the cores of both ends too, as with gloo."""
 
 
 def fit_link(samples: Sequence[tuple[int, float]]) -> Link:

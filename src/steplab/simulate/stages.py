@@ -65,13 +65,15 @@ class Stages:
     def __init__(self, model: Model, bounds: Array, splits: bool) -> None:
         self.model, self.bounds = model, bounds
         machine = model.machine
-        self.forward = self._of(model.forward) + machine.action_overhead
-        self.backward = self._of(model.backward) + machine.action_overhead * model.trains
+        self.sending = model.sending[bounds]
+        copying = self.sending[:-1] + self.sending[1:] if machine.cores_copy else 0.0
+        overhead = machine.action_overhead + copying
+        self.forward = self._of(model.forward) + overhead
+        self.backward = self._of(model.backward) + overhead * model.trains
         weights = self._of(model.weights)
         self.split = self._split(weights) if splits else np.zeros(weights.shape, bool)
         self.inputs = self.backward - weights * self.split
         self.weights = (weights + machine.action_overhead) * self.split
-        self.sending = model.sending[bounds]
         self.activations = self._of(model.activations)
         self.uses = self._of(model.shared_uses) > 0
         self.holds = self.by_rank(self.uses).any(0)

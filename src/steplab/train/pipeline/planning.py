@@ -147,6 +147,7 @@ class Planning:
             optimizer_per_byte=costs.optimizer_per_byte,
             alone_speed=neighbours.alone_speed,
             memory_limit=limit,
+            cores_copy=self._weights.device.type == "cpu",
         )
         try:
             choice = planner.plan(

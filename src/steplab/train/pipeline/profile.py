@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import torch
+import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor, nn
 
@@ -101,38 +102,44 @@ class Profiler:
 
     def _time(self, piece: Piece, carried: list[Tensor]) -> Timing:
         saved = self._saved_bytes(piece, carried)
-        passes = self._time_passes(piece, carried, _ENOUGH_S, piece.is_all_operators)
+        passes = self._time_group(piece, carried)
         seconds, size = self._time_optimizer(piece)
         return replace(passes, optimizer=seconds, optimizer_bytes=size, saved_bytes=saved)
 
     def _time_stage(self, piece: Piece, carried: list[Tensor]) -> Timing:
+        """Stages wait for each other after every pass, so each counts as on its slowest rank."""
         _backward(self._run(piece, carried)[1])
-        return self._time_passes(piece, carried, _ENOUGH_FOR_A_STAGE_S, halves=False)
+        passes: list[list[float]] = []
+        while _wants_more(passes, _ENOUGH_FOR_A_STAGE_S):
+            own = self._time_passes(piece, carried, halves=False)
+            slowest = torch.tensor(own, device=self.subject.weights.device)
+            dist.all_reduce(slowest, dist.ReduceOp.MAX)
+            passes.append(slowest.tolist())
+        return _timing(passes, statistics.fmean)
 
-    def _time_passes(
-        self, piece: Piece, carried: list[Tensor], enough: float, halves: bool
-    ) -> Timing:
+    def _time_group(self, piece: Piece, carried: list[Tensor]) -> Timing:
+        passes: list[list[float]] = []
+        while _wants_more(passes, _ENOUGH_S):
+            passes.append(self._time_passes(piece, carried, piece.is_all_operators))
+        return _timing(passes, statistics.median)
+
+    def _time_passes(self, piece: Piece, carried: list[Tensor], halves: bool) -> list[float]:
+        """Seconds of forward, of backward, and of its part that gives the inputs' gradients."""
         meter = meter_for(self.subject.weights.device.type)
-        forward, backward, inputs_only = list[float](), list[float](), list[float]()
-        while len(forward) < 2 or (sum(forward + backward) < enough and len(forward) < _MOST_RUNS):
+        start = meter.now()
+        incoming, outgoing = self._run(piece, carried)
+        forward, inputs_only = meter.now() - start, None
+        made = [tensor for tensor in outgoing if tensor.grad_fn]
+        grads = [torch.full_like(tensor, 1e-3) for tensor in made]
+        wanted = [tensor for tensor in incoming if tensor.requires_grad]
+        if made and wanted and halves:
             start = meter.now()
-            incoming, outgoing = self._run(piece, carried)
-            forward.append(meter.now() - start)
-            made = [tensor for tensor in outgoing if tensor.grad_fn]
-            grads = [torch.full_like(tensor, 1e-3) for tensor in made]
-            wanted = [tensor for tensor in incoming if tensor.requires_grad]
-            if made and wanted and halves:
-                start = meter.now()
-                torch.autograd.grad(made, wanted, grads, retain_graph=True, allow_unused=True)
-                inputs_only.append(meter.now() - start)
-            start = meter.now()
-            torch.autograd.backward(made, grads)
-            backward.append(meter.now() - start)
-        return Timing(
-            forward=statistics.median(forward),
-            backward=statistics.median(backward),
-            backward_inputs=statistics.median(inputs_only or backward),
-        )
+            torch.autograd.grad(made, wanted, grads, retain_graph=True, allow_unused=True)
+            inputs_only = meter.now() - start
+        start = meter.now()
+        torch.autograd.backward(made, grads)
+        backward = meter.now() - start
+        return [forward, backward, inputs_only or backward]
 
     def _saved_bytes(self, piece: Piece, carried: list[Tensor]) -> int:
         """What forward keeps for backward. This pass also warms the group up."""
@@ -163,6 +170,16 @@ class Profiler:
         )
         masters = sum(4 * weight.nbytes for weight in used if weight.dtype == torch.float16)
         return statistics.fmean(times[1:]), state + masters
+
+
+def _wants_more(passes: list[list[float]], enough: float) -> bool:
+    spent = sum(forward + backward for forward, backward, _ in passes)
+    return len(passes) < 2 or (spent < enough and len(passes) < _MOST_RUNS)
+
+
+def _timing(passes: list[list[float]], middle: Callable[[Sequence[float]], float]) -> Timing:
+    forward, backward, inputs_only = map(middle, zip(*passes, strict=True))
+    return Timing(forward=forward, backward=backward, backward_inputs=inputs_only)
 
 
 def _backward(outgoing: list[Tensor]) -> None:
