@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from rich.text import Text
 
 from steplab.report import bench, check, night_cases, pipeline, predict, profile, validation
-from steplab.report.layout import Column, paragraph, printable, table
+from steplab.report.layout import Column, fits, paragraph, printable, table
 from steplab.spec.case import TABLES
 from steplab.spec.nightly import NightlyResult
 from steplab.spec.results import (
@@ -40,7 +40,6 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
         return
     keys = [flat_keys(result) for result in results]
     varying = varying_keys(keys)
-    yield paragraph(shared_keys(keys[0], varying), width, "dim")
     columns_of, legend_of = _FIGURES[type(results[0])]
     statuses = [Column("status", [result.status for result in results], left=True)]
     plans = {number: result.plan for number, result in enumerate(results, 1) if result.plan}
@@ -51,7 +50,11 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
         *columns_of(results),
         *(pipeline.columns(results) if len(plans) > _MOST_PLANS and not predicted else []),
     ]
-    yield from table(_labels(results), columns, width)
+    heading, names = shared_keys(keys[0], varying), _labels(results)
+    if len({result.workload for result in results}) == 1 and not fits(names, columns, width):
+        heading, names = f"{results[0].workload}: {heading}", names[:-1]
+    yield paragraph(heading, width, "dim")
+    yield from table(names, columns, width)
     yield from predict.details([r for r in results if isinstance(r, PredictResult)], width)
     yield from validation.lines([r for r in results if isinstance(r, PredictResult)], width)
     remarks = [paragraph(text, width) for text in _remarks(results)]

@@ -53,6 +53,11 @@ def table(labels: Sequence[Column], columns: Sequence[Column], width: int) -> It
                 yield line
 
 
+def fits(labels: Sequence[Column], columns: Sequence[Column], width: int) -> bool:
+    """Whether the table comes in one part."""
+    return len(_parts(labels, [column for column in columns if any(column.cells)], width)) == 1
+
+
 def _parts(labels: Sequence[Column], columns: list[Column], width: int) -> list[list[Column]]:
     room = width - sum(label.width + len(_GAP) for label in labels) + len(_GAP)
     parts: list[list[Column]] = [[]]
