@@ -35,7 +35,7 @@ def test_a_kept_store_opens_whole(cli, version):
     with closing(sqlite3.connect(store / "steplab.sqlite")) as database:
         database.executescript(kept(f"store-{version}.sql"))
     assert_holds(cli.json("export", "--all"), json.loads(kept(f"store-{version}.json")))
-    latest = {run["command"]: run["id"] for run in cli.json("runs")["runs"]}
+    latest = {run["command"]: run["run"] for run in cli.json("runs")["runs"]}
     assert set(latest) >= {"bench", "check", "profile", "predict", "plan", "nightly"}
     for run in latest.values():
         assert cli("runs", run).stdout
