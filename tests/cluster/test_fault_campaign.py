@@ -76,6 +76,9 @@ class Campaign:
 
     def audit(self):
         path = self.cli.folder / "steplab-results" / "steplab.sqlite"
+        if not (self.announced or self.kept or path.exists()):
+            assert self.coordinator.returncode == -9  # killed while it was still planning
+            return
         with closing(sqlite3.connect(path)) as database:
             assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert len(self.cli.json("runs")["runs"]) == 1
