@@ -233,7 +233,7 @@ class _Examination:
             return None
         if seen.resolution is None or len(seen.zero) > seen.seen:
             share = f"{len(seen.zero)} of {len(seen.zero) + seen.seen} {self._kind}s"
-            return f"{share} are zero in the reference; try a larger batch"
+            return f"{share} are zero in the reference; try a larger batch, or more steps"
         precision = self._setup.precision
         if not looks[0].trial.repeatable:
             return "the model is not deterministic: plain runs from one seed differ too widely"
