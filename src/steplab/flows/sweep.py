@@ -18,7 +18,7 @@ from steplab.spec import secrets
 from steplab.spec.controls import Controls
 from steplab.spec.environment import Environment
 from steplab.spec.results import Result
-from steplab.store.store import Store
+from steplab.store.store import Gaps, Store
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def complete(
     annotated: Callable[[Result, Task], Result] = lambda result, _: result,
 ) -> None:
     """Runs the tasks that the run is missing."""
-    left = {task.key: task for task in _missing(store, run, tasks, work.controls)}
-    gaps = store.gaps(run)
+    gaps, then = store.gaps(run), store.run(run).controls
+    left = {task.key: task for task in _missing(gaps, tasks, then, work.controls)}
 
     def keep(done: Done) -> None:
         if task := left.get(done.key):
@@ -133,11 +133,8 @@ def differences(then: Environment, now: Environment) -> list[str]:
     return [part for part in parts if getattr(then, part) != getattr(now, part)]
 
 
-def _missing(store: Store, run: str, tasks: Sequence[Task], controls: Controls) -> list[Task]:
-    """A skipped or disrupted case had no fair try, and one that met a limit may fit a new one."""
-    statuses, then = store.statuses(run), store.run(run).controls
-    disrupted = store.disrupted(run)
-    again = {"skipped"}
-    again |= {"timeout"} if controls.timeout > then.timeout else set()
-    again |= {"oom"} if controls.memory_limit != then.memory_limit else set()
-    return [t for t in tasks if statuses.get(t.key, "skipped") in again or t.key in disrupted]
+def _missing(gaps: Gaps, tasks: Sequence[Task], then: Controls, now: Controls) -> list[Task]:
+    """Those that have had no fair try, and those that met a limit and may fit a new one."""
+    again = {"timeout"} if now.timeout > then.timeout else set()
+    again |= {"oom"} if now.memory_limit != then.memory_limit else set()
+    return [t for t in tasks if t.key not in gaps.tried or gaps.tried[t.key] in again]
