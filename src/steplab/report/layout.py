@@ -42,7 +42,6 @@ def printable(text: str) -> str:
 
 def table(labels: Sequence[Column], columns: Sequence[Column], width: int) -> Iterator[Text]:
     """The lines of the table. `labels` name the rows, and are repeated in each part."""
-    columns = [column for column in columns if any(column.cells)]
     for number, part in enumerate(_parts(labels, columns, width)):
         if number:
             yield Text()
@@ -55,14 +54,15 @@ def table(labels: Sequence[Column], columns: Sequence[Column], width: int) -> It
 
 def fits(labels: Sequence[Column], columns: Sequence[Column], width: int) -> bool:
     """Whether the table comes in one part."""
-    return len(_parts(labels, [column for column in columns if any(column.cells)], width)) == 1
+    return len(_parts(labels, columns, width)) == 1
 
 
-def _parts(labels: Sequence[Column], columns: list[Column], width: int) -> list[list[Column]]:
+def _parts(labels: Sequence[Column], columns: Sequence[Column], width: int) -> list[list[Column]]:
+    """Empty columns are left out."""
     room = width - sum(label.width + len(_GAP) for label in labels) + len(_GAP)
     parts: list[list[Column]] = [[]]
     left = room
-    for column in columns:
+    for column in (column for column in columns if any(column.cells)):
         needed = column.width + len(_GAP)
         if parts[-1] and needed > left:
             parts.append([])
