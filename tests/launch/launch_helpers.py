@@ -1,10 +1,10 @@
 """What the launcher's tests share."""
 
-import time
 from pathlib import Path
 
 import psutil
 import pytest
+from waiting import wait_until
 
 from steplab.spec.errors import CaseFailed
 
@@ -41,10 +41,7 @@ def living(processes):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_until(condition, seconds=20)
 
 
 def ended(family):

@@ -70,7 +70,8 @@ def tied_padded_and_clipped(layout):
     assert (trainer.plan is not None) == (trainer.setup.schedule is not None) == ("pp" in layout)
     held = [p.to_local() if hasattr(p, "to_local") else p for p in trainer.parameters()]
     # Where the first stage is only the tied embedding, the last one holds every weight.
-    assert any(from_all(sum(p.numel() for p in held) < trainer.parameter_count))
+    holds_less = from_all(sum(p.numel() for p in held) < trainer.parameter_count)
+    assert all(holds_less) if trainer.setup.shard == "fsdp" else any(holds_less)
     stepped = trainer.optimizer.param_groups[0]["params"]
     assert set(stepped) == set(trainer.parameters())
     if trainer.plan:  # what it does not hold takes no memory
