@@ -1,4 +1,4 @@
-"""Imports point one way, and the manual's links lead somewhere."""
+"""Imports point one way, private torch APIs stay in their seams, and the manual's links lead somewhere."""
 
 import ast
 import re
@@ -56,6 +56,22 @@ def test_the_coordinator_s_packages_do_not_import_torch():
             assert "torch" not in {name.split(".")[0] for name in imports(path, top_only=True)}, (
                 path
             )
+
+
+def private_uses(path):
+    """Names with an underscore that are reached from torch, or from its operators."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [prefix + alias.name for alias in node.names]
+        else:
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+        yield from (n for n in names if re.match(r"(torch|aten|dist|nn|F)(\.\w+)*\._[^_]", n))
+
+
+def test_private_torch_apis_stay_in_their_seams():
+    using = {path.name for _, path in modules() if any(private_uses(path))}
+    assert using == {"torch_private.py"}
 
 
 def test_links_in_the_manual():

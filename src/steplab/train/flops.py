@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from steplab.train import torch_private
 from steplab.train.torch_private import OperatorMode, in_backward, map_leaves
 
 aten = torch.ops.aten
@@ -75,13 +76,10 @@ _FORMULAS: dict[Any, Callable[..., int]] = {
     aten.convolution_backward: _convolution_backward,
     aten.mv: lambda matrix, *_, **__: 2 * math.prod(matrix),
     aten.addmv: lambda bias, matrix, *_, **__: 2 * math.prod(matrix),
-    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
-    aten._scaled_dot_product_flash_attention_backward: _attention_backward,
-    aten._scaled_dot_product_efficient_attention_backward: _attention_backward,
-    aten._scaled_dot_product_cudnn_attention_backward: _attention_backward,
+    torch_private.ATTENTION_ON_CPU: _attention,
+    **dict.fromkeys(torch_private.ATTENTION_BACKWARDS, _attention_backward),
     aten.mkldnn_rnn_layer: lambda x, *rest, **_: _recurrent(x, rest[:2]),
     aten.mkldnn_rnn_layer_backward: lambda x, *rest, **_: 2 * _recurrent(x, rest[:2]),
-    aten._cudnn_rnn: lambda x, weights, *_, **__: _recurrent(x, weights),
-    aten._cudnn_rnn_backward: lambda x, weights, *_, **__: 2 * _recurrent(x, weights),
+    torch_private.CUDNN_RNN: lambda x, weights, *_, **__: _recurrent(x, weights),
+    torch_private.CUDNN_RNN_BACKWARD: lambda x, weights, *_, **__: 2 * _recurrent(x, weights),
 }

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from steplab.train.shards import is_sharded, own_part
+from steplab.train.torch_private import foreach
 
 
 class Lamb(torch.optim.Optimizer):
@@ -37,8 +38,8 @@ class Lamb(torch.optim.Optimizer):
         for group in self.param_groups:
             if weights := [p for p in group["params"] if p.grad is not None]:
                 directions = self._directions(weights, group)
-                torch._foreach_mul_(directions, _trust_ratios(weights, directions))
-                torch._foreach_add_(_parts(weights), directions, alpha=-float(group["lr"]))
+                foreach("mul_", directions, _trust_ratios(weights, directions))
+                foreach("add_", _parts(weights), directions, alpha=-float(group["lr"]))
         return loss
 
     def _directions(self, weights: list[Any], group: dict[str, Any]) -> list[Tensor]:
@@ -47,19 +48,19 @@ class Lamb(torch.optim.Optimizer):
         states = [self._advance(p) for p in weights]
         means = _parts(state["exp_avg"] for state in states)
         squares = _parts(state["exp_avg_sq"] for state in states)
-        torch._foreach_lerp_(means, grads, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, grads, grads, value=1 - beta2)
+        foreach("lerp_", means, grads, 1 - beta1)
+        foreach("mul_", squares, beta2)
+        foreach("addcmul_", squares, grads, grads, value=1 - beta2)
 
         # One temporary per weight: it holds the denominator, and then the direction.
-        directions = list(torch._foreach_div(squares, [1 - beta2 ** s["step"] for s in states]))
-        torch._foreach_sqrt_(directions)
-        torch._foreach_add_(directions, group["eps"])
-        torch._foreach_mul_(directions, [1 - beta1 ** s["step"] for s in states])
-        torch._foreach_reciprocal_(directions)
-        torch._foreach_mul_(directions, means)
+        directions = list(foreach("div", squares, [1 - beta2 ** s["step"] for s in states]))
+        foreach("sqrt_", directions)
+        foreach("add_", directions, group["eps"])
+        foreach("mul_", directions, [1 - beta1 ** s["step"] for s in states])
+        foreach("reciprocal_", directions)
+        foreach("mul_", directions, means)
         if group["weight_decay"]:
-            torch._foreach_add_(directions, _parts(weights), alpha=group["weight_decay"])
+            foreach("add_", directions, _parts(weights), alpha=group["weight_decay"])
         return directions
 
     def _advance(self, weight: Tensor) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def _parts(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _trust_ratios(weights: list[Any], directions: list[Tensor]) -> list[Tensor]:
-    norms = torch.stack(torch._foreach_norm([*_parts(weights), *directions])).view(2, -1)
+    norms = torch.stack(foreach("norm", [*_parts(weights), *directions])).view(2, -1)
     if sharded := [index for index, weight in enumerate(weights) if is_sharded(weight)]:
         squares = norms[:, sharded].double().square().contiguous()
         dist.all_reduce(squares, group=weights[sharded[0]].device_mesh.get_group())

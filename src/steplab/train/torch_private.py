@@ -13,6 +13,16 @@ from torch.utils._pytree import tree_map as map_leaves  # noqa: F401
 
 _BROADCAST_BYTES = 250 * 2**20
 
+# The operators that public functions turn into.
+ATTENTION_ON_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+ATTENTION_BACKWARDS = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    torch.ops.aten._scaled_dot_product_flash_attention_backward,
+    torch.ops.aten._scaled_dot_product_efficient_attention_backward,
+    torch.ops.aten._scaled_dot_product_cudnn_attention_backward,
+)
+CUDNN_RNN, CUDNN_RNN_BACKWARD = torch.ops.aten._cudnn_rnn, torch.ops.aten._cudnn_rnn_backward
+
 
 def broadcast_from_first(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
     """Overwrites the tensors with those of the group's first rank, in few messages."""
@@ -56,6 +66,11 @@ def sparse_sum(first: Tensor, second: Tensor) -> Tensor:
     indices = torch.cat([first._indices(), second._indices()], dim=1)
     values = torch.cat([first._values(), second._values()])
     return torch.sparse_coo_tensor(indices, values, first.shape, check_invariants=False)
+
+
+def foreach(operation: str, *args: Any, **kwargs: Any) -> Any:
+    """A tensor method such as `mul_` on lists of tensors, in few kernels."""
+    return getattr(torch, f"_foreach_{operation}")(*args, **kwargs)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

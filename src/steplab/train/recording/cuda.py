@@ -82,7 +82,7 @@ def _rms_norm(a: Named) -> Tensor | None:
 class FusedRmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, source: Tensor, shape: list[int], weight: Any, eps: Any) -> Tensor:
-        result, scale = torch_private.whole(aten._fused_rms_norm, source, shape, weight, eps)
+        result, scale = torch_private.whole(torch_private.RMS_NORM, source, shape, weight, eps)
         context.shape = shape
         context.save_for_backward(source, scale, weight)
         return result
@@ -98,7 +98,7 @@ class FusedRmsNorm(torch.autograd.Function):
             weight,
             context.needs_input_grad[::2],
         )
-        of_source, of_weight = aten._fused_rms_norm_backward(*arguments)
+        of_source, of_weight = torch_private.RMS_NORM_BACKWARD(*arguments)
         return of_source, None, of_weight, None
 
 
@@ -108,19 +108,19 @@ def _attention(a: Named) -> Tensor:
     if _takes_flash(a):
         size = query.shape[-1]
         padded = (F.pad(t, (0, -size % 8)) if size % 8 else t for t in (query, key, value))
-        result = aten._scaled_dot_product_flash_attention(*padded, *options, scale=a["scale"])[0]
+        result = torch_private.FLASH_ATTENTION(*padded, *options, scale=a["scale"])[0]
         return result[..., :size] if size % 8 else result
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, query.new_full((), -torch.inf))
     if not _takes_efficient(a):
         keys = {"scale": a["scale"], "enable_gqa": a["enable_gqa"]}
-        return aten._scaled_dot_product_attention_math(query, key, value, mask, *options, **keys)[0]
+        return torch_private.PLAIN_ATTENTION(query, key, value, mask, *options, **keys)[0]
     if mask is not None:
         if missing := -mask.shape[-1] % _MASK_ALIGNMENT:
             mask = F.pad(mask, (0, missing))[..., :-missing]
         mask = mask.expand(*query.shape[:-1], key.shape[-2])
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
-    kernel = aten._scaled_dot_product_efficient_attention
+    kernel = torch_private.EFFICIENT_ATTENTION
     return kernel(query, key, value, mask, trains, *options, scale=a["scale"])[0]
 
 
@@ -161,7 +161,7 @@ def _recurrent(mode: int, a: Named) -> Any:
     hidden, cell = a["hx"] if mode == _CELLS["lstm"] else (a["hx"], None)
     size = (hidden if cell is None else cell).shape[-1]
     projected = hidden.shape[-1] if hidden.shape[-1] != size else 0
-    output, hidden, last, _, _ = aten._cudnn_rnn(
+    output, hidden, last, _, _ = torch_private.CUDNN_RNN(
         *(a["data" if packed else "input"], weights, len(weights) // len(hidden), None),
         *(hidden, cell, mode, size, projected, a["num_layers"], a.get("batch_first", False)),
         *(a["dropout"], a["train"], a["bidirectional"]),
@@ -173,18 +173,18 @@ def _recurrent(mode: int, a: Named) -> Any:
 def _lstm_cell(a: Named) -> Any:
     hidden, cell = a["hx"]
     gates = a["input"] @ a["w_ih"].t(), hidden @ a["w_hh"].t()
-    return aten._thnn_fused_lstm_cell(*gates, cell, a["b_ih"], a["b_hh"])[:2]
+    return torch_private.LSTM_CELL(*gates, cell, a["b_ih"], a["b_hh"])[:2]
 
 
 def _gru_cell(a: Named) -> Any:
     gates = a["input"] @ a["w_ih"].t(), a["hx"] @ a["w_hh"].t()
-    return aten._thnn_fused_gru_cell(*gates, a["hx"], a["b_ih"], a["b_hh"])[0]
+    return torch_private.GRU_CELL(*gates, a["hx"], a["b_ih"], a["b_hh"])[0]
 
 
 _CHOICES: dict[str, Callable[[Named], Any]] = {
     "dropout": _dropout,
-    "softmax.int": partial(_softmax, aten._softmax),
-    "log_softmax.int": partial(_softmax, aten._log_softmax),
+    "softmax.int": partial(_softmax, torch_private.SOFTMAX),
+    "log_softmax.int": partial(_softmax, torch_private.LOG_SOFTMAX),
     "batch_norm": _batch_norm,
     "rms_norm": _rms_norm,
     "scaled_dot_product_attention": _attention,

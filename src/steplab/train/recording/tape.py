@@ -162,7 +162,7 @@ class Tape(OperatorMode):
             return tensor
         self._moving_to_host = False
         try:
-            return self._run(aten._to_copy.default, (tensor,), {}, [tensor])
+            return self._run(torch_private.TO_COPY.default, (tensor,), {}, [tensor])
         finally:
             self._moving_to_host = None
 

@@ -1,0 +1,235 @@
+"""What steplab assumes of each private torch API. After an upgrade, these name the one that moved."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from steplab.simulate.schedules import Action
+from steplab.train import torch_private as train
+from steplab.train.pipeline import torch_private as pipeline
+from steplab.train.recording import torch_private as recording
+
+aten = torch.ops.aten
+
+
+@pytest.fixture
+def alone():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+class Seen(train.OperatorMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.operators.append(operator.overloadpacket)
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("seam", [train, pipeline, recording])
+def test_every_function_of_a_seam_is_tried_here(seam):
+    name = next(name for name, value in globals().items() if value is seam)
+    tried = set(re.findall(rf"\b{name}\.(\w+)", Path(__file__).read_text("utf-8")))
+    body = ast.parse(inspect.getsource(seam)).body
+    public = {n.name for n in body if isinstance(n, ast.FunctionDef) and n.name[0] != "_"}
+    assert public - tried == set()
+
+
+def test_ddp(alone):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    train.hide_from_ddp(model, ["0.weight"])
+    ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+    assert set(ddp.parameters_to_ignore) == {"0.weight"}
+    assert ddp.bucket_bytes_cap < 2**20
+    train.fit_graph_cuts(ddp)
+    assert ddp.bucket_bytes_cap == 2**20
+    before = model[1].weight.clone()
+    train.broadcast_from_first(list(model.parameters()), alone)
+    assert torch.equal(model[1].weight, before)
+
+
+def test_the_backward_pass():
+    events, source = [], torch.ones(2, requires_grad=True)
+    number = recording.next_node_number()
+    doubled = source * 2
+    assert recording.node_number(doubled.grad_fn) == number
+
+    def inside(_):
+        train.after_backward(lambda: events.append(source.grad.tolist()))
+        events.extend([train.in_backward(), recording.running_node() is doubled.grad_fn])
+
+    doubled.register_hook(inside)
+    doubled.sum().backward()
+    assert events == [True, True, [2, 2]]
+    assert not train.in_backward() and recording.running_node() is None
+
+
+def test_what_autograd_keeps():
+    source = torch.ones(3, requires_grad=True)
+    output = source.sin().sum()
+    assert [kept.data_ptr() for kept in pipeline.saved_for_backward([output])] == [
+        source.data_ptr()
+    ]
+    assert len(pipeline.backward_steps([output])) == 3
+
+
+def test_the_name_by_which_a_checkpoint_is_known():
+    found = []
+
+    def block(source):
+        found.extend(pipeline.names_a_checkpoint(f.frame.f_code.co_names) for f in inspect.stack())
+        return source.sin()
+
+    block(torch.ones(1))
+    assert not any(found)
+    # The hook is entered by a generator, whose frame is not on the stack while the block runs.
+    module = inspect.getmodule(inspect.unwrap(checkpoint))
+    codes = [f.__code__ for f in vars(module).values() if inspect.isfunction(f)]
+    assert any(pipeline.names_a_checkpoint(code.co_names) for code in codes)
+
+
+def test_identities():
+    tensor, generator = torch.ones(4), torch.Generator()
+    before = train.version(tensor)
+    tensor[:2].add_(1)
+    assert train.version(tensor) == before + 1
+    assert pipeline.memory_of(tensor[1:]) == pipeline.memory_of(tensor)
+    assert pipeline.memory_of(tensor.clone()) != pipeline.memory_of(tensor)
+    assert pipeline.memory_of(tensor.to_sparse()) is None
+    assert pipeline.identity_of(generator) != pipeline.identity_of(torch.default_generator)
+    borrowed = torch.empty(0).set_(recording.storage_at(tensor.data_ptr(), tensor.nbytes))
+    assert borrowed.tolist() == [2, 2, 1, 1]
+
+
+def test_hooks_and_transforms():
+    module = nn.Identity()
+    module.register_forward_pre_hook(print)
+    module.register_full_backward_hook(print)
+    module.register_forward_hook(print)
+    assert pipeline.hook_counts(module) == (2, 1)
+    inside = torch.vmap(lambda x: x * pipeline.in_function_transform())(torch.ones(1))
+    assert inside.item() == 1 and not pipeline.in_function_transform()
+
+
+def test_sparse_tensors():
+    sparse = recording.sparse_of(torch.tensor([[2]]), torch.tensor([5.0]), (3,), True)
+    both = train.sparse_sum(sparse, sparse)
+    assert both.to_dense().tolist() == [0, 0, 10]
+    assert train.stored_values(both).tolist() == [5, 5]
+    assert [part.tolist() for part in recording.sparse_parts(both)] == [[[2, 2]], [5, 5]]
+
+
+def test_lists_of_tensors():
+    tensors = [torch.zeros(1), torch.zeros(1, dtype=torch.bfloat16)]
+    assert len(train.by_dtype(tensors)) == 2
+    train.copy_all(tensors, [torch.tensor([1.0]), torch.tensor([1.5], dtype=torch.bfloat16)])
+    train.foreach("add_", tensors, 0.5)
+    train.multiply_all(tensors, torch.tensor(2.0))
+    assert train.total_norm(tensors).item() == 5
+    assert train.map_leaves(float, {"a": tensors}) == {"a": [3, 4]}
+
+
+def test_loss_scaling():
+    scale, good, overflow = torch.tensor(8.0), torch.tensor(0, dtype=torch.int32), torch.zeros(())
+    gradient = torch.tensor([8.0])
+    train.unscale_all([gradient], 1 / scale, overflow)
+    train.update_scale(scale, good, overflow, interval=1)
+    assert (gradient.item(), overflow.item(), scale.item()) == (1, 0, 16)
+    train.unscale_all([gradient / 0], 1 / scale, overflow)
+    train.update_scale(scale, good, overflow, interval=1)
+    assert (overflow.item(), scale.item()) == (1, 8)
+    weights = [nn.Parameter(torch.ones(1))]
+    assert train.skips_on_device(torch.optim.AdamW(weights, fused=True))
+    assert not train.skips_on_device(torch.optim.AdamW(weights))
+
+
+def test_dynamo_s_counters():
+    def broken(source):
+        source = source.sin()
+        torch._dynamo.graph_break()
+        return source.cos()
+
+    seconds, graphs = train.compile_totals()
+    torch.compile(broken, backend=train.backend_function("eager"))(torch.ones(2))
+    later, more = train.compile_totals()
+    assert later > seconds and more == graphs + 2
+    assert any(place.startswith(__file__) for _, place in train.graph_breaks())
+
+
+def test_the_compiler_s_settings(monkeypatch):
+    from torch._dynamo import config as dynamo
+    from torch._inductor import codecache, config
+
+    assert train.inductor_option_types()["max_autotune"] is bool
+    assert train.inductor_mode_options("max-autotune")["max_autotune"]
+    assert train.with_freezing(lambda: config.freezing)() and not config.freezing
+    assert train.with_side_effects_once(
+        lambda: dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint
+    )()
+    monkeypatch.setattr(config, "fallback_random", False)
+    train.draw_as_eager_does()
+    assert config.fallback_random
+    # A real lookup needs a C++ compiler and half a minute; tests/bench makes one.
+    assert min(train.cache_lookups()) >= 0
+    assert all(f'"fxgraph_cache_{end}"' in inspect.getsource(codecache) for end in ("hit", "miss"))
+
+
+def test_the_operators_behind_attention():
+    query = torch.ones(1, 1, 4, 8, requires_grad=True)
+    with Seen() as seen:
+        nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()
+    assert {train.ATTENTION_ON_CPU, train.ATTENTION_BACKWARDS[0]} <= set(seen.operators)
+
+
+def test_schemas():
+    add = recording.operator_named("aten::add_.Tensor")
+    assert add is aten.add_.Tensor and recording.short_name(add) == "add_"
+    assert recording.written_arguments(add) == ((0, "self"),)
+    assert recording.return_types(add) == ["Tensor"]
+    assert recording.by_name(add, [1], {"other": 2}) == {"self": 1, "other": 2, "alpha": 1}
+    images = torch.ones(2, 3, 4, 4)
+    assert not recording.prefers_channels_last(images)
+    assert recording.prefers_channels_last(images.contiguous(memory_format=torch.channels_last))
+
+
+def test_the_dispatcher():
+    square = torch.ones(2, 2, requires_grad=True)
+    assert "aten::mm" in recording.autocast_operators_of_cpu()
+    with torch.autocast("cpu"), recording.without_autocast():
+        assert (square @ square).dtype == torch.float32
+    with torch.device("meta"), recording.unobserved():
+        assert torch.ones(1).device.type == "cpu"
+    assert recording.whole(aten.mm, square, square).grad_fn is None
+    with recording.replaced("AutogradCPU", {"square": lambda source: source + 6}):
+        assert square.square().max() == 7
+        assert recording.composite(aten.square.default, square).max() == 1
+    assert square.square().max() == 1
+
+
+def test_a_pretended_group():
+    with recording.pretended_group(rank=3, ranks=64):
+        assert dist.get_rank() == 3
+        assert recording.group_size(dist.group.WORLD.boxed()) == 64
+        assert dist.Work.unbox(recording.finished_work()).wait()
+    assert not dist.is_initialized()
+
+
+def test_the_pipeline_runtime_keeps_our_order(alone):
+    from torch.distributed.pipelining import PipelineStage
+
+    stage = PipelineStage(nn.Linear(1, 1), 0, 1, torch.device("cpu"))
+    order = [("F", 0), ("F", 1), ("I", 0), ("B", 1), ("W", 0)]
+    schedule = pipeline.schedule_of([stage], [[Action(k, 0, n) for k, n in order]], 2, trains=True)
+    steps = [str(action) for action in schedule.pipeline_order_with_comms[0]]
+    kept = [step for step in steps if re.fullmatch(r"0[FBIW]\d", step)]
+    assert kept == [f"0{kind}{number}" for kind, number in order]
