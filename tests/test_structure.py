@@ -1,4 +1,4 @@
-"""Imports point one way, private torch APIs stay in their seams, and the manual's links lead somewhere."""
+"""Imports point one way, private torch APIs stay in their seams, and the manual's links work."""
 
 import ast
 import re

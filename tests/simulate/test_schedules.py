@@ -5,14 +5,15 @@ from random import Random
 
 import pytest
 
-from steplab.simulate.schedules import SCHEDULES, Order, actions
+from steplab.simulate.schedules import Order, actions
+from steplab.spec.schedules import SCHEDULES
 
 
 def random_schedules(count):
     random = Random(0)
     for _ in range(count):
         ranks, micro_batches = random.randint(1, 6), random.randint(1, 13)
-        name = random.choice(SCHEDULES)
+        name = random.choice(list(SCHEDULES))
         loops = 1 if name == "1f1b" else random.randint(1, 4)
         order = Order(name, loops, random.randint(1, 14), random.randint(0, 6))
         split = [random.random() < 0.7 for _ in range(ranks * loops)]

@@ -1,8 +1,9 @@
-"""What steplab assumes of each private torch API. After an upgrade, these name the one that moved."""
+"""What steplab assumes of each private torch API. After an upgrade, these name what moved."""
 
 import ast
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -83,19 +84,15 @@ def test_what_autograd_keeps():
     assert len(pipeline.backward_steps([output])) == 3
 
 
-def test_the_name_by_which_a_checkpoint_is_known():
-    found = []
-
-    def block(source):
-        found.extend(pipeline.names_a_checkpoint(f.frame.f_code.co_names) for f in inspect.stack())
-        return source.sin()
-
-    block(torch.ones(1))
-    assert not any(found)
-    # The hook is entered by a generator, whose frame is not on the stack while the block runs.
-    module = inspect.getmodule(inspect.unwrap(checkpoint))
-    codes = [f.__code__ for f in vars(module).values() if inspect.isfunction(f)]
-    assert any(pipeline.names_a_checkpoint(code.co_names) for code in codes)
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_name_by_which_a_checkpoint_is_known(checkpointed):
+    names, source = set(), torch.ones(1, requires_grad=True)
+    sys.setprofile(lambda frame, *_: names.update(frame.f_code.co_names))
+    try:
+        checkpoint(torch.sin, source, use_reentrant=False) if checkpointed else source.sin()
+    finally:
+        sys.setprofile(None)
+    assert pipeline.names_a_checkpoint(names) == checkpointed
 
 
 def test_identities():
@@ -168,6 +165,7 @@ def test_dynamo_s_counters():
 
 def test_the_compiler_s_settings(monkeypatch):
     from torch._dynamo import config as dynamo
+    from torch._dynamo import utils
     from torch._inductor import codecache, config
 
     assert train.inductor_option_types()["max_autotune"] is bool
@@ -176,11 +174,14 @@ def test_the_compiler_s_settings(monkeypatch):
     assert train.with_side_effects_once(
         lambda: dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint
     )()
-    monkeypatch.setattr(config, "fallback_random", False)
-    train.draw_as_eager_does()
-    assert config.fallback_random
-    # A real lookup needs a C++ compiler and half a minute; tests/bench makes one.
-    assert min(train.cache_lookups()) >= 0
+    with config.patch(fallback_random=False):
+        train.draw_as_eager_does()
+        assert config.fallback_random
+    # A real lookup needs a C++ compiler and half a minute, so the counters are moved by hand.
+    monkeypatch.setitem(
+        utils.counters, "inductor", {"fxgraph_cache_hit": 2, "fxgraph_cache_miss": 1}
+    )
+    assert train.cache_lookups() == (2, 1)
     assert all(f'"fxgraph_cache_{end}"' in inspect.getsource(codecache) for end in ("hit", "miss"))
 
 

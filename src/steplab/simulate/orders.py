@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from steplab.simulate.schedules import SCHEDULES, Order
+from steplab.simulate.schedules import Order
 from steplab.simulate.stages import Model
 from steplab.spec.errors import Unsupported
+from steplab.spec.schedules import SCHEDULES, Schedule, plain_schedule
 
 _MOST_LOOPS = 3
 
@@ -28,7 +29,7 @@ def candidates(
         for name in [schedule] if schedule else _schedules(count, prefetch, model.trains):
             sizes = [loop_batch] if loop_batch else _loop_batches(model, count)
             leads = [prefetch] if prefetch is not None else _prefetches(model)
-            if name == "gpipe":  # its warm-up has every forward already
+            if SCHEDULES[name].forwards_first:  # its warm-up has every forward already
                 leads = [0]
             orders += [Order(name, count, size, lead) for lead in leads for size in sizes]
     return orders
@@ -57,26 +58,29 @@ def _loops_of(cuts: Sequence[int], loops: int | None, model: Model) -> int:
 
 def _loop_counts(model: Model, schedule: str | None, loops: int | None) -> list[int]:
     ranks = model.machine.ranks
-    if schedule == "1f1b" and loops not in (None, 1):
+    traits = SCHEDULES[schedule] if schedule else Schedule()
+    if not traits.may_loop and loops not in (None, 1):
         raise Unsupported(
-            f"schedule 1f1b runs one stage on each rank, not {loops}; try schedule interleaved"
+            f"schedule {schedule} runs one stage on each rank, not {loops}; "
+            f"try schedule {plain_schedule(looped=True)}"
         )
-    fewest = loops or (2 if schedule == "interleaved" else 1)
+    fewest = loops or traits.fewest_loops
     if fewest * ranks > model.size:
         advice = "loops=1" if model.size >= ranks else "a smaller pp" if model.size > 1 else "pp=1"
         raise Unsupported(
             f"the model can be cut into at most {model.size} stage{'s' * (model.size != 1)}, and "
             f"pp={ranks} with loops={fewest} needs {fewest * ranks}; try {advice}"
         )
-    most = loops or (1 if schedule == "1f1b" else min(_MOST_LOOPS, model.size // ranks))
+    most = loops or (min(_MOST_LOOPS, model.size // ranks) if traits.may_loop else 1)
     return list(range(fewest, most + 1))
 
 
 def _schedules(loops: int, prefetch: int | None, trains: bool) -> Iterator[str]:
-    yield "1f1b" if loops == 1 else "interleaved"
-    if trains:
-        yield from ["gpipe"] * (not prefetch)
-        yield "zero-bubble"
+    yield plain_schedule(looped=loops > 1)
+    for name, traits in SCHEDULES.items():
+        suits = traits.may_loop or loops == 1
+        if trains and suits and not traits.is_plain and not (prefetch and traits.forwards_first):
+            yield name
 
 
 def _loop_batches(model: Model, loops: int) -> list[int]:

@@ -136,10 +136,10 @@ class Estimate:
             self.runs = [Run(model, order, short), Run(model, order, short + extra)]
             self.reach = (count - short) / extra
         # Only GPipe holds more as the micro-batches grow.
-        self._growth = count / (short + extra) if self.reach and order.schedule == "gpipe" else 1
+        self._growth = count / (short + extra) if self.reach and order.traits.forwards_first else 1
 
     def __call__(self, bounds: Array) -> tuple[Array, Array]:
-        stages = Stages(self.model, bounds, self.order.schedule == "zero-bubble")
+        stages = Stages(self.model, bounds, self.order.traits.splits_backward)
         stages.activations = stages.activations * self._growth
         spans = [run.span(stages) for run in self.runs]
         span = spans[0] + (spans[-1] - spans[0]) * self.reach

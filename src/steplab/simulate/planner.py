@@ -13,6 +13,7 @@ from steplab.simulate.search import Trial, search
 from steplab.simulate.stages import Model, Stages
 from steplab.spec.errors import Unsupported
 from steplab.spec.pipeline import Plan, Span, Stage
+from steplab.spec.schedules import plain_schedule
 
 _WORTH = 0.03
 """How much faster a schedule must be than a simpler one."""
@@ -85,7 +86,7 @@ def _choice(trial: Trial) -> Choice:
     ranks = model.machine.ranks
     played = min(model.micro_batches, max(_MOST_PLAYED, 4 * ranks))
     run = Run(model, order, played)
-    stages = Stages(model, bounds, order.schedule == "zero-bubble")
+    stages = Stages(model, bounds, order.traits.splits_backward)
     timeline = run.timeline(stages)
     span = max(end for _, _, end in timeline)
     busy = sum(end - start for _, start, end in timeline)
@@ -93,7 +94,7 @@ def _choice(trial: Trial) -> Choice:
         growth = model.micro_batches / played
         span = (Estimate(model, order)(bounds)[0] - run.after(stages)).item()
         busy *= growth
-        stages.activations = stages.activations * (growth if order.schedule == "gpipe" else 1)
+        stages.activations = stages.activations * (growth if order.traits.forwards_first else 1)
     edges = bounds[:, 0].tolist()
     costs = np.hstack([stages.forward, stages.inputs + stages.weights, run.stage_bytes(stages)])
     return Choice(
@@ -149,9 +150,11 @@ def describe(
         )
     ]
     notes, timeline = list(notes), _timeline(choice)
-    if order.schedule == "zero-bubble" and not any(choice.split):
-        same = "1f1b" if order.loops == 1 else "interleaved"
-        notes.append(f"no stage can put off its weight gradients, so zero-bubble runs as {same}")
+    if order.traits.splits_backward and not any(choice.split):
+        same = plain_schedule(looped=order.loops > 1)
+        notes.append(
+            f"no stage can put off its weight gradients, so {order.schedule} runs as {same}"
+        )
     return Plan(
         schedule=order.schedule,
         loops=order.loops,

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-SCHEDULES = ("1f1b", "interleaved", "gpipe", "zero-bubble")
-"""The simplest first."""
+from steplab.spec.schedules import SCHEDULES, Schedule
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -21,6 +20,10 @@ class Order(msgspec.Struct, frozen=True):
     """Micro-batches that a stage runs before its rank turns to its next stage."""
     prefetch: int
     """Extra warm-up forwards, at most as many as there are ranks after this one."""
+
+    @property
+    def traits(self) -> Schedule:
+        return SCHEDULES[self.schedule]
 
 
 class Action(NamedTuple):
@@ -46,7 +49,7 @@ def sequence(
     """All ranks' actions in one order in which each comes after those that it needs."""
     merged = _Merge(order, ranks, micro_batches, trains).run()
     halved = {stage for stage, splits in enumerate(split) if splits}
-    if order.schedule != "zero-bubble" or not halved:
+    if not order.traits.splits_backward or not halved:
         return merged
     return _put_off_weights(merged, ranks, halved)
 
@@ -116,7 +119,7 @@ class _Merge:
 
 def _lead(order: Order, ranks_after: int, micro_batches: int) -> int:
     """The warm-up: how many forwards a rank runs before it alternates with backwards."""
-    if order.schedule == "gpipe":
+    if order.traits.forwards_first:
         return order.loops * micro_batches
     earlier_loops = (order.loops - 1) * min(order.loop_batch, micro_batches)
     return earlier_loops + ranks_after + min(order.prefetch, ranks_after)

@@ -10,6 +10,9 @@ from steplab.spec.keys import Key, keys_of, one_of, switch
 from steplab.spec.slurm import read_slurm
 
 COMPOSE_ABOVE = 32
+LAUNCHERS = {"local": "steplab.flows.sites.local", "slurm": "steplab.flows.sites.slurm"}
+"""Each value of `--launcher`, and the module whose `site` function sets it up. Only the chosen one
+is imported, so that a plain run starts fast."""
 
 
 class Controls(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,7 +56,9 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     ] = False
     launcher: Annotated[
         str | None,
-        one_of("local slurm", "Where cases run (default: here, or in the allocation around us)."),
+        one_of(
+            " ".join(LAUNCHERS), "Where cases run (default: here, or in the allocation around us)."
+        ),
     ] = None
     slurm: Annotated[
         dict[str, Any],

@@ -10,6 +10,7 @@ from steplab.spec import values
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.keys import Key, one_of, read_keys, switch
 from steplab.spec.pipeline import Plan
+from steplab.spec.schedules import SCHEDULES
 from steplab.spec.sharders import SHARDERS
 
 _COUNT = values.whole(1)
@@ -88,9 +89,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         one_of(" ".join(SHARDERS), "Which replica holds each table of DLRM (default round-robin)."),
     ] = None
     pp: Annotated[int, Key(_COUNT, "Pipeline width (default 1).")] = 1
-    schedule: Annotated[
-        str | None, one_of("gpipe 1f1b interleaved zero-bubble", "Pipeline order.")
-    ] = None
+    schedule: Annotated[str | None, one_of(" ".join(SCHEDULES), "Pipeline order.")] = None
     loops: Annotated[int | None, Key(_COUNT, "Pipeline stages on each device.")] = None
     loop_batch: Annotated[
         int | None, Key(_COUNT, "Micro-batches a stage runs before its device's next stage.")

@@ -22,6 +22,7 @@ from steplab.spec.case import Case
 from steplab.spec.errors import CaseFailed
 from steplab.spec.recording import Recording
 from steplab.spec.results import PlanResult
+from steplab.spec.schedules import SCHEDULES, plain_schedule
 from steplab.spec.sharders import SHARDERS
 
 _SLOWER = 1.1
@@ -30,7 +31,10 @@ _LEAST_BUBBLE = 1 / 6  # of 1f1b's, under zero-bubble with two loops
 _FREE_DEPTH = 4
 """Up to this `pp`, the pipeline planner tries all its loops and rounds."""
 _MOST_REFINED, _MOST_REFINED_RANKS = 4, 32
-_OTHER_SCHEDULES = ("interleaved", "zero-bubble", "gpipe")
+_OTHER_SCHEDULES = sorted(
+    (name for name in SCHEDULES if name != plain_schedule(looped=False)),
+    key=lambda name: SCHEDULES[name].forwards_first,  # they hold the most, so lose a tie
+)
 
 
 @dataclass
@@ -150,7 +154,8 @@ class Search:
                 continue
             ranks += base.case.setup.pp
             for schedule in _OTHER_SCHEDULES:
-                twin = schedule == "gpipe" and base.case.setup.accum == 1  # nothing to reorder
+                # One micro-batch leaves nothing to reorder.
+                twin = SCHEDULES[schedule].forwards_first and base.case.setup.accum == 1
                 if schedule != plan.schedule and not twin:
                     layout = base.layout.changed(schedule=schedule)
                     other = self._predict(layout, self._case(layout, base.case.setup.batch or 1))
@@ -175,10 +180,10 @@ class Search:
         if setup.pp == 1:
             return case
         looped = (setup.loops or 1) > 1 or len(setup.cut_names) >= setup.pp
-        schedule = setup.schedule or ("interleaved" if looped else "1f1b")
+        schedule = setup.schedule or plain_schedule(looped)
         keys: dict[str, object] = {"schedule": schedule}
         if setup.pp > _FREE_DEPTH and not setup.cuts:
-            keys["loops"] = loops = setup.loops or (2 if schedule == "interleaved" else 1)
+            keys["loops"] = loops = setup.loops or SCHEDULES[schedule].fewest_loops
             if loops > 1:
                 keys["loop_batch"] = setup.loop_batch or min(setup.pp, setup.accum or 1)
         return case.changed(keys)
@@ -262,4 +267,4 @@ def _differs(result: PlanResult) -> bool:
     if result.plan is None:
         return False
     splits = any(stage.splits_backward for stage in result.plan.stages)
-    return splits or result.plan.schedule != "zero-bubble"
+    return splits or not SCHEDULES[result.plan.schedule].splits_backward

@@ -7,14 +7,15 @@ the jobs carry the run's name.
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
 from steplab.flows.command import Observer, what_is_lacking
-from steplab.flows.sites import slurm_job
+from steplab.flows.request import Request
+from steplab.flows.sites import local, slurm_job
 from steplab.flows.sites.here import JOBS_FOLDER, Detached, Keep, Site
 from steplab.flows.sites.packs import Pack, Ticket
 from steplab.flows.sites.work import Done, Work
@@ -22,6 +23,7 @@ from steplab.flows.tasks import Task
 from steplab.launch import slurm
 from steplab.launch.local import Launcher
 from steplab.launch.slurm import Job, Partition, Shape, Unreachable
+from steplab.spec.controls import Controls
 from steplab.spec.errors import CaseFailed, Disrupted, InputError
 from steplab.spec.room import Room
 from steplab.spec.slurm import SlurmOptions
@@ -30,6 +32,21 @@ _FIRST_LOOK_S, _LONGEST_WAIT_S = 0.5, 10.0
 _FILES_LAG_S = 60  # NFS shows another machine's files up to this much later
 _SILENT_SLURM_S = 600
 _WAIT_FOR_CANCEL_S = 10
+
+
+def site(
+    request: Request, controls: Controls, launcher: Launcher, notice: Callable[[str], None]
+) -> Site:
+    """Raises InputError."""
+    if controls.parallel > 1:
+        raise InputError("--parallel is for one machine; Slurm runs jobs side by side itself")
+    try:
+        return OnSlurm(launcher, SlurmOptions(**controls.slurm), request.detach)
+    except Unreachable as error:
+        if not request.dry_run:
+            raise
+        notice(f"{error}; the cases are planned for this machine")
+        return local.one_by_one(request, launcher)
 
 
 class OnSlurm(Site):

@@ -177,7 +177,7 @@ class Pipeline:
 
     def _route(self, batch: Any, cuts: Cuts, settings: Settings, edges: list[int]) -> _Route:
         spans, wrap = list(pairwise(edges)), partial(compiler.compile_loss, setup=self._setup)
-        splitting = self._may_split and self._order.schedule == "zero-bubble"
+        splitting = self._may_split and self._order.traits.splits_backward
         return _Route(
             form=form_of(batch),
             guards=Guards(cuts.graph, self._subject),
