@@ -1,0 +1,100 @@
+"""The public surface as flat lines: flags, signatures, members and JSON keys.
+
+python tests/surface.py >> tests/released.txt   # prints what the file does not hold yet
+"""
+
+import inspect
+import typing
+from pathlib import Path
+
+import click
+import msgspec
+
+import steplab
+from steplab.cli.main import steplab as group
+from steplab.flows.expect import Gate
+from steplab.flows.nightly.outcome import NightOutcome
+from steplab.history.files import SeriesChange
+from steplab.spec.bisection import Bisection
+from steplab.spec.comparison import Comparison
+from steplab.spec.diagnosis import Diagnosis
+from steplab.spec.hardware_files import builtin_names
+from steplab.spec.result_types import RESULT_TYPES
+from steplab.spec.traces import Analysis, Diff
+
+RELEASED = Path(__file__).with_name("released.txt")
+DOCUMENTS = [Analysis, Bisection, Comparison, Diagnosis, Diff, Gate, NightOutcome, SeriesChange]
+
+
+def flags():
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        for parameter in group.get_command(context, name).params:
+            if isinstance(parameter, click.Option):
+                for spelling in (*parameter.opts, *parameter.secondary_opts):
+                    yield f"flag {name} {spelling}{' (alone)' * parameter.is_flag}"
+                listed = (parameter.help or "").partition("One of: ")[2].rstrip(".")
+                for choice in getattr(parameter.type, "choices", listed.split(", ")):
+                    if choice:
+                        yield f"choice {parameter.opts[-1]} {choice}"
+    yield from (f"choice --hardware {name}" for name in builtin_names())
+
+
+def signature(name, function):
+    yield f"name {name}"
+    for position, each in enumerate(inspect.signature(function).parameters.values()):
+        place = f" at {position}" * (each.kind is each.POSITIONAL_OR_KEYWORD)
+        default = "" if each.default is each.empty else f" = {each.default!r}"
+        yield f"argument {name} {each.name}{place}{default}"
+
+
+def members(name, kind):
+    own = (base for base in kind.__mro__ if base.__module__.startswith("steplab"))
+    for base in own:
+        for member, value in vars(base).items():
+            if inspect.isfunction(value) and (member == "__init__" or member[0] != "_"):
+                yield from signature(f"{name}.{member}", value)
+            elif member[0] != "_" and member not in getattr(kind, "__struct_fields__", ()):
+                yield f"name {name}.{member}"
+
+
+def names():
+    for name in steplab.__all__:
+        value = getattr(steplab, name)
+        yield f"name {name}"
+        yield from members(name, value) if inspect.isclass(value) else signature(name, value)
+    for kind in DOCUMENTS:
+        yield from members(kind.__name__, kind)
+
+
+def records(hint):
+    if inspect.isclass(hint) and issubclass(hint, msgspec.Struct):
+        yield hint
+    for argument in typing.get_args(hint):
+        yield from records(argument)
+
+
+def keys():
+    """A record's keys stand under the shortest path to it, so that its class may be renamed."""
+    waiting = [*RESULT_TYPES.items(), *((kind.__name__, kind) for kind in DOCUMENTS)]
+    seen = {kind for _, kind in waiting}
+    for path, kind in waiting:
+        for field in msgspec.structs.fields(kind):
+            yield f"key {path}.{field.encode_name}"
+            for inner in records(field.type):
+                if inner not in seen:
+                    seen.add(inner)
+                    waiting.append((f"{path}.{field.encode_name}", inner))
+
+
+def surface():
+    return {*flags(), *names(), *keys()}
+
+
+def released():
+    return set(RELEASED.read_text("utf-8").splitlines())
+
+
+if __name__ == "__main__":
+    for line in sorted(surface() - released()):
+        print(line)
