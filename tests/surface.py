@@ -12,12 +12,12 @@ import msgspec
 
 import steplab
 from steplab.cli.main import steplab as group
-from steplab.flows.expect import Gate
 from steplab.flows.nightly.outcome import NightOutcome
 from steplab.history.files import SeriesChange
 from steplab.spec.bisection import Bisection
 from steplab.spec.comparison import Comparison
 from steplab.spec.diagnosis import Diagnosis
+from steplab.spec.gate import Gate
 from steplab.spec.hardware_files import builtin_names
 from steplab.spec.result_types import RESULT_TYPES
 from steplab.spec.traces import Analysis, Diff
@@ -44,8 +44,9 @@ def signature(name, function):
     yield f"name {name}"
     for position, each in enumerate(inspect.signature(function).parameters.values()):
         place = f" at {position}" * (each.kind is each.POSITIONAL_OR_KEYWORD)
-        default = "" if each.default is each.empty else f" = {each.default!r}"
-        yield f"argument {name} {each.name}{place}{default}"
+        yield f"argument {name} {each.name}{place}"
+        if each.default is not each.empty:
+            yield f"argument {name} {each.name}{place} = {each.default!r}"
 
 
 def members(name, kind):

@@ -124,6 +124,17 @@ def test_bad_input_is_refused_before_the_build(cli):
     assert not (cli.folder / "built").exists()
 
 
+def test_workloads_stand_for_a_sweep(cli):
+    assert "nightly-quick" in cli.refusal("nightly", "nightly-quik")
+    assert "name one sweep" in cli.refusal("nightly", "nightly", "--sweep", "nightly-quick")
+    keys = ["--size", "tiny", "--steps", "2", "--no-report", "--batch", "2,4"]
+    night = cli.results("nightly", "alexnet", *keys)
+    assert [(r["workload"], r["setup"]["batch"], r["status"]) for r in night] == [
+        ("alexnet", 2, "ok"),
+        ("alexnet", 4, "ok"),
+    ]
+
+
 def test_the_bundled_sweep_crosses_suites_backends_and_precisions():
     selection, _ = Request(given=Matrix(), sweep="nightly").read("nightly", print)
     ways = {(c.standing.suite, c.setup.compile, c.setup.precision) for c, _ in selection.cases}

@@ -7,7 +7,7 @@ import pytest
 from command_traces import ADD, HOSTILE, write_trace
 
 import steplab
-from steplab.report.trace_names import short_name
+from steplab.report.trace.names import short_name
 from steplab.spec.overheads import read_overheads
 
 

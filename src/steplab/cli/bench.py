@@ -19,8 +19,7 @@ from steplab.flows.bench.command import BENCH
 def command(**flags: Any) -> int:
     """Measure how fast a training step is.
 
-    A workload is a name from `steplab models`, file.py:function, package.module:function,
-    torchvision:NAME, timm:NAME, or hf: and a hub id, a folder or a config.json.
+    {workloads}
 
     \b
       steplab bench resnet18 --batch 8,16

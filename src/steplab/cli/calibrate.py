@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from steplab.cli import output
+from steplab.cli.options import device_option
 from steplab.flows.calibrate.command import calibrate
 from steplab.report import calibrate as report
 from steplab.spec.errors import CaseFailed
@@ -13,9 +14,7 @@ from steplab.spec.errors import CaseFailed
 
 @click.command("calibrate")
 @click.option("--quick", is_flag=True, help="Take about 20 s instead of a few minutes.")
-@click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), help="Default: the GPU if there is one."
-)
+@device_option("Default: the GPU if there is one.")
 @click.option(
     "-o",
     "--output",

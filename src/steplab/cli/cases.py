@@ -1,7 +1,10 @@
 """What every case command does with its flags: run, print, and give the exit status."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,13 +20,17 @@ from steplab.flows.sweep import Outcome, run_sweep
 from steplab.report import cases
 from steplab.report.layout import paragraph
 from steplab.report.numbers import plural
-from steplab.report.runs import tally
+from steplab.report.runs import command_on, stored_as, tally
 from steplab.spec.results import succeeded
 
 
 def run_cases(command: Command, flags: dict[str, Any]) -> int:
     outcome = run(command, flags)
     print_outcome(outcome, flags)
+    return exit_status(outcome, flags)
+
+
+def exit_status(outcome: Outcome, flags: dict[str, Any]) -> int:
     return 0 if flags["dry_run"] or succeeded(outcome.results) else 1
 
 
@@ -31,18 +38,25 @@ def run(command: Command, flags: dict[str, Any]) -> Outcome:
     request = read_request(flags)
     if "launcher" not in request.controls:
         request = replace(request, allocation=lead_or_serve(alone=bool(command.aim)))
+    with watched("run", flags) as progress:
+        return run_sweep(command, request, progress)
+
+
+@contextmanager
+def watched(noun: str, flags: dict[str, Any]) -> Iterator[Progress]:
+    """Shows the progress of a run, and says how to come back to one that is left unfinished."""
     with Progress() as progress:
         try:
-            return run_sweep(command, request, progress)
+            yield progress
         except Detached as detached:
-            raise leave(detached, flags) from None
+            raise _leave(detached, flags) from None
         except KeyboardInterrupt:
             if progress.run:
-                progress.notice(f"run {progress.run} keeps its results; --resume runs the rest")
+                progress.notice(f"{noun} {progress.run} keeps its results; --resume runs the rest")
             raise
 
 
-def leave(detached: Detached, flags: dict[str, Any]) -> Exception:
+def _leave(detached: Detached, flags: dict[str, Any]) -> Exception:
     """Says how to come back. Returns the exception that ends the command."""
     if flags["as_json"]:
         output.print_json({"run": detached.run, "results": [], "pending": detached.pending})
@@ -62,11 +76,11 @@ def print_outcome(outcome: Outcome, flags: dict[str, Any], **more: object) -> No
         output.print_lines([*cases.lines(outcome.results, width), Text(), footer])
 
 
-def _footer(outcome: Outcome, store: object) -> str:
+def _footer(outcome: Outcome, store: Path) -> str:
     counts = tally(Counter(result.status for result in outcome.results))
     if outcome.run is None:
         return counts
-    footer = f"{counts}. Stored in {store} as run {outcome.run}."
+    footer = f"{counts}. {stored_as(store, outcome.run)}"
     if any(result.detail for result in outcome.results):
-        footer += "\nFor a case's traceback and log: steplab runs latest --case N"
+        footer += f"\nFor a case's traceback and log: {command_on(store, 'runs latest --case N')}"
     return footer

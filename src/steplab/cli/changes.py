@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from steplab.cli import output, stored_changes
-from steplab.cli.spelling import decimal_option
+from steplab.cli.options import decimal_option, min_effect_option
 from steplab.history.files import changes_in
 from steplab.report import file_changes
 from steplab.spec import values
@@ -21,12 +21,7 @@ _OF_STORES = ("store", *(option.name for option in stored_changes.STORE_OPTIONS)
 
 @click.command("changes", params=list(stored_changes.STORE_OPTIONS))
 @click.argument("file", required=False, type=click.Path(path_type=Path))
-@click.option(
-    "--min-effect",
-    default="1%",
-    metavar="SHARE",
-    help="The smallest change that counts (default 1%).",
-)
+@min_effect_option
 @click.option(
     "--higher-is-better",
     is_flag=False,
@@ -50,19 +45,17 @@ _OF_STORES = ("store", *(option.name for option in stored_changes.STORE_OPTIONS)
 )
 @output.store_option
 @output.json_option
-def command(file: Path | None, min_effect: str, store: Path, as_json: bool, **flags: Any) -> int:
+def command(file: Path | None, min_effect: float, store: Path, as_json: bool, **flags: Any) -> int:
     """Find level shifts, and cases that newly fail, recover or vanish.
 
     FILE is a CSV with the columns series,time,value. Without it the store is read. The exit
     status is 1 if there is a regression.
     """
-    with at("--min-effect"):
-        least = values.share(min_effect)
     if file is None:
         _refuse(_OF_FILES, "goes with a CSV file, named before it")
-        return stored_changes.run(store, least, as_json, flags)
+        return stored_changes.run(store, min_effect, as_json, flags)
     _refuse(_OF_STORES, "is for the store, not for a CSV file")
-    return _of_file(file, least, as_json, flags)
+    return _of_file(file, min_effect, as_json, flags)
 
 
 def _refuse(names: tuple[str | None, ...], why: str) -> None:

@@ -5,20 +5,17 @@ from pathlib import Path
 import click
 
 from steplab.cli import output
+from steplab.cli.options import min_effect_option
 from steplab.history.compare import compare
 from steplab.report import compare as report
 from steplab.report.cases import labels
-from steplab.spec import values
-from steplab.spec.keys import at
 from steplab.store.store import Store
 
 
 @click.command("compare")
 @click.argument("before", required=False)
 @click.argument("after", required=False)
-@click.option(
-    "--min-effect", default="1%", metavar="SHARE", help="The least change that matters (1%)."
-)
+@min_effect_option
 @click.option(
     "--repo",
     type=click.Path(path_type=Path),
@@ -30,7 +27,7 @@ from steplab.store.store import Store
 def command(
     before: str | None,
     after: str | None,
-    min_effect: str,
+    min_effect: float,
     repo: Path | None,
     store: Path,
     as_json: bool,
@@ -40,10 +37,8 @@ def command(
     A run is `latest`, an id, or the start or end of one. AFTER is by default the latest, and
     BEFORE the one before it. The exit status is 1 if a case is slower or newly fails.
     """
-    with at("--min-effect"):
-        least = values.share(min_effect)
     with Store(store) as stored:
-        found = compare(stored, before, after, labels, least, repo)
+        found = compare(stored, before, after, labels, min_effect, repo)
     if as_json:
         output.print_json(found)
     else:

@@ -1,26 +1,21 @@
 """`steplab doctor`."""
 
-from collections.abc import Iterator
-
 import click
-from rich.text import Text
 
 from steplab.cli import output
 from steplab.cli.allocation import lead_or_serve
+from steplab.cli.options import read_by
 from steplab.flows.doctor import diagnose
 from steplab.launch.spanning import lead
-from steplab.report import runs
-from steplab.report.layout import paragraph
-from steplab.spec.diagnosis import Diagnosis
-
-_STYLES = {"ok": "", "warning": "yellow", "failure": "red"}
+from steplab.report import doctor as report
+from steplab.spec import values
 
 
 @click.command("doctor")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
-    default=60,
+    default="60",
+    callback=read_by(values.positive),
     metavar="SECONDS",
     help="Give up on ranks that have not met after this long (default 60).",
 )
@@ -35,16 +30,5 @@ def command(timeout: float, as_json: bool) -> int:
     if as_json:
         output.print_json(diagnosis)
     else:
-        output.print_lines(_lines(diagnosis, output.width()))
+        output.print_lines(report.lines(diagnosis, output.width()))
     return 0 if diagnosis.ok else 1
-
-
-def _lines(diagnosis: Diagnosis, width: int) -> Iterator[Text]:
-    for machine in diagnosis.machines:
-        yield paragraph(f"{machine.host}: {runs.hardware(machine.hardware)}", width, "bold")
-        yield paragraph(runs.versions(machine), width)
-        yield Text()
-    for finding in diagnosis.findings:
-        place = f" on {finding.host}" if finding.host and diagnosis.machines[1:] else ""
-        text = f"{finding.level}, {finding.topic}{place}: {finding.text}"
-        yield paragraph(text, width, _STYLES[finding.level])

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from steplab.cli.output import notice, store_option
+from steplab.cli.output import notice, store_option, to_json
 from steplab.report import dynamo
-from steplab.report.export import results_of, run_document, to_csv, to_json
+from steplab.report.export import results_of, run_document, to_csv
 from steplab.report.numbers import plural
 from steplab.spec.errors import InputError
 from steplab.spec.results import Result

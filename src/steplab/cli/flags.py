@@ -1,7 +1,7 @@
 """The flags that all case commands share, made from the keys of Setup and Controls."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import click
@@ -17,6 +17,10 @@ from steplab.spec.selection import SELECTION_KEYS, SUITES, Part, paths
 from steplab.spec.setup import Setup
 
 _KEYS = keys_of(Setup) | keys_of(Controls)
+_WORKLOADS = (
+    "A workload is a name from `steplab models`, file.py:function, package.module:function, "
+    "torchvision:NAME, timm:NAME, or hf: and a hub id, a folder or a config.json."
+)
 
 
 def flag(key: str) -> str:
@@ -26,8 +30,11 @@ def flag(key: str) -> str:
 class CaseCommand(click.Command):
     """A command that takes workloads, setup keys and controls."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, without: Collection[str] = (), **kwargs: Any) -> None:
+        """`without` are the shared flags that it does not take. They read as not given."""
         super().__init__(*args, **kwargs)
+        self._without = without
+        self.help = self.help and self.help.replace("{workloads}", _WORKLOADS)
         self.params[:0] = [click.Argument(["workloads"], nargs=-1), *_case_options()]
         own = (*keys_of(Setup), *keys_for(self.name or ""))
         self.params += [_option(name, _KEYS[name]) for name in own]
@@ -36,6 +43,11 @@ class CaseCommand(click.Command):
             detach = "Submit the Slurm jobs and exit; --resume attaches again."
             self.params.append(click.Option(["--detach"], is_flag=True, help=detach))
         json_option(store_option(self))
+        self.params = [each for each in self.params if each.name not in without]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        ctx.params |= dict.fromkeys(self._without)
+        return super().invoke(ctx)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         return super().parse_args(ctx, list(_with_switch_values(args)))

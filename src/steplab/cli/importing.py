@@ -1,24 +1,18 @@
 """`steplab import`."""
 
-from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
 import click
-from rich.text import Text
 
 from steplab.cli import output
-from steplab.cli.spelling import decimal_option
-from steplab.flows.importing.command import Imported, import_files
+from steplab.cli.options import decimal_option, device_option
+from steplab.flows.importing.command import import_files
 from steplab.flows.importing.sources import Options
-from steplab.report.layout import Column, paragraph, table
-from steplab.report.numbers import plural
-from steplab.report.runs import tally
+from steplab.report import imported
 from steplab.spec.cell_times import read_date
 from steplab.spec.dynamo_names import DTYPES, MODES, SUITES, Labels
 from steplab.spec.errors import InputError
-
-_MOST_RUNS = 10
 
 
 @click.command("import")
@@ -29,7 +23,7 @@ _MOST_RUNS = 10
 @click.option("--suite", type=click.Choice(list(SUITES)))
 @click.option("--precision", type=click.Choice([*DTYPES, "amp"]))
 @click.option("--mode", type=click.Choice(list(MODES)))
-@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="For rows without one.")
+@device_option("For rows without one.")
 @click.option(
     "--accum",
     type=click.IntRange(1, 10**6),
@@ -68,25 +62,10 @@ def command(
     if as_json:
         output.print_json({"runs": done})
     else:
-        output.print_lines(_lines(done, output.width()))
+        output.print_lines(imported.lines(done, output.width()))
 
 
 def _date(text: str) -> datetime:
     if (moment := read_date(text.strip())) is None or not 1970 <= moment.year <= 2999:
         raise InputError(f"--date: expected a date such as 2024-09-30, not {text!r}")
     return moment
-
-
-def _lines(done: Sequence[Imported], width: int) -> Iterator[Text]:
-    shown, added = done[-_MOST_RUNS:], sum(each.added for each in done)
-    columns = [
-        Column("command", [each.command for each in shown], left=True),
-        Column("cases", [tally(each.statuses) for each in shown], left=True),
-    ]
-    yield from table([Column("run", [each.run for each in shown], left=True)], columns, width)
-    if len(shown) < len(done):
-        yield Text(f"and {len(done) - len(shown):,} earlier", "dim")
-    machines = ", ".join(dict.fromkeys(each.machine for each in done))
-    old = f"; the store had {len(done) - added:,} already" * (added < len(done))
-    yield paragraph(f"Added {plural(added, 'run')} of {machines}{old}.", width)
-    yield paragraph("steplab did not check them: any verdict is the other tool's.", width, "dim")

@@ -2,24 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
 from rich.text import Text
 
 from steplab.cli import output
-from steplab.cli.cases import leave
+from steplab.cli.cases import watched
 from steplab.cli.flags import CaseCommand, flag, read_request
-from steplab.cli.progress import Progress
 from steplab.flows.nightly.command import run_night
 from steplab.flows.nightly.outcome import NightOutcome
-from steplab.flows.sites.here import Detached
 from steplab.report import cases, nightly
+from steplab.report.changes import change_lines
 from steplab.report.layout import paragraph, printable
-from steplab.report.runs import tally
+from steplab.report.runs import stored_as, tally
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at, keys_of, read_key
 from steplab.spec.nightly import NightOptions
+from steplab.zoo import catalogue
 
 
 def _options() -> Iterator[click.Option]:
@@ -32,38 +33,30 @@ def _options() -> Iterator[click.Option]:
 
 class _Command(CaseCommand):
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", "SWEEP"]
+        return ["[OPTIONS]", "SWEEP | WORKLOADS..."]
 
 
 @click.command("nightly", cls=_Command, params=list(_options()))
 def command(**flags: Any) -> int:
     """Check, time and profile each case of a sweep, find what changed, and write the report.
 
-    SWEEP is a TOML file or a bundled sweep; flags override it. The status is 1 while a case fails
-    or a regression stands, unless it was acknowledged with `steplab changes --acknowledge`.
+    SWEEP is a TOML file or a bundled sweep; flags override it. Workloads and flags will do too, as
+    for `bench`. The status is 1 while a case fails or a regression stands, unless it was
+    acknowledged with `steplab changes --acknowledge`.
 
     \b
       steplab nightly nightly-quick
+      steplab nightly model.py:workload --compile inductor --batch 8,16
       steplab nightly nightly --build 'git pull --ff-only && make' --keep-traces 14
       steplab nightly nightly --coverage --suite timm
     """
-    named = [*flags["workloads"], *filter(None, [flags["sweep"]])]
-    if len(named) != 1:
-        raise InputError("name one sweep: a TOML file, nightly or nightly-quick")
-    request, given = read_request(flags | {"workloads": (), "sweep": named[0]}), {}
+    request, given = read_request(flags | _cases(flags)), {}
     for name in keys_of(NightOptions):
         if flags[name] is not None:
             with at(flag(name)):
                 given[name] = read_key(NightOptions, name, flags[name])
-    with Progress() as progress:
-        try:
-            outcome = run_night(request, given, progress)
-        except Detached as detached:
-            raise leave(detached, flags) from None
-        except KeyboardInterrupt:
-            if progress.run:
-                progress.notice(f"night {progress.run} keeps its results; --resume runs the rest")
-            raise
+    with watched("night", flags) as progress:
+        outcome = run_night(request, given, progress)
     if flags["as_json"]:
         output.print_json(outcome)
     else:
@@ -71,7 +64,24 @@ def command(**flags: Any) -> int:
     return 0 if outcome else 1
 
 
-def _lines(outcome: NightOutcome, store: object, width: int) -> Iterator[Text]:
+def _cases(flags: dict[str, Any]) -> dict[str, Any]:
+    """Tells a sweep from workloads, since either may stand as the argument."""
+    names = flags["workloads"]
+    sweeps = [name for name in names if not all(map(_is_workload, name.split(",")))]
+    workloads = [name for name in names if name not in sweeps]
+    sweeps += filter(None, [flags["sweep"]])
+    if sweeps[1:] or not (sweeps or workloads or flags["suite"] or flags["models"]):
+        raise InputError("name one sweep (a TOML file, nightly or nightly-quick), or workloads")
+    return {"workloads": workloads, "sweep": next(iter(sweeps), None)}
+
+
+def _is_workload(name: str) -> bool:
+    if name.lower().endswith(".toml") or Path(name).is_file():
+        return name.endswith(".py")
+    return ":" in name or name in catalogue.entries()
+
+
+def _lines(outcome: NightOutcome, store: Path, width: int) -> Iterator[Text]:
     build = outcome.build
     failure = build.failure if build else None
     sections = [
@@ -79,14 +89,14 @@ def _lines(outcome: NightOutcome, store: object, width: int) -> Iterator[Text]:
         cases.lines(outcome.results, width),
         nightly.summary_lines(outcome.summaries, width),
         nightly.warning_lines(outcome.warnings, width),
-        nightly.change_lines(outcome.changes, width),
+        change_lines(outcome.changes, store, width),
     ]
     for section in map(list, sections):
         yield from [*section, Text()] if section else ()
     footer = failure or tally(Counter(result.status for result in outcome.results))
     if outcome.run:
         footer += f". The night {'passed' if outcome else 'failed'}."
-        footer += f" Stored in {store} as run {outcome.run}."
+        footer += f" {stored_as(store, outcome.run)}"
     yield paragraph(footer, width)
     if outcome.report:
         yield Text(printable(f"Report: {outcome.report}"))

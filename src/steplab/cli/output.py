@@ -38,11 +38,17 @@ def print_lines(lines: Iterable["Text"]) -> None:
     Console(highlight=False, soft_wrap=True).print(Text("\n").join(lines))
 
 
+def to_json(document: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(document), indent=2).decode()
+
+
 def print_json(document: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(document), indent=2))
+    click.echo(to_json(document).encode())  # UTF-8, whatever the terminal takes
 
 
 def notice(text: str) -> None:
-    from steplab.report.layout import printable  # rich, which --json can do without
+    """Wrapped on a terminal only: in a log, one line is one notice."""
+    from steplab.report.layout import paragraph, printable  # rich, which --json can do without
 
-    click.echo(printable(text), err=True)
+    wrapped = sys.stderr.isatty()
+    click.echo(paragraph(text, width()).plain if wrapped else printable(text), err=True)

@@ -7,40 +7,35 @@ from rich.text import Text
 
 from steplab.cli import output
 from steplab.cli.flags import CaseCommand, read_request
+from steplab.cli.options import read_by
 from steplab.cli.predict import hardware_option
-from steplab.flows.command import Observer
+from steplab.cli.progress import Progress
 from steplab.flows.plan.command import plan
 from steplab.report import plan as report
 from steplab.report.layout import paragraph
+from steplab.report.runs import stored_as
 from steplab.spec import values
 from steplab.spec.errors import InputError
-from steplab.spec.keys import at
 from steplab.spec.selection import SELECTION_KEYS
 
-_OF_SWEEPS = dict.fromkeys(("sweep", "part", "policy", "fast", "dry_run", "resume"))
-_OF_SWEEPS |= dict.fromkeys(SELECTION_KEYS)
+_OF_SWEEPS = ("sweep", "part", "policy", "fast", "dry_run", "resume", *SELECTION_KEYS)
 
 
-class _PlanCommand(CaseCommand):
-    """It takes one workload, so none of the flags that choose many."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.params = [each for each in self.params if each.name not in _OF_SWEEPS]
-
-
-class _Notices(Observer):
-    def notice(self, text: str) -> None:
-        output.notice(text)
-
-    doing = notice
-
-
-@click.command("plan", cls=_PlanCommand)
-@click.option("--devices", metavar="N", help="How many to use: dp × pp. Required.")
+@click.command("plan", cls=CaseCommand, without=_OF_SWEEPS)
+@click.option(
+    "--devices",
+    callback=read_by(values.whole(1)),
+    metavar="N",
+    help="How many to use: dp × pp. Required.",
+)
 @hardware_option
-@click.option("--confirm", metavar="K", help="Check and time the first K here, and rank them anew.")
-def command(devices: str | None, confirm: str | None, **flags: Any) -> int:
+@click.option(
+    "--confirm",
+    callback=read_by(values.whole(0)),
+    metavar="K",
+    help="Check and time the first K here, and rank them anew.",
+)
+def command(devices: int | None, confirm: int | None, **flags: Any) -> int:
     """Find the fastest setup for a global batch on so many devices.
 
     It searches batch, accum, dp, shard, pp, schedule and sharder, and recompute where memory is
@@ -52,15 +47,12 @@ def command(devices: str | None, confirm: str | None, **flags: Any) -> int:
     """
     if devices is None:
         raise InputError("plan needs --devices: plan resnet18 --devices 8 --global-batch 256")
-    with at("--devices"):
-        count = values.whole(1)(devices)
-    with at("--confirm"):
-        confirmed = values.whole(0)(confirm or 0)
-    ranking = plan(read_request(_OF_SWEEPS | flags), count, confirmed, _Notices())
+    with Progress(bar=False) as progress:
+        ranking = plan(read_request(flags), devices, confirm or 0, progress)
     if flags["as_json"]:
         output.print_json(ranking.to_dict())
     else:
         width = output.width()
-        footer = paragraph(f"Stored in {flags['store']} as run {ranking.run}.", width)
+        footer = paragraph(stored_as(flags["store"], ranking.run), width)
         output.print_lines([*report.lines(ranking, width), Text(), footer])
     return 0 if ranking else 1

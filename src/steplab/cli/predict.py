@@ -5,12 +5,12 @@ from typing import Any
 import click
 
 from steplab.cli import output
-from steplab.cli.cases import print_outcome, run
+from steplab.cli.cases import exit_status, print_outcome, run
 from steplab.cli.flags import CaseCommand
 from steplab.flows.predict.command import predict_command
 from steplab.report import validation
 from steplab.spec.hardware_files import builtin_names
-from steplab.spec.results import PredictResult, succeeded
+from steplab.spec.results import PredictResult
 
 hardware_option = click.option(
     "--hardware",
@@ -25,8 +25,7 @@ hardware_option = click.option(
 def command(**flags: Any) -> int:
     """Predict a training step's time and memory, without running it.
 
-    A workload is a name from `steplab models`, file.py:function, package.module:function,
-    torchvision:NAME, timm:NAME, or hf: and a hub id, a folder or a config.json.
+    {workloads}
 
     \b
       steplab predict hf_GPT2 --hardware h100-sxm --precision amp-bf16 --dp 8,64
@@ -37,4 +36,4 @@ def command(**flags: Any) -> int:
     outcome = run(predict_command(output.notice), flags)
     errors = validation.summarise([r for r in outcome.results if isinstance(r, PredictResult)])
     print_outcome(outcome, flags, **({"errors": errors} if errors else {}))
-    return 0 if flags["dry_run"] or succeeded(outcome.results) else 1
+    return exit_status(outcome, flags)

@@ -21,8 +21,7 @@ from steplab.spec.results import ProfileResult, succeeded
 def command(html: Path | None, overheads: Path | None, **flags: Any) -> int:
     """Record a training step with the PyTorch profiler, and say where its time goes.
 
-    A workload is a name from `steplab models`, file.py:function, package.module:function,
-    torchvision:NAME, timm:NAME, or hf: and a hub id, a folder or a config.json.
+    {workloads}
 
     \b
       steplab profile resnet18 --batch 16 --html step.html

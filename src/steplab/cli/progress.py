@@ -1,46 +1,67 @@
-"""Says on standard error how a run is going: a bar on a terminal, else a line for each case."""
+"""Says on standard error how a run is going: a bar on a terminal, else a line for each case.
+
+Without a bar, a long silence is broken by a line that says what is being waited for.
+"""
 
 import math
 import sys
+import threading
 import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
-import click
-
+from steplab.cli import output
 from steplab.flows.command import Observer
 from steplab.flows.tasks import Task
-from steplab.report.layout import printable
+from steplab.report.layout import end_of, printable
 from steplab.spec.results import Result
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
 
+_LONGEST_QUIET_S = 600
+
+
 class Progress(Observer):
-    def __init__(self) -> None:
+    def __init__(self, bar: bool = True, quiet_s: float = 60) -> None:
+        """A silence is first broken after `quiet_s`, and then ever more rarely."""
         self.run: str | None = None
+        self._wants_bar, self._quiet_s = bar and sys.stderr.isatty(), quiet_s
+        self._news = threading.Event()
+        self._watcher = threading.Thread(target=self._break_silences, daemon=True)
+        self._over = False
+        self._names: dict[str, str] = {}
         self._bar: Bar | None = None
         self._total = self._done = self._ran = 0
         self._start = time.monotonic()
         self._starts: dict[str, float] = {}
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty():
+        if self._wants_bar:
             self._bar = _bar()
             self._bar.start()
             self._row = self._bar.add_task("loading torch", total=None, left="")
+        else:
+            self._watcher.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
+        else:
+            self._over = True
+            self._news.set()
+            self._watcher.join()
 
     def notice(self, text: str) -> None:
         if self._bar:
             self._bar.console.print(printable(text), markup=False, highlight=False)
         else:
-            click.echo(printable(text), err=True)
+            output.notice(text)
+            self._news.set()
+
+    doing = notice
 
     def began(self, run: str, tasks: list[Task]) -> None:
         self.run, self._total, self._start = run, len(tasks), time.monotonic()
@@ -49,8 +70,8 @@ class Progress(Observer):
 
     def started(self, task: Task) -> None:
         self._starts[task.key] = time.monotonic()
+        self._names[task.key] = name = end_of(printable(task.case.workload))
         if self._bar:
-            name = printable(task.case.workload)[-28:]
             self._bar.update(
                 self._row,
                 description=name,
@@ -61,6 +82,7 @@ class Progress(Observer):
 
     def finished(self, task: Task, result: Result) -> None:
         self._done += 1
+        self._names.pop(task.key, None)
         self._ran += result.status != "skipped"
         took = time.monotonic() - self._starts.pop(task.key, math.inf)
         if self._bar:
@@ -69,6 +91,18 @@ class Progress(Observer):
             line = f"[{self._done}/{self._total}] {result.workload}: {result.status}"
             line += f" in {took:.1f} s" if took >= 0.05 else ""
             self.notice(", ".join(filter(None, (line, self._left()))))
+
+    def _break_silences(self) -> None:
+        quiet_s, since = self._quiet_s, time.monotonic()
+        while not self._over:
+            if self._news.wait(quiet_s):
+                self._news.clear()
+                quiet_s, since = self._quiet_s, time.monotonic()
+                continue
+            names = ", ".join(dict.fromkeys(self._names.copy().values()))
+            waited = timedelta(seconds=round(time.monotonic() - since))
+            output.notice(f"still {f'running {names}' if names else 'at work'} after {waited}")
+            quiet_s = min(2 * quiet_s, _LONGEST_QUIET_S)
 
     def _left(self) -> str:
         if not self._ran or self._done == self._total:

@@ -1,23 +1,17 @@
 """`steplab changes` on the store."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.text import Text
 
 from steplab.cli import output
-from steplab.flows.changes import Found, acknowledge, stored_changes
+from steplab.flows.changes import acknowledge, stored_changes
 from steplab.history.acknowledgements import withdraw
-from steplab.report.layout import paragraph
-from steplab.report.nightly import change_lines
-from steplab.report.numbers import plural
+from steplab.report.changes import MOST_PAST, history_lines
 from steplab.spec.errors import InputError
-from steplab.spec.series import hardware_name
 from steplab.store.store import Store
-
-_MOST_PAST = 20
 
 STORE_OPTIONS = [
     click.Option(
@@ -37,7 +31,7 @@ STORE_OPTIONS = [
     click.Option(
         ["--all", "everything"],
         is_flag=True,
-        help=f"Print every past change, not the last {_MOST_PAST}.",
+        help=f"Print every past change, not the last {MOST_PAST}.",
     ),
 ]
 
@@ -61,26 +55,9 @@ def run(store: Path, min_effect: float, as_json: bool, flags: dict[str, Any]) ->
         never = [change for change in every if not change.previous_run]
         output.print_json({"changes": changed, "never_passed": never})
     else:
-        output.print_lines(_lines(found, flags["everything"], output.width()))
+        output.print_lines(history_lines(found, flags["everything"], store, output.width()))
     return int(any(change.failing for change in changed) and not (accepted or undone))
 
 
 def _ids(typed: Sequence[str]) -> list[str]:
     return [word for text in typed for word in text.lower().replace(",", " ").split()]
-
-
-def _lines(found: Sequence[Found], everything: bool, width: int) -> Iterator[Text]:
-    for number, (history, changes) in enumerate(found):
-        if number:
-            yield Text()
-        size = f"{plural(len(history.cases), 'case')} in {plural(len(history.nights), 'run')}"
-        yield paragraph(
-            f"{history.kind} on {hardware_name(history.hardware)}: {size}", width, "bold"
-        )
-        past = [change for change in changes if not change.open]
-        shown = past if everything else past[:_MOST_PAST]
-        yield from change_lines([*(change for change in changes if change.open), *shown], width)
-        if len(shown) < len(past):
-            yield Text(f"and {len(past) - len(shown):,} earlier; --all lists them", "dim")
-        if not changes:
-            yield Text("Nothing changed.")

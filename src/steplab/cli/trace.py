@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import math
 import os
 from pathlib import Path
 
@@ -10,8 +9,10 @@ import click
 from msgspec.structs import asdict
 
 from steplab.cli import output
+from steplab.cli.options import read_by
 from steplab.cli.trace_flags import html_option, overheads_option
 from steplab.flows.trace import Outputs, analyse_files, read_steps, shortened, without_lanes
+from steplab.spec import values
 from steplab.spec.errors import InputError
 from steplab.spec.traces import Analysis, Diff, Peaks
 
@@ -19,24 +20,11 @@ _PATH = click.Path(path_type=Path, readable=False)
 _TOP = 10
 
 
-def _steps(context: click.Context, option: click.Parameter, text: str | None) -> range | None:
-    try:
-        return read_steps(text)
-    except InputError as error:
-        raise InputError(f"{option.opts[0]}: {error}") from None
-
-
-def _rate(context: click.Context, option: click.Parameter, rate: float | None) -> float | None:
-    if rate is not None and not 0 < rate < math.inf:
-        raise InputError(f"{option.opts[0]}: expected a number above 0, not {rate:g}")
-    return rate
-
-
 @click.command("trace")
 @click.argument("paths", nargs=-1, required=True, type=_PATH, metavar="FILE|DIR...")
 @click.option(
     "--steps",
-    callback=_steps,
+    callback=read_by(read_steps),
     metavar="A:B",
     help="Only ProfilerStep#A to #B, both included; `file` ignores the steps' marks.",
 )
@@ -49,7 +37,10 @@ def _rate(context: click.Context, option: click.Parameter, rate: float | None) -
     help="Explain the change from this file or folder to the given ones; repeatable.",
 )
 @click.option(
-    "--diff-steps", callback=_steps, metavar="A:B", help="The steps of OTHER (default: --steps)."
+    "--diff-steps",
+    callback=read_by(read_steps),
+    metavar="A:B",
+    help="The steps of OTHER (default: --steps).",
 )
 @click.option(
     "--rank", type=int, metavar="N", help="Whose tables to show (default: the straggler or first)."
@@ -57,9 +48,14 @@ def _rate(context: click.Context, option: click.Parameter, rate: float | None) -
 @click.option(
     "--top", type=click.IntRange(min=1), metavar="N", help=f"Rows in each table (default {_TOP})."
 )
-@click.option("--peak-tflops", type=float, callback=_rate, metavar="X", help="One device's peak.")
 @click.option(
-    "--peak-gbps", type=float, callback=_rate, metavar="X", help="Its memory's peak, in GB/s."
+    "--peak-tflops", callback=read_by(values.positive), metavar="X", help="One device's peak."
+)
+@click.option(
+    "--peak-gbps",
+    callback=read_by(values.positive),
+    metavar="X",
+    help="Its memory's peak, in GB/s.",
 )
 @html_option
 @overheads_option
@@ -99,7 +95,7 @@ def command(
             output.notice("Without a GPU nothing is launched, so the overheads have only T1.")
         outputs.write_overheads(analysis.overheads)
     if html:
-        from steplab.report.trace_page import trace_page  # jinja2 is slow to import
+        from steplab.report.trace.page import trace_page  # jinja2 is slow to import
 
         outputs.write_page(trace_page(analysis, change, rank))
     _print(without_lanes(analysis), change, rank, top, as_json)
@@ -145,9 +141,9 @@ def _print(
         document = asdict(shortened(analysis, top) if top else analysis)
         output.print_json(document | ({"diff": change} if change else {}))
         return
-    from steplab.report import trace
+    from steplab.report.trace import terminal
 
     if change:
-        output.print_lines(trace.diff_lines(change, output.width(), top or _TOP))
+        output.print_lines(terminal.diff_lines(change, output.width(), top or _TOP))
     else:
-        output.print_lines(trace.lines(analysis, output.width(), top or _TOP, rank))
+        output.print_lines(terminal.lines(analysis, output.width(), top or _TOP, rank))

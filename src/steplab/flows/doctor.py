@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from steplab.flows.tasks import survey_machines
+from steplab.flows.survey import survey_machines
 from steplab.launch import slurm
 from steplab.launch.local import Launcher
-from steplab.spec.diagnosis import Diagnosis, Finding
+from steplab.report.numbers import duration
+from steplab.spec.diagnosis import LARGE_BYTES, Diagnosis, Finding
 from steplab.spec.environment import Environment
 from steplab.spec.errors import CaseFailed, InputError
 from steplab.spec.slurm import SlurmOptions
@@ -20,7 +21,7 @@ def diagnose(launcher: Launcher, timeout: float) -> Diagnosis:
     launcher.warm([_MODULE, "steplab.jobs.survey"])
     nodes = launcher.machines
     try:
-        machines = survey_machines(launcher, {}, nodes)
+        machines = survey_machines(launcher, {}, nodes, timeout)
         with launcher.start(_JOB, ranks=nodes, nodes=nodes, timeout=timeout) as team:
             examined = team.call("examine")
     except CaseFailed as failure:
@@ -54,7 +55,8 @@ def _reach(launcher: Launcher, device: str, ranks: int, timeout: float) -> Findi
         variable = "NCCL_SOCKET_IFNAME" if device == "cuda" else "GLOO_SOCKET_IFNAME"
         advice = f"; check the firewall, and {variable}" * (nodes > 1)
         return Finding("ranks", "failure", f"{who} cannot meet: {failure.reason}{advice}")
-    times = f"{small * 1000:.2f} ms for one number and {large * 1000:.1f} ms for 16 MB"
+    times = f"{duration(small)} for one number and "
+    times += f"{duration(large)} for {LARGE_BYTES / 1e6:g} MB"
     return Finding(
         "ranks", "ok", f"{who} reach each other by {backend}; an all-reduce takes {times}"
     )

@@ -4,35 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import msgspec
-
 from steplab.flows import names
 from steplab.flows.tasks import UNBUILT
 from steplab.spec.expected import WORDS, Expectation, ExpectedFile
+from steplab.spec.gate import Gate, Verdict
 from steplab.spec.results import CheckResult, Result
 
 _CRASHES = ("error", "oom", "timeout")
 _COMPILED = (None, "ok", "wrong", "inconclusive")
 """PyTorch writes 0 graph breaks for any other status, and that is no measurement."""
-
-
-class Verdict(msgspec.Struct, frozen=True, kw_only=True):
-    name: str
-    verdict: str
-    """same, worse, better, changed, new, missing, left_out or not_built."""
-    fails: bool = False
-    status: str | None = None
-    expected_status: str | None = None
-    graph_breaks: int | None = None
-    expected_graph_breaks: int | None = None
-
-
-class Gate(msgspec.Struct, frozen=True, kw_only=True):
-    file: str
-    passed: bool
-    updated: bool
-    models: list[Verdict]
-    """Held against the file as it was before any update."""
 
 
 def read_expected(path: Path, *, update: bool) -> ExpectedFile:

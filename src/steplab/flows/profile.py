@@ -128,7 +128,7 @@ def write_outputs(
         each = (analyse_files([folder], notice).overheads for folder in folders.values())
         outputs.write_overheads(pool(each))
     if outputs.html:
-        from steplab.report.trace_page import profile_page  # jinja2 is slow to import
+        from steplab.report.trace.page import profile_page  # jinja2 is slow to import
 
         def analysis_of(number: int) -> Analysis:
             return analyse_files([folders[number]], notice, timeline=True)

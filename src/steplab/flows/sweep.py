@@ -7,11 +7,12 @@ from pathlib import Path
 
 from steplab.flows.command import Command, Observer, planned
 from steplab.flows.request import Request
+from steplab.flows.resolver import Resolver
 from steplab.flows.selection import Selection
 from steplab.flows.sites.choose import site_for
 from steplab.flows.sites.here import Site
 from steplab.flows.sites.work import Done, Work
-from steplab.flows.tasks import Planner, Task
+from steplab.flows.tasks import Task
 from steplab.launch.local import Launcher
 from steplab.report.scaling import with_scaling
 from steplab.spec import secrets
@@ -34,7 +35,7 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
     with _launcher(request) as launcher, tempfile.NamedTemporaryFile(prefix="steplab-") as log:
         selection, controls = request.read(command.name, observer.notice)
         site = site_for(request, controls, launcher, observer.notice)
-        planner = Planner(
+        resolver = Resolver(
             launcher,
             command.job,
             request.objects,
@@ -44,7 +45,7 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
             aim=command.aim,
             room=site.room,
         )
-        tasks = planner.tasks(selection.cases)
+        tasks = resolver.tasks(selection.cases)
         if request.dry_run:
             return Outcome(None, [planned(command, task) for task in tasks], selection)
         with Store(request.store, create=True) as store:
@@ -53,7 +54,7 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
                 command=command,
                 controls=controls,
                 objects=request.objects,
-                libraries=planner.libraries,
+                libraries=resolver.libraries,
                 folder=store.run_folder(run),
             )
             with store.holding(run):

@@ -21,8 +21,8 @@ from steplab.train.compiler import check_compile
 _PACKAGES = ("torch", "torchvision", "timm", "transformers", "peft", "triton", "numpy")
 _LIBRARIES = ("torchvision", "timm", "transformers", "peft", "diffusers", "torch_geometric")
 _KERNEL_SETTINGS = {
-    "cpu_governor": "/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor",
-    "transparent_hugepage": "/sys/kernel/mm/transparent_hugepage/enabled",
+    "cpu_governor": machine.GOVERNOR,
+    "transparent_hugepage": Path("/sys/kernel/mm/transparent_hugepage/enabled"),
 }
 
 
@@ -107,5 +107,5 @@ def _flags(variables: dict[str, str]) -> dict[str, str]:
     flags["deterministic"] = str(torch.are_deterministic_algorithms_enabled())
     for name, path in _KERNEL_SETTINGS.items():
         with suppress(OSError):
-            flags[name] = Path(path).read_text().strip()
+            flags[name] = path.read_text().strip()
     return flags

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from rich.text import Text
 
 from steplab.report import bench, check, night_cases, pipeline, predict, profile, validation
-from steplab.report.layout import Column, fits, paragraph, printable, table
+from steplab.report.layout import Column, end_of, fits, paragraph, printable, table
 from steplab.spec.case import TABLES
 from steplab.spec.nightly import NightlyResult
 from steplab.spec.results import (
@@ -31,7 +31,6 @@ _FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterat
 }
 _ALWAYS_SAID = ("device", "precision", "batch", "threads")
 _SHORT_TITLES = {"global_batch": "global"}
-_LONGEST_NAME = 28
 _MOST_PLANS = 4
 
 
@@ -80,7 +79,7 @@ def labels(results: Sequence[Result]) -> list[str]:
             if key != "global_batch" and own.get(key) not in (None, usual.get(key)):
                 yield f"{key.removeprefix('arg.')}={show(own[key])}"
 
-    names = [_shortened(result.workload) for result in results]
+    names = [end_of(result.workload) for result in results]
     return [" ".join([name, *telling(own)]) for name, own in zip(names, keys, strict=True)]
 
 
@@ -129,20 +128,15 @@ def shared_keys(first: dict[str, Any], varying: list[str]) -> str:
 def key_column(key: str, keys: list[dict[str, Any]]) -> Column:
     values = [case.get(key) for case in keys]
     cells = ["-" if value is None else show(value) for value in values]
-    cells = list(map(_shortened, cells)) if key in ("cuts", "hardware") else cells
+    cells = list(map(end_of, cells)) if key in ("cuts", "hardware") else cells
     title = _SHORT_TITLES.get(key, key.removeprefix("arg."))
     return Column(title, cells, left=any(isinstance(value, str) for value in values))
 
 
 def _labels(results: Sequence[Result]) -> list[Column]:
-    names = Column("workload", [_shortened(result.workload) for result in results], left=True)
+    names = Column("workload", [end_of(result.workload) for result in results], left=True)
     numbers = Column("#", [str(number) for number in range(1, len(results) + 1)])
     return [numbers, names] if len(results) > 1 else [names]
-
-
-def _shortened(name: str) -> str:
-    """The end of a path says more than its start."""
-    return name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
 
 
 def _remarks(results: Sequence[Result]) -> Iterator[str]:

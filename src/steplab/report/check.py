@@ -1,9 +1,9 @@
 """The figures of `check`, as columns."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from steplab.report.layout import Column
+from steplab.report.layout import Column, column_of
 from steplab.report.numbers import duration, memory
 from steplab.spec.results import CheckResult
 
@@ -11,27 +11,19 @@ _MOST_REASONS = 5
 
 
 def columns(results: Sequence[CheckResult]) -> list[Column]:
-    def column(title: str, values: list[Any], write: Callable[[Any], str] = str) -> Column:
-        return Column(title, ["" if value is None else write(value) for value in values])
-
-    def compiled(field: str) -> list[Any]:
-        return [getattr(result.compilation, field, None) for result in results]
-
+    column = partial(column_of, results)
+    compiled = partial(column_of, [result.compilation for result in results])
     return [
-        column("resolution", [r.resolution for r in results], "{:.1e}".format),
-        column("error", [r.error for r in results], "{:.1e}".format),
-        column("dropout", [r.dropout if r.dropout != "none" else None for r in results]),
-        column("sharpened by", [", ".join(r.sharpened) for r in results]),
-        column("graphs", compiled("graphs")),
-        column("breaks", compiled("graph_breaks")),
-        column("captured", compiled("captured"), "{:.0%}".format),
-        column("recompiles", compiled("recompiles")),
-        column(
-            "compiling",
-            [r.compilation for r in results],
-            lambda c: f"{duration(c.compile_s)} {c.cache}",
-        ),
-        column("memory", [r.peak_memory_mb if r.compilation else None for r in results], memory),
+        column("resolution", "resolution", "{:.1e}".format),
+        column("error", "error", "{:.1e}".format),
+        column("dropout", "dropout", lambda way: "" if way == "none" else way),
+        column("sharpened by", "sharpened", ", ".join),
+        compiled("graphs", "graphs"),
+        compiled("breaks", "graph_breaks"),
+        compiled("captured", "captured", "{:.0%}".format),
+        compiled("recompiles", "recompiles"),
+        column("compiling", "compilation", lambda c: f"{duration(c.compile_s)} {c.cache}"),
+        column_of((r.compilation and r for r in results), "memory", "peak_memory_mb", memory),
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from rich.text import Text
 
 from steplab.report.layout import Column, paragraph, table
-from steplab.report.numbers import duration, plural
+from steplab.report.numbers import duration, milliseconds, plural, times
 from steplab.report.runs import tally
 from steplab.spec.comparison import Compared, Comparison
 
@@ -40,12 +40,12 @@ def lines(found: Comparison, width: int) -> Iterator[Text]:
 
 def _columns(cases: list[Compared]) -> list[Column]:
     def side(status: str | None, step_ms: float | None) -> str:
-        return duration(step_ms / 1000) if step_ms and status == "ok" else status or ""
+        return milliseconds(step_ms) if step_ms and status == "ok" else status or ""
 
     def ratio(case: Compared) -> str:
         if case.ratio is None or case.ratio_ci is None:
             return ""
-        return "{:.3f}× ({:.3f}–{:.3f})".format(case.ratio, *case.ratio_ci)
+        return times(case.ratio, case.ratio_ci, digits=3)
 
     return [
         Column("verdict", [case.verdict for case in cases], left=True),

@@ -12,6 +12,7 @@ from steplab.report.cases import flat_keys, show
 from steplab.report.scaling import with_scaling
 from steplab.spec.results import PredictResult, ProfileResult, Result
 from steplab.spec.series import hardware_name
+from steplab.spec.tables import inert
 from steplab.store.store import Run, Store
 
 # Raw samples and tracebacks are in the JSON: they would overflow a spreadsheet's cell.
@@ -29,10 +30,6 @@ def run_document(run: Run, results: Sequence[Result] | None = None) -> dict[str,
     fields = msgspec.structs.asdict(run)
     document = {"run": fields.pop("id"), **fields, "missing": run.missing}
     return document if results is None else document | {"results": results}
-
-
-def to_json(document: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(document), indent=2).decode()
 
 
 def to_csv(runs: Iterable[tuple[Run, Sequence[Result]]]) -> str:
@@ -69,7 +66,6 @@ def _row(run: Run, result: Result) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-    text = "" if value is None else show(value)
-    risky = isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if risky else text
+    if value is None:
+        return ""
+    return inert(value) if isinstance(value, str) else show(value)

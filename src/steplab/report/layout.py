@@ -2,8 +2,9 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -33,6 +34,25 @@ class Column:
     def _styled(self, cell: str) -> Text:
         style = STATUS_STYLES.get(cell, "red") if self.title == "status" else ""
         return Text(printable(cell).replace("\n", " "), style)
+
+
+def column_of(
+    rows: Iterable[object], title: str, field: str, write: Callable[[Any], str] = str
+) -> Column:
+    """One field of each row. A row that lacks it, or has None, gets an empty cell."""
+    values = (getattr(row, field, None) for row in rows)
+    return Column(title, ["" if value is None else write(value) for value in values])
+
+
+def clipped(text: str, room: int, kept_at_end: int = 0) -> str:
+    if len(text) <= room:
+        return text
+    return f"{text[: room - kept_at_end - 1]}…{text[len(text) - kept_at_end :]}"
+
+
+def end_of(name: str, room: int = 28) -> str:
+    """The end of a path says more than its start."""
+    return clipped(name, room, room - 1)
 
 
 def printable(text: str) -> str:

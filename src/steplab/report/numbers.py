@@ -17,6 +17,16 @@ def duration(seconds: float) -> str:
     return f"{figure(seconds)} s"
 
 
+def milliseconds(ms: float) -> str:
+    return duration(ms / 1000)
+
+
+def times(ratio: float, interval: tuple[float, float] | None = None, digits: int = 2) -> str:
+    """As in 1.40× (1.35–1.46)."""
+    ends = "–".join(f"{end:.{digits}f}" for end in interval or ())
+    return f"{ratio:.{digits}f}×" + f" ({ends})" * bool(ends)
+
+
 def magnitude(value: float) -> str:
     """With a metric prefix, as in 41.2 G."""
     power = min(6, max(0, int(math.log10(max(value, 1)) // 3)))

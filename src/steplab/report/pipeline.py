@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from steplab.report.layout import Column, paragraph, printable, table
-from steplab.report.numbers import duration, magnitude, memory, plural
+from steplab.report.layout import Column, end_of, paragraph, printable, table
+from steplab.report.numbers import magnitude, memory, milliseconds, plural
 from steplab.spec.pipeline import Plan, Span
 from steplab.spec.results import Result
 
@@ -30,8 +30,8 @@ def lines(plan: Plan, width: int, label: str = "") -> Iterator[Text]:
     yield paragraph(label + _heading(plan), width, "bold")
     yield from _stages(plan, width)
     sizes = ", ".join(map(memory, plan.rank_memory_mb))
-    step = f"simulated step {_ms(plan.step_ms)}, bubble {plan.bubble:.0%}; memory by rank {sizes}"
-    yield paragraph(step, width)
+    step = f"simulated step {milliseconds(plan.step_ms)}, bubble {plan.bubble:.0%}"
+    yield paragraph(f"{step}; memory by rank {sizes}", width)
     yield from _picture(plan, width)
     yield from (paragraph(note, width) for note in plan.notes)
     yield Text(printable(f"this plan: {_flags(plan)}"))  # on one line, to be copied
@@ -40,7 +40,7 @@ def lines(plan: Plan, width: int, label: str = "") -> Iterator[Text]:
 def columns(results: Sequence[Result]) -> list[Column]:
     plans = [result.plan for result in results]
     return [
-        Column("simulated", [_ms(plan.step_ms) if plan else "" for plan in plans]),
+        Column("simulated", [milliseconds(plan.step_ms) if plan else "" for plan in plans]),
         Column("bubble", [f"{plan.bubble:.0%}" if plan else "" for plan in plans]),
     ]
 
@@ -65,8 +65,8 @@ def _stages(plan: Plan, width: int) -> Iterator[Text]:
     figures = [
         Column("rank", [str(stage.rank) for stage in stages]),
         Column("parameters", [_count(stage.parameters) for stage in stages]),
-        Column("forward", [_ms(stage.forward_ms) for stage in stages]),
-        Column("backward", [_ms(stage.backward_ms) for stage in stages]),
+        Column("forward", [milliseconds(stage.forward_ms) for stage in stages]),
+        Column("backward", [milliseconds(stage.backward_ms) for stage in stages]),
         Column("memory", [memory(stage.memory_mb) for stage in stages]),
     ]
     room = width - sum(column.width + 2 for column in (numbers, *figures))
@@ -89,15 +89,11 @@ def _modules(names: list[str], room: int) -> str:
     if fitting := next((option for option in options if len(option) <= room), None):
         return fitting
     if len(names) == 1:
-        return _end_of(names[0], room)
+        return end_of(names[0], room)
     between = ", " if len(names) == 2 else " … "
     room -= len(between)
-    first = _end_of(names[0], max(room // 2, room - len(names[-1])))
-    return first + between + _end_of(names[-1], room - len(first))
-
-
-def _end_of(name: str, room: int) -> str:
-    return name if len(name) <= room else "…" + name[1 - room :]
+    first = end_of(names[0], max(room // 2, room - len(names[-1])))
+    return first + between + end_of(names[-1], room - len(first))
 
 
 def _picture(plan: Plan, width: int) -> Iterator[Text]:
@@ -113,7 +109,7 @@ def _picture(plan: Plan, width: int) -> Iterator[Text]:
     kinds = {span.kind for span in spans}
     key = [f"{kind}{fill} {name}" for kind, (name, fill, _) in _KINDS.items() if kind in kinds]
     example = "2F1 is stage 2's micro-batch 1" if plan.loops > 1 else "F1 is micro-batch 1"
-    shown = f"the first {_ms(end)}" if plan.truncated else f"{_ms(end)} across"
+    shown = f"the first {milliseconds(end)}" if plan.truncated else f"{milliseconds(end)} across"
     yield paragraph(f"{', '.join(key)}, {_IDLE} waiting; {example}; {shown}", width, "dim")
 
 
@@ -133,7 +129,3 @@ def _row(spans: list[Span], cells: int, cell_ms: float, with_stage: bool) -> Tex
 
 def _count(value: int) -> str:
     return str(value) if value < 1000 else magnitude(value)
-
-
-def _ms(milliseconds: float) -> str:
-    return duration(milliseconds / 1000)

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from steplab.report import cases, predict
 from steplab.report.layout import Column, paragraph, printable, table
-from steplab.report.numbers import duration, memory, plural
+from steplab.report.numbers import memory, milliseconds, plural, times
 from steplab.spec.results import PlanResult, Ranking
 
 _MOST_ROWS, _MOST_REASONS = 10, 3
@@ -28,7 +28,7 @@ def progress(result: PlanResult) -> str:
     if result.step_ms is None:
         return f"{label(result)}: {result.status}"
     size = memory(result.peak_memory_mb or 0) + ", does not fit" * (not result.fits)
-    return f"{label(result)}: {duration(result.step_ms / 1000)}, {size}"
+    return f"{label(result)}: {milliseconds(result.step_ms)}, {size}"
 
 
 def lines(ranking: Ranking, width: int) -> Iterator[Text]:
@@ -73,12 +73,12 @@ def _table(results: Sequence[PlanResult], width: int) -> Iterator[Text]:
 
 
 def _measured(result: PlanResult) -> str:
-    return duration(result.measured_ms / 1000) if result.measured_ms else ""
+    return milliseconds(result.measured_ms) if result.measured_ms else ""
 
 
 def _speedup(result: PlanResult, results: Sequence[PlanResult]) -> str:
     if result.speedup and result.speedup_ci:
-        return "{:.2f}× ({:.2f}–{:.2f})".format(result.speedup, *result.speedup_ci)
+        return times(result.speedup, result.speedup_ci)
     return "baseline" if result.confirmed and any(each.speedup for each in results) else ""
 
 

@@ -1,12 +1,12 @@
 """The figures of `predict`, as columns, and each case's breakdown and operators below them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from rich.text import Text
 
-from steplab.report.layout import Column, paragraph, table
-from steplab.report.numbers import duration, figure, magnitude, memory, plural
+from steplab.report.layout import Column, clipped, column_of, paragraph, table
+from steplab.report.numbers import figure, magnitude, memory, milliseconds, plural
 from steplab.spec.prediction import OperatorCost
 from steplab.spec.results import PredictResult
 
@@ -22,13 +22,10 @@ _SEEN = 0.005
 
 
 def columns(results: Sequence[PredictResult]) -> list[Column]:
-    def column(title: str, field: str, write: Callable[[Any], str]) -> Column:
-        values = [getattr(result, field) for result in results]
-        return Column(title, ["" if value is None else write(value) for value in values])
-
+    column = partial(column_of, results)
     several = len(results) > 1
     return [
-        column("step", "step_ms", _ms),
+        column("step", "step_ms", milliseconds),
         column("range", "step_range_ms", _range),
         column("samples/s", "samples_per_s", figure),
         column("memory", "peak_memory_mb", memory),
@@ -78,12 +75,12 @@ def _breakdown(result: PredictResult, width: int) -> Iterator[Text]:
     times = {title: ms for title, field in _PARTS.items() if (ms := getattr(parts, field))}
     remarks = {
         "compute": _listed(parts.by_phase_ms, parts.compute_ms, 3),
-        "exposed comm": f"a rank's own transfers take {_ms(parts.comm_ms)}",
+        "exposed comm": f"a rank's own transfers take {milliseconds(parts.comm_ms)}",
         "host": "no operator is running",
         "bubble": "waiting for other ranks",
     }
     figures = [
-        Column("time", [_ms(ms) for ms in times.values()]),
+        Column("time", [milliseconds(ms) for ms in times.values()]),
         Column("share", [f"{ms / step:.0%}" for ms in times.values()]),
         Column("", [remarks[title] for title in times], left=True),
     ]
@@ -105,19 +102,19 @@ def _listed(times: Mapping[str, float], total: float, most: int) -> str:
 
 def _operators(operators: Sequence[OperatorCost], width: int) -> Iterator[Text]:
     shown, rest = operators[:_MOST_OPERATORS], operators[_MOST_OPERATORS:]
-    names = Column("operator", [_cut(each.name.strip("_"), 17) for each in shown], left=True)
+    names = Column("operator", [clipped(each.name.strip("_"), 17) for each in shown], left=True)
     figures = [
         Column("in", [_SHORT_PHASES[each.phase] for each in shown], left=True),
         Column("calls", [f"{round(each.calls, 1):,.10g}" for each in shown]),
-        Column("each", [_ms(each.each_us / 1000) for each in shown]),
-        Column("total", [_ms(each.total_ms) for each in shown]),
+        Column("each", [milliseconds(each.each_us / 1000) for each in shown]),
+        Column("total", [milliseconds(each.total_ms) for each in shown]),
         Column("from", [each.source for each in shown], left=True),
     ]
     room = max(16, width - sum(column.width + 2 for column in (names, *figures)))
-    shapes = Column("shapes", [_cut(each.shapes, room) for each in shown], left=True)
+    shapes = Column("shapes", [clipped(each.shapes, room) for each in shown], left=True)
     yield from table([names], [*figures, shapes], width)
     if rest:
-        total = _ms(sum(each.total_ms for each in rest))
+        total = milliseconds(sum(each.total_ms for each in rest))
         yield Text(f"and {plural(len(rest), 'other')}, {total} in all; --json lists every one")
 
 
@@ -130,17 +127,9 @@ _SHORT_PHASES = {
 }
 
 
-def _cut(text: str, room: int) -> str:
-    return text if len(text) <= room else text[: room - 1] + "…"
-
-
-def _ms(ms: float) -> str:
-    return duration(ms / 1000)
-
-
 def _range(ends: tuple[float, float]) -> str:
     """Both ends in the unit of the upper one."""
-    unit = _ms(ends[1]).split()[1]
+    unit = milliseconds(ends[1]).split()[1]
     scale = {"µs": 1e3, "ms": 1, "s": 1e-3}[unit]
     return f"{figure(ends[0] * scale)}–{figure(ends[1] * scale)} {unit}"
 

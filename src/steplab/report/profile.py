@@ -6,10 +6,11 @@ from pathlib import Path
 
 from rich.text import Text
 
-from steplab.report import trace
 from steplab.report.html.table import Field
 from steplab.report.layout import Column, paragraph, printable
-from steplab.report.numbers import duration
+from steplab.report.numbers import milliseconds
+from steplab.report.runs import command_on
+from steplab.report.trace import terminal
 from steplab.spec.results import ProfileResult
 
 _ROWS = 10
@@ -20,7 +21,7 @@ _MOST_COMMANDS = 8
 def fields(results: Sequence[ProfileResult]) -> list[Field]:
     def time(title: str, field: str) -> Field:
         values = [getattr(result, field) or None for result in results]
-        return Field(title, values, lambda ms: duration(ms / 1000))
+        return Field(title, values, milliseconds)
 
     return [
         time("step", "step_ms"),
@@ -51,10 +52,10 @@ def analyses(results: Sequence[ProfileResult], width: int) -> Iterator[Text]:
             continue
         yield Text()
         if len(results) == 1:
-            yield from trace.lines(result.analysis, width, _ROWS)
+            yield from terminal.lines(result.analysis, width, _ROWS)
         else:
             yield paragraph(f"#{number} {result.workload}", width)
-            yield from trace.findings(result.analysis.findings[:_FINDINGS_OF_SEVERAL], width)
+            yield from terminal.findings(result.analysis.findings[:_FINDINGS_OF_SEVERAL], width)
 
 
 def next_commands(results: Sequence[ProfileResult], store: Path) -> Iterator[Text]:
@@ -65,4 +66,4 @@ def next_commands(results: Sequence[ProfileResult], store: Path) -> Iterator[Tex
         path = shlex.quote(str(store.expanduser() / folder))
         yield Text(printable(f"{label}: steplab trace {path}"))
     if len(folders) > _MOST_COMMANDS:
-        yield Text("For another case: steplab runs latest --case N")
+        yield Text(printable(f"For another case: {command_on(store, 'runs latest --case N')}"))

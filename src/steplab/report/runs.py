@@ -1,14 +1,27 @@
 """Stored runs for the terminal."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from rich.text import Text
 
 from steplab.report.layout import Column, paragraph, table
 from steplab.report.numbers import memory, plural
 from steplab.spec.environment import Environment, Hardware
+from steplab.store import DEFAULT_FOLDER
 from steplab.store.store import Run
+
+
+def stored_as(store: Path, run: str | None) -> str:
+    return f"Stored in {store} as run {run}."
+
+
+def command_on(store: Path, words: str) -> str:
+    """A command to be copied, which finds this store."""
+    elsewhere = store != Path(DEFAULT_FOLDER)
+    return f"steplab {words}" + f" --store {shlex.quote(str(store.expanduser()))}" * elsewhere
 
 
 def listing(runs: Sequence[Run], width: int) -> Iterator[Text]:

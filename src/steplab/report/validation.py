@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from steplab.report.layout import Column, paragraph, table
-from steplab.report.numbers import duration, memory
+from steplab.report.numbers import duration, memory, milliseconds
 from steplab.spec.results import PredictResult
 from steplab.spec.validation import FIGURES, Errors, Validation
 
@@ -53,7 +53,7 @@ def _cases(measured: dict[int, Validation], width: int) -> Iterator[Text]:
     rows = measured.values()
     figures = {
         "step": [duration((each.step_ms or 0) / 1000) for each in rows],
-        "active": [duration(each.active_ms / 1000) if each.active_ms else "" for each in rows],
+        "active": [milliseconds(each.active_ms) if each.active_ms else "" for each in rows],
         "memory": [memory(each.peak_memory_mb or 0) for each in rows],
     }
     columns = []

@@ -4,6 +4,9 @@ import msgspec
 
 from steplab.spec.environment import Environment
 
+LARGE_BYTES = 16_000_000
+"""The larger of the two all-reduces that are timed."""
+
 
 class Finding(msgspec.Struct, frozen=True):
     topic: str

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from steplab.spec.errors import InputError
+from steplab.store import file_stem
 from steplab.store.points import Entry, add_points
 from steplab.store.store import Record, Run, Store, add_cases, intern
 
@@ -42,7 +43,7 @@ def merge(source: Store, target: Store) -> Merged:
         is_new = not target.database.rows("SELECT 1 FROM runs WHERE id = ?", run.id)
         records = _records(source, run)
         wanted = records if is_new else _lacking(target, run, records)
-        names = [""] if is_new else [record.key[:12] for record in wanted]
+        names = [""] if is_new else [file_stem(record.key) for record in wanted]
         _copy_files(source.run_folder(run.id), target.run_folder(run.id), tuple(names))
         with target.database.writing() as database:
             _copy_results(source, database, run.id, _copy_run(source, database, run.id), wanted)

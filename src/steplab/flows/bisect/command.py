@@ -15,7 +15,8 @@ from steplab.flows.bisect.search import Search, Span
 from steplab.flows.check.command import CHECK
 from steplab.flows.command import Observer, what_is_lacking
 from steplab.flows.request import Request
-from steplab.flows.tasks import Planner, Task
+from steplab.flows.resolver import Resolver
+from steplab.flows.tasks import Task
 from steplab.launch.local import Launcher
 from steplab.report.numbers import plural
 from steplab.spec.bisection import Bisection, Finding
@@ -93,9 +94,9 @@ def _task(question: Question, scratch: Scratch, objects: Mapping[str, bytes]) ->
     checkout = scratch.checkout(question.good)
     command = CHECK if question.options.symptom == "wrong" else BENCH
     module = command.job.partition(":")[0]
-    planner = Planner(checkout.launcher, module, objects, scratch.log, controls)
+    resolver = Resolver(checkout.launcher, module, objects, scratch.log, controls)
     # Asked twice, it has the server keep the workload's libraries, as for a sweep.
-    (task,) = planner.tasks([(checkout.case(case), question.matrix)] * 2)
+    (task,) = resolver.tasks([(checkout.case(case), question.matrix)] * 2)
     if task.failure:
         raise task.failure
     if lack := what_is_lacking(task.case, task.environment, command, controls):

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from steplab.flows.importing.sources import Notice, Options, Source, read_sources
 from steplab.history.series import load_histories
 from steplab.spec.environment import Environment, Hardware
+from steplab.spec.imported import Imported
 from steplab.spec.nightly import NightInfo, NightlyResult
 from steplab.spec.results import Result
 from steplab.spec.series import Subject, fingerprint
@@ -18,16 +18,6 @@ _KNOWN_BY = (
     *("status", "suite", "step_ms", "speedup", "compile_s", "peak_memory_mb", "memory_ratio"),
     *("graphs", "graph_breaks"),
 )
-
-
-class Imported(msgspec.Struct, frozen=True, kw_only=True):
-    run: str
-    command: str
-    started: str
-    machine: str
-    statuses: dict[str, int]
-    added: bool
-    """False if the store had it already."""
 
 
 def import_files(

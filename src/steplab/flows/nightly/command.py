@@ -19,10 +19,12 @@ from steplab.flows.nightly.prune import prune
 from steplab.flows.nightly.retest import retest
 from steplab.flows.nightly.turns import latest_night, own_turn, resumable
 from steplab.flows.request import Request
+from steplab.flows.resolver import Resolver
 from steplab.flows.sites.choose import site_for
 from steplab.flows.sites.work import Done, Work
+from steplab.flows.survey import git_state
 from steplab.flows.sweep import complete, standard
-from steplab.flows.tasks import Planner, Task, git_state
+from steplab.flows.tasks import Task
 from steplab.launch.local import Launcher
 from steplab.spec import machine, secrets
 from steplab.spec.case import Case
@@ -38,7 +40,8 @@ from steplab.store.store import Store
 
 def run_night(request: Request, given: Mapping[str, Any], observer: Observer) -> NightOutcome:
     """`given` overrides the sweep's NightOptions. Raises InputError."""
-    options = NightOptions(**read_sweep(request.sweep or "").night | dict(given))
+    night_of_sweep = read_sweep(request.sweep).night if request.sweep else {}
+    options = NightOptions(**night_of_sweep | dict(given))
     repository = Path(options.repository or ".").expanduser().resolve()
     if not repository.is_dir():
         raise InputError(f"repository: there is no folder {repository}")
@@ -108,10 +111,10 @@ class _Night:
         selection, self._controls = self._request.read("nightly", self._observer.notice)
         request, controls, log = self._request, self._controls, self._scratch / "survey.log"
         self._site = site_for(request, controls, launcher, self._observer.notice)
-        self._planner = Planner(
+        self._resolver = Resolver(
             launcher, self._command.job, request.objects, log, controls, room=self._site.room
         )
-        tasks = self._planner.tasks([(_paired(case), matrix) for case, matrix in selection.cases])
+        tasks = self._resolver.tasks([(_paired(case), matrix) for case, matrix in selection.cases])
         git = git_state(self._repository)
         return [
             dataclasses.replace(task, environment=replace(task.environment, git=git))
@@ -124,7 +127,7 @@ class _Night:
             command=self._command,
             controls=self._controls,
             objects=self._request.objects,
-            libraries=self._planner.libraries,
+            libraries=self._resolver.libraries,
             folder=store.run_folder(run),
         )
 
@@ -179,7 +182,7 @@ def _own(result: object, task: Task) -> NightlyResult:
 
 def _scope(request: Request) -> str:
     """A night that flags have narrowed is not the sweep with cases missing."""
-    name, given = Path(request.sweep or "").stem, request.given
+    name, given = Path(request.sweep or "cases").stem, request.given
     axes = secrets.hide({key: axis.values for key, axis in given.axes.items()})
     flags = (axes, given.selection, request.part != Part() and request.part, request.fast)
     return f"{name} ({fingerprint(flags)[:6]})" if any(flags) else name

@@ -15,8 +15,9 @@ from steplab.flows.plan.space import Space
 from steplab.flows.predict.predictor import JOB, Predictor
 from steplab.flows.predict.validate import why_elsewhere
 from steplab.flows.request import Request
+from steplab.flows.resolver import Resolver
 from steplab.flows.selection import select
-from steplab.flows.tasks import Planner, Task
+from steplab.flows.tasks import Task
 from steplab.launch.local import Launcher
 from steplab.report.plan import progress
 from steplab.spec import secrets
@@ -36,8 +37,8 @@ def plan(request: Request, devices: int, confirmed: int, observer: Observer) -> 
     predictor = Predictor(observer.notice)
     with Launcher() as launcher:
         module, nowhere = JOB.partition(":")[0], Path(os.devnull)
-        planner = Planner(launcher, module, request.objects, nowhere, controls, aim=predictor.aim)
-        tasks = planner.tasks(asked)
+        resolver = Resolver(launcher, module, request.objects, nowhere, controls, aim=predictor.aim)
+        tasks = resolver.tasks(asked)
         _refuse(tasks, confirmed, predictor, Workers(launcher, JOB, controls, {}, nowhere))
         with Store(request.store, create=True) as store:
             run = store.begin("plan", controls, tasks[0].environment, {})

@@ -10,13 +10,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from steplab.flows.command import Command, Workers, failed, what_is_lacking
-from steplab.flows.tasks import Task, survey_machines, warm_for
+from steplab.flows.survey import survey_machines, warm_for
+from steplab.flows.tasks import Task
 from steplab.launch.local import Launcher
 from steplab.spec import secrets
 from steplab.spec.controls import Controls
 from steplab.spec.environment import Environment, Host
 from steplab.spec.errors import CaseFailed
 from steplab.spec.results import Result
+from steplab.store import file_stem
 
 
 class Done(NamedTuple):
@@ -42,7 +44,7 @@ class Work:
 
     def log(self, task: Task) -> Path:
         suffix = f"-{self.attempt}" if self.attempt > 1 else ""
-        return self.folder / f"{task.key[:12]}{suffix}.log"
+        return self.folder / f"{file_stem(task.key)}{suffix}.log"
 
     def failure(self, task: Task, failure: CaseFailed) -> Done:
         return self.done(task, failed(self.command, task, failure))

@@ -8,12 +8,11 @@ import torch
 import torch.distributed as dist
 
 from steplab.jobs.doctor import noise
-from steplab.spec.diagnosis import Finding
+from steplab.spec.diagnosis import LARGE_BYTES, Finding
 from steplab.spec.errors import CaseFailed
 from steplab.train import group
 from steplab.train.meters import meter_for
 
-LARGE_BYTES = 16_000_000
 _REPEATS = 7
 
 

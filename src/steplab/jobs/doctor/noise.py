@@ -42,7 +42,7 @@ def _others() -> Iterator[Finding]:
 
 
 def _settings() -> Iterator[Finding]:
-    governor = machine.setting(_CPU / "cpu0/cpufreq/scaling_governor")
+    governor = machine.setting(machine.GOVERNOR)
     if governor not in ("", "performance"):
         yield _warning(f"the CPU's governor is {governor}; `cpupower frequency-set -g performance`")
     boosts = machine.setting(_CPU / "cpufreq/boost") == "1"

@@ -7,14 +7,14 @@ from typing import Any
 
 from steplab.report.dashboard.content import Chart, Figure, Line, Section, Tile
 from steplab.report.dashboard.related import Related
-from steplab.report.dashboard.shown import Shown, case_field, ms, percent_change
+from steplab.report.dashboard.shown import Shown, case_field, percent_change
 from steplab.report.html.table import Field, Table
-from steplab.report.numbers import memory, plural
+from steplab.report.numbers import memory, milliseconds, plural
 from steplab.spec.nightly import NightlyResult
 from steplab.spec.results import BenchResult, PlanResult, PredictResult
 
 _TITLE = "Predicted against measured"
-_FIGURES = {"step": ("Step time", "ms", ms), "memory": ("Peak memory", "MB", memory)}
+_FIGURES = {"step": ("Step time", "ms", milliseconds), "memory": ("Peak memory", "MB", memory)}
 _NOTE = (
     "An error is the prediction over the measurement, less one. A measured step is without its "
     "wait for data."

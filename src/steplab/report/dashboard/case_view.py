@@ -9,8 +9,9 @@ from steplab.report.dashboard.content import Bars, CaseView, Figure, Section, to
 from steplab.report.dashboard.overview import figures_of
 from steplab.report.dashboard.past import Past
 from steplab.report.dashboard.related import Related
-from steplab.report.dashboard.shown import Shown, day, ms
-from steplab.report.trace_names import short_name
+from steplab.report.dashboard.shown import Shown, day
+from steplab.report.numbers import milliseconds
+from steplab.report.trace.names import short_name
 from steplab.spec.changes import METRICS
 from steplab.spec.nightly import NightlyResult
 from steplab.spec.results import CheckResult, PredictResult, ProfileResult, Result
@@ -133,4 +134,6 @@ def _bars(title: str, parts_ms: Mapping[str, float]) -> Iterator[Bars]:
     rest = sum(time for time, _ in named[_MOST_BARS:]) + parts_ms.get(REST, 0)
     shown = named[:_MOST_BARS] + [(rest, REST)] * (rest > 0)
     if shown:
-        yield Bars(title, [(short_name(name, 60), time, ms(time)) for time, name in shown])
+        yield Bars(
+            title, [(short_name(name, 60), time, milliseconds(time)) for time, name in shown]
+        )

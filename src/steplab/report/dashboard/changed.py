@@ -10,7 +10,7 @@ from steplab.report.dashboard.past import Past
 from steplab.report.dashboard.shown import Shown, case_field, day, percent_change
 from steplab.report.html.table import Field, Table
 from steplab.report.numbers import plural
-from steplab.report.trace_tables import signed
+from steplab.report.trace.tables import signed
 from steplab.spec.changes import METRICS, Change, Explanation
 from steplab.store.store import Run
 

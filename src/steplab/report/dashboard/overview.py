@@ -7,18 +7,18 @@ import numpy as np
 
 from steplab.report.dashboard.content import Bars, Card, Chart, Figure, Line, Section, Tile, Tone
 from steplab.report.dashboard.past import Past
-from steplab.report.dashboard.shown import Shown, case_field, ms, seconds, status_field, times
+from steplab.report.dashboard.shown import Shown, case_field, seconds, status_field
 from steplab.report.html.table import Field, Table
-from steplab.report.numbers import figure, magnitude, memory, plural
+from steplab.report.numbers import figure, magnitude, memory, milliseconds, plural, times
 from steplab.spec.results import PlanResult, PredictResult, ProfileResult, Result
 
 _SMALL = "{:.1e}".format
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "place": ("place", str),
-    "step_ms": ("step", ms),
-    "step_ci_ms": ("interval", lambda ends: f"{ms(ends[0])} – {ms(ends[1])}"),
-    "step_range_ms": ("range", lambda ends: f"{ms(ends[0])} – {ms(ends[1])}"),
-    "measured_ms": ("measured", ms),
+    "step_ms": ("step", milliseconds),
+    "step_ci_ms": ("interval", lambda ends: f"{milliseconds(ends[0])} – {milliseconds(ends[1])}"),
+    "step_range_ms": ("range", lambda ends: f"{milliseconds(ends[0])} – {milliseconds(ends[1])}"),
+    "measured_ms": ("measured", milliseconds),
     "speedup": ("speed-up", times),
     "speedup_ci": ("its interval", lambda ends: "{:.2f}–{:.2f}".format(*ends)),
     "samples_per_s": ("samples/s", figure),
@@ -32,10 +32,10 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "compilation.graph_breaks": ("breaks", str),
     "resolution": ("resolution", _SMALL),
     "error": ("error", _SMALL),
-    "compute_ms": ("compute", ms),
-    "exposed_comm_ms": ("exposed comm", ms),
-    "idle_ms": ("idle", ms),
-    "data_wait_ms": ("data wait", ms),
+    "compute_ms": ("compute", milliseconds),
+    "exposed_comm_ms": ("exposed comm", milliseconds),
+    "idle_ms": ("idle", milliseconds),
+    "data_wait_ms": ("data wait", milliseconds),
     "tokens_per_s": ("tokens/s", figure),
     "flops_per_s": ("FLOP/s", magnitude),
     "utilisation": ("of peak", "{:.1%}".format),

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from steplab.report.dashboard.changed import MOST_CARDS, TITLE, run_troubles
 from steplab.report.dashboard.content import Card, Section, Tone
 from steplab.report.dashboard.related import Related
-from steplab.report.dashboard.shown import Shown, case_field, day, ms
+from steplab.report.dashboard.shown import Shown, case_field, day
 from steplab.report.html.table import Field, Table
-from steplab.report.numbers import memory, plural
+from steplab.report.numbers import memory, milliseconds, plural
 from steplab.spec.results import CheckResult, PlanResult, PredictResult, Result
 from steplab.store.store import Run
 
@@ -63,7 +63,10 @@ def _differences(old: Result, new: Result) -> Iterator[tuple[str, Tone]]:
         if then is not None and now is not None and then != now:
             yield f"graph breaks {then} → {now}", "warn" if now > then else "good"
     if isinstance(old, PredictResult) and isinstance(new, PredictResult):
-        for name, field, write in (("step", "step_ms", ms), ("memory", "peak_memory_mb", memory)):
+        for name, field, write in (
+            ("step", "step_ms", milliseconds),
+            ("memory", "peak_memory_mb", memory),
+        ):
             then, now = getattr(old, field), getattr(new, field)
             if then and now and abs(now / then - 1) >= _LEAST_CHANGE:
                 yield f"predicted {name} {write(then)} → {write(now)}", "plain"

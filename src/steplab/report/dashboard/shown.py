@@ -9,7 +9,6 @@ from steplab.report.cases import flat_keys, show, varying_keys
 from steplab.report.dashboard.content import case_link, tone_of
 from steplab.report.dashboard.past import Past
 from steplab.report.html.table import Field
-from steplab.report.numbers import duration
 from steplab.report.scaling import with_scaling
 from steplab.spec.case import Case
 from steplab.spec.results import Result
@@ -79,17 +78,9 @@ def day(started: str) -> str:
     return f"{moment.day} {moment:%b %Y}"
 
 
-def ms(milliseconds: float) -> str:
-    return duration(milliseconds / 1000)
-
-
 def seconds(value: float) -> str:
     """For compile times, which read badly in a column of mixed units."""
     return f"{value:,.1f} s" if value >= 1 else f"{value:.2f} s"
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:.2f}×"
 
 
 def percent_change(ratio: float) -> str:

@@ -10,9 +10,9 @@ from steplab.history.series import OK, Whole
 from steplab.history.summaries import Summary, groups, summaries, warnings
 from steplab.report.dashboard.content import Chart, Figure, Line, Section, Tile, Tone
 from steplab.report.dashboard.past import Past
-from steplab.report.dashboard.shown import Shown, case_field, percent_change, seconds, times
+from steplab.report.dashboard.shown import Shown, case_field, percent_change, seconds
 from steplab.report.html.table import Field, Table
-from steplab.report.numbers import plural
+from steplab.report.numbers import plural, times
 
 _CHARTS = (
     ("Speed-up, geometric mean", "×", "speedup", "speedup"),

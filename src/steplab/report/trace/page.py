@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from steplab.report import cases, profile, trace_tables
+from steplab.report import cases, profile
 from steplab.report.html.page import render
 from steplab.report.html.table import Field, Table
 from steplab.report.numbers import plural
-from steplab.report.trace import NO_FINDING
-from steplab.report.trace_diff import diff_tables
-from steplab.report.trace_names import short_name
+from steplab.report.trace import tables as trace_tables
+from steplab.report.trace.diff import diff_tables
+from steplab.report.trace.names import short_name
+from steplab.report.trace.terminal import NO_FINDING
 from steplab.spec.results import ProfileResult
 from steplab.spec.traces import Analysis, Diff, Lane, Rank
 

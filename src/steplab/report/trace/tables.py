@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from steplab.report.html.table import Field, Table
 from steplab.report.numbers import duration, figure, magnitude, plural
-from steplab.report.trace_names import short_name, short_shapes
-from steplab.report.trace_overheads import overheads_table
+from steplab.report.trace.names import short_name, short_shapes
+from steplab.report.trace.overheads import overheads_table
 from steplab.spec.traces import (
     IDLE_CAUSES,
     PHASES,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from steplab.report.html.table import Field, Table
-from steplab.report.trace_tables import part_name, signed, time
+from steplab.report.trace.tables import part_name, signed, time
 from steplab.spec.traces import Change, Diff
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
-from steplab.report import trace_tables
 from steplab.report.html.table import Table
 from steplab.report.layout import Column, paragraph, printable, table
-from steplab.report.trace_diff import diff_tables
-from steplab.report.trace_names import short_name
+from steplab.report.trace import tables as trace_tables
+from steplab.report.trace.diff import diff_tables
+from steplab.report.trace.names import short_name
 from steplab.spec.traces import Analysis, Diff, Finding
 
 NO_FINDING = "Nothing stands out: no single cause takes a large share of the time."

@@ -2,6 +2,8 @@
 
 import re
 
+from steplab.report.layout import clipped
+
 _NOISE = re.compile(r"^void |^aten::|\(anonymous namespace\)::|autograd::engine::evaluate_\w+: ")
 _FUNCTION = re.compile(r"(?:\w+::)*(\w+)(?:<(.*?)>(?:\(.*)?|\(.*)")
 _WORD = re.compile(r"\b[A-Za-z_]\w{3,}\b(?!::)")
@@ -24,25 +26,19 @@ def short_name(name: str, room: int) -> str:
         name = _NOISE.sub("", name)
     if len(name) > room and (found := _FUNCTION.fullmatch(name)):
         return _function(found[1], found[2] or "", room)
-    return _cut(name, room, 0 if "×" in name else room // 2)  # of shapes, the first say most
+    return clipped(name, room, 0 if "×" in name else room // 2)  # of shapes, the first say most
 
 
 def _function(name: str, template: str, room: int) -> str:
     words = (word for word in _WORD.findall(template) if not _PLUMBING.fullmatch(word))
     if telling := next(words, None):
         name = name.removesuffix("_kernel")
-        name = _cut(name, max(_LEAST_OF_FUNCTION, room - len(telling) - 2), 0)
-        return _cut(f"{name}<{telling}>", room, 1)
+        name = clipped(name, max(_LEAST_OF_FUNCTION, room - len(telling) - 2), 0)
+        return clipped(f"{name}<{telling}>", room, 1)
     sizes = ",".join(re.findall(r"\b\d+\b", template))
     if sizes and len(name) + 4 < room:
-        return _cut(f"{name}<{sizes}>", room, 1)
-    return _cut(name, room, room // 2)
-
-
-def _cut(text: str, room: int, kept_at_end: int) -> str:
-    if len(text) <= room:
-        return text
-    return f"{text[: room - kept_at_end - 1]}…{text[len(text) - kept_at_end :]}"
+        return clipped(f"{name}<{sizes}>", room, 1)
+    return clipped(name, room, room // 2)
 
 
 def short_shapes(shapes: str) -> str:

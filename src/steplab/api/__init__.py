@@ -3,13 +3,20 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-import cloudpickle
-
+from steplab.api.keywords import (
+    File,
+    One,
+    Plain,
+    Traces,
+    has_list,
+    matrix_of,
+    request_of,
+    take_controls,
+)
 from steplab.flows.bench.command import BENCH
 from steplab.flows.check.command import CHECK
 from steplab.flows.command import Command, Observer
@@ -22,10 +29,11 @@ from steplab.flows.trace import Outputs, analyse_files, read_steps
 from steplab.spec import values
 from steplab.spec.bisection import Bisection
 from steplab.spec.comparison import Comparison
-from steplab.spec.controls import Controls, keys_for
+from steplab.spec.controls import Controls as Controls
+from steplab.spec.controls import keys_for as keys_for
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at, keys_of, read_keys
-from steplab.spec.matrix import Matrix
+from steplab.spec.matrix import Matrix as Matrix
 from steplab.spec.nightly import NightOptions
 from steplab.spec.results import (
     BenchResult,
@@ -35,20 +43,16 @@ from steplab.spec.results import (
     ProfileResult,
     Ranking,
 )
-from steplab.spec.selection import Part, paths
+from steplab.spec.selection import Part as Part
+from steplab.spec.selection import paths as paths
 from steplab.spec.traces import Analysis, Diff, Digest
-from steplab.spec.workload import Workload
+from steplab.spec.workload import Workload as Workload
 from steplab.store import DEFAULT_FOLDER
 from steplab.store.store import Store
 
 if TYPE_CHECKING:
     from steplab.flows.nightly.outcome import NightOutcome
     from steplab.history.files import SeriesChange
-
-One = str | Workload
-Plain = str | float | os.PathLike[str] | Mapping[str, str | float] | None
-File = str | os.PathLike[str]
-Traces = File | Sequence[File]
 
 
 @overload
@@ -150,20 +154,23 @@ def plan(
     for name in ("sweep", "policy", "fast", "part", "dry_run", "resume"):
         if keys.pop(name, None):
             raise InputError(f"plan takes no `{name}`")
-    controls = _controls("plan", keys)
-    given, objects = _given(workload, keys | {"global_batch": global_batch})
+    controls = take_controls("plan", keys)
+    given, objects = matrix_of(workload, keys | {"global_batch": global_batch})
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch if store is None else store)
         request = Request(given=given, controls=controls, objects=objects, store=folder)
         return run_plan(request, devices, confirm, _Warnings())
 
 
-def nightly(sweep: File, **keys: Any) -> "NightOutcome":
-    """Runs one night of a sweep. `keys` are the command's flags, such as `build` or `coverage`."""
+def nightly(sweep: File | None = None, **keys: Any) -> "NightOutcome":
+    """Runs one night of a sweep, or of the `workload` among the keys.
+
+    `keys` are the command's flags, such as `build` or `coverage`.
+    """
     from steplab.flows.nightly.command import run_night  # numpy is slow to import
 
     own = {name: keys.pop(name) for name in keys_of(NightOptions) if name in keys}
-    with _request("nightly", keys.pop("workload", None), sweep=sweep, **keys) as request:
+    with request_of("nightly", keys.pop("workload", None), sweep=sweep, **keys) as request:
         return run_night(request, read_keys(NightOptions, own), _Warnings())
 
 
@@ -226,7 +233,8 @@ def bisect(
 
     `keys` are as for `bench`. The id of a stored regression may stand in place of the workload.
     """
-    from steplab.flows.bisect.command import Options, bisect
+    from steplab.flows.bisect.command import bisect
+    from steplab.flows.bisect.question import Options
 
     for name in ("against", "hardware", "dry_run", "resume"):
         if keys.pop(name, None):
@@ -245,7 +253,7 @@ def bisect(
         carry=[Path(each) for each in ([carry] if isinstance(carry, str | os.PathLike) else carry)],
         min_effect=least,
     )
-    with _request("bisect", workload, **keys) as request:
+    with request_of("bisect", workload, **keys) as request:
         return bisect(request, options, _Warnings())
 
 
@@ -285,100 +293,9 @@ class _Warnings(Observer):
 def _run(command: Command, workload: One | Sequence[One] | None, **keys: Any) -> Any:
     if keys.get("hardware") is not None and command.aim is None:
         raise InputError(f"{command.name} takes no `hardware`: it runs here. See predict")
-    with _request(command.name, workload, **keys) as request:
+    with request_of(command.name, workload, **keys) as request:
         results = run_sweep(command, request, _Warnings()).results
     chosen = request.given.selection
     many = request.sweep or workload is None or "suite" in chosen or "models" in chosen
-    lists = _has_list([workload, *(value for key, value in keys.items() if key != "policy")])
+    lists = has_list([workload, *(value for key, value in keys.items() if key != "policy")])
     return results[0] if not many and not lists and request.given.count() == 1 else results
-
-
-@contextmanager
-def _request(
-    command: str,
-    workload: One | Sequence[One] | None,
-    *,
-    sweep: File | None = None,
-    store: File | None = DEFAULT_FOLDER,
-    policy: Any = None,
-    fast: bool = False,
-    part: str | None = None,
-    dry_run: bool = False,
-    resume: bool = False,
-    **keys: Any,
-) -> Iterator[Request]:
-    controls = _controls(command, keys)
-    with at("policy"):
-        files = paths(policy) if policy else []
-    with at("fast"):
-        fast = values.boolean(fast or False)
-    with at("part"):
-        share = Part.read(part)
-    given, objects = _given(workload, keys)
-    with ExitStack() as stack:
-        yield Request(
-            given=given,
-            controls=controls,
-            sweep=None if sweep is None else os.fspath(sweep),
-            policy=files,
-            fast=fast,
-            part=share,
-            objects=objects,
-            store=Path(
-                stack.enter_context(tempfile.TemporaryDirectory()) if store is None else store
-            ),
-            dry_run=dry_run,
-            resume=resume,
-        )
-
-
-def _controls(command: str, keys: dict[str, Any]) -> dict[str, Any]:
-    """Takes them out of the keys."""
-    controls = {name: keys.pop(name) for name in keys_of(Controls) if name in keys}
-    for name, value in controls.items():
-        if value is not None and name not in keys_for(command):
-            raise InputError(f"{command} takes no `{name}`")
-    return read_keys(Controls, controls)
-
-
-def _given(
-    workload: One | Sequence[One] | None, keys: Mapping[str, Any]
-) -> tuple[Matrix, dict[str, bytes]]:
-    """With the pickled Workload objects, by name."""
-    given = {name: value for name, value in keys.items() if value is not None}
-    objects: dict[str, bytes] = {}
-    if workload is not None:
-        several = workload if _is_list(workload) else [workload]
-        given["workload"] = [_name(one, objects) for one in several]  # type: ignore[union-attr]
-    return Matrix.read(given, lambda key: "" if key == "workload" else key), objects
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple | range)
-
-
-def _has_list(items: Any) -> bool:
-    return any(
-        _is_list(value) or (isinstance(value, Mapping) and _has_list(value.values()))
-        for value in items
-    )
-
-
-def _name(workload: object, objects: dict[str, bytes]) -> str:
-    """The name that its cases carry. An object is pickled into `objects` under that name."""
-    if isinstance(workload, str):
-        return workload
-    if not isinstance(workload, Workload):
-        hint = "; call the function" if callable(workload) else ""
-        raise InputError(f"expected a name or a Workload, not {type(workload).__name__}{hint}")
-    name = workload.name.strip() or "workload"
-    if name in objects:
-        name = f"{name} {len(objects) + 1}"
-    try:
-        objects[name] = cloudpickle.dumps(workload)
-    except Exception as error:
-        raise InputError(
-            f"{name} cannot be sent to a worker: {error}. Make that object inside the workload's "
-            "functions, not outside them"
-        ) from None
-    return name

@@ -1,0 +1,116 @@
+"""A function's keywords as the request that the same flags would make."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from steplab.flows.request import Request
+from steplab.spec import values
+from steplab.spec.controls import Controls, keys_for
+from steplab.spec.errors import InputError
+from steplab.spec.keys import at, keys_of, read_keys
+from steplab.spec.matrix import Matrix
+from steplab.spec.selection import Part, paths
+from steplab.spec.workload import Workload
+from steplab.store import DEFAULT_FOLDER
+
+One = str | Workload
+Plain = str | float | os.PathLike[str] | Mapping[str, str | float] | None
+File = str | os.PathLike[str]
+Traces = File | Sequence[File]
+
+
+@contextmanager
+def request_of(
+    command: str,
+    workload: One | Sequence[One] | None,
+    *,
+    sweep: File | None = None,
+    store: File | None = DEFAULT_FOLDER,
+    policy: Any = None,
+    fast: bool = False,
+    part: str | None = None,
+    dry_run: bool = False,
+    resume: bool = False,
+    **keys: Any,
+) -> Iterator[Request]:
+    controls = take_controls(command, keys)
+    with at("policy"):
+        files = paths(policy) if policy else []
+    with at("fast"):
+        fast = values.boolean(fast or False)
+    with at("part"):
+        share = Part.read(part)
+    given, objects = matrix_of(workload, keys)
+    with ExitStack() as stack:
+        yield Request(
+            given=given,
+            controls=controls,
+            sweep=None if sweep is None else os.fspath(sweep),
+            policy=files,
+            fast=fast,
+            part=share,
+            objects=objects,
+            store=Path(
+                stack.enter_context(tempfile.TemporaryDirectory()) if store is None else store
+            ),
+            dry_run=dry_run,
+            resume=resume,
+        )
+
+
+def take_controls(command: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """Takes them out of the keys."""
+    controls = {name: keys.pop(name) for name in keys_of(Controls) if name in keys}
+    for name, value in controls.items():
+        if value is not None and name not in keys_for(command):
+            raise InputError(f"{command} takes no `{name}`")
+    return read_keys(Controls, controls)
+
+
+def matrix_of(
+    workload: One | Sequence[One] | None, keys: Mapping[str, Any]
+) -> tuple[Matrix, dict[str, bytes]]:
+    """With the pickled Workload objects, by name."""
+    given = {name: value for name, value in keys.items() if value is not None}
+    objects: dict[str, bytes] = {}
+    if workload is not None:
+        several = workload if _is_list(workload) else [workload]
+        given["workload"] = [_name(one, objects) for one in several]  # type: ignore[union-attr]
+    return Matrix.read(given, lambda key: "" if key == "workload" else key), objects
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | range)
+
+
+def has_list(items: Any) -> bool:
+    return any(
+        _is_list(value) or (isinstance(value, Mapping) and has_list(value.values()))
+        for value in items
+    )
+
+
+def _name(workload: object, objects: dict[str, bytes]) -> str:
+    """The name that its cases carry. An object is pickled into `objects` under that name."""
+    if isinstance(workload, str):
+        return workload
+    if not isinstance(workload, Workload):
+        hint = "; call the function" if callable(workload) else ""
+        raise InputError(f"expected a name or a Workload, not {type(workload).__name__}{hint}")
+    name = workload.name.strip() or "workload"
+    if name in objects:
+        name = f"{name} {len(objects) + 1}"
+    try:
+        objects[name] = cloudpickle.dumps(workload)
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot be sent to a worker: {error}. Make that object inside the workload's "
+            "functions, not outside them"
+        ) from None
+    return name

@@ -1,0 +1,40 @@
+"""Flags outside the case commands' own, read by the same readers as keys are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from steplab.spec import values
+from steplab.spec.cell_numbers import DECIMALS
+from steplab.spec.keys import at, keys_of
+from steplab.spec.setup import Setup
+
+
+def read_by(read: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """An option's callback. A refusal names the flag, and a flag that is not given stays None."""
+
+    def callback(context: click.Context, option: click.Parameter, text: Any) -> Any:
+        with at(option.opts[0]):
+            return None if text is None else read(text)
+
+    return callback
+
+
+def device_option(help: str) -> Callable[[Any], Any]:
+    key = keys_of(Setup)["device"]
+    return click.option("--device", callback=read_by(key.read), metavar="cpu|cuda", help=help)
+
+
+decimal_option = click.option(
+    "--decimal",
+    type=click.Choice(DECIMALS, case_sensitive=False),
+    help="The decimal mark, where a file's numbers could have either.",
+)
+min_effect_option = click.option(
+    "--min-effect",
+    default="1%",
+    callback=read_by(values.share),
+    metavar="SHARE",
+    help="The smallest change that counts (default 1%).",
+)
