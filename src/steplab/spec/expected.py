@@ -116,6 +116,8 @@ class ExpectedFile:
         if any("\n" in self._get(row, title) for title in _COLUMNS) or _swallows_rows(row):
             raise InputError("a quote before this line is not closed")
         name, word, breaks = (self._get(row, title) for title in _COLUMNS)
+        if tables.is_sum(name) and not word:
+            return
         if not name:
             raise InputError("the row has no name")
         if word and word.lower() not in STATUSES:

@@ -8,6 +8,7 @@ from steplab.spec import values
 from steplab.spec.errors import InputError
 from steplab.spec.files import read_text
 from steplab.spec.keys import at
+from steplab.spec.tables import is_sum
 
 _HEADER = re.compile(r"(model|name|workload)s?([ _]?name)?", re.IGNORECASE)
 _COMMENT = re.compile(r"(^|\s)\"?#.*|^sep=.$|^```.*")
@@ -25,7 +26,7 @@ def read_model_list(name: str) -> list[Listed]:
     found: dict[str, Listed] = {}
     for number, line in enumerate(read_text(Path(name).expanduser()).split("\n"), 1):
         cells = _cells(line)
-        if not cells or (not found and _HEADER.fullmatch(cells[0])):
+        if not cells or (is_sum(cells[0]) if found else _HEADER.fullmatch(cells[0])):
             continue
         place = f"{name}, line {number}"
         with at(place):
