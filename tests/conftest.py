@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ WORKLOADS = Path(__file__).parent / "workloads"
 SHARED = Path(__file__).parents[2] / "shared"
 # Tests run side by side, and threads that spin while they wait would take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Cli:
