@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from steplab.simulate.schedules import Action
 from steplab.train import torch_private as train
 from steplab.train.pipeline import torch_private as pipeline
+from steplab.train.pipeline.hooks import calls_through
 from steplab.train.recording import torch_private as recording
 
 aten = torch.ops.aten
@@ -93,6 +94,19 @@ def test_the_name_by_which_a_checkpoint_is_known(checkpointed):
     finally:
         sys.setprofile(None)
     assert pipeline.names_a_checkpoint(names) == checkpointed
+
+
+def test_a_checkpoint_calls_no_autograd_function_but_the_one_we_know():
+    called = []
+
+    def around(function, run, args, kwargs):
+        called.append(function)
+        return run(*args, **kwargs)
+
+    with calls_through(around):
+        checkpoint(torch.sin, torch.ones(2, requires_grad=True), use_reentrant=False)
+    assert all(map(pipeline.saves_a_checkpoint_s_inputs, called))
+    assert not pipeline.saves_a_checkpoint_s_inputs(torch.autograd.Function)
 
 
 def test_identities():
@@ -205,7 +219,7 @@ def test_schemas():
 
 def test_the_dispatcher():
     square = torch.ones(2, 2, requires_grad=True)
-    assert "aten::mm" in recording.autocast_operators_of_cpu()
+    assert "mm" in recording.autocast_operators("cpu") & recording.autocast_operators("cuda")
     with torch.autocast("cpu"), recording.without_autocast():
         assert (square @ square).dtype == torch.float32
     with torch.device("meta"), recording.unobserved():

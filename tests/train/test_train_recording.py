@@ -23,6 +23,7 @@ from steplab.spec.setup import Setup
 from steplab.train.flops import count_flops
 from steplab.train.recording import Recorder, autocast, record, record_ranks
 from steplab.train.recording.rebuild import rebuild
+from steplab.train.recording.torch_private import autocast_operators
 from steplab.train.recording.trees import leaves
 from steplab.zoo import catalogue
 from steplab.zoo.load import load
@@ -168,6 +169,10 @@ def test_peak_memory_is_the_allocator_s(name, accum):
     assert recording.peak_bytes(accum) == pytest.approx(peak, rel=0.002)
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.overrides, "redispatch_function"),
+    reason="this torch cannot show the calls that torch.nn.functional makes",
+)
 def test_top_level_names_are_the_profiler_s():
     trainer, batch = warm(language(), mode="forward-backward")
     with profile() as profiler:
@@ -233,7 +238,8 @@ def test_the_autocast_lists_are_torch_s():
     for macro, ours in lists.items():
         body = header.partition(f"#define AT_FORALL_{macro}(_)")[2].partition("\n\n")[0]
         theirs = set(re.findall(r"_\((\w+)", body))
-        assert {name.split(".")[0] for name in ours.split()} - {"_cudnn_rnn"} == theirs
+        applied = set(ours.split()) & autocast_operators("cuda")
+        assert {name.split(".")[0] for name in applied} - {"_cudnn_rnn"} == theirs
 
 
 @pytest.mark.parametrize(

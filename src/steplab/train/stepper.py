@@ -64,7 +64,8 @@ class Stepper:
             with shards.beside_plain_tensors(self._sharded):
                 yield
         except RuntimeError as error:
-            if self._sharded and any(word in str(error) for word in ("DTensor", "harding")):
+            words = ("DTensor", "harding", "placement")
+            if self._sharded and any(word in str(error) for word in words):
                 raise Unsupported(
                     f"{type(self.optimizer).__name__} cannot step sharded weights; "
                     "try another optimizer, or shard none"

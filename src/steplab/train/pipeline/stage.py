@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage
 
 from steplab.spec.errors import Unsupported
 from steplab.train.batches import tensors_in
 from steplab.train.dice import DICE_BYTES, get_dice, set_dice
 from steplab.train.phases import phase
-from steplab.train.pipeline import program
+from steplab.train.pipeline import program, torch_private
 from steplab.train.pipeline.capture import Subject
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Value
@@ -143,7 +142,7 @@ class Stage(nn.Module):
         return tensor.cpu() if value.layout.device == "cpu" else tensor
 
 
-class Runner(PipelineStage):
+class Runner(torch_private.StageRunner):
     """torch's runner of a stage, with its passes named for the profiler."""
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,68 @@
 """Every use that pipelines make of a private torch API."""
 
+import inspect
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining.stage import _RecvInfo
+from torch.utils import checkpoint
 
 from steplab.simulate.schedules import Action
+
+
+class _OlderStage(PipelineStage):
+    """torch 2.11 wants a gradient for all that crosses a cut, and so fails on masks and indices.
+
+    As in later releases, only what requires a gradient is sent one: zeros, if it was not used.
+    """
+
+    def _prepare_forward_infra(self: Any, *args: Any, **kwargs: Any) -> Any:
+        trains, self.has_backward = self.has_backward, False
+        outputs = super()._prepare_forward_infra(*args, **kwargs)
+        self.has_backward = trains
+        for received in () if self.is_first else self.args_recv_info.values():
+            for each, example in zip(received, self.inputs_meta, strict=True):
+                each.buffer.requires_grad_(trains and example.requires_grad)
+        return outputs
+
+    def _create_grad_send_info(self, args_recv_info: Any) -> list[int | None]:
+        return [each.source if each.buffer.requires_grad else None for each in args_recv_info]
+
+    def get_bwd_recv_ops(self: Any, bwd_chunk_id: int) -> list[Any]:
+        pairs = zip(super().get_bwd_recv_ops(bwd_chunk_id), self.get_outputs_meta(), strict=False)
+        return [receive for receive, example in pairs if example.requires_grad]
+
+    def backward_maybe_with_nosync(
+        self, backward_type: str, bwd_kwargs: dict[str, Any], last_backward: bool = False
+    ) -> Any:
+        if backward_type == "input":
+            bwd_kwargs = bwd_kwargs | _roots_of_input_pass(**bwd_kwargs)
+        found, groups = super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
+        if backward_type == "weight":
+            return found, groups
+        inputs, present = bwd_kwargs["input_values"], iter(found)
+        if backward_type == "input":
+            found = tuple(next(present) if each.requires_grad else None for each in inputs)
+        filled = (
+            torch.zeros_like(each) if grad is None and each.requires_grad else grad
+            for each, grad in zip(inputs, found, strict=True)
+        )
+        return tuple(filled), groups
+
+
+def _roots_of_input_pass(stage_output: Any, output_grads: Any, input_values: Any) -> dict[str, Any]:
+    """It refuses outputs that have no gradient, and inputs that no output depends on."""
+    grads = output_grads or map(torch.ones_like, stage_output)
+    roots = [pair for pair in zip(stage_output, grads, strict=True) if pair[0].requires_grad]
+    roots += [(each.sum(), each.new_zeros(())) for each in input_values if each.requires_grad]
+    return {"stage_output": [root for root, _ in roots], "output_grads": [g for _, g in roots]}
+
+
+_SKIPS_GRADIENTS = "tensor_meta" in inspect.signature(_RecvInfo).parameters
+StageRunner: Any = PipelineStage if _SKIPS_GRADIENTS else _OlderStage
 
 
 def schedule_of(
@@ -50,6 +106,11 @@ def memory_of(tensor: Tensor) -> int | None:
 def names_a_checkpoint(names: Container[str]) -> bool:
     """Whether code with these names ran `checkpoint(use_reentrant=False)`."""
     return "_checkpoint_hook" in names
+
+
+def saves_a_checkpoint_s_inputs(function: Any) -> bool:
+    """An autograd function of torch 2.11, whose result the checkpoint needs just as it was made."""
+    return function is getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def identity_of(generator: torch.Generator) -> int:

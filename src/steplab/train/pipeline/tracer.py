@@ -186,6 +186,9 @@ class Tracer(TorchFunctionMode):
         name = self._names.get(target)
         if self._ours or self._region or (name is None and isinstance(target, nn.Module)):
             return run(*args, **kwargs)
+        if torch_private.saves_a_checkpoint_s_inputs(target):
+            with self._aside():
+                return run(*args, **kwargs)
         if name is None:
             return self._whole(target, None, run, args, kwargs)
         self._counts[name] += 1

@@ -47,17 +47,15 @@ class Autocast:
         self._weights.clear()
 
     def kernels(self) -> dict[str, Callable[..., Any]]:
-        untouched = {
-            name.removeprefix("aten::"): torch.library.fallthrough_kernel
-            for name in torch_private.autocast_operators_of_cpu()
-            if name.startswith("aten::")
-        }
+        of_cpu, of_cuda = map(torch_private.autocast_operators, ("cpu", "cuda"))
+        untouched = dict.fromkeys(of_cpu, torch.library.fallthrough_kernel)
         rules: dict[str, Callable[..., Any]] = dict.fromkeys(LOWER.split(), self._lower)
         rules |= dict.fromkeys(FLOAT32.split(), _float32)
         rules |= dict.fromkeys(FLOAT32_RESULT.split(), _float32_result)
         rules |= dict.fromkeys(WIDEST.split(), _widest)
         rules["binary_cross_entropy"] = _refused
-        return untouched | {name: partial(_run, name, rule) for name, rule in rules.items()}
+        # Releases of torch differ in a few: 2.11 leaves rms_norm alone.
+        return untouched | {name: partial(_run, name, rules[name]) for name in of_cuda & set(rules)}
 
     def _lower(self, operator: Any, args: Any, kwargs: Any) -> Any:
         dtype = torch.get_autocast_dtype("cpu")

@@ -110,8 +110,10 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
-def autocast_operators_of_cpu() -> list[str]:
-    return torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU")
+def autocast_operators(device: str) -> set[str]:
+    """The aten operators that autocast has a rule for. A CPU build knows CUDA's too."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device.upper()}")
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
 def without_autocast() -> AbstractContextManager[Any]:
