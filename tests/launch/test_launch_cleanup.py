@@ -50,7 +50,7 @@ def test_leaving_kills_the_team_and_only_the_team(launcher):
         assert living(others) == others
         server = server_of(other)
         launcher.close()
-        assert not living([server, *others])
+        assert not living([server]) and ended(others)
 
 
 @pytest.mark.parametrize("doing", ["calling", "starting"])

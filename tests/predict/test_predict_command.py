@@ -119,6 +119,18 @@ def test_the_function_takes_a_workload_and_saved_overheads(tmp_path):
     assert result.breakdown.host_ms > 0.99 * result.step_ms > 99
 
 
+def test_a_batch_of_one_size_is_pointed_out():
+    import torch
+
+    for make, noted in [
+        (lambda n: torch.ones(4, 8), True),
+        (lambda n: torch.ones(3 * n, 8), False),
+    ]:
+        workload = steplab.Workload(lambda: torch.nn.Linear(8, 8), make, lambda m, b: m(b).sum())
+        result = steplab.predict(workload, hardware="l4", batch=64, store=None)
+        assert any("ignores n" in note for note in result.notes) == noted
+
+
 def test_a_trace_gives_its_overheads(shared):
     from steplab.flows.predict.overheads import load_overheads
 
@@ -128,6 +140,8 @@ def test_a_trace_gives_its_overheads(shared):
 
 def test_bad_input_is_refused(cli):
     assert "h100-sxm" in cli.refusal("predict", "resnet18", "--hardware", "h100")
+    assert "use --dp" in cli.refusal("predict", "resnet18", "--gpus", "8")
+    assert "--dp" not in cli.refusal("runs", "--gpus", "8")
     known = ["predict", "resnet18", "--hardware", "t4", "--overheads"]
     assert "missing.json" in cli.refusal(*known, "missing.json")
     newer = cli.write("newer.json", json.dumps({"version": 9, "operators": {}}))

@@ -98,11 +98,12 @@ def awkward():
 
 
 def unseeded(spread=1.0):
+    @torch.compiler.disable
+    def noise():
+        return torch.tensor(list(os.urandom(4 * 16))).view(4, 16) / 128 - 1
+
     def loss(model, batch):
-        noise = (
-            torch.frombuffer(bytearray(os.urandom(4 * 16)), dtype=torch.uint8).view(4, 16) / 128 - 1
-        )
-        return F.cross_entropy(model(batch[0] + spread * noise), batch[1])
+        return F.cross_entropy(model(batch[0] + spread * noise()), batch[1])
 
     return classifier(mlp().model, (16,), loss)
 

@@ -35,6 +35,16 @@ _COMMANDS = {
     "doctor": "Say what this machine offers, and what will disturb its timings.",
 }
 _MODULES = {"import": "importing"}  # a keyword cannot name a module
+# What other tools call it, where the nearest spelling would mislead.
+_INSTEAD = {
+    **dict.fromkeys(
+        ("--gpus", "--num-gpus", "--devices", "--world-size", "--nproc", "--nproc-per-node"),
+        ("--dp", "for replicas, or --pp for the stages of a pipeline"),
+    ),
+    **dict.fromkeys(("--amp", "--bf16", "--fp16", "--dtype"), ("--precision", "as in amp-bf16")),
+    "--backend": ("--compile", "as in inductor"),
+    "--gradient-accumulation-steps": ("--accum", "for the micro-batches in a step"),
+}
 
 
 class _Commands(click.Group):
@@ -72,8 +82,7 @@ def _run() -> int:
         click.echo(error.format_message(), err=True)
         return 2
     except (InputError, click.ClickException) as error:
-        message = error.format_message() if isinstance(error, click.ClickException) else error
-        click.echo(f"steplab: {message}", err=True)
+        click.echo(f"steplab: {_message(error)}", err=True)
         return 2
     except (click.Abort, KeyboardInterrupt):
         click.echo("steplab: interrupted", err=True)
@@ -81,3 +90,11 @@ def _run() -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, click.NoSuchOption) and error.ctx and error.option_name in _INSTEAD:
+        flag, use = _INSTEAD[error.option_name]
+        if any(flag in each.opts for each in error.ctx.command.params):
+            return f"there is no {error.option_name} here; use {flag}, {use}"
+    return error.format_message() if isinstance(error, click.ClickException) else str(error)

@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler
 
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.workload import Workload
-from steplab.train.batches import tensors_in
+from steplab.train.batches import ignores_size, rows_of, shapes_of
 from steplab.train.dice import dice_kept, get_dice, set_dice
 from steplab.train.model import seed_replica
 from steplab.train.trainer import Trainer
@@ -44,11 +44,10 @@ class Synthetic(Feed):
 
     def __init__(self, workload: Workload, trainer: Trainer, size: int) -> None:
         made = [workload.batch(size) for _ in range(min(trainer.setup.accum or 1, _DISTINCT))]
-        self.shapes = {_shapes(batch) for batch in made}
+        self.shapes = {shapes_of(batch) for batch in made}
         if workload.tokens:
             self.tokens = statistics.fmean(int(workload.tokens(batch)) for batch in made)
-        if _rows(made[0]) not in (size, None):
-            self.ignores_size = _shapes(workload.batch(size + 1)) == _shapes(made[0])
+        self.ignores_size = ignores_size(workload.batch, size, made[0])
         self._batches = itertools.cycle([trainer.place(batch) for batch in made])
 
     def next(self) -> Any:
@@ -77,7 +76,7 @@ class Loaded(Feed):
         batch = next(self._batches) if self._dice is None else self._next_by(self._dice)
         self.waited += time.perf_counter() - start
         if len(self.shapes) < 2:
-            self.shapes.add(_shapes(batch))
+            self.shapes.add(shapes_of(batch))
         if self._count:
             self._counted += int(self._count(batch))
             self._batches_counted += 1
@@ -114,12 +113,12 @@ def _loader(workload: Workload, size: int) -> Iterable[Any]:
 def _epochs(workload: Workload, loader: Iterable[Any], size: int) -> Iterator[Any]:
     """Full batches only: a short one would be timed as if it held `size` samples."""
     # Graphs and ragged lookups do not lay their samples along dimension 0.
-    by_rows = all(_rows(workload.batch(n)) == n for n in (size, size + 1))
+    by_rows = all(rows_of(workload.batch(n)) == n for n in (size, size + 1))
     passed_over = 0
     while True:
         used = False
         for batch in loader:
-            if not by_rows or (found := _rows(batch)) in (size, None):
+            if not by_rows or (found := rows_of(batch)) in (size, None):
                 used, passed_over = True, 0
                 yield batch
             elif (passed_over := passed_over + 1) > _MOST_PASSED_OVER:
@@ -131,16 +130,6 @@ def _epochs(workload: Workload, loader: Iterable[Any], size: int) -> Iterator[An
             )
         if isinstance(loader, Iterator):
             loader = _loader(workload, size)
-
-
-def _shapes(batch: Any) -> tuple[Any, ...]:
-    return tuple(tensor.shape for tensor in tensors_in(batch))
-
-
-def _rows(batch: Any) -> int | None:
-    """The length that most of the batch's tensors have."""
-    lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
-    return statistics.mode(lengths) if lengths else None
 
 
 def _wrong_size(found: int | None, size: int) -> Unsupported:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from steplab.report.layout import Column, column_of
-from steplab.report.numbers import duration, memory
+from steplab.report.numbers import duration, memory, share
 from steplab.spec.results import CheckResult
 
 _MOST_REASONS = 5
@@ -20,7 +20,7 @@ def columns(results: Sequence[CheckResult]) -> list[Column]:
         column("sharpened by", "sharpened", ", ".join),
         compiled("graphs", "graphs"),
         compiled("breaks", "graph_breaks"),
-        compiled("captured", "captured", "{:.0%}".format),
+        compiled("captured", "captured", share),
         compiled("recompiles", "recompiles"),
         column("compiling", "compilation", lambda c: f"{duration(c.compile_s)} {c.cache}"),
         column_of((r.compilation and r for r in results), "memory", "peak_memory_mb", memory),

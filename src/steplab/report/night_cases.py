@@ -5,7 +5,7 @@ from functools import partial
 
 from steplab.report.bench import speedup_cell
 from steplab.report.layout import Column, column_of
-from steplab.report.numbers import duration, memory, milliseconds, times
+from steplab.report.numbers import duration, memory, milliseconds, share, times
 from steplab.spec.nightly import NightlyResult
 
 
@@ -19,7 +19,7 @@ def columns(results: Sequence[NightlyResult]) -> list[Column]:
         column("compiling", "compile_s", duration),
         column("graphs", "graphs", str),
         column("breaks", "graph_breaks", str),
-        column("captured", "captured", "{:.0%}".format),
+        column("captured", "captured", share),
     ]
 
 

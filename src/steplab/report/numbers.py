@@ -27,6 +27,11 @@ def times(ratio: float, interval: tuple[float, float] | None = None, digits: int
     return f"{ratio:.{digits}f}×" + f" ({ends})" * bool(ends)
 
 
+def share(part: float) -> str:
+    """In whole percent. Only all is 100%, and only nothing is 0%."""
+    return f"{min(max(part, 0.01), 0.99) if 0 < part < 1 else part:.0%}"
+
+
 def magnitude(value: float) -> str:
     """With a metric prefix, as in 41.2 G."""
     power = min(6, max(0, int(math.log10(max(value, 1)) // 3)))

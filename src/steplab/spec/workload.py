@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
+IGNORES_SIZE = "the workload's batch(n) ignores n, so samples/s counts samples that are not there"
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import statistics
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -31,6 +32,21 @@ def tensors_in(batch: Any) -> list[Tensor]:
     if isinstance(batch, Tensor):
         return [batch]
     return [tensor for value in (_items(batch) or {}).values() for tensor in tensors_in(value)]
+
+
+def shapes_of(batch: Any) -> tuple[Any, ...]:
+    return tuple(tensor.shape for tensor in tensors_in(batch))
+
+
+def rows_of(batch: Any) -> int | None:
+    """The length that most of the batch's tensors have."""
+    lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+    return statistics.mode(lengths) if lengths else None
+
+
+def ignores_size(make: Callable[[int], Any], size: int, made: Any) -> bool:
+    """Whether `make`, which gave `made` for `size`, gives that many samples for any size."""
+    return rows_of(made) not in (size, None) and shapes_of(make(size + 1)) == shapes_of(made)
 
 
 def _items(batch: Any) -> dict[Any, Any] | None:

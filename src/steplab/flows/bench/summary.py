@@ -10,6 +10,7 @@ from steplab.spec.peaks import peak_flops
 from steplab.spec.results import BenchResult
 from steplab.spec.room import shortage
 from steplab.spec.timing import Block
+from steplab.spec.workload import IGNORES_SIZE
 
 _CROWDED = 0.1
 _MANY_FAULTS_PER_S = 50_000  # at about 2 µs each, a tenth of the time
@@ -117,7 +118,7 @@ def _caveats(side: Side, step: stats.Estimate, environment: Environment) -> Iter
     if timed[-1].shapes_vary:
         yield "batches differ in shape: rates use the mean step, and FLOP/s a sample of batches"
     if side.prepared[0].ignores_size:
-        yield "the workload's batch(n) ignores n, so samples/s counts samples that are not there"
+        yield IGNORES_SIZE
     if any(block.graphs for block in timed):
         yield "timed steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
     if setup.compile != "none" and not any(b.graphs for b in _first_rank(side.warmup) + timed):

@@ -14,11 +14,12 @@ _LONGEST_USUAL_GAP_US = 20
 _NO_WORK = "^(gloo:|c10d::)"
 _OPAQUE = r"^\(|GraphLaunch|^Torch-Compiled Region|^Compiled(Function|FxGraph)|^## Call |^triton_"
 
+_STACKS = "with stacks (steplab's --with-stack, torch's with_stack=True)"
 _ADVICE = {
     "data": "Give the DataLoader more workers (num_workers), or do less work on each sample.",
     "host": "Launch fewer, larger kernels: a larger batch, torch.compile or CUDA graphs. Look for "
     "slow Python between operators. The profiler adds to this time, most of all with stacks.",
-    "python": "Find the Python that runs in these gaps with with_stack=True. If it is spread "
+    "python": f"To find the Python that runs in these gaps, record {_STACKS}. If it is spread "
     "thin, a larger batch or torch.compile dilutes it.",
     "sync": "Avoid .item(), .cpu() and printing tensors in the step, and copy from pinned memory "
     "with non_blocking=True.",
@@ -27,7 +28,7 @@ _ADVICE = {
     "see which is late.",
     "waiting": "Even out the ranks' work in each step, for example with batches of like length.",
     "pauses": "Look for start-up, compilation, autotuning, data loading or a checkpoint there. "
-    "Record after warm-up, and with with_stack=True to see the Python.",
+    f"Record after warm-up, and to see the Python, {_STACKS}.",
     "partial": "This is the host's time alone. Record again, with ProfilerActivity.CUDA if the "
     "run uses a GPU.",
     "unsure": "Profile more steps, to tell a slow rank from noise or from a single delay.",

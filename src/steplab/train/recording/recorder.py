@@ -15,8 +15,8 @@ from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.operators import Attention
 from steplab.spec.recording import Call, Recording
 from steplab.spec.setup import Setup
-from steplab.spec.workload import Workload
-from steplab.train.batches import map_tensors, tensors_in
+from steplab.spec.workload import IGNORES_SIZE, Workload
+from steplab.train.batches import ignores_size, map_tensors, tensors_in
 from steplab.train.dice import dice_kept
 from steplab.train.model import seed_replica
 from steplab.train.recording import cuda, torch_private
@@ -154,6 +154,7 @@ class Recorder:
         corrected = trainer.corrected_update()
         calls = anatomy.first.micro_batch(resident, anatomy.unit_numbers)
         notes = [guess + (f" (at {at})" if at else "") for guess, at in tape.notes.items()]
+        notes += [IGNORES_SIZE] * ignores_size(workload.batch, size, batch)
         return Recording(
             target=self._target,
             precision=self._setup.precision,
