@@ -47,7 +47,7 @@ class Bench:
         if not self._done:
             self._meter.reset_peak()
         compiling, graphs = compile_stats()
-        skipped = self._trainer.skipped_steps
+        skipped, recordings = self._trainer.skipped_steps, self._trainer.recordings
         if dist.is_initialized():
             dist.barrier()
         queued, faults = queued_seconds(), page_faults()
@@ -64,6 +64,7 @@ class Bench:
             skipped=self._trainer.skipped_steps - skipped,
             compiling=compiling_now - compiling,
             graphs=graphs_now - graphs,
+            recordings=self._trainer.recordings - recordings,
             cache=cache_state() if graphs_now else None,
             queued=queued,
             faults=page_faults() - faults,

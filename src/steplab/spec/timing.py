@@ -34,6 +34,8 @@ class Block(msgspec.Struct, frozen=True, kw_only=True):
     """Steps in which the loss scaler skipped the optimizer."""
     compiling: float
     graphs: int
+    recordings: int = 0
+    """How often a pipeline recorded the pass again."""
     cache: str | None = None
     """What all compiling so far met in Inductor's cache."""
     queued: float

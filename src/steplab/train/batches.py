@@ -16,12 +16,18 @@ from steplab.spec.errors import InputError
 def map_tensors(function: Callable[[Tensor], Any], batch: Any, *, fresh: bool = False) -> Any:
     """Applies `function` to each tensor. Containers in which nothing changed are returned as they
     are, unless `fresh` asks for copies."""
-    if isinstance(batch, Tensor):
+    return map_leaves(function, batch, torch.is_tensor, fresh)
+
+
+def map_leaves(
+    function: Callable[[Any], Any], batch: Any, wanted: Callable[[Any], bool], fresh: bool = False
+) -> Any:
+    if wanted(batch):
         return function(batch)
-    old = _items(batch)
-    if old is None:
+    old = items_of(batch)
+    if old is None or isinstance(batch, torch.Size):
         return batch
-    new = {key: map_tensors(function, value, fresh=fresh) for key, value in old.items()}
+    new = {key: map_leaves(function, value, wanted, fresh) for key, value in old.items()}
     if not fresh and all(new[key] is value for key, value in old.items()):
         return batch
     return _rebuild(batch, new)
@@ -31,7 +37,7 @@ def tensors_in(batch: Any) -> list[Tensor]:
     """The batch's tensors, in the order that `map_tensors` visits them."""
     if isinstance(batch, Tensor):
         return [batch]
-    return [tensor for value in (_items(batch) or {}).values() for tensor in tensors_in(value)]
+    return [tensor for value in (items_of(batch) or {}).values() for tensor in tensors_in(value)]
 
 
 def shapes_of(batch: Any) -> tuple[Any, ...]:
@@ -49,7 +55,8 @@ def ignores_size(make: Callable[[int], Any], size: int, made: Any) -> bool:
     return rows_of(made) not in (size, None) and shapes_of(make(size + 1)) == shapes_of(made)
 
 
-def _items(batch: Any) -> dict[Any, Any] | None:
+def items_of(batch: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key. None for anything else."""
     if isinstance(batch, (tuple, list)):
         return dict(enumerate(batch))
     if isinstance(batch, Mapping):
@@ -123,4 +130,4 @@ def _moves_itself(batch: Any) -> bool:
     """Graph batches and packed sequences know which of their tensors belong on the device."""
     if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
         return True
-    return hasattr(batch, "to") and _items(batch) is None
+    return hasattr(batch, "to") and items_of(batch) is None

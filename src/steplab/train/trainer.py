@@ -207,6 +207,11 @@ class Trainer:
         """The steps whose scaled gradients overflowed. Reading it waits for the device."""
         return int(self._scaler.overflows.item()) if self._scaler else 0
 
+    @property
+    def recordings(self) -> int:
+        """How often a pipeline has recorded the pass. Each new form of batch adds to it."""
+        return self._pipeline.recordings if self._pipeline else 0
+
     def parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that this rank holds."""
         return self._holdings.parameters()

@@ -121,6 +121,11 @@ def _caveats(side: Side, step: stats.Estimate, environment: Environment) -> Iter
         yield IGNORES_SIZE
     if any(block.graphs for block in timed):
         yield "timed steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
+    if recordings := sum(block.recordings for block in timed):
+        yield (
+            f"timed steps include {recordings} new recordings of the pipeline, for batches of new "
+            "shapes or values; pad to a few shapes, and raise --warmup"
+        )
     if setup.compile != "none" and not any(b.graphs for b in _first_rank(side.warmup) + timed):
         yield "the compiler captured no graph, so this is eager speed"
     if skipped := sum(block.skipped for block in timed):

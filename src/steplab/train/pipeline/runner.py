@@ -28,10 +28,11 @@ from steplab.train.optimizers import build_optimizer
 from steplab.train.pipeline import placement, torch_private
 from steplab.train.pipeline.capture import Subject, capture, digest
 from steplab.train.pipeline.cuts import Cuts
+from steplab.train.pipeline.forms import Labels, form_of
 from steplab.train.pipeline.guards import Guards
 from steplab.train.pipeline.planning import Planning
 from steplab.train.pipeline.profile import Profiler
-from steplab.train.pipeline.settings import Settings, form_of
+from steplab.train.pipeline.settings import Settings
 from steplab.train.pipeline.stage import Passes, Piece, Runner, Stage
 from steplab.train.pipeline.weights import Weights
 from steplab.train.recompute import Recompute
@@ -44,7 +45,8 @@ _MOST_SCHEDULES = 4  # each keeps a receive buffer for every micro-batch
 class _Route:
     """One graph, cut into stages."""
 
-    form: str
+    digest: str
+    labels: Labels
     guards: Guards
     settings: Settings
     pieces: dict[int, Piece]
@@ -78,6 +80,7 @@ class Pipeline:
         self._subject = Subject(self._weights, workload.loss, surround, whole)
         self._schedules: dict[Any, tuple[Any, dict[int, Stage]]] = {}
         self.is_last = group.rank() == group.size() - 1
+        self.recordings = 0
         self.share_random = False
         """Hands the generators from stage to stage, so that dropout is that of the whole model."""
         with torch.set_grad_enabled(self._trains):
@@ -167,19 +170,28 @@ class Pipeline:
 
     def _route_for(self, batch: Any) -> _Route:
         form = form_of(batch)
-        for route in self._routes:
-            if route.form == form and route.guards.admit(batch, self._place):
-                return route
+        doubted = [
+            (d, route) for route in self._routes if (d := route.labels.doubts(form)) is not None
+        ]
+        for doubts, route in sorted(doubted, key=lambda pair: len(pair[0])):
+            if route.guards.admit(batch, self._place):
+                if not doubts or route.labels.settle(batch, doubts, partial(self._records, route)):
+                    return route
+                break  # another trial would cost as much as a new graph
         cuts, settings = self._capture([batch])
         edges = placement.refit(cuts, self.holders, self.plan.cuts, self._setup.pp)
         self._routes = [self._route(batch, cuts, settings, edges), *self._routes][:_MOST_ROUTES]
         return self._routes[0]
 
+    def _records(self, route: _Route, batch: Any) -> bool:
+        return digest(self._capture([batch])[0].graph) == route.digest
+
     def _route(self, batch: Any, cuts: Cuts, settings: Settings, edges: list[int]) -> _Route:
         spans, wrap = list(pairwise(edges)), partial(compiler.compile_loss, setup=self._setup)
         splitting = self._may_split and self._order.traits.splits_backward
         return _Route(
-            form=form_of(batch),
+            digest=digest(cuts.graph),
+            labels=Labels(form_of(batch)),
             guards=Guards(cuts.graph, self._subject),
             settings=settings,
             pieces={
@@ -197,6 +209,7 @@ class Pipeline:
         )
 
     def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, Settings]:
+        self.recordings += 1
         with self._paused():
             graph, settings = capture(self._subject, [self._place(batch) for batch in batches])
         return Cuts(graph), settings

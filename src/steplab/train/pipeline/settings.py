@@ -13,9 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import nn
 
-from steplab.spec.errors import Unsupported
-from steplab.train.batches import map_tensors, tensors_in
-from steplab.train.pipeline import calls, torch_private, variables
+from steplab.train.pipeline import torch_private, variables
 from steplab.train.pipeline.graph import Site
 from steplab.train.pipeline.obstacles import Obstacles
 
@@ -111,18 +109,3 @@ def _summary(value: Any, depth: int = _DEEPEST) -> Any:
     if isinstance(value, np.random.RandomState):
         return _summary(value.get_state())
     return _Same(value)
-
-
-def form_of(batch: Any) -> str:
-    """All of a batch but its tensors' values. Batches of one form can share a graph."""
-    if not calls.is_plain(list(calls.others_in(batch))):
-        kinds = {type(leaf).__name__ for leaf in calls.others_in(batch) if not calls.is_plain(leaf)}
-        raise Unsupported(
-            f"a pipeline cannot look inside the batch's {', '.join(sorted(kinds))}; "
-            "pass its tensors in a tuple, a dict or a dataclass"
-        )
-    layouts = [
-        (t.shape, t.dtype, t.requires_grad, t.is_sparse or t.stride()) for t in tensors_in(batch)
-    ]
-    # A dataclass need not print all its fields.
-    return f"{layouts} {map_tensors(lambda _: 0, batch)} {calls.besides_tensors(batch)}"
