@@ -18,7 +18,7 @@ arg.name = {TANGLES.split()}
 cuts = "layers.3"
 
 [[matrix]]
-arg.name = ["norm_twice", "penalty", "checkpointed", "branch_first"]
+arg.name = ["norm_twice", "penalty", "checkpointed", "recurrent", "branch_first"]
 
 [[matrix]]
 arg.name = "norm_twice"
@@ -72,7 +72,9 @@ def results(module_cli):
     return {r["arg"]["name"] + "_cut" * (r is found[-1]): r for r in found}
 
 
-@pytest.mark.parametrize("name", [*TANGLES.split(), "norm_twice", "penalty", "checkpointed"])
+@pytest.mark.parametrize(
+    "name", [*TANGLES.split(), "norm_twice", "penalty", "checkpointed", "recurrent"]
+)
 def test_a_tangled_model_is_split_rightly(results, name):
     result = results[name]
     assert result["status"] == "ok", result["reason"]

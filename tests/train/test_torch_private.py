@@ -109,6 +109,17 @@ def test_a_checkpoint_calls_no_autograd_function_but_the_one_we_know():
     assert not pipeline.saves_a_checkpoint_s_inputs(torch.autograd.Function)
 
 
+def test_an_rnn_is_told_of_its_new_weights():
+    model = nn.Sequential(nn.GRU(2, 2))
+    model[0].weight_ih_l0 = nn.Parameter(torch.ones(6, 2))
+    model[0].flatten_parameters = lambda: calls.append("flattened")
+    calls = []
+    pipeline.refresh_rnns(model)
+    calls.append("refreshed")
+    model(torch.ones(3, 2))
+    assert calls == ["flattened", "refreshed"]
+
+
 def test_identities():
     tensor, generator = torch.ones(4), torch.Generator()
     before = train.version(tensor)

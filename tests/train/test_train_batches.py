@@ -58,3 +58,21 @@ def test_each_micro_batch_is_its_rows_of_the_batch(seed):
     Trainer(workload, batch=size, accum=accum, mode="infer", device="cpu").step(whole)
     assert seen == [repr(make(i * size, (i + 1) * size)) for i in range(accum)]
     assert repr(whole) == repr(workload.batch(size * accum))
+
+
+def test_each_sample_s_string_follows_it_and_its_number_is_warned_of():
+    seen = []
+
+    def loss(model, batch):
+        seen.append(batch)
+        return model(batch["x"]).mean()
+
+    trainer = Trainer(
+        Workload(lambda: torch.nn.Linear(1, 1), lambda n: batch, loss), batch=2, accum=2
+    )
+    batch = {"x": torch.ones(4, 1), "ids": tuple("abcd"), "classes": ["p", "q"], "size": [3, 3]}
+    trainer.step(batch)
+    assert [each["ids"] for each in seen] == [("a", "b"), ("c", "d")]
+    assert all(each["classes"] == ["p", "q"] and each["size"] == [3, 3] for each in seen)
+    with pytest.warns(UserWarning, match="list of 4 numbers goes whole"):
+        trainer.step(batch | {"lengths": [1, 2, 3, 4]})

@@ -67,13 +67,29 @@ class Router(nn.Linear):
         return super().forward(x)
 
 
+class Recurrent(nn.GRU):
+    """Too large to stay whole, so the last stage's own code starts inside it."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes, num_layers=4)
+
+    def forward(self, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x.expand(2, -1, -1), [2] * len(x))
+        return super().forward(packed)[1][-1]
+
+
 class Net(nn.Module):
     def __init__(self, name):
         super().__init__()
         self.name = name
         self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(6))
         self.norm, self.drop = nn.BatchNorm1d(WIDTH), nn.Dropout(0.3)
-        special = {"counter": Counter, "averager": Averager, "router": Router}.get(name)
+        special = {
+            "counter": Counter,
+            "averager": Averager,
+            "router": Router,
+            "recurrent": Recurrent,
+        }.get(name)
         if special:
             self.layers[1] = special(WIDTH, WIDTH)
         if name in ("branch", "experts"):

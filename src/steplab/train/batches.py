@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import statistics
+import warnings
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -94,11 +96,35 @@ def split(batch: Any, size: int, count: int) -> list[Any]:
             f"a step takes batch {size} × accum {count} = {size * count} samples along dimension "
             f"0, but the batch has {found}; if it cannot be split so, pass micro_batches=[...]"
         )
-    return [_rows(batch, start, size) for start in range(0, size * count, size)]
+    total = size * count
+    map_leaves(_warn_of_numbers, batch, lambda leaf: _is_row_of(leaf, total, (int, float)))
+    return [_rows(batch, start, size, total) for start in range(0, total, size)]
 
 
-def _rows(batch: Any, start: int, size: int) -> Any:
-    return map_tensors(lambda t: t.narrow(0, start, size) if t.ndim else t, batch, fresh=True)
+def _rows(batch: Any, start: int, size: int, total: int) -> Any:
+    """A DataLoader lists the samples' strings, so such a list is cut like a tensor."""
+
+    def by_sample(leaf: Any) -> bool:
+        return leaf.ndim > 0 if isinstance(leaf, Tensor) else _is_row_of(leaf, total, (str,))
+
+    return map_leaves(lambda leaf: leaf[start : start + size], batch, by_sample, fresh=True)
+
+
+def _is_row_of(leaf: Any, length: int, kinds: tuple[type, ...]) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape[:1] == (length,) and (leaf.dtype.kind == "U") == (str in kinds)
+    plain = type(leaf) in (list, tuple) and len(leaf) == length
+    return plain and all(isinstance(item, kinds) for item in leaf)
+
+
+def _warn_of_numbers(numbers: Any) -> Any:
+    """They may be the samples' lengths, or a shape that is that long by chance."""
+    warnings.warn(
+        f"the batch's {type(numbers).__name__} of {len(numbers)} numbers goes whole to every "
+        "micro-batch; if it has one for each sample, make it a tensor",
+        stacklevel=1,
+    )
+    return numbers
 
 
 @dataclasses.dataclass(frozen=True)

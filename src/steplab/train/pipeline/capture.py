@@ -41,6 +41,7 @@ def capture(subject: Subject, batches: Sequence[Any]) -> tuple[Graph, Settings]:
 
     The last batch is that of the second pass. The model and the generators are left as they were.
     """
+    torch_private.refresh_rnns(subject.weights.model)  # which no later pass would do again
     obstacles = Obstacles(subject.weights.model, subject.whole, subject.leaky)
     with torch.compiler.set_stance("force_eager"):
         for _ in range(_MOST_PASSES):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from steplab.spec.errors import Unsupported
 from steplab.train.batches import map_tensors
-from steplab.train.pipeline import calls, hooks
+from steplab.train.pipeline import calls, hooks, torch_private
 from steplab.train.pipeline.graph import Graph, Value, leaves
 from steplab.train.pipeline.program import passed_to
 from steplab.train.pipeline.weights import Weights
@@ -28,6 +28,7 @@ def tail_of(graph: Graph, weights: Weights, loss: Callable[[Any, Any], Any], bat
         real = dict(zip(passed_to(graph.tail), tensors, strict=True))
         given = iter([real[value] for value in graph.values if value.leaf is not None])
         own_batch = map_tensors(lambda _: next(given), batch, fresh=True)
+        torch_private.refresh_rnns(weights.model)  # with calls that the script does not have
         replay = _Replay(graph, weights, real)
         with hooks.calls_through(replay.call), replay:
             return loss(weights.model, own_batch)

@@ -93,6 +93,13 @@ def hook_counts(module: nn.Module) -> tuple[int, int]:
     return sum(map(len, early)), len(module._forward_hooks)
 
 
+def refresh_rnns(model: nn.Module) -> None:
+    """An RNN whose weights were replaced would otherwise list them anew in its next pass."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._update_flat_weights()
+
+
 def in_function_transform() -> bool:
     """Whether vmap, grad or their like is running, whose tensors are wrappers."""
     return torch._C._are_functorch_transforms_active()
