@@ -4,6 +4,7 @@ import csv
 import io
 import shlex
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -154,8 +155,9 @@ def test_the_cron_example_has_only_flags_that_exist(cli):
 def test_coverage_has_graphs_compile_time_and_memory_but_no_timing(cli):
     cli.write("model.py", MODEL)
     sweep = cli.write("toy.toml", 'workload = "model.py:net"\ncompile = "inductor"')
+    left_by_torch = {"TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/torchinductor_someone"}
     for _ in range(2):  # the second compile is as cold as the first
-        (result,) = cli.results("nightly", sweep, "--coverage")
+        (result,) = cli.results("nightly", sweep, "--coverage", env=left_by_torch)
         assert (result["graphs"], result["compile_cache"]) == (1, "cold")
         assert result["compile_s"] > 0 and result["peak_memory_mb"] > 0 < result["memory_ratio"]
         assert result["step_ms"] is None and result["speedup"] is None

@@ -96,7 +96,7 @@ def run_in_stages(model, x, rng):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)]
+    "seeds", [[*range(40), 107, 131, 275], pytest.param(range(40, 1000), marks=pytest.mark.slow)]
 )
 def test_random_graphs_cut_at_random(seeds):
     stages = 0

@@ -153,7 +153,7 @@ class Launcher:
         self._use_cache(
             _temporary(f"{self.compile_cache}-{os.getpid()}") if self.compile_cache else None
         )
-        if self._cache and _CACHE_VARIABLE not in os.environ:
+        if self._cache and not _user_chose_a_cache():
             env.setdefault(_CACHE_VARIABLE, str(self._cache))
         if self.seat.gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self.seat.gpus)
@@ -174,6 +174,12 @@ class Launcher:
         if self._cache not in (None, folder):
             shutil.rmtree(str(self._cache), ignore_errors=True)
         self._cache = folder
+
+
+def _user_chose_a_cache() -> bool:
+    """Once torch has compiled, or only imported its compiler, it exports its own default."""
+    folder = os.environ.get(_CACHE_VARIABLE)
+    return folder is not None and not Path(folder).match(f"{tempfile.gettempdir()}/torchinductor_*")
 
 
 def _temporary(name: str) -> Path:

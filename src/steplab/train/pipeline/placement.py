@@ -1,12 +1,14 @@
 """Which cuts are worth weighing, which stages may split their backward pass, and who holds what."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
+
+from torch import nn
 
 from steplab.spec.errors import Unsupported
 from steplab.train.pipeline.cuts import Cuts
-from steplab.train.pipeline.graph import Node, Value
+from steplab.train.pipeline.graph import Node, Value, leaves
 from steplab.train.pipeline.weights import Weights
 
 Holders = dict[str, tuple[int, ...]]
@@ -117,11 +119,22 @@ def refit(cuts: Cuts, holders: Holders, names: Sequence[str], ranks: int) -> lis
 
 def never_reached(cuts: Cuts, weights: Weights) -> set[str]:
     """Parameters that get no gradient. Across a cut the runtime would send them zeros."""
-    unsure: set[int] = set()
-    for node in reversed(cuts.graph.nodes):
-        if node.kind != "op" or any(
-            value.memory in unsure for value in (*node.outputs, *node.writes)
-        ):
-            unsure.update(value.memory for value in node.inputs)
-    maybe = {value.state for value in cuts.graph.values if value.memory in unsure}
-    return weights.parameters - cuts.graph.reached - maybe
+    graph = cuts.graph
+    # A module that is called again may keep a tensor for then, though its result is dropped.
+    calls = Counter(node.target for node in graph.nodes if isinstance(node.target, nn.Module))
+    live, unsure = _trained(leaves(graph.result, Value)), set[int]()
+    for node in reversed(graph.nodes):
+        made = _trained((*node.outputs, *node.writes))
+        repeats = isinstance(node.target, nn.Module) and calls[node.target] > 1
+        if node.kind == "tail" or made & live or repeats:
+            live |= _trained(node.inputs)
+            # Code that runs as written may take another branch, or reach weights in its backward.
+            if node.kind != "op" or made & unsure:
+                unsure |= _trained(node.inputs)
+    maybe = {value.state for value in graph.values if value.memory in unsure}
+    return weights.parameters - graph.reached - maybe
+
+
+def _trained(values: Iterable[Value]) -> set[int]:
+    """The memory of those that a gradient may pass through, as it may through a buffer."""
+    return {value.memory for value in values if value.requires_grad or value.state}
