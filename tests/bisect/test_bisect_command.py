@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sysconfig
@@ -186,6 +187,17 @@ def test_a_failure_is_told_from_other_failures(plain, monkeypatch):
     hidden = steplab.bisect("model.py:workload", good="v1", carry="data.bin")
     assert hidden.first_bad.id == culprit
     assert {each.verdict for each in hidden.tested if each.commit == other} == {"skip"}
+
+
+@pytest.mark.slow
+def test_a_stored_failure_is_bisected_in_a_copy_of_the_repository(cli, plain, tmp_path_factory):
+    plain.commit("Ignore results", {".gitignore": "steplab-results\n__pycache__\n"})
+    night = "nightly", "model.py:workload", "--steps", 2
+    cli.json(*night)
+    culprit = plain.commit("Divide", {"lab/ops.py": ops(sleep="1 / 0")})
+    (change,) = cli.json(*night, status=1)["changes"]
+    cli.folder = shutil.copytree(cli.folder, tmp_path_factory.mktemp("elsewhere") / "copy")
+    assert cli.json("bisect", change["id"])["first_bad"]["id"] == culprit
 
 
 @pytest.mark.slow

@@ -130,6 +130,16 @@ def test_a_slow_machine_is_not_a_slow_case_however_quiet_the_history(runs):
     assert runs.verdicts["ignores"] == "cannot tell"
 
 
+def test_a_change_that_the_control_mostly_shares_is_not_the_case_s(runs):
+    steps = [4.39, 4.70, 4.56, 3.65, 5.23, 4.44, 4.84, 4.92, 2.90, 4.76]
+    controls = [2.14, 2.19, 2.47, 2.34, 2.53, 2.49, 2.38, 2.29, 1.71, 2.42]
+    for day, (step, control) in enumerate(zip(steps, controls, strict=True)):
+        steady = control if day < 8 else 2.3
+        runs.add(night("follows", step, control), night("alone", step, steady))
+    runs.compare()
+    assert runs.verdicts == {"follows": "cannot tell", "alone": "slower"}
+
+
 def test_speed_ups_settle_only_what_the_times_show_too(runs):
     runs.add(*(night(name, 10, speedup=2) for name in ("case", "eager", "both")))
     runs.add(

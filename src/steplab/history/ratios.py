@@ -96,7 +96,11 @@ def _paced(plain: Ratio, net: Ratio, pace: float, usual: Drift, device: str | No
     if device == "cuda" and not net.history:  # the control says little of a GPU
         return plain
     net = net._replace(reach=net.reach + unusual)
-    return net if net.reach < plain.reach else plain
+    if net.reach < plain.reach:
+        return net
+    # The times may stand out of a short history though the machine moved by most of that too.
+    explained = device != "cuda" and pace * plain.log > plain.log**2 / 2
+    return plain._replace(reach=max(plain.reach, abs(plain.log))) if explained else plain
 
 
 def _sharpened(timed: Ratio, lost: Ratio) -> Ratio:

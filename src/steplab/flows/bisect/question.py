@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -125,15 +126,24 @@ def _stored(
     case = _overridden(case, request.given)
     if secrets.HIDDEN.encode() in case.identity():
         raise InputError(f"the case of {name} used a secret, which is not stored; give it again")
-    folder = night and night.repository and Path(night.repository)
+    folder = _home(case, good, Path(night.repository) if night and night.repository else None)
     options = dataclasses.replace(
         options,
         good=good,
         bad=bad,
         symptom=options.symptom or _symptom(change),
-        repository=options.repository or (folder if folder and folder.is_dir() else None),
+        repository=options.repository or folder,
     )
     return case, replace(replace(after.controls, steps=None), **request.controls), options
+
+
+def _home(case: Case, good: str | None, of_the_night: Path | None) -> Path | None:
+    """A store may be read in another clone, whose workload no commit of the night's would move."""
+    if good and (file := file_of(case.loads)):
+        with suppress(GitFailed):
+            if (own := Repository.around(file.parent)).resolve(good):
+                return own.root
+    return of_the_night if of_the_night and of_the_night.is_dir() else None
 
 
 def _overridden(case: Case, given: Matrix) -> Case:
