@@ -3,16 +3,12 @@
 import copy
 import dataclasses
 import statistics
-import warnings
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-
-from steplab.spec.errors import InputError
 
 
 def map_tensors(function: Callable[[Tensor], Any], batch: Any, *, fresh: bool = False) -> Any:
@@ -32,7 +28,7 @@ def map_leaves(
     new = {key: map_leaves(function, value, wanted, fresh) for key, value in old.items()}
     if not fresh and all(new[key] is value for key, value in old.items()):
         return batch
-    return _rebuild(batch, new)
+    return rebuild(batch, new)
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
@@ -68,7 +64,8 @@ def items_of(batch: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _rebuild(batch: Any, items: dict[Any, Any]) -> Any:
+def rebuild(batch: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same type with other items."""
     kind: Any = type(batch)
     if isinstance(batch, tuple):
         return kind._make(items.values()) if hasattr(kind, "_make") else kind(items.values())
@@ -82,49 +79,6 @@ def _rebuild(batch: Any, items: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(clone, key, value)  # a dataclass may be frozen
     return clone
-
-
-def split(batch: Any, size: int, count: int) -> list[Any]:
-    """Cuts `size × count` samples into `count` micro-batches, as views along dimension 0."""
-    if count == 1:
-        return [batch]
-    shapes = [tuple(tensor.shape) for tensor in tensors_in(batch) if tensor.ndim]
-    wrong = [shape for shape in shapes if shape[0] != size * count]
-    if wrong or not shapes:
-        found = f"a tensor of shape {wrong[0]}" if wrong else "no tensor to split"
-        raise InputError(
-            f"a step takes batch {size} × accum {count} = {size * count} samples along dimension "
-            f"0, but the batch has {found}; if it cannot be split so, pass micro_batches=[...]"
-        )
-    total = size * count
-    map_leaves(_warn_of_numbers, batch, lambda leaf: _is_row_of(leaf, total, (int, float)))
-    return [_rows(batch, start, size, total) for start in range(0, total, size)]
-
-
-def _rows(batch: Any, start: int, size: int, total: int) -> Any:
-    """A DataLoader lists the samples' strings, so such a list is cut like a tensor."""
-
-    def by_sample(leaf: Any) -> bool:
-        return leaf.ndim > 0 if isinstance(leaf, Tensor) else _is_row_of(leaf, total, (str,))
-
-    return map_leaves(lambda leaf: leaf[start : start + size], batch, by_sample, fresh=True)
-
-
-def _is_row_of(leaf: Any, length: int, kinds: tuple[type, ...]) -> bool:
-    if isinstance(leaf, np.ndarray):
-        return leaf.shape[:1] == (length,) and (leaf.dtype.kind == "U") == (str in kinds)
-    plain = type(leaf) in (list, tuple) and len(leaf) == length
-    return plain and all(isinstance(item, kinds) for item in leaf)
-
-
-def _warn_of_numbers(numbers: Any) -> Any:
-    """They may be the samples' lengths, or a shape that is that long by chance."""
-    warnings.warn(
-        f"the batch's {type(numbers).__name__} of {len(numbers)} numbers goes whole to every "
-        "micro-batch; if it has one for each sample, make it a tensor",
-        stacklevel=1,
-    )
-    return numbers
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,7 +40,6 @@ class Checkpoints:
     ) -> None:
         self._model, self._average, self._device, self._seed = model, average, device, seed
         self._mesh, self._update = model.mesh, update
-        self._masters = update.named_masters() if update else {}
         self._stepper = update.stepper if update else None
         self._scaler = update.scaler if update else None
 
@@ -48,7 +47,7 @@ class Checkpoints:
         """Whole on rank 0."""
         model, mesh = self._model, self._mesh
         if self._update:
-            self._update.follow_rewritten()
+            self._update.masters.follow_rewritten()
         weights = model.state_dict()
         unlisted = ((n, b) for n, b in model.holdings.named_buffers() if n not in weights)
         return {
@@ -57,7 +56,7 @@ class Checkpoints:
             "steps": steps,
             "weights": dict(weights),
             "buffers": model.collect(host_copies(unlisted)),
-            "masters": model.collect(host_copies(self._masters.items())),
+            "masters": model.collect(host_copies(self._masters().items())),
             "optimizer": save_optimizer(self._stepper, model) if self._stepper else None,
             "loss_scale": plain(self._scaler.state()) if self._scaler else None,
             "usual_count": plain(self._average.usual_count),
@@ -72,11 +71,13 @@ class Checkpoints:
         self._model.refuse(refusal, self._mismatch(saved))
         self._model.load_state_dict(saved["weights"])
         self._load_buffers(saved["buffers"])
-        for name, master in self._masters.items():
+        if self._update and self._stepper:  # for weights that had been unfrozen by then
+            self._update.add_masters({*saved["masters"], *saved["optimizer"]["state"]})
+        for name, master in self._masters().items():
             values = saved["masters"].get(name, saved["weights"][name])
             master.copy_(shards.spread_like(values, master))
         if self._stepper:
-            load_optimizer(self._stepper, saved["optimizer"])
+            load_optimizer(self._stepper, self._model, saved["optimizer"])
         if self._scaler and saved["loss_scale"]:
             for key, tensor in self._scaler.state().items():
                 tensor.copy_(saved["loss_scale"][key])
@@ -85,12 +86,16 @@ class Checkpoints:
         self._load_random(saved["random"], saved["steps"])
         return saved["steps"]
 
+    def _masters(self) -> Mapping[str, torch.Tensor]:
+        return self._update.named_masters() if self._update else {}
+
     def _mismatch(self, saved: Mapping[str, Any]) -> str | None:
         faults = [self._model.mismatch(saved["weights"])]
         if self._stepper:
             faults.append(optimizer_mismatch(self._stepper, self._model, saved["optimizer"]))
-        for name in self._masters.keys() & saved["masters"].keys():
-            faults.append(wrong_shape(name, saved["masters"][name], self._masters[name]))
+            stepped = self._stepper.tensors
+            for name in stepped.keys() & saved["masters"].keys():
+                faults.append(wrong_shape(name, saved["masters"][name], stepped[name]))
         return next(filter(None, faults), None)
 
     def _load_buffers(self, saved: Mapping[str, torch.Tensor]) -> None:

@@ -2,10 +2,14 @@
 
 A parameter may go unused on any rank in any micro-batch. It then counts as zero in the mean, and
 which ones were used anywhere travels with the loss, so that the others end with no gradient.
+
+A parameter that was built frozen may get a gradient at any time, and on some ranks only. The ranks
+ask each other about those on the host, so that no step waits for the device to find out.
 """
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
@@ -17,6 +21,7 @@ from steplab.spec.setup import Setup
 from steplab.train import shards, torch_private
 from steplab.train.gradient_sums import sum_gradients
 from steplab.train.holdings import Holdings
+from steplab.train.parameters import trainable
 from steplab.train.replicas import Objective, Replicas, sparse_parameters
 
 _DDP_BUCKET_MB = 25
@@ -49,6 +54,8 @@ class Flat(Replicas):
         self._flagged = self._dense
         """The parameters that `_reduce_dense` reports on."""
         self._sparse = [p for p in shared if p.requires_grad and p in sparse]
+        self._frozen: list[Tensor] = [p for p in shared if not p.requires_grad]
+        self._tables, self._host = sparse, holdings.mesh.across_hosts()
         # By name, because a module may replace its buffer instead of changing it in place.
         self._buffers = [
             (module, name)
@@ -75,13 +82,25 @@ class Flat(Replicas):
             for parameter, users in zip(self._flagged, sums[len(totals) :].tolist(), strict=True):
                 if not users:
                     parameter.grad = None
+        unfrozen = self._unfrozen()
+        self._reduce_flat([p for p in unfrozen if p not in self._tables])
+        tables = [*self._sparse, *(p for p in unfrozen if p in self._tables)]
         # A local parameter's gradient already holds the sum over all replicas' losses.
-        for parameter in (*self._sparse, *self.local):
+        for parameter in (*tables, *self.local):
             if parameter.grad is not None:
                 parameter.grad /= self.size
-        sum_gradients(self._sparse, self.group, sums.device)
+        sum_gradients(tables, self.group, sums.device)
         torch_private.broadcast_from_first(self._current_buffers(), self.group)
         return list(sums[: len(totals)].to(totals[0].dtype).unbind())
+
+    def _unfrozen(self) -> list[Tensor]:
+        """Those that were built frozen, and have a gradient on some rank."""
+        if not self._frozen:
+            return []
+        used = [parameter.grad is not None for parameter in self._frozen]
+        flags = torch.tensor(used, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group=self._host)
+        return list(compress(self._frozen, flags.tolist()))
 
     def _current_buffers(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self._buffers]
@@ -92,10 +111,13 @@ class Flat(Replicas):
     def _reduce_dense(self) -> list[bool]:
         """Gives every dense parameter its mean gradient. Returns which ones this rank used."""
         used = self._used()
-        for alike in torch_private.by_dtype(self._dense):
+        self._reduce_flat(self._dense)
+        return used
+
+    def _reduce_flat(self, parameters: list[Tensor]) -> None:
+        for alike in torch_private.by_dtype(parameters):
             flat = _flatten_gradients(alike)
             dist.all_reduce(flat.div_(self.size), group=self.group)
-        return used
 
 
 def _flatten_gradients(parameters: list[Tensor]) -> Tensor:
@@ -155,7 +177,8 @@ class Bucketed(Flat):
 
     def backward(self, loss: Tensor, closing: bool) -> None:
         if closing:
-            loss = _ReachAll.apply(loss, self._note_used, *self._dense)
+            with trainable(self._dense):  # DDP waits for those that have been frozen since, too
+                loss = _ReachAll.apply(loss, self._note_used, *self._dense)
         super().backward(loss, closing)
 
     def _note_used(self) -> None:

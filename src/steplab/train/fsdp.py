@@ -51,7 +51,7 @@ class Sharded(Flat):
     ) -> None:
         if setup.freezing:
             raise Unsupported("freezing needs weights that stay in place; try shard none")
-        self._device, self._host = place.device, holdings.mesh.across("gloo")
+        self._device, self._turns = place.device, holdings.mesh.across("gloo")
         self._tokens: list[Tensor] = []
         self._in_block = self._peer_failed = False
         places = fsdp_layout.shardable(holdings)
@@ -61,14 +61,13 @@ class Sharded(Flat):
         self._reroute(list(owned), setup)
         self._shard(holdings)
         super().__init__(objective, setup, holdings, frozenset())
-        self._trained = [
-            (unit, name)
-            for unit in (self._root, *self._units)
-            for name, weight in unit.weights().items()
-            if weight.requires_grad
-        ]
         weights = dict(holdings.named_parameters())
-        self._flagged = [*self._dense, *(weights[name] for _, name in self._trained)]
+        self._shards = [
+            (unit, name, weights[name])
+            for unit in (self._root, *self._units)
+            for name in unit.names
+        ]
+        self._flagged = [*self._dense, *(weight for *_, weight in self._shards)]
 
     def _shard(self, holdings: Holdings) -> None:
         """One unit at a time goes to the device."""
@@ -118,7 +117,7 @@ class Sharded(Flat):
 
     def _agree(self, index: int) -> int:
         least = torch.tensor(index, device="cpu")
-        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._host)
+        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._turns)
         return int(least)
 
     def _within(self, unit: Unit, work: Callable[[], Any]) -> Any:
@@ -154,7 +153,21 @@ class Sharded(Flat):
             self._wait_for_turn(len(self._units))
         return result
 
+    def _require_same_frozen(self) -> None:
+        """Each rank sends a gradient for every weight that it trains, so they must all agree."""
+        trained = [weight.requires_grad for *_, weight in self._shards]
+        counts = torch.tensor(trained, dtype=torch.int32, device="cpu")
+        dist.all_reduce(counts, group=self._turns)
+        for (_, name, _), count in zip(self._shards, counts.tolist(), strict=True):
+            if 0 < count < self.size:
+                raise Unsupported(
+                    f"{name} is frozen on some replicas only, which FSDP cannot reduce; freeze "
+                    "and unfreeze it on all at once, or try shard none"
+                )
+
     def backward(self, loss: Tensor, closing: bool) -> None:
+        if self._shards:
+            self._require_same_frozen()
         # From one root. A GPU's autograd thread starts on the first of several before the rest
         # are queued, and would then not take them in the reverse order of their creation.
         (torch.stack(self._tokens).sum() + loss).backward()
@@ -170,7 +183,8 @@ class Sharded(Flat):
         return super().finish(totals)
 
     def _reduce_dense(self) -> list[bool]:
-        used = [name in unit.used for unit, name in self._trained]
+        # One without a gradient has none on any rank, and needs no answer.
+        used = [name in unit.used or weight.grad is None for unit, name, weight in self._shards]
         for unit in (self._root, *self._units):
             unit.used.clear()
         return super()._reduce_dense() + used

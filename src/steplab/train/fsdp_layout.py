@@ -1,6 +1,7 @@
 """Decides which parameters FSDP shards, and which of them are gathered together."""
 
 import copy
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,13 +14,18 @@ from steplab.train import torch_private
 from steplab.train.batches import tensors_in
 from steplab.train.blocks import find_blocks, find_chains
 from steplab.train.fsdp_units import Places
+from steplab.train.gradient_hooks import has_hooks
 from steplab.train.holdings import Holdings
+from steplab.train.pipeline.undo import variables_kept
 from steplab.train.replicas import Objective, sparse_parameters
+
+_WORTH_A_WARNING = 0.1
 
 
 def shardable(holdings: Holdings) -> dict[str, Places]:
     """The rank's parameters, less those that FSDP2 cannot take, which stay replicated: scalars,
-    tables with sparse gradients, and those outside the model's main number format."""
+    tables with sparse gradients, those outside the model's main number format, and those with
+    hooks or a class of their own."""
     model = holdings.model
     sizes: Counter[torch.dtype] = Counter()
     places = defaultdict(list)
@@ -29,12 +35,31 @@ def shardable(holdings: Holdings) -> dict[str, Places]:
             if parameter.is_floating_point():
                 sizes[parameter.dtype] += parameter.numel()
     main = max(sizes, key=lambda dtype: sizes[dtype], default=None)
-    sparse = sparse_parameters(model)
+    whole = sparse_parameters(model) | _customised(holdings)
     return {
         name: places[p]
         for name, p in holdings.named_parameters()
-        if p.ndim and p.numel() and p.dtype == main and not p.is_sparse and p not in sparse
+        if p.ndim and p.numel() and p.dtype == main and not p.is_sparse and p not in whole
     }
+
+
+def _customised(holdings: Holdings) -> set[Tensor]:
+    """A hook may read its parameter or the accumulated gradient, and a shard is a `DTensor`."""
+    found = {
+        name: p
+        for name, p in holdings.named_parameters()
+        if has_hooks(p) or not (type(p) is nn.Parameter or hasattr(p, "fsdp_pre_all_gather"))
+    }
+    share = sum(p.numel() for p in found.values()) / max(
+        1, sum(p.numel() for p in holdings.parameters())
+    )
+    if share > _WORTH_A_WARNING:
+        warnings.warn(
+            f"FSDP leaves {share:.0%} of the weights unsharded, such as {next(iter(found))}, "
+            "since they have gradient hooks or a class of their own",
+            stacklevel=2,
+        )
+    return set(found.values())
 
 
 def own_parameters(model: nn.Module, places: dict[str, Places]) -> dict[nn.Module, list[str]]:
@@ -68,7 +93,7 @@ def find_strays(objective: Objective, owned: dict[nn.Module, list[str]], batch: 
     for block, names in owned.items():
         twin = copies[id(block)]
         twin.forward = partial(watch.inside, names, twin.forward)
-    with torch.no_grad(), watch:
+    with variables_kept(objective.model, objective.loss), torch.no_grad(), watch:
         objective.loss(model, batch)
     return watch.strays
 

@@ -14,13 +14,15 @@ from torch import Tensor, nn
 
 from steplab.spec.errors import Unsupported
 from steplab.train import torch_private
+from steplab.train.parameters import share_attributes
 
 Places = Sequence[tuple[nn.Module, str]]
 """The attributes at which one parameter is registered: several if it is tied."""
 
 
 class Unit(nn.Module):
-    """Owns some parameters. Whatever FSDP puts in their place appears in the model too."""
+    """Owns some parameters. Whatever FSDP puts in their place appears in the model too, with their
+    attributes and hooks."""
 
     def __init__(self, places: Mapping[str, Places], inner: Sequence["Unit"] = ()) -> None:
         super().__init__()
@@ -28,6 +30,7 @@ class Unit(nn.Module):
         self.used: set[str] = set()
         """The parameters that have had a gradient on this rank."""
         self.inner = nn.ModuleList(inner)
+        self._sharded: dict[str, Tensor] = {}
         self._places = {f"weight{index}": found for index, found in enumerate(places.values())}
         for key, found in self._places.items():
             parameter = getattr(*found[0])
@@ -35,8 +38,13 @@ class Unit(nn.Module):
             self.register_parameter(key, parameter)
 
     def __setattr__(self, key: str, value: Any) -> None:
+        places = vars(self).get("_places", {}).get(key, ())
+        if places and vars(old := getattr(self, key)) is not vars(value):
+            share_attributes(old, value)
+            torch_private.share_gradient_hooks(old, value)
+            self._sharded.setdefault(key, value)
         super().__setattr__(key, value)
-        for module, name in vars(self).get("_places", {}).get(key, ()):
+        for module, name in places:
             setattr(module, name, value)
 
     def weights(self) -> dict[str, nn.Parameter]:
@@ -49,6 +57,7 @@ class Unit(nn.Module):
             token.register_hook(lambda _: self._complete_gradients(weights))
         versions = [torch_private.version(weight) for weight in weights.values()]
         work()
+        self._follow(weights)
         for (name, weight), version in zip(weights.items(), versions, strict=True):
             if torch_private.version(weight) != version:
                 raise Unsupported(
@@ -56,6 +65,19 @@ class Unit(nn.Module):
                     "only a temporary copy; try shard none"
                 )
         return token.clone()
+
+    def _follow(self, weights: dict[str, nn.Parameter]) -> None:
+        """Keeps what the work did to the temporary, whole weights."""
+        for key, (name, weight) in zip(self._places, weights.items(), strict=True):
+            shard = self._sharded[key]
+            if shard.requires_grad != weight.requires_grad:
+                shard.requires_grad_(weight.requires_grad)
+            if torch_private.gradient_hooks(shard)[1] or torch_private.gradient_hooks(weight)[1]:
+                raise Unsupported(
+                    f"{name} got a post-accumulate hook after FSDP had sharded it, so no rank has "
+                    "its whole accumulated gradient; register it in Workload.model, or try shard "
+                    "none"
+                )
 
     def _complete_gradients(self, weights: dict[str, nn.Parameter]) -> None:
         """FSDP2 sends the gradients that exist, so all ranks must have the same ones."""

@@ -8,13 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from steplab.train import shards, torch_private
+from steplab.train.parameters import trainable
 
 
 def let_halves_accumulate(tables: Iterable[Tensor]) -> None:
     """On a CPU, torch cannot add one sparse fp16 gradient to another."""
     for table in tables:
-        if table.dtype == torch.float16 and table.requires_grad:
-            table.register_hook(partial(_with_earlier_gradient, table))
+        if table.dtype == torch.float16:
+            with trainable([table]):  # it may be unfrozen later
+                table.register_hook(partial(_with_earlier_gradient, table))
 
 
 def _with_earlier_gradient(table: Tensor, grad: Tensor | None) -> Tensor | None:

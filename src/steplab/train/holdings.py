@@ -13,6 +13,8 @@ class Holdings:
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self.model, self.mesh = model, mesh
+        self.as_built = dict(model.named_parameters())
+        """The parameters before sharding replaced any."""
         first: dict[Tensor, str] = {}
         self._first_names = {name: first.setdefault(t, name) for name, t in named_tensors(model)}
         self._holders: Mapping[str, tuple[int, ...]] = {}

@@ -3,6 +3,7 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -32,6 +33,16 @@ class Mesh:
         columns = [list(range(stage, self.size, self.pp)) for stage in range(self.pp)]
         return self._own(columns, backend)
 
+    def across_hosts(self) -> dist.ProcessGroup | None:
+        """The peers, for tensors in host memory."""
+        return self.across(_host_backend())
+
+    def on_any(self, flags: list[bool]) -> list[bool]:
+        """Which flags are set on any rank. It never passes through a device."""
+        found = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(found, dist.ReduceOp.MAX, group=self._host())
+        return found.bool().tolist()
+
     def sum(self, value: Tensor) -> Tensor:
         """The sum over all ranks."""
         total = value.clone()
@@ -54,7 +65,7 @@ class Mesh:
         return values
 
     def _host(self) -> dist.ProcessGroup | None:
-        return self._own([list(range(self.size))], None if dist.get_backend() == "gloo" else "gloo")
+        return self._own([list(range(self.size))], _host_backend())
 
     def _own(self, partition: list[list[int]], backend: str | None = None) -> Any:
         if backend is None and len(partition[0]) == self.size:
@@ -65,3 +76,7 @@ class Mesh:
             made = [(ranks, dist.new_group(ranks, backend=backend)) for ranks in partition]
             known[key] = next((group for ranks, group in made if self.rank in ranks), None)
         return known[key]
+
+
+def _host_backend() -> str | None:
+    return None if dist.get_backend() == "gloo" else "gloo"

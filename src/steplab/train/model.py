@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from steplab.spec.errors import InputError
 from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
+from steplab.train.gradient_hooks import copy_hooks
+from steplab.train.parameters import parameter_like
 
 
 def seed_everything(seed: int) -> None:
@@ -100,7 +102,11 @@ def _give_storage(model: nn.Module) -> None:
 def _zeros_like(tensor: Tensor) -> Tensor:
     """Zeros, so that what `init` leaves out does not depend on old memory."""
     zeros = torch.zeros_like(tensor, device="cpu")
-    return nn.Parameter(zeros, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zeros
+    if not isinstance(tensor, nn.Parameter):
+        return zeros
+    parameter = parameter_like(tensor, zeros)
+    copy_hooks(tensor, parameter)
+    return parameter
 
 
 def _shape_lazy_layers(model: nn.Module, workload: Workload) -> None:

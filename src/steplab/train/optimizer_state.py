@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 
 def save_optimizer(stepper: Stepper, model: ModelState) -> dict[str, Any]:
     """Whole on rank 0."""
+    members = _members(stepper, model)
     packed = stepper.optimizer.state_dict()
     state, groups = packed["state"], packed["param_groups"]
     names = _names(stepper, groups)
@@ -38,9 +40,9 @@ def save_optimizer(stepper: Stepper, model: ModelState) -> dict[str, Any]:
         "kind": type(stepper.optimizer).__name__,
         "state": model.collect(own),
         "groups": [
-            next(part[0][index] for part in parts if part[0][index] is not None)
-            | {"params": sorted(model.everywhere(members))}
-            for index, members in enumerate(stepper.groups)
+            next(each for part in parts for each in part[0][index : index + 1] if each is not None)
+            | {"params": sorted(names)}
+            for index, names in enumerate(members)
         ],
         **parts[0][1],
     }
@@ -48,12 +50,13 @@ def save_optimizer(stepper: Stepper, model: ModelState) -> dict[str, Any]:
 
 def optimizer_mismatch(stepper: Stepper, model: ModelState, saved: Any) -> str | None:
     """Why the saved state does not fit, if it does not."""
-    groups = [model.everywhere(members) for members in stepper.groups]
+    groups = _members(stepper, model)
     kind = type(stepper.optimizer).__name__
     if saved is None:
         return "it has no optimizer state; for its weights alone, use load_state_dict"
     if saved["kind"] != kind:
         return f"its optimizer is {saved['kind']}, not {kind}"
+    groups = list(_saved_part(stepper, groups, saved).values())
     if len(saved["groups"]) != len(groups):
         return f"its optimizer has {len(saved['groups'])} parameter group(s), not {len(groups)}"
     for index, (group, members) in enumerate(zip(saved["groups"], groups, strict=True)):
@@ -64,14 +67,17 @@ def optimizer_mismatch(stepper: Stepper, model: ModelState, saved: Any) -> str |
     return None
 
 
-def load_optimizer(stepper: Stepper, saved: Mapping[str, Any]) -> None:
+def load_optimizer(stepper: Stepper, model: ModelState, saved: Mapping[str, Any]) -> None:
     """Takes this rank's part of a state that fits."""
+    places = list(_saved_part(stepper, _members(stepper, model), saved))
     groups = stepper.optimizer.state_dict()["param_groups"]
     state = copy.deepcopy(saved["other_state"])
     for index, name in _names(stepper, groups).items():
         if name in saved["state"]:
             state[index] = _beside(stepper.tensors[name], saved["state"][name])
-    for group, given in zip(groups, saved["groups"], strict=True):
+    by_place = dict(zip(places, saved["groups"], strict=True))
+    for place, group in enumerate(groups):
+        given = by_place.get(place, {})
         for key in given.keys() - _MEMBERS - _KERNEL_CHOICES:
             value, old = copy.deepcopy(given[key]), group.get(key)
             on_device = isinstance(value, Tensor) and isinstance(old, Tensor)
@@ -79,7 +85,47 @@ def load_optimizer(stepper: Stepper, saved: Mapping[str, Any]) -> None:
     packed = {"state": state, "param_groups": groups}
     stepper.optimizer.load_state_dict(copy.deepcopy(saved["other"]) | packed)
     if stepper.schedule:
-        stepper.schedule.load_state_dict(copy.deepcopy(saved["schedule"]))
+        schedule = copy.deepcopy(saved["schedule"])
+        if len(places) < len(groups):
+            schedule = _for_all_groups(schedule, stepper.schedule.state_dict(), places, len(groups))
+        stepper.schedule.load_state_dict(schedule)
+
+
+def _members(stepper: Stepper, model: ModelState) -> list[set[str]]:
+    """The names in each group, on all ranks together. A group that a script added with only other
+    ranks' weights does not count."""
+    columns = zip_longest(*model.mesh.exchange(stepper.groups()), fillvalue=set[str]())
+    groups = [set[str]().union(*column) for column in columns]
+    while model.mesh.pp > 1 and len(groups) > stepper.built_groups and not groups[-1]:
+        groups.pop()
+    return groups
+
+
+def _saved_part(
+    stepper: Stepper, groups: list[set[str]], saved: Mapping[str, Any]
+) -> dict[int, set[str]]:
+    """The groups by their places, less the frozen weights that earlier releases left out."""
+    left_out = stepper.frozen.difference(*(group["params"] for group in saved["groups"]))
+    same_count = len(groups) == len(saved["groups"])
+    return {
+        place: names - left_out
+        for place, names in enumerate(groups)
+        if same_count or not names or names - left_out
+    }
+
+
+def _for_all_groups(saved: Any, own: Any, places: list[int], count: int) -> Any:
+    """A schedule's state, whose lists gain their present entries for the groups that it lacks."""
+    if isinstance(saved, dict) and isinstance(own, dict):
+        for key, value in saved.items():
+            saved[key] = _for_all_groups(value, own.get(key), places, count)
+    elif isinstance(saved, list) and isinstance(own, list):
+        if (len(saved), len(own)) == (len(places), count):
+            known = dict(zip(places, saved, strict=True))
+            return [known.get(place, value) for place, value in enumerate(own)]
+        for item, own_item in zip(saved, own, strict=False):
+            _for_all_groups(item, own_item, places, count)
+    return saved
 
 
 def _names(stepper: Stepper, packed_groups: list[dict[str, Any]]) -> dict[int, str]:

@@ -1,8 +1,10 @@
 """The optimizer of a step: the setup's, else the workload's, else AdamW."""
 
+import weakref
 from collections.abc import Callable, Collection
 from functools import partial
 from itertools import compress
+from typing import Any
 
 from torch import Tensor, nn, optim
 
@@ -23,9 +25,14 @@ _NAMED: dict[str, Callable[[list[nn.Parameter]], optim.Optimizer]] = {
 def build_optimizer(
     workload: Workload, name: str | None, parameters: list[nn.Parameter]
 ) -> optim.Optimizer:
-    """`name` is the setup's `optimizer` key."""
+    """`name` is the setup's `optimizer` key. Frozen parameters are among those given."""
     build = _NAMED[name] if name else workload.optimizer or _NAMED["adamw"]
-    optimizer = build(parameters)
+    try:
+        optimizer = build(list(parameters))
+    except ValueError:  # as Muon does for a frozen bias
+        if all(parameter.requires_grad for parameter in parameters):
+            raise
+        optimizer = build([parameter for parameter in parameters if parameter.requires_grad])
     if not isinstance(optimizer, optim.Optimizer):
         raise InputError(
             f"Workload.optimizer must return an optimizer, not {type(optimizer).__name__}"
@@ -33,6 +40,31 @@ def build_optimizer(
     if isinstance(optimizer, optim.LBFGS):
         raise Unsupported("LBFGS runs the model many times in one step; try another optimizer")
     return optimizer
+
+
+def members(optimizer: optim.Optimizer) -> list[Tensor]:
+    """The tensors of all its groups."""
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def let_groups_take(optimizer: optim.Optimizer, frozen: set[Tensor]) -> None:
+    """Lets `add_param_group` take these out of the groups that they are in, so that a script may
+    give a weight a group of its own when it unfreezes it."""
+    reference = weakref.ref(optimizer)  # a cycle would keep its state in memory
+
+    def add_param_group(param_group: dict[str, Any]) -> None:
+        own: Any = reference()
+        given = param_group["params"]
+        if not isinstance(given, set):  # which torch refuses
+            given = param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+        taken = frozen & {each[1] if isinstance(each, tuple) else each for each in given}
+        state = {tensor: own.state[tensor] for tensor in taken if tensor in own.state}
+        keep_only(own, {*members(own), *own.state} - taken)
+        type(own).add_param_group(own, param_group)
+        own.state.update(state)
+
+    if frozen:
+        vars(optimizer)["add_param_group"] = add_param_group
 
 
 def keep_only(optimizer: optim.Optimizer, kept: Collection[Tensor]) -> None:

@@ -2,11 +2,11 @@
 
 A block's `forward` is replaced on the instance, so names, types and hooks stay as they were. The
 second run of a block must see what the first saw, and leave no trace: inputs that the block
-overwrites, lists that its caller extends, buffers and key-value caches all need care.
+overwrites, lists that its caller extends, its own state and key-value caches all need care.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from steplab.spec.errors import Unsupported
 from steplab.train import torch_private
-from steplab.train.batches import map_tensors, tensors_in
+from steplab.train.batches import items_of, map_tensors, tensors_in
 from steplab.train.blocks import cut_chain, find_blocks, find_chains, starts_in_place
-
-_Buffers = dict[tuple[nn.Module, str], Tensor]
-_SMALL = 2**14
-"""Buffers up to this size are saved at every call; larger ones only if the first changed them."""
+from steplab.train.snapshots import BlockState, Snapshot
 
 
 class Recompute:
@@ -70,11 +67,7 @@ class _Checkpointed:
     def __init__(self, block: nn.Module) -> None:
         self.active = True
         self._forward = block.forward
-        self._buffers = [
-            (module, name)
-            for module in block.modules()
-            for name, _ in module.named_buffers(recurse=False)
-        ]
+        self._state = BlockState(block)
         self._starts_in_place = starts_in_place(block)
         self._needs_cache = getattr(block, "_can_checkpoint_with_cache", False)
         self._first_call = True
@@ -89,25 +82,18 @@ class _Checkpointed:
             kwargs = {key: _without_cache(value) for key, value in kwargs.items()}
         if torch.compiler.is_compiling():
             return self._run_traced(args, kwargs)
-        saved = {(module, name): getattr(module, name).clone() for module, name in self._buffers}
-        if self._first_call or self._overwrites:
-            output = self._run_on_copies((args, kwargs), saved)
-        else:
-            output = self._run_directly((args, kwargs), saved)
-        if self._first_call:
-            self._first_call = False
-            self._buffers = [
-                key
-                for key, old in saved.items()
-                if old.numel() <= _SMALL or not torch.equal(old, getattr(*key))
-            ]
+        call = args, kwargs
+        run = self._run_on_copies if self._first_call or self._overwrites else self._run_directly
+        with self._state.first_run(_objects_in(call)) as saved:
+            output = run(call, saved)
+        self._first_call = False
         return output
 
-    def _run_directly(self, call: Any, saved: _Buffers) -> Any:
+    def _run_directly(self, call: Any, saved: Snapshot) -> Any:
         # Naming the tensors to `checkpoint` lets autograd notice if one is changed later.
         return checkpoint(self._replayable(call, saved), *tensors_in(call), use_reentrant=False)
 
-    def _run_on_copies(self, call: Any, saved: _Buffers) -> Any:
+    def _run_on_copies(self, call: Any, saved: Snapshot) -> Any:
         """The block gets copies of its inputs, and what it does to them is copied back."""
         given = (t for t in (*call[0], *call[1].values()) if isinstance(t, Tensor))
         inputs = list(dict.fromkeys(t for t in given if t.is_floating_point()))
@@ -125,7 +111,7 @@ class _Checkpointed:
         self._overwrites = self._overwrites or bool(changed)
         return output
 
-    def _replayable(self, call: Any, saved: _Buffers) -> Callable[..., Any]:
+    def _replayable(self, call: Any, saved: Snapshot) -> Callable[..., Any]:
         as_given = _new_containers(call)
 
         def run(*_: Tensor, swap: dict[Tensor, Tensor] | None = None) -> Any:
@@ -134,7 +120,7 @@ class _Checkpointed:
             if swap:
                 args = [_swapped(value, swap) for value in args]
                 kwargs = {key: _swapped(value, swap) for key, value in kwargs.items()}
-            with _borrowed(saved if again else {}):
+            with saved.restored() if again else nullcontext():
                 return self._forward(*args, **kwargs)
 
         return run
@@ -142,22 +128,38 @@ class _Checkpointed:
     def _run_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The compiler replays a pure graph, so only overwritten inputs need care."""
         args = tuple(list(value) if type(value) is list else value for value in args)
+        traced = partial(self._traced, [])
         if not self._starts_in_place:
-            return checkpoint(self._traced, *args, use_reentrant=False, **kwargs)
-        output, changed = checkpoint(self._traced_on_copy, args[0].clone(), use_reentrant=False)
+            return checkpoint(traced, *args, use_reentrant=False, **kwargs)
+        output, changed = checkpoint(
+            partial(_on_copy, traced), args[0].clone(), use_reentrant=False
+        )
         args[0].copy_(changed)
         return output
 
-    def _traced_on_copy(self, tensor: Tensor) -> tuple[Any, Tensor]:
-        copy = tensor.clone()
-        return self._traced(copy), copy.clone()
-
-    def _traced(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not torch_private.in_backward():
+    def _traced(self, saved: list[Snapshot], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
             return self._forward(*args, **kwargs)
         # A graph break has left this block to eager checkpointing.
-        with _borrowed({key: getattr(*key) for key in self._buffers}):
+        if saved:
+            with saved[0].restored():
+                return self._forward(*args, **kwargs)
+        with self._state.first_run(_objects_in((args, kwargs))) as snapshot:
+            saved.append(snapshot)
             return self._forward(*args, **kwargs)
+
+
+def _on_copy(function: Callable[[Tensor], Any], tensor: Tensor) -> tuple[Any, Tensor]:
+    copy = tensor.clone()
+    return function(copy), copy.clone()
+
+
+def _objects_in(nest: Any) -> list[Any]:
+    """The leaves that are not tensors, such as a generator."""
+    if isinstance(nest, Tensor):
+        return []
+    items = items_of(nest)
+    return [nest] if items is None else [x for item in items.values() for x in _objects_in(item)]
 
 
 def _new_containers(call: Any) -> Any:
@@ -166,19 +168,6 @@ def _new_containers(call: Any) -> Any:
 
 def _swapped(value: Any, swap: dict[Tensor, Tensor]) -> Any:
     return swap.get(value, value) if isinstance(value, Tensor) else value
-
-
-@contextmanager
-def _borrowed(buffers: _Buffers) -> Iterator[None]:
-    """Lends modules throw-away copies of these buffers."""
-    own = {key: getattr(*key) for key in buffers}
-    for (module, name), value in buffers.items():
-        setattr(module, name, value.clone())
-    try:
-        yield
-    finally:
-        for (module, name), value in own.items():
-            setattr(module, name, value)
 
 
 def _without_cache(value: Any) -> Any:

@@ -4,16 +4,18 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.spec.errors import InputError
+from steplab.spec.errors import InputError, Unsupported
 from steplab.train import shards, torch_private
 from steplab.train.batches import tensors_in
 from steplab.train.dice import side_stream
+from steplab.train.gradient_hooks import has_hooks
 from steplab.train.gradient_sums import sum_gradients
 from steplab.train.holdings import Holdings
 from steplab.train.losses import Average
@@ -38,11 +40,14 @@ class Staged:
         self._pipeline, self._replicas, self._average = pipeline, replicas, average
         self._mesh, self._device = holdings.mesh, device
         self._compared = False
-        trained = ((n, p) for n, p in holdings.model.named_parameters() if p.requires_grad)
-        self._shared = _by_holders(holdings, trained)
+        self._weights = dict(holdings.model.named_parameters())
+        self._trained = {name: p.requires_grad for name, p in self._weights.items()}
+        self._shared = _by_holders(holdings, self._weights.items())
+        self._copied = [name for name in self._weights if len(holdings.holders(name)) > 1]
         _equalize_copies(holdings)
 
     def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
+        self._follow_script()
         dice: AbstractContextManager[None] = nullcontext()
         if not self._pipeline.share_random:
             micro_batches = [micro_batches[index] for index in range(len(micro_batches))]
@@ -51,10 +56,30 @@ class Staged:
             dice = side_stream(self._device, self._mesh.stage, step)
         with dice:
             self._replicas.all_passes(lambda: self._pipeline.run(micro_batches, share))
+        self._refuse_uneven_freezing()
         tally = self._average.tally(self._device)
         dist.broadcast(tally, group=self._mesh.pipeline, group_src=self._mesh.pp - 1)
         if not self._pipeline.is_last:
             self._average.adopt(tally)
+
+    def _follow_script(self) -> None:
+        """All ranks must record the same pass, but a script that goes through
+        `trainer.parameters()` freezes or hooks a weight only on the ranks that hold it."""
+        weights = self._weights
+        changed = [weight.requires_grad != self._trained[name] for name, weight in weights.items()]
+        flags = self._mesh.on_any([*changed, *map(has_hooks, weights.values())])
+        for name in compress(weights, flags):
+            self._trained[name] = not self._trained[name]
+            weights[name].requires_grad_(self._trained[name])
+        self._pipeline.note_hooks(set(compress(weights, flags[len(weights) :])))
+
+    def _refuse_uneven_freezing(self) -> None:
+        for name in self._copied:
+            if self._weights[name].requires_grad != self._trained[name]:
+                raise Unsupported(
+                    f"the loss freezes or unfreezes {name}, of which several stages have a copy; "
+                    "do that between steps, or try dp"
+                )
 
     def _require_same_data(self, micro_batches: Sequence[Any]) -> None:
         """One rank's inputs would meet another's labels. Only the first step pays for a look."""
@@ -74,7 +99,8 @@ class Staged:
     def finish(self) -> None:
         # Last, because replicas may round one weight's mean differently on different stages.
         for group, weights in self._shared:
-            sum_gradients(weights, group, shards.own_part(weights[0]).device)
+            trained = [weight for weight in weights if weight.requires_grad]
+            sum_gradients(trained, group, shards.own_part(weights[0]).device)
 
 
 def _checksum(tensor: Tensor) -> tuple[torch.Size, int]:

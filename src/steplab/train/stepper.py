@@ -1,62 +1,159 @@
 """The optimizer and its learning-rate schedule."""
 
-from collections.abc import Iterator, Mapping, Set
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
-from steplab.spec.errors import Unsupported
+from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.workload import Workload
 from steplab.train import shards, torch_private
-from steplab.train.optimizers import build_optimizer, keep_only
+from steplab.train.batches import map_tensors
+from steplab.train.holdings import Holdings
+from steplab.train.optimizers import build_optimizer, keep_only, let_groups_take, members
+
+_USE_GIVEN = "build it from the parameters that Workload.optimizer is given"
 
 
 class Stepper:
-    """Every rank builds the whole model's optimizer, and then drops what it does not hold. A
-    workload that groups parameters by their position thus gets the same groups under any split."""
+    """Every rank builds the whole model's optimizer, frozen weights included, and then drops what
+    it does not hold. A workload that groups parameters by their position thus gets the same groups
+    under any split.
+
+    A script, or a builder that closes over the model, may put the model's own parameters into a
+    group. Each is then replaced by what this rank steps for it: its master, or its shard.
+    """
 
     def __init__(
         self,
         workload: Workload,
         name: str | None,
-        stepped: Mapping[str, nn.Parameter],
-        held: Set[str],
+        given: Mapping[str, nn.Parameter],
+        holdings: Holdings,
     ) -> None:
-        self.optimizer = build_optimizer(workload, name, list(stepped.values()))
-        self.tensors = {name: tensor for name, tensor in stepped.items() if name in held}
+        self.optimizer = build_optimizer(workload, name, list(given.values()))
+        self.tensors = {name: tensor for name, tensor in given.items() if holdings.holds(name)}
         """What this rank steps: parameters or their masters, by the parameter's name."""
-        names: dict[Tensor, str] = {tensor: name for name, tensor in stepped.items()}
-        self.groups = [
-            [names[tensor] for tensor in group["params"] if tensor in names]
+        self.frozen = {name for name, tensor in given.items() if not tensor.requires_grad}
+        """The parameters that were built frozen."""
+        self.built_groups = len(self.optimizer.param_groups)
+        self.outside: list[Tensor] = []
+        """What the optimizer holds besides the model's parameters."""
+        named = (*holdings.as_built.items(), *holdings.model.named_parameters(), *given.items())
+        self._names: dict[Tensor, str] = {tensor: name for name, tensor in named}
+        self._sharded = any(map(shards.is_sharded, self.tensors.values()))
+        self._staged = holdings.mesh.pp > 1
+        self._unproven = self._names.keys().isdisjoint(members(self.optimizer))
+        """Whether it holds only tensors of its own, which may be copies that it keeps in step."""
+        if self._unproven and any(given[n] is not p for n, p in holdings.as_built.items()):
+            raise Unsupported(
+                "the optimizer holds none of the parameters that it was given, which under fp16 "
+                f"and FSDP are not the model's first ones; {_USE_GIVEN}"
+            )
+        self._seen: list[int] | None = None
+        self.follow_groups()
+        let_groups_take(self.optimizer, {given[name] for name in self.frozen})
+        self.schedule = workload.lr_schedule(self.optimizer) if workload.lr_schedule else None
+
+    @property
+    def active(self) -> bool:
+        """Whether this rank has anything to step."""
+        return any(group["params"] for group in self.optimizer.param_groups)
+
+    def groups(self) -> list[set[str]]:
+        """The names in each parameter group on this rank."""
+        self.follow_groups()
+        return [
+            {self._names[tensor] for tensor in group["params"] if tensor in self._names}
             for group in self.optimizer.param_groups
         ]
-        """The names in each parameter group, on all ranks together."""
-        if len(held) < len(stepped):
+
+    def replace(self, name: str, master: nn.Parameter) -> None:
+        """From now on this is stepped for that parameter."""
+        self.tensors[name], self._names[master], self._seen = master, name, None
+
+    def follow_groups(self) -> None:
+        """Takes in what has been added to the optimizer since the last call."""
+        if self._seen == list(map(id, members(self.optimizer))):
+            return
+        self._refuse_doubles()
+        for group in self.optimizer.param_groups:
+            group["params"][:] = map(self._adopted, group["params"])
+        self.outside = [tensor for tensor in members(self.optimizer) if tensor not in self._names]
+        if self._staged:
+            if self.outside:
+                raise Unsupported(
+                    f"the optimizer holds a tensor of shape {tuple(self.outside[0].shape)} that is "
+                    f"not a parameter of the model, so no stage of a pipeline owns it; {_USE_GIVEN}"
+                )
             keep_only(self.optimizer, set(self.tensors.values()))
-        self.active = any(group["params"] for group in self.optimizer.param_groups)
-        self.schedule = workload.lr_schedule(self.optimizer) if workload.lr_schedule else None
-        self._sharded = any(map(shards.is_sharded, self.tensors.values()))
+        self._seen = list(map(id, members(self.optimizer)))
+
+    def _refuse_doubles(self) -> None:
+        first: dict[str, Tensor] = {}
+        for tensor in members(self.optimizer):
+            if (name := self._names.get(tensor)) and first.setdefault(name, tensor) is not tensor:
+                raise InputError(
+                    f"the optimizer holds {name} twice: it already had that weight's fp32 master "
+                    "or shard, so it needs no new parameter group"
+                )
+
+    def _adopted(self, tensor: Tensor) -> Tensor:
+        stepped = self.tensors.get(self._names.get(tensor, ""), tensor)
+        if stepped is tensor or tensor not in self.optimizer.state:
+            return stepped
+        if tensor.shape != stepped.shape:
+            raise Unsupported(f"the optimizer has state for unsharded weights; {_USE_GIVEN}")
+
+        def widened(value: Tensor) -> Tensor:
+            return value.to(stepped.dtype) if value.dtype == tensor.dtype else value
+
+        self.optimizer.state[stepped] = map_tensors(widened, self.optimizer.state.pop(tensor))
+        return stepped
 
     def step(self, overflow: Tensor | None) -> None:
         """Steps both, unless the gradients overflowed."""
         optimizer = self.optimizer
         if not self.active:
+            self._keep_pace(overflow)
             return
         with self._on_shards():
             if overflow is None:
-                optimizer.step()
+                self._step_optimizer()
             elif overflow.is_cuda and torch_private.skips_on_device(optimizer):
                 vars(optimizer).update(grad_scale=None, found_inf=overflow)
-                optimizer.step()
+                self._step_optimizer()
                 del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
                 if self.schedule and overflow.item():  # only a schedule needs the verdict here
                     return
             elif overflow.item():
                 return
             else:
-                optimizer.step()
+                self._step_optimizer()
         if self.schedule:
             self.schedule.step()
+
+    def _keep_pace(self, overflow: Tensor | None) -> None:
+        """A rank with nothing to step may be given a group later."""
+        if self.schedule and not (overflow is not None and overflow.item()):
+            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+                self.schedule.step()
+
+    def _step_optimizer(self) -> None:
+        before = self._traces() if self._unproven else None
+        self.optimizer.step()
+        if before is not None and before == self._traces():
+            raise InputError(
+                "the optimizer holds none of the model's parameters, and its step changed "
+                f"nothing; {_USE_GIVEN}"
+            )
+        self._unproven = False
+
+    def _traces(self) -> list[Any]:
+        tensors = (*self.outside, *self.tensors.values())
+        return [len(self.optimizer.state), *map(torch_private.version, tensors)]
 
     @contextmanager
     def _on_shards(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Every use of a private torch API, each behind one function."""
 
 import sys
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -54,6 +54,29 @@ def in_backward() -> bool:
 def version(tensor: Tensor) -> int:
     """A number that grows with each in-place change."""
     return tensor._version
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[Any, Any]:
+    """The dicts that autograd calls a tensor's hooks from, before and after accumulation. Each is
+    None until it has had one."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """What `register_hook` adds to either, now or later, runs on both."""
+    if source._backward_hooks is None:
+        source._backward_hooks = OrderedDict()
+    target._backward_hooks = source._backward_hooks
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that run before and after the module's forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts of a module's own parameters and buffers."""
+    return module._parameters, module._buffers
 
 
 def stored_values(tensor: Tensor) -> Tensor:

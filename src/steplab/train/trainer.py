@@ -28,6 +28,7 @@ from steplab.train.phases import phase
 from steplab.train.precision import Precision
 from steplab.train.recompute import Recompute
 from steplab.train.replicas import Objective, Replicas, sparse_parameters
+from steplab.train.splitting import Splitter
 from steplab.train.staged import Staged
 from steplab.train.state import ModelState
 from steplab.train.update import Update
@@ -63,7 +64,7 @@ class Trainer:
         ).with_sharder(self.workload.has_sharders)
         _refuse_two_splits(self.workload, setup)
         assert self.setup.device and self.setup.threads and self.setup.batch and self.setup.accum
-        self._batch, self._accum = self.setup.batch, self.setup.accum
+        self._batch = self.setup.batch
         if setup.threads or setup.ranks > 1:
             torch.set_num_threads(self.setup.threads)
         self.device = group.join(self.setup.device)
@@ -72,6 +73,7 @@ class Trainer:
         self._trains = setup.mode != "infer"
         self._precision = Precision(setup.precision, self.device)
         self._placement = batches.Placement(self.device, self._precision.dtype, setup.channels_last)
+        self._splitter = Splitter(self.workload.batch, self._batch, self.setup.accum)
         self._build(self.workload, self.setup, memory_limit)
 
     def _build(self, workload: Workload, setup: Setup, memory_limit: int | None) -> None:
@@ -155,7 +157,7 @@ class Trainer:
         if (batch is None) == (micro_batches is None):
             raise InputError("step takes either a batch or micro_batches=[...]")
         if micro_batches is None:
-            micro_batches = batches.split(batch, self._batch, self._accum)
+            micro_batches = self._splitter.split(batch)
         if not (count := len(micro_batches)):
             raise InputError("micro_batches is empty; a step needs at least one")
         with self._precision.flags(), torch.set_grad_enabled(self._trains), self._fence.lifted():
@@ -173,6 +175,7 @@ class Trainer:
         if self._update:
             with phase("optimizer"):
                 self._update.clear_gradients()
+            self._update.wrap_hooks()
         if self._cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         if self.setup.barrier and self._mesh.size > 1:
@@ -187,8 +190,9 @@ class Trainer:
                 "For a batch with nothing to learn from, return (sum, count) with count 0"
             )
         self._average.add(loss, count)
-        if not self._trains:
+        if not self._update:
             return None
+        self._update.wrap_hooks()
         share = self._average.share(loss)
         return share * self._scaler.scale if self._scaler else share
 
@@ -248,7 +252,7 @@ class Trainer:
         with self._replacing_weights():
             self._state.load_state_dict(state)
         if self._update:
-            self._update.reload_masters()
+            self._update.masters.reload()
 
     def checkpoint(self) -> dict[str, Any]:
         """All that later steps depend on. Call it on every rank; rank 0 gets the whole of it."""

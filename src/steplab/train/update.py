@@ -1,6 +1,6 @@
 """The end of a step: from accumulated gradients to true ones, and then to new weights."""
 
-from collections.abc import Sequence
+from collections.abc import Container
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from steplab.spec.errors import Unsupported
 from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
-from steplab.train import shards, torch_private
+from steplab.train import gradient_hooks, shards, torch_private
 from steplab.train.holdings import Holdings
+from steplab.train.masters import Masters, absent_master, values_of
 from steplab.train.optimizers import refuses_sparse
 from steplab.train.precision import LossScaler
 from steplab.train.replicas import Replicas, sparse_parameters
@@ -17,11 +18,7 @@ from steplab.train.stepper import Stepper
 
 
 class Update:
-    """Unscales, clips and, in mode train, steps.
-
-    An fp16 parameter has an fp32 master, which is what the optimizer sees: in fp16, Adam's epsilon
-    and most of its second moments would be zero.
-    """
+    """Unscales, clips and, in mode train, steps: for an fp16 parameter, its master."""
 
     def __init__(
         self,
@@ -32,55 +29,77 @@ class Update:
         scaler: LossScaler | None,
         device: torch.device,
     ) -> None:
-        self._mesh, self._device = holdings.mesh, device
+        self._model, self._mesh, self._device = holdings.model, holdings.mesh, device
         self.scaler, self._clip_norm = scaler, setup.clip_norm
-        self._parameters = list(holdings.parameters())
-        trained = {name: p for name, p in holdings.model.named_parameters() if p.requires_grad}
+        held = dict(holdings.named_parameters())
+        self._parameters = list(held.values())
+        trained = [p for p in self._model.parameters() if p.requires_grad]
         if not trained:
             raise Unsupported("the model has no trainable parameters; try mode infer")
-        self._masters: dict[Tensor, nn.Parameter] = {}
+        self.masters = Masters()
+        self._without_master: dict[str, nn.Parameter] = {}
         self.stepper = None
         if setup.mode == "train":
-            stepped = {name: _stepped(p, holdings.holds(name)) for name, p in trained.items()}
-            held = {name for name in trained if holdings.holds(name)}
-            self._masters = {
-                p: stepped[name]
-                for name, p in trained.items()
-                if name in held and stepped[name] is not p
-            }
-            self.stepper = Stepper(workload, setup.optimizer, stepped, held)
-        self._note_versions()
-        self.optimizer = self.stepper.optimizer if self.stepper and self.stepper.active else None
+            given = {n: self._given(n, p, n in held) for n, p in self._model.named_parameters()}
+            self.stepper = Stepper(workload, setup.optimizer, given, holdings)
+        self.optimizer = self.stepper.optimizer if self.stepper and held else None
         self._densify = bool(
-            self.optimizer and refuses_sparse(self.optimizer) and sparse_parameters(holdings.model)
+            self.optimizer and refuses_sparse(self.optimizer) and sparse_parameters(self._model)
         )
         self._uneven = (
             replicas.sharded or self._mesh.pp > 1 or any(map(shards.is_sharded, self._parameters))
         )
         """Whether the ranks have different gradients, and so must agree on norms and overflows."""
-        self._wide = any(p.dtype == torch.float64 for p in trained.values())
+        self._wide = any(p.dtype == torch.float64 for p in trained)
         self._counted = {
-            self._masters.get(p, p)
-            for name, p in holdings.named_parameters()
+            p
+            for name, p in held.items()
             if holdings.leads(name)
             and (replicas.index == 0 or p in replicas.local or shards.is_sharded(p))
         }
         """Over all ranks, these hold each value of the model once."""
 
+    def _given(self, name: str, parameter: nn.Parameter, held: bool) -> nn.Parameter:
+        """What the optimizer is given for a parameter."""
+        if parameter.dtype != torch.float16:
+            return parameter
+        if parameter.requires_grad:
+            return self.masters.add(parameter) if held else absent_master(parameter)
+        if held:
+            self._without_master[name] = parameter
+        return parameter
+
+    def add_masters(self, names: Container[str]) -> None:
+        """For those of these fp16 weights that were frozen until now."""
+        for name in [name for name in self._without_master if name in names]:
+            assert self.stepper is not None
+            self.stepper.replace(name, self.masters.add(self._without_master.pop(name)))
+
     def clear_gradients(self) -> None:
         """Frees the last step's gradients."""
-        for parameter in (*self._parameters, *self._masters.values()):
+        for parameter in (*self._parameters, *self.masters.of.values(), *self._outside()):
             parameter.grad = None
+
+    def wrap_hooks(self) -> None:
+        """Comes before a backward pass, since a hook may be added at any time."""
+        if self.scaler or self._mesh.dp > 1:
+            gradient_hooks.wrap_hooks(self._parameters, self.scaler.scale if self.scaler else None)
+
+    def _outside(self) -> list[Tensor]:
+        if self.stepper is None:
+            return []
+        self.stepper.follow_groups()
+        return self.stepper.outside
 
     def named_masters(self) -> dict[str, nn.Parameter]:
         """This rank's fp32 masters, by their parameters' names."""
-        masters = set(self._masters.values())
+        masters = set(self.masters.of.values())
         stepped = self.stepper.tensors if self.stepper else {}
         return {name: tensor for name, tensor in stepped.items() if tensor in masters}
 
     def stepped(self, parameter: Tensor) -> Tensor:
         """What the optimizer steps for a parameter: its master, or itself."""
-        return self._masters.get(parameter, parameter)
+        return self.masters.of.get(parameter, parameter)
 
     def gradient_of(self, parameter: Tensor) -> Tensor:
         """In fp32 for an fp16 parameter, whose own copy loses the smallest values."""
@@ -88,43 +107,38 @@ class Update:
         assert grad is not None
         return grad
 
-    @torch.no_grad()
-    def reload_masters(self) -> None:
-        """Follows weights that were changed from outside."""
-        _copy(list(self._masters.values()), list(self._masters))
-
-    @torch.no_grad()
-    def follow_rewritten(self) -> None:
-        """Takes into the masters what the forward pass or a script has changed in place. The other
-        values keep their low bits."""
-        for (parameter, master), seen in zip(self._masters.items(), self._versions, strict=True):
-            if torch_private.version(parameter) != seen:
-                rounded, exact = _values(parameter), _values(master)
-                exact.copy_(torch.where(exact.to(rounded.dtype) == rounded, exact, rounded))
-
-    def _note_versions(self) -> None:
-        self._versions = list(map(torch_private.version, self._masters))
-
     def apply(self, correction: Tensor | None) -> None:
         """`correction` is a factor that the gradients still lack."""
+        self.add_masters({n for n, p in self._without_master.items() if p.grad is not None})
+        outside = [tensor for tensor in self._outside() if tensor.grad is not None]
+        self._refuse_outside(outside)
         overflow = None
         if (
             self.scaler
             or self._clip_norm
-            or self._masters
+            or self.masters.of
             or self._densify
             or (correction is not None)
         ):
-            overflow = self._finish_gradients(correction)
+            overflow = self._finish_gradients(correction, outside)
         if self.stepper:
-            self.follow_rewritten()
+            self.masters.follow_rewritten()
             self.stepper.step(overflow)
-        if self._masters:
-            self._publish_masters()
+        if self.masters.of:
+            self.masters.publish()
+
+    def _refuse_outside(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if self._mesh.size > 1 or tensor.dtype == torch.float16:
+                raise Unsupported(
+                    f"the optimizer trains a tensor of shape {tuple(tensor.shape)} that was not a "
+                    "parameter of the model when the Trainer was built, so it has no fp32 master "
+                    "and is not averaged over ranks; register it in Workload.model"
+                )
 
     @torch.no_grad()
-    def _finish_gradients(self, correction: Tensor | None) -> Tensor | None:
-        grads = self._gather_gradients()
+    def _finish_gradients(self, correction: Tensor | None, outside: list[Tensor]) -> Tensor | None:
+        grads = self._gather_gradients([*self._parameters, *outside])
         values = list(grads.values())
         overflow = None
         if self.scaler:
@@ -135,23 +149,24 @@ class Update:
         elif correction is not None:
             torch_private.multiply_all(values, correction)
         if self._clip_norm:
+            if outside:
+                grads = {p: grads[p] for p in self._model.parameters() if p in grads}
             factor = self._clip_norm / (self._norm(grads) + 1e-6)
-            torch_private.multiply_all(values, factor.clamp(max=1.0))
+            torch_private.multiply_all(list(grads.values()), factor.clamp(max=1.0))
         return overflow
 
-    def _gather_gradients(self) -> dict[Tensor, Tensor]:
-        """The gradients' values, by the tensor that the optimizer steps."""
+    def _gather_gradients(self, parameters: list[Tensor]) -> dict[Tensor, Tensor]:
+        """The values of the gradients that the optimizer will see, by parameter."""
         grads: dict[Tensor, Tensor] = {}
-        for parameter in self._parameters:
+        for parameter in parameters:
             if (grad := parameter.grad) is None:
                 continue
             if grad.is_sparse:
                 # A norm or an overflow shows only once repeated rows are summed.
                 grad = parameter.grad = grad.to_dense() if self._densify else grad.coalesce()
-            stepped = self._masters.get(parameter, parameter)
-            if stepped is not parameter:
+            if (stepped := self.stepped(parameter)) is not parameter:
                 grad = stepped.grad = grad.float()
-            grads[stepped] = _values(grad)
+            grads[parameter] = values_of(grad)
         return grads
 
     def _norm(self, grads: dict[Tensor, Tensor]) -> Tensor:
@@ -160,31 +175,3 @@ class Update:
         own = torch_private.total_norm([g for p, g in grads.items() if p in self._counted])
         norm = self._mesh.sum(own.to(self._device, torch.float64).square()).sqrt()
         return norm if self._wide else norm.float()
-
-    @torch.no_grad()
-    def _publish_masters(self) -> None:
-        """Rounds the masters' weights and true gradients back into the model."""
-        targets, sources = [], []
-        for parameter, master in self._masters.items():
-            if parameter.grad is not None and master.grad is not None:
-                targets += [parameter, parameter.grad]
-                sources += [master, master.grad]
-        _copy(targets, sources)
-        self._note_versions()
-
-
-def _stepped(parameter: nn.Parameter, held: bool) -> nn.Parameter:
-    """What the optimizer is given for a parameter."""
-    if parameter.dtype != torch.float16:
-        return parameter
-    if held:
-        return nn.Parameter(parameter.detach().float())
-    return nn.Parameter(parameter.new_zeros((), dtype=torch.float32).expand(parameter.shape))
-
-
-def _values(tensor: Tensor) -> Tensor:
-    return torch_private.stored_values(shards.own_part(tensor))
-
-
-def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch_private.copy_all(list(map(_values, targets)), list(map(_values, sources)))

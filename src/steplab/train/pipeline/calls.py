@@ -33,6 +33,7 @@ READS = {
 }
 MARKS = {"requires_grad_", "detach_"}
 """They change a tensor without changing its values."""
+FREEZES = {"requires_grad_", "the assignment to requires_grad"}
 DIFFERENTIATES = {"grad()", "backward"}
 _RETURN_NOTHING = {"__setitem__", "_assert_async"}
 _READ_ONLY_TO_FILL = {"masked_fill", "masked_fill_", "fill_", "index_fill", "index_fill_"}

@@ -53,8 +53,10 @@ def can_split(cuts: Cuts, weights: Weights, start: int, end: int) -> bool:
     """Whether torch can put off this stage's weight gradients and still get them right.
 
     It finds them where a weight's path meets that of the stage's inputs, and goes wrong on a
-    weight that is used twice, or that no input reaches.
+    weight that is used twice, or that no input reaches. It also passes by a weight's hooks.
     """
+    if not weights.hooked.isdisjoint(cuts.state(start, end)):
+        return False
     if start == 0:
         return True  # with no input gradient to hurry, the whole pass is put off
     live = {value for value in cuts.crossing(start) if value.requires_grad}
@@ -68,6 +70,16 @@ def can_split(cuts: Cuts, weights: Weights, start: int, end: int) -> bool:
         live.update(value for value in node.outputs if reached and value.requires_grad)
     sent = cuts.crossing(end) if end < cuts.end else []
     return set(uses.values()) == {1} and all(value in live for value in sent if value.requires_grad)
+
+
+def refuse_split_hooks(cuts: Cuts, weights: Weights, edges: Sequence[int]) -> None:
+    """Each stage has its own backward pass, so such a hook would see parts of the gradient."""
+    stages = Counter(n for span in pairwise(edges) for n in cuts.state(*span) & weights.hooked)
+    if split := sorted(name for name, count in stages.items() if count > 1):
+        raise Unsupported(
+            f"{split[0]} has a gradient hook and is used in several stages, each of which sees "
+            "only a part of its gradient; try cuts that keep its uses together, or dp"
+        )
 
 
 def holders_of(cuts: Cuts, weights: Weights, edges: Sequence[int], ranks: int) -> Holders:

@@ -6,7 +6,7 @@ same micro-batches, so they come to the same graphs without talking.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, pairwise
@@ -21,10 +21,11 @@ from steplab.spec.errors import Unsupported
 from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
 from steplab.train import compiler
+from steplab.train.batches import tensors_in
 from steplab.train.blocks import find_blocks
 from steplab.train.dice import dice_kept, get_dice
 from steplab.train.model import seed_everything
-from steplab.train.optimizers import build_optimizer
+from steplab.train.optimizers import build_optimizer, members
 from steplab.train.pipeline import placement, torch_private
 from steplab.train.pipeline.capture import Subject, capture, digest
 from steplab.train.pipeline.cuts import Cuts
@@ -55,6 +56,8 @@ class _Route:
     wires: str
     """What crosses the cuts. Routes that are alike in this share a schedule."""
     unreached: set[str]
+    overwritten: set[int]
+    """The places of the batch's tensors that the pass changes."""
 
 
 class Pipeline:
@@ -92,7 +95,7 @@ class Pipeline:
         _require_same_graph(cuts)
         self._subject = replace(self._subject, leaky=cuts.graph.leaky)
         optimizer = (
-            partial(build_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
+            partial(_timed_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
         )
         profiler = Profiler(self._subject, cuts, samples[0], self._place, optimizer)
         self._may_split = setup.compile == "none" and self._trains
@@ -118,11 +121,18 @@ class Pipeline:
             states += [get_dice(self._device)] if self.share_random else []
         self._routes = [route for route in self._routes if route.settings.hold()]
         routes = [self._route_for(batch) for batch in batches]
+        for route, batch in zip(routes, batches, strict=True):
+            _refuse_shared_inputs(batch, route.overwritten)
         for route, run in groupby(range(len(batches)), routes.__getitem__):
             part = slice((own := list(run))[0], own[-1] + 1)
             self._run_schedule(route, Passes(batches[part], states[part], share, self._place))
         for name in set.intersection(*(route.unreached for route in routes)):
             self._weights[name].grad = None
+
+    def note_hooks(self, hooked: set[str]) -> None:
+        """Takes the parameters that have a gradient hook on any rank."""
+        if hooked != self._weights.hooked:
+            self._weights.hooked, self._routes = hooked, []
 
     def _run_schedule(self, route: _Route, passes: Passes) -> None:
         schedule, stages = self._schedule(route, len(passes.batches))
@@ -187,6 +197,8 @@ class Pipeline:
         return digest(self._capture([batch])[0].graph) == route.digest
 
     def _route(self, batch: Any, cuts: Cuts, settings: Settings, edges: list[int]) -> _Route:
+        if self._trains:
+            placement.refuse_split_hooks(cuts, self._weights, edges)
         spans, wrap = list(pairwise(edges)), partial(compiler.compile_loss, setup=self._setup)
         splitting = self._may_split and self._order.traits.splits_backward
         return _Route(
@@ -206,6 +218,11 @@ class Pipeline:
                 [[(v.layout, v.requires_grad) for v in cuts.crossing(cut)] for cut in edges]
             ),
             unreached=placement.never_reached(cuts, self._weights) - self._weights.absent,
+            overwritten={
+                value.leaf
+                for value in cuts.graph.values
+                if value.leaf is not None and value.memory in cuts.graph.changed
+            },
         )
 
     def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, Settings]:
@@ -227,6 +244,26 @@ class Pipeline:
             made[0] = [first, second] if form_of(first) == form_of(second) else [first]
         dist.broadcast_object_list(made)
         return made[0]
+
+
+def _timed_optimizer(
+    workload: Workload, name: str | None, copies: list[nn.Parameter]
+) -> torch.optim.Optimizer:
+    """For timing some weights alone. AdamW stands in for one that needs the model's own."""
+    with suppress(Exception):  # a true fault shows when the whole model's optimizer is built
+        optimizer = build_optimizer(workload, name, copies)
+        if set(members(optimizer)) <= set(copies):
+            return optimizer
+    return build_optimizer(workload, "adamw", copies)
+
+
+def _refuse_shared_inputs(batch: Any, overwritten: set[int]) -> None:
+    memories = [torch_private.memory_of(t) for t in tensors_in(batch)] if overwritten else []
+    if any(memories[at] and memories.count(memories[at]) > 1 for at in overwritten):
+        raise Unsupported(
+            "the model changes a tensor of the batch in place that shares its memory with "
+            "another, and other stages would not see that; clone one of them, or try dp"
+        )
 
 
 def _refuse_unsupported(setup: Setup, device: torch.device, group: dist.ProcessGroup) -> None:

@@ -1,13 +1,13 @@
 """The Python values that a graph took for fixed. When one changes, it is recorded anew.
 
 Watched are the variables that the recorded lines name, the modules' plain attributes, children and
-hooks, and whether each weight is trained.
+hooks, each weight's attributes, and whether it is trained.
 """
 
 import weakref
 import zlib
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -78,8 +78,15 @@ class Settings:
     def _structure(self) -> list[Any]:
         return [
             [(torch_private.hook_counts(module), *module.children()) for module in self._modules],
-            [weight.requires_grad for weight in self._model.parameters()],
+            [
+                (weight.requires_grad, _summary(_named_attributes(weight, self._sites)))
+                for weight in self._model.parameters()
+            ],
         ]
+
+
+def _named_attributes(weight: nn.Parameter, names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in vars(weight).items() if name in names}
 
 
 class _Same:

@@ -39,10 +39,13 @@ class Piece:
         )
         self._function, self._arguments = wrap(written.function), written.arguments
         self.is_all_operators = all(node.kind == "op" for node in cuts.graph.nodes[start:end])
-        self.changes_batch = any(
-            value.leaf is not None and cuts.is_overwritten(value, start, end)
+        self._own_inputs = {
+            value
             for value in self._arguments
-        )
+            if value.leaf is not None and cuts.is_overwritten(value, start, end)
+        }
+        """Copied first. Micro-batches share one version counter, and other stages read them."""
+        self.changes_batch = bool(self._own_inputs)
         # What arrives is a leaf, which cannot be changed in place.
         self._cloned = {value for value in self.incoming if cuts.is_overwritten(value, start, end)}
 
@@ -55,7 +58,8 @@ class Piece:
             if value in arrived:
                 return arrived[value].clone() if value in self._cloned else arrived[value]
             if value.leaf is not None:
-                return place(leaves[value.leaf])
+                placed = place(given := leaves[value.leaf])
+                return placed.clone() if placed is given and value in self._own_inputs else placed
             return weights[value.state] if value.state else value.constant
 
         tail = tail_of(self._graph, weights, self._subject.loss, batch) if self.is_last else None

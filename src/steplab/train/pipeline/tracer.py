@@ -115,7 +115,11 @@ class Tracer(TorchFunctionMode):
         node = None if region else self._node("op", name, func, (args, kwargs))
         # Gradients flow through the copies that were lent, to the weights themselves.
         as_given = name in calls.DIFFERENTIATES
-        lent = {id(t): t if as_given else self._recorder.lend(t) for t in given}
+        # A copy would take a change of requires_grad in the weight's place.
+        weight = values[0].state if values and values[0] else None
+        freezes = name in calls.FREEZES and weight in self._weights.parameters
+        trained = freezes and given[0].requires_grad
+        lent = {id(t): t if as_given or freezes else self._recorder.lend(t) for t in given}
         ran_on = [lent[id(tensor)] for tensor in given]
         versions = [_version(tensor) for tensor in ran_on]
         self._kernels.reset()
@@ -133,6 +137,8 @@ class Tracer(TorchFunctionMode):
         ]
         writes = [value for value, wrote in zip(values, changed, strict=True) if value and wrote]
         if node is not None:
+            if freezes and given[0].requires_grad != trained:
+                self._obstacles.report(node.site, f"the freezing or unfreezing of {weight}")
             node.writes = writes
             self._record(node, given, ran_on, result)
         elif region is not None:

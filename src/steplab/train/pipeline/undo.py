@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from steplab.train.dice import dice_kept
 from steplab.train.pipeline import variables
@@ -20,15 +21,25 @@ _LARGEST_COUNTER = 100_000
 
 @contextmanager
 def undone(weights: Weights, loss: Any) -> Iterator[None]:
-    with dice_kept(weights.device), ExitStack() as stack:
+    with dice_kept(weights.device), variables_kept(weights.model, loss):
+        yield
+
+
+@contextmanager
+def variables_kept(model: nn.Module | None, function: Any) -> Iterator[None]:
+    """Puts back what the model and the function can reach, but for the weights' values."""
+    with ExitStack() as stack:
         seen: set[int] = set()
-        for module in weights.model.modules():
+        for parameter in model.parameters() if model is not None else ():
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            stack.callback(_refill, vars(parameter), vars(parameter).copy())
+        for module in model.modules() if model is not None else ():
             own = vars(module)
             stack.callback(_refill, own, own.copy())
             for value in own.values():
                 if type(value) in (dict, set):  # torch's tables of buffers and the like
                     stack.callback(_refill, value, value.copy())
-        for variable in variables.reachable([weights.model, loss]):
+        for variable in variables.reachable([model, function]):
             stack.callback(variable.put_back)
             for restore in _restorers(variable.value, seen):
                 stack.callback(restore)

@@ -7,6 +7,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cache, partial
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from types import SimpleNamespace as Simple
@@ -16,11 +17,12 @@ from torch import Tensor, nn
 
 from steplab.train.pipeline import hooks
 from steplab.train.pipeline.graph import Site
+from steplab.train.torch_private import forward_hooks
 
 SCALARS = frozenset((bool, int, float, str, type(None)))
 CONTAINERS = (dict, list, tuple, set, deque, UserDict)
 LONGEST = 1000
-_MODULE_S_OWN = frozenset(vars(nn.Module())) - {"training"}
+MODULE_S_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 
 @dataclass
@@ -84,16 +86,49 @@ class Variable(NamedTuple):
     """The names that lead to it, with its own."""
 
     def put_back(self) -> None:
-        if isinstance(self.owner, dict):
-            self.owner[self.name] = self.value
-        elif isinstance(self.owner, CellType):
-            self.owner.cell_contents = self.value
-        elif self._now() is not self.value:
-            setattr(self.owner, self.name, self.value)
+        self.write(self.value)
 
-    def _now(self) -> Any:
+    def read(self) -> Any:
+        """Its value now."""
         owner = self.owner
+        if isinstance(owner, dict):
+            return owner.get(self.name)
+        if isinstance(owner, CellType):
+            return owner.cell_contents
         return vars(owner).get(self.name) if isinstance(owner, type) else getattr(owner, self.name)
+
+    def write(self, value: Any) -> None:
+        if isinstance(self.owner, dict):
+            self.owner[self.name] = value
+        elif isinstance(self.owner, CellType):
+            self.owner.cell_contents = value
+        elif self.read() is not value:
+            setattr(self.owner, self.name, value)
+
+
+def outside_of(block: nn.Module) -> list[Variable]:
+    """The variables that its code and its hooks name, apart from its modules' own attributes."""
+    own = {id(vars(module)) for module in block.modules()}
+    added = [hook for module in block.modules() for hook in forward_hooks(module)]
+    code = (FunctionType, ModuleType, type, property, staticmethod, classmethod)
+    return [
+        variable
+        for variable in reachable([block, *added])
+        if id(variable.owner) not in own
+        and not (isinstance(variable.value, code) or isinstance(variable.owner, partial))
+    ]
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is an object of the user's own that keeps its state in attributes."""
+    return _is_record_type(type(value))
+
+
+@cache
+def _is_record_type(kind: Any) -> bool:
+    if issubclass(kind, type | nn.Module | Enum) or not kind.__dictoffset__:
+        return False
+    return issubclass(kind, Simple | Namespace) or _is_users(kind)
 
 
 def reachable(
@@ -155,7 +190,7 @@ def _members(holder: Any, names: set[str] | None) -> list[tuple[Any, str, Any]]:
         return [
             (own, name, value)
             for name, value in own.items()
-            if name not in _MODULE_S_OWN
+            if name not in MODULE_S_OWN
             and (names is None or name in names or type(value) in SCALARS)
         ]
     found = _all_members(holder, libraries=names is not None)

@@ -7,7 +7,9 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from steplab.train.gradient_hooks import has_hooks
 from steplab.train.gradient_sums import let_halves_accumulate
+from steplab.train.parameters import parameter_like
 from steplab.train.pipeline.graph import Layout
 from steplab.train.replicas import sparse_parameters
 
@@ -23,6 +25,8 @@ class Weights:
         self._tables = {name for name, tensor in model.named_parameters() if tensor in sparse}
         self.absent: set[str] = set()
         self.lent: set[str] = set()
+        self.hooked = {name for name, p in model.named_parameters() if has_hooks(p)}
+        """The parameters that have a gradient hook on any rank."""
         self.not_on_last: set[str] = set()
         """Those that have been placed, and not on the last rank. The same on every rank."""
         self.readable = self.layouts.keys() - self.parameters
@@ -73,9 +77,7 @@ class Weights:
         own = {name: self[name] for name in names}
         for name, tensor in own.items():
             lent = self.copy(name).detach()
-            self._assign(
-                name, nn.Parameter(lent, tensor.requires_grad) if name in self.parameters else lent
-            )
+            self._assign(name, parameter_like(tensor, lent) if name in self.parameters else lent)
         if self.device.type == "cpu":
             let_halves_accumulate(self[name] for name in own if name in self._tables)
         self.lent = set(own)

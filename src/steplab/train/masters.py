@@ -1,0 +1,69 @@
+"""fp32 copies of fp16 weights, for the optimizer: in fp16, Adam's epsilon and most of its second
+moments would be zero. A frozen weight gets none until it has a gradient."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from steplab.train import shards, torch_private
+from steplab.train.parameters import parameter_like
+
+
+class Masters:
+    """Those of the parameters that this rank holds."""
+
+    def __init__(self) -> None:
+        self.of: dict[Tensor, nn.Parameter] = {}
+        self._versions: dict[Tensor, int] = {}
+
+    def add(self, parameter: Tensor) -> nn.Parameter:
+        """Makes a parameter's master."""
+        self.of[parameter] = parameter_like(parameter, parameter.detach().float())
+        self._versions[parameter] = torch_private.version(parameter)
+        return self.of[parameter]
+
+    @torch.no_grad()
+    def reload(self) -> None:
+        """Follows weights that were replaced as a whole."""
+        _copy(list(self.of.values()), list(self.of))
+
+    @torch.no_grad()
+    def follow_rewritten(self) -> None:
+        """Takes in what the forward pass or a script has changed in place. The other values keep
+        their low bits."""
+        for parameter, master in self.of.items():
+            if master.requires_grad != parameter.requires_grad:  # an optimizer may ask
+                master.requires_grad_(parameter.requires_grad)
+            if torch_private.version(parameter) != self._versions[parameter]:
+                rounded, exact = values_of(parameter), values_of(master)
+                exact.copy_(torch.where(exact.to(rounded.dtype) == rounded, exact, rounded))
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Rounds the masters' weights and true gradients back into the model."""
+        targets, sources = [], []
+        for parameter, master in self.of.items():
+            if parameter.grad is not None:
+                targets.append(parameter)
+                sources.append(master)
+                if master.grad is not None:  # which an optimizer may clear
+                    targets.append(parameter.grad)
+                    sources.append(master.grad)
+        _copy(targets, sources)
+        self._versions = {parameter: torch_private.version(parameter) for parameter in self.of}
+
+
+def absent_master(parameter: Tensor) -> nn.Parameter:
+    """The shape of another rank's master, without its memory."""
+    zeros = parameter.new_zeros((), dtype=torch.float32).expand(parameter.shape)
+    return parameter_like(parameter, zeros)
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """The dense values that this rank stores of it."""
+    return torch_private.stored_values(shards.own_part(tensor))
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch_private.copy_all(list(map(values_of, targets)), list(map(values_of, sources)))

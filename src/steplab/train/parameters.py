@@ -1,0 +1,36 @@
+"""What a parameter has besides its values: its class, its attributes and `requires_grad`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+
+def parameter_like(parameter: Tensor, values: Tensor) -> nn.Parameter:
+    """A parameter with these values, and the other's class, attributes and `requires_grad`."""
+    new = nn.Parameter(values, parameter.requires_grad)
+    if type(new) is nn.Parameter and issubclass(type(parameter), nn.Parameter):
+        new.__class__ = type(parameter)  # whose constructor may want other arguments
+    share_attributes(parameter, new)
+    return new
+
+
+@contextmanager
+def trainable(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Unfreezes them for a moment, since autograd takes no hook on a frozen one, nor an edge."""
+    frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def share_attributes(source: Tensor, target: Tensor) -> None:
+    """Gives both one set of attributes, so that one that is set later shows on both too."""
+    inner = target.__tensor_flatten__()[0] if hasattr(target, "__tensor_flatten__") else ()
+    if vars(target).keys().isdisjoint(inner):
+        vars(source).update(vars(target))
+        target.__dict__ = vars(source)
+    else:  # a wrapper that keeps its values in attributes, which must stay its own
+        target.__dict__ = vars(source) | vars(target)

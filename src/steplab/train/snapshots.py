@@ -1,0 +1,234 @@
+"""What a block's forward pass can read and change besides its arguments, as it was at one call.
+
+That is its modules' attributes, buffers and parameters, the globals and closures that its code
+names, the containers and the user's own objects in all those, and random generators. A replay gets
+the old contents back, with throw-away copies of the tensors, and then the present ones return.
+"""
+
+import random
+from collections import UserDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steplab.spec.errors import Unsupported
+from steplab.train import shards, torch_private
+from steplab.train.batches import rebuild
+from steplab.train.pipeline import variables
+
+_SMALL = 2**14
+"""Tensors up to this size are copied at every call; larger ones only if the first changed them."""
+_FEW = 64
+"""In a longer container, such as a history, every tensor counts as large."""
+
+_Path = tuple[Any, ...]
+
+
+class BlockState:
+    """Takes the snapshots of one block, and learns which of its large tensors change."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+        self._outside: list[variables.Variable] | None = None
+        self._changes: dict[_Path, bool] = {}
+
+    @contextmanager
+    def first_run(self, arguments: Any) -> Iterator["Snapshot"]:
+        """Surrounds a call. `arguments` are those that are neither tensors nor containers."""
+        if self._outside is None:
+            self._outside = variables.outside_of(self._block)
+        snapshot = Snapshot(self._changes)
+        with torch.no_grad():
+            for name, module in self._block.named_modules():
+                snapshot.add_module(module, (name or type(module).__name__,))
+            for variable in self._outside:
+                snapshot.add_variable(variable)
+            for index, argument in enumerate(arguments):
+                snapshot.add(argument, (f"argument {index}",))
+        yield snapshot
+        snapshot.settle()
+
+
+class Snapshot:
+    def __init__(self, changes: dict[_Path, bool]) -> None:
+        self._changes = changes
+        self._seen: dict[int, Any] = {}
+        self._places: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
+        """How to read and write each, and what it held."""
+        self._states = [
+            (random.getstate, random.setstate, random.getstate()),
+            (np.random.get_state, np.random.set_state, np.random.get_state()),
+        ]
+        """The same for those that hold no tensors."""
+        self._copies: dict[Tensor, Tensor] = {}
+        self._on_trial: dict[Tensor, _Path] = {}
+        self._uncopied: dict[Tensor, tuple[_Path, int]] = {}
+
+    def add_module(self, module: nn.Module, path: _Path) -> None:
+        if self._is_new(vars(module)):
+            self._add_container(vars(module), path, variables.MODULE_S_OWN)
+            for table in filter(None, torch_private.tensor_tables(module)):
+                self._add_container(table, path)
+
+    def add_variable(self, variable: variables.Variable) -> None:
+        kept = self.add(variable.read(), variable.path[-1:])
+        self._places.append((variable.read, variable.write, kept))
+
+    def add(self, value: Any, path: _Path, many: bool = False) -> Any:
+        """Returns what to keep in the value's place."""
+        if isinstance(value, Tensor):
+            if value.grad_fn is not None:  # whose graph would keep the last call's snapshot alive
+                return value.detach().requires_grad_()
+            if self._is_new(value):
+                self._add_tensor(value, path, many)
+        elif isinstance(value, tuple):
+            return _mapped(value, lambda index, item: self.add(item, (*path, index), many))
+        elif type(value) not in variables.SCALARS and self._is_new(value):
+            self._add_object(value, path)
+        return value
+
+    def _is_new(self, value: Any) -> bool:
+        new = id(value) not in self._seen
+        self._seen[id(value)] = value  # so that no other object takes its address
+        return new
+
+    def _add_object(self, value: Any, path: _Path) -> None:
+        if isinstance(value, dict | list | set | deque):
+            self._add_container(value, path)
+        elif accessors := _accessors(value):
+            self._states.append((*accessors, accessors[0]()))
+        elif isinstance(value, UserDict) or variables.is_record(value):
+            self._add_container(vars(value), path)
+
+    def _add_container(self, container: Any, path: _Path, skipped: Any = ()) -> None:
+        kept, many = _contents(container), len(container) > _FEW
+        if len(kept) <= variables.LONGEST:
+            for key, item in kept.items() if isinstance(kept, dict) else enumerate(kept):
+                if type(item) not in variables.SCALARS and key not in skipped:
+                    kept[key] = self.add(item, (*path, key), many)
+        self._places.append((partial(_contents, container), partial(_refill, container), kept))
+
+    def _add_tensor(self, tensor: Tensor, path: _Path, many: bool) -> None:
+        if isinstance(tensor, nn.Parameter):
+            trained = partial(getattr, tensor, "requires_grad")
+            self._states.append((trained, tensor.requires_grad_, tensor.requires_grad))
+        if tensor.is_inference() or tensor.is_meta or shards.is_sharded(tensor):
+            return
+        large = many or tensor.numel() > _SMALL or isinstance(tensor, nn.Parameter)
+        if large:
+            self._uncopied[tensor] = path, torch_private.version(tensor)
+        if not large or self._changes.get(path, True):
+            self._copies[tensor] = tensor.clone()
+        if large and path not in self._changes:
+            self._on_trial[tensor] = path
+
+    def settle(self) -> None:
+        """After the first run: drops the copies of large tensors that it left as they were."""
+        for tensor, path in self._on_trial.items():
+            written = torch_private.version(tensor) != self._uncopied[tensor][1]
+            # Batch norm, and a write through `.data`, do not count as a new version.
+            self._changes[path] = written or _differ(tensor, self._copies[tensor])
+            if not self._changes[path]:
+                del self._copies[tensor]
+        self._on_trial, self._seen = {}, {}
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Surrounds a replay."""
+        self._refuse_lost_values()
+        with torch.no_grad():
+            lent = {old: _lent(old, copy) for old, copy in self._copies.items()}
+        with ExitStack() as stack:
+            for read, write, then in self._places:
+                stack.callback(write, read())
+                write(_swapped(then, lent) if lent else then)
+            for read, write, then in self._states:
+                stack.callback(write, read())
+                write(then)
+            yield
+
+    def _refuse_lost_values(self) -> None:
+        for tensor, (path, version) in self._uncopied.items():
+            if tensor not in self._copies and torch_private.version(tensor) != version:
+                raise Unsupported(
+                    f"recompute cannot replay a block whose {'.'.join(map(str, path))} has been "
+                    "changed in place, since its first call left that tensor alone and no copy was "
+                    "kept; assign a new tensor instead, or turn recompute off"
+                )
+
+
+def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to read and write the state of a generator or a small array."""
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate, value.setstate
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.size <= _SMALL:
+        return value.copy, partial(np.copyto, value)
+    return None
+
+
+def _differ(tensor: Tensor, copy: Tensor) -> bool:
+    comparable = tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    return comparable and not torch.equal(tensor, copy)
+
+
+def _lent(tensor: Tensor, copy: Tensor) -> Tensor:
+    """A new one for each replay, since a graph may be differentiated twice."""
+    lent = copy.clone().requires_grad_(tensor.requires_grad)
+    lent.__dict__ = vars(tensor) | vars(lent)
+    return lent
+
+
+def _mapped(items: tuple[Any, ...], function: Callable[[int, Any], Any]) -> Any:
+    new = [function(index, item) for index, item in enumerate(items[: variables.LONGEST])]
+    if all(map(is_, new, items)):
+        return items
+    return rebuild(items, dict(enumerate([*new, *items[len(new) :]])))
+
+
+class _Items(list[Any]):
+    """What a list, a set or a deque held."""
+
+
+class _Entries(dict[Any, Any]):
+    """What a dict held."""
+
+
+def _contents(container: Any) -> Any:
+    return _Entries(container) if isinstance(container, dict) else _Items(container)
+
+
+def _swapped(kept: Any, lent: dict[Tensor, Tensor]) -> Any:
+    """The user's own lists and dicts stay the same objects: each is refilled by itself."""
+    if isinstance(kept, Tensor):
+        return lent.get(kept, kept)
+    if isinstance(kept, tuple):
+        return _mapped(kept, lambda _, item: _swapped(item, lent))
+    if type(kept) is _Entries:
+        return {key: _swapped(item, lent) for key, item in kept.items()}
+    return [_swapped(item, lent) for item in kept] if type(kept) is _Items else kept
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if len(container) == len(contents) and all(map(is_, container, contents)):
+        if not isinstance(container, dict):
+            return
+        if all(map(is_, container.values(), contents.values())):
+            return
+    else:
+        container.clear()
+    if isinstance(container, dict):
+        for key, value in contents.items():  # a Counter's `update` would add
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)

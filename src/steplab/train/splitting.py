@@ -1,0 +1,124 @@
+"""Cuts a step's batch into micro-batches.
+
+A tensor is cut along dimension 0. A list as long as the batch may have an item for each sample, or
+be that long by chance, as `(x, y)` is for two samples. The workload's `batch(n)` tells which: only
+a list of samples grows with `n`.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from steplab.spec.errors import InputError
+from steplab.train.batches import items_of, rebuild
+from steplab.train.dice import dice_kept
+from steplab.train.pipeline.undo import variables_kept
+
+_Path = tuple[Any, ...]
+_OR_BY_HAND = "pass micro_batches=[...]"
+
+
+class Splitter:
+    """Makes `count` micro-batches of `size` samples. `make` is the workload's `batch`."""
+
+    def __init__(self, make: Callable[[int], Any], size: int, count: int) -> None:
+        self._make, self._size, self._total = make, size, size * count
+
+    def split(self, batch: Any) -> list[Any]:
+        """Their tensors are views of the batch's."""
+        if self._total == self._size:
+            return [batch]
+        cut = set(self._by_sample(batch, ()))
+        if not cut:
+            raise self._wrong_size("nothing to split")
+        starts = range(0, self._total, self._size)
+        return [_rows(batch, (), cut, slice(start, start + self._size)) for start in starts]
+
+    def _by_sample(self, part: Any, path: _Path) -> Iterator[_Path]:
+        """The places of all that has one row or item for each sample."""
+        if isinstance(part, Tensor):
+            if part.ndim and len(part) != self._total:
+                raise self._wrong_size(f"a tensor of shape {tuple(part.shape)}")
+            yield from [path] * (part.ndim > 0)
+        elif _length(part) == self._total and self._lists_samples(part, path):
+            yield path
+        else:
+            for key, item in (items_of(part) or {}).items():
+                yield from self._by_sample(item, (*path, key))
+
+    def _lists_samples(self, part: Any, path: _Path) -> bool:
+        lengths = tuple(made.get(path) for made in self._made_lengths)
+        if lengths == (self._size, self._size + 1):
+            return True
+        if lengths == (self._total, self._total):
+            return False
+        if (guess := self._guess(part, path)) is None:
+            place = "".join(f"[{key!r}]" for key in path)
+            raise InputError(
+                f"batch{place} is ambiguous: this {type(part).__name__} of {self._total} may have "
+                "one item for each sample, or be meant for every micro-batch; let the workload's "
+                f"batch(n) return it too, make it a tensor, or {_OR_BY_HAND}"
+            )
+        return guess
+
+    def _guess(self, part: Any, path: _Path) -> bool | None:
+        """For a list that `batch(n)` does not show. None where both readings are likely."""
+        if isinstance(part, np.ndarray):
+            return part.dtype.kind in "USO" or None
+        if not isinstance(part, list | tuple) or all(isinstance(item, Number) for item in part):
+            return None
+        as_long = [self._total in _lengths(item).values() for item in part]
+        if not path and isinstance(part, tuple) and any(as_long):
+            return False  # such as (x, y)
+        columns = all(long or not _lengths(item) for item, long in zip(part, as_long, strict=True))
+        return None if columns and any(as_long) else True
+
+    @cached_property
+    def _made_lengths(self) -> list[dict[_Path, int]]:
+        """The lengths in two batches of the workload's own, unless it ignores their size."""
+        try:
+            with dice_kept(), variables_kept(None, self._make):
+                first, second = (_lengths(self._make(self._size + more)) for more in (0, 1))
+        except Exception:  # a script that brings its own data may have no use for it
+            return []
+        return [] if first == second else [first, second]
+
+    def _wrong_size(self, found: str) -> InputError:
+        return InputError(
+            f"a step takes batch {self._size} × accum {self._total // self._size} = {self._total} "
+            f"samples along dimension 0, but the batch has {found}; if it cannot be split so, "
+            f"{_OR_BY_HAND}"
+        )
+
+
+def _length(part: Any) -> int | None:
+    """Of what could be a sequence of samples."""
+    if isinstance(part, Tensor | np.ndarray):
+        return len(part) if part.ndim else None
+    if isinstance(part, str | bytes | Mapping | torch.Size | type) or hasattr(part, "_fields"):
+        return None
+    is_record = not isinstance(part, list | tuple) and items_of(part) is not None
+    sized = hasattr(type(part), "__len__") and hasattr(type(part), "__getitem__")
+    return len(part) if sized and not is_record else None
+
+
+def _lengths(part: Any, path: _Path = ()) -> dict[_Path, int]:
+    found = {} if (length := _length(part)) is None else {path: length}
+    for key, item in (items_of(part) or {}).items():
+        found |= _lengths(item, (*path, key))
+    return found
+
+
+def _rows(part: Any, path: _Path, cut: set[_Path], rows: slice) -> Any:
+    if path in cut:
+        return deque(list(part)[rows]) if isinstance(part, deque) else part[rows]
+    items = items_of(part)
+    if items is None or isinstance(part, torch.Size):
+        return part
+    return rebuild(part, {key: _rows(item, (*path, key), cut, rows) for key, item in items.items()})
