@@ -1,6 +1,5 @@
 """Where a timed step's micro-batches come from: made up beforehand, or from a real loader."""
 
-import itertools
 import statistics
 import time
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import BatchSampler
 
+from steplab.jobs.reused_batches import ReusedBatches
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.workload import Workload
 from steplab.train.batches import ignores_size, rows_of, shapes_of
@@ -43,15 +43,25 @@ class Synthetic(Feed):
     """A few micro-batches, already on the device, so that making them is never timed."""
 
     def __init__(self, workload: Workload, trainer: Trainer, size: int) -> None:
-        made = [workload.batch(size) for _ in range(min(trainer.setup.accum or 1, _DISTINCT))]
+        dice, count = get_dice(), min(trainer.setup.accum or 1, _DISTINCT)
+        made = [workload.batch(size) for _ in range(count)]
         self.shapes = {shapes_of(batch) for batch in made}
         if workload.tokens:
             self.tokens = statistics.fmean(int(workload.tokens(batch)) for batch in made)
         self.ignores_size = ignores_size(workload.batch, size, made[0])
-        self._batches = itertools.cycle([trainer.place(batch) for batch in made])
+
+        def remake() -> list[Any]:
+            with dice_kept():
+                set_dice(dice)
+                return [trainer.place(workload.batch(size)) for _ in range(count)]
+
+        self._batches = ReusedBatches([trainer.place(batch) for batch in made], remake)
+
+    def begin(self) -> None:
+        self._batches.verify()
 
     def next(self) -> Any:
-        return next(self._batches)
+        return self._batches.next()
 
 
 class Loaded(Feed):

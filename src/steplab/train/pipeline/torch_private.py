@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.stage import _RecvInfo
+from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils import checkpoint
 
 from steplab.simulate.schedules import Action
@@ -118,6 +119,11 @@ def names_a_checkpoint(names: Container[str]) -> bool:
 def saves_a_checkpoint_s_inputs(function: Any) -> bool:
     """An autograd function of torch 2.11, whose result the checkpoint needs just as it was made."""
     return function is getattr(checkpoint, "_NoopSaveInputs", None)
+
+
+def marks_backward_hooks(function: Any) -> bool:
+    """The autograd function on whose own results a module's backward hooks are registered."""
+    return function is BackwardHookFunction
 
 
 def identity_of(generator: torch.Generator) -> int:

@@ -245,8 +245,10 @@ class Tracer(TorchFunctionMode):
         )
         if not passable or any(value.constant is None for value in outside):
             self._leaks(region)
-        # New objects, since what came back as it went in may not do so next time.
-        result = map_tensors(lambda tensor: tensor.view_as(tensor), result, fresh=True)
+        if torch_private.marks_backward_hooks(node.target):
+            self._obstacles.report(node.site, "a module's hook")
+        else:  # new objects, since what came back as it went in may not do so next time
+            result = map_tensors(lambda tensor: tensor.view_as(tensor), result, fresh=True)
         own = [self._recorder.peek(t) for t in calls.state_in(node.target, arguments)]
         node.inputs += [v for v in dict.fromkeys([*region.touched, *inner, *own]) if v and v.state]
         node.rest = calls.besides_tensors(result)
