@@ -4,6 +4,7 @@ import copy
 import io
 import random
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -408,6 +409,57 @@ def channels_last(layout):
         return {"x": torch.randn(n, 2, 5, 5), "y": torch.randint(3, (n,))}
 
     agrees(classifier(model=model, batch=batch, optimizer=sgd), layout, channels_last=True)
+
+
+def hooks_and_freezing_that_cannot_be_followed(layout):
+    def unfreezing(model, batch):
+        loss = token_loss(model, batch)
+        if loss[0] > 0 and trainer.steps:
+            model.head.weight.requires_grad_(False)
+        return loss
+
+    def uneven(model, batch):
+        model.head.bias.requires_grad_(trainer.replica == 0)
+        return token_loss(model, batch)
+
+    def late_hook():
+        if "pp" in layout:
+            trainer.model.embed.weight.register_hook(torch.sign)
+        else:
+            trainer.model.embed.weight.register_post_accumulate_grad_hook(lambda _: None)
+
+    (batch,) = batches(tagger(), SAMPLES, steps=1)
+    trainer = build(tagger(), layout)
+    step(trainer, batch)
+    late_hook()
+    with pytest.raises(Unsupported, match=r"embed.weight .* hook"):
+        step(trainer, batch)
+    trainer = SimpleNamespace(steps=0, replica=0)  # for the passes that come before any step
+    trainer = build(tagger(loss=unfreezing if "pp" in layout else uneven), layout)
+    with pytest.raises(Unsupported, match=r"freezes embed.weight|bias is frozen on some"):
+        step(trainer, batch), step(trainer, batch)
+
+
+def resumes_after_unfreezing(layout):
+    def model():
+        built = Tagger(tied=False)
+        built.embed.requires_grad_(False)
+        return built
+
+    def started():
+        trainer = build(tagger(model=model), layout)
+        trainer.model.embed.requires_grad_(True)
+        trainer.optimizer.add_param_group({"params": trainer.model.embed.weight, "lr": 0.5})
+        return trainer
+
+    first, second = batches(tagger(), SAMPLES, steps=2)
+    trainer, resumed = started(), started()
+    step(trainer, first)
+    saved = through_a_file(trainer)
+    assert saved["optimizer"]["groups"][1]["params"] == ["embed.weight"]
+    resumed.load_checkpoint(saved)
+    step(trainer, second), step(resumed, second)
+    assert_close(through_a_file(resumed)["weights"], through_a_file(trainer)["weights"])
 
 
 def refusals(layout):

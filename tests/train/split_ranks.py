@@ -26,6 +26,8 @@ ALL = [
     cases.resumes_bit_for_bit,
     cases.loads_weights_or_refuses,
     cases.channels_last,
+    cases.hooks_and_freezing_that_cannot_be_followed,
+    cases.resumes_after_unfreezing,
 ]
 BLOCKS = [
     cases.one_block_at_a_time,

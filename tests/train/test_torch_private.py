@@ -259,3 +259,33 @@ def test_the_pipeline_runtime_keeps_our_order(alone):
     steps = [str(action) for action in schedule.pipeline_order_with_comms[0]]
     kept = [step for step in steps if re.fullmatch(r"0[FBIW]\d", step)]
     assert kept == [f"0{kind}{number}" for kind, number in order]
+
+
+def test_autograd_calls_hooks_from_dicts_that_can_be_edited_and_shared():
+    first, second = (torch.ones(2, requires_grad=True) for _ in range(2))
+    assert train.gradient_hooks(first) == (None, None)
+    train.share_gradient_hooks(first, second)
+    handle = first.register_hook(torch.neg)
+    second.register_post_accumulate_grad_hook(torch.neg)
+    before, after = train.gradient_hooks(second)
+    assert list(before.values()) == list(after.values()) == [torch.neg]
+    before[handle.id] = lambda grad: 3 * grad
+    after.clear()
+    second.sum().backward()
+    assert second.grad.tolist() == [3, 3]
+
+
+def test_a_module_reads_its_tensors_and_hooks_from_tables():
+    module = torch.nn.BatchNorm1d(2)
+    parameters, buffers = train.tensor_tables(module)
+    parameters["weight"], buffers["running_mean"] = weight, mean = torch.ones(2), torch.ones(2)
+    assert module.weight is weight and module.running_mean is mean
+    module.register_forward_pre_hook(print), module.register_forward_hook(repr)
+    assert train.forward_hooks(module) == [print, repr]
+
+
+def test_a_backward_hook_hangs_on_one_autograd_function():
+    module = torch.nn.Tanh()
+    module.register_full_backward_hook(print)
+    step = module(torch.ones(1, requires_grad=True)).grad_fn
+    assert pipeline.marks_backward_hooks(step._forward_cls)

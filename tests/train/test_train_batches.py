@@ -5,10 +5,11 @@ from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType
 
+import numpy as np
 import pytest
 import torch
 
-from steplab import Trainer, Workload
+from steplab import InputError, Trainer, Workload
 
 Pair = namedtuple("Pair", "a b")
 
@@ -60,19 +61,82 @@ def test_each_micro_batch_is_its_rows_of_the_batch(seed):
     assert repr(whole) == repr(workload.batch(size * accum))
 
 
-def test_each_sample_s_string_follows_it_and_its_number_is_warned_of():
+def micro_batches(make, batch, size=2):
     seen = []
 
     def loss(model, batch):
         seen.append(batch)
-        return model(batch["x"]).mean()
+        return model.weight.sum()
 
-    trainer = Trainer(
-        Workload(lambda: torch.nn.Linear(1, 1), lambda n: batch, loss), batch=2, accum=2
-    )
-    batch = {"x": torch.ones(4, 1), "ids": tuple("abcd"), "classes": ["p", "q"], "size": [3, 3]}
+    Trainer(Workload(lambda: torch.nn.Linear(1, 1), make, loss), batch=size, accum=2).step(batch)
+    return seen
+
+
+def only_tensors(n):
+    return {"x": torch.ones(n, 1)}
+
+
+CLEAR = [
+    list("abcd"),
+    ("a", None, "c", None),
+    [["a"], ["b"] * 4, [], ["d", "e"]],
+    [{"id": index} for index in range(4)],
+    [torch.ones(rows, 4) for rows in (4, 1, 0, 4)],
+    np.array(list("abcd")),
+]
+AMBIGUOUS = [
+    [1, 2, 3, 4],
+    np.arange(4),
+    list(torch.arange(16).view(4, 4)),
+    [list("abcd"), list("efgh"), list("ijkl"), list("mnop")],
+]
+
+
+@pytest.mark.parametrize("items", CLEAR + AMBIGUOUS)
+def test_a_list_that_grows_with_the_workload_s_batch_follows_its_samples(items):
+    seen = micro_batches(lambda n: {"x": torch.ones(n), "l": items[:n]}, {"l": items})
+    assert repr([each["l"] for each in seen]) == repr([items[:2], items[2:]])
+
+
+@pytest.mark.parametrize("items", [list("abcd"), [1, 2, 3, 4], np.arange(4)])
+def test_a_list_that_is_as_long_by_chance_stays_whole(items):
+    def make(n):
+        return only_tensors(n) | {"l": items}
+
+    assert repr([each["l"] for each in micro_batches(make, make(4))]) == repr([items, items])
+
+
+def test_a_fixed_list_of_tensors_is_cut_inside():
+    def make(n):
+        return [torch.arange(n), torch.arange(n) + 10]
+
+    assert [list(map(int, each)) for each in micro_batches(make, make(2), 1)] == [[0, 10], [1, 11]]
+
+
+@pytest.mark.parametrize("items", CLEAR)
+def test_a_list_that_the_workload_does_not_show_is_cut_if_that_is_clear(items):
+    seen = micro_batches(only_tensors, only_tensors(4) | {"l": items, "size": [3, 3]})
+    assert repr([each["l"] for each in seen]) == repr([items[:2], items[2:]])
+    assert [each["size"] for each in seen] == [[3, 3]] * 2
+
+
+@pytest.mark.parametrize("items", AMBIGUOUS)
+def test_otherwise_it_is_refused(items):
+    with pytest.raises(InputError, match=r"batch\['l'\] is ambiguous"):
+        micro_batches(only_tensors, only_tensors(4) | {"l": items})
+
+
+def test_asking_the_workload_draws_nothing_from_the_script_s_generators():
+    own = torch.Generator().manual_seed(0)
+
+    def make(n):
+        return {"x": torch.rand(n, generator=own) + torch.rand(n), "ids": list(range(n))}
+
+    def loss(model, batch):
+        return model.weight.sum()
+
+    trainer = Trainer(Workload(lambda: torch.nn.Linear(1, 1), make, loss), batch=2, accum=2)
+    batch = make(4)
+    before = torch.cat([own.get_state(), torch.get_rng_state()])
     trainer.step(batch)
-    assert [each["ids"] for each in seen] == [("a", "b"), ("c", "d")]
-    assert all(each["classes"] == ["p", "q"] and each["size"] == [3, 3] for each in seen)
-    with pytest.warns(UserWarning, match="list of 4 numbers goes whole"):
-        trainer.step(batch | {"lengths": [1, 2, 3, 4]})
+    assert torch.equal(torch.cat([own.get_state(), torch.get_rng_state()]), before)

@@ -1,12 +1,15 @@
 """Recomputation keeps less for backward, and changes nothing else."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 from train_cases import batches, gradients, sgd
 
-from steplab import Trainer, Workload
+from steplab import Trainer, Unsupported, Workload
 from steplab.train.compiler import compile_stats
 
 
@@ -129,3 +132,47 @@ def test_transformer_with_a_key_value_cache():
     )
     assert_same_with_less_memory(workload)
     assert Trainer(workload, batch=2, accum=2).step(workload.batch(4)).isfinite()
+
+
+class Noisy(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) * (random.random() + np.random.rand())
+
+
+def test_python_s_and_numpy_s_random_numbers_are_drawn_once():
+    assert_same_with_less_memory(images(lambda: Looped(lambda: Noisy(*unit()))))
+
+
+@pytest.mark.parametrize("compile", ["none", "aot_eager"])
+def test_a_closure_and_a_generator_advance_once(compile):
+    def model():
+        calls, generator = [0], torch.Generator().manual_seed(0)
+
+        class Counts(nn.Sequential):
+            def forward(self, x):
+                calls[0] += 1
+                return super().forward(x * torch.rand((), generator=generator) * calls[0]).tanh()
+
+        return Looped(lambda: Counts(*unit()[:3]))
+
+    assert_same_with_less_memory(images(model), compile=compile)
+
+
+class Queued(nn.Sequential):
+    def __init__(self, first):
+        super().__init__(*unit())
+        self.queue, self.wait = torch.zeros(20_000), first
+
+    def forward(self, x):
+        self.wait -= 1
+        if self.wait < 0:
+            self.queue.add_(1)
+        return super().forward(x * (1 + self.queue[0]))
+
+
+def test_a_large_tensor_is_copied_if_the_first_call_changes_it_and_else_refused():
+    assert_close(
+        *(train(images(lambda: Looped(lambda: Queued(0))), recompute=r)[0] for r in (True, False))
+    )
+    with pytest.raises(Unsupported, match=r"Queued\.queue has been changed in place"):
+        train(images(lambda: Looped(lambda: Queued(1))), recompute=True)

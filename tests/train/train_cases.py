@@ -66,7 +66,7 @@ def by_hand(workload, data, clip_norm=None):
     """The model and the losses after one step on each whole batch."""
     torch.manual_seed(0)
     model = workload.model()
-    optimizer = workload.optimizer([p for p in model.parameters() if p.requires_grad])
+    optimizer = workload.optimizer(list(model.parameters()))
     losses = []
     for batch in data:
         optimizer.zero_grad()

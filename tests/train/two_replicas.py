@@ -88,6 +88,27 @@ def unused_and_frozen(allreduce):
     assert [layer.weight.grad is None for layer in trainer.model] == [0, 1, 1, 0, 1]
 
 
+def unfrozen_on_one_rank(allreduce):
+    def build():
+        model = nn.ModuleList([nn.Linear(6, 3), nn.Embedding(3, 3, sparse=True), nn.Linear(6, 3)])
+        model[1:].requires_grad_(False)
+        return model
+
+    def loss(model, batch):
+        logits = [model[0](x) for x in batch["x"]]
+        for index in batch["rare"].nonzero().flatten().tolist():
+            model.requires_grad_(True)
+            logits[index] = (
+                logits[index] + model[1](batch["y"][index]) + model[2](batch["x"][index])
+            )
+        return F.cross_entropy(torch.stack(logits), batch["y"])
+
+    data = batches(classifier(), 8)
+    data = [b | {"rare": torch.arange(8) == at} for b, at in zip(data, (-1, 6, 1), strict=True)]
+    workload = classifier(model=build, loss=loss, optimizer=lambda p: torch.optim.SGD(p, lr=0.1))
+    agrees(workload, data, allreduce=allreduce, clip_norm=0.5)
+
+
 def sparse_gradients(allreduce):
     def plain(params):
         return torch.optim.SGD(params, lr=0.1)
@@ -204,6 +225,7 @@ SCENARIOS = [
     unequal_lengths,
     rank_without_tokens,
     unused_and_frozen,
+    unfrozen_on_one_rank,
     sparse_gradients,
     reduces_once,
     buffers_follow_first,

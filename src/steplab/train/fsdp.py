@@ -59,7 +59,7 @@ class Sharded(Flat):
         self._units = [Unit({name: places.pop(name) for name in names}) for names in owned.values()]
         self._root: Any = Unit(places, self._units)
         self._reroute(list(owned), setup)
-        self._shard(holdings)
+        self._shard(holdings, compiled=setup.compile != "none")
         super().__init__(objective, setup, holdings, frozenset())
         weights = dict(holdings.named_parameters())
         self._shards = [
@@ -69,11 +69,12 @@ class Sharded(Flat):
         ]
         self._flagged = [*self._dense, *(weight for *_, weight in self._shards)]
 
-    def _shard(self, holdings: Holdings) -> None:
+    def _shard(self, holdings: Holdings, compiled: bool) -> None:
         """One unit at a time goes to the device."""
         assert holdings.mesh.peers is not None
         mesh = DeviceMesh.from_group(holdings.mesh.peers, self._device.type)
         for unit in (*self._units, self._root):
+            unit.watches_data = not compiled  # a compiler wants plain parameters
             originals = unit.weights().values()
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not self._root)
             for original in originals:  # a reference that outlives this must not seem to work

@@ -16,10 +16,12 @@ from steplab.train.blocks import find_blocks, find_chains
 from steplab.train.fsdp_units import Places
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.holdings import Holdings
+from steplab.train.parameters import parameter_like
 from steplab.train.pipeline.undo import variables_kept
 from steplab.train.replicas import Objective, sparse_parameters
 
 _WORTH_A_WARNING = 0.1
+_SMALL = 2**14
 
 
 def shardable(holdings: Holdings) -> dict[str, Places]:
@@ -86,8 +88,11 @@ def _blocks(model: nn.Module) -> Iterator[nn.Module]:
 
 def find_strays(objective: Objective, owned: dict[nn.Module, list[str]], batch: Any) -> set[str]:
     """The parameters that one forward pass uses outside their own block's `forward`."""
-    # The copy shares the weights. Its buffers and caches take the marks that the pass leaves.
-    copies: dict[int, Any] = {id(p): p for p in objective.model.parameters()}
+    # The copy shares the large weights. All else takes the marks that the pass leaves.
+    copies: dict[int, Any] = {
+        id(p): parameter_like(p, p.detach().clone()) if p.numel() <= _SMALL else p
+        for p in objective.model.parameters()
+    }
     model = copy.deepcopy(objective.model, copies)
     watch = _Watch(dict(model.named_parameters()))
     for block, names in owned.items():

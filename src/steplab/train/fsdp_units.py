@@ -20,6 +20,18 @@ Places = Sequence[tuple[nn.Module, str]]
 """The attributes at which one parameter is registered: several if it is tied."""
 
 
+class _Gathered(nn.Parameter):
+    """A whole weight, on which a change through `.data` counts as a new version too."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.detach().copy_(value)
+
+
 class Unit(nn.Module):
     """Owns some parameters. Whatever FSDP puts in their place appears in the model too, with their
     attributes and hooks."""
@@ -29,6 +41,7 @@ class Unit(nn.Module):
         self.names = list(places)
         self.used: set[str] = set()
         """The parameters that have had a gradient on this rank."""
+        self.watches_data = True
         self.inner = nn.ModuleList(inner)
         self._sharded: dict[str, Tensor] = {}
         self._places = {f"weight{index}": found for index, found in enumerate(places.values())}
@@ -42,7 +55,8 @@ class Unit(nn.Module):
         if places and vars(old := getattr(self, key)) is not vars(value):
             share_attributes(old, value)
             torch_private.share_gradient_hooks(old, value)
-            self._sharded.setdefault(key, value)
+            if self._sharded.setdefault(key, value) is not value and self.watches_data:
+                value.__class__ = _Gathered if type(value) is nn.Parameter else type(value)
         super().__setattr__(key, value)
         for module, name in places:
             setattr(module, name, value)

@@ -23,10 +23,12 @@ class Mesh:
         self.peers = self.across() if dp > 1 else None
         """The ranks that have the same stages in all replicas."""
 
-    def among(self, stages: tuple[int, ...]) -> dist.ProcessGroup | None:
+    def among(
+        self, stages: tuple[int, ...], backend: str | None = None
+    ) -> dist.ProcessGroup | None:
         """These ranks of this replica's pipeline; None on its other ranks."""
         starts = range(0, self.size, self.pp)
-        return self._own([[start + stage for stage in stages] for start in starts])
+        return self._own([[start + stage for stage in stages] for start in starts], backend)
 
     def across(self, backend: str | None = None) -> dist.ProcessGroup | None:
         """The peers. With a backend, it is a group that carries none of the gradients."""
@@ -37,10 +39,11 @@ class Mesh:
         """The peers, for tensors in host memory."""
         return self.across(_host_backend())
 
-    def on_any(self, flags: list[bool]) -> list[bool]:
-        """Which flags are set on any rank. It never passes through a device."""
+    def on_any_stage(self, flags: list[bool]) -> list[bool]:
+        """Which flags are set on any rank of this replica. It never passes through a device."""
         found = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(found, dist.ReduceOp.MAX, group=self._host())
+        group = self.among(tuple(range(self.pp)), _host_backend())
+        dist.all_reduce(found, dist.ReduceOp.MAX, group=group)
         return found.bool().tolist()
 
     def sum(self, value: Tensor) -> Tensor:

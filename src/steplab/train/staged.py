@@ -43,7 +43,9 @@ class Staged:
         self._weights = dict(holdings.model.named_parameters())
         self._trained = {name: p.requires_grad for name, p in self._weights.items()}
         self._shared = _by_holders(holdings, self._weights.items())
-        self._copied = [name for name in self._weights if len(holdings.holders(name)) > 1]
+        alone = (self._mesh.stage,) if pipeline.plan.loops == 1 else ()
+        self._own = {name for name in self._weights if holdings.holders(name) == alone}
+        """The weights that only this rank's only stage uses."""
         _equalize_copies(holdings)
 
     def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
@@ -56,7 +58,8 @@ class Staged:
             dice = side_stream(self._device, self._mesh.stage, step)
         with dice:
             self._replicas.all_passes(lambda: self._pipeline.run(micro_batches, share))
-        self._refuse_uneven_freezing()
+        if self._pipeline.ran_python:
+            self._refuse_uneven_freezing()
         tally = self._average.tally(self._device)
         dist.broadcast(tally, group=self._mesh.pipeline, group_src=self._mesh.pp - 1)
         if not self._pipeline.is_last:
@@ -67,19 +70,23 @@ class Staged:
         `trainer.parameters()` freezes or hooks a weight only on the ranks that hold it."""
         weights = self._weights
         changed = [weight.requires_grad != self._trained[name] for name, weight in weights.items()]
-        flags = self._mesh.on_any([*changed, *map(has_hooks, weights.values())])
+        flags = self._mesh.on_any_stage([*changed, *map(has_hooks, weights.values())])
         for name in compress(weights, flags):
             self._trained[name] = not self._trained[name]
             weights[name].requires_grad_(self._trained[name])
         self._pipeline.note_hooks(set(compress(weights, flags[len(weights) :])))
 
     def _refuse_uneven_freezing(self) -> None:
-        for name in self._copied:
-            if self._weights[name].requires_grad != self._trained[name]:
-                raise Unsupported(
-                    f"the loss freezes or unfreezes {name}, of which several stages have a copy; "
-                    "do that between steps, or try dp"
-                )
+        """Other stages are at other micro-batches, so the change would reach them out of turn."""
+        changed = [
+            weight.requires_grad != self._trained[name] and name not in self._own
+            for name, weight in self._weights.items()
+        ]
+        for name in compress(self._weights, self._mesh.on_any_stage(changed)):
+            raise Unsupported(
+                f"the loss freezes or unfreezes {name}, which another stage may use; do that "
+                "between steps, or try dp or loops 1"
+            )
 
     def _require_same_data(self, micro_batches: Sequence[Any]) -> None:
         """One rank's inputs would meet another's labels. Only the first step pays for a look."""

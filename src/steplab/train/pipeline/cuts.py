@@ -73,7 +73,8 @@ class Cuts:
         """The cut of that name. A module's name means: just before it."""
         if name not in self.names:
             plain = [known for known in self.names if "+" not in known]
-            raise Unsupported(f"cuts: {unknown('module', name, plain)}")
+            tail = f"; nothing is cut after {self.graph.tail.rest}" if self.graph.tail else ""
+            raise Unsupported(f"cuts: {unknown('module', name, plain)}{tail}")
         cut = self.names[name]
         if cut not in self.legal:
             raise Unsupported(f"the model cannot be cut before {name}: {self.why_not(cut)}")

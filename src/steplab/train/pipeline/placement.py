@@ -144,7 +144,9 @@ def never_reached(cuts: Cuts, weights: Weights) -> set[str]:
             if node.kind != "op" or made & unsure:
                 unsure |= _trained(node.inputs)
     maybe = {value.state for value in graph.values if value.memory in unsure}
-    return weights.parameters - graph.reached - maybe
+    # One that is frozen gets no zeros, and a true gradient if the pass unfreezes it.
+    trained = {name for name in weights.parameters if weights[name].requires_grad}
+    return trained - graph.reached - maybe
 
 
 def _trained(values: Iterable[Value]) -> set[int]:

@@ -58,6 +58,7 @@ class _Route:
     unreached: set[str]
     overwritten: set[int]
     """The places of the batch's tensors that the pass changes."""
+    runs_python: bool
 
 
 class Pipeline:
@@ -84,6 +85,8 @@ class Pipeline:
         self._schedules: dict[Any, tuple[Any, dict[int, Stage]]] = {}
         self.is_last = group.rank() == group.size() - 1
         self.recordings = 0
+        self.ran_python = False
+        """Whether the last step ran any of the user's code as it was written."""
         self.share_random = False
         """Hands the generators from stage to stage, so that dropout is that of the whole model."""
         with torch.set_grad_enabled(self._trains):
@@ -121,6 +124,7 @@ class Pipeline:
             states += [get_dice(self._device)] if self.share_random else []
         self._routes = [route for route in self._routes if route.settings.hold()]
         routes = [self._route_for(batch) for batch in batches]
+        self.ran_python = any(route.runs_python for route in routes)
         for route, batch in zip(routes, batches, strict=True):
             _refuse_shared_inputs(batch, route.overwritten)
         for route, run in groupby(range(len(batches)), routes.__getitem__):
@@ -218,6 +222,7 @@ class Pipeline:
                 [[(v.layout, v.requires_grad) for v in cuts.crossing(cut)] for cut in edges]
             ),
             unreached=placement.never_reached(cuts, self._weights) - self._weights.absent,
+            runs_python=any(node.kind != "op" for node in cuts.graph.nodes),
             overwritten={
                 value.leaf
                 for value in cuts.graph.values
@@ -236,14 +241,13 @@ class Pipeline:
 
     def _samples(self, workload: Workload) -> list[Any]:
         """Batches of one form, the same on every rank. Two show more of what can vary."""
-        made: list[Any] = [None]
+        made: list[Any] = [None, None]
         if dist.get_rank() == 0:
             with dice_kept(self._device):
                 seed_everything(self._setup.seed)
-                first, second = (workload.batch(self._setup.batch or 1) for _ in range(2))
-            made[0] = [first, second] if form_of(first) == form_of(second) else [first]
+                made = [workload.batch(self._setup.batch or 1) for _ in made]
         dist.broadcast_object_list(made)
-        return made[0]
+        return made if form_of(made[0]) == form_of(made[1]) else made[:1]  # all ranks may refuse
 
 
 def _timed_optimizer(
