@@ -52,6 +52,7 @@ class Drawn:
         causes = {
             "has a gradient hook": {"tied", "late hook"} <= self.habits,
             "inside the batch's ndarray": "array" in self.habits,
+            "after the assignment to calls": "counter" in self.habits,
             "after the variable unfreezes": "unfrozen by block" in self.habits,
         }
         return "pp" in self.keys and any(w in message for w, found in causes.items() if found)

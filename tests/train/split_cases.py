@@ -414,7 +414,8 @@ def channels_last(layout):
 def hooks_and_freezing_that_cannot_be_followed(layout):
     def unfreezing(model, batch):
         loss = token_loss(model, batch)
-        if loss[0] > 0 and trainer.steps:
+        positive = bool(loss[0] > 0)  # from here on the loss runs as written
+        if positive and trainer.steps:
             model.head.weight.requires_grad_(False)
         return loss
 

@@ -88,6 +88,19 @@ def unused_and_frozen(allreduce):
     assert [layer.weight.grad is None for layer in trainer.model] == [0, 1, 1, 0, 1]
 
 
+def hooks_of_an_unused_weight_are_not_called(allreduce):
+    def loss(model, batch):
+        return sum(layer(batch["x"]).sum() for layer in model[: 1 + batch["both"]])
+
+    calls = []
+    workload = classifier(model=lambda: nn.ModuleList(nn.Linear(6, 3) for _ in range(2)), loss=loss)
+    trainer = Trainer(workload, dp=2, allreduce=allreduce)
+    trainer.model[1].bias.register_hook(lambda _: calls.append("before"))
+    trainer.model[1].bias.register_post_accumulate_grad_hook(lambda _: calls.append("after"))
+    trainer.step(micro_batches=[workload.batch(2) | {"both": both} for both in (True, False)])
+    assert calls == ["before", "after"]
+
+
 def unfrozen_on_one_rank(allreduce):
     def build():
         model = nn.ModuleList([nn.Linear(6, 3), nn.Embedding(3, 3, sparse=True), nn.Linear(6, 3)])
@@ -225,6 +238,7 @@ SCENARIOS = [
     unequal_lengths,
     rank_without_tokens,
     unused_and_frozen,
+    hooks_of_an_unused_weight_are_not_called,
     unfrozen_on_one_rank,
     sparse_gradients,
     reduces_once,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,16 +35,34 @@ def wrap_hooks(parameters: Iterable[Tensor], scale: Tensor | None) -> None:
         before, after = torch_private.gradient_hooks(parameter)
         if before:
             _wrap(before, _Hook, scale)
-        if after and scale is not None:
-            _wrap(after, _PostAccumulateHook, scale)
+        if after and any(map(_is_users, after.values())):
+            _wrap(after, partial(_PostAccumulateHook, arrival=_arrival_at(parameter)), scale)
 
 
-def _wrap(table: dict[int, Any], wrapper: type["_Hook"], scale: Tensor | None) -> None:
+def _wrap(table: dict[int, Any], wrapper: Callable[..., Any], scale: Tensor | None) -> None:
     for key, hook in table.items():
         if isinstance(hook, _Hook):
             hook.scale = scale  # another Trainer may have had this model
         elif _is_users(hook):
             table[key] = wrapper(hook, scale)
+
+
+class _Arrival:
+    """Notes whether a gradient came, since autograd calls post-accumulate hooks either way."""
+
+    defined = True
+
+    def __call__(self, grad: Tensor | None) -> None:
+        self.defined = grad is not None
+
+
+def _arrival_at(parameter: Tensor) -> _Arrival:
+    for hook in (torch_private.gradient_hooks(parameter)[0] or {}).values():
+        if isinstance(hook, _Arrival):
+            return hook
+    with trainable([parameter]):
+        parameter.register_hook(arrival := _Arrival())
+    return arrival
 
 
 def _is_users(hook: Any) -> bool:
@@ -65,16 +84,25 @@ class _Hook:
         return _scaled(true if result is None else result, self.scale, grad)
 
 
+@dataclass
 class _PostAccumulateHook(_Hook):
+    arrival: _Arrival
+
     def __call__(self, parameter: Any) -> None:
-        assert self.scale is not None
-        scaled = parameter.grad
-        shown = (_wide(scaled) / self.scale).to(scaled.dtype)
+        if not self.arrival.defined:
+            return
+        if self.scale is None or parameter.grad is None:
+            self.hook(parameter)
+        else:
+            self._on_true_gradient(parameter, parameter.grad, self.scale)
+
+    def _on_true_gradient(self, parameter: Tensor, scaled: Tensor, scale: Tensor) -> None:
+        shown = (_wide(scaled) / scale).to(scaled.dtype)
         parameter.grad = shown.clone()
         self.hook(parameter)
         if (left := parameter.grad) is None:
             return
-        parameter.grad = _scaled(left, self.scale, scaled)
+        parameter.grad = _scaled(left, scale, scaled)
         if not (left.is_sparse or scaled.is_sparse):  # a hook that only reads costs no bits
             parameter.grad = torch.where((left == shown).all(), scaled, parameter.grad)
 

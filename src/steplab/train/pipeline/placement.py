@@ -118,6 +118,9 @@ def refit(cuts: Cuts, holders: Holders, names: Sequence[str], ranks: int) -> lis
     edges.append(cuts.end)
     for stage, (start, end) in enumerate(pairwise(edges)):
         if start == end or not holds(stage, start, end):
+            for name in names:
+                if name in cuts.names:
+                    cuts.find(name)  # which says why, if the model can no longer be cut there
             stuck = next(
                 (at for at in range(start, cuts.end) if not holds(stage, at, at + 1)), start
             )
