@@ -102,14 +102,26 @@ def test_an_exception_on_one_rank_ends_the_others(launcher, error, status, reaso
         ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "oom"),
         ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "oom"),
         ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes", "oom"),
+        ("Cuda failure 'out of memory'", "oom"),
+        ("NCCL error, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'", "oom"),
+        ("NCCL error, unhandled cuda error\nLast error:\nFailed to CUDA calloc 608 bytes", "oom"),
+        ("Failed to CUDA host alloc 4096 bytes", "oom"),
+        ("Triton Error [HIP]: Code: 2, Messsage: out of memory", "oom"),
+        ("CUDA driver error: out of memory", "oom"),
+        ("cuMemCreate returned CUDA_ERROR_OUT_OF_MEMORY", "oom"),
+        ("cuFFT error: CUFFT_ALLOC_FAILED", "oom"),
+        ("HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasCreate(handle)`", "oom"),
         ("CUDA error: an illegal memory access was encountered", "error"),
+        ("Cuda failure 'invalid argument'", "error"),
+        ("CUDA kernel read out of memory bounds", "error"),
+        ("out of resource: shared memory, Required: 131072, Hardware limit: 101376", "error"),
     ],
 )
 def test_running_out_of_memory_is_seen_through_a_wrapper(launcher, message, status):
     with launcher.start(PLAIN) as team:
         failed = failure(team, "run", f"raise KeyError('wrapper') from RuntimeError({message!r})")
     assert failed.status == status
-    assert (message if status == "oom" else "wrapper") in failed.reason
+    assert (message.splitlines()[-1] if status == "oom" else "wrapper") in failed.reason
 
 
 @pytest.mark.parametrize(

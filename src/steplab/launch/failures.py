@@ -11,9 +11,14 @@ from steplab.launch import stacks
 from steplab.spec.errors import CaseFailed, Disrupted, InputError, Unsupported
 
 _OUT_OF_MEMORY = re.compile(
-    r"(CUDA|HIP|XPU|MPS backend)( error:| driver error:| failure \d*)? '?out of memory"
-    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|Triton Error \[CUDA\]: out of memory"
-    r"|CU[A-Z]+_(STATUS_)?(INTERNAL_ERROR_)?(DEVICE_|HOST_)?ALLOC(ATION)?_FAILED"
+    # The text of the runtime's error, as torch, NCCL, Triton and extensions pass it on.
+    r"\b(CUDA\w*|HIP|[XNG]PU|MPS backend|NCCL|cuMem\w+)\b.{0,80}\bout of (device )?memory(?! bound)"
+    # The names of the runtime's, the driver's and the libraries' error codes.
+    r"|_ERROR_OUT_OF_(DEVICE_|HOST_)?MEMORY|(cuda|hip)Error(MemoryAllocation|OutOfMemory)"
+    r"|(CU|HIP)[A-Z]+_(STATUS_)?(INTERNAL_ERROR_)?(DEVICE_|HOST_)?ALLOC(ATION)?_FAILED"
+    r"|miopenStatusAllocFailed|rocblas_status_memory_error"
+    # NCCL's and RCCL's own allocations.
+    r"|Failed to (CUDA|HIP) (host )?[cm]?alloc|Failed to [cm]alloc \d+ bytes"
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
     r"|Cannot allocate memory",
     re.IGNORECASE,
@@ -101,6 +106,8 @@ def _headline(error: BaseException) -> str:
         first += f" {rest[0].strip()}"
     elif rest and "Original Traceback" in rest[0]:
         first += f" {rest[-1].strip()}"  # A DataLoader passes on its worker's error as text.
+    elif not _OUT_OF_MEMORY.search(first):  # NCCL gives the cause on its last line
+        first += next((f" {line.strip()}" for line in rest if _OUT_OF_MEMORY.search(line)), "")
     return f"{name}: {first[:_LONGEST_MESSAGE]}" if first else name
 
 
