@@ -75,7 +75,7 @@ def run_in_stages(model, x, rng):
     edges = [0, *sorted(rng.sample(cuts.legal, min(len(cuts.legal), rng.randint(1, 5)))), cuts.end]
     passes, wire, ran = Passes([x], [get_dice()], lambda loss: loss, lambda t: t), [], []
     for start, end in pairwise(edges):
-        stage = Stage(Piece(subject, cuts, start, end), CPU, start == 0, splits=False)
+        stage = Stage(Piece(subject, cuts, start, end), CPU, CPU, start == 0, splits=False)
         stage.begin(stage.piece, passes, [])
         torch.manual_seed(start + 1000)  # another process has other random numbers
         examples = stage.examples(True, True)[0]

@@ -2,11 +2,16 @@
 
 import atexit
 import os
+import warnings
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from steplab.spec.errors import InputError, Unsupported
+from steplab.train import torch_private
+
+_NEVER = timedelta(days=20)  # in milliseconds, it still fits the 32 bits that sockets take
 
 
 def default_device() -> str:
@@ -45,21 +50,52 @@ def machines(asked: int | None) -> int:
 def join(device: str | torch.device) -> torch.device:
     """Joins the process group unless alone or already in it. Returns this rank's device."""
     own = _own_device(torch.device(device).type)
-    if dist.is_initialized() or world_size() == 1:
+    if world_size() == 1:
         return own
-    # NCCL refuses two ranks on one GPU.
-    nccl = own.type == "cuda" and (
-        int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) <= torch.cuda.device_count()
-    )
+    if (limit := timeout()) is not None:
+        torch_private.set_default_timeout(limit)  # for groups that the workload makes itself
+    if not dist.is_initialized():
+        _start(own)
+    if own.type == "cuda" and dist.get_backend() == "gloo":
+        torch_private.split_coalesced_all_gathers("CUDA")
+    return own
+
+
+def timeout() -> timedelta | None:
+    """For a new group. In a script of the user's it is None, which means torch's default.
+
+    A worker's deadline is the coordinator's to enforce. NCCL would give up after 10 minutes and
+    gloo after 30, while another rank may still be compiling.
+    """
+    return _NEVER if "STEPLAB_TEAM" in os.environ else None
+
+
+def ranks_per_gpu() -> int:
+    """The most ranks that share one of this machine's GPUs."""
+    return -(-int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) // torch.cuda.device_count())
+
+
+def message_device(device: torch.device, group: dist.ProcessGroup) -> torch.device:
+    """Where a tensor must be for `send` and `recv`. gloo takes any address for the host's."""
+    return torch.device("cpu") if dist.get_backend(group) == "gloo" else device
+
+
+def _start(own: torch.device) -> None:
+    nccl = own.type == "cuda" and ranks_per_gpu() == 1  # NCCL refuses two ranks on one GPU
+    # With `device_id`, NCCL would put all of a group's sends and receives on one stream, where a
+    # stage's message to one neighbour waits for the other neighbour's.
     dist.init_process_group(
         "nccl" if nccl else "gloo",
         init_method=os.environ.get("STEPLAB_RENDEZVOUS") or "env://",
         rank=int(os.environ.get("RANK", -1)),
         world_size=world_size(),
-        device_id=own if nccl else None,
+        timeout=timeout(),
     )
     atexit.register(_leave)
-    return own
+    if nccl:
+        # A barrier takes the GPU that the group has used before, and else guesses from the rank.
+        dist.all_reduce(torch.zeros(1, device=own))
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
 def _own_device(kind: str) -> torch.device:

@@ -6,6 +6,8 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor
 
+from steplab.train.group import timeout
+
 # Groups own threads and connections, so Trainers that follow one another share them.
 _groups: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
@@ -62,6 +64,6 @@ class Mesh:
         known = _groups.setdefault(dist.group.WORLD, {})
         key = (backend, *map(tuple, partition))
         if key not in known:
-            made = [(ranks, dist.new_group(ranks, backend=backend)) for ranks in partition]
+            made = [(r, dist.new_group(r, timeout=timeout(), backend=backend)) for r in partition]
             known[key] = next((group for ranks, group in made if self.rank in ranks), None)
         return known[key]

@@ -1,8 +1,11 @@
 """Every use of a private torch API, each behind one function."""
 
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,23 +14,57 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as OperatorMode  # noqa: F401
 from torch.utils._pytree import tree_map as map_leaves  # noqa: F401
 
+from steplab.train.operators import aten_operator
+
 _BROADCAST_BYTES = 250 * 2**20
 
 # The operators that public functions turn into.
-ATTENTION_ON_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+ATTENTION_ON_CPU = aten_operator("_scaled_dot_product_flash_attention_for_cpu")
 ATTENTION_BACKWARDS = (
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward,
-    torch.ops.aten._scaled_dot_product_flash_attention_backward,
-    torch.ops.aten._scaled_dot_product_efficient_attention_backward,
-    torch.ops.aten._scaled_dot_product_cudnn_attention_backward,
+    aten_operator("_scaled_dot_product_flash_attention_for_cpu_backward"),
+    aten_operator("_scaled_dot_product_flash_attention_backward"),
+    aten_operator("_scaled_dot_product_efficient_attention_backward"),
+    aten_operator("_scaled_dot_product_cudnn_attention_backward"),
 )
-CUDNN_RNN, CUDNN_RNN_BACKWARD = torch.ops.aten._cudnn_rnn, torch.ops.aten._cudnn_rnn_backward
+CUDNN_RNN, CUDNN_RNN_BACKWARD = aten_operator("_cudnn_rnn"), aten_operator("_cudnn_rnn_backward")
 
 
 def broadcast_from_first(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
     """Overwrites the tensors with those of the group's first rank, in few messages."""
     if tensors:
         dist._broadcast_coalesced(group, [t.detach() for t in tensors], _BROADCAST_BYTES, 0)
+
+
+def set_default_timeout(limit: timedelta) -> None:
+    """For all later groups. A new group does not inherit the timeout of the first."""
+    defaults: Any = dist.distributed_c10d
+    defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = limit
+
+
+@cache  # the kernel stays only while its library lives
+def split_coalesced_all_gathers(dispatch_key: str) -> torch.library.Library:
+    """Replaces each coalesced all-gather, which is how a DTensor gathers, with plain ones.
+
+    gloo's coalesced all-gather reads a GPU's memory as the host's, and crashes. Its other
+    collectives copy to the host first.
+    """
+    library = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        name = "allgather_into_tensor_coalesced_"
+        library.impl(name, _gather_each, dispatch_key, allow_override=True)
+    return library
+
+
+def _gather_each(
+    outputs: list[Tensor], inputs: list[Tensor], boxed: Any, *_: Any, **__: Any
+) -> Any:
+    group = dist.ProcessGroup.unbox(boxed)
+    for output, part in zip(outputs, inputs, strict=True):
+        rows = list(output.detach().view(group.size(), part.numel()))
+        work = dist.all_gather(rows, part.detach().flatten(), group, async_op=True)
+        work.wait()
+    return work.boxed()
 
 
 def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:

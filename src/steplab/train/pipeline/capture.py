@@ -1,6 +1,7 @@
 """Records passes until one meets no new obstacle, and a second one agrees with it."""
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from steplab.train.pipeline.weights import Weights
 
 _MOST_PASSES = 30
 _MOST_HASHED = 100_000
+_DEVICE_INDEX = re.compile(r"\b(cpu|cuda)(:|', index=)\d+")
 
 
 @dataclass(frozen=True)
@@ -184,9 +186,9 @@ def _describe(leaf: Any) -> Any:
 
 
 def digest(graph: Graph) -> str:
-    """Equal on ranks that recorded the same calls on the same shapes."""
+    """Equal on ranks that recorded the same calls on the same shapes, each on its own device."""
     text = "\n".join(f"{node.name} {_returns(node)}" for node in graph.nodes)
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(_DEVICE_INDEX.sub(r"\1", text).encode()).hexdigest()
 
 
 def _notes(obstacles: Obstacles, tracer: Tracer) -> list[str]:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from steplab.simulate.costs import Link, fit_link
+from steplab.train.group import message_device
 from steplab.train.meters import meter_for
 
 _SIZES = (1 << 10, 1 << 16, 1 << 20, 1 << 23)
@@ -35,14 +36,16 @@ def _one_way(group: dist.ProcessGroup, first: int, size: int, device: torch.devi
         return 0.0
     peer, leads = 2 * first + 1 - group.rank(), group.rank() == first
     message, meter = torch.zeros(size, dtype=torch.uint8, device=device), meter_for(device.type)
-    times = []
+    via, times = message_device(device, group), []
     for _ in range(_TRIPS):
         start = meter.now()
         for sends in (leads, not leads):
             if sends:
-                dist.send(message, group=group, group_dst=peer)
+                dist.send(message.to(via), group=group, group_dst=peer)
             else:
-                dist.recv(message, group=group, group_src=peer)
+                arriving = message if via == device else torch.empty_like(message, device=via)
+                dist.recv(arriving, group=group, group_src=peer)
+                message = arriving.to(device)
         times.append((meter.now() - start) / 2)
     return statistics.median(times[1:])
 

@@ -5,7 +5,6 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache as memoised
 from itertools import pairwise
 from typing import Any
 
@@ -20,7 +19,8 @@ from steplab.spec import cache, machine
 from steplab.spec.errors import Unsupported
 from steplab.spec.pipeline import Plan
 from steplab.spec.setup import Setup
-from steplab.train.pipeline import placement
+from steplab.train.group import ranks_per_gpu
+from steplab.train.pipeline import conditions, placement
 from steplab.train.pipeline.links import Neighbours, measure_neighbours
 from steplab.train.pipeline.profile import Profiler, Timing
 
@@ -87,46 +87,49 @@ class Planning:
         return scaled
 
     def _timings(self, edges: list[int], stages: bool) -> list[Timing]:
-        conditions = self._conditions() + " stage" * stages
-        keys = [f"{conditions}\n{self._profiler.signature(*span)}" for span in pairwise(edges)]
-        known: dict[str, Timing | None] = _from_first(
-            lambda: {key: cache.read(key, Timing) for key in keys}
+        """Of groups that do the same work, only the first is timed."""
+        keys = self._keys(edges, stages)
+        twins = [index if key is None else keys.index(key) for index, key in enumerate(keys)]
+        # A stage's timing leaves the optimizer out.
+        lasting = stages or self._profiler.optimizer_name is not None
+        kept = {index: key for index in twins if lasting and (key := keys[index])}
+        known: dict[int, Timing] = _from_first(
+            lambda: {i: timing for i, key in kept.items() if (timing := cache.read(key, Timing))}
         )
-        wanted = {keys.index(key) for key, timing in known.items() if timing is None}
-        if wanted:
+        if wanted := set(twins) - known.keys():
             everyone: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(everyone, self._profiler.measure(edges, wanted, stages))
             for index in wanted:
-                known[keys[index]] = timing = _mean([each[index] for each in everyone])
-                if dist.get_rank() == 0:
-                    cache.write(keys[index], timing)
-        return [known[key] for key in keys]  # type: ignore[misc]
+                known[index] = _mean([each[index] for each in everyone])
+                if index in kept and dist.get_rank() == 0:
+                    cache.write(kept[index], known[index])
+        return [known[index] for index in twins]
+
+    def _keys(self, edges: list[int], stages: bool) -> list[str | None]:
+        """Rank 0's. Another rank's may differ, as an operator's arguments can name its device."""
+        setup, profiler = self._setup, self._profiler
+        common = (
+            f"{conditions.of_machine(setup, self._weights.device)} {conditions.of_kernels(setup)} "
+            f"{'stage' if stages else profiler.optimizer_name}"
+        )
+        signatures = (profiler.signature(*span) for span in pairwise(edges))
+        return _from_first(lambda: [each and f"{common}\n{each}" for each in signatures])
 
     def _neighbours(self) -> Neighbours:
-        layout = f"pp {self._setup.pp} nodes {self._setup.machines}"
-        key = f"{self._conditions(with_model=False)} {platform.node()} {layout}"
+        setup, device = self._setup, self._weights.device
+        layout = f"pp {setup.pp} nodes {setup.machines}"
+        key = f"{conditions.of_machine(setup, device)} {platform.node()} {layout}"
         if (found := _from_first(lambda: cache.read(key, Neighbours))) is None:
-            found = measure_neighbours(self._group, self._weights.device)
+            found = measure_neighbours(self._group, device)
             if dist.get_rank() == 0:
                 cache.write(key, found)
         return found
 
-    def _conditions(self, with_model: bool = True) -> str:
-        """What a timing depends on. It is the same on every rank, and rank 0's device is in it."""
-        setup = self._setup
-        text = (
-            f"{_hardware(self._weights.device)} {torch.__version__} {setup.threads} {setup.ranks}"
-        )
-        return (
-            f"{text} {setup.mode} {setup.recompute} {self._profiler.optimizer_name}"
-            if with_model
-            else text
-        )
-
     def _device_memory(self) -> int:
         device = self._weights.device
         if device.type == "cuda":
-            return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
+            total = torch.cuda.get_device_properties(device).total_memory
+            return int(_USABLE * total / ranks_per_gpu())
         # Each rank is about to give up its copy of the whole model.
         model = sum(layout.nbytes for layout in self._weights.layouts.values())
         return machine.available_memory() // self._setup.ranks_per_node + model
@@ -229,13 +232,6 @@ def _mean(timings: list[Timing]) -> Timing:
     columns = zip(*map(astuple, timings), strict=True)
     return Timing(
         **dict(zip(Timing.__struct_fields__, map(statistics.fmean, columns), strict=True))
-    )
-
-
-@memoised
-def _hardware(device: torch.device) -> str:
-    return _from_first(
-        lambda: torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
     )
 
 

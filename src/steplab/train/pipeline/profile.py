@@ -20,7 +20,7 @@ from steplab.train.meters import meter_for
 from steplab.train.pipeline import calls, torch_private
 from steplab.train.pipeline.capture import Subject
 from steplab.train.pipeline.cuts import Cuts
-from steplab.train.pipeline.graph import Value, map_arguments
+from steplab.train.pipeline.graph import Node, Value, leaves, map_arguments
 from steplab.train.pipeline.stage import Piece
 from steplab.train.pipeline.undo import undone
 
@@ -48,22 +48,14 @@ class Profiler:
     place: Callable[[Any], Any]
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None
 
-    def signature(self, start: int, end: int) -> str:
-        """Equal for groups that do the same work, as the layers of a transformer do."""
+    def signature(self, start: int, end: int) -> str | None:
+        """Equal for groups that do the same work, as the layers of a transformer do.
 
-        def plain(leaf: Any) -> Any:
-            if isinstance(leaf, Value):
-                return leaf.layout, leaf.requires_grad
-            return leaf if calls.is_plain(leaf) else type(leaf).__name__
-
-        def work(node: Any) -> str:
-            what = (
-                node.name if node.kind == "op" else f"{type(node.target).__name__} {node.site.line}"
-            )
-            modes = node.grad_enabled, node.autocast
-            return repr((what, map_arguments(plain, (node.arguments, node.inputs)), modes))
-
-        return "\n".join(map(work, self.cuts.graph.nodes[start:end]))
+        None if the group runs code that the graph does not show. An edit, an attribute or a
+        global variable may change what that does, so its timing holds for it alone, and only now.
+        """
+        nodes = self.cuts.graph.nodes[start:end]
+        return "\n".join(map(_work, nodes)) if all(map(_is_stock_operator, nodes)) else None
 
     def measure(self, edges: Sequence[int], wanted: set[int], stages: bool) -> dict[int, Timing]:
         """Runs the groups in turn, so each gets real values, and times those that are `wanted`.
@@ -83,7 +75,8 @@ class Profiler:
         return timings
 
     @cached_property
-    def optimizer_name(self) -> str:
+    def optimizer_name(self) -> str | None:
+        """With its options. None if it is not torch's own, as its code may have changed."""
         if self.optimizer is None:
             return "none"
         shapes = ((2, 2), (2,))
@@ -91,7 +84,8 @@ class Profiler:
         built = self.optimizer(
             [nn.Parameter(torch.zeros(shape, device=device)) for shape in shapes]
         )
-        return f"{type(built).__name__} {built.defaults}"
+        stock = type(built).__module__.startswith("torch.optim.")
+        return f"{type(built).__name__} {built.defaults}" if stock else None
 
     def _run(self, piece: Piece, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         pairs = zip(piece.incoming, carried, strict=True)
@@ -170,6 +164,24 @@ class Profiler:
         )
         masters = sum(4 * weight.nbytes for weight in used if weight.dtype == torch.float16)
         return statistics.fmean(times[1:]), state + masters
+
+
+def _is_stock_operator(node: Node) -> bool:
+    takes_code = any(map(callable, leaves(node.arguments)))
+    return node.kind == "op" and torch_private.is_stock(node.target) and not takes_code
+
+
+def _work(node: Node) -> str:
+    arguments = map_arguments(_plain, (node.arguments, node.inputs))
+    return repr((node.name, arguments, node.grad_enabled, node.autocast))
+
+
+def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, Value):
+        return leaf.layout, leaf.requires_grad
+    if isinstance(leaf, torch.device):
+        return leaf.type
+    return leaf if calls.is_plain(leaf) else type(leaf).__name__
 
 
 def _wants_more(passes: list[list[float]], enough: float) -> bool:

@@ -23,6 +23,7 @@ from steplab.spec.workload import Workload
 from steplab.train import compiler
 from steplab.train.blocks import find_blocks
 from steplab.train.dice import dice_kept, get_dice
+from steplab.train.group import message_device
 from steplab.train.model import seed_everything
 from steplab.train.optimizers import build_optimizer
 from steplab.train.pipeline import placement, torch_private
@@ -71,7 +72,8 @@ class Pipeline:
         recompute: Recompute | None,
         memory_limit: int | None,
     ) -> None:
-        _refuse_unsupported(setup, device, group)
+        _refuse_unsupported(setup, device)
+        self._via = message_device(device, group)
         self._setup, self._device, self._group, self._place = setup, device, group, place
         self._recompute, self._trains = recompute, setup.mode != "infer"
         self._weights = Weights(model, device)
@@ -131,7 +133,7 @@ class Pipeline:
             held = (self._weights[name] for name in sorted(piece.state))
             stage.begin(piece, passes, [weight for weight in held if weight.requires_grad])
         # Stages take their data from `passes`, so the runtime is given one number a micro-batch.
-        numbers = torch.arange(len(passes.batches), device=self._device)
+        numbers = torch.arange(len(passes.batches), device=self._via)
         try:
             schedule.step(*[numbers] * (0 in stages), target=numbers, return_outputs=False)
         except RuntimeError as error:
@@ -151,7 +153,9 @@ class Pipeline:
 
     def _new_schedule(self, route: _Route, count: int) -> tuple[Any, dict[int, Stage]]:
         stages = {
-            number: Stage(piece, self._device, number == 0, route.splits[number] and number > 0)
+            number: Stage(
+                piece, self._device, self._via, number == 0, route.splits[number] and number > 0
+            )
             for number, piece in route.pieces.items()
         }
         runners = [
@@ -159,7 +163,7 @@ class Pipeline:
                 stage,
                 number,
                 len(route.splits),
-                self._device,
+                self._via,
                 *stage.examples(self.share_random, self._trains),
                 group=self._group,
             )
@@ -229,9 +233,7 @@ class Pipeline:
         return made[0]
 
 
-def _refuse_unsupported(setup: Setup, device: torch.device, group: dist.ProcessGroup) -> None:
-    if device.type == "cuda" and dist.get_backend(group) != "nccl":
-        raise Unsupported("a pipeline needs a GPU for each rank, as gloo cannot send GPU tensors")
+def _refuse_unsupported(setup: Setup, device: torch.device) -> None:
     if device.type == "cuda" and compiler.uses_cuda_graphs(setup):
         raise Unsupported(
             "CUDA graphs reuse a stage's memory between micro-batches; try another compile_mode"

@@ -77,9 +77,12 @@ class Passes:
 class Stage(nn.Module):
     """Tensors travel in their own order of dimensions, so they arrive with the strides they had."""
 
-    def __init__(self, piece: Piece, device: torch.device, is_first: bool, splits: bool) -> None:
+    def __init__(
+        self, piece: Piece, device: torch.device, via: torch.device, is_first: bool, splits: bool
+    ) -> None:
+        """It computes on `device`. What it sends and receives is on `via`."""
         super().__init__()
-        self._device, self._is_first, self._splits = device, is_first, splits
+        self._device, self._via, self._is_first, self._splits = device, via, is_first, splits
         self.piece = piece
 
     def begin(self, piece: Piece, passes: Passes, weights: list[Tensor]) -> None:
@@ -118,8 +121,8 @@ class Stage(nn.Module):
             for value, tensor in zip(piece.outgoing, result, strict=True)
         ]
         if passes.dice:
-            sent.append(get_dice(self._device).to(self._device))
-        return tuple(sent) or (torch.zeros(1, dtype=torch.uint8, device=self._device),)
+            sent.append(get_dice(self._device).to(self._via))
+        return tuple(sent) or (torch.zeros(1, dtype=torch.uint8, device=self._via),)
 
     def _packed(self, value: Value, tensor: Tensor) -> Tensor:
         layout = value.layout
@@ -129,7 +132,7 @@ class Stage(nn.Module):
                 f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} would cross a cut where a "
                 f"{layout.dtype} one of shape {layout.shape} was recorded; try other cuts, or dp"
             )
-        wire = tensor.permute(layout.order).contiguous().to(self._device)
+        wire = tensor.permute(layout.order).contiguous().to(self._via)
         return (
             wire.clone() if self._splits else wire
         )  # which is detached in place, as no view can be
@@ -138,8 +141,8 @@ class Stage(nn.Module):
         order = value.layout.order
         if self._splits and wire.requires_grad:
             wire = _ContiguousGradient.apply(wire)
-        tensor = wire.permute(sorted(range(len(order)), key=order.__getitem__))
-        return tensor.cpu() if value.layout.device == "cpu" else tensor
+        wire = wire.to("cpu" if value.layout.device == "cpu" else self._device)
+        return wire.permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 class Runner(torch_private.StageRunner):

@@ -100,6 +100,14 @@ def refresh_rnns(model: nn.Module) -> None:
             module._update_flat_weights()
 
 
+def is_stock(function: Any) -> bool:
+    """Whether its code is torch's own. A custom operator's module is under `torch._ops` too."""
+    module = getattr(function, "__module__", None) or "torch"  # a tensor's methods name none
+    if module.startswith("torch._ops."):
+        return module == "torch._ops.aten"
+    return module.partition(".")[0] == "torch"
+
+
 def in_function_transform() -> bool:
     """Whether vmap, grad or their like is running, whose tensors are wrappers."""
     return torch._C._are_functorch_transforms_active()

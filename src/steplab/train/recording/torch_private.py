@@ -10,22 +10,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from steplab.train.operators import aten_operator
+
 aten: Any = torch.ops.aten
 _CPU = torch.device("cpu")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 # The operators that public functions turn into on a GPU.
-RMS_NORM = aten._fused_rms_norm
-RMS_NORM_BACKWARD = aten._fused_rms_norm_backward
-FLASH_ATTENTION = aten._scaled_dot_product_flash_attention
-EFFICIENT_ATTENTION = aten._scaled_dot_product_efficient_attention
-PLAIN_ATTENTION = aten._scaled_dot_product_attention_math
-CUDNN_RNN = aten._cudnn_rnn
-LSTM_CELL = aten._thnn_fused_lstm_cell
-GRU_CELL = aten._thnn_fused_gru_cell
-LOG_SOFTMAX = aten._log_softmax
-SOFTMAX = aten._softmax
-TO_COPY = aten._to_copy
+RMS_NORM = aten_operator("_fused_rms_norm")
+RMS_NORM_BACKWARD = aten_operator("_fused_rms_norm_backward")
+FLASH_ATTENTION = aten_operator("_scaled_dot_product_flash_attention")
+EFFICIENT_ATTENTION = aten_operator("_scaled_dot_product_efficient_attention")
+PLAIN_ATTENTION = aten_operator("_scaled_dot_product_attention_math")
+CUDNN_RNN = aten_operator("_cudnn_rnn")
+LSTM_CELL = aten_operator("_thnn_fused_lstm_cell")
+GRU_CELL = aten_operator("_thnn_fused_gru_cell")
+LOG_SOFTMAX = aten_operator("_log_softmax")
+SOFTMAX = aten_operator("_softmax")
+TO_COPY = aten_operator("_to_copy")
 
 
 def storage_at(address: int, size: int) -> Any:

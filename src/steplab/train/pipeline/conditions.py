@@ -1,0 +1,36 @@
+"""What a timing depends on besides the work that was timed, as text for the cache's keys."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from steplab.spec import machine
+from steplab.spec.setup import Setup
+
+_LIBRARY_VARIABLES = (
+    *("ATEN_", "PYTORCH_", "TORCH_", "OMP_", "KMP_", "MKL_", "ONEDNN_", "DNNL_"),
+    *("CUBLAS", "CUDNN_", "CUDA_LAUNCH_", "NVIDIA_TF32_", "NCCL_", "GLOO_"),
+)
+
+
+def of_machine(setup: Setup, device: torch.device) -> str:
+    """The hardware, the software, and how many share them."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_LIBRARY_VARIABLES)}
+    settings = sorted({**variables, **setup.env}.items())
+    return repr((name, torch.__version__, dist.get_backend(), setup.threads, setup.ranks, settings))
+
+
+def of_kernels(setup: Setup) -> str:
+    """All that chooses between kernels for the same tensors. Call it under a step's flags."""
+    backends: Any = torch.backends
+    cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
+    flags = (
+        [each.fp32_precision for each in (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul)],
+        [cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()],
+        [cudnn.enabled, cudnn.benchmark, cudnn.deterministic, mkldnn.enabled],
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    return repr((setup.precision, setup.mode, setup.recompute, flags))
