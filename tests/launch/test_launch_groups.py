@@ -74,5 +74,11 @@ def test_sharded_tensors_are_gathered_without_the_coalesced_collective(launcher)
         assert team.call("run", JOIN + GATHER) == [([True] * 3, 3)] * 2
 
 
+def test_a_gpu_s_messages_go_through_the_host_on_gloo(launcher):
+    ask = "result = group.message_device(torch.device('cuda', 1), dist.group.WORLD).type"
+    with launcher.start(TORCH, ranks=2, timeout=300) as team:
+        assert team.call("run", JOIN + ask) == ["cpu"] * 2
+
+
 def test_a_private_operator_that_torch_lacks_fails_only_its_callers():
     subprocess.run([sys.executable, "-c", RENAMED], check=True)

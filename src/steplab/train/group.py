@@ -56,7 +56,7 @@ def join(device: str | torch.device) -> torch.device:
         torch_private.set_default_timeout(limit)  # for groups that the workload makes itself
     if not dist.is_initialized():
         _start(own)
-    if own.type == "cuda" and dist.get_backend() == "gloo":
+    if own.type == "cuda" and _on_gloo(own):
         torch_private.split_coalesced_all_gathers("CUDA")
     return own
 
@@ -77,7 +77,12 @@ def ranks_per_gpu() -> int:
 
 def message_device(device: torch.device, group: dist.ProcessGroup) -> torch.device:
     """Where a tensor must be for `send` and `recv`. gloo takes any address for the host's."""
-    return torch.device("cpu") if dist.get_backend(group) == "gloo" else device
+    return torch.device("cpu") if _on_gloo(device, group) else device
+
+
+def _on_gloo(device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
+    """A script that starts the group itself may name a backend for each kind of device."""
+    return f"{device.type}:gloo" in dist.get_backend_config(group)
 
 
 def _start(own: torch.device) -> None:

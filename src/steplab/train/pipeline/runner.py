@@ -21,6 +21,7 @@ from steplab.spec.errors import Unsupported
 from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
 from steplab.train import compiler
+from steplab.train.batches import map_tensors
 from steplab.train.blocks import find_blocks
 from steplab.train.dice import dice_kept, get_dice
 from steplab.train.group import message_device
@@ -228,9 +229,15 @@ class Pipeline:
             with dice_kept(self._device):
                 seed_everything(self._setup.seed)
                 first, second = (workload.batch(self._setup.batch or 1) for _ in range(2))
-            made[0] = [first, second] if form_of(first) == form_of(second) else [first]
+            alike = [first, second] if form_of(first) == form_of(second) else [first]
+            made[0] = [map_tensors(_on_host, batch) for batch in alike]
         dist.broadcast_object_list(made)
         return made[0]
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """A pickled tensor keeps its device's index, and would start CUDA on rank 0's GPU."""
+    return tensor.detach().cpu().requires_grad_(tensor.requires_grad) if tensor.is_cuda else tensor
 
 
 def _refuse_unsupported(setup: Setup, device: torch.device) -> None:
