@@ -15,6 +15,7 @@ SWEEP = f"""
 steps = 3
 warmup = 2
 oversubscribe = true
+comm_pattern = "^fetch with"
 
 [[matrix]]
 workload = "@toys.py:sleeper"
@@ -92,6 +93,10 @@ def test_the_stored_traces_give_the_same_analysis(module_cli, results, store):
     assert again["findings"] == stored["findings"]
     for rank, kept in zip(again["ranks"], stored["ranks"], strict=True):
         assert rank | {"source": ""} == kept | {"source": ""}
+
+
+def test_a_pattern_makes_an_annotation_communication(results):
+    assert results[3]["exposed_comm_ms"] > 0 == results[1]["exposed_comm_ms"]
 
 
 def test_no_secret_is_stored(results, store):

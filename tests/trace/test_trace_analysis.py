@@ -50,6 +50,19 @@ def test_each_cause_of_idling(tmp_path):
     assert "data loader for 30% of each step" in analysis.findings[0].text
 
 
+def test_the_host_explains_a_gap_only_until_the_launch(tmp_path):
+    s = Sketch()
+    s.step(1, 0, 3000)
+    s.kernel("first", 800, 900, at=99)
+    s.kernel("late", 2000, 2100, at=999)
+    s.mark(LOADER, 1200, 1900)  # the GPU has work by then, so it waits for no data
+    s.kernel("prompt", 2505, 3000, at=2499)
+    analysis = analysed(tmp_path, s)
+    causes = analysis.ranks[0].selected.idle_causes_us
+    assert causes == {"data": 0, "queue": 700 + 1000, "sync": 0, "rank": 0, "host": 200 + 405}
+    assert "although the host has launched some" in analysis.findings[0].text
+
+
 def test_a_loader_that_the_gpu_does_not_wait_for_is_not_blamed(tmp_path):
     s = Sketch()
     for n in range(3):

@@ -45,7 +45,7 @@ from steplab.spec.results import (
 )
 from steplab.spec.selection import Part as Part
 from steplab.spec.selection import paths as paths
-from steplab.spec.traces import Analysis, Diff, Digest
+from steplab.spec.traces import Analysis, Diff, Digest, read_comm_pattern
 from steplab.spec.workload import Workload as Workload
 from steplab.store import DEFAULT_FOLDER
 from steplab.store.store import Store
@@ -257,15 +257,21 @@ def bisect(
         return bisect(request, options, _Warnings())
 
 
-def analyse_trace(traces: Traces, steps: str | int | range | None = None) -> Analysis:
+def analyse_trace(
+    traces: Traces, steps: str | int | range | None = None, comm_pattern: str | None = None
+) -> Analysis:
     """Says where the time goes in profiler traces: files or folders, with one file for each rank.
 
-    `steps` is as `--steps` takes it, or a range. What was repaired or lost comes as a warning.
+    `steps` is as `--steps` takes it, or a range. `comm_pattern` is a regular expression for more
+    names of communication. What was repaired or lost comes as a warning.
     """
     several = [traces] if isinstance(traces, str | os.PathLike) else traces
     with at("steps"):
         chosen = read_steps(steps)
-    return analyse_files([Path(each).expanduser() for each in several], _Warnings().notice, chosen)
+    with at("comm_pattern"):
+        pattern = None if comm_pattern is None else read_comm_pattern(comm_pattern)
+    paths = [Path(each).expanduser() for each in several]
+    return analyse_files(paths, _Warnings().notice, chosen, comm_pattern=pattern)
 
 
 def diff_traces(

@@ -14,7 +14,7 @@ from steplab.cli.trace_flags import html_option, overheads_option
 from steplab.flows.trace import Outputs, analyse_files, read_steps, shortened, without_lanes
 from steplab.spec import values
 from steplab.spec.errors import InputError
-from steplab.spec.traces import Analysis, Diff, Peaks
+from steplab.spec.traces import COMM_PATTERN_HELP, Analysis, Diff, Peaks, read_comm_pattern
 
 _PATH = click.Path(path_type=Path, readable=False)
 _TOP = 10
@@ -57,6 +57,9 @@ _TOP = 10
     metavar="X",
     help="Its memory's peak, in GB/s.",
 )
+@click.option(
+    "--comm-pattern", callback=read_by(read_comm_pattern), metavar="REGEX", help=COMM_PATTERN_HELP
+)
 @html_option
 @overheads_option
 @output.json_option
@@ -69,6 +72,7 @@ def command(
     top: int | None,
     peak_tflops: float | None,
     peak_gbps: float | None,
+    comm_pattern: str | None,
     html: Path | None,
     overheads: Path | None,
     as_json: bool,
@@ -85,7 +89,7 @@ def command(
         raise InputError("--diff-steps needs the other trace, as --diff OTHER")
     outputs = Outputs(html, overheads)
     peaks = _peaks(peak_tflops, peak_gbps)
-    analysis = analyse_files(paths, output.notice, steps, peaks, bool(html), rank)
+    analysis = analyse_files(paths, output.notice, steps, peaks, bool(html), rank, comm_pattern)
     _require_rank(analysis, rank)
     change = _diff(analysis, others, steps if diff_steps is None else diff_steps)
     for note in (*analysis.notes, *(change.notes if change else ())):
@@ -129,7 +133,8 @@ def _diff(analysis: Analysis, others: tuple[Path, ...], steps: range | None) -> 
     from steplab.trace.analysis import diff
 
     try:
-        return diff(analysis, analyse_files(others, output.notice, steps))
+        other = analyse_files(others, output.notice, steps, comm_pattern=analysis.comm_pattern)
+        return diff(analysis, other)
     except InputError as error:
         raise InputError(f"--diff: {error}") from None
 

@@ -56,7 +56,7 @@ def profile(task: Task, workers: Workers) -> ProfileResult:
         profiled = side.record(count, paths).estimate()
     notes: list[str] = []
     try:
-        analysis = analyse_files([folder], notes.append)
+        analysis = analyse_files([folder], notes.append, comm_pattern=side.controls.comm_pattern)
     except InputError as error:
         raise CaseFailed("error", f"the traces in {folder} cannot be analysed: {error}") from None
     overhead = profiled.value / plain.value - 1
@@ -124,13 +124,15 @@ def write_outputs(
     if not folders and (outputs.html or outputs.overheads):
         notice("no case was recorded, so no file is written")
         return
+
+    def analysis_of(number: int, timeline: bool = True) -> Analysis:
+        stored = results[number - 1].analysis
+        pattern = stored.comm_pattern if stored else None
+        return analyse_files([folders[number]], notice, timeline=timeline, comm_pattern=pattern)
+
     if outputs.overheads:
-        each = (analyse_files([folder], notice).overheads for folder in folders.values())
-        outputs.write_overheads(pool(each))
+        outputs.write_overheads(pool(analysis_of(n, timeline=False).overheads for n in folders))
     if outputs.html:
         from steplab.report.trace.page import profile_page  # jinja2 is slow to import
-
-        def analysis_of(number: int) -> Analysis:
-            return analyse_files([folders[number]], notice, timeline=True)
 
         outputs.write_page(profile_page(results, analysis_of))

@@ -24,13 +24,14 @@ def analyse_files(
     peaks: Peaks | None = None,
     timeline: bool = False,
     focus: int | None = None,
+    comm_pattern: str | None = None,
 ) -> Analysis:
     """`notice` is told what was repaired, lost or passed over. Raises InputError."""
     from steplab.trace.analysis import analyse  # numpy is slow to import, and only these need it
     from steplab.trace.reading import read_traces
 
     alone = len(paths) == 1 and os.path.isfile(paths[0])  # noqa: PTH113, as it never raises
-    return analyse(read_traces(paths, notice), steps, peaks, timeline, focus, alone)
+    return analyse(read_traces(paths, notice), steps, peaks, timeline, focus, alone, comm_pattern)
 
 
 def read_steps(given: str | int | range | None) -> range | None:

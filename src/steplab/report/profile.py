@@ -64,6 +64,8 @@ def next_commands(results: Sequence[ProfileResult], store: Path) -> Iterator[Tex
     for number, folder in folders[:_MOST_COMMANDS]:
         label = f"#{number} in full" if len(results) > 1 else "In full"
         path = shlex.quote(str(store.expanduser() / folder))
+        if (analysis := results[number - 1].analysis) and analysis.comm_pattern:
+            path += f" --comm-pattern={shlex.quote(analysis.comm_pattern)}"
         yield Text(printable(f"{label}: steplab trace {path}"))
     if len(folders) > _MOST_COMMANDS:
         yield Text(printable(f"For another case: {command_on(store, 'runs latest --case N')}"))

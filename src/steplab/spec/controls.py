@@ -8,6 +8,7 @@ import msgspec
 from steplab.spec import secrets, values
 from steplab.spec.keys import Key, keys_of, one_of, switch
 from steplab.spec.slurm import read_slurm
+from steplab.spec.traces import COMM_PATTERN_HELP, read_comm_pattern
 
 COMPOSE_ABOVE = 32
 LAUNCHERS = {"local": "steplab.flows.sites.local", "slurm": "steplab.flows.sites.slurm"}
@@ -70,6 +71,7 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     with_stack: Annotated[
         bool, switch("Also record Python's calls, which slows the step much more.")
     ] = False
+    comm_pattern: Annotated[str | None, Key(read_comm_pattern, COMM_PATTERN_HELP, "REGEX")] = None
     rule: Annotated[
         str, one_of("steplab pytorch", "Whose rule gives the verdict (default steplab).")
     ] = "steplab"
@@ -101,7 +103,7 @@ _TIMING = ("warmup", "budget", "interval", "compose", "peak_tflops")
 _PLACES = ("launcher", "slurm", "parallel")
 _ONLY = {
     "bench": (*_TIMING, *_PLACES),
-    "profile": ("warmup", "with_stack", *_PLACES),
+    "profile": ("warmup", "with_stack", "comm_pattern", *_PLACES),
     "predict": (*_TIMING, "overheads", "time_operators", "explain", "validate"),
     "plan": (*_TIMING, "overheads", "time_operators"),
     "nightly": (*_TIMING, "rule", "reference", "second_shape", "launcher", "slurm"),

@@ -4,10 +4,12 @@ Times are in microseconds. "The device" is the GPU or, in a trace without device
 threads that run operators.
 """
 
-from typing import Literal
+import re
+from typing import Any, Literal
 
 import msgspec
 
+from steplab.spec.errors import InputError
 from steplab.spec.overheads import Overheads
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -21,6 +23,20 @@ WHOLE_FILE = range(0)
 """The choice of steps that ignores the steps' marks."""
 
 Kind = Literal["compute", "comm", "memory"]
+COMM_PATTERN_HELP = "Count kernels, operators and annotations that match as communication too."
+
+
+def read_comm_pattern(given: Any) -> str:
+    """A regular expression. One that matches the empty name would match every name."""
+    if not isinstance(given, str):
+        raise InputError(f"expected a regular expression as text, not {given!r}")
+    try:
+        matches_all = re.search(given, "")
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(f"{given!r} is not a regular expression: {error}") from None
+    if matches_all:
+        raise InputError(f"{given!r} matches every name; give a part of one, such as my_exchange")
+    return given
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -271,6 +287,8 @@ class Analysis(Record, frozen=True, kw_only=True):
     """Pooled over the ranks."""
     notes: list[str] = []
     """What limits the figures, such as missing launches."""
+    comm_pattern: str | None = None
+    """What the user named as communication."""
 
 
 class Digest(Record, frozen=True, kw_only=True):

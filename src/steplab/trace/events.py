@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 ABSENT = -1
 """What an integer column or field holds where the file gives no value."""
+LEGACY_CUDA_PROCESS = "CUDA functions"
+"""Where the profiler before Kineto put each operator's span on the GPU, which is not read."""
 
 
 class Kind(IntEnum):

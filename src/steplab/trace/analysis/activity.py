@@ -16,11 +16,15 @@ from steplab.trace.events import Trace
 
 
 class Activity:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, comm_pattern: str | None = None) -> None:
         self.trace = trace
         self.host = host = Host(trace)
         self.phases = find_phases(host)
-        self.work = work = gpu_work(host) if host.has_gpu else cpu_work(host, self.phases["data"])
+        self.work = work = (
+            gpu_work(host, comm_pattern)
+            if host.has_gpu
+            else cpu_work(host, self.phases["data"], comm_pattern)
+        )
         self.steps = find_steps(host, work)
         self.kinds = {str(name): work.spans(work.kind == i) for i, name in enumerate(KINDS)}
         self.busy = self.kinds["compute"] | self.kinds["comm"] | self.kinds["memory"]

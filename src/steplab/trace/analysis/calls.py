@@ -4,10 +4,12 @@ import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from steplab.trace.analysis.activity import Activity
+from steplab.trace.analysis.communication import NCCL, function_name, is_collective
 from steplab.trace.analysis.costs import element_bytes, tensor_type
 from steplab.trace.analysis.spans import Ints, Mask, pick
 from steplab.trace.analysis.work import COMM
@@ -32,6 +34,7 @@ class Call:
     sequence: int = -1
     peer: int | None = None
     batch: frozenset[int] | None = None  # of batched sends and receives: the peers, if known
+    may_end_alone: bool = False  # a library's own kernel, which may only put data or a signal
 
     @property
     def is_transfer(self) -> bool:
@@ -41,12 +44,13 @@ class Call:
     def joins_all(self) -> bool:
         """Whether no rank can finish before every rank has begun."""
         rooted = ("broadcast", "reduce", "gather", "scatter")
-        return not self.is_transfer and self.batch is None and self.name.lower() not in rooted
+        partial = self.is_transfer or self.batch is not None or self.may_end_alone
+        return not partial and self.name.lower() not in rooted
 
 
 def find_calls(activity: Activity) -> list[Call]:
     """In the order in which the host issued them."""
-    calls = _gloo_calls(activity) + (_nccl_calls(activity) if activity.host.has_gpu else [])
+    calls = _gloo_calls(activity) + (_gpu_calls(activity) if activity.host.has_gpu else [])
     if activity.trace.world_size == 2:
         for call in calls:
             call.peer = 1 - call.rank if call.is_transfer else None
@@ -71,9 +75,9 @@ def _gloo_calls(activity: Activity) -> list[Call]:
     return calls
 
 
-def _nccl_calls(activity: Activity) -> list[Call]:
+def _gpu_calls(activity: Activity) -> list[Call]:
     trace, host, work = activity.trace, activity.host, activity.work
-    chosen = np.flatnonzero(work.kind == COMM)
+    chosen = np.flatnonzero((work.kind == COMM) & (trace.kind[work.row] == Kind.KERNEL))
     chosen = chosen[np.argsort(work.launched[chosen], kind="stable")]
     launched, launch = work.launched[chosen], work.launch[chosen]
     marks = host.marks("^nccl:")
@@ -90,9 +94,8 @@ def _nccl_calls(activity: Activity) -> list[Call]:
     ]
     calls = []
     for row, operator, mark, start, end, step in np.stack(columns, 1).tolist():
-        kernel = _KERNEL.search(trace.name_of(row))
-        family = kernel[0] if kernel else "nccl"
-        call = Call(trace.rank, start, end, family, family, step, None)
+        family, alone = _family(trace.name_of(row))
+        call = Call(trace.rank, start, end, family, family, step, None, may_end_alone=alone)
         if mark >= 0:
             call.name, call.bytes = _called(trace, mark), _input_bytes(trace, mark)
         if details := trace.collectives.get(row) or trace.collectives.get(operator):
@@ -100,6 +103,16 @@ def _nccl_calls(activity: Activity) -> list[Call]:
         calls.append(call)
     _find_batches(activity, calls, launched, launch >= 0)
     return calls
+
+
+@lru_cache(maxsize=1024)
+def _family(kernel: str) -> tuple[str, bool]:
+    """What its calls on all ranks have in common, and whether one may end before another begins."""
+    if NCCL.search(kernel):
+        found = _KERNEL.search(kernel)
+        return found[0] if found else "nccl", False
+    name = function_name(kernel)
+    return name, not is_collective(name)
 
 
 def _find_batches(activity: Activity, calls: list[Call], launched: Ints, linked: Mask) -> None:

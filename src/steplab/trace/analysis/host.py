@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from steplab.trace.analysis.spans import Ints, Mask, Spans, Window, clipped, pick, sums
-from steplab.trace.events import DEVICE_WORK, Kind, Trace
+from steplab.trace.events import DEVICE_WORK, LEGACY_CUDA_PROCESS, Kind, Trace
 
 STEP = r"^ProfilerStep#(\d{1,18})$"
 LOADER = r"^enumerate\(Data(Loader|Pipe)\)"
@@ -47,6 +47,7 @@ class Host:
         self.main_thread = self._main_thread()
         self.lacks_kernels = not self.has_gpu and bool(
             self.test(r"^nccl:|LaunchKernel|^aten::(cudnn|miopen)_conv").any()
+            or LEGACY_CUDA_PROCESS in trace.processes
         )
         """Whether the run used a GPU of which the file shows nothing."""
 

@@ -3,11 +3,13 @@
 import numpy as np
 
 from steplab.spec.traces import IDLE_CAUSES, HostDelay
+from steplab.trace.analysis.communication import C10D
 from steplab.trace.analysis.host import Host
 from steplab.trace.analysis.spans import Mask, Spans, Window, by_priority, pick, sums
-from steplab.trace.analysis.work import C10D, Work
+from steplab.trace.analysis.work import Work
 
 _BACK_TO_BACK_NS = 10_000
+_LAUNCH_LATENCY_NS = 10_000
 _PAUSE_NS = 50_000_000
 
 
@@ -55,12 +57,16 @@ def host_delay(host: Host, waiting: Spans, window: Window) -> HostDelay:
 
 
 def _queued(host: Host, work: Work, busy: Spans) -> Spans:
-    """Gaps before work that the host had already handed over when they began."""
-    gaps = Spans(busy.ends[:-1], busy.starts[1:])
-    following = np.searchsorted(work.start, gaps.ends)
-    launch = work.launch[following]
-    handed_over = pick(host.end, launch) <= gaps.starts
-    return gaps.only(np.where(launch >= 0, handed_over, gaps.lengths < _BACK_TO_BACK_NS))
+    """The part of each gap in which the host has already launched the work that ends it.
+
+    An idle GPU needs a few microseconds to start a kernel. That is a cost of the host's being late.
+    """
+    starts, ends = np.append(0, busy.ends)[:-1], busy.starts
+    launch = work.launch[np.searchsorted(work.start, ends)]
+    since = np.maximum(starts, pick(host.end, launch))
+    waited = (since == starts) | (ends - since > _LAUNCH_LATENCY_NS)
+    queued = np.where(launch >= 0, waited, (ends - starts < _BACK_TO_BACK_NS) & (starts > 0))
+    return Spans.of(since[queued], ends[queued])
 
 
 def _awaiting_ranks(host: Host) -> Spans:

@@ -23,6 +23,7 @@ def analyse(
     timeline: bool = False,
     focus: int | None = None,
     alone: bool = False,
+    comm_pattern: str | None = None,
 ) -> Analysis:
     """Only a summary of each trace is kept, so pass a generator. Raises InputError.
 
@@ -30,10 +31,11 @@ def analyse(
     and with WHOLE_FILE (an empty range) the whole file. `peaks` replaces the datasheet's.
     `timeline` fills the `lanes` of the first ranks, the straggler and the rank `focus`.
     `alone` promises a single trace, which spares the search for its collectives.
+    `comm_pattern` names more kernels, operators or annotations as communication.
     """
     summaries = []
     for trace in traces:
-        summaries.append(summarise(trace, steps, peaks, timeline, alone))
+        summaries.append(summarise(trace, steps, peaks, timeline, alone, comm_pattern))
         del trace  # or it would stay in memory while the next is read
     if not summaries:
         raise InputError("there is no trace to analyse")
@@ -62,6 +64,7 @@ def analyse(
         across=across,
         overheads=pool(summary.overheads for summary in summaries),
         notes=notes,
+        comm_pattern=comm_pattern,
     )
 
 

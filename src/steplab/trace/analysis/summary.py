@@ -50,10 +50,17 @@ class Summary:
 
 
 def summarise(
-    trace: Trace, steps: range | None, peaks: Peaks | None, timeline: bool, alone: bool
+    trace: Trace,
+    steps: range | None,
+    peaks: Peaks | None,
+    timeline: bool,
+    alone: bool,
+    comm_pattern: str | None,
 ) -> Summary:
-    activity = Activity(trace)
+    activity = Activity(trace, comm_pattern)
     host, notes = activity.host, _notes(activity)
+    if comm_pattern and not host.test(f"(?i){comm_pattern}").any():
+        notes.append(f"No kernel, operator or annotation matches the pattern {comm_pattern}.")
     selection = _default(activity, notes) if steps is None else select(host, activity.steps, steps)
     notes += _several_gpus(activity, selection.device)
     calls = [] if alone else find_calls(activity)

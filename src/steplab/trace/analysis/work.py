@@ -6,12 +6,12 @@ import numpy as np
 
 from steplab.spec.traces import NO_OPERATOR, UNLINKED, Kind
 from steplab.trace import events
+from steplab.trace.analysis import communication
 from steplab.trace.analysis.host import Host
 from steplab.trace.analysis.spans import Ints, Mask, Spans, lookup, pick
 
 KINDS: tuple[Kind, ...] = ("compute", "comm", "memory")
 COMPUTE, COMM, MEMORY = range(3)
-C10D = r"^_?c10d(_functional)?::|^record_param_comms$"
 
 
 @dataclass
@@ -32,17 +32,16 @@ class Work:
         return Spans.of(self.start[chosen], self.end[chosen])
 
 
-def gpu_work(host: Host) -> Work:
+def gpu_work(host: Host, comm_pattern: str | None) -> Work:
     trace = host.trace
     rows = np.flatnonzero(trace.of_kind(*events.DEVICE_WORK))
     start, end = host.times(rows)
-    kind = np.where(host.test("(?i)[nr]ccl")[trace.name[rows]], COMM, COMPUTE)
-    kind[trace.kind[rows] != events.Kind.KERNEL] = MEMORY
-
     calls = np.flatnonzero(~host.is_operator)
     launch = pick(calls, lookup(trace.correlation[host.row[calls]], trace.correlation[rows]))
     launched = np.where(launch >= 0, pick(host.start, launch), _guess_launches(host, rows, calls))
     owner = _owners(host, rows, launch)
+    kind = np.where(trace.kind[rows] == events.Kind.KERNEL, COMPUTE, MEMORY)
+    kind[communication.on_gpu(host, rows, launch, owner, comm_pattern)] = COMM
 
     label = pick(host.name, owner, len(trace.names))
     label[(owner < 0) & (launch < 0)] += 1
@@ -84,12 +83,12 @@ def _owners(host: Host, rows: Ints, launch: Ints) -> Ints:
     return np.where(wrapper & (above >= 0), above, owner)
 
 
-def cpu_work(host: Host, data: Spans) -> Work:
+def cpu_work(host: Host, data: Spans, comm_pattern: str | None) -> Work:
     """Operators of the data loader are left out: their time is time spent waiting for data."""
     start, end, owner = host.own_stretches()
     kept = ~data.holds(host.start[host.root[owner]])
     start, end, owner = start[kept], end[kept], owner[kept]
-    kind = np.where(host.inside(host.named(C10D))[owner], COMM, COMPUTE)
+    kind = np.where(communication.on_cpu(host, comm_pattern)[owner], COMM, COMPUTE)
     gloo = host.marks("^gloo:")
     gloo_start, gloo_end = host.times(gloo)
     rows, start = np.append(host.row[owner], gloo), np.append(start, gloo_start)

@@ -87,6 +87,7 @@ class Columns:
         self.inputs: dict[bytes, int] = {}
         self.kinds = _Memo(lambda category: _KINDS.get(_text(category).lower(), Kind.OTHER))
         self.thread_names: dict[tuple[str, str], str] = {}
+        self.process_names: dict[str, set[str]] = {}  # by pid, with its labels
         self.collectives: dict[int, Collective] = {}
         self.waits: dict[int, Wait] = {}
         self.has_call_stacks = False
@@ -103,7 +104,7 @@ class Columns:
     def add(self, chunk: list[Any]) -> None:
         phases = set(map(type, chunk))
         if Metadata in phases:
-            self._name_threads(chunk)
+            self._note_names(chunk)
         events = [each for each in chunk if type(each) in _PHASES and each.cat != "Trace"]
         if not events:
             return
@@ -170,11 +171,15 @@ class Columns:
         for row in np.flatnonzero(new["kind"] == Kind.SYNC).tolist():
             self.waits[self.rows + row] = details.wait(_text(events[row].name), args[row])
 
-    def _name_threads(self, chunk: list[Event]) -> None:
+    def _note_names(self, chunk: list[Event]) -> None:
         for event in chunk:
-            if isinstance(event, Metadata) and event.name == "thread_name" and event.args:
-                thread = (_text(event.pid), _text(event.tid))
-                self.thread_names[thread] = _text(event.args.name).strip()
+            if not (isinstance(event, Metadata) and event.args):
+                continue
+            pid, name = _text(event.pid), _text(event.args.name or event.args.labels).strip()
+            if event.name == "thread_name":
+                self.thread_names[pid, _text(event.tid)] = name
+            elif event.name in ("process_name", "process_labels"):
+                self.process_names.setdefault(pid, set()).add(name)
 
 
 def _text(label: Label) -> str:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from steplab.spec.errors import InputError
 from steplab.trace.events import ABSENT, Kind, Trace
 from steplab.trace.reading import details, source
+from steplab.trace.reading.accelerators import check_accelerators
 from steplab.trace.reading.columns import Columns
 from steplab.trace.reading.damage import Damage, NotATrace
 from steplab.trace.reading.document import Document
@@ -18,16 +19,6 @@ from steplab.trace.reading.timeline import sound_rows
 
 _Record = TypeVar("_Record")
 
-# By the first word of a category, such as mtia_runtime.
-_OTHER_ACCELERATORS = {
-    "mtia": "Meta's MTIA",
-    "xpu": "an Intel XPU",
-    "hpu": "an Intel Gaudi (HPU)",
-    "glow": "a Glow accelerator",
-    "npu": "an Ascend NPU",
-    "mlu": "a Cambricon MLU",
-    "privateuse1": "a custom (PrivateUse1) accelerator",
-}
 # Old files have one category for operators and annotations.
 _ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)#|(nccl|gloo):\w")
 _LATEST_BASE_NS = 2**62
@@ -43,7 +34,7 @@ def read_trace(path: Path) -> Trace:
     trace = _assemble(path, columns, damage)
     _mend_kinds(trace)
     trace.cut_off, trace.repairs = damage.cut_off, damage.sentences(len(trace))
-    _check_accelerator(trace, [str(category) for category in columns.kinds])
+    check_accelerators(trace, columns)
     _check_content(trace)
     document.metadata.pop("traceEvents", None)
     trace.metadata = document.metadata
@@ -89,18 +80,6 @@ def _mend_kinds(trace: Trace) -> None:
     if "CPU functions" in trace.processes:  # the profiler before Kineto wrote no categories
         trace.kind[trace.process == trace.processes.index("CPU functions")] = Kind.OPERATOR
     trace.kind[trace.of_kind(Kind.OPERATOR) & trace.named(_ANNOTATION.match)] = Kind.ANNOTATION
-
-
-def _check_accelerator(trace: Trace, categories: list[str]) -> None:
-    words = {category.lower().partition("_")[0] for category in categories}
-    for word in sorted(words & _OTHER_ACCELERATORS.keys()):
-        accelerator = _OTHER_ACCELERATORS[word]
-        if not trace.of_kind(Kind.LAUNCH).any():
-            raise InputError(
-                f"{trace.path} was recorded on {accelerator}, which steplab does not model; "
-                "it analyses traces of CPUs and of NVIDIA and AMD GPUs"
-            )
-        trace.repairs.append(f"left out the work of {accelerator}, which steplab does not model")
 
 
 def _check_content(trace: Trace) -> None:

@@ -31,6 +31,7 @@ class Args(Struct, gc=False, frozen=True):
     correlation: Any = ABSENT
     nbytes: Any = field(default=ABSENT, name="bytes")
     name: Any = None
+    labels: Any = None
 
     sync_kind: Any = field(default=None, name="cuda_sync_kind")
     wait_on_stream: Any = ABSENT
