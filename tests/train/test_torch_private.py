@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -240,6 +241,36 @@ def test_the_dispatcher():
         assert square.square().max() == 7
         assert recording.composite(aten.square.default, square).max() == 1
     assert square.square().max() == 1
+
+
+def test_new_groups_take_the_default_timeout(alone, monkeypatch):
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        monkeypatch.setattr(dist.distributed_c10d, name, timedelta(minutes=1))
+    train.set_default_timeout(day := timedelta(days=1))
+    assert dist.new_group([0])._get_backend(torch.device("cpu")).options._timeout == day
+    assert dist.distributed_c10d._get_default_timeout("nccl") == day
+
+
+def test_a_functional_all_gather_is_a_coalesced_one(alone):
+    from torch.distributed._functional_collectives import all_gather_tensor
+
+    library = train.split_coalesced_all_gathers.__wrapped__("CPU")  # not kept for later tests
+    try:
+        with torch.profiler.profile() as profile:
+            assert all_gather_tensor(torch.arange(3), 0, alone).tolist() == [0, 1, 2]
+    finally:
+        library._destroy()
+    assert "c10d::allgather_" in {event.name for event in profile.events()}
+
+
+def test_custom_operators_are_told_from_torch_s():
+    custom = torch.library.custom_op(
+        "seam::same", lambda x: x.clone(), mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    stock = torch.relu, torch.Tensor.add, nn.functional.gelu, aten.mm, aten.mm.default
+    assert all(map(pipeline.is_stock, stock))
+    packet = torch.ops.seam.same
+    assert not any(map(pipeline.is_stock, (packet, packet.default, lambda x: custom(x))))
 
 
 def test_a_pretended_group():
