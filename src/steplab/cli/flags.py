@@ -73,8 +73,7 @@ def read_request(flags: dict[str, Any]) -> Request:
     for name in keys_of(Controls):
         if flags.get(name):
             with at(flag(name)):
-                typed = _slurm_table(flags[name]) if name == "slurm" else flags[name][-1]
-                controls[name] = read_key(Controls, name, typed)
+                controls[name] = read_key(Controls, name, _control_value(name, flags[name]))
     with at("--policy"):
         policy = paths(flags["policy"]) if flags["policy"] else []
     return Request(
@@ -191,6 +190,12 @@ def _value(name: str, typed: Sequence[str]) -> Any:
             table.setdefault(entry, []).extend(items)
         return table
     return ",".join(typed)
+
+
+def _control_value(name: str, typed: Sequence[str]) -> Any:
+    if name == "slurm":
+        return _slurm_table(typed)
+    return typed if name == "allow" else typed[-1]
 
 
 def _slurm_table(typed: Sequence[str]) -> dict[str, Any]:

@@ -26,6 +26,8 @@ def command_line(command: str, case: Case, is_object: bool, **controls: Any) -> 
 
 def _flags(key: str, value: Any) -> list[str]:
     flag = "--" + key.replace("_", "-")
+    if isinstance(value, tuple):
+        return [flag, ",".join(value)]
     if not isinstance(value, dict):
         return [flag] if value is True else [flag, show(value)]
     typed = {name: item if key == "env" else _typed(item) for name, item in value.items()}

@@ -5,6 +5,7 @@ from functools import partial
 
 from steplab.report.layout import Column, column_of
 from steplab.report.numbers import duration, memory, share
+from steplab.spec.findings import CheckFinding
 from steplab.spec.results import CheckResult
 
 _MOST_REASONS = 5
@@ -16,6 +17,7 @@ def columns(results: Sequence[CheckResult]) -> list[Column]:
     return [
         column("resolution", "resolution", "{:.1e}".format),
         column("error", "error", "{:.1e}".format),
+        column("warnings", "findings", _warnings),
         column("dropout", "dropout", lambda way: "" if way == "none" else way),
         column("sharpened by", "sharpened", ", ".join),
         compiled("graphs", "graphs"),
@@ -27,10 +29,16 @@ def columns(results: Sequence[CheckResult]) -> list[Column]:
     ]
 
 
+def _warnings(findings: Sequence[CheckFinding]) -> str:
+    return str(sum(each.severity == "warning" for each in findings) or "")
+
+
 def details(result: CheckResult) -> Iterator[str]:
     """Lines that belong to one case."""
     for each in result.worst if len(result.worst) > 1 else ():
         yield f"{each.kind} {each.name}".strip() + f": {each.what}"
+    for finding in result.other_findings:
+        yield f"{finding.severity} ({finding.kind}): {finding.message}"
     reasons = result.compilation.break_reasons if result.compilation else {}
     for reason, count in list(reasons.items())[:_MOST_REASONS]:
         yield f"graph break ×{count}: {reason}"

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from steplab.spec import secrets, values
+from steplab.spec.findings import ALLOWABLE, read_kinds
 from steplab.spec.keys import Key, keys_of, one_of, switch
 from steplab.spec.slurm import read_slurm
 from steplab.spec.traces import COMM_PATTERN_HELP, read_comm_pattern
@@ -81,6 +82,15 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     second_shape: Annotated[
         bool, switch("Also check a step with one more sample, and count recompiles.")
     ] = False
+    strict: Annotated[bool, switch("Count a warning as wrong.")] = False
+    allow: Annotated[
+        tuple[str, ...],
+        Key(
+            read_kinds,
+            f"Drop a kind of finding; repeatable. One of: {', '.join(ALLOWABLE)}.",
+            "KIND",
+        ),
+    ] = ()
     overheads: Annotated[
         str | None,
         Key(values.path_or_name, "Take the host's overheads from a trace or a saved file.", "FILE"),
@@ -101,14 +111,16 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
 
 _TIMING = ("warmup", "budget", "interval", "compose", "peak_tflops")
 _PLACES = ("launcher", "slurm", "parallel")
+CHECKING = ("rule", "reference", "second_shape", "strict", "allow")
+"""The controls that set the standard of a check."""
 _ONLY = {
     "bench": (*_TIMING, *_PLACES),
     "profile": ("warmup", "with_stack", "comm_pattern", *_PLACES),
     "predict": (*_TIMING, "overheads", "time_operators", "explain", "validate"),
     "plan": (*_TIMING, "overheads", "time_operators"),
-    "nightly": (*_TIMING, "rule", "reference", "second_shape", "launcher", "slurm"),
-    "check": ("rule", "reference", "second_shape", *_PLACES),
-    "bisect": ("warmup", "budget", "compose", "rule", "reference", "second_shape"),
+    "nightly": (*_TIMING, *CHECKING, "launcher", "slurm"),
+    "check": (*CHECKING, *_PLACES),
+    "bisect": ("warmup", "budget", "compose", *CHECKING),
 }
 
 

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from steplab.spec.findings import CheckFinding
+
 ROUNDING = {
     "fp32": 2.0**-24,
     "tf32": 2.0**-11,
@@ -49,8 +51,8 @@ class Reading(msgspec.Struct, kw_only=True):
     """Of the setup that is being checked."""
     honest: list[Deviation] = []
     """Of plain eager runs in the setup's precision: first as it is, then with roundings moved."""
-    from_plain: float = 0.0
-    """The checked tensor's distance from the first of those."""
+    spread: list[Deviation] = []
+    """Of the later ones among those runs, from the first."""
     defect: str | None = None
     """What is wrong beyond any tolerance, such as a gradient that is missing."""
     passes_pytorch: bool = True
@@ -68,10 +70,21 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the model draws from torch's generator."""
     draws_match: bool
     """Whether the setup drew the reference's numbers, by that generator's state or by its loss."""
+    replayed: bool
+    """Whether the reference could be given the numbers that plain eager drew."""
     repeatable: bool
     """Whether two plain eager runs from the same seeds were identical."""
     plain_finite: bool
     loss_is_fp64: bool
+
+
+class Audit(msgspec.Struct):
+    """The result of one test of the workload itself, for faults that the reference shares."""
+
+    findings: list[CheckFinding] = []
+    notes: list[str] = []
+    resolution: float = 0.0
+    """A smaller error may have escaped this test."""
 
 
 class Subject(msgspec.Struct, frozen=True, kw_only=True):

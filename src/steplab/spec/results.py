@@ -11,6 +11,7 @@ import msgspec
 
 from steplab.spec.case import Case
 from steplab.spec.environment import Host
+from steplab.spec.findings import CheckFinding
 from steplab.spec.pipeline import Plan
 from steplab.spec.prediction import Breakdown, OperatorCost
 from steplab.spec.setup import Setup
@@ -267,6 +268,8 @@ class Compilation(msgspec.Struct, frozen=True, kw_only=True):
 class CheckResult(Result, kw_only=True):
     resolution: float | None = None
     """The smallest relative error in any one gradient that would have been caught."""
+    findings: list[CheckFinding] = []
+    """Empty for a healthy step."""
     error: float | None = None
     """The median gradient's relative distance from the reference."""
     noise: float | None = None
@@ -290,6 +293,11 @@ class CheckResult(Result, kw_only=True):
     peak_memory_mb: float | None = None
     """Of the checked setup's first step, compiling included."""
 
+    @property
+    def other_findings(self) -> list[CheckFinding]:
+        """The findings that `reason` does not already give."""
+        return [each for each in self.findings if each.message not in (self.reason or "")]
+
     def __bool__(self) -> bool:
         """True only when the case was compared and found right, for `assert steplab.check(...)`."""
         return self.ok
@@ -298,6 +306,7 @@ class CheckResult(Result, kw_only=True):
         seen = f" to a resolution of {self.resolution:.2g}" if self.ok and self.resolution else ""
         lines = [f"{self.workload}: {self.status}{seen}", self.reason]
         lines += [f"  {each.kind} {each.name}: {each.what}" for each in self.worst]
+        lines += [f"{each.severity} {each.kind}: {each.message}" for each in self.other_findings]
         lines += [*self.notes, self.reproduce and f"reproduce: {self.reproduce}", self.detail]
         return "\n".join(filter(None, lines))
 

@@ -32,7 +32,7 @@ class Precision:
 
     def flags(self) -> AbstractContextManager[None]:
         """Surrounds a step: torch's global flags are this precision's only while it lasts."""
-        return _tf32(self.name == "tf32")
+        return tf32_allowed(self.name == "tf32")
 
     def scaler(self) -> "LossScaler | None":
         """A new loss scaler, if gradients pass through fp16."""
@@ -42,11 +42,19 @@ class Precision:
 
 
 @contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
+def tf32_allowed(allowed: bool) -> Iterator[None]:
     """torch has an old and a new set of flags, and raises where it reads two that disagree."""
     backends: Any = torch.backends
     cudnn = backends.cudnn
-    new_flags = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, backends.mkldnn.matmul)
+    mkldnn = backends.mkldnn
+    new_flags = (
+        backends.cuda.matmul,
+        cudnn.conv,
+        cudnn.rnn,
+        mkldnn.matmul,
+        mkldnn.conv,
+        mkldnn.rnn,
+    )
     before = [flag.fp32_precision for flag in new_flags]
     matmul_before, cudnn_before = "highest", True
     with suppress(RuntimeError):
@@ -56,6 +64,7 @@ def _tf32(allowed: bool) -> Iterator[None]:
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     cudnn.allow_tf32 = allowed
     cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "tf32" if allowed else "ieee"
+    mkldnn.conv.fp32_precision = mkldnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:

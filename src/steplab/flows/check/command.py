@@ -9,9 +9,10 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 
 from steplab.flows.check import wording
+from steplab.flows.check.audits import add_audits
 from steplab.flows.check.inquiry import Inquiry, Look
 from steplab.flows.check.parity import judge_as_pytorch
-from steplab.flows.check.sight import BLIND, SHARP, Sight, sight, strayed
+from steplab.flows.check.sight import BLIND, SHARP, Sight, sight
 from steplab.flows.check.starter import Starter
 from steplab.flows.command import Command, Workers
 from steplab.flows.tasks import Task
@@ -19,6 +20,7 @@ from steplab.spec import secrets
 from steplab.spec.controls import Controls
 from steplab.spec.errors import CaseFailed
 from steplab.spec.evidence import Variant
+from steplab.spec.findings import DIFFERS, PRECISION_BIAS, CheckFinding, percent
 from steplab.spec.results import CheckResult
 
 _WAYS_FORWARD = (
@@ -36,6 +38,7 @@ def examine(task: Task, workers: Workers) -> CheckResult:
             examination.run()
         if result.ok and examination.clipped:
             _check_unclipped(starter, task, controls, result)
+        add_audits(result, inquiry.audits or [], controls)
     except CaseFailed as failure:
         if failure.status != "oom":
             raise
@@ -55,6 +58,7 @@ def _check_unclipped(starter: Starter, task: Task, controls: Controls, result: C
     result.sharpened.append("no-clipping")
     try:
         with closing(starter.inquiry(case)) as inquiry:
+            inquiry.audits = []
             _Examination(inquiry, dataclasses.replace(task, case=case), controls, other).run()
     except CaseFailed as failure:
         other.status, other.reason = "inconclusive", failure.reason
@@ -63,6 +67,7 @@ def _check_unclipped(starter: Starter, task: Task, controls: Controls, result: C
         return
     result.status, result.reason = other.status, f"without clipping, {other.reason}"
     result.resolution, result.worst, result.origin = other.resolution, other.worst, other.origin
+    result.findings = [replace(each, message=result.reason) for each in other.findings]
 
 
 class _Examination:
@@ -99,14 +104,15 @@ class _Examination:
         if first.unmatched and (wide := self._fault_with_dropout()):
             self._result.sharpened.append("fp64")
             return [wide]
-        if first.unmatched or (
-            first.trial.random and not first.faults and _reference_strayed(first, self._kind)
-        ):
-            first = self.inquiry.look(Variant(no_dropout=True))
+        if first.unmatched or not (first.trial.replayed or first.faults):
             self._result.dropout = "off"
             self._result.notes.append(
                 "dropout is off on both sides: its masks could not be matched"
+                if first.unmatched
+                else "fp64 cannot replay a kernel's own dropout, so the step was compared with "
+                "plain eager, and then with fp64 without dropout"
             )
+            first = self.inquiry.look(Variant(no_dropout=True))
         looks = [first]
         for name, variant in self._further_means(first.variant):
             if any(look.faults or look.unmatched for look in looks) or self._is_sharp(looks):
@@ -148,6 +154,10 @@ class _Examination:
     def _conclude(self, looks: list[Look]) -> None:
         result, first, last = self._result, looks[0], looks[-1]
         self._describe(first)
+        if last.faults and not last.trial.replayed and all(each.shared for each in last.faults):
+            result.status = "inconclusive"
+            result.reason = "even without dropout, a kernel draws numbers that fp64 cannot replay"
+            return
         if last.faults:
             self._convict(last)
             return
@@ -197,6 +207,11 @@ class _Examination:
         result.status, result.worst = "wrong", wording.worst(look.faults)
         result.origin = self._origin(look)
         result.reason = wording.summary(look.faults, result.origin)
+        kind = DIFFERS
+        if wording.first_fault(look.faults).shared:
+            kind, result.reason = PRECISION_BIAS, wording.bias(result.reason, self._setup.precision)
+            result.resolution = None  # the noise runs share the fault, so they measure no noise
+        result.findings.append(CheckFinding(kind, "error", result.reason))
         if result.sharpened:
             result.resolution = None  # that of the first look, which is not the one that saw it
             result.notes.append(f"the difference showed once sharpened by {result.sharpened[-1]}")
@@ -223,12 +238,6 @@ class _Examination:
     def _doubt(self, looks: list[Look], seen: Sight) -> str | None:
         if fluke := next((look.fluke for look in looks if look.fluke), None):
             return wording.once(wording.difference(fluke))
-        if self._setup.precision == "fp32" and (stray := strayed(looks, self._kind)):
-            share = wording.percent(min(stray.honest[0].size / stray.scale, 100))
-            return (
-                f"plain eager in fp32 is itself {share} off fp64 in {self._kind} {stray.name}, "
-                "and not by rounding; look for code that depends on the dtype"
-            )
         if not seen.blind:
             return None
         if seen.resolution is None or len(seen.zero) > seen.seen:
@@ -239,7 +248,7 @@ class _Examination:
             return "the model is not deterministic: plain runs from one seed differ too widely"
         if not looks[0].trial.plain_finite:
             return f"plain eager PyTorch overflows in {precision}, so noise cannot be measured"
-        hidden = f"{wording.percent(min(seen.resolution, 100))} in {self._kind} {seen.weakest}"
+        hidden = f"{percent(min(seen.resolution, 100))} in {self._kind} {seen.weakest}"
         advice = "a larger batch" if precision == "fp32" else "fp32, or a larger batch"
         return f"noise in {precision} would hide an error of {hidden}; try {advice}"
 
@@ -271,18 +280,6 @@ def _reaches(look: Look, clip_norm: float | None) -> bool:
     for reading in look.trial.readings:
         squares[reading.step] += reading.scale**2 * (reading.kind == "gradient")
     return bool(clip_norm and max(squares.values()) ** 0.5 > 0.9 * clip_norm)
-
-
-def _reference_strayed(look: Look, kind: str) -> bool:
-    """Whether plain eager is far from the reference though its own runs agree, which is what a
-    fused kernel's dropout does: fp64 cannot replay it."""
-    runs = [
-        r.honest for r in look.trial.readings if r.kind == kind and r.scale and len(r.honest) > 1
-    ]
-    alike = [
-        honest for honest in runs if abs(honest[1].size - honest[0].size) < 0.01 * honest[0].size
-    ]
-    return look.trial.repeatable and len(alike) > len(runs) / 2
 
 
 CHECK = Command("check", "steplab.jobs.check.job:Check", examine, needs_own_cores=False)

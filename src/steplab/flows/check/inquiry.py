@@ -1,14 +1,15 @@
 """Trials of one case: asking the workers for them, and telling a fault from a chance."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from steplab.flows.check.judge import Verdict, judge
 from steplab.launch.local import Team
-from steplab.spec.evidence import Subject, Trial, Variant
+from steplab.spec.evidence import Audit, Subject, Trial, Variant
+from steplab.spec.findings import PRECISION_BIAS
 from steplab.spec.parity import Tolerance
 from steplab.spec.pipeline import Plan
 from steplab.spec.results import Compilation
@@ -52,8 +53,12 @@ class Look:
 class Inquiry:
     """`start` gives prepared workers. It is called again whenever they have been closed."""
 
-    def __init__(self, start: Callable[[], tuple[Team, Subject]], setup: Setup) -> None:
-        self._start, self._setup = start, setup
+    def __init__(
+        self, start: Callable[[], tuple[Team, Subject]], setup: Setup, allowed: Sequence[str]
+    ) -> None:
+        self._start, self._setup, self._allowed = start, setup, allowed
+        self.audits: list[Audit] | None = None
+        """The tests of the workload itself, which are made once, at the first trial's steps."""
         self._team, self.subject = start()
         self.costs: list[tuple[Compilation | None, int, Plan | None]] = []
         """Each rank's, in the first trial."""
@@ -110,13 +115,18 @@ class Inquiry:
 
     def _once(self, variant: Variant) -> Look:
         trial = self.trial(variant)
+        if self.audits is None:
+            self.audits = self.team.call("audit", self._allowed)[0]
         precision = "fp32" if variant.fp64 else self._setup.precision
-        return Look(variant, trial, judge(trial.readings, precision))
+        verdicts = judge(trial.readings, precision, PRECISION_BIAS not in self._allowed)
+        return Look(variant, trial, verdicts)
 
     def _is_certain(self, verdict: Verdict, look: Look) -> bool:
         """Other random numbers can explain a gradient that is missing, but no NaN."""
         if verdict.defect == "not finite":
             return not look.variant.fp64
+        if verdict.shared:  # a router may send no token to an expert in all of a few runs
+            return False
         return bool(verdict.defect) and look.trial.repeatable and not self._drew_otherwise(look)
 
     def _drew_otherwise(self, look: Look) -> bool:

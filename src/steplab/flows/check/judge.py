@@ -3,21 +3,31 @@
 There are two tests. The distance test catches any large difference. The factor test looks only
 along the reference's direction: noise spreads over all directions, so a wrong factor stands out
 there long before it does in the distance.
+
+Those runs use the model's own code, so they share a fault that it has in one precision only.
+Both tests are therefore made once more, with the distance between the runs as the noise: rounding
+changes from run to run, and such a bias does not.
 """
 
+import dataclasses
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from steplab.spec.evidence import ROUNDING, Reading
+from msgspec.structs import replace
+
+from steplab.spec.evidence import ROUNDING, Deviation, Reading
 
 _MARGIN = 3.0
 _FACTOR_MARGIN = 4.0
 _FINEST = 5e-5
 """Honest fp32 kernels that sum in another order differ by this; moved weights do not show it."""
+_FINEST_BIAS = 2e-3
+"""Honest code has a bias below this in fp32, from rounded constants and from `finfo(dtype).eps`."""
 _NEGLIGIBLE = 1e-3
+_ZERO = 1e-7
 _LOST = 0.3
 _FEW = 64
 
@@ -31,6 +41,10 @@ class Verdict:
     factor_tolerance: float = math.inf
     negligible: bool = False
     """The true tensor is zero, or as good as, so a relative error means nothing."""
+    shared: bool = False
+    """Plain eager has the same difference in every run."""
+    if_shared: "Verdict | None" = None
+    """The verdict that an error would face if plain eager had it too."""
 
     @property
     def defect(self) -> str | None:
@@ -58,20 +72,65 @@ class Verdict:
     @property
     def resolution(self) -> float:
         """A relative error of any kind that is caught even if it cancels the noise there is."""
-        return (self.tolerance + min(self.reading.error.size, self.tolerance)) / self.reading.scale
+        own = (self.tolerance + min(self.reading.error.size, self.tolerance)) / self.reading.scale
+        return max(own, self.if_shared.resolution) if self.if_shared else own
 
     @property
     def factor_resolution(self) -> float:
         along = self.factor_tolerance + min(abs(self.reading.error.along), self.factor_tolerance)
-        return min(along / self.reading.scale, self.resolution)
+        own = min(along / self.reading.scale, self.resolution)
+        return max(own, self.if_shared.factor_resolution) if self.if_shared else own
 
 
-def judge(readings: Sequence[Reading], precision: str) -> list[Verdict]:
+def judge(readings: Sequence[Reading], precision: str, find_bias: bool = True) -> list[Verdict]:
+    floor = max(_FINEST, 4 * ROUNDING[precision])
+    verdicts = _verdicts(readings, floor)
+    if not find_bias:
+        return verdicts
+    by_spread = [replace(reading, honest=_without_bias(reading)) for reading in readings]
+    return [
+        _with_bias(verdict, unbiased, precision)
+        for verdict, unbiased in zip(
+            verdicts, _verdicts(by_spread, max(floor, _FINEST_BIAS)), strict=True
+        )
+    ]
+
+
+def _verdicts(readings: Sequence[Reading], floor: float) -> list[Verdict]:
     pools = {
         kind: _Pool([r for r in readings if r.kind == kind]) for kind in {r.kind for r in readings}
     }
-    floor = max(_FINEST, 4 * ROUNDING[precision])
     return [_verdict(reading, pools[reading.kind], floor) for reading in readings]
+
+
+def _without_bias(reading: Reading) -> list[Deviation]:
+    """Noise that turns a gradient also shortens it along the true one, alike in every run."""
+    if not reading.scale:
+        return reading.spread
+    return [
+        Deviation(abs(run.along) + min(run.size, run.size**2 / reading.scale / 2), run.across)
+        for run in reading.spread
+    ]
+
+
+def _with_bias(verdict: Verdict, unbiased: Verdict, precision: str) -> Verdict:
+    reading = verdict.reading
+    # In fp16 a tiny gradient underflows in every run, whatever the code.
+    underflows = verdict.negligible and "fp16" in precision
+    if not reading.spread or verdict.excess > 1 or underflows:
+        return verdict
+    if unbiased.excess > 1 and _plain_differs_too(reading, unbiased):
+        return dataclasses.replace(unbiased, reading=reading, shared=True)
+    if precision == "fp32" or unbiased.negligible:
+        return verdict
+    return dataclasses.replace(verdict, if_shared=unbiased)
+
+
+def _plain_differs_too(reading: Reading, unbiased: Verdict) -> bool:
+    if reading.defect:
+        return all(math.isinf(run.size) for run in reading.honest)
+    runs = (replace(reading, error=run) for run in reading.honest)
+    return all(dataclasses.replace(unbiased, reading=run).excess > 0.5 for run in runs)
 
 
 class _Pool:
@@ -100,8 +159,11 @@ class _Pool:
 
     def is_negligible(self, reading: Reading) -> bool:
         """Tiny and also lost in noise, as a bias ahead of batch norm is."""
-        tiny = reading.scale <= _NEGLIGIBLE * self.neighbourhood(reading)
-        return not reading.scale or (tiny and _noise(reading) > _LOST * reading.scale)
+        around, scale = self.neighbourhood(reading), reading.scale
+        noise = _noise(reading)
+        if scale <= _ZERO * around and not noise:  # every run gave exactly the same
+            noise = reading.error.size
+        return not scale or (scale <= _NEGLIGIBLE * around and noise > _LOST * scale)
 
 
 def _verdict(reading: Reading, pool: _Pool, floor: float) -> Verdict:

@@ -2,6 +2,7 @@
 
 from steplab.flows.check.inquiry import Inquiry
 from steplab.spec.evidence import Reading, Variant
+from steplab.spec.findings import DIFFERS, CheckFinding
 from steplab.spec.parity import Tolerance
 from steplab.spec.results import CheckResult, Difference
 
@@ -30,6 +31,8 @@ def judge_as_pytorch(inquiry: Inquiry, tolerance: Tolerance, result: CheckResult
         result.reason = f"{name} fails PyTorch's rule at step {failed[0].step}"
         if tolerance.non_deterministic:
             result.reason += ", which the policy's non_deterministic would excuse"
+        else:
+            result.findings.append(CheckFinding(DIFFERS, "error", result.reason))
 
 
 def _difference(reading: Reading) -> Difference:

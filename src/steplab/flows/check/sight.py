@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 from steplab.flows.check.inquiry import Look
 from steplab.flows.check.judge import Verdict
-from steplab.spec.evidence import Reading
 
 SHARP = 0.005
 """A resolution that further means need not improve."""
 BLIND = 0.5
 """From here on, a gradient could have been halved unseen."""
 _MOST_LEFT_TO_FP64 = 0.1
-_FAR, _STEADY = 0.05, 0.001
 
 
 @dataclass(frozen=True)
@@ -62,23 +60,6 @@ def sight(looks: Sequence[Look], precision: str, kind: str) -> Sight:
     return Sight(resolution, weakest, factors_only, zero, drowned, len(own))
 
 
-def strayed(looks: Sequence[Look], kind: str) -> Reading | None:
-    """A tensor that plain eager in fp32 gets far wrong, and alike however its roundings fall.
-
-    That is no noise, and agreeing with it proves nothing: the model's code depends on the dtype.
-    """
-    own = _by_name([look for look in looks if not look.variant.fp64], kind)
-    worst = (min((v.reading for v in verdicts), key=_bias) for verdicts in own.values())
-    found = max(worst, key=_bias, default=None)
-    return found if found and _bias(found) > _FAR else None
-
-
-def _bias(reading: Reading) -> float:
-    sizes = [run.size for run in reading.honest]
-    steady = len(sizes) > 1 and max(sizes) - min(sizes) < _STEADY * min(sizes)
-    return min(sizes) / reading.scale if steady else 0.0
-
-
 def _by_name(looks: Sequence[Look], kind: str) -> dict[str, list[Verdict]]:
     found: dict[str, list[Verdict]] = {}
     for verdict in (verdict for look in looks for verdict in look.verdicts):
@@ -88,6 +69,5 @@ def _by_name(looks: Sequence[Look], kind: str) -> dict[str, list[Verdict]]:
 
 
 def _agreement(verdicts: list[Verdict]) -> float:
-    """The closest that the tensor came to the reference or to plain eager."""
-    readings = [verdict.reading for verdict in verdicts]
-    return min(min(r.error.size, r.from_plain) / r.scale for r in readings)
+    """The closest that the tensor came to the reference."""
+    return min(verdict.reading.error.size / verdict.reading.scale for verdict in verdicts)

@@ -19,7 +19,7 @@ class Starter:
         self._began: float | None = None
 
     def inquiry(self, case: Case) -> Inquiry:
-        return Inquiry(lambda: self._prepared(case), case.setup)
+        return Inquiry(lambda: self._prepared(case), case.setup, self._workers.controls.allow)
 
     def _prepared(self, case: Case) -> tuple[Team, Subject]:
         workers = self._workers

@@ -7,7 +7,8 @@ from steplab.flows.check.sight import Sight
 from steplab.flows.command_line import command_line
 from steplab.report.numbers import plural
 from steplab.spec.case import Case
-from steplab.spec.controls import Controls
+from steplab.spec.controls import CHECKING, Controls
+from steplab.spec.findings import percent
 from steplab.spec.results import Difference
 
 _MOST_NAMED = 5
@@ -16,9 +17,17 @@ _MOST_NAMED = 5
 def worst(faults: Sequence[Verdict]) -> list[Difference]:
     """Each tensor once, from the earliest step, those furthest beyond their tolerance first."""
     found: dict[tuple[str, str], Difference] = {}
-    for verdict in sorted(faults, key=lambda verdict: (verdict.reading.step, -verdict.excess)):
+    for verdict in sorted(faults, key=_rank):
         found.setdefault((verdict.reading.kind, verdict.reading.name), difference(verdict))
     return list(found.values())[:_MOST_NAMED]
+
+
+def first_fault(faults: Sequence[Verdict]) -> Verdict:
+    return min(faults, key=_rank)
+
+
+def _rank(verdict: Verdict) -> tuple[int, float]:
+    return verdict.reading.step, -verdict.excess
 
 
 def difference(verdict: Verdict) -> Difference:
@@ -51,10 +60,6 @@ def _what(verdict: Verdict, tolerance: float) -> str:
     return f"off by {percent(error.size / reading.scale)} ({allowed})"
 
 
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
-
-
 def label(found: Difference) -> str:
     return "the loss" if found.kind == "loss" else f"{found.kind} {found.name}"
 
@@ -78,6 +83,13 @@ def summary(faults: Sequence[Verdict], origin: str | None) -> str:
     return f"{text}; it starts in {origin}" if origin else text
 
 
+def bias(summary: str, precision: str) -> str:
+    return (
+        f"{summary}. Plain eager PyTorch makes the same error in {precision} however its roundings "
+        "fall, so look for code that depends on the dtype or on autocast"
+    )
+
+
 def sight_notes(seen: Sight, kind: str, precision: str) -> Iterator[str]:
     if seen.factors_only and not seen.blind:
         yield f"the resolution is that of a wrong factor; noise in {precision} hides other errors"
@@ -87,5 +99,5 @@ def sight_notes(seen: Sight, kind: str, precision: str) -> Iterator[str]:
 
 
 def reproduce(case: Case, controls: Controls, is_object: bool) -> str:
-    own = {key: getattr(controls, key) for key in ("steps", "rule", "reference", "second_shape")}
+    own = {key: getattr(controls, key) for key in ("steps", *CHECKING)}
     return command_line("check", case, is_object, **own)

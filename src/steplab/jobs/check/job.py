@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,19 +12,24 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from steplab.jobs.check import capture, variants
+from steplab.jobs.check.autocast_cache import audit_autocast_cache
 from steplab.jobs.check.candidate import Candidate, Step
+from steplab.jobs.check.custom_backward import audit_backward
+from steplab.jobs.check.lost_updates import audit_updates
+from steplab.jobs.check.one_batch import audit_split
 from steplab.jobs.check.outputs import Outputs
 from steplab.jobs.check.plain import PlainLoop, Recipe
 from steplab.jobs.check.readings import Readings
-from steplab.jobs.check.reference import Reference, jitters
-from steplab.jobs.check.steps import MicroBatch, StepData, evaluate
+from steplab.jobs.check.reference import Reference, jitters, until_ruined
+from steplab.jobs.check.steps import MicroBatch, State, StepData, evaluate
+from steplab.jobs.check.whole_batches import whole_batches
 from steplab.jobs.feeds import Loaded
 from steplab.jobs.loading import claim_device, room_for_tensors, workload_of
-from steplab.spec import machine
+from steplab.spec import findings, machine
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
 from steplab.spec.errors import Unsupported
-from steplab.spec.evidence import Reading, Subject, Trial, Variant
+from steplab.spec.evidence import Audit, Reading, Subject, Trial, Variant
 from steplab.spec.parity import Tolerance
 from steplab.spec.pipeline import Plan
 from steplab.spec.results import Compilation
@@ -40,8 +46,9 @@ _MOST_MICRO_BATCHES = 8
 
 class Check:
     def prepare(self, case: Case, pickled: bytes | None, controls: Controls) -> Subject:
-        if controls.rule == "pytorch" and case.setup.device == "cuda":
-            _choose_repeatable_kernels()
+        repeatable = controls.rule == "pytorch" and case.setup.device == "cuda"
+        if repeatable:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         claim_device(case, controls.memory_limit)
         self._room = room_for_tensors(case, controls.memory_limit)
         self._setup, self._second_shape = case.setup, controls.second_shape
@@ -60,6 +67,9 @@ class Check:
         self._compilation: Compilation | None = None
         self._peak_bytes: int | None = None
         self._plan: Plan | None = None
+        self._memory_limit = controls.memory_limit
+        if repeatable:
+            self._choose_repeatable_kernels(model)
         return Subject(
             reference="fp64" if self._in_fp64 else "fp32",
             micro_batches=micro_batches,
@@ -67,7 +77,7 @@ class Check:
         )
 
     def train(self, variant: Variant) -> None:
-        """Runs the setup's steps, for `compare`."""
+        """Runs the setup's steps, for `compare` and `audit`."""
         self._steps: list[Step] = []
         compiled: list[Compilation] = []
         with variants.surroundings(variant):
@@ -92,13 +102,54 @@ class Check:
         gc.collect()
 
     def compare(self, variant: Variant, tolerance: Tolerance | None) -> Trial | None:
-        steps, self._steps = self._steps, []
         if not self._leads:
             return None
         with variants.surroundings(variant):
             workload, recipe = self._varied(variant), self._recipe(variant)
             reference = Reference(workload, recipe, variant, self._in_fp64, tolerance)
-            return reference.judge(steps, self._data_for(variant), self._setup.optimizer)
+            return reference.judge(self._steps, self._data_for(variant), self._setup.optimizer)
+
+    def audit(self, allowed: Sequence[str]) -> list[Audit]:
+        """Tests the workload itself, at the steps of the last `train`."""
+        if not self._leads:
+            return []
+        setup, steps = self._setup, until_ruined(self._steps)
+        workload, recipe = self._varied(Variant()), self._recipe(Variant())
+        audits = []
+        if findings.STALE_CACHE not in allowed:
+            audits.append(audit_autocast_cache(workload, recipe, steps, self._data))
+        if setup.mode == "infer":
+            return audits
+        if findings.WRONG_BACKWARD not in allowed:
+            audits.append(audit_backward(workload, recipe, steps, self._data))
+        if findings.UPDATES_LOST not in allowed and setup.mode == "train":
+            audits.append(audit_updates(workload, setup.optimizer, steps))
+        parts = sum(map(len, self._data[0]))
+        if findings.SPLIT_CHANGES_GRADIENT not in allowed and parts > 1:
+            size = setup.batch or workload.usual_batch
+            data = self._data[: len(self._data) - self._second_shape][:_STEPS]
+            batches = whole_batches(self._workload, size, self._that_fit(parts), data)
+            calm = self._varied(Variant(no_dropout=True))
+            audits.append(audit_split(calm, recipe, steps[-1].start, batches, self._in_fp64))
+        return audits
+
+    def _that_fit(self, micro_batches: int) -> int:
+        """How many micro-batches can run as one in fp64. The step's peak bounds one of them."""
+        room = min(meter_for(self._device.type).free_bytes(), self._memory_limit or 2**63)
+        return max(2, min(micro_batches, room // (4 * max(1, self._peak_bytes or 0))))
+
+    def _choose_repeatable_kernels(self, model: torch.nn.Module) -> None:
+        """PyTorch's rule wants two eager runs to agree to the last bit. With `warn_only`, fused
+        attention keeps its atomic sums, so that is only for a model that cannot run without it."""
+        start = State(dict(model.named_parameters()), dict(model.named_buffers()))
+        loop = PlainLoop(self._varied(Variant()), self._recipe(Variant()), self._setup.precision)
+        torch.use_deterministic_algorithms(True)
+        try:
+            loop.run(start, [self._data[0][0][:1]])
+        except RuntimeError as error:
+            if "deterministic" not in str(error):
+                raise
+            torch.use_deterministic_algorithms(True, warn_only=True)
 
     def costs(self) -> tuple[Compilation | None, int | None, Plan | None]:
         """Of the first `train`: what the compiler did, this rank's peak memory, and the plan."""
@@ -116,6 +167,7 @@ class Check:
     def activations(self, variant: Variant) -> list[Reading]:
         """Every module's output in one step, against plain eager's. Hooks change what a compiler
         fuses, so this is only for finding where a difference that was already seen begins."""
+        self._steps = []
         with variants.surroundings(variant):
             workload, data = self._varied(variant), self._data_for(variant)[0]
             candidate = self._candidate(workload, variant)
@@ -195,12 +247,6 @@ class Check:
         if dist.is_initialized():
             dist.broadcast_object_list(made)
         return made[0]
-
-
-def _choose_repeatable_kernels() -> None:
-    """As PyTorch's harness does. Its rule wants two eager runs to agree to the last bit."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 def _affordable(weights: int, steps: int, controls: Controls, device: torch.device) -> str:

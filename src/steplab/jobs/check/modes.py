@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steplab.jobs.check.steps import generator_state
 from steplab.spec.errors import Unsupported
 from steplab.train.torch_private import OperatorMode, map_leaves
 
@@ -35,8 +36,14 @@ class Replay(OperatorMode):
 class Recording(Replay):
     """Keeps every random number that is drawn."""
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
     def rewind(self) -> None:
         self.draws: Draws = []
+        self.complete = True
+        """False once a kernel has drawn numbers inside itself, as fused attention does."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
@@ -44,48 +51,87 @@ class Recording(Replay):
                 "the model or its loss talks to other ranks, so one process cannot be its "
                 "reference; check it with dp 1"
             )
+        known = func.overloadpacket in _DRAWING
+        may_draw = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
+        before = generator_state(self._device) if may_draw and not known else None
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in _DRAWING:
-            drawn = result[1] if func.overloadpacket is aten.native_dropout else result
-            self.draws.append((func.overloadpacket, drawn.clone()))
+        if known:
+            self.draws.append((func.overloadpacket, _drawn(func, result).clone()))
+        elif before and before != generator_state(self._device):
+            self.complete = False
         return result
 
 
-class Promoting(Replay):
-    """Makes every floating-point operand and result fp64, and plays the draws back."""
+class Replacing(Replay):
+    """Replaces the numbers that are drawn and, if asked, makes every operand and result fp64."""
 
-    def __init__(self, draws: Draws) -> None:
+    def __init__(self, promote: bool) -> None:
         super().__init__()
-        self._recorded = draws
-
-    def rewind(self) -> None:
-        self._draws = deque(self._recorded)
+        self._promote = promote
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is aten.view.dtype:  # reads the bits of the format that it names
-            return func(*args, **kwargs)
-        # A copy of a tensor that is written to, or viewed, would not be that tensor.
-        kept = args[:1] if func.is_view or func.__name__.split(".")[0].endswith("_") else ()
-        if func is aten.lift_fresh.default:
-            kept = ()
-        wide, kwargs = map_leaves(_widened, (args[len(kept) :], kwargs))
-        result = func(*kept, *wide, **kwargs)
+        # The second reads the bits of the format that it names.
+        if self._promote and func is not aten.view.dtype:
+            # A copy of a tensor that is written to, or viewed, would not be that tensor.
+            kept = args[:1] if func.is_view or func.__name__.split(".")[0].endswith("_") else ()
+            if func is aten.lift_fresh.default:
+                kept = ()
+            wide, kwargs = map_leaves(_widened, (args[len(kept) :], kwargs))
+            args = (*kept, *wide)
+        result = func(*args, **kwargs)
         if func.overloadpacket in _DRAWING:
-            self._play_back(func.overloadpacket, result, wide)
+            self._replace(func.overloadpacket, _drawn(func, result), args)
+            if func.overloadpacket is aten.native_dropout and args[2] is not False and args[1] < 1:
+                result[0].copy_(args[0] * result[1] / (1 - args[1]))
         return result
 
-    def _play_back(self, operator: Any, result: Any, args: Any) -> None:
-        target = result[1] if operator is aten.native_dropout else result
-        # A fused kernel may have drawn where fp64 has no such kernel. That shows as noise.
-        if not self._draws or (self._draws[0][0], self._draws[0][1].shape) != (
-            operator,
-            target.shape,
-        ):
-            return
-        target.copy_(self._draws.popleft()[1])
-        if operator is aten.native_dropout and args[2] is not False and args[1] < 1:
-            result[0].copy_(args[0] * target / (1 - args[1]))
+    def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        raise NotImplementedError
+
+
+class PlayingBack(Replacing):
+    """Gives the model the random numbers of a recording."""
+
+    def __init__(self, draws: Draws, promote: bool = True) -> None:
+        super().__init__(promote)
+        self._recorded = draws
+
+    def rewind(self) -> None:
+        self._draws, self._in_order = deque(self._recorded), True
+
+    @property
+    def complete(self) -> bool:
+        """Whether the model asked for the recorded numbers, and for no others."""
+        return self._in_order and not self._draws
+
+    def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        if self._draws and (self._draws[0][0], self._draws[0][1].shape) == (operator, drawn.shape):
+            drawn.copy_(self._draws.popleft()[1])
+        else:
+            self._in_order = False
+
+
+class ConstantDraws(Replacing):
+    """Gives every sample the same numbers in place of random ones, whatever batch it is in."""
+
+    def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        if operator is aten.randperm:
+            drawn.copy_(torch.arange(len(drawn)))
+        elif operator is aten.multinomial:
+            drawn.copy_(args[0].argmax(-1, keepdim=True))
+        elif operator is aten.normal:
+            drawn.copy_(torch.as_tensor(args[0]))  # the mean
+        elif operator in (aten.randint, aten.randint_like, aten.random_):
+            bounds = [0, *(each for each in args if isinstance(each, int))][-2:]
+            drawn.fill_(sum(bounds) // 2)
+        else:
+            is_mask = operator in (aten.bernoulli, aten.bernoulli_, aten.native_dropout)
+            drawn.fill_(1 if is_mask else 0.5)
+
+
+def _drawn(func: Any, result: Any) -> Tensor:
+    return result[1] if func.overloadpacket is aten.native_dropout else result
 
 
 def _widened(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The reference: one process, eager, written apart from Trainer so that they share no mistake."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steplab.jobs.check.attributes import SavedAttributes
 from steplab.jobs.check.modes import Replay
 from steplab.jobs.check.outputs import Outputs
 from steplab.jobs.check.steps import Named, Outcome, State, StepData, evaluate, generator_state
 from steplab.spec.workload import Workload
 from steplab.train.batches import map_tensors
+from steplab.train.precision import tf32_allowed
 
 _STORED = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
 _AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
@@ -37,10 +39,15 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Jitter:
-    """Moves weights and inputs at random, by this share of each value."""
+    """Moves weights and inputs at random, by this share of each value, and scales the loss by a
+    little, which changes how everything in the backward pass is rounded."""
 
     by: float = 0.0
     seed: int = 0
+
+    @property
+    def loss_scale(self) -> float:
+        return 1 + self.by * (1.7 + self.seed)
 
 
 class PlainLoop:
@@ -58,51 +65,70 @@ class PlainLoop:
         self._outputs = Outputs(self.model, watch_all or recipe.mode == "infer", watch_all)
         self._scale = 2.0**15 if "fp16" in precision else 1.0
         self._order: dict[str, None] = {}
+        self.autocast_cache = True
         for name, weight in self.model.named_parameters():
-            if weight.requires_grad:
-                weight.register_post_accumulate_grad_hook(partial(self._arrived, name))
+            if weight.is_floating_point() or weight.is_complex():  # it may be unfrozen later
+                trained = weight.requires_grad
+                weight.requires_grad_().register_post_accumulate_grad_hook(
+                    partial(self._arrived, name)
+                )
+                weight.requires_grad_(trained)
+        self._ends: dict[int, SavedAttributes] = {}
         self.move_on()
 
     def move_on(self) -> None:
-        """Later runs start from the Python attributes, such as counters, that the last left."""
-        self._attributes = [(module, dict(vars(module))) for module in self.model.modules()]
+        """Goes to the next step. Each replica will start with the Python attributes, such as
+        counters, that it had after the first run of this one."""
+        self._starts, self._ends = self._ends or {0: SavedAttributes(self.model)}, {}
 
     def run(
         self, start: State, data: StepData, jitter: Jitter | None = None, mode: Replay | None = None
     ) -> Outcome:
         """The loss and the mean gradient of all micro-batches, and replica 0's buffers."""
+        first = not self._ends
         while True:  # in fp16, until the loss scale is one at which nothing overflows
             if mode:
                 mode.rewind()
-            outcome = self._attempt(start, data, jitter or Jitter(), mode or nullcontext())
+            outcome = self._attempt(start, data, jitter or Jitter(), mode or nullcontext(), first)
             if self._scale <= 1 or all(_finite(grad) for grad in outcome.gradients.values()):
                 return outcome
             self._scale /= 2
 
     def _attempt(
-        self, start: State, data: StepData, jitter: Jitter, mode: AbstractContextManager[Any]
+        self,
+        start: State,
+        data: StepData,
+        jitter: Jitter,
+        mode: AbstractContextManager[Any],
+        save_attributes: bool,
     ) -> Outcome:
-        shake = _shaker(jitter)
+        shake = shaker(jitter)
         self.model.zero_grad()
         self._order.clear()
         self._load(dict(self.model.named_parameters()), start.weights, shake)
-        parts = sum(len(replica) for replica in data)
+        scale, sums = self._scale * jitter.loss_scale, dict[str, Tensor]()
         total, count, divisor = 0.0, 0.0, 0.0
-        with torch.set_grad_enabled(self._recipe.mode != "infer"), self._tf32():
-            for replica in reversed(data):  # replica 0 runs last, and leaves its buffers
-                self._start_replica(start)
-                for micro_batch in replica:
+        with (
+            torch.set_grad_enabled(self._recipe.mode != "infer"),
+            tf32_allowed(self._precision == "tf32"),
+        ):
+            for replica in reversed(range(len(data))):  # replica 0 is last, and leaves its buffers
+                self._start_replica(start, replica)
+                for micro_batch in data[replica]:
                     batch = self.placed(micro_batch.begin(self._recipe.reroll), shake)
                     with mode:
                         loss, weight = self._forward(batch)
-                        divisor = divisor or max(weight, 1) * parts  # keeps fp16 in range
+                        divisor = divisor or max(weight, 1) * len(data[replica])  # for fp16's range
                         if loss.requires_grad:
-                            (loss * (self._scale / divisor)).backward()
+                            (loss * (scale / divisor)).backward()
                     total, count = total + loss.item(), count + weight
+                self._add_gradients(sums)
+                if save_attributes:
+                    self._ends[replica] = SavedAttributes(self.model)
         count = count or 1
         return Outcome(
             loss=torch.tensor(total / count, dtype=torch.float64),
-            gradients=self._gradients(divisor / count / self._scale),
+            gradients=self._finished(sums, divisor / count / scale),
             buffers={
                 name: b.detach().to("cpu", copy=True) for name, b in self.model.named_buffers()
             },
@@ -129,14 +155,17 @@ class PlainLoop:
         self.loss_dtype = loss.dtype
         return loss.to(torch.promote_types(loss.dtype, torch.float32)).sum(), float(count)
 
-    def _gradients(self, factor: float) -> Named:
+    def _add_gradients(self, sums: Named) -> None:
+        """Takes a replica's gradients out of the model, so that hooks see only their replica's."""
         weights = dict(self.model.named_parameters())
-        gradients = {}
         for name in self._order:
             if (grad := weights[name].grad) is not None:
-                wide = torch.promote_types(grad.dtype, torch.float32)
-                gradients[name] = grad.to_dense().to("cpu", wide).mul_(factor)
+                wide = grad.to_dense().to("cpu", torch.promote_types(grad.dtype, torch.float32))
+                sums[name] = sums[name].add_(wide) if name in sums else wide
         self.model.zero_grad()
+
+    def _finished(self, sums: Named, factor: float) -> Named:
+        gradients = {name: grad.mul_(factor) for name, grad in sums.items()}
         if self._recipe.clip_norm:
             norm = (
                 sum(grad.abs().double().square().sum().item() for grad in gradients.values()) ** 0.5
@@ -157,10 +186,8 @@ class PlainLoop:
         if weight.dtype == torch.float16 and weight.grad is not None:
             weight.grad = weight.grad.to_dense()  # a CPU cannot add two sparse ones in fp16
 
-    def _start_replica(self, start: State) -> None:
-        for module, attributes in self._attributes:
-            vars(module).clear()
-            vars(module).update(attributes)
+    def _start_replica(self, start: State, replica: int) -> None:
+        self._starts.get(replica, self._starts[0]).restore()
         self._outputs.clear()
         for name, value in start.buffers.items():
             owner, _, own_name = name.rpartition(".")
@@ -189,24 +216,16 @@ class PlainLoop:
 
     def _autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self._precision)
-        return torch.autocast(self._recipe.device.type, dtype) if dtype else nullcontext()
-
-    @contextmanager
-    def _tf32(self) -> Iterator[None]:
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        before = matmul.allow_tf32, cudnn.allow_tf32
-        matmul.allow_tf32 = cudnn.allow_tf32 = self._precision == "tf32"
-        try:
-            yield
-        finally:
-            matmul.allow_tf32, cudnn.allow_tf32 = before
+        if not dtype:
+            return nullcontext()
+        return torch.autocast(self._recipe.device.type, dtype, cache_enabled=self.autocast_cache)
 
 
 def _finite(tensor: Tensor) -> bool:
     return bool(tensor.isfinite().all())
 
 
-def _shaker(jitter: Jitter) -> Any:
+def shaker(jitter: Jitter) -> Any:
     """Its numbers come from numpy, so that they are not taken for the model's own."""
     generator = np.random.default_rng(jitter.seed)
 

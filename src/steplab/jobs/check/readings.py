@@ -14,13 +14,14 @@ class Readings:
     """One step's tensors against the reference's. Honest runs are added one by one, and let go."""
 
     def __init__(self, step: int, reference: Outcome, checked: Outcome, plain: Outcome) -> None:
-        self._reference = reference.by_kind()
+        self._reference, self._plain = reference.by_kind(), plain.by_kind()
         self._readings: dict[tuple[str, str], Reading] = {}
         for kind, truths in self._reference.items():
-            found, usual = checked.by_kind()[kind], plain.by_kind()[kind]
+            found = checked.by_kind()[kind]
             for name in {**truths, **found}:
-                reading = read(kind, name, step, truths.get(name), found.get(name), usual.get(name))
-                self._readings[kind, name] = reading
+                self._readings[kind, name] = read(
+                    kind, name, step, truths.get(name), found.get(name)
+                )
 
     def add_honest(self, outcome: Outcome, magnified: float = 1.0) -> None:
         for (kind, name), reading in self._readings.items():
@@ -33,18 +34,23 @@ class Readings:
             found = deviation(value, truth)
             reading.honest.append(Deviation(found.along * magnified, found.across * magnified))
 
+    def add_spread(self, outcome: Outcome) -> None:
+        """Measures the latest noise run from the first, which leaves out an error that both have."""
+        for (kind, name), reading in self._readings.items():
+            plain, value = self._plain[kind].get(name), outcome.by_kind()[kind].get(name)
+            if plain is None or value is None or value.shape != plain.shape:
+                alike = plain is None and value is None
+                reading.spread.append(Deviation(0.0, 0.0 if alike else math.inf))
+                continue
+            size = deviation(value, plain).size
+            along = reading.honest[-1].along - reading.honest[0].along if reading.honest else 0.0
+            reading.spread.append(Deviation(along, math.sqrt(max(0.0, size**2 - along**2))))
+
     def __iter__(self) -> Iterator[Reading]:
         return iter(self._readings.values())
 
 
-def read(
-    kind: str,
-    name: str,
-    step: int,
-    truth: Tensor | None,
-    value: Tensor | None,
-    plain: Tensor | None,
-) -> Reading:
+def read(kind: str, name: str, step: int, truth: Tensor | None, value: Tensor | None) -> Reading:
     known = truth if truth is not None else value
     assert known is not None
     scale = 0.0 if truth is None else flat(truth).nan_to_num(0, 0, 0).norm().item()
@@ -59,10 +65,6 @@ def read(
         reading.error = deviation(value, truth)
         if math.isinf(reading.error.across):
             reading.defect = "not finite"
-        elif plain is not None and plain.shape == value.shape:
-            reading.from_plain = deviation(value, plain).size
-        else:
-            reading.from_plain = reading.error.size
     return reading
 
 

@@ -11,7 +11,7 @@ import torch
 
 from steplab.jobs.check import pytorch_rule
 from steplab.jobs.check.candidate import Step
-from steplab.jobs.check.modes import Draws, Promoting, Recording
+from steplab.jobs.check.modes import PlayingBack, Recording
 from steplab.jobs.check.plain import Jitter, PlainLoop, Recipe
 from steplab.jobs.check.readings import Readings, finite, identical
 from steplab.jobs.check.steps import Named, Outcome, StepData, generator_state
@@ -48,14 +48,14 @@ class Reference:
     ) -> None:
         self._workload, self._recipe, self._variant = workload, recipe, variant
         self._in_fp64, self._tolerance = in_fp64, tolerance
-        self._repeatable = self._draws_match = self._plain_finite = True
+        self._repeatable = self._draws_match = self._plain_finite = self._replayed = True
         self._random = False
         self._rewritten: list[Named] = []
 
     def judge(
         self, steps: Sequence[Step], data: Sequence[StepData], optimizer: str | None
     ) -> Trial:
-        steps = _until_ruined(steps)
+        steps = until_ruined(steps)
         self._plain = PlainLoop(self._workload, self._recipe, self._recipe.precision)
         self._exact = self._exact_loop()
         readings = [
@@ -64,12 +64,11 @@ class Reference:
             for reading in self._compare(number, step, batches)
         ]
         loss_is_fp64 = self._plain.loss_dtype == torch.float64
-        trained = [name for name, w in self._plain.model.named_parameters() if w.requires_grad]
         del self._plain, self._exact  # the optimizers need the room
         if self._recipe.mode == "train" and not any(reading.defect for reading in readings):
             wide = self._in_fp64 and not self._variant.fp64
             readings += update_readings(
-                self._workload, optimizer, steps, self._rewritten, trained, wide, self._tolerance
+                self._workload, optimizer, steps, self._rewritten, wide, self._tolerance
             )
         for reading in readings:
             if (reading.kind, reading.name) in steps[reading.step - 1].disagreements:
@@ -78,6 +77,7 @@ class Reference:
             readings=readings,
             random=self._random,
             draws_match=self._draws_match,
+            replayed=self._replayed,
             repeatable=self._repeatable,
             plain_finite=self._plain_finite,
             loss_is_fp64=loss_is_fp64,
@@ -91,8 +91,10 @@ class Reference:
         return PlainLoop(self._workload, self._recipe, precision)
 
     def _compare(self, number: int, step: Step, data: StepData) -> Iterator[Reading]:
-        plain, draws = self._plain_run(number, step, data)
-        truth = self._truth(step, data, draws) if self._exact else plain
+        plain, recording = self._plain_run(number, step, data)
+        truth = self._truth(step, data, recording) if self._exact else plain
+        if not (self._replayed or self._variant.no_dropout or self._tolerance):
+            truth = plain  # the only run with these masks; a trial without dropout will follow
         if not finite(truth):
             raise CaseFailed(
                 "error", f"the reference's loss or gradient is not finite at step {number}"
@@ -102,19 +104,20 @@ class Reference:
         readings.add_honest(plain)
         if self._tolerance:
             self._apply_pytorch_rule(readings, step.outcome, plain, truth, self._tolerance)
-        del plain
         if self._variant.fp64:
             # So small a move turns nothing over. Scaled up, it leaves room for fp32 kernels.
             moved = self._plain.run(step.start, data, Jitter(_FP64_JITTER))
             readings.add_honest(moved, _FP32_JITTER / _FP64_JITTER)
         elif not self._tolerance:
             for jitter in jitters(self._recipe.precision):
-                readings.add_honest(self._plain.run(step.start, data, jitter))
+                readings.add_honest(moved := self._plain.run(step.start, data, jitter))
+                readings.add_spread(moved)
+                del moved
         self._plain.move_on()
         return iter(readings)
 
-    def _plain_run(self, number: int, step: Step, data: StepData) -> tuple[Outcome, Draws]:
-        recording = Recording()
+    def _plain_run(self, number: int, step: Step, data: StepData) -> tuple[Outcome, Recording]:
+        recording = Recording(self._recipe.device)
         plain = self._plain.run(step.start, data, mode=recording)
         data[0][-1].begin(self._recipe.reroll)
         self._random |= plain.generator != generator_state(self._recipe.device)
@@ -125,8 +128,9 @@ class Reference:
         if self._random and not (precise and plain.generator == step.outcome.generator):
             self._draws_match = self._draws_match and self._loss_proves_draws(step, data, plain)
         if number == 1:
-            self._repeatable = identical(plain, self._plain.run(step.start, data, mode=Recording()))
-        return plain, recording.draws
+            again = self._plain.run(step.start, data, mode=Recording(self._recipe.device))
+            self._repeatable = identical(plain, again)
+        return plain, recording
 
     def _loss_proves_draws(self, step: Step, data: StepData, plain: Outcome) -> bool:
         """Whether the setup's loss is far closer to plain eager's than other numbers leave it."""
@@ -135,13 +139,15 @@ class Reference:
         rounding = torch.finfo(self._plain.loss_dtype).eps * abs(loss)
         return abs(other - loss) > 100 * max(abs(step.outcome.loss.item() - loss), rounding)
 
-    def _truth(self, step: Step, data: StepData, draws: Draws) -> Outcome:
+    def _truth(self, step: Step, data: StepData, recording: Recording) -> Outcome:
         assert self._exact is not None
+        mode = PlayingBack(recording.draws, promote=self._in_fp64)
         if self._in_fp64:
             with _failing_as_unsupported(), default_dtype(torch.float64):
-                truth = self._exact.run(step.start, data, mode=Promoting(draws))
+                truth = self._exact.run(step.start, data, mode=mode)
         else:
-            truth = self._exact.run(step.start, data)
+            truth = self._exact.run(step.start, data, mode=mode)
+        self._replayed &= recording.complete and mode.complete
         self._exact.move_on()
         return truth
 
@@ -155,7 +161,7 @@ class Reference:
             reading.passes_pytorch = pytorch_rule.passes(value, eager, exact, rule)
 
 
-def _until_ruined(steps: Sequence[Step]) -> Sequence[Step]:
+def until_ruined(steps: Sequence[Step]) -> Sequence[Step]:
     """After a step that leaves NaN in the weights there is nothing more to compare."""
     for number, step in enumerate(steps, 1):
         if any(weight.isnan().any() for weight in step.weights_after.values()):

@@ -6,28 +6,45 @@ the rounding of the weights themselves.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from steplab.jobs.check import pytorch_rule
 from steplab.jobs.check.candidate import Step
+from steplab.jobs.check.plain import Jitter, shaker
 from steplab.jobs.check.readings import deviation, flat, read
 from steplab.jobs.check.steps import Named
 from steplab.spec.evidence import Deviation, Reading
 from steplab.spec.parity import Tolerance
 from steplab.spec.workload import Workload
 from steplab.train.optimizers import build_optimizer
+from steplab.train.torch_private import OperatorMode
+
+_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.baddbmm)
 
 
-class _PlainOptimizer:
+class PlainOptimizer:
+    """The workload's optimizer on a model of its own, so that it sees the parameters' attributes.
+
+    It steps the weights in `dtype` or wider. With None it steps them as a plain loop would: in the
+    setup's format, and fp16 ones in fp32.
+    """
+
     def __init__(
-        self, workload: Workload, name: str | None, weights: Named, trained: list[str], wide: bool
+        self, workload: Workload, name: str | None, steps: Sequence[Step], dtype: torch.dtype | None
     ) -> None:
-        self._weights = {key: nn.Parameter(_stepped_as(weights[key], wide)) for key in trained}
+        weights, parameters = steps[0].start.weights, dict(workload.model().named_parameters())
+        trained = {key for step in steps for key in step.outcome.gradients}
+        for key, parameter in parameters.items():
+            stepped = parameter.requires_grad or key in trained
+            parameter.data = _stepped_as(weights[key], dtype) if stepped else weights[key]
+        self._weights = {k: p for k, p in parameters.items() if p.requires_grad or k in trained}
         unfused = name and name.removesuffix("-fused")
-        self._optimizer = build_optimizer(workload, unfused, list(self._weights.values()))
+        self._optimizer = build_optimizer(workload, unfused, list(parameters.values()))
         self._schedule = workload.lr_schedule(self._optimizer) if workload.lr_schedule else None
 
     @torch.no_grad()
@@ -35,19 +52,34 @@ class _PlainOptimizer:
         dense_only = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
         for name, weight in self._weights.items():
             weight.copy_(weights[name])
+            weight.grad = None
             if (grad := gradients.get(name)) is not None:
+                weight.requires_grad_()
                 weight.grad = (grad.to_dense() if dense_only else grad).to(weight.dtype, copy=True)
         self._optimizer.step()
-        self._optimizer.zero_grad()
+        for weight in self._weights.values():
+            weight.grad = None
         if self._schedule:
             self._schedule.step()
         return weights | {name: weight.detach() for name, weight in self._weights.items()}
 
 
-def _stepped_as(weight: Tensor, wide: bool) -> Tensor:
-    if wide:
-        return weight.to(torch.promote_types(weight.dtype, torch.float64), copy=True)
+def _stepped_as(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype:
+        return weight.to(torch.promote_types(weight.dtype, dtype), copy=True)
     return weight.float() if weight.dtype == torch.float16 else weight.clone()
+
+
+class _SixteenBitProducts(OperatorMode):
+    """Notices an optimizer that multiplies matrices in 16 bits, as Muon does."""
+
+    rounding = 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in _PRODUCTS and result.element_size() == 2:
+            self.rounding = max(self.rounding, torch.finfo(result.dtype).eps / 2)
+        return result
 
 
 def update_readings(
@@ -55,28 +87,34 @@ def update_readings(
     optimizer: str | None,
     steps: Sequence[Step],
     rewritten: Sequence[Named],
-    trained: list[str],
     wide: bool,
     tolerance: Tolerance | None,
-) -> Iterator[Reading]:
+) -> list[Reading]:
     """`wide` steps the reference in fp64, and a second copy in the setup's own format.
     `rewritten` holds, for each step, the weights that the plain forward pass changed."""
-    first = steps[0].start.weights
-    exact = _PlainOptimizer(workload, optimizer, first, trained, wide)
-    usual = _PlainOptimizer(workload, optimizer, first, trained, False) if wide else None
+    exact = PlainOptimizer(workload, optimizer, steps, torch.float64 if wide else None)
+    usual = PlainOptimizer(workload, optimizer, steps, None) if wide else None
+    products, shaken, readings = _SixteenBitProducts(), None, []
     for number, step in enumerate(steps, 1):
         before, gradients = step.start.weights | rewritten[number - 1], step.outcome.gradients
-        truths = exact.step(before, gradients)
-        plains = usual.step(before, gradients) if usual else truths
+        with products if number == 1 else nullcontext():
+            truths = exact.step(before, gradients)
+        noise_runs = [usual.step(before, gradients) if usual else truths]
+        if products.rounding:  # its result depends on the order of its sums, even for fp64 weights
+            shaken = shaken or PlainOptimizer(workload, optimizer, steps, None)
+            shake = shaker(Jitter(products.rounding, number))
+            noise_runs.append(shaken.step(before, {n: shake(g) for n, g in gradients.items()}))
         for name, value in step.weights_after.items():
             start = flat(before[name])
-            truth, plain = flat(truths[name]) - start, flat(plains[name]) - start
-            reading = read("update", name, number, truth, flat(value) - start, plain)
-            reading.honest = [deviation(plain, truth), Deviation(0.0, _rounding(value))]
+            truth = flat(truths[name]) - start
+            reading = read("update", name, number, truth, flat(value) - start)
+            reading.honest = [deviation(flat(run[name]) - start, truth) for run in noise_runs]
+            reading.honest.append(Deviation(0.0, _rounding(value)))
             if tolerance:
-                eager = plains[name].to(value.dtype)
+                eager = noise_runs[0][name].to(value.dtype)
                 reading.passes_pytorch = pytorch_rule.passes(value, eager, truths[name], tolerance)
-            yield reading
+            readings.append(reading)
+    return readings
 
 
 def _rounding(weight: Tensor) -> float:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +15,9 @@ from steplab.spec.setup import Setup
 from steplab.spec.workload import Workload
 from steplab.train.batches import map_tensors
 from steplab.train.model import build_model
+from steplab.train.patching import patched
 
+_ATTENTION = F.scaled_dot_product_attention
 _DROPOUTS = (
     "dropout",
     "dropout1d",
@@ -57,7 +58,8 @@ def surroundings(variant: Variant) -> Iterator[None]:
             stack.enter_context(default_dtype(torch.float64))
         if variant.no_dropout:  # for rates that are written into the forward pass
             for name in _DROPOUTS:
-                stack.enter_context(mock.patch.object(F, name, _keep_all))
+                stack.enter_context(patched(F, name, _keep_all))
+            stack.enter_context(patched(F, "scaled_dot_product_attention", _attend_to_all))
         yield
 
 
@@ -88,6 +90,18 @@ def _keep_all(
     input: Tensor, p: float = 0.0, training: bool = False, inplace: bool = False
 ) -> Tensor:
     return input
+
+
+def _attend_to_all(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    return _ATTENTION(query, key, value, attn_mask, 0.0, is_causal, **options)
 
 
 def _zero_rates(model: nn.Module) -> None:

@@ -1,0 +1,64 @@
+"""What a model keeps outside its `state_dict`, so that a step can run twice from one start."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_TORCH_S_OWN = set(vars(nn.Module())) - {"training"}
+
+
+class SavedAttributes:
+    """The modules' Python attributes, the contents of their plain tensors, containers and
+    generators, and which parameters are frozen."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._seen: set[int] = set()
+        state = (*model.parameters(), *model.buffers())
+        self._loaded = {_address(tensor) for tensor in state}
+        for parameter in model.parameters():
+            self._undo.append(partial(parameter.requires_grad_, parameter.requires_grad))
+        for module in model.modules():
+            self._undo.append(partial(_refill, vars(module), dict(vars(module))))
+            for name in vars(module).keys() - _TORCH_S_OWN:
+                self._save(vars(module)[name])
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def _save(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, torch.Generator):
+            self._undo.append(partial(value.set_state, value.get_state()))
+        elif isinstance(value, Tensor):
+            # A view of a weight or a buffer follows the values that are loaded into that.
+            if not value.requires_grad and _address(value) not in {None, *self._loaded}:
+                self._undo.append(partial(_overwrite, value, value.clone()))
+        elif type(value) in (list, tuple, dict, set, deque):
+            if not isinstance(value, tuple):
+                self._undo.append(partial(_refill, value, value.copy()))
+            for item in value.values() if isinstance(value, dict) else value:
+                self._save(item)
+
+
+def _address(tensor: Tensor) -> int | None:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() or None if plain else None
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if tensor.shape == values.shape and not torch.equal(tensor, values):
+        tensor.copy_(values)

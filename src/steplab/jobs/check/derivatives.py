@@ -1,0 +1,211 @@
+"""Compares a custom function's backward pass with central differences of its forward pass.
+
+`torch.autograd.gradcheck` needs a function that is smooth and computes in fp64, and it tests
+outputs whose gradient the step never uses. Real kernels round inside, have kinks exactly at their
+inputs, and ignore such gradients. So this tests the product with the step's own output gradient,
+along a few directions, with the smallest step at which the forward pass is smooth.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from steplab.jobs.check.repeated_call import RepeatedCall
+
+FINEST = 5e-5
+_STEPS = {1e-9: FINEST, 1e-6: FINEST, 1e-3: 1e-3, 3e-2: 2.0**-6}
+"""Relative steps for functions that compute in fp64, fp32 and 16 bits, each with the error that
+the backward pass may have from that format's rounding."""
+_OFF_TIES = 1e-5
+_ROUGH = 0.2
+_GROSS = 0.25
+_RANDOM_DIRECTIONS = 6
+
+
+@dataclass(frozen=True)
+class DerivativeTest:
+    """The result for one input. Figures are relative to the true gradient."""
+
+    label: str
+    resolution: float
+    """A wrong factor of this size would have shown. Infinite if no step was usable."""
+    error: float = 0.0
+    """Above 0 only for a difference beyond the test's own uncertainty."""
+    factor: float | None = None
+    """The gradient over the true one, if that explains the difference."""
+    forward_is: str | None = None
+    """`an identity` or `a rounding`, where another gradient than the true one is plainly meant."""
+
+
+@dataclass(frozen=True)
+class _Slope:
+    """The derivative along one direction."""
+
+    analytic: float
+    numeric: float
+    of_outputs: Tensor
+
+    @property
+    def residual(self) -> float:
+        return self.analytic - self.numeric
+
+
+class Derivatives:
+    """Tests a call as it runs now: in fp64, or in its own formats."""
+
+    def __init__(self, call: RepeatedCall) -> None:
+        self._call, self._generator = call, torch.Generator().manual_seed(0)
+        self._indices = range(len(call.inputs))
+        self._scales = [_scale(call.values(index)) for index in self._indices]
+        self._outputs = self._leave_ties()
+        self._point = [call.values(index) for index in self._indices]
+        self._gradients = [each.nan_to_num(0, 0, 0) for each in call.gradients()]
+        self._sizes = [_norm(g * s) for g, s in zip(self._gradients, self._scales, strict=True)]
+
+    def tests(self) -> Iterator[DerivativeTest]:
+        with_gradient = [index for index in self._indices if self._sizes[index]]
+        doubtful = {*self._doubtful(with_gradient), *(set(self._indices) - set(with_gradient))}
+        for index, label in enumerate(self._call.labels):
+            yield self._test(index) if index in doubtful else DerivativeTest(label, FINEST)
+
+    def _leave_ties(self) -> Tensor:
+        """At a tie or at exactly 0, a maximum or a ReLU has no derivative to compare with."""
+        call, given = self._call, [self._call.values(index) for index in self._indices]
+        finite = call.outputs().isfinite()
+        for index, scale in enumerate(self._scales):
+            shares = 0.5 + torch.rand(len(scale), generator=self._generator, dtype=scale.dtype)
+            call.assign(index, given[index] + _OFF_TIES * scale * shares.to(scale))
+        if not torch.equal(call.outputs().isfinite(), finite):  # that left the function's domain
+            for index, values in enumerate(given):
+                call.assign(index, values)
+        return call.outputs()
+
+    def _doubtful(self, indices: list[int]) -> list[int]:
+        """Clears many inputs at once, which is all that a right function in fp64 costs."""
+        if not indices:
+            return []
+        allowed = FINEST / 10 * min(self._sizes[index] for index in indices)
+        step = min(_STEPS)
+        slopes = (self._slope({i: self._random(i) for i in indices}, step) for _ in range(2))
+        if all(slope.numeric and abs(slope.residual) < allowed for slope in slopes):
+            return []
+        if len(indices) == 1:
+            return indices
+        half = len(indices) // 2
+        return self._doubtful(indices[:half]) + self._doubtful(indices[half:])
+
+    def _test(self, index: int) -> DerivativeTest:
+        label, best = self._call.labels[index], math.inf
+        for step, rounding in _STEPS.items():
+            if (test := self._test_at(index, step, rounding)) is None:
+                continue
+            if test.error or test.resolution <= 4 * rounding:
+                return test
+            best = min(best, test.resolution)
+        if math.isfinite(best):
+            return DerivativeTest(label, best)
+        if not self._sizes[index]:
+            return DerivativeTest(label, FINEST)  # no derivative was found, and none is claimed
+        if self._slope({index: self._random(index)}, min(_STEPS)).of_outputs.eq(0).all():
+            return DerivativeTest(label, FINEST, 1.0, forward_is="a rounding")
+        return DerivativeTest(label, math.inf)
+
+    def _test_at(self, index: int, step: float, rounding: float) -> DerivativeTest | None:
+        """None if the forward pass is flat or rough at this step."""
+        label, size = self._call.labels[index], self._sizes[index]
+        along = self._gradients[index].sign() * self._scales[index]
+        if (first := self._estimate(index, along if size else self._random(index), step)) is None:
+            return None
+        others = (
+            self._estimate(index, self._random(index), step) for _ in range(_RANDOM_DIRECTIONS)
+        )
+        randoms = [each for each in others if each is not None] or [first]
+        slope, doubt = first
+        typical = _rms([each.numeric for each, _ in randoms])
+        residual = _rms([each.residual for each, _ in randoms])
+        # A random direction meets an error of any kind with about the size of its norm.
+        differs = residual > _rms([each for _, each in randoms]) + rounding * max(size, typical)
+        scaled = abs(slope.residual) > doubt + rounding * abs(slope.numeric)
+        resolution = rounding + doubt / max(abs(slope.analytic), abs(slope.numeric), math.ulp(0))
+        if not (differs or scaled):
+            cancels = size < 1e-6 * _norm(self._call.output_gradients * slope.of_outputs)
+            return DerivativeTest(label, rounding if cancels else resolution)
+        factor = slope.analytic / slope.numeric if slope.numeric else math.inf
+        true_size = size / abs(factor) if factor and math.isfinite(factor) else typical or size
+        error = max(residual / true_size * differs, min(abs(factor - 1), 1e6) * scaled)
+        left = _rms([each.analytic - factor * each.numeric for each, _ in randoms])
+        is_factor = scaled and (left < 0.3 * residual or not differs)
+        meant = self._meant(index, step, error)
+        return DerivativeTest(label, resolution, error, factor if is_factor else None, meant)
+
+    def _estimate(self, index: int, direction: Tensor, step: float) -> tuple[_Slope, float] | None:
+        """A slope and its uncertainty, which is judged from a longer step."""
+        near, far = (self._slope({index: direction}, size) for size in (step, 2.3 * step))
+        change = near.of_outputs - far.of_outputs
+        if not _norm(change) < _ROUGH * _norm(near.of_outputs):
+            return None
+        weights = self._call.output_gradients
+        # Two steps can agree by chance, so fp64's own rounding is always allowed for.
+        roundoff = 2.0**-50 * _norm((weights * self._outputs).nan_to_num(0, 0, 0)) / step
+        doubt = 4 * _norm(weights * change) + abs(near.residual - far.residual) + roundoff
+        return near, doubt
+
+    def _meant(self, index: int, step: float, error: float) -> str | None:
+        outputs = self._outputs
+        if all(_holds(self._point, part) for part in self._call.split(outputs)):
+            return "an identity"
+        own = self._point[index]
+        coarse = step == max(_STEPS) and own.shape == outputs.shape
+        if coarse and (outputs - own).abs().max() < 0.02 * own.abs().max():
+            return "a rounding"
+        # A forward pass with jumps is steeper over a long step than over a short one.
+        direction = {index: self._random(index)}
+        short, *long = (
+            _norm(self._slope(direction, size).of_outputs) for size in (step, 1e-4, 1e-3, 3e-2)
+        )
+        return "a rounding" if error > _GROSS and max(long) > 2 * short else None
+
+    def _slope(self, directions: dict[int, Tensor], step: float) -> _Slope:
+        call, analytic, ends = self._call, 0.0, []
+        for sign in (1, -1):
+            for index, direction in directions.items():
+                call.assign(index, self._point[index] + sign * step * direction)
+                # The input's own format decides how far it really moved.
+                moved = (call.values(index) - self._point[index]).nan_to_num(0, 0, 0)
+                analytic += sign * torch.dot(self._gradients[index], moved).item()
+            ends.append(call.outputs())
+        for index in directions:
+            call.assign(index, self._point[index])
+        change = torch.where(self._outputs.isfinite(), ends[0] - ends[1], 0) / (2 * step)
+        numeric = torch.dot(call.output_gradients, change).item()
+        return _Slope(analytic / (2 * step), numeric, change)
+
+    def _random(self, index: int) -> Tensor:
+        scale = self._scales[index]
+        signs = 2 * torch.randint(2, scale.shape, generator=self._generator) - 1
+        return scale * signs.to(scale)
+
+
+def _scale(values: Tensor) -> Tensor:
+    """Each element moves in proportion to itself, and a small one as a typical one does."""
+    sizes = values.abs().nan_to_num(0, 0, 0)
+    ordinary = sizes[(sizes > 0) & (sizes < 1e4)]  # larger ones are masks
+    return sizes.clamp(min=ordinary.median().item() if len(ordinary) else 1.0)
+
+
+def _holds(inputs: Sequence[Tensor], output: Tensor) -> bool:
+    return any(
+        each.shape == output.shape and torch.allclose(each, output, rtol=1e-12, atol=0)
+        for each in inputs
+    )
+
+
+def _norm(values: Tensor) -> float:
+    return values.norm().item()
+
+
+def _rms(values: Sequence[float]) -> float:
+    return math.sqrt(sum(value * value for value in values) / len(values))

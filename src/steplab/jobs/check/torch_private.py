@@ -1,0 +1,35 @@
+"""The private torch APIs that a check needs, each behind one name."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
+"""The classes of `torch.ops.namespace.name` and of its overloads."""
+
+
+def operator_name(operator: Any) -> str:
+    """As in `namespace::name`."""
+    return getattr(operator, "overloadpacket", operator)._qualified_op_name
+
+
+@contextmanager
+def gradient_hooks_off(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Autograd reads a tensor's hooks from these dictionaries each time it needs them."""
+    tables: list[Any] = [
+        hooks
+        for parameter in parameters
+        for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+        if hooks
+    ]
+    kept = [dict(hooks) for hooks in tables]
+    for hooks in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in zip(tables, kept, strict=True):
+            hooks.update(entries)

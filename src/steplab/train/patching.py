@@ -1,0 +1,19 @@
+"""Replaces an attribute of a module or a class for a while."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute that the owner only inherits is inherited again afterwards."""
+    own = dict(vars(owner))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if name in own:
+            setattr(owner, name, own[name])
+        else:
+            delattr(owner, name)
