@@ -98,15 +98,15 @@ class Derivatives:
         return self._doubtful(indices[:half]) + self._doubtful(indices[half:])
 
     def _test(self, index: int) -> DerivativeTest:
-        label, best = self._call.labels[index], math.inf
+        label, usable = self._call.labels[index], []
         for step, rounding in _STEPS.items():
             if (test := self._test_at(index, step, rounding)) is None:
                 continue
-            if test.error or test.resolution <= 4 * rounding:
+            if test.resolution <= 4 * rounding:
                 return test
-            best = min(best, test.resolution)
-        if math.isfinite(best):
-            return DerivativeTest(label, best)
+            usable.append(test)
+        if usable:
+            return min(usable, key=lambda test: test.resolution)
         if not self._sizes[index]:
             return DerivativeTest(label, FINEST)  # no derivative was found, and none is claimed
         if self._slope({index: self._random(index)}, min(_STEPS)).of_outputs.eq(0).all():

@@ -35,7 +35,7 @@ class Readings:
             reading.honest.append(Deviation(found.along * magnified, found.across * magnified))
 
     def add_spread(self, outcome: Outcome) -> None:
-        """Measures the latest noise run from the first, which leaves out an error that both have."""
+        """Measures the latest noise run from the first, leaving out an error that both have."""
         for (kind, name), reading in self._readings.items():
             plain, value = self._plain[kind].get(name), outcome.by_kind()[kind].get(name)
             if plain is None or value is None or value.shape != plain.shape:
