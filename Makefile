@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Only tests/gpu is written for a GPU, which would otherwise be every case's default device.
+NO_GPU := env CUDA_VISIBLE_DEVICES=
 # Each worker starts several processes with torch in them, so more than a few exhaust memory.
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := $(NO_GPU) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-cluster test-gpu test-all slurm lint
 
@@ -21,13 +23,13 @@ slurm:
 	scripts/slurm.sh install
 
 test-cluster: $(INSTALLED) slurm
-	scripts/slurm.sh run $(BIN)/pytest tests/cluster -m "cluster and not slow"
+	$(NO_GPU) scripts/slurm.sh run $(BIN)/pytest tests/cluster -m "cluster and not slow"
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest tests/gpu -rs
 
-test-all: $(INSTALLED) slurm
-	scripts/slurm.sh run $(BIN)/pytest
+test-all: $(INSTALLED) slurm test-gpu
+	$(NO_GPU) scripts/slurm.sh run $(BIN)/pytest -m "not gpu"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

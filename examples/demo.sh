@@ -9,7 +9,7 @@ run() { printf '\n$ steplab %s\n' "$*" && steplab "$@"; }
 
 ask "Is it right?"
 run check "$model" --compile aot_eager --precision amp-bf16
-run check "$model" --pp 2 --accum 4
+run check "$model" --pp 2 --accum 4 --oversubscribe  # two stages may share one GPU
 ask "How fast are real models here?"
 run bench --sweep demo
 ask "Where does the time go?"

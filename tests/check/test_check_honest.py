@@ -65,7 +65,7 @@ def test_what_cannot_be_seen_is_not_a_pass(cli):
     """
     results = cli.results("check", "--sweep", cli.write("s.toml", sweep), status=1)
     wild, mild, wrong, flat, shortcut = results
-    assert shortcut["status"] == "inconclusive" and "depends on the dtype" in shortcut["reason"]
+    assert shortcut["status"] == "wrong" and "depends on the dtype" in shortcut["reason"]
     assert wild["status"] == "inconclusive" and "not deterministic" in wild["reason"]
     assert (mild["status"], mild["deterministic"]) == ("ok", False)
     assert wrong["status"] == "wrong"

@@ -37,8 +37,7 @@ def details(result: CheckResult) -> Iterator[str]:
     """Lines that belong to one case."""
     for each in result.worst if len(result.worst) > 1 else ():
         yield f"{each.kind} {each.name}".strip() + f": {each.what}"
-    for finding in result.other_findings:
-        yield f"{finding.severity} ({finding.kind}): {finding.message}"
+    yield from map(str, result.other_findings)
     reasons = result.compilation.break_reasons if result.compilation else {}
     for reason, count in list(reasons.items())[:_MOST_REASONS]:
         yield f"graph break ×{count}: {reason}"

@@ -10,7 +10,7 @@ import msgspec
 
 from steplab.report.cases import flat_keys, show
 from steplab.report.scaling import with_scaling
-from steplab.spec.results import PredictResult, ProfileResult, Result
+from steplab.spec.results import CheckResult, PredictResult, ProfileResult, Result
 from steplab.spec.series import hardware_name
 from steplab.spec.tables import inert
 from steplab.store.store import Run, Store
@@ -54,6 +54,8 @@ def _row(run: Run, result: Result) -> dict[str, Any]:
         else:
             row[name] = "; ".join(value) if name == "notes" else value
     row["ran_on"] = "; ".join(f"{h.name}: {hardware_name(h.hardware)}" for h in result.ran_on)
+    if isinstance(result, CheckResult):
+        row["findings"] = "; ".join(map(str, result.findings))
     if isinstance(result, ProfileResult) and result.analysis:
         row["findings"] = " ".join(finding.text for finding in result.analysis.findings)
     if isinstance(result, PredictResult) and result.breakdown:

@@ -31,6 +31,9 @@ class CheckFinding(msgspec.Struct, frozen=True):
     """An `error` makes the case `wrong`. A `warning` is for what may be meant."""
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.severity} ({self.kind}): {self.message}"
+
 
 def read_kinds(value: Any) -> tuple[str, ...]:
     """The value of `allow`: kinds in a list, or separated by commas."""

@@ -306,7 +306,7 @@ class CheckResult(Result, kw_only=True):
         seen = f" to a resolution of {self.resolution:.2g}" if self.ok and self.resolution else ""
         lines = [f"{self.workload}: {self.status}{seen}", self.reason]
         lines += [f"  {each.kind} {each.name}: {each.what}" for each in self.worst]
-        lines += [f"{each.severity} {each.kind}: {each.message}" for each in self.other_findings]
+        lines += map(str, self.other_findings)
         lines += [*self.notes, self.reproduce and f"reproduce: {self.reproduce}", self.detail]
         return "\n".join(filter(None, lines))
 
