@@ -441,6 +441,25 @@ def hooks_and_freezing_that_cannot_be_followed(layout):
         step(trainer, batch), step(trainer, batch)
 
 
+def state_that_moves_on_in_one_stage(layout):
+    class Warming(Tagger):
+        waits = 2
+
+        def forward(self, tokens):
+            x = super().forward(tokens)
+            if self.waits:
+                self.waits -= 1
+                return x / 2
+            return x
+
+    (batch,) = batches(tagger(), SAMPLES, steps=1)
+    trainer = build(tagger(model=Warming), layout)
+    step(trainer, batch)
+    trainer.model.blocks[0].requires_grad_(False)
+    with pytest.raises(Unsupported, match="moved on in one stage only"):
+        step(trainer, batch)
+
+
 def resumes_after_unfreezing(layout):
     def model():
         built = Tagger(tied=False)

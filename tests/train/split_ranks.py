@@ -38,6 +38,7 @@ BLOCKS = [
 STAGES = [
     cases.scripts_draw_alike_within_a_replica,
     cases.misuse_is_refused,
+    cases.state_that_moves_on_in_one_stage,
     cases.copies_of_a_tied_weight_start_alike,
 ]
 LAYOUTS = {

@@ -136,7 +136,8 @@ def test_transformer_with_a_key_value_cache():
 
 class Noisy(nn.Sequential):
     def forward(self, x):
-        return super().forward(x) * (random.random() + np.random.rand())
+        self.calls = getattr(self, "calls", 0) + 1
+        return super().forward(x) * (random.random() + (self.calls > 1 and np.random.rand()))
 
 
 def test_python_s_and_numpy_s_random_numbers_are_drawn_once():

@@ -10,7 +10,9 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import isroutine
 from operator import is_
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -37,35 +39,41 @@ class BlockState:
         self._block = block
         self._outside: list[variables.Variable] | None = None
         self._changes: dict[_Path, bool] = {}
+        self._uses_numpy = True
+        """Saving numpy's generator costs as much as all the rest, and few blocks need it."""
 
     @contextmanager
     def first_run(self, arguments: Any) -> Iterator["Snapshot"]:
         """Surrounds a call. `arguments` are those that are neither tensors nor containers."""
-        if self._outside is None:
+        if first := self._outside is None:
             self._outside = variables.outside_of(self._block)
-        snapshot = Snapshot(self._changes)
+            numpy_before = _numpy_position()
+        snapshot = Snapshot(self._changes, self._uses_numpy)
         with torch.no_grad():
             for name, module in self._block.named_modules():
                 snapshot.add_module(module, (name or type(module).__name__,))
-            for variable in self._outside:
+            for variable in self._outside or ():
                 snapshot.add_variable(variable)
             for index, argument in enumerate(arguments):
                 snapshot.add(argument, (f"argument {index}",))
         yield snapshot
         snapshot.settle()
+        if first:
+            self._uses_numpy = _numpy_position() != numpy_before or _names_numpy(self._block)
 
 
 class Snapshot:
-    def __init__(self, changes: dict[_Path, bool]) -> None:
+    def __init__(self, changes: dict[_Path, bool], with_numpy: bool) -> None:
         self._changes = changes
         self._seen: dict[int, Any] = {}
-        self._places: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
-        """How to read and write each, and what it held."""
-        self._states = [
-            (random.getstate, random.setstate, random.getstate()),
-            (np.random.get_state, np.random.set_state, np.random.get_state()),
-        ]
-        """The same for those that hold no tensors."""
+        self._containers: list[tuple[Any, Any, list[Any]]] = []
+        """Each with what it held, and the keys at which that may be a tensor."""
+        self._variables: list[tuple[variables.Variable, Any]] = []
+        self._states: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
+        """How to read and write what holds no tensors, and its value."""
+        self._add_state(random.getstate, random.setstate)
+        if with_numpy:
+            self._add_state(np.random.get_state, np.random.set_state)
         self._copies: dict[Tensor, Tensor] = {}
         self._on_trial: dict[Tensor, _Path] = {}
         self._uncopied: dict[Tensor, tuple[_Path, int]] = {}
@@ -77,8 +85,7 @@ class Snapshot:
                 self._add_container(table, path)
 
     def add_variable(self, variable: variables.Variable) -> None:
-        kept = self.add(variable.read(), variable.path[-1:])
-        self._places.append((variable.read, variable.write, kept))
+        self._variables.append((variable, self.add(variable.read(), variable.path[-1:])))
 
     def add(self, value: Any, path: _Path, many: bool = False) -> Any:
         """Returns what to keep in the value's place."""
@@ -89,7 +96,7 @@ class Snapshot:
                 self._add_tensor(value, path, many)
         elif isinstance(value, tuple):
             return _mapped(value, lambda index, item: self.add(item, (*path, index), many))
-        elif type(value) not in variables.SCALARS and self._is_new(value):
+        elif self._is_new(value):
             self._add_object(value, path)
         return value
 
@@ -102,22 +109,28 @@ class Snapshot:
         if isinstance(value, dict | list | set | deque):
             self._add_container(value, path)
         elif accessors := _accessors(value):
-            self._states.append((*accessors, accessors[0]()))
+            self._add_state(*accessors)
         elif isinstance(value, UserDict) or variables.is_record(value):
             self._add_container(vars(value), path)
 
+    def _add_state(self, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        self._states.append((read, write, read()))
+
     def _add_container(self, container: Any, path: _Path, skipped: Any = ()) -> None:
         kept, many = _contents(container), len(container) > _FEW
-        if len(kept) <= variables.LONGEST:
-            for key, item in kept.items() if isinstance(kept, dict) else enumerate(kept):
-                if type(item) not in variables.SCALARS and key not in skipped:
-                    kept[key] = self.add(item, (*path, key), many)
-        self._places.append((partial(_contents, container), partial(_refill, container), kept))
+        items = kept.items() if isinstance(kept, dict) else enumerate(kept)
+        keys = [
+            key
+            for key, item in (items if len(kept) <= variables.LONGEST else ())
+            if key not in skipped and not _is_constant(item)
+        ]
+        for key in keys:
+            kept[key] = self.add(kept[key], (*path, key), many)
+        self._containers.append((container, kept, keys))
 
     def _add_tensor(self, tensor: Tensor, path: _Path, many: bool) -> None:
         if isinstance(tensor, nn.Parameter):
-            trained = partial(getattr, tensor, "requires_grad")
-            self._states.append((trained, tensor.requires_grad_, tensor.requires_grad))
+            self._add_state(partial(getattr, tensor, "requires_grad"), tensor.requires_grad_)
         if tensor.is_inference() or tensor.is_meta or shards.is_sharded(tensor):
             return
         large = many or tensor.numel() > _SMALL or isinstance(tensor, nn.Parameter)
@@ -145,9 +158,16 @@ class Snapshot:
         with torch.no_grad():
             lent = {old: _lent(old, copy) for old, copy in self._copies.items()}
         with ExitStack() as stack:
-            for read, write, then in self._places:
-                stack.callback(write, read())
-                write(_swapped(then, lent) if lent else then)
+            stack.callback(_refill_all, [(each, _contents(each)) for each, *_ in self._containers])
+            for variable, _ in self._variables:
+                stack.callback(variable.write, variable.read())
+            for container, kept, keys in self._containers:
+                then = kept.copy()
+                for key in keys:
+                    then[key] = _swapped(then[key], lent)
+                _refill(container, then)
+            for variable, kept in self._variables:
+                variable.write(_swapped(kept, lent))
             for read, write, then in self._states:
                 stack.callback(write, read())
                 write(then)
@@ -161,6 +181,29 @@ class Snapshot:
                     "changed in place, since its first call left that tensor alone and no copy was "
                     "kept; assign a new tensor instead, or turn recompute off"
                 )
+
+
+def _numpy_position() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()
+    return int(state[1][0]), *state[2:]
+
+
+def _names_numpy(block: nn.Module) -> bool:
+    """Whether its own code might draw from numpy in a later call."""
+    found = (variable.value for variable in variables.reachable([block]))
+    return any(
+        value is np
+        or value is np.random
+        or isinstance(getattr(value, "__self__", None), np.random.RandomState)
+        for value in found
+        if isinstance(value, ModuleType) or isroutine(value)
+    )
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return variables.SCALARS.issuperset(map(type, value))
+    return type(value) in variables.SCALARS
 
 
 def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
@@ -184,9 +227,9 @@ def _differ(tensor: Tensor, copy: Tensor) -> bool:
 
 def _lent(tensor: Tensor, copy: Tensor) -> Tensor:
     """A new one for each replay, since a graph may be differentiated twice."""
-    lent = copy.clone().requires_grad_(tensor.requires_grad)
+    lent = copy.clone()
     lent.__dict__ = vars(tensor) | vars(lent)
-    return lent
+    return lent.requires_grad_() if tensor.requires_grad else lent
 
 
 def _mapped(items: tuple[Any, ...], function: Callable[[int, Any], Any]) -> Any:
@@ -196,27 +239,20 @@ def _mapped(items: tuple[Any, ...], function: Callable[[int, Any], Any]) -> Any:
     return rebuild(items, dict(enumerate([*new, *items[len(new) :]])))
 
 
-class _Items(list[Any]):
-    """What a list, a set or a deque held."""
-
-
-class _Entries(dict[Any, Any]):
-    """What a dict held."""
-
-
 def _contents(container: Any) -> Any:
-    return _Entries(container) if isinstance(container, dict) else _Items(container)
+    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def _swapped(kept: Any, lent: dict[Tensor, Tensor]) -> Any:
-    """The user's own lists and dicts stay the same objects: each is refilled by itself."""
-    if isinstance(kept, Tensor):
-        return lent.get(kept, kept)
+    """Lists and dicts stay the same objects: each is refilled by itself."""
     if isinstance(kept, tuple):
         return _mapped(kept, lambda _, item: _swapped(item, lent))
-    if type(kept) is _Entries:
-        return {key: _swapped(item, lent) for key, item in kept.items()}
-    return [_swapped(item, lent) for item in kept] if type(kept) is _Items else kept
+    return lent.get(kept, kept) if isinstance(kept, Tensor) else kept
+
+
+def _refill_all(pairs: list[tuple[Any, Any]]) -> None:
+    for container, contents in pairs:
+        _refill(container, contents)
 
 
 def _refill(container: Any, contents: Any) -> None:

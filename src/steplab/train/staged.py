@@ -57,7 +57,7 @@ class Staged:
             # Stages draw different amounts, yet a script's shuffles must stay alike on all.
             dice = side_stream(self._device, self._mesh.stage, step)
         with dice:
-            self._replicas.all_passes(lambda: self._pipeline.run(micro_batches, share))
+            self._replicas.all_passes(lambda: self._pipeline.run(micro_batches, share, self._agree))
         if self._pipeline.ran_python:
             self._refuse_uneven_freezing()
         tally = self._average.tally(self._device)
@@ -75,6 +75,12 @@ class Staged:
             self._trained[name] = not self._trained[name]
             weights[name].requires_grad_(self._trained[name])
         self._pipeline.note_hooks(set(compress(weights, flags[len(weights) :])))
+
+    def _agree(self, text: str) -> bool:
+        checksum = zlib.crc32(text.encode())
+        bits = [bool(checksum >> place & 1) for place in range(32)]
+        both = [*bits, *(not bit for bit in bits)]
+        return self._mesh.on_any_stage(both) == both
 
     def _refuse_uneven_freezing(self) -> None:
         """Other stages are at other micro-batches, so the change would reach them out of turn."""

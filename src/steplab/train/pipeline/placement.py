@@ -38,6 +38,7 @@ def candidates(cuts: Cuts, weights: Weights, stages: int) -> list[int]:
     if len(legal) < stages - 1:
         blocked = next((cut for cut in range(cuts.end - 1, 0, -1) if cut not in legal), None)
         why = f": {cuts.why_not(blocked)}" if blocked else ""
+        why = why or (f": nothing is cut after {cuts.graph.tail.rest}" if cuts.graph.tail else "")
         raise Unsupported(
             f"the model has {len(legal)} places to cut, too few for {stages} stages{why}"
         )

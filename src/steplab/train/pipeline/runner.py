@@ -98,7 +98,11 @@ class Pipeline:
         setup, samples = self._setup, self._samples(workload)
         cuts, settings = self._capture(samples)
         _require_same_graph(cuts)
-        self._subject = replace(self._subject, leaky=cuts.graph.leaky)
+        # These stay whole in later recordings, when only the rank that ran them has their state.
+        whole = {node.name for node in cuts.graph.nodes if isinstance(node.target, nn.Module)}
+        self._subject = replace(
+            self._subject, whole=self._subject.whole | whole, leaky=cuts.graph.leaky
+        )
         optimizer = (
             partial(_timed_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
         )
@@ -118,14 +122,27 @@ class Pipeline:
         }
         self._routes = [self._route(samples[0], cuts, settings, decision.edges)]
 
-    def run(self, micro_batches: Sequence[Any], share: Callable[[Any], Tensor | None]) -> None:
-        """All passes of a step. The last stage differentiates what `share` makes of each loss."""
+    def run(
+        self,
+        micro_batches: Sequence[Any],
+        share: Callable[[Any], Tensor | None],
+        agree: Callable[[str], bool],
+    ) -> None:
+        """All passes of a step. The last stage differentiates what `share` makes of each loss.
+        `agree` tells whether all ranks of the pipeline gave it the same text."""
         batches, states = [], []
         for index in range(len(micro_batches)):
             batches.append(micro_batches[index])
             states += [get_dice(self._device)] if self.share_random else []
         self._routes = [route for route in self._routes if route.settings.hold()]
         routes = [self._route_for(batch) for batch in batches]
+        # Code that ran as written did so on one rank, whose next recording may differ for it.
+        if self.ran_python and not agree(repr([(route.digest, route.wires) for route in routes])):
+            raise Unsupported(
+                "the pass had to be recorded again, as after unfreezing a weight, but Python state "
+                "that it changes has moved on in one stage only; keep that state in a buffer, "
+                "change it between steps on every rank, or try dp"
+            )
         self.ran_python = any(route.runs_python for route in routes)
         for route, batch in zip(routes, batches, strict=True):
             _refuse_shared_inputs(batch, route.overwritten)
