@@ -1,6 +1,11 @@
-"""Planted faults under steplab's rule and PyTorch's. `full` adds those on full-size ResNet-50."""
+"""Planted faults under steplab's rule and PyTorch's.
 
+`full` plants them in full-size ResNet-50, and `bf16` plants an error of 15% under amp-bf16.
+"""
+
+import os
 import sys
+from collections import Counter
 
 from common import HERE, steplab
 
@@ -26,7 +31,32 @@ def table(groups: list[list[object]]) -> None:
         print(fault, *counts, sep="\n  ", flush=True)
 
 
-if "full" in sys.argv:
+def in_bf16() -> None:
+    """In each of several weight matrices in turn, by the backend and by the model's own code."""
+    models, places = ["hf_GPT2", "hf_Bert", "llama"], [n / 8 for n in range(8)]
+    own = [f"{FAULTS.with_name('shared_faults.py')}:biased", "--arg", f"model={','.join(models)}"]
+    own += [
+        "--size",
+        "tiny",
+        "--arg",
+        "err=0.15,-0.15",
+        "--arg",
+        f"at={','.join(map(str, places))}",
+    ]
+    found = {"the model's code": steplab("check", *own, "--precision", "amp-bf16"), "a backend": []}
+    for place in places:
+        os.environ["FAULT_AT"] = str(place)
+        flags = backends(models, ["off_by_15_percent"])
+        found["a backend"] += steplab("check", *flags, "--precision", "amp-bf16")
+    for source, results in found.items():
+        print(source, dict(Counter(result["status"] for result in results)))
+        for result in (each for each in results if each["status"] != "wrong"):
+            print(f"  {result['workload']} {result['arg']}: resolution {result['resolution']}")
+
+
+if "bf16" in sys.argv:
+    in_bf16()
+elif "full" in sys.argv:
     table([backends(["resnet50"], ["zeroed", "doubled", "one_rounding"], "full")])
 else:
     broken = [f"{FAULTS}:broken", "--arg", "fault=not_averaged", "--arg", f"model={','.join(TINY)}"]

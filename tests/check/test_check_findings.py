@@ -126,7 +126,8 @@ def test_fused_dropout_and_atomic_sums_cost_no_resolution(results):
 def test_the_reference_repeats_unusual_steps(results):
     assert len(results["unusual"]) == 6
     for result in results["unusual"]:
-        assert verdict(result) == ("ok",), result["arg"]
+        averages = result["arg"]["kind"] == "attributes"  # over the samples of a micro-batch
+        assert verdict(result) == ("ok", *["split-changes-gradient"] * averages), result["arg"]
         assert result["deterministic"] and result["resolution"] < 1e-4
 
 

@@ -45,6 +45,7 @@ def drop_some(grad):
 
 
 scaled = altering(lambda grad: grad * 1.01)
+off_by_15_percent = altering(lambda grad: grad * (1 if grad.dtype == torch.float64 else 1.15))
 doubled = altering(lambda grad: grad * 2)
 zeroed = altering(torch.zeros_like)
 negated = altering(torch.neg)

@@ -303,5 +303,7 @@ def _run(command: Command, workload: One | Sequence[One] | None, **keys: Any) ->
         results = run_sweep(command, request, _Warnings()).results
     chosen = request.given.selection
     many = request.sweep or workload is None or "suite" in chosen or "models" in chosen
-    lists = has_list([workload, *(value for key, value in keys.items() if key != "policy")])
+    lists = has_list(
+        [workload, *(value for key, value in keys.items() if key not in ("policy", "allow"))]
+    )
     return results[0] if not many and not lists and request.given.count() == 1 else results

@@ -119,6 +119,9 @@ class Inquiry:
             self.audits = self.team.call("audit", self._allowed)[0]
         precision = "fp32" if variant.fp64 else self._setup.precision
         verdicts = judge(trial.readings, precision, PRECISION_BIAS not in self._allowed)
+        if any(verdict.shared for verdict in verdicts):
+            trial = self.team.call("compare", variant, None, True)[0]
+            verdicts = judge(trial.readings, precision)
         return Look(variant, trial, verdicts)
 
     def _is_certain(self, verdict: Verdict, look: Look) -> bool:

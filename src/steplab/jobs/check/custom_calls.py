@@ -18,7 +18,7 @@ from steplab.train.dice import get_dice
 from steplab.train.patching import patched
 
 _TORCH_S_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
-_MOST_ALIKE = 8
+_MOST_ALIKE = 4
 """Of the calls with the same function, shapes and options, so many are kept."""
 
 

@@ -87,19 +87,26 @@ class Derivatives:
         """Clears many inputs at once, which is all that a right function in fp64 costs."""
         if not indices:
             return []
-        allowed = FINEST / 10 * min(self._sizes[index] for index in indices)
-        step = min(_STEPS)
-        slopes = (self._slope({i: self._random(i) for i in indices}, step) for _ in range(2))
-        if all(slope.numeric and abs(slope.residual) < allowed for slope in slopes):
+        if any(self._agrees(indices, step) for step in (1e-7, min(_STEPS))):
             return []
         if len(indices) == 1:
             return indices
         half = len(indices) // 2
         return self._doubtful(indices[:half]) + self._doubtful(indices[half:])
 
+    def _agrees(self, indices: list[int], step: float) -> bool:
+        allowed = FINEST / 10 * min(self._sizes[index] for index in indices)
+        slopes = (self._slope({i: self._random(i) for i in indices}, step) for _ in range(2))
+        return all(slope.numeric and abs(slope.residual) < allowed for slope in slopes)
+
     def _test(self, index: int) -> DerivativeTest:
         label, usable = self._call.labels[index], []
-        for step, rounding in _STEPS.items():
+        direction = {index: self._random(index)}
+        moved = {step: self._slope(direction, step).of_outputs.count_nonzero() for step in _STEPS}
+        # A step is lost in rounding if most outputs stay as they are, though those near 0 move.
+        seen = [step for step in _STEPS if 2 * moved[step] > max(moved.values())]
+        for step in seen:
+            rounding = _STEPS[step]
             if (test := self._test_at(index, step, rounding)) is None:
                 continue
             if test.resolution <= 4 * rounding:
@@ -109,7 +116,7 @@ class Derivatives:
             return min(usable, key=lambda test: test.resolution)
         if not self._sizes[index]:
             return DerivativeTest(label, FINEST)  # no derivative was found, and none is claimed
-        if self._slope({index: self._random(index)}, min(_STEPS)).of_outputs.eq(0).all():
+        if min(_STEPS) not in seen:
             return DerivativeTest(label, FINEST, 1.0, forward_is="a rounding")
         return DerivativeTest(label, math.inf)
 

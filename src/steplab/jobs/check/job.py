@@ -101,12 +101,16 @@ class Check:
         del candidate
         gc.collect()
 
-    def compare(self, variant: Variant, tolerance: Tolerance | None) -> Trial | None:
+    def compare(
+        self, variant: Variant, tolerance: Tolerance | None, shake_results: bool = False
+    ) -> Trial | None:
         if not self._leads:
             return None
         with variants.surroundings(variant):
             workload, recipe = self._varied(variant), self._recipe(variant)
-            reference = Reference(workload, recipe, variant, self._in_fp64, tolerance)
+            reference = Reference(
+                workload, recipe, variant, self._in_fp64, tolerance, shake_results
+            )
             return reference.judge(self._steps, self._data_for(variant), self._setup.optimizer)
 
     def audit(self, allowed: Sequence[str]) -> list[Audit]:

@@ -5,6 +5,7 @@ numbers than random fp32 ones.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -128,6 +129,24 @@ class ConstantDraws(Replacing):
         else:
             is_mask = operator in (aten.bernoulli, aten.bernoulli_, aten.native_dropout)
             drawn.fill_(1 if is_mask else 0.5)
+
+
+class ShakingResults(Replay):
+    """Moves what each operator returns in one format, so that its rounding falls anew."""
+
+    def __init__(self, dtype: torch.dtype, shake: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._dtype, self._shake = dtype, shake
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {id(each) for each in args}
+        if func.is_view or not isinstance(result, Tensor) or id(result) in given:
+            return result
+        if result.dtype == self._dtype and result.layout == torch.strided:
+            moved = torch.where(result.isfinite(), self._shake(result), result)
+            return torch.empty_like(result).copy_(moved)
+        return result
 
 
 def _drawn(func: Any, result: Any) -> Tensor:

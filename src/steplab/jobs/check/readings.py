@@ -34,17 +34,18 @@ class Readings:
             found = deviation(value, truth)
             reading.honest.append(Deviation(found.along * magnified, found.across * magnified))
 
-    def add_spread(self, outcome: Outcome) -> None:
-        """Measures the latest noise run from the first, leaving out an error that both have."""
+    def add_spread(self, outcome: Outcome, share: float = 1.0) -> None:
+        """Measures a noise run from the first one, which leaves out an error that both have."""
         for (kind, name), reading in self._readings.items():
             plain, value = self._plain[kind].get(name), outcome.by_kind()[kind].get(name)
+            truth = self._reference[kind].get(name)
             if plain is None or value is None or value.shape != plain.shape:
                 alike = plain is None and value is None
                 reading.spread.append(Deviation(0.0, 0.0 if alike else math.inf))
                 continue
-            size = deviation(value, plain).size
-            along = reading.honest[-1].along - reading.honest[0].along if reading.honest else 0.0
-            reading.spread.append(Deviation(along, math.sqrt(max(0.0, size**2 - along**2))))
+            usable = truth is not None and truth.shape == plain.shape
+            found = deviation(value, plain, truth if usable else None)
+            reading.spread.append(Deviation(found.along * share, found.across * share))
 
     def __iter__(self) -> Iterator[Reading]:
         return iter(self._readings.values())
@@ -68,7 +69,8 @@ def read(kind: str, name: str, step: int, truth: Tensor | None, value: Tensor | 
     return reading
 
 
-def deviation(value: Tensor, truth: Tensor) -> Deviation:
+def deviation(value: Tensor, truth: Tensor, direction: Tensor | None = None) -> Deviation:
+    """`along` is measured in this direction, by default that of the truth."""
     value, truth = flat(value), flat(truth)
     difference = value - truth
     size = difference.norm().item()
@@ -79,6 +81,7 @@ def deviation(value: Tensor, truth: Tensor) -> Deviation:
         size = difference.norm().item()
     if not math.isfinite(size):
         return Deviation(0.0, math.inf)
+    truth = truth if direction is None else flat(direction).nan_to_num(0, 0, 0)
     scale = truth.norm().item()
     if not size or not scale:
         return Deviation(0.0, size)

@@ -11,8 +11,8 @@ import torch
 
 from steplab.jobs.check import pytorch_rule
 from steplab.jobs.check.candidate import Step
-from steplab.jobs.check.modes import PlayingBack, Recording
-from steplab.jobs.check.plain import Jitter, PlainLoop, Recipe
+from steplab.jobs.check.modes import PlayingBack, Recording, ShakingResults
+from steplab.jobs.check.plain import Jitter, PlainLoop, Recipe, shaker
 from steplab.jobs.check.readings import Readings, finite, identical
 from steplab.jobs.check.steps import Named, Outcome, StepData, generator_state
 from steplab.jobs.check.updates import update_readings
@@ -24,6 +24,9 @@ from steplab.spec.workload import Workload
 
 _FP32_JITTER = 8 * ROUNDING["fp32"]
 _FP64_JITTER = 1e-12
+_COMPUTED_IN = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_SHARE_OF_SHAKEN = 0.35
+"""A run with shaken results has about three times the noise of rounding itself."""
 
 
 def jitters(precision: str) -> list[Jitter]:
@@ -45,7 +48,10 @@ class Reference:
         variant: Variant,
         in_fp64: bool,
         tolerance: Tolerance | None,
+        shake_results: bool = False,
     ) -> None:
+        """`shake_results` adds noise runs that are slow, and needed only to confirm a bias."""
+        self._shake_results = shake_results
         self._workload, self._recipe, self._variant = workload, recipe, variant
         self._in_fp64, self._tolerance = in_fp64, tolerance
         self._repeatable = self._draws_match = self._plain_finite = self._replayed = True
@@ -113,8 +119,18 @@ class Reference:
                 readings.add_honest(moved := self._plain.run(step.start, data, jitter))
                 readings.add_spread(moved)
                 del moved
+        for outcome in self._with_shaken_results(step, data) if self._shake_results else ():
+            readings.add_spread(outcome, _SHARE_OF_SHAKEN)
         self._plain.move_on()
         return iter(readings)
+
+    def _with_shaken_results(self, step: Step, data: StepData) -> Iterator[Outcome]:
+        """Moving the weights does not change every rounding. Where a sum cancels, as that of
+        0.5 - label over a batch does, the same rounding error can be most of what is left."""
+        precision = self._recipe.precision
+        dtype = _COMPUTED_IN.get(precision.removeprefix("amp-"), torch.float32)
+        for jitter in jitters(precision):
+            yield self._plain.run(step.start, data, mode=ShakingResults(dtype, shaker(jitter)))
 
     def _plain_run(self, number: int, step: Step, data: StepData) -> tuple[Outcome, Recording]:
         recording = Recording(self._recipe.device)
