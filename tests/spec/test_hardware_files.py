@@ -140,5 +140,7 @@ def test_peaks_come_from_the_same_datasheets():
     assert gpu_named("NVIDIA A100-PCIE-40GB") == "a100-pcie-40"
     assert gpu_named("NVIDIA A100-SXM4-40GB MIG 1g.5gb") is None
     assert peak_flops("NVIDIA H100 80GB HBM3", "amp-bf16") == 989e12
-    assert peak_flops("Tesla T4", "tf32") == 8.1e12
+    assert peak_flops("Tesla T4", "tf32") == peak_flops("Tesla T4", "amp-bf16") == 8.1e12
+    assert peak_flops("Tesla T4", "amp-fp16") == 65e12
+    assert peak_flops("Tesla V100-SXM2-32GB", "bf16") == 15.7e12
     assert peak_bandwidth("NVIDIA H200") == 4.8e12

@@ -11,9 +11,9 @@ from steplab.jobs.feeds import feed_for
 from steplab.jobs.loading import claim_device, room_for_tensors, workload_of
 from steplab.spec.case import Case
 from steplab.spec.errors import CaseFailed
-from steplab.spec.timing import Block, Prepared
+from steplab.spec.timing import Block, Flops, Prepared
 from steplab.train.compiler import cache_state, compile_stats
-from steplab.train.flops import count_flops
+from steplab.train.flops import tally_of
 from steplab.train.meters import meter_for, page_faults, queued_seconds
 from steplab.train.trainer import Trainer
 
@@ -72,12 +72,13 @@ class Bench:
             free_bytes=self._meter.free_bytes(),
         )
 
-    def flops(self) -> float:
+    def flops(self) -> Flops:
         """This rank's share of one micro-batch. Called last, so that it disturbs nothing."""
         count = _COUNTED_WHEN_SHAPES_VARY if len(self._feed.shapes) > 1 else 1
         batches = [self._feed.next() for _ in range(count)]
         with torch.compiler.set_stance("force_eager"):  # compiled kernels cannot be counted
-            return count_flops(lambda: self._trainer.step(micro_batches=batches)) / count
+            tally = tally_of(lambda: self._trainer.step(micro_batches=batches))
+        return Flops(tally.total / count, list(tally.notes()))
 
     def _time(
         self, count: int

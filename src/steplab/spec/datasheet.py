@@ -52,6 +52,12 @@ class Datasheet(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         rate = {"tf32": self.tf32_tflops, "half": self.half_tflops}.get(units)
         return (rate or self.fp32_tflops) * 1e12
 
+    def peak(self, precision: str) -> float:
+        """The peak FLOP/s in a setup's precision: that of fp32 without tensor cores for it."""
+        if precision in ("fp32", "tf32"):
+            return self.flops(precision)
+        return self.flops("fp32" if "bf16" in precision and not self.bf16 else "half")
+
 
 @cache
 def datasheets() -> dict[str, Datasheet]:

@@ -26,4 +26,4 @@ def peak_flops(gpu: str, precision: str) -> float | None:
     sheet = _datasheet(gpu)
     if sheet is None and re.search(r"\bA100\b", gpu) and "MIG" not in gpu:
         sheet = datasheets()["a100-sxm-80"]  # its boards differ only in their memory
-    return sheet.flops(precision if precision in ("fp32", "tf32") else "half") if sheet else None
+    return sheet.peak(precision) if sheet else None

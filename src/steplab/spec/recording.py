@@ -140,7 +140,7 @@ class Recording(msgspec.Struct, frozen=True, kw_only=True):
     units: list[Unit]
     segments: list[Segment]
     model_flops: int
-    """Of one micro-batch, counted as `bench` counts them: without what is computed twice."""
+    """Of one micro-batch, counted as `bench` counts them: useful work only."""
     rank: int = 0
     ranks: int = 1
     """Over 1 only for a workload that shards itself, whose collectives are among the calls."""

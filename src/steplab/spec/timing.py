@@ -46,3 +46,10 @@ class Block(msgspec.Struct, frozen=True, kw_only=True):
     """Since the first step."""
     free_bytes: int
     """What the device has left for others."""
+
+
+class Flops(msgspec.Struct, frozen=True):
+    """A rank's useful work in one micro-batch."""
+
+    count: float
+    notes: list[str]

@@ -8,10 +8,13 @@ from torch.profiler import record_function
 
 _UNMARKED = nullcontext()
 _marking = False
+_watched: list[str] | None = None
 
 
 def phase(name: Literal["data", "forward", "backward", "optimizer"]) -> AbstractContextManager[Any]:
     """An annotation takes microseconds even when no profiler runs, so a timed step gets none."""
+    if _watched is not None:
+        return _listed(name, _watched)
     return record_function(f"steplab::{name}") if _marking else _UNMARKED
 
 
@@ -24,3 +27,23 @@ def marking() -> Iterator[None]:
         yield
     finally:
         _marking = before
+
+
+@contextmanager
+def watching() -> Iterator[list[str]]:
+    """Gives a list that holds, at any time, the phases that a step is in."""
+    global _watched
+    before, _watched = _watched, []
+    try:
+        yield _watched
+    finally:
+        _watched = before
+
+
+@contextmanager
+def _listed(name: str, names: list[str]) -> Iterator[None]:
+    names.append(name)
+    try:
+        yield
+    finally:
+        names.pop()

@@ -17,7 +17,7 @@ from steplab.spec import stats
 from steplab.spec.case import Case
 from steplab.spec.controls import COMPOSE_ABOVE
 from steplab.spec.errors import CaseFailed
-from steplab.spec.timing import Block, Prepared
+from steplab.spec.timing import Block, Flops, Prepared
 
 COMPOSED_FROM = 6
 """Micro-batches in a shortened step: the opening one, four like all the rest, the closing one."""
@@ -64,7 +64,7 @@ class Side:
         """The untimed blocks of the first start, each with a report from every rank."""
         self.timed: list[list[Block]] = []
         self.flops: float | None = None
-        self.flops_failure: str | None = None
+        self.flops_notes: list[str] = []
         self.latest: list[Block] = []
         self.pace = 0.0
         """Seconds that a step takes to run, which for a composed one is not its length."""
@@ -132,9 +132,12 @@ class Side:
     def count_flops(self) -> None:
         """Comes last, and its failure costs only this figure."""
         try:
-            self.flops = sum(self._team.call("flops"))
+            ranks: list[Flops] = self._team.call("flops")
         except CaseFailed as failure:
-            self.flops_failure = failure.status
+            self.flops_notes = [f"counting FLOPs ended in {failure.status}, so there is no FLOP/s"]
+            return
+        self.flops = sum(rank.count for rank in ranks)
+        self.flops_notes = list(dict.fromkeys(note for rank in ranks for note in rank.notes))
 
     def _warm_up(self) -> list[list[Block]]:
         if self.controls.warmup is not None:

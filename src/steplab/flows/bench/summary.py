@@ -74,11 +74,22 @@ def _tokens(side: Side) -> float:
 def _peak(side: Side, environment: Environment) -> float | None:
     if side.controls.peak_tflops:
         return side.controls.peak_tflops * 1e12
+    gpu = _gpu(side, environment)
+    return peak_flops(gpu, side.case.setup.precision) if gpu else None
+
+
+def _gpu(side: Side, environment: Environment) -> str | None:
     setup = side.case.setup
     names = {gpu.name for gpu in environment.hardware.gpus[: setup.ranks]}
-    if setup.device != "cuda" or len(names) != 1:
-        return None
-    return peak_flops(names.pop(), setup.precision)
+    return names.pop() if setup.device == "cuda" and len(names) == 1 else None
+
+
+def _of_peak(side: Side, environment: Environment) -> Iterator[str]:
+    gpu, precision = _gpu(side, environment), side.case.setup.precision
+    if not gpu or precision == "fp32" or side.controls.peak_tflops:
+        return
+    if (peak := peak_flops(gpu, precision)) and peak == peak_flops(gpu, "fp32"):
+        yield f"{gpu} runs {precision} no faster than fp32, so utilisation is of the fp32 peak"
 
 
 def _compile_time(side: Side) -> float | None:
@@ -130,8 +141,8 @@ def _caveats(side: Side, step: stats.Estimate, environment: Environment) -> Iter
         yield "the compiler captured no graph, so this is eager speed"
     if skipped := sum(block.skipped for block in timed):
         yield f"loss scaling skipped the optimizer in {skipped} of {len(steps)} timed steps"
-    if side.flops_failure:
-        yield f"counting FLOPs ended in {side.flops_failure}, so there is no FLOP/s"
+    yield from side.flops_notes
+    yield from _of_peak(side, environment)
     if shortage(setup, environment.hardware):
         yield "oversubscribed: ranks or threads shared devices, so this understates real speed"
 

@@ -73,7 +73,7 @@ def _peak(profile: Profile, setup: Setup, controls: Controls) -> float | None:
         return controls.peak_tflops * 1e12
     if profile.device != "cuda":
         return None
-    return profile.datasheet.flops(setup.precision if "32" in setup.precision else "half")
+    return profile.datasheet.peak(setup.precision)
 
 
 def _of_memory(prediction: Prediction) -> Iterator[str]:

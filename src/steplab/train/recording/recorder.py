@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from steplab.spec import values
 from steplab.spec.errors import InputError, Unsupported
-from steplab.spec.operators import Attention
 from steplab.spec.recording import Call, Recording
 from steplab.spec.setup import Setup
 from steplab.spec.workload import IGNORES_SIZE, Workload
@@ -25,7 +24,7 @@ from steplab.train.recording.autocast import Autocast
 from steplab.train.recording.memory import Values
 from steplab.train.recording.places import place_of
 from steplab.train.recording.stepping import TapedTrainer
-from steplab.train.recording.structure import Pass, call_of
+from steplab.train.recording.structure import call_of
 from steplab.train.recording.tape import Entry, Tape
 from steplab.zoo.load import load
 
@@ -154,6 +153,7 @@ class Recorder:
         corrected = trainer.corrected_update()
         calls = anatomy.first.micro_batch(resident, anatomy.unit_numbers)
         notes = [guess + (f" (at {at})" if at else "") for guess, at in tape.notes.items()]
+        notes += tape.tally.notes()
         notes += [IGNORES_SIZE] * ignores_size(workload.batch, size, batch)
         return Recording(
             target=self._target,
@@ -171,7 +171,7 @@ class Recorder:
             resident_bytes=resident,
             units=anatomy.units,
             segments=anatomy.first.segments(anatomy.given),
-            model_flops=_model_flops(tape, first),
+            model_flops=tape.tally.total,
             rank=self._rank,
             ranks=self._setup.dp,
             shards_itself=workload.parallelize is not None,
@@ -185,15 +185,6 @@ def _own(tensor: torch.Tensor) -> torch.Tensor:
 
 def _calls(entries: list[Entry], resident: int) -> list[Call]:
     return [call_of(entry, resident) for entry in entries]
-
-
-def _model_flops(tape: Tape, taken: Pass) -> int:
-    total = 0
-    for entry in taken.entries:
-        operator = tape.operators[entry.operator]
-        again = operator.backward and isinstance(operator.sizes, Attention)
-        total += 0 if entry.repeated else operator.flops * 4 // 5 if again else operator.flops
-    return total
 
 
 @contextmanager

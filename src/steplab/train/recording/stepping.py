@@ -83,6 +83,7 @@ class _Taped(Replicas):
         self.local, self.sharded = frozenset(local), bool(local)
         self._tape, self._autocast = tape, autocast
         self.numbers = {module: i for i, module in enumerate(objective.model.modules())}
+        self._modules = list(self.numbers)
         self.taken = Pass([])
         self.before: int | None = None
         self._open: list[Visit] = []
@@ -106,12 +107,15 @@ class _Taped(Replicas):
         if self._tape.phase == "forward" and self.numbers.get(module):
             self._open.append(Visit(self.numbers[module], len(self._tape.entries)))
             self.taken.visits.append(self._open[-1])
-            self._tape.module = self.numbers[module]
+            self._move_to(self.numbers[module])
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
         if self._tape.phase == "forward" and self.numbers.get(module):
             self._open.pop().stop = len(self._tape.entries)
-            self._tape.module = self._open[-1].module if self._open else 0
+            self._move_to(self._open[-1].module if self._open else 0)
+
+    def _move_to(self, number: int) -> None:
+        self._tape.module, self._tape.tally.attention.layer = number, self._modules[number]
 
     def _ready(self, index: int, _: Tensor) -> None:
         self.taken.ready[index] = len(self._tape.entries) - 1
@@ -121,7 +125,7 @@ class _Taped(Replicas):
         tape = self._tape
         if self.before is None:
             self.before = tape.memory.live
-        tape.entries = []
+        tape.entries, tape.tally = [], tape.new_tally()
         self.taken = Pass(tape.entries)
         tape.begin("forward")
         yield

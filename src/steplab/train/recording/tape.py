@@ -11,6 +11,7 @@ from torch import Tensor
 
 from steplab.spec.operators import Operator
 from steplab.spec.recording import Phase
+from steplab.train.flops import Tally
 from steplab.train.recording import guesses, torch_private
 from steplab.train.recording.describe import describe
 from steplab.train.recording.dry_run import MOST_FLOATS, DryRun, is_view, written_tensors
@@ -76,10 +77,14 @@ class Tape(OperatorMode):
         self.entries: list[Entry] = []
         self.notes: dict[str, str | None] = {}
         """Each kind of guess, with the place of the first."""
+        self.tally = self.new_tally()
         self._indices: dict[Any, int] = {}
         self._top: Any = None
         self._top_name = ""
         self._finished_node = None
+
+    def new_tally(self) -> Tally:
+        return Tally(known=lambda tensor: bool(self.memory.block(tensor).values))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -144,6 +149,8 @@ class Tape(OperatorMode):
         if self.phase:
             index = self._index(key, func, args, kwargs, result, host)
             self._append(index, name, blocks, writes, max(0, memory.live - before))
+            if self.phase != "optimizer":
+                self.tally.see(func, args, kwargs, result, self.entries[-1].repeated)
             if func.namespace == "c10d" and blocks:
                 named = torch_private.by_name(func, args, kwargs)
                 self.entries[-1].overlaps = bool(named.get("async_op"))

@@ -1,0 +1,171 @@
+"""Finds the part of attention that its mask leaves, in a fused kernel or written out.
+
+Written out, it is a batched product, masks, a softmax and a second product. The scores are followed
+through these, and both products lose the masked share when the second one is reached.
+"""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steplab.train.flops import masks, torch_private
+from steplab.train.flops.calls import (
+    BATCHED,
+    WHOLE,
+    Counted,
+    Known,
+    Marks,
+    first,
+    is_plain,
+    keeps_positions,
+)
+from steplab.train.flops.formulas import FUSED_ATTENTION
+
+_SOFTMAXES = ("aten::_softmax", "aten::_safe_softmax")
+_SUMS = ("aten::add", "aten::add_")
+_FILLS = ("aten::masked_fill", "aten::masked_fill_")
+_WINDOWED = ("aten::_flash_attention_forward", "torch_attn::_varlen_attn")
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """Scores or their softmax. Without products, a mask that was made from booleans."""
+
+    products: tuple[Counted, ...] = ()
+    kept: Tensor | None = None
+    unread: bool = False
+    """A mask without values was applied too."""
+    normalised: bool = False
+
+    def merged(self, other: "_Scores") -> "_Scores":
+        return _Scores(
+            tuple(dict.fromkeys((*self.products, *other.products)))[-3:],  # DeBERTa adds three
+            masks.both(self.kept, other.kept),
+            self.unread or other.unread,
+            self.normalised or other.normalised,
+        )
+
+
+class Attention:
+    def __init__(self, known: Known) -> None:
+        self._known = known
+        self._marks: Marks[_Scores] = Marks()
+        self.layer: nn.Module | None = None
+        """The running module, which is asked where a mask has no values."""
+        self.guessed = False
+        """Whether a mask stayed unknown."""
+
+    def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: Counted | None) -> None:
+        name = torch_private.name_of(func)
+        if call is None:
+            self._follow(func, name, args, result)
+        elif name in FUSED_ATTENTION:
+            call.share = self._fused(torch_private.by_name(func, args, kwargs))
+        elif name in BATCHED:
+            self._product(args, result, call)
+        elif name in _WINDOWED:
+            call.share = _windowed(torch_private.by_name(func, args, kwargs))
+        elif name == "flex_attention":
+            mask_mod = torch_private.flex_mask(args[4])
+            call.share = masks.flex_share(mask_mod, args[0], args[1].shape[-2])
+
+    def _fused(self, a: dict[str, Any]) -> Fraction:
+        queries, keys = a["query"].shape[-2], a["key"].shape[-2]
+        scores = self._mask(a.get("attn_mask", a.get("attn_bias")))
+        if not a.get("is_causal"):
+            return self._share(scores, queries, keys)
+        if scores.kept is None:
+            return min(self._share(scores, queries, keys), masks.causal_share(queries, keys))
+        causal = scores.kept.new_ones(queries, keys).tril()
+        return self._share(scores.merged(_Scores(kept=causal)), queries, keys)
+
+    def _product(self, args: Any, result: Tensor, call: Counted) -> None:
+        *bias, left, _ = args[: 3 if len(args) > 2 and isinstance(args[2], Tensor) else 2]
+        scores = self._marks.get(left)
+        if scores and scores.normalised:
+            share = self._share(scores, *left.shape[-2:])
+            for each in (*scores.products, call):
+                each.share = min(each.share, share)
+        else:
+            masked = self._mask(bias[0]) if bias else _Scores()
+            self._marks.put(result, replace(masked, products=(call,)))
+
+    def _follow(self, func: Any, name: str, args: Any, result: Any) -> None:
+        if name in _SOFTMAXES:
+            if (scores := self._marks.get(args[0])) and scores.products:
+                self._marks.put(result, replace(scores, normalised=True))
+        elif keeps_positions(func) and is_plain(first(result)):
+            parts = self._marks.among(args) if self._marks else []
+            if name in _SUMS and any(part.products for part in parts):
+                parts = [self._mask(each) for each in args[:2]]
+            elif selected := self._selection(name, args):
+                parts.append(selected)
+            if parts:
+                merged = parts[0]
+                for part in parts[1:]:
+                    merged = merged.merged(part)
+                self._marks.put(result, merged)
+
+    def _mask(self, mask: Any) -> _Scores:
+        """What adding this to scores does."""
+        if not is_plain(mask) or not mask.ndim:
+            return _Scores()
+        marked = self._marks.get(mask)
+        if marked and (marked.products or not self._known(mask)):
+            return marked
+        if not self._known(mask):
+            return _Scores(unread=True)
+        kept = masks.kept_by(mask)
+        return _Scores(kept=None if kept.all() else kept)
+
+    def _selection(self, name: str, args: Any) -> _Scores | None:
+        """A `masked_fill` or a `where` that puts a very low number in some places."""
+        if name in _FILLS:
+            condition, where_true, where_false = args[1], args[2], None
+        elif name == "aten::where" and len(args) == 3:
+            condition, where_true, where_false = args
+        else:
+            return None
+        keeps_true = self._is_masking(where_false)
+        if not (keeps_true or self._is_masking(where_true)) or not is_plain(condition):
+            return None
+        if not self._known(condition):
+            return _Scores(unread=True)
+        kept = masks.kept_by(condition)
+        return _Scores(kept=kept if keeps_true else ~kept)
+
+    def _is_masking(self, value: Any) -> bool:
+        if is_plain(value) and value.numel() == 1 and self._known(value):
+            value = value.item()
+        return isinstance(value, int | float) and value <= masks.MASKED
+
+    def _share(self, scores: _Scores, queries: int, keys: int) -> Fraction:
+        share = WHOLE if scores.kept is None else masks.share_of(scores.kept)
+        if not scores.unread:
+            return share
+        declared = masks.declared_share(self.layer, queries, keys)
+        self.guessed = self.guessed or declared is None
+        return min(share, declared or WHOLE)
+
+
+def _windowed(a: dict[str, Any]) -> Fraction:
+    """Flash attention's own operator, which takes a window and sequences of several lengths."""
+    window = a.get("window_size") or (a.get("window_size_left"), a.get("window_size_right"))
+    left, right = (None if side is None or side < 0 else side for side in window)
+    sizes = [
+        _lengths(a[tensor], a.get(f"cum_seq_{side}", a.get(f"cu_seq_{side}")))
+        for tensor, side in (("query", "q"), ("key", "k"))
+    ]
+    pairs = list(zip(*sizes, strict=True))
+    kept = sum(masks.band_pairs(q, k, left, 0 if a.get("is_causal") else right) for q, k in pairs)
+    return Fraction(kept, sum(q * k for q, k in pairs) or 1)
+
+
+def _lengths(tensor: Tensor, ends: Tensor | None) -> list[int]:
+    if ends is None:
+        return [tensor.shape[1]]
+    return [end - start for start, end in pairwise(ends.to(torch.int64).tolist())]

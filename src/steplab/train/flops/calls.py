@@ -1,0 +1,76 @@
+"""A counted call, and marks that follow a tensor's values from one operator to the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cache
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from steplab.train.flops.torch_private import name_of
+
+Known = Callable[[Tensor], bool]
+"""Whether a tensor has its true values. In a recording most have none."""
+WHOLE = Fraction(1)
+BATCHED = ("aten::bmm", "aten::baddbmm")
+
+_Mark = TypeVar("_Mark")
+_IN_PLACE_OF_VALUES = {
+    f"aten::{name}"
+    for name in (
+        *("_to_copy", "clone", "copy_", "cat", "constant_pad_nd", "native_dropout"),
+        *("masked_fill", "masked_fill_", "where", "gelu", "silu"),
+    )
+}
+
+
+@dataclass(eq=False, slots=True)
+class Counted:
+    flops: int
+    share: Fraction = WHOLE
+    """The useful part, which later operators may show to be smaller."""
+    forward: "Counted | None" = None
+    """The call whose gradient this computes, and whose share it has."""
+
+    @property
+    def useful(self) -> Fraction:
+        return self.flops * (self.forward or self).share
+
+
+class Marks(Generic[_Mark]):
+    """By storage, so that views have their base's mark, and no tensor is kept alive."""
+
+    def __init__(self) -> None:
+        self._marks: WeakKeyDictionary[torch.UntypedStorage, _Mark] = WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._marks)
+
+    def get(self, tensor: Any) -> _Mark | None:
+        return self._marks.get(tensor.untyped_storage()) if is_plain(tensor) else None
+
+    def put(self, result: Any, mark: _Mark) -> None:
+        if is_plain(tensor := first(result)):
+            self._marks[tensor.untyped_storage()] = mark
+
+    def among(self, args: Any) -> list[_Mark]:
+        flat = args[0] if args and isinstance(args[0], list | tuple) else args
+        return [mark for each in flat if (mark := self.get(each)) is not None]
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
+def first(result: Any) -> Any:
+    return result[0] if isinstance(result, list | tuple) and result else result
+
+
+@cache
+def keeps_positions(func: Any) -> bool:
+    """Whether each value of the result comes from the same place in the arguments."""
+    pointwise = torch.Tag.pointwise in getattr(func, "tags", ())
+    return pointwise or name_of(func) in _IN_PLACE_OF_VALUES

@@ -1,0 +1,68 @@
+"""Adds up the useful FLOPs of the operators that it is shown."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steplab.train.flops import formulas, torch_private
+from steplab.train.flops.attention import Attention
+from steplab.train.flops.calls import Counted, Known
+from steplab.train.flops.experts import Experts
+
+_UNKNOWN_MASK = (
+    "an attention mask or bias has no values without running the model, so FLOP/s counts the "
+    "positions that it may leave out"
+)
+
+
+class Tally:
+    def __init__(self, known: Known = lambda tensor: True) -> None:
+        self.attention, self._experts = Attention(known), Experts(known)
+        self._calls: list[Counted] = []
+        self._by_node: dict[int, Counted] = {}
+        self.uncounted: set[str] = set()
+        """The operators that may be costly and have no formula."""
+
+    @property
+    def total(self) -> int:
+        return round(sum(call.useful for call in self._calls))
+
+    def notes(self) -> Iterator[str]:
+        if self.uncounted:
+            names = ", ".join(sorted(self.uncounted))
+            yield f"FLOP/s and utilisation leave out operators that have no FLOP count: {names}"
+        if self.attention.guessed:
+            yield _UNKNOWN_MASK
+
+    def see(self, func: Any, args: Any, kwargs: Any, result: Any, repeated: bool = False) -> None:
+        """A call that a checkpoint has `repeated` is not counted, but its masks are noted: a
+        reentrant checkpoint differentiates the second run."""
+        call = self._counted(func, args, kwargs, result)
+        if call and not repeated:
+            self._calls.append(call)
+        node = torch_private.running_node_number()
+        if node is None or repeated:
+            self.attention.see(func, args, kwargs, result, call)
+            self._experts.see(func, args, kwargs, result, call)
+            if call and _has_node(args):
+                self._by_node[torch_private.last_node_number()] = call
+        elif call and (forward := self._by_node.get(node)):
+            # Each thread numbers its own nodes, so the number alone might be another call's.
+            call.forward = forward if call.flops in (forward.flops, 2 * forward.flops) else None
+
+    def _counted(self, func: Any, args: Any, kwargs: Any, result: Any) -> Counted | None:
+        if formulas.has_formula(func) and not any(map(_is_sparse, args)):
+            return Counted(formulas.operator_flops(func, args, kwargs, result))
+        if formulas.may_be_costly(name := torch_private.name_of(func)):
+            self.uncounted.add(f"{name} (sparse)" if formulas.has_formula(func) else name)
+        return None
+
+
+def _has_node(args: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
+
+
+def _is_sparse(value: Any) -> bool:
+    return isinstance(value, Tensor) and "sparse" in str(value.layout)

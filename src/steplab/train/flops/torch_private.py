@@ -1,0 +1,35 @@
+"""Every use that counting makes of a private torch API."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+
+@cache
+def name_of(operator: Any) -> str:
+    """As `aten::mm`. A higher-order operator, such as flex attention, has no namespace."""
+    schema = getattr(operator, "_schema", None)
+    return schema.name if schema else operator.name()
+
+
+def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a call gives."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def last_node_number() -> int:
+    """Autograd makes an operator's node just before a mode sees the operator."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int | None:
+    """That of the node whose backward pass this thread is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def flex_mask(block_mask: tuple[Any, ...]) -> Any:
+    """The `mask_mod` of a BlockMask, as the operator gets it."""
+    return block_mask[-1]
