@@ -138,3 +138,26 @@ def strike(fault, value):
 def slow_compiler(graph, inputs):
     time.sleep(0.5)
     return graph.forward
+
+
+def amortised(ms=150, every=10, in_loss=False):
+    """Its optimizer takes 2 ms. Every so many steps, or micro-batches, pay `ms` more."""
+    calls = itertools.count(1)
+
+    def pay(now):
+        if now and next(calls) % every == 0:
+            time.sleep(ms / 1000)
+
+    class Amortised(torch.optim.SGD):
+        def step(self):
+            time.sleep(0.002)
+            pay(not in_loss)
+            super().step()
+
+    def loss(model, batch):
+        pay(in_loss)
+        return model(batch).square().mean()
+
+    return steplab.Workload(
+        lambda: nn.Linear(8, 1), lambda n: torch.randn(n, 8), loss, lambda p: Amortised(p, lr=1e-3)
+    )

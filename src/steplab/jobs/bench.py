@@ -11,7 +11,7 @@ from steplab.jobs.feeds import feed_for
 from steplab.jobs.loading import claim_device, room_for_tensors, workload_of
 from steplab.spec.case import Case
 from steplab.spec.errors import CaseFailed
-from steplab.spec.timing import Block, Flops, Prepared
+from steplab.spec.timing import Block, Flops, Prepared, composed_length
 from steplab.train.compiler import cache_state, compile_stats
 from steplab.train.flops import tally_of
 from steplab.train.meters import meter_for, page_faults, queued_seconds
@@ -85,8 +85,10 @@ class Bench:
     ) -> tuple[list[float], list[float], list["_Step"], list[torch.Tensor]]:
         meter, feed = self._meter, self._feed
         steps = [
-            _Step(self._micro_batches, feed, meter if self._composed else None)
-            for _ in range(count)
+            _Step(composed_length(number), feed, meter)
+            if self._composed
+            else _Step(self._micro_batches, feed, None)
+            for number in range(self._done, self._done + count)
         ]
         ends, waits, losses = [], [], []
         start = meter.now()

@@ -82,13 +82,17 @@ class Result(msgspec.Struct, kw_only=True):
 
 class BenchResult(Result, kw_only=True):
     step_ms: float | None = None
-    """The median step in steady state. It includes any wait for data."""
+    """A long run's mean step: the median, with any wait for data and the costs that recur."""
     step_ci_ms: Range | None = None
     """Its 95% interval; under six steps, their range."""
+    median_step_ms: float | None = None
+    """Without the costs that recur. In a result that lacks it, `step_ms` is without them too."""
+    periods: list[int] = []
+    """Each N for which a cost was found to come every Nth step."""
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     flops_per_s: float | None = None
-    """The model's matrix, convolution and attention work over all ranks; not recomputation."""
+    """The model's useful matrix, convolution and attention work, over all ranks."""
     utilisation: float | None = None
     """`flops_per_s` as a share of the devices' peak, where that is known."""
     peak_memory_mb: float | None = None
@@ -115,6 +119,8 @@ class BenchResult(Result, kw_only=True):
     speedup: float | None = None
     """The baseline's step time over this case's."""
     speedup_ci: Range | None = None
+    median_speedup: float | None = None
+    """The same without the costs that recur."""
     memory_ratio: float | None = None
     """The baseline's peak memory over this case's, for an imported result: it has no `baseline`."""
     alternation: str | None = None

@@ -25,7 +25,7 @@ class Estimate:
         value = self.value + other.value
         below = math.hypot(self.value - self.low, other.value - other.low)
         above = math.hypot(self.high - self.value, other.high - other.value)
-        return Estimate(value, max(0.0, value - below), value + above)
+        return Estimate(value, value - below, value + above)
 
 
 def median(samples: Sequence[float]) -> Estimate:
@@ -61,10 +61,11 @@ def ratio(tops: Sequence[float], bottoms: Sequence[float], groups: Sequence[int]
     variance = statistics.variance(clipped) * _variance_inflation(clipped)
     error = math.sqrt(variance * (len(logs) - 1) / (len(kept) * (len(kept) - 1)))
     centre, half = statistics.fmean(kept), student(len(kept) - 1) * error
-    means = [statistics.fmean(clipped[a:b]) for a, b in pairwise([*groups, len(logs)]) if b > a]
-    if len(means) > 1:
-        between = statistics.stdev(means) / math.sqrt(len(means)) * len(logs) / len(kept)
-        half = max(half, student(len(means) - 1) * between)
+    runs = [clipped[a:b] for a, b in pairwise([*groups, len(logs)]) if b > a]
+    if len(runs) > 1:  # a long run brings more of its bias into the mean
+        weight = math.hypot(*map(len, runs)) / len(kept)
+        between = statistics.stdev(map(statistics.fmean, runs)) * weight
+        half = max(half, student(len(runs) - 1) * between)
     return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
 
 

@@ -4,6 +4,15 @@ import msgspec
 
 from steplab.spec.pipeline import Plan
 
+COMPOSED_FROM = 6
+"""Micro-batches in a shortened step: the opening one, four like all the rest, the closing one."""
+
+
+def composed_length(number: int) -> int:
+    """Every other step has one more, or a cost of every third micro-batch would always fall in the
+    same places."""
+    return COMPOSED_FROM + number % 2
+
 
 class Prepared(msgspec.Struct, frozen=True, kw_only=True):
     """A rank that is ready for its first step."""

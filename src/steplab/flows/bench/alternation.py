@@ -8,11 +8,11 @@ interval covers the differences between sittings too.
 import math
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 
-from steplab.flows.bench.sampling import LEAST_S, LEAST_STEPS, sample
+from steplab.flows.bench.pairs import Pairs, Turns, pair
+from steplab.flows.bench.samples import LONGEST_PERIOD
+from steplab.flows.bench.sampling import LEAST_S, LEAST_STEPS, sample, take
 from steplab.flows.bench.side import Side
-from steplab.spec import stats
 from steplab.spec.errors import CaseFailed
 
 _BUDGET_S = 60.0  # for each side: a few per cent decide a comparison, and noise hides them
@@ -20,20 +20,6 @@ _TURN_S = 0.05
 _FEWEST_SITTINGS = 4
 _FEWEST_ROUNDS = 4
 _BLOCK_ROUNDS = 4
-
-
-@dataclass
-class Pairs:
-    """The step time of each side in each round."""
-
-    alternation: str
-    case: list[float] = field(default_factory=list)
-    baseline: list[float] = field(default_factory=list)
-    sittings: list[int] = field(default_factory=list)
-    """The round with which each began."""
-
-    def speedup(self) -> stats.Estimate:
-        return stats.ratio(self.baseline, self.case, self.sittings)
 
 
 class _NoRoom(Exception):
@@ -62,8 +48,8 @@ class _Steps:
 
     def __init__(self, case: Side, baseline: Side) -> None:
         self._case, self._sides, self._controls = case, [case, baseline], case.controls
-        self._pairs = Pairs("steps")
-        self._times = {case: self._pairs.case, baseline: self._pairs.baseline}
+        self._turns = {side: Turns(side.samples) for side in self._sides}
+        self._sittings: list[int] = []
         self._budget = min(2 * (case.controls.budget or _BUDGET_S), case.controls.timeout / 2)
         self._began = math.inf
         self._restarts = True
@@ -71,7 +57,15 @@ class _Steps:
     def run(self) -> Pairs:
         while not self._sit():
             self._sides.reverse()
-        return self._pairs
+        return self._pairs()
+
+    def _pairs(self) -> Pairs:
+        case, baseline = self._turns.values()
+        return pair("steps", case, baseline, self._sittings)
+
+    @property
+    def _rounds(self) -> int:
+        return len(self._turns[self._case].starts)
 
     def _sit(self) -> bool:
         """One sitting. Returns whether it was the last."""
@@ -79,14 +73,15 @@ class _Steps:
         with ExitStack() as both:
             self._start(both)
             start = time.monotonic()
-            if not self._pairs.sittings:
+            if not self._sittings:
                 self._began = start
                 self._restarts = self._can_restart(start - asked)
-            self._pairs.sittings.append(len(self._pairs.case))
+            self._sittings.append(self._rounds)
             order = list(self._sides)
             while not self._sitting_is_over(time.monotonic() - start, start - asked):
                 for side in order:
-                    self._times[side].append(side.sample(self._turn(side)).estimate().value)
+                    self._turns[side].starts.append(len(side.samples.steps))
+                    side.sample(self._turn(side))
                     side.pause()
                 order.reverse()
             if done := self._is_done():
@@ -97,7 +92,7 @@ class _Steps:
     def _start(self, stack: ExitStack) -> None:
         first, second = self._sides
         stack.enter_context(first.running()).pause()
-        if not self._pairs.sittings and not _has_room_for_twin(first):
+        if not self._sittings and not _has_room_for_twin(first):
             raise _NoRoom
         stack.enter_context(second.running()).pause()
         if not _within_limit(first, second):
@@ -114,50 +109,63 @@ class _Steps:
             return side.steps_in(_TURN_S)
         ahead = max(each.steps_read_ahead for each in self._sides)
         length = max(steps // (_FEWEST_SITTINGS * LEAST_STEPS), min(2 * ahead, steps // 2))
-        return max(1, min(length, steps - len(side.samples.steps)))
+        return max(1, min(side.varied(length), steps - len(side.samples.steps)))
 
     def _sitting_is_over(self, spent: float, start_up: float) -> bool:
-        rounds = len(self._pairs.case) - self._pairs.sittings[-1]
+        rounds = self._rounds - self._sittings[-1]
         if not self._restarts:
             return self._is_done()
         if steps := self._controls.steps:
-            share = steps * len(self._pairs.sittings) / _FEWEST_SITTINGS
-            return rounds > 0 and len(self._case.samples.steps) >= min(steps, share)
+            share = steps * len(self._sittings) / _FEWEST_SITTINGS
+            taken = len(self._case.samples.steps)
+            return rounds > 0 and (taken >= steps or (taken >= share and not self._undecided()))
         length = min(max(LEAST_S, 2 * start_up), self._budget / (2 * _FEWEST_SITTINGS))
-        return rounds >= _FEWEST_ROUNDS and not rounds % 2 and spent >= length
+        long_enough = rounds >= _FEWEST_ROUNDS and not rounds % 2 and spent >= length
+        return long_enough and not self._may_miss_a_cost()
+
+    def _undecided(self) -> bool:
+        return any(side.samples.recurring.undecided for side in self._sides)
+
+    def _may_miss_a_cost(self) -> bool:
+        """A period shows only within one process, so one sitting has to be long."""
+        spent = time.monotonic() - self._began
+        is_short = any(side.samples.in_a_row < LONGEST_PERIOD for side in self._sides)
+        if is_short and len(self._sittings) == 1 and spent < self._budget / 4:
+            return True
+        return spent < self._budget and self._undecided()
 
     def _is_done(self) -> bool:
-        pairs, spent = self._pairs, time.monotonic() - self._began
-        rounds = len(pairs.case)
+        rounds, spent = self._rounds, time.monotonic() - self._began
         if self._controls.steps:
             return rounds >= 2 and len(self._case.samples.steps) >= self._controls.steps
         if rounds % 2 or rounds < _FEWEST_ROUNDS:
             return False
         if spent >= self._budget:
             return True
-        too_soon = self._restarts and len(pairs.sittings) < _FEWEST_SITTINGS
-        if too_soon or rounds < LEAST_STEPS or spent < 2 * LEAST_S:
+        too_soon = self._restarts and len(self._sittings) < _FEWEST_SITTINGS
+        if too_soon or rounds < LEAST_STEPS or spent < 2 * LEAST_S or self._may_miss_a_cost():
             return False
         # Looking again and again finds a tight interval by chance, so at first ask for half of it.
         wanted = self._controls.interval * min(1.0, 0.5 + spent / self._budget)
-        return pairs.speedup().spread * 100 <= wanted
+        return self._pairs().speedup().spread * 100 <= wanted
 
 
 def _by_blocks(case: Side, baseline: Side) -> Pairs:
     """Each block starts its side afresh. Blocks are far apart, so the interval is wider."""
-    pairs, controls = Pairs("blocks"), case.controls
-    turns = [(baseline, pairs.baseline), (case, pairs.case)]
-    steps = controls.steps and math.ceil(controls.steps / _BLOCK_ROUNDS)
+    order, steps = [baseline, case], case.controls.steps
+    turns = {side: Turns(side.samples) for side in order}
     for _ in range(_BLOCK_ROUNDS):
-        for side, times in turns:
+        for side in order:
             with side.running():
-                first = len(side.samples.steps)
-                sample(side, steps, side.budget / _BLOCK_ROUNDS)
-                times.append(side.samples.since(first).estimate().value)
+                turns[side].starts.append(len(side.samples.steps))
+                if steps:
+                    take(side, math.ceil(steps / _BLOCK_ROUNDS))
+                else:
+                    sample(side, None, side.budget / _BLOCK_ROUNDS)
                 if side.flops is None:
                     side.count_flops()
-        turns.reverse()
-    return pairs
+        order.reverse()
+    return pair("blocks", turns[case], turns[baseline], [])
 
 
 def _has_room_for_twin(side: Side) -> bool:

@@ -22,7 +22,7 @@ def compare(task: Task, side: Side, other: Side) -> BenchResult:
     result = summarise(side, task.environment, pairs.speedup())
     result.baseline = summarise(other, task.environment, pairs.speedup())
     result.baseline.speedup = result.baseline.speedup_ci = None
-    result.alternation = pairs.alternation
+    result.alternation, result.median_speedup = pairs.alternation, pairs.median_speedup
     if pairs.alternation == "blocks":
         result.notes.append("both sides did not fit in memory, so they alternated in blocks")
     if len(pairs.sittings) == 1:

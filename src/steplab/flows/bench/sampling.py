@@ -2,6 +2,7 @@
 
 import time
 
+from steplab.flows.bench.samples import LONGEST_PERIOD
 from steplab.flows.bench.side import Side
 
 LEAST_S = 1.0  # noise comes and goes; a shorter look finds a tight interval by luck
@@ -9,6 +10,8 @@ LEAST_STEPS = 10
 _BLOCK_S = 0.25
 _MOST_STEPS = 20_000
 _FEWEST_WHEN_SLOW = 3
+_PATIENCE = 3  # default budgets, for a stall that may recur and would change the figure much
+_MUCH = 0.1
 
 
 def sample_alone(side: Side) -> None:
@@ -18,19 +21,49 @@ def sample_alone(side: Side) -> None:
 
 
 def sample(side: Side, steps: int | None, budget: float) -> None:
-    """That many steps, or else until the interval is tight or the budget is spent."""
+    """That many steps, or else until the interval is tight or the budget is spent.
+
+    Only further steps of this process tell whether a stall recurs. So it may take the steps, or
+    the time, that were meant for the case's later processes.
+    """
+    if steps is None:
+        _sample_for(side, min(budget, side.time_left / 2))
+        return
+    total = side.controls.steps or len(side.samples.steps) + steps
+    take(side, min(steps, total - len(side.samples.steps)))
+    while (left := total - len(side.samples.steps)) and side.samples.recurring.undecided:
+        side.sample(min(side.steps_in(_BLOCK_S), left))
+
+
+def take(side: Side, steps: int) -> None:
+    """Exactly that many."""
+    end = len(side.samples.steps) + steps
+    while (left := end - len(side.samples.steps)) > 0:
+        side.sample(min(side.steps_in(_BLOCK_S), left))
+
+
+def _sample_for(side: Side, budget: float) -> None:
     first, start = len(side.samples.steps), time.monotonic()
-    budget = min(budget, side.time_left / 2)
-    while (taken := len(side.samples.steps) - first) < (steps or _MOST_STEPS):
-        if steps is None and _enough(side, first, time.monotonic() - start, budget):
+    while len(side.samples.steps) - first < _MOST_STEPS:
+        if _enough(side, first, time.monotonic() - start, budget) and not _waits_for_stall(side):
             return
-        side.sample(min(side.steps_in(_BLOCK_S), (steps or _MOST_STEPS) - taken))
+        side.sample(side.steps_in(_BLOCK_S))
 
 
 def _enough(side: Side, first: int, spent: float, budget: float) -> bool:
-    samples = side.samples.since(first)
+    taken = len(side.samples.steps) - first
     if spent >= budget:
-        return len(samples.steps) >= _FEWEST_WHEN_SLOW
-    if spent < LEAST_S or len(samples.steps) < LEAST_STEPS + 2 * side.steps_read_ahead:
+        return taken >= _FEWEST_WHEN_SLOW
+    if spent < LEAST_S or taken < LEAST_STEPS + 2 * side.steps_read_ahead:
         return False
-    return samples.estimate().spread * 100 <= side.controls.interval
+    if side.samples.in_a_row < LONGEST_PERIOD:
+        return False
+    return side.samples.since(first).long_run().spread * 100 <= side.controls.interval
+
+
+def _waits_for_stall(side: Side) -> bool:
+    if not side.samples.recurring.undecided:
+        return False
+    is_large = side.samples.long_run().spread > _MUCH
+    patience = side.budget * (_PATIENCE if is_large and not side.controls.budget else 1)
+    return side.timed_s < min(patience, side.time_left)

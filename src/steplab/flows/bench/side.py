@@ -1,50 +1,26 @@
 """A case that is being timed: its workers, and the samples that they have sent."""
 
 import dataclasses
+import random
 import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 from msgspec.structs import replace
 
+from steplab.flows.bench.samples import Samples
 from steplab.flows.command import Workers
 from steplab.launch.local import Team
-from steplab.spec import stats
 from steplab.spec.case import Case
 from steplab.spec.controls import COMPOSE_ABOVE
 from steplab.spec.errors import CaseFailed
-from steplab.spec.timing import Block, Flops, Prepared
+from steplab.spec.timing import COMPOSED_FROM, Block, Flops, Prepared, composed_length
 
-COMPOSED_FROM = 6
-"""Micro-batches in a shortened step: the opening one, four like all the rest, the closing one."""
 _BUDGET_S = 10.0
 _MOST_WARMUP = 40  # a loss scaler halves its way down from 2**16
-
-
-@dataclass
-class Samples:
-    """Timed steps, in seconds.
-
-    A step's own work is summed up by its median. Waits for data come in bursts, which a median
-    would hide, and a composed step stands for a sum of many micro-batches: both take the mean.
-    """
-
-    steps: list[float] = field(default_factory=list)
-    waits: list[float] = field(default_factory=list)
-    composed: bool = False
-
-    def estimate(self) -> stats.Estimate:
-        if self.composed:
-            return stats.mean(self.steps)
-        own = stats.median([step - wait for step, wait in zip(self.steps, self.waits, strict=True)])
-        return own.plus(stats.mean(self.waits)) if any(self.waits) else own
-
-    def since(self, index: int) -> "Samples":
-        return Samples(self.steps[index:], self.waits[index:], self.composed)
 
 
 class Side:
@@ -59,6 +35,7 @@ class Side:
         self.micro_batches = self.accum
         self.has_started = False
         self._busy = 0.0
+        self._number = 0
         self.prepared: list[Prepared] = []
         self.warmup: list[list[Block]] = []
         """The untimed blocks of the first start, each with a report from every rank."""
@@ -75,6 +52,7 @@ class Side:
         controls = replace(self.controls, timeout=max(self.time_left, 0.001))
         with dataclasses.replace(self._workers, controls=controls).start(self.case) as team:
             self._team: Team = team
+            self._number = 0
             pickled = self._workers.objects.get(self.case.workload)
             self.prepared = self._call("prepare", self.case, pickled, controls.memory_limit)
             self.samples.composed = self._composes()
@@ -96,27 +74,38 @@ class Side:
         return self.controls.timeout - self._busy
 
     @property
+    def timed_s(self) -> float:
+        return sum(ranks[0].ends[-1] for ranks in self.timed)
+
+    @property
     def steps_read_ahead(self) -> int:
         return -(-(self.prepared[0].queued_batches or 0) // self.micro_batches)
 
     def steps_in(self, seconds: float) -> int:
         """Between blocks a loader reads ahead for free, so a block outlasts what it can gain."""
         by_time = round(seconds / self.pace) if self.pace else 1
-        return max(1, by_time, 2 * self.steps_read_ahead)
+        return self.varied(max(1, by_time, 2 * self.steps_read_ahead))
+
+    def varied(self, count: int) -> int:
+        """A block's first step finds cold caches, which equal blocks would turn into a period."""
+        return count + (count > 1) * random.Random(len(self.timed)).randrange(2)
 
     def sample(self, count: int) -> Samples:
         """Times that many steps, and returns them."""
         blocks = self._run(count)
         self.timed.append(blocks)
         first = len(self.samples.steps)
-        steps = _durations(blocks)
+        steps, numbers = _durations(blocks), range(self._number - count, self._number)
         # Ranks wait for each other, so the step waits for data as long as the worst rank does.
         waits = max((block.waits for block in blocks), key=sum)
         if self.samples.composed:
             middles = max((block.middles for block in blocks), key=sum)
-            rest = self.accum - self.micro_batches
-            steps = [step + rest * middle for step, middle in zip(steps, middles, strict=True)]
-            waits = [wait * self.accum / self.micro_batches for wait in waits]
+            lengths = [composed_length(number) for number in numbers]
+            parts = zip(steps, middles, lengths, strict=True)
+            steps = [step + (self.accum - length) * middle for step, middle, length in parts]
+            waits = [wait * self.accum / n for wait, n in zip(waits, lengths, strict=True)]
+        self.samples.numbers += numbers
+        self.samples.queued += [max(block.queued for block in blocks)] * count
         self.samples.steps += steps
         self.samples.waits += [min(pair) for pair in zip(waits, steps, strict=True)]
         return self.samples.since(first)
@@ -162,6 +151,7 @@ class Side:
 
     def _run(self, count: int) -> list[Block]:
         self.latest = self._call("steps", count, self.micro_batches)
+        self._number += count
         self.pace = statistics.fmean(_durations(self.latest))
         return self.latest
 

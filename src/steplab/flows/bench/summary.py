@@ -3,13 +3,15 @@
 import statistics
 from collections.abc import Iterator
 
+from steplab.flows.bench.samples import LONGEST_PERIOD, Samples
 from steplab.flows.bench.side import Side
+from steplab.report.numbers import milliseconds, plural
 from steplab.spec import secrets, stats
 from steplab.spec.environment import Environment
 from steplab.spec.peaks import peak_flops
 from steplab.spec.results import BenchResult
 from steplab.spec.room import shortage
-from steplab.spec.timing import Block
+from steplab.spec.timing import COMPOSED_FROM, Block
 from steplab.spec.workload import IGNORES_SIZE
 
 _CROWDED = 0.1
@@ -22,7 +24,7 @@ def summarise(
 ) -> BenchResult:
     """In a comparison it is the speed-up that has to be tight: drift cancels out of it."""
     setup, samples, last = side.case.setup, side.samples, side.timed[-1]
-    step = samples.estimate()
+    step = samples.long_run()
     # Where batches differ in size, the mean amount of work goes with the mean time.
     varies = any(block.shapes_vary for block in last)
     seconds = statistics.fmean(samples.steps) if varies else step.value
@@ -39,6 +41,8 @@ def summarise(
         "ok",
         step_ms=_ms(step.value),
         step_ci_ms=(_ms(step.low), _ms(step.high)),
+        median_step_ms=_ms(samples.estimate().value),
+        periods=samples.recurring.periods,
         samples_per_s=(setup.global_batch or 0) / seconds,
         tokens_per_s=tokens * side.accum / seconds if tokens else None,
         flops_per_s=flops,
@@ -57,7 +61,7 @@ def summarise(
         noisy=bool(noise),
         speedup=speedup.value if speedup else None,
         speedup_ci=(speedup.low, speedup.high) if speedup else None,
-        notes=[*noise, *_caveats(side, step, environment)],
+        notes=[*noise, *_of_stalls(samples, step), *_caveats(side, environment)],
         step_samples_ms=[_ms(sample) for sample in samples.steps],
         data_wait_samples_ms=[_ms(wait) for wait in samples.waits] if has_loader else [],
     )
@@ -115,17 +119,36 @@ def _noise(side: Side, figure: stats.Estimate) -> Iterator[str]:
         yield "noisy: the step often waited for a core that other threads or processes were using"
 
 
-def _caveats(side: Side, step: stats.Estimate, environment: Environment) -> Iterator[str]:
+def _of_stalls(samples: Samples, step: stats.Estimate) -> Iterator[str]:
+    found, median = samples.recurring, milliseconds(1000 * statistics.median(samples.steps))
+    included = f"and the figures include it (the median step is {median})"
+    if found.periods:
+        yield f"a cost recurs every {' and every '.join(map(str, found.periods))} steps, {included}"
+    if found.irregular:
+        yield f"a cost recurs without a period, {found.irregular} times so far, {included}"
+    if found.left_out:
+        longest = milliseconds(1000 * max(each.total / each.samples for each in found.left_out))
+        yield f"the figures leave out {plural(len(found.left_out), 'stall')} of up to {longest}"
+    elif not found.irregular and statistics.fmean(samples.steps) / step.value > _UNEVEN:
+        yield "some steps stall, and the figures leave out what the machine seems to have caused"
+    if found.undecided:
+        yield "too few steps were timed to know whether a stall recurs; raise --steps or --budget"
+    elif samples.in_a_row < LONGEST_PERIOD and not found.periods:
+        yield (
+            f"too few steps were timed in a row (under {LONGEST_PERIOD}) to rule out a periodic "
+            "cost; raise --steps or --budget"
+        )
+
+
+def _caveats(side: Side, environment: Environment) -> Iterator[str]:
     setup, steps, timed = side.case.setup, side.samples.steps, _first_rank(side.timed)
     if side.samples.composed:
         yield (
-            f"composed: {side.micro_batches} micro-batches were timed, the closing one among "
-            "them, and scaled up to the whole step (--compose false times all)"
+            f"composed: {COMPOSED_FROM} or {COMPOSED_FROM + 1} micro-batches were timed, the "
+            "closing one among them, and scaled up to the whole step (--compose false times all)"
         )
     if len(steps) < stats.FEWEST_FOR_INTERVAL:
         yield f"under {stats.FEWEST_FOR_INTERVAL} steps were timed, too few for a 95% interval"
-    elif (ratio := statistics.fmean(steps) / step.value) > _UNEVEN:
-        yield f"some steps stall: the mean step is {ratio - 1:.0%} longer than the median"
     if timed[-1].shapes_vary:
         yield "batches differ in shape: rates use the mean step, and FLOP/s a sample of batches"
     if side.prepared[0].ignores_size:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from steplab.flows.bench.alternation import Pairs, alternate
+from steplab.flows.bench.alternation import alternate
 from steplab.flows.bench.command import BENCH
+from steplab.flows.bench.pairs import Pairs
 from steplab.flows.bench.side import Side
 from steplab.flows.bisect.scratch import UNBUILT, Scratch
 from steplab.flows.check.command import CHECK
@@ -189,6 +190,7 @@ def _extend(pairs: Pairs, more: Pairs) -> None:
     pairs.sittings += [len(pairs.case) + at for at in more.sittings or range(len(more.case))]
     pairs.case += more.case
     pairs.baseline += more.baseline
+    pairs.doubt = (max(more.doubt), max(more.doubt))
 
 
 def _ratio(pairs: Pairs) -> Estimate:

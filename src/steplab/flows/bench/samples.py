@@ -1,0 +1,71 @@
+"""Timed steps, and what a step of a long run takes by them."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from steplab.spec import stats
+
+if TYPE_CHECKING:
+    from steplab.flows.bench.recurring import Recurring
+
+LONGEST_PERIOD = 100
+"""Sampling tries to meet a cost that comes once in so many steps."""
+
+
+@dataclass
+class Samples:
+    """Times are in seconds.
+
+    A step's own work is summed up by its median, and by what recurs beyond that. Waits for data
+    come in bursts, and a composed step stands for a sum of many micro-batches: both take the mean.
+    """
+
+    steps: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    """Each step's place among those of its process, warm-up included."""
+    queued: list[float] = field(default_factory=list)
+    """For each step, how long its whole block waited for a core."""
+    composed: bool = False
+    _recurring: "Recurring | None" = None
+
+    def estimate(self) -> stats.Estimate:
+        """The median step, which leaves out what only some steps pay."""
+        if self.composed:
+            return stats.mean(self.steps)
+        return _not_negative(self._with_waits(stats.median(self._own)))
+
+    def long_run(self) -> stats.Estimate:
+        """The mean step of a long run."""
+        found = self.recurring
+        centre = stats.mean if self.composed or found.irregular else stats.median
+        return _not_negative(self._with_waits(centre(found.usual)).plus(found.extra))
+
+    @property
+    def recurring(self) -> "Recurring":
+        from steplab.flows.bench.recurring import take_apart  # numpy is slow to import
+
+        if self._recurring is None or len(self._recurring.usual) != len(self.steps):
+            queued = [0.0] * len(self.steps) if self.composed else self.queued
+            self._recurring = take_apart(self.numbers, self._own, queued, self.composed)
+        return self._recurring
+
+    @property
+    def in_a_row(self) -> int:
+        """The most steps that one process has had timed."""
+        return max(self.numbers) - min(self.numbers) + 1 if self.numbers else 0
+
+    def since(self, index: int) -> "Samples":
+        steps, waits, numbers = self.steps[index:], self.waits[index:], self.numbers[index:]
+        return Samples(steps, waits, numbers, self.queued[index:], self.composed)
+
+    @property
+    def _own(self) -> list[float]:
+        return [step - wait for step, wait in zip(self.steps, self.waits, strict=True)]
+
+    def _with_waits(self, own: stats.Estimate) -> stats.Estimate:
+        return own.plus(stats.mean(self.waits)) if any(self.waits) else own
+
+
+def _not_negative(step: stats.Estimate) -> stats.Estimate:
+    return stats.Estimate(step.value, max(0.0, step.low), step.high)
