@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from steplab.history import explain
+from steplab.history.definitions import linked
 from steplab.history.ratios import Past, Timed, ratio
 from steplab.history.series import History, load_histories
 from steplab.spec.changes import Explanation
@@ -127,6 +128,8 @@ class _Judge:
 
     def compared(self, name: str, before: Record, after: Record) -> Compared:
         old, new = _timed(before.result), _timed(after.result)
+        if old and new:
+            old, new = linked(old, new), linked(new, old)
         case = Compared(
             case=name,
             workload=after.result.workload,

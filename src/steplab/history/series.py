@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from steplab.history.definitions import link_nights
 from steplab.spec.environment import Environment, Hardware
 from steplab.spec.errors import InputError
 from steplab.spec.nightly import NightInfo, Retest
@@ -175,6 +176,8 @@ def _read(store: Store, kind: str, members: _Members) -> History:
         return cells
 
     position = grid("position", -1, np.int64)
+    figures = {name: grid(name, np.nan, np.float64) for name in FIGURES}
+    link_nights(store, [(number, night.run) for number, night in members], position, figures)
     return History(
         kind=kind,
         hardware=members[-1][1].environment.hardware,
@@ -185,7 +188,7 @@ def _read(store: Store, kind: str, members: _Members) -> History:
         cache=grid("cache", 0, np.int64),
         position=position,
         retests=_retests(store, column_of, position),
-        **{name: grid(name, np.nan, np.float64) for name in FIGURES},
+        **figures,
     )
 
 

@@ -69,8 +69,10 @@ class _Steps:
         self._take_periods()
         self._take_rare()
         self._take_irregular()
-        self._found.usual = self._rest.tolist()
-        return self._found
+        found = self._found
+        is_plain = not (found.periods or found.irregular or self._by_mean)  # a median will do
+        found.usual = (self._times if is_plain else self._rest).tolist()
+        return found
 
     @property
     def _median(self) -> float:

@@ -8,7 +8,7 @@ from steplab.spec import stats
 if TYPE_CHECKING:
     from steplab.flows.bench.recurring import Recurring
 
-LONGEST_PERIOD = 100
+LONGEST_PERIOD = 200
 """Sampling tries to meet a cost that comes once in so many steps."""
 
 
