@@ -119,7 +119,9 @@ class Resolver:
         loadable = case.workload not in self._objects and not case.standing.unbuilt
         sized = loadable and catalogue.has_sizes(case.loads)
         case = replace(case, setup=setup, size=case.size if sized else "full", standing=Standing())
-        return case, failure, [] if failure and failure.status == "skipped" else effects.notes
+        if failure:
+            return case, failure, [] if failure.status == "skipped" else effects.notes
+        return case, None, [*self._surveyor.notes(case), *effects.notes]
 
     def _aimed(self, case: Case, matrix: Matrix) -> tuple[Aim, CaseFailed | None]:
         try:

@@ -82,6 +82,13 @@ class Surveyor:
         keys = (case.loads, case.arg, case.size)
         return self._ask(case, keys, "usual_batch", case, self._objects.get(case.workload))
 
+    def notes(self, case: Case) -> list[str]:
+        """Of a workload that has been seen to load."""
+        if case.loads.startswith("hf:") and case.workload not in self._objects:
+            with suppress(CaseFailed):
+                return self._ask(case, (case.loads, case.arg), "notes", case)
+        return []
+
     def has_sharders(self, case: Case, loads: bool) -> bool:
         pickled = self._objects.get(case.workload)
         known = None if pickled else catalogue.has_sharders(case.loads)

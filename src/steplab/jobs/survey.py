@@ -52,6 +52,9 @@ class Survey:
         except InputError as error:
             return error
 
+    def notes(self, case: Case) -> list[str]:
+        return list(workload_of(case, None).notes)
+
     def has_sharders(self, case: Case, pickled: bytes | None) -> bool:
         return workload_of(case, pickled).has_sharders
 

@@ -46,6 +46,8 @@ class Workload:
     and runs before `init`, while the model has no storage."""
     name: str = "workload"
     """Labels the results of a workload that is passed as an object."""
+    notes: tuple[str, ...] = ()
+    """How an `hf:` workload differs from the model that was named. Its results repeat them."""
 
     def __post_init__(self) -> None:
         for field in ("model", "batch", "loss"):

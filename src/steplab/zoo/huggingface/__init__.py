@@ -16,7 +16,7 @@ from steplab.spec import values
 from steplab.spec.errors import InputError
 from steplab.spec.workload import Workload
 from steplab.zoo.arguments import Attention, Flag, OptionalCount, Rank
-from steplab.zoo.huggingface import configs, files, repairs, tasks
+from steplab.zoo.huggingface import configs, files, repairs, tasks, text_models
 from steplab.zoo.huggingface.inputs import Inputs
 from steplab.zoo.huggingface.lora import add_lora
 
@@ -40,9 +40,11 @@ def named(
     config = configs.parse(settings, place, trust_remote_code)
     if pretrained:
         files.require_weights(place, settings)
-    task = task or tasks.infer(config)
-    checkpoint = place if pretrained else None
-    return _workload(config, task, seq_len, image_size, attention, layers, lora, checkpoint)
+    given = (seq_len, image_size, attention, layers, lora, place if pretrained else None)
+    if text := text_models.find(config, task, pretrained):
+        workload = _workload(text.config, text.task, *given, text.model_class, text.is_whole)
+        return dataclasses.replace(workload, notes=text.notes)
+    return _workload(config, task or tasks.infer(config), *given)
 
 
 def built_in(
@@ -82,10 +84,11 @@ def _workload(
     lora: int,
     checkpoint: str | None = None,
     model_class: Any = None,
+    text_only: bool = False,
 ) -> Workload:
     task = tasks.TASKS[task_name]
     if layers:
-        config = configs.with_layers(config, layers)
+        config = configs.with_layers(config, layers, text_only)
     configs.prepare_for_training(config, task_name)
     model_class = model_class or tasks.model_class(config, task_name)
     if attention == "sdpa" and not getattr(model_class, "_supports_sdpa", True):
@@ -93,7 +96,7 @@ def _workload(
     inputs = Inputs(config, model_class, seq_len, image_size, resizable=checkpoint is None)
     objective = task.objective(inputs)
     inputs.refuse_unused(task_name)
-    build = partial(_build, model_class, config, attention, checkpoint)
+    build = partial(_build, model_class, config, attention, checkpoint, text_only)
     return Workload(
         model=(lambda: add_lora(build(), lora, task.new_head)) if lora else build,
         batch=objective.batch,
@@ -103,7 +106,7 @@ def _workload(
 
 
 def _build(
-    model_class: Any, config: Any, attention: str | None, checkpoint: str | None
+    model_class: Any, config: Any, attention: str | None, checkpoint: str | None, text_only: bool
 ) -> nn.Module:
     config = copy.deepcopy(config)  # A model writes to its config.
     if model_class.config_class is config.sub_configs.get("text_config"):
@@ -113,6 +116,8 @@ def _build(
         model = _from_checkpoint(model_class, checkpoint, config=config, **options)
     else:
         model = _from_config(model_class, config, **options)
+    if text_only:
+        text_models.strip(model)
     repairs.apply(model, config.model_type)
     return model.train()
 

@@ -82,10 +82,10 @@ def prepare_for_training(config: Any, task: str) -> None:
         text.pad_token_id = 0  # Decoders find the last token by it, and refuse batches without.
 
 
-def with_layers(config: Any, layers: int) -> Any:
+def with_layers(config: Any, layers: int, text_only: bool = False) -> Any:
     """A copy with this many layers in every stack: encoder, decoder, tower or stage."""
     settings = config.to_dict()
-    if not _set_layers(settings, layers):
+    if not _set_layers((text_only and settings.get("text_config")) or settings, layers):
         raise InputError(f"layers cannot be set: a {config.model_type} config has no layer count")
     return _construct(type(config), settings | {"name_or_path": config.name_or_path})
 
@@ -106,8 +106,10 @@ def _set_layers(settings: dict[str, Any], layers: int) -> bool:
     }
     for key, value in settings.items():
         per_layer = isinstance(value, list | tuple) and len(value) in counts.values()
-        if per_layer and not _NOT_PER_LAYER.search(key):
+        if per_layer and (key == "intermediate_size" or not _NOT_PER_LAYER.search(key)):
             settings[key] = list(itertools.islice(itertools.cycle(value), layers))
+    if isinstance(own := settings.get("per_layer_config"), dict):
+        settings["per_layer_config"] = {at: each for at, each in own.items() if int(at) < layers}
     if "attention_types" in settings and "attention_layers" in settings:
         settings["attention_types"] = [[settings["attention_layers"], 1]]  # GPT-Neo's short form.
     for key in _DERIVED_FROM_DEPTH:

@@ -62,7 +62,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         if path.stat().st_size > _LARGEST_JSON:
             raise InputError(f"{path} is too large to be a config; name the model's folder")
         # Given bytes, json detects byte-order marks, UTF-16 and UTF-32.
-        settings = json.loads(path.read_bytes())
+        settings = json.loads(path.read_bytes(), object_hook=_special_float)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -70,6 +70,12 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(settings).__name__}")
     return settings
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """transformers writes what JSON has no number for as `{"__float__": "Infinity"}`."""
+    is_special = len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(value["__float__"]) if is_special else value
 
 
 def _hub_error(error: Exception) -> InputError:

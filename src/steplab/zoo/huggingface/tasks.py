@@ -76,9 +76,9 @@ def infer(config: Any) -> str:
     possible = _possible(config)
     named = (config.architectures or [""])[0]
     for task in possible:
-        if task != "embedding" and named in _class_names(config, task):
+        if task != "embedding" and named in class_names(config, task):
             return task
-    if named in _class_names(config, "embedding"):
+    if named in class_names(config, "embedding"):
         whole = named in _listed(modeling_auto.MODEL_MAPPING_NAMES, config)
         if not whole:  # One half of a model, as T5EncoderModel is: a head would add the other.
             return "embedding"
@@ -93,9 +93,9 @@ def infer(config: Any) -> str:
 
 def model_class(config: Any, task: str) -> Any:
     """The class that gives this config the head for the task."""
-    if reference := _remote(config).get(TASKS[task].auto_class):
+    if reference := remote_classes(config).get(TASKS[task].auto_class):
         return remote_class(reference, config.name_or_path)
-    names = _class_names(config, task)
+    names = class_names(config, task)
     if not names:
         raise _no_task(config, f"a {config.model_type} model has no head for {task}")
     named = (config.architectures or [""])[0]
@@ -103,11 +103,11 @@ def model_class(config: Any, task: str) -> Any:
 
 
 def _possible(config: Any) -> list[str]:
-    return [task for task in TASKS if _class_names(config, task)]
+    return [task for task in TASKS if class_names(config, task)]
 
 
-def _class_names(config: Any, task: str) -> list[str]:
-    if remote := _remote(config):
+def class_names(config: Any, task: str) -> list[str]:
+    if remote := remote_classes(config):
         reference = remote.get(TASKS[task].auto_class)
         return [str(reference).rpartition(".")[2]] if reference else []
     if task == "embedding":
@@ -128,7 +128,7 @@ def _listed(table: dict[str, Any], config: Any) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _remote(config: Any) -> dict[str, str]:
+def remote_classes(config: Any) -> dict[str, str]:
     references = getattr(config, "auto_map", None) or {}
     return {key: value for key, value in references.items() if key.startswith("AutoModel")}
 
