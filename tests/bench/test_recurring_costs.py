@@ -51,6 +51,11 @@ def test_other_patterns(extra, truth):
     assert timed(extra, count=217).long_run().value == pytest.approx(truth, rel=0.015)
 
 
+def test_three_repeats_name_the_period_and_not_its_half():
+    runs = [timed(every(10, 400), count=30, seed=seed) for seed in range(100)]
+    assert all(run.recurring.periods == [10] for run in runs)
+
+
 def test_noise_alone_leaves_the_median():
     runs = [timed(lambda n: 0, noise=0.1, seed=seed) for seed in range(100)]
     assert sum(run.long_run() != run.estimate() for run in runs) <= 3
@@ -101,6 +106,12 @@ def test_the_speed_up_has_a_loader_s_rare_waits():
     slow.waits = [step - 20 for step in slow.steps]
     found = pair("steps", in_turns(slow, 2), in_turns(plain, 2), []).speedup()
     assert found.value == pytest.approx(1 / 3, rel=0.02)
+
+
+def test_a_loader_s_one_stall_is_left_out_and_its_bursts_are_not():
+    samples = timed(lambda n: every(4, 40)(n) + 5000 * (n == 25), count=200, noise=0)
+    samples.waits = [step - 20 for step in samples.steps]
+    assert samples.long_run().value == pytest.approx(30, rel=0.02)
 
 
 def test_real_processes(cli):

@@ -41,7 +41,7 @@ class Turns:
     def medians(self) -> list[float]:
         steps, waits = self.samples.steps, self.samples.waits
         own = self._each([step - wait for step, wait in zip(steps, waits, strict=True)])
-        return [time + wait for time, wait in zip(own, self._waits(), strict=True)]
+        return [time + wait for time, wait in zip(own, self._means(waits), strict=True)]
 
     def long_run(self) -> tuple[list[float], stats.Estimate]:
         """Each turn's step, and the factor by which all may be off.
@@ -66,12 +66,12 @@ class Turns:
         centre = statistics.fmean if self.samples.composed else statistics.median
         return [centre(times[span]) for span in self._spans()]
 
-    def _waits(self) -> list[float]:
-        return [statistics.fmean(self.samples.waits[span]) for span in self._spans()]
+    def _means(self, times: list[float]) -> list[float]:
+        return [statistics.fmean(times[span]) for span in self._spans()]
 
     def _without_bursts(self, own: float) -> tuple[list[float], stats.Estimate]:
         """Each turn's wait for data, and for each step what the turns of long waits had more."""
-        waits = self._waits()
+        waits = self._means(self.samples.steady_waits())
         usual = statistics.median_low(waits)
         kept = [wait if wait - usual < (own + usual) / 4 else usual for wait in waits]
         bursts = [

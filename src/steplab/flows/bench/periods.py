@@ -19,6 +19,7 @@ Whole = NDArray[np.int64]
 
 FEWEST_REPEATS = 3
 _ALL_UP_TO = 32
+_MOST_COMPARED = 12
 _CERTAIN, _LIKELY = math.log(1e-4), math.log(0.05)
 _CLEAR = 5  # standard deviations by which a period that is only likely must stand out
 
@@ -40,19 +41,25 @@ class Period:
 
 
 def strongest(numbers: Whole, times: Floats, least: float) -> Period | None:
-    """The most certain period that changes the mean step by `least` seconds or more."""
+    """The period that explains most, of those that change the mean step by `least` seconds."""
     distinct, usual = _by_number(numbers, times)
     found = sorted(each for sign in (1, -1) for each in _candidates(distinct, sign * usual))
-    for chance, every, remainder in found:
+    best, most = None, 0.0
+    for chance, every, remainder in found[:_MOST_COMPARED]:
         if chance > _LIKELY:
             break
         own = numbers % every == remainder
-        others = float(np.median(times[~own]))
-        size = abs(float(np.median(times[own])) - others)
-        noise = 1.4826 * float(np.median(np.abs(times[~own] - others)))
-        if size / every >= least and (chance < _CERTAIN or size > _CLEAR * noise):
-            return Period(every, remainder, typical(times[own] - others))
-    return None
+        others = times[~own]
+        excess = times[own] - np.median(others)
+        size = float(np.median(excess))
+        noise = 1.4826 * float(np.median(np.abs(others - np.median(others))))
+        # Half of a true period ranks high too, but only every other of its steps is slow.
+        explained = float(np.abs(excess).sum() - np.abs(excess - size).sum())
+        is_clear = chance < _CERTAIN or abs(size) > _CLEAR * noise
+        is_even = explained > abs(size) * len(excess) / 4
+        if is_clear and is_even and abs(size) / every >= least and explained > most:
+            best, most = (every, remainder, excess), explained
+    return None if best is None else Period(*best[:2], typical(best[2]))
 
 
 def typical(values: Floats) -> stats.Estimate:

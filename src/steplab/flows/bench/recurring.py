@@ -92,7 +92,7 @@ class _Steps:
     def _take(self, period: Period) -> None:
         own, found = period.holds(self._numbers), self._found
         taken = float(np.median(self._times[own] - self._rest[own]))
-        if abs(period.excess.value) > abs(taken) / 4:  # else it only corrects an earlier one
+        if abs(period.excess.value) > abs(taken) / 2:  # else it only corrects an earlier one
             found.periods = sorted({*found.periods, period.every})
         self._rest[own] -= period.excess.value
         found.extra = found.extra.plus(period.per_step)

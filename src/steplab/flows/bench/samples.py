@@ -1,5 +1,6 @@
 """Timed steps, and what a step of a long run takes by them."""
 
+import statistics
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,8 @@ from steplab.spec import stats
 if TYPE_CHECKING:
     from steplab.flows.bench.recurring import Recurring
 
+USUAL_PERIOD = 100
+"""Preconditioners and logging are seldom further apart."""
 LONGEST_PERIOD = 200
 """Sampling tries to meet a cost that comes once in so many steps."""
 
@@ -33,13 +36,13 @@ class Samples:
         """The median step, which leaves out what only some steps pay."""
         if self.composed:
             return stats.mean(self.steps)
-        return _not_negative(self._with_waits(stats.median(self._own)))
+        return _not_negative(_with(stats.median(self._own), self.waits))
 
     def long_run(self) -> stats.Estimate:
         """The mean step of a long run."""
         found = self.recurring
         centre = stats.mean if self.composed or found.irregular else stats.median
-        return _not_negative(self._with_waits(centre(found.usual)).plus(found.extra))
+        return _not_negative(_with(centre(found.usual), self.steady_waits()).plus(found.extra))
 
     @property
     def recurring(self) -> "Recurring":
@@ -49,6 +52,22 @@ class Samples:
             queued = [0.0] * len(self.steps) if self.composed else self.queued
             self._recurring = take_apart(self.numbers, self._own, queued, self.composed)
         return self._recurring
+
+    def steady_waits(self) -> list[float]:
+        """The waits for data, less one stall that has had time to come again and has not."""
+        from steplab.flows.bench.recurring import take_apart
+
+        if self.in_a_row < USUAL_PERIOD or not any(self.waits):
+            return self.waits
+        own = statistics.median(self._own)
+        steps = [own + wait for wait in self.waits]
+        found = take_apart(self.numbers, steps, [0.0] * len(steps), by_mean=True)
+        if len(found.left_out) != 1 or found.undecided:
+            return self.waits
+        stalled = range(found.left_out[0].first, found.left_out[0].last + 1)
+        waits = list(zip(self.numbers, self.waits, strict=True))
+        usual = statistics.fmean(wait for number, wait in waits if number not in stalled)
+        return [usual if number in stalled else wait for number, wait in waits]
 
     @property
     def in_a_row(self) -> int:
@@ -63,8 +82,9 @@ class Samples:
     def _own(self) -> list[float]:
         return [step - wait for step, wait in zip(self.steps, self.waits, strict=True)]
 
-    def _with_waits(self, own: stats.Estimate) -> stats.Estimate:
-        return own.plus(stats.mean(self.waits)) if any(self.waits) else own
+
+def _with(own: stats.Estimate, waits: list[float]) -> stats.Estimate:
+    return own.plus(stats.mean(waits)) if any(waits) else own
 
 
 def _not_negative(step: stats.Estimate) -> stats.Estimate:

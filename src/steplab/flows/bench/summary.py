@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from steplab.flows.bench.samples import Samples
+from steplab.flows.bench.samples import USUAL_PERIOD, Samples
 from steplab.flows.bench.side import Side
 from steplab.report.numbers import milliseconds, plural
 from steplab.spec import secrets, stats
@@ -17,7 +17,6 @@ from steplab.spec.workload import IGNORES_SIZE
 _CROWDED = 0.1
 _MANY_FAULTS_PER_S = 50_000  # at about 2 µs each, a tenth of the time
 _UNEVEN = 1.1
-_USUAL_PERIOD = 100  # preconditioners and logging are seldom further apart
 
 
 def summarise(
@@ -51,7 +50,7 @@ def summarise(
         peak_memory_mb=max(memory),
         rank_memory_mb=memory,
         idle_memory_mb=_mb(side.prepared[memory.index(max(memory))].idle_bytes),
-        data_wait_ms=_ms(statistics.fmean(samples.waits)) if has_loader else None,
+        data_wait_ms=_ms(statistics.fmean(samples.steady_waits())) if has_loader else None,
         warmup_s=sum(max(block.ends[-1] for block in blocks) for blocks in side.warmup),
         warmup_steps=len(side.warmup),
         compile_s=_compile_time(side),
@@ -134,9 +133,9 @@ def _of_stalls(samples: Samples, step: stats.Estimate) -> Iterator[str]:
         yield "some steps stall, and the figures leave out what the machine seems to have caused"
     if found.undecided:
         yield "too few steps were timed to know whether a stall recurs; raise --steps or --budget"
-    elif samples.in_a_row < _USUAL_PERIOD and not found.periods:
+    elif samples.in_a_row < USUAL_PERIOD and not found.periods:
         yield (
-            f"too few steps were timed in a row (under {_USUAL_PERIOD}) to rule out a periodic "
+            f"too few steps were timed in a row (under {USUAL_PERIOD}) to rule out a periodic "
             "cost; raise --steps or --budget"
         )
 

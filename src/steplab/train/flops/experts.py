@@ -45,7 +45,8 @@ class Experts:
     def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: Counted | None) -> None:
         name = torch_private.name_of(func)
         if call and name in GROUPED:
-            self._grouped(*args[:2], torch_private.by_name(func, args, kwargs).get("offs"), call)
+            ends = torch_private.by_name(func, args, kwargs).get("offs")
+            self._grouped(args[0], args[1], ends, call)
         elif call and name in BATCHED:
             self._product(args[name == "aten::baddbmm"], result, call)
         elif name == "aten::topk" and args[0].ndim:
