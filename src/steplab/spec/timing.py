@@ -4,6 +4,15 @@ import msgspec
 
 from steplab.spec.pipeline import Plan
 
+COMPOSED_FROM = 6
+"""Micro-batches in a shortened step: the opening one, four like all the rest, the closing one."""
+
+
+def composed_length(number: int) -> int:
+    """Every other step has one more, or a cost of every third micro-batch would always fall in the
+    same places."""
+    return COMPOSED_FROM + number % 2
+
 
 class Prepared(msgspec.Struct, frozen=True, kw_only=True):
     """A rank that is ready for its first step."""
@@ -46,3 +55,10 @@ class Block(msgspec.Struct, frozen=True, kw_only=True):
     """Since the first step."""
     free_bytes: int
     """What the device has left for others."""
+
+
+class Flops(msgspec.Struct, frozen=True):
+    """A rank's useful work in one micro-batch."""
+
+    count: float
+    notes: list[str]
