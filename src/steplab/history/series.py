@@ -12,7 +12,7 @@ from steplab.spec.environment import Environment, Hardware
 from steplab.spec.errors import InputError
 from steplab.spec.nightly import NightInfo, Retest
 from steplab.spec.series import Subject, same_hardware
-from steplab.store.points import CACHES, COLUMNS, FIGURES, STATUSES
+from steplab.store.points import CACHES, COLUMNS, FIGURES, STATUSES, UNSETTLED
 from steplab.store.store import Store
 
 __all__ = ["CACHES", "STATUSES", "History", "Night", "Tracked", "load_histories", "load_history"]
@@ -247,9 +247,10 @@ def _retests(
     store: Store, column_of: dict[int, int], position: Whole
 ) -> dict[tuple[int, str], dict[int, Retest]]:
     found: dict[tuple[int, str], dict[int, Retest]] = {}
-    for run, at, metric, since, confirmed in store.database.rows("SELECT * FROM retests"):
+    for run, at, metric, since, verdict in store.database.rows("SELECT * FROM retests"):
         if (column := column_of.get(run)) is not None:
-            retest = Retest(metric=metric, since=since, confirmed=bool(confirmed))
+            confirmed, unsettled = verdict == 1, verdict == UNSETTLED
+            retest = Retest(metric=metric, since=since, confirmed=confirmed, unsettled=unsettled)
             for case in np.flatnonzero(position[:, column] == at).tolist():
                 found.setdefault((case, metric), {})[column] = retest
     return found

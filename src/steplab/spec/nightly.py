@@ -54,6 +54,12 @@ class Retest(msgspec.Struct, frozen=True, kw_only=True):
     confirmed: bool
     values: list[float] = []
     """The first measurement, then the further ones."""
+    unsettled: bool = False
+    """Whether too few further measurements succeeded to confirm or to refute it."""
+
+    @property
+    def stands(self) -> bool:
+        return self.confirmed or self.unsettled
 
 
 class NightlyResult(Result, kw_only=True):

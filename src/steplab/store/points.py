@@ -15,6 +15,8 @@ from steplab.spec.series import Subject, fingerprint
 STATUSES = ("", "ok", "wrong", "inconclusive", "skipped", "unsupported", "oom", "timeout", "error")
 """A status is stored as its index here. 0 stands for no result."""
 CACHES = ("", "cold", "cached", "partly cached")
+UNSETTLED = 2
+"""In `retests.confirmed`, beside 0 and 1."""
 FIGURES = (
     *("step_ms", "control_ms", "speedup", "speedup_low", "speedup_high", "memory_mb"),
     *("memory_ratio", "compile_s", "graphs", "graph_breaks"),
@@ -39,7 +41,10 @@ def add_points(
         series = _series(database, request, result)
         points.append((run, position, series, environment, *_numbers(result)))
         for each in result.retests if isinstance(result, NightlyResult) else ():
-            retests.append((run, position, each.metric, each.since, each.confirmed))
+            verdict = UNSETTLED if each.unsettled else each.confirmed
+            retests.append((run, position, each.metric, each.since, verdict))
+    replaced = [point[:2] for point in points]
+    database.executemany("DELETE FROM retests WHERE run = ? AND position = ?", replaced)
     marks = ", ".join("?" * len(COLUMNS))
     database.executemany(f"INSERT OR REPLACE INTO points VALUES ({marks})", points)
     database.executemany("INSERT OR REPLACE INTO retests VALUES (?, ?, ?, ?, ?)", retests)
