@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from scipy.signal import lfilter
 
-from steplab.history.detection import find_all_shifts, find_shifts
+from steplab.history.detection import Drift, find_changes
 
 MARGIN = 5
 NIGHTS = 100
@@ -39,9 +39,7 @@ def spikes(rng, n):
 
 
 NOISES = (gaussian, heavy_tailed, autocorrelated, spikes)
-NO_SHIFT = {
-    "drift of 3%": lambda rng, n: gaussian(rng, n) + np.linspace(0, 0.03, n),
-    "drift of 10%": lambda rng, n: gaussian(rng, n) + np.linspace(0, 0.1, n),
+NO_CHANGE = {
     "a wave of 3%": lambda rng, n: (
         gaussian(rng, n) + 0.03 * np.sin(np.arange(n) / 16 + rng.random() * 7)
     ),
@@ -55,6 +53,42 @@ NO_SHIFT = {
 }
 
 
+def ramp(size, start, end, nights=NIGHTS, curve=lambda share: share):
+    return 1 + size * curve(np.clip((np.arange(nights) - start) / (end - start), 0, 1))
+
+
+DRIFTS = {
+    "+3% over all 100 nights": ramp(0.03, 0, 99),
+    "+5% over all": ramp(0.05, 0, 99),
+    "+10% over all": ramp(0.1, 0, 99),
+    "+20% over all": ramp(0.2, 0, 99),
+    "doubling over all": 2 ** (np.arange(NIGHTS) / 99),
+    "+10% over 10 nights": ramp(0.1, 45, 55),
+    "+10% over 25": ramp(0.1, 40, 65),
+    "+30% over 4": ramp(0.3, 48, 52),
+    "+30% over 10": ramp(0.3, 45, 55),
+    "+30% over 25": ramp(0.3, 40, 65),
+    "-30% over 50": ramp(-0.3, 20, 70),
+    "+20% over the last 15": ramp(0.2, 84, 99),
+    "+20% over the first 20": ramp(0.2, 0, 20),
+    "+30%, ever faster": ramp(0.3, 0, 99, curve=lambda share: share**3),
+    "+30%, ever slower": ramp(0.3, 0, 99, curve=np.sqrt),
+    "+30% in an S": ramp(0.3, 20, 80, curve=lambda share: share**2 * (3 - 2 * share)),
+    "+1.5% every 4th night": 1.015 ** (np.arange(NIGHTS) // 4),
+    "+2% every 10th": 1.02 ** (np.arange(NIGHTS) // 10),
+    "+15% twice, over 15 each": ramp(0.15, 15, 30) * ramp(0.15, 65, 80),
+    "+40% over 30, then -10% over 20": ramp(0.4, 10, 40) * ramp(-0.1, 60, 80),
+    "+40% over all, with a step of -10%": ramp(0.4, 0, 99) * ramp(-0.1, 49, 50),
+    "+30% over all of 15 nights": ramp(0.3, 0, 14, 15),
+    "+20% over 60 of 365": ramp(0.2, 200, 260, 365),
+    "+30% over 25 of 2,000": ramp(0.3, 1200, 1225, 2000),
+}
+
+
+def drifting(rng, n):
+    return gaussian(rng, n) + np.linspace(0, 0.1, n)
+
+
 def stepped(noise, steps):
     values = 100 * (1 + noise)
     for index, size in steps.items():
@@ -62,9 +96,9 @@ def stepped(noise, steps):
     return values
 
 
-def tally(values, labels):
+def tally(values, labels, drifts=True):
     """Matches, detections and labels. A detection matches at most one label within the margin."""
-    found = [shift.index for shift in find_shifts(values)]
+    found = [each.index for each in find_changes(values) if drifts or not isinstance(each, Drift)]
     free, matches = list(found), 0
     for label in sorted(labels):
         if near := [index for index in free if abs(index - label) <= MARGIN]:
@@ -78,13 +112,13 @@ def f1(counts):
 
 
 def alarms(rng, noise, count):
-    return np.mean([bool(find_shifts(stepped(noise(rng, NIGHTS), {}))) for _ in range(count)])
+    return np.mean([bool(find_changes(stepped(noise(rng, NIGHTS), {}))) for _ in range(count)])
 
 
-def trials(rng, noise, count, steps):
+def trials(rng, noise, count, steps, drifts=True):
     """`steps()` gives one series' steps, by index."""
     drawn = (steps() for _ in range(count))
-    return sum(tally(stepped(noise(rng, NIGHTS), each), list(each)) for each in drawn)
+    return sum(tally(stepped(noise(rng, NIGHTS), each), list(each), drifts) for each in drawn)
 
 
 def made_up(rng, count):
@@ -107,10 +141,29 @@ def made_up(rng, count):
             f"{fresh[0] / count:6.1%}    {f1(trials(rng, noise, count, three)):.3f}"
         )
     print(f"pooled F1 with one step: {f1(pooled):.3f}")
-    for name, noise in NO_SHIFT.items():
+    for name, noise in NO_CHANGE.items():
         print(f"alarms with {name}: {alarms(rng, noise, count):.1%}")
-    on_drift = trials(rng, NO_SHIFT["drift of 10%"], count, one(0.05))
+    on_drift = trials(rng, drifting, count, one(0.05), drifts=False)
     print(f"F1 of a 5% step on a drift of 10%: {f1(on_drift):.3f}")
+
+
+def drifted(rng, count):
+    """A drift is found if a change goes its way, and sized if all the changes together come
+    within a quarter of it. The ends are those of the reported drifts."""
+    print(f"{'found / sized':34}", *(f"{noise.__name__:15}" for noise in NOISES), "ends off by")
+    for name, shape in DRIFTS.items():
+        moving = np.flatnonzero(np.diff(shape)) + 1
+        truth, cells, ends = np.log(shape[-1] / shape[0]), [], []
+        for noise in NOISES:
+            hits = np.zeros(2)
+            for _ in range(count):
+                found = find_changes(100 * shape * (1 + noise(rng, len(shape))))
+                sizes = np.array([np.log(each.after / each.before) for each in found]) / truth
+                hits += (sizes > 0).any(), abs(sizes.sum() - 1) <= 0.25
+                if own := [each for each in found if isinstance(each, Drift)]:
+                    ends += [abs(own[0].index - moving[0]), abs(own[-1].end - moving[-1])]
+            cells.append("{:4.0%} / {:4.0%}    ".format(*hits / count))
+        print(f"{name:34}", *cells, f"{np.median(ends):.0f}" if ends else "")
 
 
 def ceiling(rng, count):
@@ -163,7 +216,8 @@ def speed(rng):
     for count, length in ((2000, 365), (1, 100_000), (1, 1_000_000)):
         batch = [series(number + 2, length) for number in range(count)]
         start = time.process_time()
-        find_all_shifts(batch)
+        for values in batch:
+            find_changes(values)
         print(f"{count:,} series of {length:,}: {time.process_time() - start:.1f} CPU seconds")
 
 
@@ -174,6 +228,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, default=Path("../shared/data/changes"))
     options = parser.parse_args()
     made_up(np.random.default_rng(options.seed), options.count)
+    drifted(np.random.default_rng(options.seed), options.count // 5)
     ceiling(np.random.default_rng(options.seed), options.count)
     if options.data.is_dir():
         labelled(options.data)

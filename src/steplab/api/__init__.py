@@ -202,7 +202,7 @@ def changes(
     keep_order: bool = False,
     columns: Mapping[str, str] | None = None,
 ) -> "list[SeriesChange]":
-    """The level shifts in a CSV of `series,time,value`. The keywords are the command's flags."""
+    """The shifts and drifts in a CSV of `series,time,value`. Keywords are the command's flags."""
     from steplab.history.files import changes_in  # numpy is slow to import
     from steplab.spec.series_file import Spelling, read_series
 

@@ -46,7 +46,7 @@ _OF_STORES = ("store", *(option.name for option in stored_changes.STORE_OPTIONS)
 @output.store_option
 @output.json_option
 def command(file: Path | None, min_effect: float, store: Path, as_json: bool, **flags: Any) -> int:
-    """Find level shifts, and cases that newly fail, recover or vanish.
+    """Find level shifts and drifts, and cases that newly fail, recover or vanish.
 
     FILE is a CSV with the columns series,time,value. Without it the store is read. The exit
     status is 1 if there is a regression.

@@ -25,7 +25,7 @@ _COMMANDS = {
     "report": "Write a run's report: a page, Markdown and charts.",
     "publish": "Post a run's report to a GitHub issue or pull request.",
     "nightly": "Check, time and track a sweep, and say what changed.",
-    "changes": "Find level shifts in the store or in a CSV, and explain them.",
+    "changes": "Find shifts and drifts in the store or in a CSV, and explain them.",
     "models": "List the models of the zoo.",
     "runs": "List the stored runs, or show one.",
     "merge": "Copy the runs of other stores into this one.",

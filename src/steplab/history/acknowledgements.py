@@ -53,6 +53,7 @@ def acknowledge(store: Store, history: History, accepted: Sequence[Change], note
                 metric=change.metric,
                 ratio=change.ratio,
                 status=change.status_after,
+                end_run=change.end_run,
             )
             row = (change.id, change.metric, msgspec.json.encode(record).decode())
             database.execute("REPLACE INTO acknowledgements VALUES (?, ?, ?)", row)
@@ -81,7 +82,8 @@ def applied(store: Store, history: History, found: list[Change]) -> list[Change]
             at for at in places[record.series, record.metric] if _fits(history, found[at], record)
         ]
         if own:
-            at = min((abs(found[at].index - column), at) for at in own)[1]
+            alike = [at for at in own if bool(found[at].end_run) == bool(record.end_run)]
+            at = min((abs(found[at].index - column), at) for at in alike or own)[1]
             if not _has_grown(found[at], record):
                 found[at] = replace(found[at], id=record.id, acknowledged=record, failing=False)
     return found
@@ -92,7 +94,9 @@ def _fits(history: History, change: Change, record: Acknowledgement) -> bool:
         return False
     if change.metric == "status":
         return change.run == record.run
-    return history.columns[record.run] in _near(history, change)
+    first = history.columns[record.run]
+    last = history.columns.get(record.end_run or record.run, first)
+    return any(first <= column <= last for column in _near(history, change))
 
 
 def _has_grown(change: Change, record: Acknowledgement) -> bool:
@@ -102,7 +106,8 @@ def _has_grown(change: Change, record: Acknowledgement) -> bool:
 
 
 def _near(history: History, change: Change) -> list[int]:
-    """Counted in the nights on which the case ran."""
+    """Counted in the nights on which the case ran. The start of a drift is less sure."""
     columns = np.flatnonzero(history.ran[change.case])
-    at = int(np.searchsorted(columns, change.index))
-    return columns[max(0, at - NEAR) : at + NEAR + 1].tolist()
+    first, last = np.searchsorted(columns, [change.index, change.last_index]).tolist()
+    reach = max(NEAR, (last - first) // 4)
+    return columns[max(0, first - reach) : last + NEAR + 1].tolist()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from steplab.history.detection.noise import SHORTEST
 from steplab.history.explain import leading_operator, results_at
+from steplab.history.gradual import apart, drifts_of
 from steplab.history.levels import NEAR, WINDOW, Series, middle, series_of, steps_of
 from steplab.history.series import CACHES, History
 from steplab.spec.nightly import NightlyResult
@@ -53,8 +55,12 @@ def fresh_alarms(history: History, case: int, min_effect: float) -> Iterator[Ala
         if series.columns[-1] != tonight:
             continue
         steps = steps_of(history, series, min_effect)
+        drifts = list(drifts_of(series, steps, min_effect))
+        steps = apart(series, steps, drifts)
         last = steps[-1] if steps else None
-        if alarm := _sudden(history, series, last.split if last else 0, min_effect):
+        # After a drift, only its last nights are at today's level.
+        first = max([last.split if last else 0, *(d.trend.end - SHORTEST for d in drifts)])
+        if alarm := _sudden(history, series, first, min_effect):
             yield alarm
         elif last and last.effect > 0 and last.confirmed is None and _is_recent(series, last.split):
             since, bar = history.nights[series.columns[last.split]].run, last.effect / 2
@@ -91,7 +97,7 @@ def _sudden(history: History, series: Series, first: int, min_effect: float) -> 
 
 
 class Trial:
-    """Weighs an alarm's measurements: tonight's first, then those in new processes."""
+    """Weighs the measurements of an alarm."""
 
     def __init__(self, store: Store, history: History, alarm: Alarm) -> None:
         self.alarm, series = alarm, alarm.series
@@ -100,6 +106,7 @@ class Trial:
         self._earlier = [each for each in earlier if isinstance(each, NightlyResult)]
 
     def holds(self, measured: Sequence[NightlyResult]) -> bool:
+        """Each of them has the figure."""
         alarm = self.alarm
         blamed = alarm.series.metric in ("time", "speedup") and self._one_operator(measured)
         excess = [self._excess(result, blamed) for result in measured]
@@ -113,8 +120,8 @@ class Trial:
 
     def _excess(self, result: NightlyResult, blamed: bool) -> float:
         alarm, series = self.alarm, self.alarm.series
-        if (value := alarm.value(result)) is None:
-            return -math.inf
+        value = alarm.value(result)
+        assert value is not None
         tried = series.with_last(value, result.control_ms)
         last = len(tried.values) - 1
         effect = tried.costs[last] - middle(tried.costs[alarm.start : alarm.split])

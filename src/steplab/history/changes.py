@@ -1,4 +1,4 @@
-"""What changed in a history: shifts of its figures, and cases that fail, recover or vanish."""
+"""What changed in a history: shifts, drifts, and cases that fail, recover or vanish."""
 
 import math
 from collections.abc import Iterator
@@ -8,10 +8,11 @@ from typing import Any
 from steplab.history import acknowledgements
 from steplab.history.detection import MIN_EFFECT
 from steplab.history.explain import Explainer, results_at
+from steplab.history.gradual import Gradual, apart, drifts_of
 from steplab.history.levels import Series, Step, series_of, steps_of
 from steplab.history.series import CACHES, STATUSES, History
 from steplab.history.statuses import Turn, turns
-from steplab.spec.changes import Change
+from steplab.spec.changes import Change, Explanation
 from steplab.store.store import Store
 
 _NAMES = {"time": "step time", "speedup": "speed-up", "memory": "memory", "compile": "compile time"}
@@ -37,17 +38,25 @@ def changes(
         for turn in happened
         if turn.previous is not None or (never_passed and turn.lasts and history.kind != "bench")
     ]
-    found += [writer.step(series, step) for series, step in _steps(history, min_effect)]
+    found += _of_figures(history, writer, min_effect)
     found = acknowledgements.applied(store, history, found)
     return sorted(found, key=lambda c: (not c.failing, -c.index, c.series, c.metric != "time"))
 
 
-def _steps(history: History, min_effect: float) -> Iterator[tuple[Series, Step]]:
+def _of_figures(history: History, writer: "_Writer", min_effect: float) -> Iterator[Change]:
     for case in range(len(history.cases)):
         for series in series_of(history, case):
-            for step in steps_of(history, series, min_effect):
+            steps = steps_of(history, series, min_effect)
+            drifts = list(drifts_of(series, steps, min_effect))
+            yield from (writer.drift(series, drift) for drift in drifts)
+            for step in apart(series, steps, drifts):
                 if step.confirmed is not False:
-                    yield series, step
+                    yield writer.step(series, step)
+
+
+def _in_words(series: Series, ratio: float) -> str:
+    name = f"{CACHES[series.cache]} {_NAMES[series.metric]}".strip()
+    return f"{name} {ratio - 1:+.1%}" if ratio < 2 else f"{name} × {ratio:.1f}"
 
 
 class _Writer:
@@ -60,8 +69,7 @@ class _Writer:
         worse, ratio = step.effect > 0, math.exp(step.effect * series.sign)
         before = series.columns[max(step.start, step.split - _PROFILES) : step.split].tolist()
         after = series.columns[step.split : min(step.end, step.split + _PROFILES)].tolist()
-        timed = series.metric in ("time", "speedup")
-        name = f"{CACHES[series.cache]} {_NAMES[series.metric]}".strip()
+        unsettled = step.known and not step.confirmed
         return self._change(
             series.case,
             before[-1],
@@ -73,11 +81,37 @@ class _Writer:
             after=series.level(step.split, step.end),
             ratio=ratio,
             confirmed=step.confirmed,
-            text=f"{name} {ratio - 1:+.1%}" if ratio < 2 else f"{name} × {ratio:.1f}",
-            explanation=self._explainer.explain(series.case, before, after, timed)
-            if worse
-            else None,
+            reason="measuring it again gave too few figures, so it stands" if unsettled else None,
+            text=_in_words(series, ratio),
+            explanation=self._explain(series, before, after) if worse else None,
         )
+
+    def drift(self, series: Series, drift: Gradual) -> Change:
+        trend, columns = drift.trend, series.columns.tolist()
+        worse, ratio = trend.size > 0, math.exp(trend.size * series.sign)
+        before = columns[max(0, trend.start + 1 - _PROFILES) : trend.start + 1]
+        after = columns[trend.end : trend.end + _PROFILES]
+        last = self._history.nights[after[0]]
+        return self._change(
+            series.case,
+            before[-1],
+            columns[trend.start + 1],
+            worse and not drift.fixed,
+            kind="regression" if worse else "improvement",
+            metric=series.metric,
+            end_index=after[0],
+            end_run=last.run,
+            end_time=last.started,
+            before=drift.before,
+            after=drift.after,
+            ratio=ratio,
+            text=f"{_in_words(series, ratio)} in a drift over {trend.end - trend.start} runs",
+            explanation=self._explain(series, before, after) if worse else None,
+        )
+
+    def _explain(self, series: Series, before: list[int], after: list[int]) -> Explanation:
+        timed = series.metric in ("time", "speedup")
+        return self._explainer.explain(series.case, before, after, timed)
 
     def turn(self, turn: Turn) -> Change:
         history, fails = self._history, turn.kind == "fails"

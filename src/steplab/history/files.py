@@ -1,4 +1,4 @@
-"""The level shifts in a CSV of measurements."""
+"""The level shifts and drifts in a CSV of measurements."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import msgspec
 
-from steplab.history.detection import FEWEST, find_shifts
+from steplab.history.detection import FEWEST, Drift, find_changes
 from steplab.spec.errors import InputError
 from steplab.spec.keys import at
 from steplab.spec.series_file import Measured
@@ -15,7 +15,7 @@ from steplab.spec.series_file import Measured
 class SeriesChange(msgspec.Struct, frozen=True, kw_only=True):
     series: str
     index: int
-    """Of the first row at the new level, from 0 within the series in time order."""
+    """Of the first row that has left the old level, from 0 within the series in time order."""
     time: str
     """That row's, as the file has it."""
     before: float
@@ -24,6 +24,9 @@ class SeriesChange(msgspec.Struct, frozen=True, kw_only=True):
     """As a share of the level before; None where that is zero."""
     kind: str
     """`regression` or `improvement`."""
+    end_index: int | None = None
+    end_time: str | None = None
+    """Of a drift: the first row at the new level, or the last if the series still moves."""
 
 
 def changes_in(
@@ -44,7 +47,7 @@ def changes_in(
         name = series.name
         higher = any(_matches(name, each) for each in higher_is_better)
         with at(name):
-            shifts = find_shifts(series.values, min_effect)
+            shifts = find_changes(series.values, min_effect)
         found += [
             SeriesChange(
                 series=name,
@@ -54,6 +57,8 @@ def changes_in(
                 after=shift.after,
                 change=shift.change if math.isfinite(shift.change) else None,
                 kind="improvement" if (shift.after > shift.before) == higher else "regression",
+                end_index=shift.end if isinstance(shift, Drift) else None,
+                end_time=series.times[shift.end] if isinstance(shift, Drift) else None,
             )
             for shift in shifts
         ]

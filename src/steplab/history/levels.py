@@ -11,8 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from steplab.history.detection import find_shifts
+from steplab.history.detection.shifts import Scaled, Shift, shifts_of
 from steplab.history.series import CACHES, Floats, History, Whole
+from steplab.spec.nightly import Retest
 
 WINDOW = 30
 NEAR = 2
@@ -21,7 +22,7 @@ NEAR = 2
 # The noise that is assumed until the history has shown its own, and the least that is believed.
 _PRIOR = {"time": 0.10, "speedup": 0.05, "memory": 0.03, "compile": 0.20}
 _FLOOR = {"time": 0.002, "speedup": 0.002, "memory": 0.002, "compile": 0.02}
-_LEAST_COMPILE_S = 0.5
+LEAST_COMPILE_S = 0.5
 _FEWEST_TO_CHOOSE = 8
 
 
@@ -52,6 +53,16 @@ class Series:
         return self._views[0]
 
     @property
+    def other_costs(self) -> Floats | None:
+        return self._views[1]
+
+    @cached_property
+    def shifts(self) -> dict[int, Shift]:
+        """Every clear one, however small, by its position."""
+        scaled = Scaled.of(np.exp(self.costs * self.sign), 0)
+        return shifts_of(scaled) if scaled else {}
+
+    @property
     def sign(self) -> int:
         return -1 if self.metric == "speedup" else 1
 
@@ -79,9 +90,9 @@ class Series:
     def is_real(self, start: int, split: int, end: int, effect: float) -> bool:
         """Not if the other view clearly lacks it: then the machine changed, or the control did."""
         moved = abs(self.level(split, end) - self.level(start, split))
-        if self.metric == "compile" and moved < _LEAST_COMPILE_S:
+        if self.metric == "compile" and moved < LEAST_COMPILE_S:
             return False
-        other = self._views[1]
+        other = self.other_costs
         if other is None:
             return True
         seen = (middle(other[split:end]) - middle(other[start:split])) * math.copysign(1, effect)
@@ -101,6 +112,8 @@ class Step:
     after: float
     """Costs."""
     fixed: bool = False
+    known: bool = False
+    """Whether it counts from its first night, because measuring again did not refute it."""
     confirmed: bool | None = None
 
     @property
@@ -127,7 +140,7 @@ def series_of(history: History, case: int) -> Iterator[Series]:
 
 def steps_of(history: History, series: Series, min_effect: float) -> list[Step]:
     verdicts = _verdicts(history, series)
-    known = {split: at for at, (split, confirmed) in verdicts.items() if confirmed and split}
+    known = {split: at for at, (split, retest) in verdicts.items() if retest.stands and split}
     found = _detected(series, min_effect)
     sizes = {
         split: size
@@ -151,13 +164,13 @@ def steps_of(history: History, series: Series, min_effect: float) -> list[Step]:
     ]
 
 
-def _verdicts(history: History, series: Series) -> dict[int, tuple[int, bool]]:
-    """By the night of each retest: where its level began, and whether it was confirmed."""
+def _verdicts(history: History, series: Series) -> dict[int, tuple[int, Retest]]:
+    """By the night of each retest: where its level began, and what came of it."""
     retests = history.retests.get((series.case, series.metric), {})
     return {
         int(np.searchsorted(series.columns, column)): (
             int(np.searchsorted(series.columns, history.columns.get(retest.since, 0))),
-            retest.confirmed,
+            retest,
         )
         for column, retest in retests.items()
         if column in series.columns
@@ -166,7 +179,7 @@ def _verdicts(history: History, series: Series) -> dict[int, tuple[int, bool]]:
 
 def _detected(series: Series, min_effect: float) -> dict[int, float]:
     """The detector's shifts that also stand out of the noise that a short history may hide."""
-    shifts = find_shifts(np.exp(series.costs * series.sign), min_effect)
+    shifts = [shift for shift in series.shifts.values() if shift.reaches(min_effect)]
     found = {}
     around = _around([shift.index for shift in shifts], len(series.values))
     for shift, (start, split, end) in zip(shifts, around, strict=True):
@@ -190,13 +203,13 @@ def _return(series: Series, start: int, split: int, end: int, high: float | None
     if effect <= 0 or len(costs) < 2:
         return None
     noise = series.noise(start, split)
-    votes = np.where(costs < _line(before, effect, noise), 1, -1)
+    votes = np.where(costs < fixed_below(before, effect, noise), 1, -1)
     lead = np.cumsum(votes[::-1])[::-1][1:]  # nights that are back over those that are not
     needed = 1 if effect > 6 * noise or high is not None else 3
     return split + 1 + int(lead.argmax()) if lead.max() >= needed else None
 
 
-def _line(before: float, effect: float, noise: float) -> float:
+def fixed_below(before: float, effect: float, noise: float) -> float:
     """Below it a regression is fixed. Half a fix is none."""
     return before + min(effect / 2, max(3 * noise, 0.01))
 
@@ -206,14 +219,15 @@ def _judged(
     step: Step,
     later: list[Step],
     known: bool,
-    verdicts: dict[int, tuple[int, bool]],
+    verdicts: dict[int, tuple[int, Retest]],
 ) -> Step:
-    line = _line(step.before, step.effect, series.noise(step.start, step.split))
-    since, passed = verdicts.get(len(series.values) - 1, (-NEAR - 1, True))
-    refuted = not passed and abs(since - step.split) <= NEAR
-    confirmed = True if known else False if refuted and step.effect > 0 else None
+    line = fixed_below(step.before, step.effect, series.noise(step.start, step.split))
+    own = {at: each for at, (since, each) in verdicts.items() if abs(since - step.split) <= NEAR}
+    tonight = own.get(len(series.values) - 1)
+    refuted = tonight is not None and not tonight.stands and step.effect > 0
+    proven = known and any(each.confirmed for each in own.values())
     fixed = any(each.after < line for each in later)
-    return replace(step, fixed=fixed, confirmed=confirmed)
+    return replace(step, fixed=fixed, known=known, confirmed=proven or (False if refuted else None))
 
 
 def middle(values: Floats) -> float:

@@ -67,9 +67,10 @@ def _what(change: Change) -> str:
         write = _LEVELS[change.metric]
         text += f" ({write(change.before)} to {write(change.after)})"
         if change.ratio and abs(change.after / change.before / change.ratio - 1) > 0.03:
-            text += ", net of the machine's speed and drift"
+            text += ", net of the machine's speed" + " and drift" * (change.end_run is None)
     is_over = change.kind in ("regression", "fails") and not change.open
-    return f"{text}, from {change.time[:10]}{', now over' * is_over}"
+    until = f" to {change.end_time[:10]}" if change.end_time else ""
+    return f"{text}, from {change.time[:10]}{until}{', now over' * is_over}"
 
 
 def _why(explanation: Explanation) -> Iterator[str]:

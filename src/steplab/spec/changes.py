@@ -46,6 +46,8 @@ class Acknowledgement(msgspec.Struct, frozen=True, kw_only=True):
     ratio: float | None = None
     """The size that was accepted. A much larger one is not."""
     status: str | None = None
+    end_run: str | None = None
+    """Where the drift that was accepted had got to."""
 
 
 class Change(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +69,11 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     """That night's start."""
     previous_run: str | None
     """The last night at the old level. None for a case that has failed from the start."""
+    end_index: int | None = None
+    end_run: str | None = None
+    end_time: str | None = None
+    """Of a drift: the first night at the new level, or the latest if the figure still moves.
+    `index`, `run` and `time` are then of the first night that had left the old level."""
     before: float | None = None
     after: float | None = None
     """The levels, in the metric's unit."""
@@ -89,3 +96,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     """The change in a few words, without the case's name."""
     explanation: Explanation | None = None
     """Of a regression or a failure."""
+
+    @property
+    def last_index(self) -> int:
+        return self.index if self.end_index is None else self.end_index

@@ -103,7 +103,7 @@ def _stored(
         change, position = _change(store, name, options.min_effect)
         if change.previous_run is None:
             raise InputError(f"{change.series} has never passed, so no commit is known to be good")
-        before, after = store.run(change.previous_run), store.run(change.run)
+        before, after = store.run(change.previous_run), store.run(change.end_run or change.run)
         asked, ran = store.requests(after.id)[position], store.result(after.id, position)
         night = store.night(after.id)
     old, new = before.environment, after.environment
@@ -155,7 +155,7 @@ def _overridden(case: Case, given: Matrix) -> Case:
 
 
 def _change(store: Store, name: str, min_effect: float) -> tuple[Change, int]:
-    """With the case's position in the change's run."""
+    """With the case's position in the change's last run."""
     from steplab.history import acknowledgements, changes, series  # numpy is slow to import
 
     for history in series.load_histories(store):
@@ -164,7 +164,7 @@ def _change(store: Store, name: str, min_effect: float) -> tuple[Change, int]:
             worse = [each for each in called if each.kind in ("regression", "fails")]
             for change in sorted(worse, key=lambda each: each.metric != "status"):
                 if change.metric in ("status", "time", "speedup"):
-                    return change, int(history.position[change.case, change.index])
+                    return change, int(history.position[change.case, change.last_index])
             raise InputError(
                 f"{name} ({called[0].text}) is no slowdown or failure, and bisect finds only those"
             )

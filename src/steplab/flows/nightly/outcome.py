@@ -61,7 +61,8 @@ def conclude(
 def _concerns_tonight(history: History, change: Change) -> bool:
     if change.index == len(history.nights) - 1:
         return True
-    is_news = change.metric != "status" and change.nights <= _NEWS_NIGHTS
+    since = int(history.ran[change.case, change.last_index :].sum())
+    is_news = change.metric != "status" and since <= _NEWS_NIGHTS
     return bool(history.ran[change.case, -1]) and (change.open or is_news)
 
 

@@ -37,14 +37,14 @@ class Noise:
 
 def without_spikes(values: Floats) -> Floats:
     """A value far from its neighbours' median becomes that median, which keeps an edge sharp."""
-    middle = _running_median(values, 2 * SHORTEST - 1)
-    return np.where(np.abs(values - middle) > _SPIKE * _scatter(values), middle, values)
+    middle = running_median(values, 2 * SHORTEST - 1)
+    return np.where(np.abs(values - middle) > _SPIKE * scatter(values), middle, values)
 
 
 def rough_noise(values: Floats) -> Noise:
     """Before any shift is known. It errs low, so that no shift is missed for it."""
-    limit = _SPIKE * _scatter(values)
-    return _noise(np.clip(values - _running_median(values, 21), -limit, limit), [])
+    limit = _SPIKE * scatter(values)
+    return _noise(np.clip(values - running_median(values, 21), -limit, limit), [])
 
 
 def noise_around(values: Floats, fitted: Floats, edges: list[int]) -> Noise:
@@ -75,7 +75,7 @@ def _noise(residuals: Floats, sizes: list[int]) -> Noise:
     return Noise(max(shock, _FLOOR**2), memory, freedom)
 
 
-def _scatter(values: Floats) -> float:
+def scatter(values: Floats) -> float:
     """A standard deviation from the differences, which a shift barely touches.
 
     The upper quartile, and not the median, so that a series with two modes counts as noisy.
@@ -88,7 +88,7 @@ def _quantile(values: Floats, share: float) -> float:
     return float(np.partition(values, rank)[rank])
 
 
-def _running_median(values: Floats, width: int) -> Floats:
+def running_median(values: Floats, width: int) -> Floats:
     """Near the ends the window stays inside the series."""
     width = min(width, len(values))
     starts = np.clip(np.arange(len(values)) - width // 2, 0, len(values) - width)

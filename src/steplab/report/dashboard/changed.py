@@ -117,7 +117,7 @@ def _concerns(change: Change, past: Past) -> bool:
 
 
 def _is_news(change: Change, past: Past) -> bool:
-    recent = change.index >= past.columns[-_RECENT:][0]
+    recent = change.last_index >= past.columns[-_RECENT:][0]
     return _concerns(change, past) and (change.open or recent)
 
 
@@ -162,7 +162,8 @@ def _card(event: Sequence[Change], past: Past, place: int | None) -> Card:
     chart = past.chart(first.case, first.metric if first.metric in METRICS else "time")
     chart = chart and replace(chart, title=f"{first.series}: {chart.title.lower()}")
     since = ("since", f"{day(first.time)}, {plural(first.nights, 'run')}")
-    facts = [since, *_facts(event)]
+    until = [("until", day(first.end_time))] if first.end_time else []
+    facts = [since, *until, *_facts(event)]
     return Card(first.series, first.text, _STATES[_state(first)], facts, chart, place)
 
 

@@ -84,7 +84,7 @@ class Past:
             "",
             self.seconds[self.columns],
             values,
-            marks=marks(self.columns, ((each.index, each.text) for each in own)),
+            marks=marks(self.columns, [mark for each in own for mark in _ends(each)]),
             failed=np.flatnonzero(failed).tolist(),
         )
         return Chart(_FIGURES[metric][0], METRICS[metric], [line])
@@ -104,6 +104,15 @@ class Past:
             return np.full(len(columns), np.nan)
         centred = logs - np.ma.median(logs, axis=1, keepdims=True)
         return np.exp(centred.mean(axis=0)).filled(np.nan)
+
+
+def _ends(change: Change) -> list[tuple[int, str]]:
+    if change.end_index is None:
+        return [(change.index, change.text)]
+    return [
+        (change.index, f"from here: {change.text}"),
+        (change.end_index, f"to here: {change.text}"),
+    ]
 
 
 def marks(columns: Whole, changed: Iterable[tuple[int, str]]) -> dict[int, str]:

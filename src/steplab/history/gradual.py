@@ -1,0 +1,77 @@
+"""The drifts of one figure of one case: changes that are spread over many nights."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from steplab.history.detection.drifts import drifts_in
+from steplab.history.detection.noise import SHORTEST, running_median
+from steplab.history.detection.ramps import shapes
+from steplab.history.detection.trends import Trend
+from steplab.history.levels import LEAST_COMPILE_S, WINDOW, Series, Step, fixed_below
+from steplab.history.series import Floats
+
+
+@dataclass(frozen=True)
+class Gradual:
+    """Positions count the series' own nights."""
+
+    trend: Trend
+    """In costs."""
+    before: float
+    after: float
+    """In the figure's unit."""
+    fixed: bool
+
+
+def drifts_of(series: Series, steps: list[Step], min_effect: float) -> Iterator[Gradual]:
+    sizes = {at: math.log(s.after / s.before) * series.sign for at, s in series.shifts.items()}
+    large = {at for at, shift in series.shifts.items() if shift.reaches(min_effect)}
+    own = {step.split: step.effect for step in steps}
+    for trend in drifts_in(series.costs, sizes | own, large | set(own)):
+        noise = series.noise(trend.start, trend.start + 1)  # a spread would count drift as noise
+        large_enough = abs(math.expm1(trend.size * series.sign)) >= min_effect
+        if not (large_enough and abs(trend.size) > 3 * noise and _is_real(series, trend)):
+            continue
+        level, moved, _ = _along(np.log(series.values) * series.sign - series.costs, trend)
+        before = math.exp((trend.before + level) * series.sign)
+        after = before * math.exp((trend.size + moved) * series.sign)
+        if series.metric != "compile" or abs(after - before) >= LEAST_COMPILE_S:
+            yield Gradual(trend, before, after, _is_back(series, trend, noise))
+
+
+def apart(series: Series, steps: list[Step], drifts: list[Gradual]) -> list[Step]:
+    """The steps that are no part of a drift. One that was just confirmed is too new to tell."""
+    absorbed = {at for each in drifts for at in each.trend.absorbs}
+    newest = len(series.values) - SHORTEST
+    return [s for s in steps if s.split not in absorbed or (s.known and s.split >= newest)]
+
+
+def _is_real(series: Series, trend: Trend) -> bool:
+    """Not if the other view clearly lacks it: then the machine drifted, or the control did."""
+    if series.other_costs is None:
+        return True
+    _, moved, error = _along(series.other_costs - series.costs, trend)
+    size = abs(trend.size)
+    return size + moved * math.copysign(1, trend.size) >= min(size / 2, size - 2 * error)
+
+
+def _along(values: Floats, trend: Trend) -> tuple[float, float, float]:
+    """Their level before the trend, how far they move with it, and the standard error of that."""
+    near = slice(max(0, trend.start - WINDOW // 3), trend.end + WINDOW // 3)
+    shape, values = shapes([(trend.start, trend.end)], len(values))[0, near], values[near]
+    centred = shape - shape.mean()
+    moved = float(centred @ values / (centred @ centred))
+    rest = values - moved * shape
+    return float(rest.mean()), moved, float(rest.std() / np.linalg.norm(centred))
+
+
+def _is_back(series: Series, trend: Trend, noise: float) -> bool:
+    later = series.costs[trend.end :]
+    if len(later) < SHORTEST:
+        return False
+    line = fixed_below(trend.before, trend.size, noise)
+    newest = running_median(later[-SHORTEST:], SHORTEST)
+    return bool(min(running_median(later, 2 * SHORTEST + 1).min(), newest[0]) < line)
