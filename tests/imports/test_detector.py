@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from steplab.history.detection import find_shifts
+from steplab.history.detection import Drift, find_changes
 
 
 def remembered(rng):
@@ -20,12 +20,11 @@ NOISES = {
     "heavy-tailed": lambda rng: 0.01 * rng.standard_t(3, 100),
     "autocorrelated": remembered,
     "spikes": lambda rng: rng.normal(0, 0.01, 100) + 0.2 * (rng.random(100) < 0.05),
-    "drift": lambda rng: rng.normal(0, 0.01, 100) + np.linspace(0, 0.1, 100),
 }
 
 
 def places(values, **keys):
-    return [shift.index for shift in find_shifts(values, **keys)]
+    return [shift.index for shift in find_changes(values, **keys)]
 
 
 def series(noise, at=0, size=0.0):
@@ -41,6 +40,54 @@ def test_a_step_is_found_and_an_unchanged_series_is_left_alone(noise):
         hits += len(found) == 1 and abs(found[0] - at) <= 5
     assert hits >= 46
     assert sum(bool(places(series(NOISES[noise](rng)))) for _ in range(100)) <= 4
+
+
+def ramp(size, start, end, count=100, power=1):
+    return 1 + size * np.clip((np.arange(count) - start) / (end - start), 0, 1) ** power
+
+
+DRIFTS = {
+    "short": ramp(0.3, 45, 55),
+    "down": ramp(-0.2, 20, 70),
+    "doubling": 2 ** (np.arange(100) / 99),
+    "newest": ramp(0.2, 84, 99),
+    "curved": ramp(0.4, 0, 99, power=2),
+    "stairs": 1.015 ** (np.arange(100) // 4),
+    "twice": ramp(0.15, 15, 30) * ramp(0.15, 65, 80),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("shape", DRIFTS)
+def test_a_drift_is_found_with_its_size(noise, shape):
+    rng, hits, levels = np.random.default_rng(11), 0, DRIFTS[shape]
+    for _ in range(10):
+        found = find_changes(series(NOISES[noise](rng)) * levels)
+        whole = sum(np.log1p(each.change) for each in found)
+        hits += whole == pytest.approx(np.log(levels[-1] / levels[0]), rel=0.25)
+    assert hits >= 8
+
+
+@pytest.mark.parametrize("count", [100, 3000])
+def test_a_drift_has_its_span_and_a_step_beside_it_stays_one(count):
+    noise = np.random.default_rng(12).normal(0, 0.01, count)
+    values = series(noise, 80, -0.1) * ramp(0.3, 30, 55, count)
+    drift, step = find_changes([None, *values])
+    assert (drift.index, drift.end, step.index) == pytest.approx((32, 56, 81), abs=2)
+    assert (drift.change, step.change) == pytest.approx((0.3, -0.1), abs=0.015)
+    assert not isinstance(step, Drift)
+
+
+def test_steps_below_the_minimum_effect_add_up():
+    values = series(NOISES["gaussian"](np.random.default_rng(13)) / 10)
+    (drift,) = find_changes(values * 1.04 ** (np.arange(100) // 20), min_effect=0.1)
+    assert drift.change == pytest.approx(1.04**4 - 1, abs=0.03)
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1, -1e200])
+def test_a_drift_without_noise_and_through_zero(unit):
+    (drift,) = find_changes(np.linspace(-10, 40, 51) * unit)
+    assert (drift.before / unit, drift.after / unit) == pytest.approx((-10, 40), abs=2)
 
 
 def test_a_level_needs_three_nights():
@@ -60,7 +107,7 @@ def test_the_unit_plays_no_part(unit):
     values = series(
         series(NOISES["gaussian"](np.random.default_rng(10)), 30, 0.1) / 100 - 1, 60, -0.2
     )
-    one, two = find_shifts(values * unit)
+    one, two = find_changes(values * unit)
     assert (one.index, two.index) == (30, 60)
     assert (one.before / unit, two.after / unit) == pytest.approx((100, 88), rel=0.01)
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 from night_stores import OPERATORS, Nights, result
@@ -124,3 +125,85 @@ def test_a_case_that_never_passed_fails_the_job_until_it_is_acknowledged(nights)
     acknowledge(nights.store, ["all"], "too large", 0.01)
     assert nights.night(result, lambda: result("bad", "oom"))
     assert not nights.night(result, lambda: result("bad", "wrong"))
+
+
+def in_turn(*measurements):
+    tries = iter(measurements)
+    return lambda: next(tries)()
+
+
+def failure(status):
+    return lambda: result(status=status, reason="it broke")
+
+
+@pytest.mark.parametrize("status", ["oom", "error", "timeout", "inconclusive", "skipped"])
+@pytest.mark.parametrize("failed", [(0, 1), (0,), (1,)])
+def test_a_retest_that_fails_does_not_clear_a_regression(nights, status, failed):
+    machine = Machine()
+    machine.run(nights, 6)
+    slow = machine.case(every=2)
+    outcome = nights.night(
+        in_turn(slow, *(failure(status) if n in failed else slow for n in (0, 1)))
+    )
+    (change,) = outcome.changes
+    assert not outcome and (change.kind, change.index, change.confirmed) == ("regression", 6, None)
+    assert any(status in note for note in outcome.results[0].notes)
+
+
+@pytest.mark.parametrize(("every", "confirmed"), [(2, True), (1, None)])
+def test_the_next_night_settles_what_could_not_be_measured_again(nights, every, confirmed):
+    machine = Machine()
+    machine.run(nights, 6)
+    nights.night(in_turn(machine.case(every=2), failure("oom"), failure("oom")))
+    (outcome,) = machine.run(nights, 1, machine.case(every=every))
+    (change,) = (each for each in outcome.changes if each.kind == "regression")
+    assert (bool(outcome), change.index, change.confirmed) == (every == 1, 6, confirmed)
+
+
+def test_a_measurement_at_the_old_level_refutes_an_alarm_after_a_failed_one(nights):
+    machine = Machine()
+    machine.run(nights, 6)
+    assert nights.night(in_turn(machine.case(every=2), failure("error"), machine.case()))
+
+
+def test_a_forgiven_crash_does_not_hide_a_regression(nights):
+    machine = Machine()
+    machine.run(nights, 6)
+    outcome = nights.night(in_turn(failure("error"), *[machine.case(every=2)] * 3))
+    assert [(c.kind, c.confirmed, c.failing) for c in outcome.changes] == [
+        ("regression", True, True)
+    ]
+    assert "flaky" in outcome.results[0].notes[0]
+
+
+def test_a_cached_compile_does_not_refute_a_slow_cold_one(nights):
+    for _ in range(8):
+        nights.add(result(compile_s=10.0, compile_cache="cold"))
+    cold = partial(result, compile_s=40.0, compile_cache="cold")
+    cached = partial(result, compile_s=1.0, compile_cache="cached")
+    assert not nights.night(in_turn(cold, cached, cached))
+
+
+def test_a_creep_fails_the_night_and_an_acknowledged_one_hides_no_jump(nights):
+    machine = Machine()
+    for night in range(40):
+        nights.add(machine.case(every=1.008**night)())
+    (outcome,) = machine.run(nights, 1, machine.case(every=1.008**40))
+    (change,) = outcome.changes
+    assert not outcome and change.end_run and change.ratio == pytest.approx(1.008**40, rel=0.05)
+    acknowledge(nights.store, [change.id], "known", 0.01)
+    nights.measured = 0
+    for night in range(41, 47):
+        assert machine.run(nights, 1, machine.case(every=1.008**night))[0]
+    assert nights.measured == 0
+    assert not any(machine.run(nights, 5, machine.case(every=1.008**46 * 1.12)))
+
+
+def test_a_creep_that_was_confirmed_piece_by_piece_becomes_one_change(nights):
+    machine = Machine()
+    machine.run(nights, 15)
+    for night in range(25):
+        machine.run(nights, 1, machine.case(every=1.015**night))
+    outcome = machine.run(nights, 6, machine.case(every=1.015**25))[-1]
+    (change,) = outcome.changes
+    assert not outcome and change.ratio == pytest.approx(1.015**25, rel=0.03)

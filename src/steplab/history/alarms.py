@@ -56,7 +56,7 @@ def fresh_alarms(history: History, case: int, min_effect: float) -> Iterator[Ala
             continue
         steps = steps_of(history, series, min_effect)
         drifts = list(drifts_of(series, steps, min_effect))
-        steps = apart(series, steps, drifts)
+        steps = apart(series, steps, drifts, min_effect)
         last = steps[-1] if steps else None
         # After a drift, only its last nights are at today's level.
         first = max([last.split if last else 0, *(d.trend.end - SHORTEST for d in drifts)])

@@ -49,7 +49,7 @@ def _of_figures(history: History, writer: "_Writer", min_effect: float) -> Itera
             steps = steps_of(history, series, min_effect)
             drifts = list(drifts_of(series, steps, min_effect))
             yield from (writer.drift(series, drift) for drift in drifts)
-            for step in apart(series, steps, drifts):
+            for step in apart(series, steps, drifts, min_effect):
                 if step.confirmed is not False:
                     yield writer.step(series, step)
 

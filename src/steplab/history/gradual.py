@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from steplab.history.detection.drifts import drifts_in
+from steplab.history.detection.drifts import drifts_in, levels_near
 from steplab.history.detection.noise import SHORTEST, running_median
 from steplab.history.detection.ramps import shapes
 from steplab.history.detection.trends import Trend
@@ -42,11 +42,27 @@ def drifts_of(series: Series, steps: list[Step], min_effect: float) -> Iterator[
             yield Gradual(trend, before, after, _is_back(series, trend, noise))
 
 
-def apart(series: Series, steps: list[Step], drifts: list[Gradual]) -> list[Step]:
+def apart(
+    series: Series, steps: list[Step], drifts: list[Gradual], min_effect: float
+) -> list[Step]:
     """The steps that are no part of a drift. One that was just confirmed is too new to tell."""
     absorbed = {at for each in drifts for at in each.trend.absorbs}
     newest = len(series.values) - SHORTEST
-    return [s for s in steps if s.split not in absorbed or (s.known and s.split >= newest)]
+    steps = [s for s in steps if s.split not in absorbed or (s.known and s.split >= newest)]
+    levels = levels_near(series.costs, [s.split for s in steps], [each.trend for each in drifts])
+    kept = []
+    for step in steps:
+        if step.split not in levels:
+            kept.append(step)
+            continue
+        before, after = levels[step.split]
+        if (after - before) * math.copysign(1, step.effect) >= math.log1p(min_effect):
+            start, end = (
+                max(step.start, step.split - SHORTEST),
+                min(step.end, step.split + SHORTEST),
+            )
+            kept.append(replace(step, start=start, end=end, before=before, after=after))
+    return kept
 
 
 def _is_real(series: Series, trend: Trend) -> bool:

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
 from steplab.history.detection.evidence import median
 from steplab.history.detection.noise import SHORTEST, Floats, without_spikes
+from steplab.history.detection.segments import REACH
 from steplab.history.detection.shifts import MIN_EFFECT, Scaled, Shift, Values, shifts_of
 from steplab.history.detection.trends import Trend, trends_in
 
 _FEWEST_STAIRS = 3
+_LEVEL_FROM = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +33,37 @@ def find_changes(values: Values, min_effect: float = MIN_EFFECT) -> list[Shift]:
     shifts = {at: shift for at, shift in every.items() if shift.reaches(min_effect)}
     sizes = {at: series.size(shift) for at, shift in every.items()}
     found: list[Shift] = []
+    trends = []
     for trend in drifts_in(series.scaled, sizes, set(shifts)):
         before, after = series.level(trend.before), series.level(trend.before + trend.size)
         first, last = series.places[[trend.start + 1, trend.end]].tolist()
         if (drift := Drift(first, before, after, end=last)).reaches(min_effect):
             found.append(drift)
-            shifts = {at: shift for at, shift in shifts.items() if at not in trend.absorbs}
-    return sorted([*found, *shifts.values()], key=lambda change: change.index)
+            trends.append(trend)
+    apart = sorted(set(shifts).difference(*(trend.absorbs for trend in trends)))
+    levels = levels_near(series.scaled, apart, trends)
+    for at in apart:
+        shift = shifts[at]
+        if at in levels:
+            before, after = map(series.level, levels[at])
+            shift = replace(shift, before=before, after=after)
+        if shift.reaches(min_effect) and shift.change * sizes[at] > 0:
+            found.append(shift)
+    return sorted(found, key=lambda change: change.index)
+
+
+def levels_near(
+    values: Floats, splits: list[int], trends: list[Trend]
+) -> dict[int, tuple[float, float]]:
+    """Before and after each step near a drift, which was measured without knowing of that."""
+    levels, edges = {}, [0, *splits, len(values)]
+    for start, split, end in zip(edges, splits, edges[2:], strict=False):
+        if near := [t for t in trends if t.start - REACH < split < t.end + REACH]:
+            places = np.arange(max(start, split - _LEVEL_FROM), min(end, split + _LEVEL_FROM))
+            moved = sum(np.interp(places, (t.start, t.end), (0, t.size)) for t in near)
+            rest = values[places] - moved + np.interp(split - 0.5, places, moved)
+            levels[split] = median(rest[places < split]), median(rest[places >= split])
+    return levels
 
 
 def drifts_in(values: Floats, steps: Mapping[int, float], reported: set[int]) -> list[Trend]:

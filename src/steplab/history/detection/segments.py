@@ -17,7 +17,7 @@ from steplab.history.detection.noise import (
     without_spikes,
 )
 
-_REACH = 100
+REACH = 100
 """The most values on each side that bear on a step."""
 _EVIDENCE = 15.0
 """What a step needs in 100 values. More values offer more places to be lucky."""
@@ -66,8 +66,8 @@ def _settle(values: Floats, edges: list[int], noise: Noise) -> list[Step]:
     """Moves each edge to the best place between its neighbours, and weighs it there."""
     steps = []
     for number in range(1, len(edges) - 1):
-        start = max(edges[number - 1], edges[number] - _REACH)
-        end = min(edges[number + 1], edges[number] + _REACH)
+        start = max(edges[number - 1], edges[number] - REACH)
+        end = min(edges[number + 1], edges[number] + REACH)
         found = best_step(values[start:end], noise)
         edges[number] = start + found.split
         steps.append(replace(found, split=edges[number]))
@@ -82,7 +82,7 @@ def _doubt_spikes(
         if step.evidence < needed:
             continue
         start, split, end = edges[number : number + 3]
-        most = against_spikes(*sides(raw, start, end, step, _REACH), step.size, residuals)
+        most = against_spikes(*sides(raw, start, end, step, REACH), step.size, residuals)
         # Spikes come and go, so a level that does the same is one event that makes two steps.
         other = number + 1 if end - split <= split - start else number - 1
         if 0 <= other < len(steps) and abs(step.size + steps[other].size) < abs(step.size) / 2:
@@ -99,9 +99,9 @@ def _doubt_pairs(
     doubted = list(steps)
     for number, (one, two) in enumerate(pairwise(steps)):
         weak, strong = sorted((one.evidence, two.evidence))
-        if needed <= weak and strong < 4 * needed and two.split - one.split < _REACH:
-            start = max(edges[number], one.split - _REACH)
-            end = min(edges[number + 3], two.split + _REACH)
+        if needed <= weak and strong < 4 * needed and two.split - one.split < REACH:
+            start = max(edges[number], one.split - REACH)
+            end = min(edges[number + 3], two.split + REACH)
             both = of_both(values[start:end], (one.split - start, two.split - start), noise)
             weaker = number + (two.evidence < one.evidence)
             evidence = min(doubted[weaker].evidence, both / _PAIR)
