@@ -169,6 +169,10 @@ def test_a_renamed_repository_is_followed(github, publish):
     ("args", "issue", "said"),
     [
         ((), "7", "needs --repo"),
+        ((), "https://github.com/o/r/issues/7", "is on github.com"),
+        (("--api-url", "https://a.invalid/api/v3"), "https://www.github.com/o/r/pull/7", "is on"),
+        (("--api-url", "https://a.invalid/api/v3"), "https://b.invalid/o/r/pull/7", "is on b"),
+        (("--api-url", "https://api.github.com"), "https://b.invalid/o/r/pull/7", "is on b"),
         ((), "o/..#7", "must look like"),
         (("--charts-url", "charts/"), "o/r#7", "--charts-url must"),
         (("--api-url", "http://example.invalid"), "o/r#7", "in the clear"),
@@ -178,3 +182,8 @@ def test_a_renamed_repository_is_followed(github, publish):
 def test_bad_addresses(publish, args, issue, said):
     with pytest.raises(InputError, match=said):
         publish("--dry-run", *args, issue=issue)
+
+
+@pytest.mark.parametrize("api", ["https://a.invalid/api/v3", "https://api.a.invalid"])
+def test_an_issue_on_the_api_s_own_server_is_accepted(publish, api):
+    assert publish("--dry-run", "--api-url", api, issue="https://a.invalid/o/r/issues/7").stdout

@@ -18,7 +18,7 @@ DEFAULT_API = "https://api.github.com"
 MOST_CHARACTERS = 65_536
 """In a comment's body."""
 
-_LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
+LOOPBACK = re.compile(r"localhost|::1|127(\.\d+){3}")
 _TIMEOUT_S = 30
 _MOST_WAITS = 6
 _MOST_REDIRECTS = 5
@@ -51,7 +51,7 @@ def api_address(text: str) -> httpx.URL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query:
         raise InputError("the API's address must look like https://HOST/api/v3, without a password")
-    if url.scheme == "http" and not _LOOPBACK.fullmatch(url.host):
+    if url.scheme == "http" and not LOOPBACK.fullmatch(url.host):
         raise InputError(f"http would send the token to {url.host} in the clear; use https")
     return url
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import httpx
 
-from steplab.flows.github import DEFAULT_API, MOST_CHARACTERS, GitHub, Refused, Unanswered
+from steplab.flows.github import LOOPBACK, MOST_CHARACTERS, GitHub, Refused, Unanswered
 from steplab.report.dashboard.content import Report
 from steplab.report.dashboard.markdown import to_markdown
 from steplab.spec.errors import InputError
@@ -59,10 +59,20 @@ def read_issue(text: str, repository: str | None, api: httpx.URL) -> Issue:
     found = next(filter(None, (re.fullmatch(form, text, re.ASCII) for form in _FORMS)), None)
     if found is None:
         raise InputError("--issue must look like OWNER/NAME#12, or be the issue's address")
-    host = found.groupdict().get("host", "github.com").lower().removeprefix("www.")
-    if host != "github.com" and api.host == httpx.URL(DEFAULT_API).host:
-        raise InputError(f"the issue is on {host}; give its API with --api-url or GITHUB_API_URL")
+    host = (found.groupdict().get("host") or "").lower().removeprefix("www.")
+    if host and not _serves(api, host.partition(":")[0]):
+        raise InputError(
+            f"the issue is on {host}, but the API is {api.host}'s; "
+            "give the issue's own API with --api-url or GITHUB_API_URL"
+        )
     return Issue(found["repository"], int(found["number"]))
+
+
+def _serves(api: httpx.URL, host: str) -> bool:
+    """Another server may have a repository of the same name, and would get the comment."""
+    if LOOPBACK.fullmatch(api.host):  # a tunnel, which may lead to any server but the public one
+        return host != "github.com"
+    return api.host in (host, f"api.{host}", f"www.{host}")
 
 
 def read_token() -> str:
