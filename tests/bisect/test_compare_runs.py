@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from scratch_repository import Repo
 
 import steplab
+from steplab.spec.controls import Controls
 from steplab.spec.environment import Environment, Git, Hardware
 from steplab.spec.nightly import NightlyResult
 from steplab.spec.results import BenchResult, CheckResult
@@ -201,3 +202,18 @@ def test_what_is_no_comparison(runs):
     found = runs.compare()
     assert not found and "nothing was compared" in found.notes[0]
     assert found.only_after[0].case == "a precision=bf16"
+
+
+def test_runs_in_which_everything_failed_are_no_pass(runs):
+    for _ in range(2):
+        runs.add(ended("a", "oom"))
+    assert not runs.compare() and runs.verdicts == {"a": "still fails"}
+
+
+def test_a_case_that_an_interrupted_run_did_not_reach_is_no_pass(runs):
+    first, second = timed("a", 10), timed("b", 10)
+    runs.add(first, second)
+    with Store(runs.folder) as store:
+        run = store.begin("bench", Controls(), HERE, {"a": first.case(), "b": second.case()})
+        store.add(run, "a", first, HERE)
+    assert not runs.compare() and runs.verdicts["b"] == "missing"

@@ -35,9 +35,10 @@ def command(
     """Say which cases are faster or slower in one run than in another.
 
     A run is `latest`, an id, or the start or end of one. AFTER is by default the latest, and
-    BEFORE the one before it. The exit status is 1 if a case is slower or newly fails.
+    BEFORE the one before it. The exit status is 1 if a case is slower, newly fails or is
+    missing.
     """
-    with Store(store) as stored:
+    with Store(store, notice=output.notice) as stored:
         found = compare(stored, before, after, labels, min_effect, repo)
     if as_json:
         output.print_json(found)

@@ -42,7 +42,7 @@ def command(
     """
     if everything and run:
         raise InputError("give a run or --all, not both")
-    with Store(store) as stored:
+    with Store(store, notice=notice) as stored:
         chosen = stored.runs()[::-1] if everything else [stored.run(run)]
         runs = [(each, results_of(stored, each)) for each in chosen]
     if form == "dynamo":

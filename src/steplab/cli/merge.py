@@ -27,7 +27,7 @@ def command(sources: tuple[Path, ...], store: Path, as_json: bool) -> None:
     """
     with ExitStack() as stack:
         others = [stack.enter_context(_open(source, store)) for source in sources]
-        target = stack.enter_context(Store(store, create=True))
+        target = stack.enter_context(Store(store, create=True, notice=output.notice))
         merged = {str(other.folder): merge(other, target) for other in others}
     if as_json:
         output.print_json({"merged": merged})
@@ -43,4 +43,4 @@ def _open(source: Path, target: Path) -> Store:
         raise InputError(f"{source} is the store to merge into; name another with --store")
     if not Store.exists(source):
         raise InputError(f"{source} is no store: it has no steplab.sqlite")
-    return Store(source)
+    return Store(source, notice=output.notice)

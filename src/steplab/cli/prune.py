@@ -22,7 +22,7 @@ from steplab.store.store import Store
 @output.json_option
 def command(keep_traces: int, store: Path, as_json: bool) -> None:
     """Delete the profiler traces of old nights. Figures and explanations do not need them."""
-    with Store(store) as stored:
+    with Store(store, notice=output.notice) as stored:
         freed_mb = prune(stored, keep_traces) / 1e6
     if as_json:
         output.print_json({"freed_mb": freed_mb})

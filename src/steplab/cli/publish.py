@@ -73,7 +73,7 @@ def command(
         raise InputError("say where to post, as in --issue OWNER/NAME#12")
     target = None if issue is None else read_issue(issue, repo, api)
     token = "" if dry_run else read_token()
-    with Store(store) as stored:
+    with Store(store, notice=output.notice) as stored:
         report = build_report(stored, stored.run(run), last)
     body = comment_body(report, charts_url)
     if dry_run or target is None:

@@ -33,7 +33,7 @@ last_option = click.option(
 @output.json_option
 def command(run: str | None, target: Path | None, last: int, store: Path, as_json: bool) -> None:
     """Write a run's report (by default the latest run's), and print the path of its page."""
-    with Store(store) as stored:
+    with Store(store, notice=output.notice) as stored:
         chosen = stored.run(run)
         path = write_report(stored, chosen, target, last=last).absolute()
     if as_json:

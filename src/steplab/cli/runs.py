@@ -27,7 +27,7 @@ def command(run: str | None, case: int | None, store: Path, as_json: bool) -> No
 
     RUN is `latest`, an id, or the start or end of one.
     """
-    with Store(store) as stored:
+    with Store(store, notice=output.notice) as stored:
         if run is None and case is None:
             _list(stored, as_json)
         else:

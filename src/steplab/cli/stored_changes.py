@@ -43,7 +43,7 @@ def run(store: Path, min_effect: float, as_json: bool, flags: dict[str, Any]) ->
         raise InputError("--note goes with --acknowledge ID")
     if accepted and undone:
         raise InputError("give --acknowledge or --unacknowledge, not both")
-    with Store(store) as stored:
+    with Store(store, notice=output.notice) as stored:
         if accepted:
             acknowledge(stored, accepted, flags["note"], min_effect)
         if undone:

@@ -8,17 +8,20 @@ from pathlib import Path
 from steplab.flows.command import Command, Observer, planned
 from steplab.flows.request import Request
 from steplab.flows.resolver import Resolver
+from steplab.flows.resuming import other_versions, outdated
 from steplab.flows.selection import Selection
 from steplab.flows.sites.choose import site_for
-from steplab.flows.sites.here import Site
+from steplab.flows.sites.here import Site, has_jobs_out
 from steplab.flows.sites.work import Done, Work
 from steplab.flows.tasks import Task
 from steplab.launch.local import Launcher
+from steplab.report.numbers import plural
 from steplab.report.scaling import with_scaling
 from steplab.spec import secrets
 from steplab.spec.controls import Controls
 from steplab.spec.environment import Environment
 from steplab.spec.results import Result
+from steplab.store import sources
 from steplab.store.store import Gaps, Store
 
 
@@ -48,7 +51,7 @@ def run_sweep(command: Command, request: Request, observer: Observer) -> Outcome
         tasks = resolver.tasks(selection.cases)
         if request.dry_run:
             return Outcome(None, [planned(command, task) for task in tasks], selection)
-        with Store(request.store, create=True) as store:
+        with Store(request.store, create=True, notice=observer.notice) as store:
             run = _open_run(store, command, request, controls, tasks, observer)
             work = Work(
                 command=command,
@@ -73,9 +76,31 @@ def complete(
     observer: Observer,
     annotated: Callable[[Result, Task], Result] = lambda result, _: result,
 ) -> None:
-    """Runs the tasks that the run is missing."""
+    """Runs the tasks that the run is missing, and those whose results are of older code."""
+    own = {task.key for task in tasks}
+    # Jobs that an earlier coordinator sent may bring more such results.
+    for again in [False, True] if has_jobs_out(work) else [False]:
+        old = outdated(store, run, tasks)
+        if keys := old.keys & own:
+            observer.notice(
+                f"since run {run} began, {old}: {plural(len(keys), 'case')} must run again"
+            )
+            store.discard(run, keys, tasks[0].environment.git)
+        if keys or not again:
+            _run_missing(store, run, site, work, tasks, observer, annotated)
+
+
+def _run_missing(
+    store: Store,
+    run: str,
+    site: Site,
+    work: Work,
+    tasks: Sequence[Task],
+    observer: Observer,
+    annotated: Callable[[Result, Task], Result],
+) -> None:
     gaps, then = store.gaps(run), store.run(run).controls
-    left = {task.key: task for task in _missing(gaps, tasks, then, work.controls)}
+    left = {task.key: task for task in _missing(gaps, tasks, then, work)}
 
     def keep(done: Done) -> None:
         if task := left.get(done.key):
@@ -108,20 +133,35 @@ def _open_run(
     cases = {task.key: secrets.public(task.request) for task in tasks}
     environment = tasks[0].environment
     run = store.closest_run(command.name, list(cases)) if request.resume else None
+    if request.resume:
+        why = _obstacle(store, run, controls, tasks) if run else "no stored run has these cases"
+        if why:
+            observer.notice(f"{why}, so this is a new run")
+            run = None
     if run is None:
-        if request.resume:
-            observer.notice("no stored run has these cases, so this is a new run")
-        return store.begin(command.name, controls, environment, cases)
-    if command.name == "check" and standard(store.run(run).controls) != standard(controls):
-        observer.notice(f"run {run} was checked to another standard, so this is a new run")
-        return store.begin(command.name, controls, environment, cases)
-    if command.name == "predict" and controls.validate and not store.run(run).controls.validate:
-        observer.notice(f"run {run} measured nothing, so this is a new run")
         return store.begin(command.name, controls, environment, cases)
     if changes := differences(store.run(run).environment, environment):
         observer.notice(f"since run {run} began, its {' and '.join(changes)} changed")
     store.extend(run, cases)
     return run
+
+
+def _obstacle(store: Store, name: str, controls: Controls, tasks: list[Task]) -> str | None:
+    """Why the run cannot go on."""
+    run, now = store.run(name), tasks[0].environment
+    if run.command == "check" and standard(run.controls) != standard(controls):
+        return f"run {name} was checked to another standard"
+    if run.command == "predict" and controls.validate and not run.controls.validate:
+        return f"run {name} measured nothing"
+    if packages := other_versions(run.environment, now):
+        return f"since run {name} began, the version of {' and '.join(packages)} changed"
+    # Results are replaced only where others can be kept. Those of another commit are history.
+    old, commits = (
+        outdated(store, name, tasks),
+        {e.git and e.git.commit for e in (run.environment, now)},
+    )
+    partly = old.keys <= {task.key for task in tasks} and len(old.keys) < sum(run.statuses.values())
+    return f"since run {name} began, {old}" if old and (len(commits) > 1 or not partly) else None
 
 
 def standard(controls: Controls) -> tuple[object, ...]:
@@ -134,8 +174,16 @@ def differences(then: Environment, now: Environment) -> list[str]:
     return [part for part in parts if getattr(then, part) != getattr(now, part)]
 
 
-def _missing(gaps: Gaps, tasks: Sequence[Task], then: Controls, now: Controls) -> list[Task]:
+def _missing(gaps: Gaps, tasks: Sequence[Task], then: Controls, work: Work) -> list[Task]:
     """Those that have had no fair try, and those that met a limit and may fit a new one."""
+    now = work.controls
     again = {"timeout"} if now.timeout > then.timeout else set()
     again |= {"oom"} if now.memory_limit != then.memory_limit else set()
-    return [t for t in tasks if t.key not in gaps.tried or gaps.tried[t.key] in again]
+
+    def is_missing(task: Task) -> bool:
+        if (status := gaps.tried.get(task.key)) is None or status in again:
+            return True
+        # One that still does not load costs nothing, and may fail for another reason now.
+        return bool(task.failure) and status != "ok" and not sources.recorded(work.folder, task.key)
+
+    return list(filter(is_missing, tasks))

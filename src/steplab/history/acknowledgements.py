@@ -14,6 +14,7 @@ from steplab.history.series import History
 from steplab.spec.changes import Acknowledgement, Change
 from steplab.spec.errors import InputError
 from steplab.spec.series import fingerprint, hardware_name, same_hardware
+from steplab.store.documents import decoded
 from steplab.store.store import Store
 
 ID_LENGTH = 8
@@ -35,7 +36,7 @@ def is_called(history: History, change: Change, name: str) -> bool:
 
 def stored(store: Store) -> list[Acknowledgement]:
     rows = store.database.rows("SELECT document FROM acknowledgements ORDER BY rowid")
-    return [msgspec.json.decode(text, type=Acknowledgement) for (text,) in rows]
+    return [decoded(text, Acknowledgement, "an acknowledgement") for (text,) in rows]
 
 
 def acknowledge(store: Store, history: History, accepted: Sequence[Change], note: str) -> None:

@@ -19,7 +19,7 @@ from steplab.store.store import Record, Run, Store
 Labeller = Callable[[list[Result]], list[str]]
 _COMMANDS = ("bench", "nightly", "check")
 _ORDER = (
-    *("fails", "slower", "faster", "recovers", "cannot tell"),
+    *("fails", "missing", "slower", "faster", "recovers", "cannot tell"),
     *("same", "passes", "still fails", "skipped"),
 )
 _MOST_COMMITS = 50
@@ -36,12 +36,17 @@ def compare(
     """By default `after` is the latest run, and `before` the one before it. Raises InputError."""
     old, new = _runs(store, before, after)
     pairs, removed, added = _matched(store.records(old), store.records(new))
-    names = labels([each.result for each in (*(pair[1] for pair in pairs), *removed, *added)])
+    asked = {case.identity() for case in store.requests(new.id)} if new.missing else set()
+    unrun = [each for each in removed if each.result.ok and each.request.identity() in asked]
+    removed = [each for each in removed if each not in unrun]
+    listed = (*(pair[1] for pair in pairs), *unrun, *removed, *added)
+    names = labels([each.result for each in listed])
     hardware = old.environment.hardware, new.environment.hardware
     timed = sum(all(_timed(each.result) for each in pair) for pair in pairs)
     judge = _Judge(store, old, new, same_hardware(*hardware), timed, min_effect)
     cases = [judge.compared(name, *pair) for name, pair in zip(names, pairs, strict=False)]
     lone = iter(names[len(pairs) :])
+    cases += [_unrun(next(lone), each.result) for each in unrun]
     return Comparison(
         before=old.id,
         after=new.id,
@@ -110,6 +115,10 @@ def _lone(name: str, result: Result, verdict: str) -> Compared:
     return replace(case, status_before=result.status, before_ms=step_ms)
 
 
+def _unrun(name: str, before: Result) -> Compared:
+    return replace(_lone(name, before, "missing"), reason="the second run has no result for it")
+
+
 def _timed(result: Result) -> Timed | None:
     return result if isinstance(result, Timed) and result.step_ms else None
 
@@ -135,7 +144,12 @@ class _Judge:
             before_ms=old.step_ms if old else None,
             after_ms=new.step_ms if new else None,
         )
-        if by_status := _by_status(before.result, after.result):
+        if before.damaged or after.damaged:
+            case.verdict, case.reason = (
+                "missing",
+                (after if after.damaged else before).result.reason,
+            )
+        elif by_status := _by_status(before.result, after.result):
             case.verdict, case.reason = by_status
         elif old and new:
             self._weigh(case, old, new, self._past(after))
@@ -212,8 +226,8 @@ def _differences(store: Store, old: Run, new: Run, repository: Path | None) -> E
 
 
 def _notes(old: Run, new: Run, cases: list[Compared]) -> Iterator[str]:
-    if all(case.verdict == "skipped" for case in cases):
-        yield "no case ran in both runs, so nothing was compared"
+    if all(case.verdict in ("skipped", "still fails") for case in cases):
+        yield "no case that passed is in both runs, so nothing was compared"
     if old.started > new.started:
         yield "the second run is the older one"
     for run in (old, new):

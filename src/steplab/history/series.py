@@ -12,6 +12,7 @@ from steplab.spec.environment import Environment, Hardware
 from steplab.spec.errors import InputError
 from steplab.spec.nightly import NightInfo, Retest
 from steplab.spec.series import Subject, same_hardware
+from steplab.store.documents import Damaged, decoded
 from steplab.store.points import CACHES, COLUMNS, FIGURES, STATUSES, UNSETTLED
 from steplab.store.store import Store
 
@@ -153,9 +154,8 @@ def _alike(one: Night, other: Night) -> bool:
 
 
 def _environments(store: Store) -> dict[int, Environment]:
-    decoder = msgspec.json.Decoder(Environment)
     rows = store.database.rows("SELECT id, document FROM environments")
-    return {number: decoder.decode(text) for number, text in rows}
+    return {number: decoded(text, Environment, f"environment {number}") for number, text in rows}
 
 
 def _read(store: Store, kind: str, members: _Members) -> History:
@@ -164,7 +164,10 @@ def _read(store: Store, kind: str, members: _Members) -> History:
         f"SELECT {', '.join(COLUMNS)} FROM points WHERE run IN (SELECT value FROM json_each(?))",
         str(list(column_of)),
     )
-    table = np.array(rows, dtype=np.float64).reshape(-1, len(COLUMNS))  # None becomes NaN
+    try:
+        table = np.array(rows, dtype=np.float64).reshape(-1, len(COLUMNS))  # None becomes NaN
+    except ValueError as error:
+        raise Damaged(f"the store's record of a result's figures is damaged: {error}") from None
     values = dict(zip(COLUMNS, table.T, strict=True))
     columns = np.array([column_of[row[0]] for row in rows], dtype=np.int64)
     cases, case_rows = _cases(store, values["series"], values["environment"])
@@ -206,7 +209,7 @@ def _cases(store: Store, series: Floats, places: Floats) -> tuple[list[Tracked],
     query = "SELECT id, key, suite, document FROM series"
     stored = {row[0]: row[1:] for row in store.database.rows(query)}
     found = [(*stored[code // len(kinds)], kinds[code % len(kinds)]) for code in distinct.tolist()]
-    subjects = [msgspec.json.decode(text, type=Subject) for _, _, text, _ in found]
+    subjects = [decoded(text, Subject, "a series") for _, _, text, _ in found]
     cases = [
         Tracked(key=key, subject=subject, suite=suite, hardware=hardware, label=label)
         for (key, suite, _, hardware), subject, label in zip(

@@ -1,12 +1,15 @@
 """Brings a case to life inside a worker."""
 
+import dataclasses
 import os
 import pickle
+from functools import partial
 
 import torch
 
 from steplab.spec.case import Case
 from steplab.spec.errors import InputError
+from steplab.spec.loaded_files import watched
 from steplab.spec.workload import Workload
 from steplab.train.meters import meter_for
 from steplab.train.model import seed_everything
@@ -15,6 +18,11 @@ from steplab.zoo.load import load
 
 def workload_of(case: Case, pickled: bytes | None) -> Workload:
     """`pickled` is a Workload object from the calling script. It never comes from a file."""
+    workload = watched(_loaded, case, pickled)
+    return dataclasses.replace(workload, model=partial(watched, workload.model))
+
+
+def _loaded(case: Case, pickled: bytes | None) -> Workload:
     if pickled is not None:
         if case.arg:
             raise InputError(

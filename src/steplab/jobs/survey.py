@@ -18,8 +18,8 @@ from steplab.spec.errors import InputError
 from steplab.spec.setup import Setup
 from steplab.train.compiler import check_compile
 
-_PACKAGES = ("torch", "torchvision", "timm", "transformers", "peft", "triton", "numpy")
 _LIBRARIES = ("torchvision", "timm", "transformers", "peft", "diffusers", "torch_geometric")
+_PACKAGES = ("torch", *_LIBRARIES, "triton", "numpy")
 _KERNEL_SETTINGS = {
     "cpu_governor": machine.GOVERNOR,
     "transparent_hugepage": Path("/sys/kernel/mm/transparent_hugepage/enabled"),

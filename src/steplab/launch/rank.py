@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from steplab.launch import blas, failures, processes
 from steplab.launch.channel import Channel, encode
 from steplab.launch.plan import STACKS_SIGNAL, Plan
+from steplab.spec import loaded_files
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
@@ -25,11 +26,13 @@ def main(plan: Plan, index: int, channel: Channel, keeper: int) -> NoReturn:
     try:
         _detach(keeper)
         _settle(plan, index)
+        loaded_files.begin(plan.log)
         _serve(plan, channel, me)
     except BaseException as error:
         if os.getpid() != me:
             _end_stray_fork(error)
         failure = failures.from_exception(error)
+        loaded_files.flush()
         with contextlib.suppress(OSError):
             os.write(2, (failure.detail or "").encode())
         channel.send(failure)
@@ -94,6 +97,7 @@ def _serve(plan: Plan, channel: Channel, me: int) -> NoReturn:
         reply = getattr(job, method)(*args)
         if os.getpid() != me:
             os._exit(0)
+        loaded_files.flush()
         channel.write(encode((reply,)))
         del args, reply
 

@@ -7,7 +7,8 @@ import msgspec
 from steplab.spec.changes import Explanation, Growth
 from steplab.spec.results import Range
 
-FAILING = ("slower", "fails")
+FAILING = ("slower", "fails", "missing")
+_UNCOMPARED = {"skipped", "still fails"}
 
 
 class Compared(msgspec.Struct, kw_only=True):
@@ -18,7 +19,7 @@ class Compared(msgspec.Struct, kw_only=True):
     workload: str
     verdict: str = "cannot tell"
     """`faster`, `slower`, `same` or `cannot tell`; else `fails`, `recovers`, `still fails`,
-    `passes` (where nothing was timed), `skipped`, `removed` or `added`."""
+    `passes` (where nothing was timed), `skipped`, `missing`, `removed` or `added`."""
     status_before: str | None = None
     status_after: str | None = None
     before_ms: float | None = None
@@ -53,8 +54,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     notes: list[str]
 
     def __bool__(self) -> bool:
-        """Runs without a case in common prove nothing, so they are no pass."""
-        verdicts = {case.verdict for case in self.cases} - {"skipped"}
+        """Runs in which no case could be compared prove nothing, so they are no pass."""
+        verdicts = {case.verdict for case in self.cases} - _UNCOMPARED
         return bool(verdicts) and verdicts.isdisjoint(FAILING)
 
     def to_dict(self) -> dict[str, Any]:

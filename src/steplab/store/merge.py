@@ -41,7 +41,7 @@ def merge(source: Store, target: Store) -> Merged:
         if not _PLAIN_ID.fullmatch(run.id):
             raise InputError(f"{source.folder} has a run with the impossible id {run.id!r}")
         is_new = not target.database.rows("SELECT 1 FROM runs WHERE id = ?", run.id)
-        records = _records(source, run)
+        records = [record for record in source.records(run) if not record.damaged]
         wanted = records if is_new else _lacking(target, run, records)
         names = [""] if is_new else [file_stem(record.key) for record in wanted]
         _copy_files(source.run_folder(run.id), target.run_folder(run.id), tuple(names))
@@ -54,13 +54,6 @@ def merge(source: Store, target: Store) -> Merged:
         rows = source.database.rows("SELECT id, metric, document FROM acknowledgements")
         database.executemany("INSERT OR IGNORE INTO acknowledgements VALUES (?, ?, ?)", rows)
     return merged
-
-
-def _records(source: Store, run: Run) -> list[Record]:
-    try:
-        return source.records(run)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{source.folder}: run {run.id} is damaged: {error}") from None
 
 
 def _lacking(target: Store, run: Run, records: list[Record]) -> list[Record]:

@@ -3,23 +3,25 @@
 import fcntl
 import secrets
 import sqlite3
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from steplab.spec.case import Case
 from steplab.spec.controls import Controls
-from steplab.spec.environment import Environment
+from steplab.spec.environment import Environment, Git
 from steplab.spec.errors import InputError, unknown
 from steplab.spec.nightly import NightInfo
 from steplab.spec.result_types import RESULT_TYPES
 from steplab.spec.results import Result
 from steplab.store.database import Database
+from steplab.store.documents import Damaged, damage_notice, decoded, readable, stand_in
 from steplab.store.points import Entry, add_points
 
 _DATABASE = "steplab.sqlite"
@@ -47,6 +49,8 @@ class Record(msgspec.Struct, frozen=True):
     key: str
     request: Case
     result: Result
+    damaged: bool = False
+    """Whether it cannot be read, and an `error` stands in its place."""
 
 
 class Gaps(msgspec.Struct, frozen=True):
@@ -65,8 +69,12 @@ class Gaps(msgspec.Struct, frozen=True):
 
 
 class Store:
-    def __init__(self, folder: Path, *, create: bool = False) -> None:
-        self.folder = folder.expanduser()
+    def __init__(
+        self, folder: Path, *, create: bool = False, notice: Callable[[str], None] = warnings.warn
+    ) -> None:
+        """`notice` is told once, on leaving the `with` block, of all that could not be read."""
+        self.folder, self._notice = folder.expanduser(), notice
+        self._damaged: dict[str, None] = {}
         if create:
             self._make_folder(self.folder)
         elif not self.exists(folder):
@@ -80,8 +88,10 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self.database.close()
+        if self._damaged and not failure:
+            self._notice(f"{self.folder}: {damage_notice(self._damaged)}")
 
     def begin(
         self,
@@ -134,22 +144,34 @@ class Store:
         """Commits one result. A case has at most one."""
         with self.database.writing() as database:
             number, position, asked = database.execute(
-                f"SELECT run, position, request FROM cases WHERE key = ? AND run = {_RUN}",
+                "SELECT run, position, CAST(request AS BLOB) FROM cases "
+                f"WHERE key = ? AND run = {_RUN}",
                 (key, run),
             ).fetchone()
-            entry = Entry(position, msgspec.json.decode(asked, type=Case), result)
+            entry = Entry(position, readable(asked, Case) or result.case(), result)
             _add_results(database, number, [entry], environment, datetime.now(UTC))
+
+    def discard(self, run: str, keys: Iterable[str], git: Git | None) -> None:
+        """Deletes these cases' results. `git` is the state of the code that the rest are of."""
+        own = f"(run, position) IN (SELECT run, position FROM cases WHERE run = {_RUN} AND key = ?)"
+        rows = [(run, key) for key in keys]
+        environment = _json(msgspec.structs.replace(self.run(run).environment, git=git))
+        with self.database.writing() as database:
+            for table in ("retests", "points", "results"):
+                database.executemany(f"DELETE FROM {table} WHERE {own}", rows)
+            place = intern(database, environment)
+            database.execute("UPDATE runs SET environment = ? WHERE id = ?", (place, run))
 
     def night(self, run: str) -> NightInfo | None:
         rows = self.database.rows(f"SELECT document FROM nights WHERE run = {_RUN}", run)
-        return msgspec.json.decode(rows[0][0], type=NightInfo) if rows else None
+        return decoded(rows[0][0], NightInfo, f"night {run}") if rows else None
 
     def nights(self) -> dict[str, NightInfo]:
         """By run, the oldest first."""
         rows = self.database.rows(
             "SELECT id, document FROM nights JOIN runs ON run = number ORDER BY started, number"
         )
-        return {run: msgspec.json.decode(text, type=NightInfo) for run, text in rows}
+        return {run: decoded(text, NightInfo, f"night {run}") for run, text in rows}
 
     def update_night(self, run: str, night: NightInfo) -> None:
         with self.database.writing() as database:
@@ -192,9 +214,15 @@ class Store:
         return self._describe(found[0])
 
     def runs(self) -> list[Run]:
-        """All runs, the latest first."""
+        """All runs that can be read, the latest first."""
         rows = self.database.rows("SELECT id FROM runs ORDER BY started DESC, number DESC")
-        return [self._describe(run) for (run,) in rows]
+        found = []
+        for (run,) in rows:
+            try:
+                found.append(self._describe(run))
+            except Damaged:
+                self._damaged[f"run {run}"] = None
+        return found
 
     def closest_run(self, command: str, keys: list[str]) -> str | None:
         """The latest of the runs that have the most of these cases."""
@@ -210,7 +238,8 @@ class Store:
     def requests(self, run: str) -> list[Case]:
         """The run's cases as they were asked for, finished or not."""
         query = f"SELECT request FROM cases WHERE run = {_RUN} ORDER BY position"
-        return [msgspec.json.decode(text, type=Case) for (text,) in self.database.rows(query, run)]
+        rows = self.database.rows(query, run)
+        return [decoded(text, Case, f"a case of run {run}") for (text,) in rows]
 
     def statuses(self, run: str) -> dict[str, str]:
         """The status of each case that has a result, by key."""
@@ -219,19 +248,11 @@ class Store:
         )
         return dict(self.database.rows(query, run))
 
-    def disrupted(self, run: str) -> set[str]:
-        """The keys of the cases that failed for a cause outside them."""
-        rows = self.database.rows(
-            f"SELECT key FROM cases JOIN results USING (run, position) WHERE run = {_RUN} "
-            "AND status != 'ok' AND json_extract(document, '$.disrupted')",
-            run,
-        )
-        return {key for (key,) in rows}
-
     def gaps(self, run: str) -> "Gaps":
-        statuses, disrupted = self.statuses(run), self.disrupted(run)
-        tried = {key for key in statuses if statuses[key] != "skipped" and key not in disrupted}
-        return Gaps({key: statuses[key] for key in tried})
+        """A case that was skipped, or disrupted from outside, has had no fair try."""
+        records = self.records(self.run(run))
+        fair = (r for r in records if not (r.damaged or (r.result.disrupted and not r.result.ok)))
+        return Gaps({r.key: r.result.status for r in fair if r.result.status != "skipped"})
 
     def keys(self, run: str) -> dict[int, str]:
         """Each case's key, by its position."""
@@ -242,30 +263,33 @@ class Store:
         with self.database.writing() as database:
             database.execute(
                 "UPDATE results SET document = json_replace(document, '$.profile.traces', "
-                f"json('[]'), '$.profile.trace_folder', NULL) WHERE run = {_RUN}",
+                f"json('[]'), '$.profile.trace_folder', NULL) WHERE run = {_RUN} "
+                "AND json_valid(document)",
                 (run,),
             )
 
     def records(self, run: Run) -> list[Record]:
-        rows = self.database.rows(
-            "SELECT key, request, document FROM cases JOIN results USING (run, position) "
-            f"WHERE run = {_RUN} ORDER BY position",
-            run.id,
-        )
-        if run.command not in RESULT_TYPES:
-            raise InputError(f"run {run.id} is from `steplab {run.command}`; upgrade steplab")
-        case, result = msgspec.json.Decoder(Case), msgspec.json.Decoder(RESULT_TYPES[run.command])
-        return [Record(key, case.decode(asked), result.decode(text)) for key, asked, text in rows]
+        rows = self.database.rows(f"{_RECORDS} WHERE run = {_RUN} ORDER BY position", run.id)
+        return [self._record(run.id, run.command, row) for row in rows]
 
     def result(self, run: str, position: int) -> Result:
         """One result, without reading the rest of its run."""
-        ((command, text),) = self.database.rows(
-            "SELECT command, document FROM results JOIN runs ON run = number "
-            "WHERE id = ? AND position = ?",
-            run,
-            position,
-        )
-        return msgspec.json.decode(text, type=RESULT_TYPES[command])
+        ((command,),) = self.database.rows("SELECT command FROM runs WHERE id = ?", run)
+        rows = self.database.rows(f"{_RECORDS} WHERE run = {_RUN} AND position = ?", run, position)
+        return self._record(run, command, rows[0] if rows else (position, "", None, None)).result
+
+    def _record(self, run: str, command: str, row: tuple[Any, ...]) -> Record:
+        if command not in RESULT_TYPES:
+            raise InputError(f"run {run} is from `steplab {command}`; upgrade steplab")
+        kind, (position, key, asked, text) = RESULT_TYPES[command], row
+        request, result = readable(asked, Case), readable(text, kind)
+        if request is None or result is None:
+            what = "result" if result is None else "case"
+            self._damaged[f"{what} {position + 1} of run {run}"] = None
+        request = request or (Case(workload="?") if result is None else result.case())
+        if result is None:
+            return Record(key, request, stand_in(kind, request), damaged=True)
+        return Record(key, request, result)
 
     def environment(self, run: str, position: int) -> Environment:
         """Where that result was measured."""
@@ -275,7 +299,7 @@ class Store:
             run,
             position,
         )
-        return msgspec.json.decode(text, type=Environment)
+        return decoded(text, Environment, f"an environment of run {run}")
 
     def _describe(self, run: str) -> Run:
         ((command, started, controls, environment, cases),) = self.database.rows(
@@ -288,8 +312,8 @@ class Store:
             id=run,
             command=command,
             started=started,
-            controls=msgspec.json.decode(controls, type=Controls),
-            environment=msgspec.json.decode(environment, type=Environment),
+            controls=decoded(controls, Controls, f"run {run}"),
+            environment=decoded(environment, Environment, f"the environment of run {run}"),
             cases=cases,
             statuses=dict(Counter(self.statuses(run).values())),
         )
@@ -307,6 +331,11 @@ class Store:
 
 
 _RUN = "(SELECT number FROM runs WHERE id = ?)"
+# As bytes, since one text that is no UTF-8 would fail the whole query.
+_RECORDS = (
+    "SELECT position, key, CAST(request AS BLOB), CAST(document AS BLOB) "
+    "FROM cases JOIN results USING (run, position)"
+)
 
 
 def _add_run(

@@ -99,7 +99,7 @@ def _stored(
     name: str, request: Request, options: Options, notice: Notice
 ) -> tuple[Case, Controls, Options]:
     """What is given beside the id overrides what is stored."""
-    with Store(request.store) as store:
+    with Store(request.store, notice=notice) as store:
         change, position = _change(store, name, options.min_effect)
         if change.previous_run is None:
             raise InputError(f"{change.series} has never passed, so no commit is known to be good")

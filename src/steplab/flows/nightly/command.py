@@ -50,7 +50,7 @@ def run_night(request: Request, given: Mapping[str, Any], observer: Observer) ->
         if request.dry_run:
             return NightOutcome(run=None, results=night.planned())
         with (
-            Store(request.store, create=True) as store,
+            Store(request.store, create=True, notice=observer.notice) as store,
             own_turn(store, options.wait, observer.notice),
         ):
             run = night.run(store)
@@ -147,7 +147,7 @@ class _Night:
     def _open(self, store: Store, tasks: list[Task]) -> str:
         cases = {task.key: secrets.public(task.request) for task in tasks}
         environment, notice = tasks[0].environment, self._observer.notice
-        run = resumable(store, self._info, environment, self._request.resume, notice)
+        run = resumable(store, self._info, tasks, self._request.resume, notice)
         if run and standard(store.run(run).controls) != standard(self._controls):
             notice(f"night {run} was checked to another standard: this is a new one")
         elif run:

@@ -3,13 +3,14 @@
 import fcntl
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import IO
 
+from steplab.flows.resuming import outdated
 from steplab.flows.sweep import differences
-from steplab.spec.environment import Environment
+from steplab.flows.tasks import Task
 from steplab.spec.errors import InputError
 from steplab.spec.nightly import NightInfo
 from steplab.spec.series import fingerprint, same_hardware
@@ -53,10 +54,10 @@ def latest_night(store: Store, info: NightInfo) -> str | None:
 
 
 def resumable(
-    store: Store, info: NightInfo, environment: Environment, asked: bool, notice: Notice
+    store: Store, info: NightInfo, tasks: Sequence[Task], asked: bool, notice: Notice
 ) -> str | None:
     """The night to go on with. One night never mixes two states of the code."""
-    name = latest_night(store, info)
+    name, environment = latest_night(store, info), tasks[0].environment
     if name is None:
         if asked:
             notice("no stored night ran this sweep, so this is a new one")
@@ -70,6 +71,9 @@ def resumable(
         changed.remove("hardware")
     if changed:
         notice(f"since night {name} began, its {' and '.join(changed)} changed: this is a new one")
+        return None
+    if old := outdated(store, name, tasks):
+        notice(f"since night {name} began, {old}: this is a new one")
         return None
     notice(f"resuming night {name}")
     return name

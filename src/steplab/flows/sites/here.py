@@ -35,6 +35,10 @@ class Site:
             keep(perform(task))
 
 
+def has_jobs_out(work: Work) -> bool:
+    return any((work.folder / JOBS_FOLDER).glob("*"))
+
+
 def refuse_if_jobs_are_out(work: Work) -> None:
-    if any((work.folder / JOBS_FOLDER).glob("*")):
+    if has_jobs_out(work):
         raise InputError(f"run {work.folder.name} has jobs on Slurm; add --launcher slurm")

@@ -2,8 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +20,7 @@ from steplab.spec.controls import Controls
 from steplab.spec.environment import Environment, Host
 from steplab.spec.errors import CaseFailed
 from steplab.spec.results import Result
-from steplab.store import file_stem
+from steplab.store import file_stem, sources
 
 
 class Done(NamedTuple):
@@ -41,6 +43,9 @@ class Work:
     """The run's own, in the store."""
     attempt: int = 1
     """Above 1 for tasks that are measured again, whose earlier files must stay."""
+    start: sources.Start = field(
+        default_factory=lambda: sources.Start(time.time(), sources.python_path())
+    )
 
     def log(self, task: Task) -> Path:
         suffix = f"-{self.attempt}" if self.attempt > 1 else ""
@@ -72,7 +77,8 @@ class Performer:
             self._check_room(task, machines)
             if not work.command.aim:
                 hosts = [Host(each.host, each.hardware) for each in machines]
-            result = self._perform(task)
+            with self._recording(task):
+                result = self._perform(task)
             result.notes = [*task.notes, *result.notes, *_mismatches(machines)]
         except CaseFailed as failure:
             result = failed(work.command, task, failure)
@@ -80,6 +86,19 @@ class Performer:
             secrets.scrub_file(work.log(task), secrets.known_secrets(task.case))
         result.ran_on = hosts[: task.case.setup.machines]
         return work.done(task, result)
+
+    @contextmanager
+    def _recording(self, task: Task) -> Iterator[None]:
+        """Keeps which files the task ran, so that a resumed run can tell if they were edited."""
+        work = self._work
+        if work.attempt > 1:
+            yield
+            return
+        sources.ask_workers(work.folder, task.key)
+        try:
+            yield
+        finally:
+            sources.record(work.folder, task.key, task.cases, work.start)
 
     def _perform(self, task: Task) -> Result:
         work, launcher = self._work, self._launcher

@@ -1,0 +1,102 @@
+"""The files that a result came from, with a digest of each. They are kept beside its log."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from steplab.spec.case import Case
+from steplab.spec.loaded_files import LIST_SUFFIX
+from steplab.store import file_stem
+from steplab.store.documents import readable
+
+_EDITED_MEANWHILE, _UNREADABLE = "edited", "unreadable"
+
+
+class Sources(msgspec.Struct, frozen=True, kw_only=True):
+    files: dict[str, str]
+    """Those in the working folder are named from there, so that a project can move."""
+    python_path: str
+    """Another may find other files."""
+
+    def changed(self) -> list[str]:
+        edited = [name for name, digest in self.files.items() if _digest(Path(name)) != digest]
+        return edited + ["PYTHONPATH"] * (self.python_path != python_path())
+
+
+class Start(NamedTuple):
+    """Of a run, as its coordinator saw it."""
+
+    time: float
+    python_path: str
+
+
+def python_path() -> str:
+    return hashlib.sha256(os.fsencode(os.environ.get("PYTHONPATH", ""))).hexdigest()[:16]
+
+
+def ask_workers(folder: Path, key: str) -> None:
+    """Has the case's workers list what they load."""
+    with suppress(OSError):  # the case itself will say that the store cannot be written
+        _path(folder, key).unlink(missing_ok=True)
+        _path(folder, key).with_suffix(LIST_SUFFIX).write_bytes(b"")
+
+
+def record(folder: Path, key: str, cases: Iterable[Case], start: Start) -> None:
+    """Turns that list into the record. Without a record, a resumed run does the case again."""
+    with suppress(OSError):
+        listed = _path(folder, key).with_suffix(LIST_SUFFIX)
+        loaded = [Path(os.fsdecode(name)) for name in listed.read_bytes().split(b"\0") if name]
+        listed.unlink()
+        named = {path for case in cases for path in _named_files(case)}
+        files = {
+            str(path): _EDITED_MEANWHILE if path.stat().st_ctime > start.time else _digest(path)
+            for path in sorted({*map(_from_here, loaded), *named})
+            if path.is_file() and str(path).isprintable()
+        }
+        sources = Sources(files=files, python_path=start.python_path)
+        _path(folder, key).write_bytes(msgspec.json.encode(sources))
+
+
+def recorded(folder: Path, key: str) -> Sources | None:
+    with suppress(OSError):
+        return readable(_path(folder, key).read_bytes(), Sources)
+    return None
+
+
+def _named_files(case: Case) -> list[Path]:
+    """What the case itself names, which may be a link, or another file in another folder."""
+    files = (name.rpartition(":")[0] for name in (case.loads, case.setup.compile))
+    names = [name for name in files if name.endswith(".py")]
+    if case.loads.startswith("hf:"):
+        place = case.loads.removeprefix("hf:").strip()
+        names += [place, f"{place}/config.json"]
+    return [Path(name) for name in map(os.path.expanduser, [*names, case.hardware or ""]) if name]
+
+
+def _path(folder: Path, key: str) -> Path:
+    return folder / f"{file_stem(key)}.sources"
+
+
+def _from_here(path: Path) -> Path:
+    here = Path.cwd()
+    return path.relative_to(here) if path.is_relative_to(here) else path
+
+
+def _digest(path: Path) -> str:
+    try:
+        status = path.stat()
+        return _digest_of(path.absolute(), status.st_ino, status.st_ctime_ns, status.st_size)
+    except OSError:
+        return _UNREADABLE
+
+
+@lru_cache(maxsize=65_536)  # the cases of a sweep share most of their files
+def _digest_of(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
