@@ -1,6 +1,7 @@
 """Accuracy and speed of the change detector.
 
     python benchmarks/changes.py [--seed N] [--count N] [--data ../shared/data/changes]
+                                 [--steps-only]
 
 The defaults were chosen on seeds below 100. Made-up series have 100 nights and 1% noise.
 """
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from scipy.signal import lfilter
 
-from steplab.history.detection import Drift, find_changes
+from steplab.history.detection import Drift, find_changes, find_shifts
 
 MARGIN = 5
 NIGHTS = 100
@@ -98,7 +99,7 @@ def stepped(noise, steps):
 
 def tally(values, labels, drifts=True):
     """Matches, detections and labels. A detection matches at most one label within the margin."""
-    found = [each.index for each in find_changes(values) if drifts or not isinstance(each, Drift)]
+    found = [each.index for each in detect(values) if drifts or not isinstance(each, Drift)]
     free, matches = list(found), 0
     for label in sorted(labels):
         if near := [index for index in free if abs(index - label) <= MARGIN]:
@@ -112,7 +113,7 @@ def f1(counts):
 
 
 def alarms(rng, noise, count):
-    return np.mean([bool(find_changes(stepped(noise(rng, NIGHTS), {}))) for _ in range(count)])
+    return np.mean([bool(detect(stepped(noise(rng, NIGHTS), {}))) for _ in range(count)])
 
 
 def trials(rng, noise, count, steps, drifts=True):
@@ -157,7 +158,7 @@ def drifted(rng, count):
         for noise in NOISES:
             hits = np.zeros(2)
             for _ in range(count):
-                found = find_changes(100 * shape * (1 + noise(rng, len(shape))))
+                found = detect(100 * shape * (1 + noise(rng, len(shape))))
                 sizes = np.array([np.log(each.after / each.before) for each in found]) / truth
                 hits += (sizes > 0).any(), abs(sizes.sum() - 1) <= 0.25
                 if own := [each for each in found if isinstance(each, Drift)]:
@@ -217,7 +218,7 @@ def speed(rng):
         batch = [series(number + 2, length) for number in range(count)]
         start = time.process_time()
         for values in batch:
-            find_changes(values)
+            detect(values)
         print(f"{count:,} series of {length:,}: {time.process_time() - start:.1f} CPU seconds")
 
 
@@ -226,7 +227,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--count", type=int, default=500, help="series in each cell")
     parser.add_argument("--data", type=Path, default=Path("../shared/data/changes"))
+    parser.add_argument("--steps-only", action="store_true", help="without the search for drift")
     options = parser.parse_args()
+    detect = find_shifts if options.steps_only else find_changes
     made_up(np.random.default_rng(options.seed), options.count)
     drifted(np.random.default_rng(options.seed), options.count // 5)
     ceiling(np.random.default_rng(options.seed), options.count)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -118,12 +119,25 @@ def _fitted(values: Floats, splits: list[int], noise: float, jumps: bool = False
     steps = dict(zip(fit.splits, fit.sizes.tolist(), strict=False))
     rest = values - _stepped(steps, len(values))
     dropped = [at for at in splits if at not in fit.splits]
+    misfit = partial(_misfit, values - levels, least / _LEAST_SIZE)
     return [
-        Trend(start, end, float(levels[start]), size, _within(dropped, start, end))
+        Trend(
+            start,
+            end,
+            float(levels[start]) + misfit(start),
+            size + misfit(end) - misfit(start),
+            _within(dropped, start, end),
+        )
         for start, end, size in _runs(fit, len(values))
         if abs(size) >= least and (jumps or _is_gradual(rest, start, end, size, noise))
         if not _rounds_a_step(steps, start, end, size)
     ]
+
+
+def _misfit(residuals: Floats, noise: float, at: int) -> float:
+    """By how much a straight ramp clearly misses a curve there."""
+    near = residuals[max(0, at - 3) : at + 4]
+    return median(near) * (abs(median(near)) > noise)
 
 
 def _rounds_a_step(steps: Mapping[int, float], start: int, end: int, size: float) -> bool:
