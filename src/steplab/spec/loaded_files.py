@@ -18,8 +18,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 LIST_SUFFIX = ".loaded"
-_SUFFIXES = (".py", ".pyc", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
-_SUFFIXES += (".c", ".cpp", ".cu", ".cuh", ".h")
+_SUFFIXES = (
+    *(".py", ".pyc", ".c", ".cpp", ".cu", ".cuh", ".h"),
+    *(".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin"),
+)
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "STEPLAB_TEAM")
 _GENERATED = ("_remote_module", "torch._inductor.runtime.compile_tasks.")
 _OWN = f"{Path(__file__).parents[1]}{os.sep}"
