@@ -6,13 +6,13 @@ import time
 import pytest
 import torch
 from devices import DEVICE, ON, REHEARSAL, cuda_only, needs_gpu
-from workloads import kernels
+from workloads import device_work
 
 import steplab
 
 pytestmark = needs_gpu
 CYCLES = 200_000_000
-SPINNER = ("@kernels.py:spinner", "--arg", f"cycles={CYCLES}", *ON)
+SPINNER = ("@device_work.py:spinner", "--arg", f"cycles={CYCLES}", *ON)
 TINY = ("--size", "tiny", *ON)
 
 
@@ -20,7 +20,7 @@ TINY = ("--size", "tiny", *ON)
 def kernel_ms():
     def once():
         start = time.perf_counter()
-        kernels.spin(DEVICE, CYCLES)
+        device_work.spin(DEVICE, CYCLES)
         torch.get_device_module(DEVICE).synchronize()
         return 1000 * (time.perf_counter() - start)
 
@@ -46,13 +46,13 @@ def test_alternation_gives_the_known_ratio(cli):
 
 def test_each_case_has_its_own_peak(cli):
     large, small = cli.results(
-        "bench", "@kernels.py:spike", "--arg", "mb=900,100", *ON, "--steps=2"
+        "bench", "@device_work.py:spike", "--arg", "mb=900,100", *ON, "--steps=2"
     )
     assert large["peak_memory_mb"] - small["peak_memory_mb"] == pytest.approx(800, rel=0.03)
 
 
 def test_out_of_memory_is_a_status_and_the_run_goes_on(cli):
-    case = ("bench", "@kernels.py:spike", *ON, "--steps", 2)
+    case = ("bench", "@device_work.py:spike", *ON, "--steps", 2)
     results = cli.results(*case, "--arg", "mb=10000000,1", status=1)
     assert [each["status"] for each in results] == ["oom", "ok"]
     results = cli.results(*case, "--arg", "mb=3000,1", "--memory-limit", "2GB", status=1)
@@ -63,7 +63,7 @@ def test_loss_scaling_keeps_gradients_that_fp16_would_flush():
     batch, gradients = torch.randn(8, 16), []
     for precision in ("fp32", "amp-fp16"):
         trainer = steplab.Trainer(
-            kernels.scaled(1e-8), device=DEVICE, precision=precision, mode="forward-backward"
+            device_work.scaled(1e-8), device=DEVICE, precision=precision, mode="forward-backward"
         )
         trainer.step(batch)
         gradients.append(next(iter(trainer.parameters())).grad)
@@ -74,7 +74,7 @@ def test_loss_scaling_keeps_gradients_that_fp16_would_flush():
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw-fused"])
 def test_an_overflow_skips_the_step_until_the_scale_fits(optimizer):
     trainer = steplab.Trainer(
-        kernels.scaled(1000), device=DEVICE, precision="amp-fp16", optimizer=optimizer
+        device_work.scaled(1000), device=DEVICE, precision="amp-fp16", optimizer=optimizer
     )
     batch, weight = torch.randn(8, 16), next(iter(trainer.parameters()))
     first, moved = weight.detach().clone(), []
@@ -97,7 +97,7 @@ def test_pytorch_s_rule_gets_repeatable_kernels(cli):
 
 def test_a_schedule_waits_for_a_fused_optimizer(cli):
     flags = ("--precision", "amp-fp16", "--optimizer", "adamw-fused", "--arg", "gain=1000")
-    (result,) = cli.results("check", "@kernels.py:scheduled", *ON, *flags)
+    (result,) = cli.results("check", "@device_work.py:scheduled", *ON, *flags)
     assert result["status"] == "ok"
 
 
@@ -145,3 +145,22 @@ def test_a_decoder_with_fused_attention_is_predicted(cli):
 def test_doctor_sees_the_gpu(cli):
     (machine,) = cli.json("doctor")["machines"]
     assert machine["hardware"]["gpus"][0]["name"] == torch.cuda.get_device_name(0)
+
+
+def test_fused_attention_with_dropout_is_checked_sharply(cli):
+    flags = ("--arg", "attention=sdpa", "--precision", "fp32,amp-bf16")
+    in_fp32, in_bf16 = cli.results("check", "hf_GPT2", "--arg", "seq_len=256", *TINY, *flags)
+    assert in_fp32["resolution"] < 0.005 and in_bf16["resolution"] < 0.15
+    assert in_fp32["findings"] == in_bf16["findings"] == []
+
+
+def test_faults_that_plain_eager_shares_are_found(cli):
+    flags = ("--arg", "err=0,0.15", "--precision", "amp-bf16", *ON)
+    kernel = ("@backwards.py:workload", "--arg", "kind=operator,random")
+    for case, kind in (
+        (["@shared_faults.py:biased"], "precision-bias"),
+        (kernel, "wrong-backward"),
+    ):
+        for result in cli.results("check", *case, *flags, status=1):
+            found = [each["kind"] for each in result["findings"]]
+            assert found == [kind] * bool(result["arg"]["err"])

@@ -23,7 +23,7 @@ def test_a_profile_has_the_collectives(cli):
 
 def test_cases_run_side_by_side(cli):
     flags = ("--arg", "mb=100,900", "--parallel", 2, "--steps", 20)
-    small, large = cli.results("bench", "@kernels.py:spike", *ON, *flags)
+    small, large = cli.results("bench", "@device_work.py:spike", *ON, *flags)
     assert large["peak_memory_mb"] - small["peak_memory_mb"] == pytest.approx(800, rel=0.03)
     assert all("ran beside other cases" in " ".join(each["notes"]) for each in (small, large))
 

@@ -18,7 +18,7 @@ from steplab.launch.local import Launcher
 from steplab.report.numbers import plural
 from steplab.report.scaling import with_scaling
 from steplab.spec import secrets
-from steplab.spec.controls import Controls
+from steplab.spec.controls import CHECKING, Controls
 from steplab.spec.environment import Environment
 from steplab.spec.results import Result
 from steplab.store import sources
@@ -166,7 +166,7 @@ def _obstacle(store: Store, name: str, controls: Controls, tasks: list[Task]) ->
 
 def standard(controls: Controls) -> tuple[object, ...]:
     """What a verdict depends on: a pass under one of these is none under another."""
-    return controls.rule, controls.reference, controls.second_shape, controls.steps
+    return tuple(getattr(controls, key) for key in (*CHECKING, "steps"))
 
 
 def differences(then: Environment, now: Environment) -> list[str]:
