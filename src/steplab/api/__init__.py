@@ -202,7 +202,7 @@ def changes(
     keep_order: bool = False,
     columns: Mapping[str, str] | None = None,
 ) -> "list[SeriesChange]":
-    """The level shifts in a CSV of `series,time,value`. The keywords are the command's flags."""
+    """The shifts and drifts in a CSV of `series,time,value`. Keywords are the command's flags."""
     from steplab.history.files import changes_in  # numpy is slow to import
     from steplab.spec.series_file import Spelling, read_series
 
@@ -303,5 +303,7 @@ def _run(command: Command, workload: One | Sequence[One] | None, **keys: Any) ->
         results = run_sweep(command, request, _Warnings()).results
     chosen = request.given.selection
     many = request.sweep or workload is None or "suite" in chosen or "models" in chosen
-    lists = has_list([workload, *(value for key, value in keys.items() if key != "policy")])
+    lists = has_list(
+        [workload, *(value for key, value in keys.items() if key not in ("policy", "allow"))]
+    )
     return results[0] if not many and not lists and request.given.count() == 1 else results

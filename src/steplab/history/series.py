@@ -8,11 +8,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from steplab.history.definitions import link_nights
 from steplab.spec.environment import Environment, Hardware
 from steplab.spec.errors import InputError
 from steplab.spec.nightly import NightInfo, Retest
 from steplab.spec.series import Subject, same_hardware
-from steplab.store.points import CACHES, COLUMNS, FIGURES, STATUSES
+from steplab.store.documents import Damaged, decoded
+from steplab.store.points import CACHES, COLUMNS, FIGURES, STATUSES, UNSETTLED
 from steplab.store.store import Store
 
 __all__ = ["CACHES", "STATUSES", "History", "Night", "Tracked", "load_histories", "load_history"]
@@ -153,9 +155,8 @@ def _alike(one: Night, other: Night) -> bool:
 
 
 def _environments(store: Store) -> dict[int, Environment]:
-    decoder = msgspec.json.Decoder(Environment)
     rows = store.database.rows("SELECT id, document FROM environments")
-    return {number: decoder.decode(text) for number, text in rows}
+    return {number: decoded(text, Environment, f"environment {number}") for number, text in rows}
 
 
 def _read(store: Store, kind: str, members: _Members) -> History:
@@ -164,7 +165,10 @@ def _read(store: Store, kind: str, members: _Members) -> History:
         f"SELECT {', '.join(COLUMNS)} FROM points WHERE run IN (SELECT value FROM json_each(?))",
         str(list(column_of)),
     )
-    table = np.array(rows, dtype=np.float64).reshape(-1, len(COLUMNS))  # None becomes NaN
+    try:
+        table = np.array(rows, dtype=np.float64).reshape(-1, len(COLUMNS))  # None becomes NaN
+    except ValueError as error:
+        raise Damaged(f"the store's record of a result's figures is damaged: {error}") from None
     values = dict(zip(COLUMNS, table.T, strict=True))
     columns = np.array([column_of[row[0]] for row in rows], dtype=np.int64)
     cases, case_rows = _cases(store, values["series"], values["environment"])
@@ -175,6 +179,8 @@ def _read(store: Store, kind: str, members: _Members) -> History:
         return cells
 
     position = grid("position", -1, np.int64)
+    figures = {name: grid(name, np.nan, np.float64) for name in FIGURES}
+    link_nights(store, [(number, night.run) for number, night in members], position, figures)
     return History(
         kind=kind,
         hardware=members[-1][1].environment.hardware,
@@ -185,7 +191,7 @@ def _read(store: Store, kind: str, members: _Members) -> History:
         cache=grid("cache", 0, np.int64),
         position=position,
         retests=_retests(store, column_of, position),
-        **{name: grid(name, np.nan, np.float64) for name in FIGURES},
+        **figures,
     )
 
 
@@ -206,7 +212,7 @@ def _cases(store: Store, series: Floats, places: Floats) -> tuple[list[Tracked],
     query = "SELECT id, key, suite, document FROM series"
     stored = {row[0]: row[1:] for row in store.database.rows(query)}
     found = [(*stored[code // len(kinds)], kinds[code % len(kinds)]) for code in distinct.tolist()]
-    subjects = [msgspec.json.decode(text, type=Subject) for _, _, text, _ in found]
+    subjects = [decoded(text, Subject, "a series") for _, _, text, _ in found]
     cases = [
         Tracked(key=key, subject=subject, suite=suite, hardware=hardware, label=label)
         for (key, suite, _, hardware), subject, label in zip(
@@ -247,9 +253,10 @@ def _retests(
     store: Store, column_of: dict[int, int], position: Whole
 ) -> dict[tuple[int, str], dict[int, Retest]]:
     found: dict[tuple[int, str], dict[int, Retest]] = {}
-    for run, at, metric, since, confirmed in store.database.rows("SELECT * FROM retests"):
+    for run, at, metric, since, verdict in store.database.rows("SELECT * FROM retests"):
         if (column := column_of.get(run)) is not None:
-            retest = Retest(metric=metric, since=since, confirmed=bool(confirmed))
+            confirmed, unsettled = verdict == 1, verdict == UNSETTLED
+            retest = Retest(metric=metric, since=since, confirmed=confirmed, unsettled=unsettled)
             for case in np.flatnonzero(position[:, column] == at).tolist():
                 found.setdefault((case, metric), {})[column] = retest
     return found
