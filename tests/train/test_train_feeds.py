@@ -24,7 +24,7 @@ def make(n):
     return {"x": torch.rand(n, 2), "ids": [1, 2], "graph": SimpleNamespace(edges=torch.arange(3))}
 
 
-def batches_seen(change, accum):
+def batches_seen(change, accum, loader=None):
     seen = []
 
     def loss(model, batch):
@@ -32,7 +32,7 @@ def batches_seen(change, accum):
         change(batch, trainer.steps)
         return model(batch["x"]).mean()
 
-    workload = steplab.Workload(lambda: nn.Linear(2, 1), make, loss)
+    workload = steplab.Workload(lambda: nn.Linear(2, 1), make, loss, loader=loader)
     trainer = steplab.Trainer(workload, accum=accum, device="cpu")
     feed = feed_for(workload, trainer)
     for _ in range(6 * accum):
@@ -47,16 +47,21 @@ def test_a_change_does_not_reach_the_next_step(name, accum):
     assert texts == texts[:accum] * 6
 
 
+def test_nor_the_next_epoch_of_batches_in_memory():
+    _, texts = batches_seen(CHANGES["in place"], accum=1, loader=[make(8), make(8)])
+    assert texts == texts[:2] * 3
+
+
 def test_a_batch_that_is_left_alone_is_never_copied():
     batches, _ = batches_seen(lambda batch, step: None, accum=1)
     assert all(batch is batches[0] for batch in batches)
 
 
-def test_bench_times_a_model_that_normalises_in_place(tmp_path):
+def test_bench_times_a_model_that_normalises_in_place():
     workload = steplab.Workload(
         lambda: nn.Linear(4, 1),
         lambda n: torch.rand(n, 4),
         lambda model, x: model(x.div_(1e-4)).square().mean(),
     )
-    result = steplab.bench(workload, steps=20, store=tmp_path, device="cpu")
+    result = steplab.bench(workload, steps=20, store=None, device="cpu")
     assert result.status == "ok", result.reason

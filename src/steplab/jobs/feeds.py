@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import BatchSampler
 
-from steplab.jobs.reused_batches import ReusedBatches
+from steplab.jobs.reused_batches import ReusedBatches, left_unchanged
 from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.workload import Workload
 from steplab.train.batches import ignores_size, rows_of, shapes_of
@@ -76,6 +76,8 @@ class Loaded(Feed):
         self.queued = workers * (getattr(loader, "prefetch_factor", None) or 0)
         self._count = workload.tokens
         self._batches = _epochs(workload, loader, size)
+        if getattr(loader, "batch_sampler", None) is None:  # else it collates new tensors
+            self._batches = left_unchanged(self._batches)
         self.begin()
 
     def begin(self) -> None:

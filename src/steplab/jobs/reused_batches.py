@@ -1,10 +1,10 @@
-"""Made-up batches that serve many steps, though a model may change its input in place."""
+"""Batches that serve many steps, though a model may change its input in place."""
 
 import copy
 import io
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -52,6 +52,16 @@ class ReusedBatches:
     def _start_copying(self) -> None:
         self._batches, self._contents, self._copies = [], [], True  # frees them first
         self._batches = self._remake()
+
+
+def left_unchanged(batches: Iterator[Any]) -> Iterator[Any]:
+    """For a loader that may give the same tensors in every epoch. The first batch is a copy, and
+    so are all others if that has been changed by the time that the second is wanted."""
+    contents = _Contents(first := _copy_of(next(batches)))
+    yield first
+    copies = contents.changed()
+    del contents, first
+    yield from map(_copy_of, batches) if copies else batches
 
 
 class _Contents:

@@ -42,7 +42,8 @@ class Masters:
     @torch.no_grad()
     def publish(self) -> None:
         """Rounds the masters' weights and true gradients back into the model."""
-        targets, sources = [], []
+        targets: list[Tensor] = []
+        sources: list[Tensor] = []
         for parameter, master in self.of.items():
             if parameter.grad is not None:
                 targets.append(parameter)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,7 +11,8 @@ def parameter_like(parameter: Tensor, values: Tensor) -> nn.Parameter:
     """A parameter with these values, and the other's class, attributes and `requires_grad`."""
     new = nn.Parameter(values, parameter.requires_grad)
     if type(new) is nn.Parameter and issubclass(type(parameter), nn.Parameter):
-        new.__class__ = type(parameter)  # whose constructor may want other arguments
+        kind: Any = type(parameter)
+        new.__class__ = kind  # whose constructor may want other arguments
     share_attributes(parameter, new)
     return new
 

@@ -12,6 +12,7 @@ from steplab.spec.errors import InputError, Unsupported
 from steplab.spec.workload import Workload
 from steplab.train import batches
 from steplab.train.model import seed_everything
+from steplab.train.splitting import Splitter
 
 
 @dataclass(frozen=True)
@@ -28,22 +29,22 @@ def whole_batches(
         own = [each.data for replica in step for each in replica][:count]
         if workload.loader is None:
             seed_everything(number)
-            yield _cut(workload.batch(size * count), size, count)
+            yield _cut(workload, workload.batch(size * count), size, count)
         elif len({batches.shapes_of(each) for each in own}) == 1:
-            yield WholeBatch(_concatenated(own, size), own)
+            yield WholeBatch(_concatenated(workload, own, size), own)
         else:  # only the loader knows how to pad them to one length
             seed_everything(number)
-            yield _cut(Loaded(workload, size * count).next(), size, count)
+            yield _cut(workload, Loaded(workload, size * count).next(), size, count)
 
 
-def _cut(whole: Any, size: int, count: int) -> WholeBatch:
+def _cut(workload: Workload, whole: Any, size: int, count: int) -> WholeBatch:
     try:
-        return WholeBatch(whole, batches.split(whole, size, count))
+        return WholeBatch(whole, Splitter(workload.batch, size, count).split(whole))
     except InputError:
         raise Unsupported("the batch's samples do not lie along dimension 0") from None
 
 
-def _concatenated(parts: Sequence[Any], size: int) -> Any:
+def _concatenated(workload: Workload, parts: Sequence[Any], size: int) -> Any:
     columns = iter(zip(*map(batches.tensors_in, parts), strict=True))
 
     def join(first: torch.Tensor) -> torch.Tensor:
@@ -55,4 +56,4 @@ def _concatenated(parts: Sequence[Any], size: int) -> Any:
     rest = {repr(batches.map_tensors(lambda tensor: None, part)) for part in parts}
     if len(rest) > 1:
         raise Unsupported("the loader's batches hold other things than tensors for each sample")
-    return _cut(whole, size, len(parts)).whole
+    return _cut(workload, whole, size, len(parts)).whole

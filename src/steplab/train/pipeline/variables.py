@@ -121,7 +121,8 @@ def outside_of(block: nn.Module) -> list[Variable]:
 
 def is_record(value: Any) -> bool:
     """Whether it is an object of the user's own that keeps its state in attributes."""
-    return _is_record_type(type(value))
+    kind: Any = type(value)
+    return _is_record_type(kind)
 
 
 @cache
