@@ -211,13 +211,6 @@ def test_the_compiler_s_settings(monkeypatch):
     assert all(f'"fxgraph_cache_{end}"' in inspect.getsource(codecache) for end in ("hit", "miss"))
 
 
-def test_the_operators_behind_attention():
-    query = torch.ones(1, 1, 4, 8, requires_grad=True)
-    with Seen() as seen:
-        nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()
-    assert {train.ATTENTION_ON_CPU, train.ATTENTION_BACKWARDS[0]} <= set(seen.operators)
-
-
 def test_schemas():
     add = recording.operator_named("aten::add_.Tensor")
     assert add is aten.add_.Tensor and recording.short_name(add) == "add_"

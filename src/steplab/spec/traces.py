@@ -121,7 +121,8 @@ class Peaks(Record, frozen=True, kw_only=True):
     """What one device can do at most."""
 
     flops_per_s: dict[str, float] = {}
-    """By `fp32`, `tf32` and `half`. Float32 takes `tf32` unless its kernel's name rules it out."""
+    """By `fp32`, `tf32`, `half` and, where it is slower than that, `bf16`. Float32 takes `tf32`
+    unless its kernel's name rules it out."""
     bytes_per_s: float | None = None
 
 

@@ -14,19 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as OperatorMode  # noqa: F401
 from torch.utils._pytree import tree_map as map_leaves  # noqa: F401
 
-from steplab.train.operators import aten_operator
-
 _BROADCAST_BYTES = 250 * 2**20
-
-# The operators that public functions turn into.
-ATTENTION_ON_CPU = aten_operator("_scaled_dot_product_flash_attention_for_cpu")
-ATTENTION_BACKWARDS = (
-    aten_operator("_scaled_dot_product_flash_attention_for_cpu_backward"),
-    aten_operator("_scaled_dot_product_flash_attention_backward"),
-    aten_operator("_scaled_dot_product_efficient_attention_backward"),
-    aten_operator("_scaled_dot_product_cudnn_attention_backward"),
-)
-CUDNN_RNN, CUDNN_RNN_BACKWARD = aten_operator("_cudnn_rnn"), aten_operator("_cudnn_rnn_backward")
 
 
 def broadcast_from_first(tensors: list[Tensor], group: dist.ProcessGroup) -> None:

@@ -176,6 +176,8 @@ def _device_name(activity: Activity) -> str | None:
 def _datasheet(device: str) -> Peaks:
     precisions = ("fp32", "tf32", "half")
     rates = {name: rate for name in precisions if (rate := peak_flops(device, name))}
+    if (bf16 := peak_flops(device, "bf16")) and bf16 != rates.get("half"):
+        rates["bf16"] = bf16  # a T4 or a V100 has no tensor cores for it
     return Peaks(flops_per_s=rates, bytes_per_s=peak_bandwidth(device))
 
 

@@ -162,6 +162,8 @@ class Tables:
         rates = self.peaks.flops_per_s
         if dtype == "float":
             return rates.get("fp32" if plain or "tf32" not in rates else "tf32")
+        if dtype == "BFloat16" and "bf16" in rates:
+            return rates["bf16"]
         return rates.get("half") if dtype in ("Half", "BFloat16") else None
 
     def _by_owner(self, values: Floats | Ints) -> Floats:
