@@ -3,7 +3,7 @@
 import random
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -140,3 +140,29 @@ def test_asking_the_workload_draws_nothing_from_the_script_s_generators():
     before = torch.cat([own.get_state(), torch.get_rng_state()])
     trainer.step(batch)
     assert torch.equal(torch.cat([own.get_state(), torch.get_rng_state()]), before)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda n: SimpleNamespace(weights=torch.ones(n)),
+        lambda n: dict.fromkeys(range(n), "name"),
+        lambda n: ["caption"] * 3 * n,
+    ],
+    ids=["object", "dict by sample", "three for each sample"],
+)
+def test_samples_data_that_cannot_be_cut_is_refused(extra):
+    def make(n):
+        return only_tensors(n) | {"l": extra(n)}
+
+    with pytest.raises(InputError, match=r"batch\['l'\].* cannot be cut"):
+        micro_batches(make, make(4))
+
+
+def test_an_object_that_is_as_long_by_chance_goes_to_every_micro_batch():
+    graph = SimpleNamespace(edges=torch.ones(4))
+
+    def make(n):
+        return only_tensors(n) | {"l": graph}
+
+    assert [each["l"] is graph for each in micro_batches(make, make(4))] == [True, True]

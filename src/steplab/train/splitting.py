@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from numbers import Number
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ _Path = tuple[Any, ...]
 _OR_BY_HAND = "pass micro_batches=[...]"
 
 
+class _Attribute(str):
+    """In a path, the name of an attribute of an object that is no container."""
+
+
 class Splitter:
     """Makes `count` micro-batches of `size` samples. `make` is the workload's `batch`."""
 
@@ -37,6 +42,7 @@ class Splitter:
         cut = set(self._by_sample(batch, ()))
         if not cut:
             raise self._wrong_size("nothing to split")
+        self._refuse_uncut(batch, (), cut)
         starts = range(0, self._total, self._size)
         return [_rows(batch, (), cut, slice(start, start + self._size)) for start in starts]
 
@@ -52,6 +58,29 @@ class Splitter:
             for key, item in (items_of(part) or {}).items():
                 yield from self._by_sample(item, (*path, key))
 
+    def _refuse_uncut(self, part: Any, path: _Path, cut: set[_Path]) -> None:
+        """What is not cut goes to every micro-batch, so it must not belong to the samples."""
+        if path in cut:
+            return
+        if any(each[: len(path)] == path for each in cut):
+            for key, item in (items_of(part) or {}).items():
+                self._refuse_uncut(item, (*path, key), cut)
+            return
+        for inner, length in _all_lengths(part, path).items():
+            if length and length % self._total == 0 and self._grows(inner, length):
+                raise InputError(
+                    f"{_place(inner)} seems to hold the data of all {self._total} samples, but "
+                    "cannot be cut into micro-batches; give it one row or list item for each "
+                    f"sample, in a dict, a tuple or a dataclass, or {_OR_BY_HAND}"
+                )
+
+    def _grows(self, path: _Path, length: int) -> bool:
+        each = length // self._total
+        made = [lengths[path] for lengths in self._made_lengths if path in lengths]
+        if not made:
+            return each == 1 and any(isinstance(key, _Attribute) for key in path)
+        return made == [each * self._size, each * (self._size + 1)]
+
     def _lists_samples(self, part: Any, path: _Path) -> bool:
         lengths = tuple(made.get(path) for made in self._made_lengths)
         if lengths == (self._size, self._size + 1):
@@ -59,11 +88,10 @@ class Splitter:
         if lengths == (self._total, self._total):
             return False
         if (guess := self._guess(part, path)) is None:
-            place = "".join(f"[{key!r}]" for key in path)
             raise InputError(
-                f"batch{place} is ambiguous: this {type(part).__name__} of {self._total} may have "
-                "one item for each sample, or be meant for every micro-batch; let the workload's "
-                f"batch(n) return it too, make it a tensor, or {_OR_BY_HAND}"
+                f"{_place(path)} is ambiguous: this {type(part).__name__} of {self._total} may "
+                "have one item for each sample, or be meant for every micro-batch; let the "
+                f"workload's batch(n) return it too, make it a tensor, or {_OR_BY_HAND}"
             )
         return guess
 
@@ -84,7 +112,7 @@ class Splitter:
         """The lengths in two batches of the workload's own, unless it ignores their size."""
         try:
             with dice_kept(), variables_kept(None, self._make):
-                first, second = (_lengths(self._make(self._size + more)) for more in (0, 1))
+                first, second = (_all_lengths(self._make(self._size + more)) for more in (0, 1))
         except Exception:  # a script that brings its own data may have no use for it
             return []
         return [] if first == second else [first, second]
@@ -113,6 +141,24 @@ def _lengths(part: Any, path: _Path = ()) -> dict[_Path, int]:
     for key, item in (items_of(part) or {}).items():
         found |= _lengths(item, (*path, key))
     return found
+
+
+def _all_lengths(part: Any, path: _Path = ()) -> dict[_Path, int]:
+    """Also of mappings, and of what other objects hold in their own attributes."""
+    length = len(part) if isinstance(part, Mapping) else _length(part)
+    found = {} if length is None else {path: length}
+    items = items_of(part)
+    if items is None and not callable(part) and not isinstance(part, Tensor | ModuleType):
+        for name, value in getattr(part, "__dict__", {}).items():
+            found |= _lengths(value, (*path, _Attribute(name)))
+    for key, item in (items or {}).items():
+        found |= _all_lengths(item, (*path, key))
+    return found
+
+
+def _place(path: _Path) -> str:
+    keys = (f".{key}" if isinstance(key, _Attribute) else f"[{key!r}]" for key in path)
+    return f"batch{''.join(keys)}"
 
 
 def _rows(part: Any, path: _Path, cut: set[_Path], rows: slice) -> Any:
