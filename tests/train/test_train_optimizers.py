@@ -159,3 +159,15 @@ def test_a_hook_that_clamps_hides_no_overflow():
         parameter.register_hook(lambda grad: grad.nan_to_num().clamp(-1e-3, 1e-3))
     trainer.step(DATA[0])
     assert trainer.skipped_steps == 1
+
+
+@pytest.mark.parametrize("after", [0, 2])
+def test_fp16_masters_follow_a_write_through_data(after):
+    trainer = Trainer(classifier(), precision="fp16")
+    for batch in DATA[:after]:
+        trainer.step(batch)
+    weight = trainer.model[0].weight
+    weight.data.fill_(2.0)
+    for _ in range(20):  # the first may overflow, and be skipped
+        trainer.step(DATA[0])
+        assert weight.median().item() == pytest.approx(2.0, abs=0.5)

@@ -2,6 +2,7 @@
 moments would be zero. A frozen weight gets none until it has a gradient."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,14 @@ class Masters:
     def __init__(self) -> None:
         self.of: dict[Tensor, nn.Parameter] = {}
         self._versions: dict[Tensor, int] = {}
+        self._norms: dict[Tensor, Tensor] = {}
+        """A write through `.data` makes no new version, but it changes the norm."""
 
     def add(self, parameter: Tensor) -> nn.Parameter:
         """Makes a parameter's master."""
         self.of[parameter] = parameter_like(parameter, parameter.detach().float())
         self._versions[parameter] = torch_private.version(parameter)
+        self._norms |= _norms_of([parameter])
         return self.of[parameter]
 
     @torch.no_grad()
@@ -32,12 +36,21 @@ class Masters:
     def follow_rewritten(self) -> None:
         """Takes in what the forward pass or a script has changed in place. The other values keep
         their low bits."""
+        moved = self._with_another_norm()
         for parameter, master in self.of.items():
             if master.requires_grad != parameter.requires_grad:  # an optimizer may ask
                 master.requires_grad_(parameter.requires_grad)
-            if torch_private.version(parameter) != self._versions[parameter]:
+            if parameter in moved or torch_private.version(parameter) != self._versions[parameter]:
                 rounded, exact = values_of(parameter), values_of(master)
                 exact.copy_(torch.where(exact.to(rounded.dtype) == rounded, exact, rounded))
+
+    def _with_another_norm(self) -> set[Tensor]:
+        now = _norms_of(list(self.of))
+        if not now:
+            return set()
+        then = torch.stack([self._norms[parameter] for parameter in now])
+        differs = torch.stack(list(now.values())) != then
+        return set(compress(now, differs.tolist())) if differs.any().item() else set()
 
     @torch.no_grad()
     def publish(self) -> None:
@@ -53,6 +66,7 @@ class Masters:
                     sources.append(master.grad)
         _copy(targets, sources)
         self._versions = {parameter: torch_private.version(parameter) for parameter in self.of}
+        self._norms = _norms_of(list(self.of))
 
 
 def absent_master(parameter: Tensor) -> nn.Parameter:
@@ -64,6 +78,11 @@ def absent_master(parameter: Tensor) -> nn.Parameter:
 def values_of(tensor: Tensor) -> Tensor:
     """The dense values that this rank stores of it."""
     return torch_private.stored_values(shards.own_part(tensor))
+
+
+def _norms_of(parameters: list[Tensor]) -> dict[Tensor, Tensor]:
+    norms = torch_private.norms([values_of(each.detach()) for each in parameters])
+    return dict(zip(parameters, norms, strict=True))
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -139,6 +139,11 @@ def unscale_all(tensors: list[Tensor], factor: Tensor, overflow: Tensor) -> None
         torch._amp_foreach_non_finite_check_and_unscale_(alike, overflow, factor.float())
 
 
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """The 2-norm of each fp16 tensor, in fp32."""
+    return list(torch._foreach_norm(tensors, 2, torch.float32)) if tensors else []
+
+
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """The 2-norm of all the values together, in at least fp32."""
     norms: list[Tensor] = []
