@@ -1,5 +1,6 @@
 """Recomputation keeps less for backward, and changes nothing else."""
 
+import itertools
 import random
 
 import numpy as np
@@ -177,3 +178,60 @@ def test_a_large_tensor_is_copied_if_the_first_call_changes_it_and_else_refused(
     )
     with pytest.raises(Unsupported, match=r"Queued\.queue has been changed in place"):
         train(images(lambda: Looped(lambda: Queued(1))), recompute=True)
+
+
+class Scaled(nn.Linear):
+    def __init__(self, state, advance):
+        super().__init__(4, 4)
+        self.state, self.advance = state, advance
+
+    def forward(self, x):
+        return (super().forward(x) * self.advance(self)).tanh()
+
+
+def count_on_weight(block):
+    block.weight.calls += 1
+    return block.weight.calls
+
+
+def count_in_other_module(block):
+    return float(block.state[0].calls.add_(1))
+
+
+def scaled_blocks(state, advance):
+    def model():
+        blocks = [Scaled(state(), advance) for _ in range(3)]
+        for block in blocks:
+            block.weight.calls = 0
+        return nn.Sequential(*blocks)
+
+    return Workload(model, lambda n: torch.randn(n, 4), lambda m, x: m(x).square().mean())
+
+
+def counting_module():
+    module = nn.Module()
+    module.register_buffer("calls", torch.zeros(()))
+    return [module]
+
+
+@pytest.mark.parametrize(
+    ("state", "advance"),
+    [
+        (lambda: torch.quasirandom.SobolEngine(4), lambda block: 1 + block.state.draw(1)),
+        (lambda: None, count_on_weight),
+        (counting_module, count_in_other_module),
+    ],
+    ids=["sobol", "attribute of a weight", "another module"],
+)
+def test_state_in_further_places_is_replayed(state, advance):
+    workload, x = scaled_blocks(state, advance), torch.randn(8, 4)
+    plain, replayed = (Trainer(workload, recompute=each) for each in (False, True))
+    for trainer in (plain, replayed, plain, replayed):
+        trainer.step(x)
+    assert_close(dict(replayed.named_gradients()), dict(plain.named_gradients()))
+
+
+def test_a_block_with_an_iterator_is_refused():
+    workload = scaled_blocks(itertools.count, lambda block: next(block.state))
+    with pytest.raises(Unsupported, match="holds the iterator"):
+        Trainer(workload, recompute=True).step(torch.randn(8, 4))

@@ -5,6 +5,7 @@ names, the containers and the user's own objects in all those, and random genera
 the old contents back, with throw-away copies of the tensors, and then the present ones return.
 """
 
+import itertools
 import random
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator
@@ -12,12 +13,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import isroutine
 from operator import is_
-from types import ModuleType
+from types import GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.quasirandom import SobolEngine
 
 from steplab.spec.errors import Unsupported
 from steplab.train import shards, torch_private
@@ -28,6 +30,8 @@ _SMALL = 2**14
 """Tensors up to this size are copied at every call; larger ones only if the first changed them."""
 _FEW = 64
 """In a longer container, such as a history, every tensor counts as large."""
+
+_ITERATORS = (GeneratorType, itertools.count, itertools.cycle, type(iter([])), type(iter(range(0))))
 
 _Path = tuple[Any, ...]
 
@@ -46,6 +50,7 @@ class BlockState:
     def first_run(self, arguments: Any) -> Iterator["Snapshot"]:
         """Surrounds a call. `arguments` are those that are neither tensors nor containers."""
         if first := self._outside is None:
+            _refuse_iterators(self._block)
             self._outside = variables.outside_of(self._block)
             numpy_before = _numpy_position()
         snapshot = Snapshot(self._changes, self._uses_numpy)
@@ -110,8 +115,10 @@ class Snapshot:
             self._add_container(value, path)
         elif accessors := _accessors(value):
             self._add_state(*accessors)
-        elif isinstance(value, UserDict) or variables.is_record(value):
+        elif isinstance(value, UserDict | SobolEngine) or variables.is_record(value):
             self._add_container(vars(value), path)
+        elif isinstance(value, nn.Module):  # such as the block's parent, kept in a list
+            self.add_module(value, path)
 
     def _add_state(self, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
         self._states.append((read, write, read()))
@@ -131,6 +138,8 @@ class Snapshot:
     def _add_tensor(self, tensor: Tensor, path: _Path, many: bool) -> None:
         if isinstance(tensor, nn.Parameter):
             self._add_state(partial(getattr, tensor, "requires_grad"), tensor.requires_grad_)
+            if type(tensor) is nn.Parameter and vars(tensor) and self._is_new(vars(tensor)):
+                self._add_container(vars(tensor), path)
         if tensor.is_inference() or tensor.is_meta or shards.is_sharded(tensor):
             return
         large = many or tensor.numel() > _SMALL or isinstance(tensor, nn.Parameter)
@@ -177,10 +186,25 @@ class Snapshot:
         for tensor, (path, version) in self._uncopied.items():
             if tensor not in self._copies and torch_private.version(tensor) != version:
                 raise Unsupported(
-                    f"recompute cannot replay a block whose {'.'.join(map(str, path))} has been "
+                    f"recompute cannot replay a block whose {_dotted(path)} has been "
                     "changed in place, since its first call left that tensor alone and no copy was "
                     "kept; assign a new tensor instead, or turn recompute off"
                 )
+
+
+def _refuse_iterators(block: nn.Module) -> None:
+    for module in block.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, _ITERATORS):
+                raise Unsupported(
+                    f"recompute cannot replay a block that holds the iterator {name}, since a "
+                    "second run would advance it again; keep an index instead, or turn "
+                    "recompute off"
+                )
+
+
+def _dotted(path: _Path) -> str:
+    return ".".join(map(str, path))
 
 
 def _numpy_position() -> tuple[Any, ...]:
