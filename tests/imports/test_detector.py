@@ -130,3 +130,10 @@ def test_public_histories(shared, name, otava):
                 free.remove(near[0])
                 matches += 1
     assert 2 * matches / marks > otava
+
+
+def test_a_drift_that_a_step_takes_back_ends_at_levels_that_the_series_had():
+    noise = np.random.default_rng(0).normal(1, 0.01, 120)
+    found = find_changes((50 * (1 + np.arange(120) % 70 / 100) * noise).tolist())
+    levels = [level for change in found for level in (change.before, change.after)]
+    assert levels == pytest.approx([50, 84.5, 84.5, 50, 50, 74.5], rel=0.05)

@@ -32,16 +32,12 @@ def find_changes(values: Values, min_effect: float = MIN_EFFECT) -> list[Shift]:
     every = shifts_of(series)
     shifts = {at: shift for at, shift in every.items() if shift.reaches(min_effect)}
     sizes = {at: series.size(shift) for at, shift in every.items()}
-    found: list[Shift] = []
-    trends = []
-    for trend in drifts_in(series.scaled, sizes, set(shifts)):
-        before, after = series.level(trend.before), series.level(trend.before + trend.size)
-        first, last = series.places[[trend.start + 1, trend.end]].tolist()
-        if (drift := Drift(first, before, after, end=last)).reaches(min_effect):
-            found.append(drift)
-            trends.append(trend)
+    trends = drifts_in(series.scaled, sizes, set(shifts))
+    trends = [trend for trend in trends if _drift(series, trend).reaches(min_effect)]
     apart = sorted(set(shifts).difference(*(trend.absorbs for trend in trends)))
     levels = levels_near(series.scaled, apart, trends)
+    parts = (_drift(series, part) for trend in trends for part in _between_setbacks(trend, levels))
+    found: list[Shift] = [drift for drift in parts if drift.reaches(min_effect)]
     for at in apart:
         shift = shifts[at]
         if at in levels:
@@ -50,6 +46,29 @@ def find_changes(values: Values, min_effect: float = MIN_EFFECT) -> list[Shift]:
         if shift.reaches(min_effect) and shift.change * sizes[at] > 0:
             found.append(shift)
     return sorted(found, key=lambda change: change.index)
+
+
+def _drift(series: Scaled, trend: Trend) -> Drift:
+    before, after = series.level(trend.before), series.level(trend.before + trend.size)
+    first, last = series.places[[trend.start + 1, trend.end]].tolist()
+    return Drift(first, before, after, end=last)
+
+
+def _between_setbacks(trend: Trend, levels: Mapping[int, tuple[float, float]]) -> list[Trend]:
+    """A drift that steps take back is one drift after each. As a whole it would end at a level
+    that the series never had."""
+    inside = {at: pair for at, pair in levels.items() if trend.start + 1 < at < trend.end}
+    steps = [after - before for before, after in inside.values()]
+    if not steps or any(step * trend.size > 0 for step in steps):
+        return [trend]
+    starts = [(trend.start, trend.before), *((at, pair[1]) for at, pair in inside.items())]
+    last = trend.end, trend.before + trend.size + sum(steps)
+    ends = [*((at - 1, pair[0]) for at, pair in inside.items()), last]
+    return [
+        Trend(start, end, before, after - before)
+        for (start, before), (end, after) in zip(starts, ends, strict=True)
+        if start < end and (after - before) * trend.size > 0
+    ]
 
 
 def levels_near(
