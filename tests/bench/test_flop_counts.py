@@ -165,6 +165,39 @@ def test_experts_whose_outputs_are_gated():
     assert training_flops(forward) == 2 * 3 * 2 * PRODUCT
 
 
+GATES = {
+    "scattered": lambda top, at: torch.zeros(2, 8).scatter(1, at, top),
+    "one-hot": lambda top, at: (nn.functional.one_hot(at, 8) * top[..., None]).sum(1),
+    "masked": lambda top, at: torch.full((2, 8), -torch.inf).scatter(1, at, top).softmax(-1),
+}
+MIXES = {
+    "loop": lambda gates, ys: sum(gates[:, i, None] * y for i, y in enumerate(ys)),
+    "stack": lambda gates, ys: torch.stack(list(ys), 1) * gates[..., None],
+}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("gates", GATES)
+def test_a_loop_over_all_experts(gates, mix):
+    experts = [nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)) for _ in range(8)]
+    x = torch.randn(2, 16, requires_grad=True)
+
+    def forward():
+        return MIXES[mix](GATES[gates](*torch.randn(2, 8).topk(2)), (each(x) for each in experts))
+
+    assert training_flops(forward) == 2 * 3 * 2 * PRODUCT
+
+
+def test_a_top_k_of_one_layer_s_outputs_is_no_router():
+    layer, x = nn.Linear(16, 16), torch.randn(2, 16, requires_grad=True)
+
+    def forward():
+        kept = torch.zeros(2, 16).scatter(1, torch.randn(2, 16).topk(2).indices, 1.0)
+        return layer(x) * kept
+
+    assert training_flops(forward) == 3 * PRODUCT
+
+
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_a_sliding_window_also_where_its_mask_is_too_large_to_record(attention):
     for found in step_flops(language_model("mistral", 16, attention, sliding_window=4)):

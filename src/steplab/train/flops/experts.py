@@ -2,7 +2,8 @@
 
 Most implementations compute nothing else. A grouped product may have rows beyond its last group.
 And some, such as Llama 4's, run every expert on every token in one batched product, and multiply
-its input or its output by gates that are zero for all but the top k.
+its input or its output by gates that are zero for all but the top k. Others do so in a loop over
+the experts, and gate each output or a stack of them.
 """
 
 from dataclasses import dataclass, replace
@@ -16,6 +17,9 @@ from steplab.train.flops.calls import BATCHED, Counted, Known, Marks, keeps_posi
 from steplab.train.flops.formulas import GROUPED
 
 _SCATTERS = ("aten::scatter", "aten::scatter_")
+_SINGLE = ("aten::mm", "aten::addmm")
+_JOINS = ("aten::stack", "aten::cat")
+_MOST_IN_EXPERT = 3  # products, as in a gated MLP
 _MULTIPLIES = ("aten::mul", "aten::mul_")
 
 
@@ -26,11 +30,12 @@ class _Choice:
     chosen: int
     experts: int
     spread: bool = False
+    tokens: int = 0
 
 
 @dataclass(frozen=True)
 class _Outputs:
-    """What batched products over so many matrices have made."""
+    """What batched products over so many matrices have made, or a stack of so many outputs."""
 
     products: tuple[Counted, ...]
     experts: int
@@ -41,6 +46,9 @@ class Experts:
         self._known = known
         self._choices: Marks[_Choice] = Marks()
         self._outputs: Marks[_Outputs] = Marks()
+        self._single: Marks[tuple[Counted, ...]] = Marks()
+        """The last plain products behind a tensor, of those since the latest top k."""
+        self._latest: _Choice | None = None
 
     def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: Counted | None) -> None:
         name = torch_private.name_of(func)
@@ -48,15 +56,30 @@ class Experts:
             ends = torch_private.by_name(func, args, kwargs).get("offs")
             self._grouped(args[0], args[1], ends, call)
         elif call and name in BATCHED:
-            self._product(args[name == "aten::baddbmm"], result, call)
+            if not self._weighs(args[-2:]):
+                self._product(args[name == "aten::baddbmm"], result, call)
+        elif call and name in _SINGLE and self._latest:
+            self._single.put(result, (*(self._single.get(args[-2]) or ()), call)[-_MOST_IN_EXPERT:])
+        elif name in _JOINS and self._is_of_all_experts(args[0]):
+            products = (each for part in self._single.among(args) for each in part)
+            self._outputs.put(result, _Outputs(tuple(products), len(args[0])))
+        elif name == "aten::sum" and (gates := self._gates(args)):
+            if result.numel() == gates.tokens * gates.experts:  # of a one-hot row for each choice
+                self._choices.put(result, gates)
+        elif name == "aten::_softmax" and (gates := self._gates(args)):
+            if not (self._known(result) and result.all()):  # the other scores were -inf
+                self._choices.put(result, gates)
         elif name == "aten::topk" and args[0].ndim:
             experts = args[0].shape[args[2] if len(args) > 2 else -1]
-            self._choices.put(result[1], _Choice(args[1], experts))
+            self._latest = _Choice(args[1], experts, tokens=args[0].numel() // max(1, experts))
+            self._choices.put(result[1], self._latest)
+            self._single = Marks()
         elif name in _SCATTERS:
             choice = self._choices.get(args[2])
             if choice and args[0].shape[args[1]] == choice.experts:
                 self._choices.put(result, replace(choice, spread=True))
-        elif (self._choices or self._outputs) and keeps_positions(func):
+        elif (self._choices or self._outputs or self._single) and keeps_positions(func):
+            self._follow_single(name, args, result)
             self._follow(name, args, result)
 
     def _grouped(self, left: Tensor, right: Tensor, ends: Tensor | None, call: Counted) -> None:
@@ -73,14 +96,46 @@ class Experts:
             before = earlier.products if earlier and earlier.experts == len(left) else ()
             self._outputs.put(result, _Outputs((*before, call), len(left)))
 
+    def _gates(self, args: Any) -> _Choice | None:
+        return next((each for each in self._choices.among(args) if each.spread), None)
+
+    def _is_of_all_experts(self, parts: Any) -> bool:
+        marks = self._single.among([parts])
+        distinct = {products[-1] for products in marks}
+        return self._latest is not None and len(distinct) == len(parts) == self._latest.experts
+
+    def _weighs(self, factors: Any) -> bool:
+        """Whether this product sums the experts' outputs by their gates, as an einsum may."""
+        gates, outputs = self._gates(factors), self._outputs.among(factors)
+        if not (gates and outputs and outputs[0].experts == gates.experts == factors[0].shape[-1]):
+            return False
+        for each in outputs[0].products:
+            each.share = Fraction(gates.chosen, gates.experts)
+        return True
+
+    def _follow_single(self, name: str, args: Any, result: Any) -> None:
+        products = dict.fromkeys(each for part in self._single.among(args) for each in part)
+        gates = self._gates(args)
+        if not gates and products:
+            self._single.put(result, tuple(products)[-_MOST_IN_EXPERT:])
+        elif gates and name in _MULTIPLIES and any(self._is_column(each, gates) for each in args):
+            for each in products:
+                each.share = Fraction(gates.chosen, gates.experts)
+
+    def _is_column(self, value: Any, gates: _Choice) -> bool:
+        """Whether it is one expert's gate for every token."""
+        return self._choices.get(value) == gates and value.numel() == gates.tokens
+
     def _follow(self, name: str, args: Any, result: Any) -> None:
-        gates = next((each for each in self._choices.among(args) if each.spread), None)
-        outputs = self._outputs.among(args)
+        gates, outputs = self._gates(args), self._outputs.among(args)
         if gates and outputs and name in _MULTIPLIES:
             for each in outputs[0].products if outputs[0].experts == gates.experts else ():
                 each.share = Fraction(gates.chosen, gates.experts)
         elif gates:
             self._choices.put(result, gates)
+        elif len(outputs) == 1:
+            self._outputs.put(result, outputs[0])
         elif outputs:
             products = dict.fromkeys(each for part in outputs for each in part.products)
-            self._outputs.put(result, _Outputs(tuple(products)[-3:], outputs[0].experts))
+            last = tuple(products)[-_MOST_IN_EXPERT:]
+            self._outputs.put(result, _Outputs(last, outputs[0].experts))
