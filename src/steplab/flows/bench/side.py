@@ -88,7 +88,7 @@ class Side:
 
     def varied(self, count: int) -> int:
         """A block's first step finds cold caches, which equal blocks would turn into a period."""
-        return count + (count > 1) * random.Random(len(self.timed)).randrange(2)
+        return count + (count > 1) * random.Random(len(self.timed)).randrange(2 + count // 4)
 
     def sample(self, count: int) -> Samples:
         """Times that many steps, and returns them."""
