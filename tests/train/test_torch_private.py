@@ -313,3 +313,8 @@ def test_a_backward_hook_hangs_on_one_autograd_function():
     module.register_full_backward_hook(print)
     step = module(torch.ones(1, requires_grad=True)).grad_fn
     assert pipeline.marks_backward_hooks(step._forward_cls)
+
+
+def test_norms_of_fp16_tensors_do_not_overflow():
+    large = torch.full((4,), 60_000.0, dtype=torch.float16)
+    assert [each.item() for each in train.norms([large, large[:0]])] == [120_000, 0]

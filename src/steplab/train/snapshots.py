@@ -31,7 +31,13 @@ _SMALL = 2**14
 _FEW = 64
 """In a longer container, such as a history, every tensor counts as large."""
 
-_ITERATORS = (GeneratorType, itertools.count, itertools.cycle, type(iter([])), type(iter(range(0))))
+_ITERATORS: tuple[type, ...] = (
+    GeneratorType,
+    itertools.count,
+    itertools.cycle,
+    type(iter([])),
+    type(iter(range(0))),
+)
 
 _Path = tuple[Any, ...]
 
