@@ -43,8 +43,17 @@ arg.kind = "mean"
 dp = 2
 
 [[matrix]]
+workload = "@shared_faults.py:split"
+arg.kind = ["masking", "masking_counted", "mean_and_count"]
+accum = 4
+
+[[matrix]]
+workload = "@shared_faults.py:mixing"
+precision = "amp-bf16"
+
+[[matrix]]
 workload = "@shared_faults.py:normed"
-arg.optimizer = ["adamw", "compensated"]
+arg.optimizer = ["adamw", "compensated", "warming_up"]
 precision = "bf16"
 
 [[matrix]]
@@ -99,7 +108,7 @@ def test_a_stale_autocast_cache_is_found_below_the_noise(results):
 
 
 def test_a_loss_that_depends_on_the_split_is_a_warning_with_its_cause(results):
-    mean, loader, summed, contrastive, counted, over_replicas = results["split"]
+    mean, loader, summed, contrastive, counted, over_replicas = results["split"][:6]
     causes = {"count that differs": (mean, loader, over_replicas), "is a sum": [summed]}
     for cause, cases in (causes | {"samples affect one another": [contrastive]}).items():
         for result in cases:
@@ -109,11 +118,28 @@ def test_a_loss_that_depends_on_the_split_is_a_warning_with_its_cause(results):
     assert verdict(counted) == ("ok",) and counted["notes"] == []
 
 
+def test_a_mean_over_tokens_that_the_loss_masks_at_random(results):
+    mean, counted = results["split"][6:8]
+    assert verdict(mean) == ("ok", "split-changes-gradient")
+    assert "count that differs" in mean["findings"][0]["message"]
+    assert verdict(counted) == ("ok",)
+
+
+def test_a_mean_that_is_returned_with_a_count(results):
+    assert "the value is not a sum" in results["split"][8]["findings"][0]["message"]
+
+
+def test_beta_samples_and_a_numpy_generator_are_replayed(results):
+    (result,) = results["mixing"]
+    assert verdict(result) == ("ok",)
+    assert result["deterministic"] and result["dropout"] == "matched"
+
+
 def test_updates_that_bf16_rounds_away(results):
-    lost, compensated = results["normed"]
+    lost, compensated, warming_up = results["normed"]
     assert verdict(lost) == ("ok", "updates-lost")
     assert "1.weight" in lost["findings"][0]["message"]
-    assert verdict(compensated) == ("ok",)
+    assert verdict(compensated) == verdict(warming_up) == ("ok",)
 
 
 def test_fused_dropout_and_atomic_sums_cost_no_resolution(results):

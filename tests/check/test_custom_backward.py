@@ -4,9 +4,9 @@ import pytest
 
 KINDS = [
     *("alias", "partly", "setup_context", "ties", "random", "numpy", "own_parameters"),
-    *("forgotten", "checkpointed", "operator"),
+    *("forgotten", "checkpointed", "operator", "stateful", "routed"),
 ]
-MEANT = ["reversal", "rounding", "int8", "sign"]
+MEANT = ["reversal", "rounding", "int8", "sign", "int16", "sparse", "learned_step"]
 SWEEP = f"""
 threads = 1
 steps = 1

@@ -128,6 +128,50 @@ class ForgetsItsScale(Function):
         return grad * scale, None if ctx.err else (grad * x).sum(0), None
 
 
+class LearnedStep(Function):
+    """LSQ's quantiser, whose step gets a scaled estimate as its gradient."""
+
+    @staticmethod
+    def forward(ctx, x, step):
+        ctx.save_for_backward(x / step)
+        return (x / step).clamp(-8, 7).round() * step
+
+    @staticmethod
+    def backward(ctx, grad):
+        (q,) = ctx.saved_tensors
+        inside = (q > -8) & (q < 7)
+        return grad * inside, (grad * (q.clamp(-8, 7).round() - q * inside)).sum() / 40
+
+
+class DelayedScale(Function):
+    @staticmethod
+    def forward(ctx, x, net, err):
+        ctx.scale, ctx.err = 1 / net.amax, err
+        net.amax.mul_(0.5).add_(0.5 * x.abs().max())
+        return x * ctx.scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale * (1 + ctx.err), None, None
+
+
+class Routed(Function):
+    """Jumps where the routing changes, and is no straight-through estimator."""
+
+    @staticmethod
+    def forward(ctx, x, err):
+        ctx.mask, ctx.err = largest_half(x), err
+        return x * ctx.mask
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.mask * (1 + ctx.err), None
+
+
+def largest_half(x):
+    return x.abs() > x.abs().median(-1, keepdim=True).values
+
+
 def operator(name, dtype=None, only=False):
     """A kernel that computes in one format, and may refuse the others."""
 
@@ -160,8 +204,8 @@ def straight_through(forward, factor=1):
     return StraightThrough.apply
 
 
-def int8(x):
-    step = x.abs().max() / 127
+def quantized(x, levels=127):
+    step = x.abs().max() / levels
     return (x / step).round() * step
 
 
@@ -189,7 +233,12 @@ LAYERS = {
     "in_cpp": lambda net, x, err: x + roi_align(x[None, None], BOXES.to(x), 2).mean(),
     "reversal": lambda net, x, err: straight_through(lambda x: x.view_as(x), -1)(x),
     "rounding": lambda net, x, err: straight_through(lambda x: (8 * x).round() / 8)(x),
-    "int8": lambda net, x, err: straight_through(int8)(x),
+    "int8": lambda net, x, err: straight_through(quantized)(x),
+    "int16": lambda net, x, err: straight_through(lambda x: quantized(x, 32767))(x),
+    "sparse": lambda net, x, err: straight_through(lambda x: x * largest_half(x))(x),
+    "learned_step": lambda net, x, err: LearnedStep.apply(x, net.scale.mean() / 10),
+    "stateful": lambda net, x, err: DelayedScale.apply(x, net, err),
+    "routed": lambda net, x, err: Routed.apply(x, err),
     "sign": lambda net, x, err: straight_through(lambda x: x.sign() * x.abs().mean())(x),
     "unseeded": lambda net, x, err: straight_through(unseeded)(x),
 }
@@ -201,6 +250,7 @@ class Net(nn.Module):
         self.first, self.inner, self.last = nn.Linear(16, 32), nn.Linear(32, 32), nn.Linear(32, 4)
         self.scale = nn.Parameter(torch.ones(32))
         self.inner.weight.register_hook(lambda grad: grad * 0.5)
+        self.register_buffer("amax", torch.ones(()))
         self.kind, self.err = kind, err
 
     def forward(self, x):

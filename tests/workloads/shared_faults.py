@@ -1,7 +1,9 @@
 """Workloads whose faults a plain loop has too, each beside a form that is right."""
 
+import dataclasses
 import os
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -88,6 +90,14 @@ def split(kind):
         z = model(batch[0])
         return F.cross_entropy(z @ z.T, torch.arange(len(z)))
 
+    def masking(model, batch):
+        chosen = torch.rand(len(batch[1]), 64) < 0.1
+        losses = (model(batch[0]).repeat(1, 16) - 1).square()[chosen]
+        return losses.mean() if kind == "masking" else (losses.sum(), chosen.sum())
+
+    def mean_and_count(model, batch):
+        return cross_entropy(model, batch), counted(model, batch)[1]
+
     def noisy():
         norms = nn.BatchNorm1d(32), nn.BatchNorm1d(32, track_running_stats=False)
         return mlp(*norms, nn.Dropout(0.5), Noise(), nn.ReLU())
@@ -100,6 +110,9 @@ def split(kind):
         "loader": steplab.Workload(mlp, padded, cross_entropy, loader=loader),
         "sum": steplab.Workload(mlp, labelled, lambda *args: counted(*args)[0]),
         "contrastive": steplab.Workload(mlp, labelled, contrastive),
+        "masking": steplab.Workload(mlp, labelled, masking),
+        "masking_counted": steplab.Workload(mlp, labelled, masking),
+        "mean_and_count": steplab.Workload(mlp, padded, mean_and_count),
         "counted": steplab.Workload(noisy, padded, counted),
     }[kind]
 
@@ -115,6 +128,11 @@ class Compensated(torch.optim.SGD):
 
 
 def normed(optimizer="adamw"):
+    def warmup(adamw):
+        return torch.optim.lr_scheduler.LambdaLR(adamw, lambda step: 30 * min(1, step / 2000))
+
+    if optimizer == "warming_up":
+        return dataclasses.replace(normed(), lr_schedule=warmup)
     build = {"adamw": torch.optim.AdamW, "compensated": Compensated}[optimizer]
     return steplab.Workload(lambda: mlp(nn.LayerNorm(32)), labelled, cross_entropy, build)
 
@@ -154,6 +172,21 @@ class Averaging(nn.Module):
     def forward(self, x):
         self.mean.mul_(0.5).add_(x.detach().mean(0))
         return x * (1 + self.mean) * torch.rand(x.shape, generator=self.generator)
+
+
+class Mixing(nn.Module):
+    """Draws as mixup does, and from a numpy generator of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+    def forward(self, x):
+        return x * torch.distributions.Beta(2.0, 2.0).sample(x.shape) * self.rng.uniform(1, 2)
+
+
+def mixing():
+    return steplab.Workload(lambda: mlp(Mixing()), labelled, cross_entropy)
 
 
 def unusual(kind):

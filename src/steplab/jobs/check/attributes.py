@@ -1,10 +1,12 @@
 """What a model keeps outside its `state_dict`, so that a step can run twice from one start."""
 
+import random
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,14 +17,19 @@ class SavedAttributes:
     """The modules' Python attributes, the contents of their plain tensors, containers and
     generators, and which parameters are frozen."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, with_buffers: bool = False) -> None:
         self._undo: list[Callable[[], object]] = []
         self._seen: set[int] = set()
         state = (*model.parameters(), *model.buffers())
         self._loaded = {_address(tensor) for tensor in state}
         for parameter in model.parameters():
             self._undo.append(partial(parameter.requires_grad_, parameter.requires_grad))
+        for buffer in model.buffers() if with_buffers else ():
+            self._undo.append(partial(_overwrite, buffer, buffer.detach().clone()))
         for module in model.modules():
+            if with_buffers:
+                for name, buffer in module.named_buffers(recurse=False):
+                    self._undo.append(partial(setattr, module, name, buffer))
             self._undo.append(partial(_refill, vars(module), dict(vars(module))))
             for name in vars(module).keys() - _TORCH_S_OWN:
                 self._save(vars(module)[name])
@@ -38,6 +45,13 @@ class SavedAttributes:
         self._seen.add(id(value))
         if isinstance(value, torch.Generator):
             self._undo.append(partial(value.set_state, value.get_state()))
+        elif isinstance(value, np.random.Generator):
+            bits = value.bit_generator
+            self._undo.append(partial(setattr, bits, "state", bits.state))
+        elif isinstance(value, np.random.RandomState):
+            self._undo.append(partial(value.set_state, value.get_state()))
+        elif type(value) is random.Random:
+            self._undo.append(partial(value.setstate, value.getstate()))
         elif isinstance(value, Tensor):
             # A view of a weight or a buffer follows the values that are loaded into that.
             if not value.requires_grad and _address(value) not in {None, *self._loaded}:

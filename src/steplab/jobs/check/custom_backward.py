@@ -62,8 +62,11 @@ def _test(call: CustomCall, model: nn.Module, recipe: Recipe) -> list[Derivative
     with torch_private.gradient_hooks_off(model.parameters()):
         repeated = RepeatedCall(call, model, recipe.device)
         outputs, gradients = repeated.outputs(), repeated.gradients()
+        if varies := _distance(repeated.outputs(), outputs):
+            repeated.hold_state()
+            outputs, gradients = repeated.outputs(), repeated.gradients()
         rounding = max(ROUNDING[recipe.precision], *map(_rounding, repeated.inputs))
-        if _distance(repeated.outputs(), outputs) > max(1e-4, 4 * rounding):
+        if varies and _distance(repeated.outputs(), outputs) > max(1e-4, 4 * rounding):
             raise _Untestable("two calls with the same inputs and seed give different outputs")
         try:
             with repeated.in_fp64():

@@ -23,6 +23,8 @@ _OFF_TIES = 1e-5
 _ROUGH = 0.2
 _GROSS = 0.25
 _RANDOM_DIRECTIONS = 6
+_JUMP = 1e-5
+"""Above the rounding of fp32, and below one step of a 16-bit quantiser."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class DerivativeTest:
     factor: float | None = None
     """The gradient over the true one, if that explains the difference."""
     forward_is: str | None = None
-    """`an identity` or `a rounding`, where another gradient than the true one is plainly meant."""
+    """`an identity`, `a rounding` or `a rounding or a mask`, where another gradient than the true
+    one is plainly meant."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,8 @@ class Derivatives:
         if not self._sizes[index]:
             return DerivativeTest(label, FINEST)  # no derivative was found, and none is claimed
         if min(_STEPS) not in seen:
-            return DerivativeTest(label, FINEST, 1.0, forward_is="a rounding")
+            forward_is = "an identity" if self._is_identity() else "a rounding"
+            return DerivativeTest(label, FINEST, 1.0, forward_is=forward_is)
         return DerivativeTest(label, math.inf)
 
     def _test_at(self, index: int, step: float, rounding: float) -> DerivativeTest | None:
@@ -145,7 +149,9 @@ class Derivatives:
         error = max(residual / true_size * differs, min(abs(factor - 1), 1e6) * scaled)
         left = _rms([each.analytic - factor * each.numeric for each, _ in randoms])
         is_factor = scaled and (left < 0.3 * residual or not differs)
-        meant = self._meant(index, step, error)
+        # A multiple of the true gradient is no estimator, unless it is a single number.
+        is_multiple = is_factor and bool(factor) and len(along) > 1 and left < 0.03 * residual
+        meant = self._meant(index, step, 0.0 if is_multiple else error)
         return DerivativeTest(label, resolution, error, factor if is_factor else None, meant)
 
     def _estimate(self, index: int, direction: Tensor, step: float) -> tuple[_Slope, float] | None:
@@ -162,18 +168,49 @@ class Derivatives:
 
     def _meant(self, index: int, step: float, error: float) -> str | None:
         outputs = self._outputs
-        if all(_holds(self._point, part) for part in self._call.split(outputs)):
+        if self._is_identity():
             return "an identity"
         own = self._point[index]
         coarse = step == max(_STEPS) and own.shape == outputs.shape
         if coarse and (outputs - own).abs().max() < 0.02 * own.abs().max():
             return "a rounding"
+        if error and step <= 1e-6 and self._resembles_an_argument() and self._jumps(index):
+            return "a rounding or a mask"
         # A forward pass with jumps is steeper over a long step than over a short one.
         direction = {index: self._random(index)}
         short, *long = (
             _norm(self._slope(direction, size).of_outputs) for size in (step, 1e-4, 1e-3, 3e-2)
         )
         return "a rounding" if error > _GROSS and max(long) > 2 * short else None
+
+    def _is_identity(self) -> bool:
+        return all(_holds(self._point, part) for part in self._call.split(self._outputs))
+
+    def _resembles_an_argument(self) -> bool:
+        output = self._call.split(self._outputs)[0]
+        return any(
+            each.shape == output.shape and torch.cosine_similarity(each, output, dim=0) > 0.5
+            for each in self._call.arguments()
+        )
+
+    def _jumps(self, index: int) -> bool:
+        """Halves a long move of one input, keeping the half in which an output changes most. Only
+        at a jump does that change stay large."""
+        call, direction = self._call, self._random(index)
+
+        def at(step: float) -> tuple[float, Tensor]:
+            call.assign(index, self._point[index] + step * direction)
+            return step, call.outputs()
+
+        def change(ends: tuple[tuple[float, Tensor], ...]) -> float:
+            return (ends[0][1] - ends[1][1]).nan_to_num(0, 0, 0).abs().max().item()
+
+        low, high = at(0.0), at(0.3)
+        for _ in range(30):
+            middle = at((low[0] + high[0]) / 2)
+            low, high = max((low, middle), (middle, high), key=change)
+        call.assign(index, self._point[index])
+        return change((low, high)) > _JUMP * self._outputs.nan_to_num(0, 0, 0).abs().max().item()
 
     def _slope(self, directions: dict[int, Tensor], step: float) -> _Slope:
         call, analytic, ends = self._call, 0.0, []

@@ -29,7 +29,7 @@ def audit_updates(workload: Workload, optimizer: str | None, steps: Sequence[Ste
     suspects = sorted((n for n in shares if shares[n] > _LOST), key=shares.__getitem__)[::-1]
     if not suspects:
         return Audit()
-    # An optimizer may carry what was rounded away into later steps, and a rate may be warming up.
+    # An optimizer may carry what was rounded away into later steps.
     longer = _lost_shares(build, steps, suspects[:_MOST_CONFIRMED], _CONFIRMING_STEPS)
     worst = max(longer, key=longer.__getitem__)
     if longer[worst] <= _LOST:
@@ -49,13 +49,14 @@ def _lost_shares(
     count: int,
 ) -> dict[str, float]:
     """How much of its movement in fp32 each weight lacks in bf16, after `count` optimizer steps
-    on the gradients that the setup computed."""
+    on the gradients that the setup computed, at the rate that a warm-up leads to."""
     start, ends = steps[0].start.weights, []
     for dtype in (None, torch.float32):
         optimizer, weights = build(dtype), start
         for number in range(count):
             gradients = steps[number % len(steps)].outcome.gradients
             weights = optimizer.step(weights, {n: gradients[n] for n in names if n in gradients})
+            optimizer.finish_warmup()
         ends.append({name: weights[name] for name in names})
     shares = {}
     for name in names:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steplab.jobs.check import torch_private
 from steplab.jobs.check.steps import generator_state
 from steplab.spec.errors import Unsupported
 from steplab.train.torch_private import OperatorMode, map_leaves
@@ -26,7 +27,9 @@ _DRAWING = {
     *(aten.bernoulli, aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.normal),
     *(aten.randint, aten.randint_like, aten.randperm, aten.multinomial, aten.native_dropout),
     *(aten.bernoulli_, aten.uniform_, aten.normal_, aten.exponential_, aten.random_),
+    *(aten.poisson, aten.binomial, aten.log_normal_, aten.cauchy_, *torch_private.SAMPLERS),
 }
+_MASKING = {aten.bernoulli, aten.bernoulli_, aten.rand, aten.rand_like, aten.uniform_}
 
 
 class Replay(OperatorMode):
@@ -116,7 +119,10 @@ class PlayingBack(Replacing):
 class ConstantDraws(Replacing):
     """Gives every sample the same numbers in place of random ones, whatever batch it is in."""
 
+    drew_masks = False
+
     def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        self.drew_masks |= operator in _MASKING
         if operator is aten.randperm:
             drawn.copy_(torch.arange(len(drawn)))
         elif operator is aten.multinomial:
@@ -129,6 +135,29 @@ class ConstantDraws(Replacing):
         else:
             is_mask = operator in (aten.bernoulli, aten.bernoulli_, aten.native_dropout)
             drawn.fill_(1 if is_mask else 0.5)
+
+
+class SharedMasks(ConstantDraws):
+    """Leaves random what masks are made from: it keeps those numbers, or else uses the given ones.
+    Other numbers stay constant, since they may be indices into the batch."""
+
+    def __init__(self, given: list[Tensor] | None = None) -> None:
+        super().__init__(promote=False)
+        self._given = given
+
+    def rewind(self) -> None:
+        self.masks = deque(self._given or ())
+        self.matched = True
+
+    def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        if operator not in _MASKING or not drawn.ndim:
+            super()._replace(operator, drawn, args)
+        elif self._given is None:
+            self.masks.append(drawn.clone())
+        elif self.masks and self.masks[0].shape == drawn.shape:
+            drawn.copy_(self.masks.popleft())
+        else:
+            self.matched = False
 
 
 class ShakingResults(Replay):

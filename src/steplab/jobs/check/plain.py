@@ -152,7 +152,7 @@ class PlainLoop:
         with self._autocast():
             result = self._loss(self.model, batch)
         loss, count = result if isinstance(result, tuple | list) else (result, 1)
-        self.loss_dtype = loss.dtype
+        self.loss_dtype, self.returns_count = loss.dtype, loss is not result
         return loss.to(torch.promote_types(loss.dtype, torch.float32)).sum(), float(count)
 
     def _add_gradients(self, sums: Named) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steplab.jobs.check.attributes import SavedAttributes
 from steplab.jobs.check.custom_calls import CustomCall
 from steplab.jobs.check.modes import Draws, PlayingBack, Recording
 from steplab.jobs.check.variants import default_dtype
@@ -23,6 +24,7 @@ class RepeatedCall:
         self._call, self._model, self._device = call, model, device
         self._draws: Draws | None = None
         self._recording = Recording(device)
+        self._state: SavedAttributes | None = None
         names = {weight: name for name, weight in model.named_parameters()}
         labels: dict[Tensor, str] = {}
         for place, value in (*enumerate(call.args), *call.kwargs.items()):
@@ -35,6 +37,15 @@ class RepeatedCall:
         labels = {w: name for w, name in names.items() if w.grad is not None} | labels
         self.inputs, self.labels = list(labels), list(labels.values())
         self.output_gradients = _joined(list(call.output_gradients.values()))
+
+    def hold_state(self) -> None:
+        """Starts each later call from the model's present buffers and attributes, which a function
+        may change through a module that it is given, as delayed scaling does."""
+        self._state = SavedAttributes(self._model, with_buffers=True)
+
+    def arguments(self) -> Iterator[Tensor]:
+        """All its tensors, as vectors, also those that need no gradient."""
+        return (_joined([each]) for each in tensors_in((self._call.args, self._call.kwargs)))
 
     @contextmanager
     def restoring_inputs(self) -> Iterator[None]:
@@ -94,6 +105,8 @@ class RepeatedCall:
         return [outputs[index] for index in call.output_gradients]
 
     def _surroundings(self) -> AbstractContextManager[Any]:
+        if self._state:
+            self._state.restore()
         stack = ExitStack()
         mode = self._recording if self._draws is None else PlayingBack(self._draws)
         mode.rewind()

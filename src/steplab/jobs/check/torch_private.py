@@ -10,6 +10,9 @@ from torch import Tensor
 OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 """The classes of `torch.ops.namespace.name` and of its overloads."""
 
+SAMPLERS = (torch.ops.aten._sample_dirichlet, torch.ops.aten._standard_gamma)
+"""What the Beta, Dirichlet and Gamma distributions draw with."""
+
 
 def operator_name(operator: Any) -> str:
     """As in `namespace::name`."""

@@ -24,6 +24,7 @@ from steplab.spec.workload import Workload
 from steplab.train.optimizers import build_optimizer
 from steplab.train.torch_private import OperatorMode
 
+_LONGEST_WARMUP = 20_000
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.baddbmm)
 
 
@@ -62,6 +63,18 @@ class PlainOptimizer:
         if self._schedule:
             self._schedule.step()
         return weights | {name: weight.detach() for name, weight in self._weights.items()}
+
+    def finish_warmup(self) -> None:
+        """After a step, moves the schedule on while its rate rises, and then holds that rate."""
+        schedule, self._schedule = self._schedule, None
+        if not schedule:
+            return
+        groups = self._optimizer.param_groups
+        for _ in range(_LONGEST_WARMUP):
+            before = max(float(group.get("lr", 0)) for group in groups)
+            schedule.step()
+            if max(float(group.get("lr", 0)) for group in groups) <= before:
+                break
 
 
 def _stepped_as(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
