@@ -152,7 +152,8 @@ def test_fused_dropout_and_atomic_sums_cost_no_resolution(results):
 def test_the_reference_repeats_unusual_steps(results):
     assert len(results["unusual"]) == 6
     for result in results["unusual"]:
-        averages = result["arg"]["kind"] == "attributes"  # over the samples of a micro-batch
+        # These average over the samples of a micro-batch, and clamp its gradient.
+        averages = result["arg"]["kind"] in ("attributes", "hook")
         assert verdict(result) == ("ok", *["split-changes-gradient"] * averages), result["arg"]
         assert result["deterministic"] and result["resolution"] < 1e-4
 

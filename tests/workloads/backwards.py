@@ -128,6 +128,43 @@ class ForgetsItsScale(Function):
         return grad * scale, None if ctx.err else (grad * x).sum(0), None
 
 
+class LeavesOutItsWeight(ForgetsItsScale):
+    """Right for as long as the weight is all ones."""
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, scale = ctx.saved_tensors
+        return grad if ctx.err else grad * scale, (grad * x).sum(0), None
+
+
+class KeepsItsSigmoid(Swish):
+    """With `err`, only its second derivative is wrong."""
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        s = x.sigmoid().detach() if ctx.err else x.sigmoid()
+        return grad * (s + x * s * (1 - s)), None
+
+
+def with_slope(net, x, err):
+    y = KeepsItsSigmoid.apply(x, err)
+    return y + torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
+def windows(net, x, err):
+    """Only the first of many calls that are alike but for a tuple is wrong."""
+    for window in [(err,), *[(0.0,)] * 5]:
+        x = x + Windowed.apply(x, window)
+    return x / 20
+
+
+class Windowed(Swish):
+    @staticmethod
+    def forward(ctx, x, window):
+        return Swish.forward(ctx, x, window[0])
+
+
 class LearnedStep(Function):
     """LSQ's quantiser, whose step gets a scaled estimate as its gradient."""
 
@@ -238,6 +275,9 @@ LAYERS = {
     "sparse": lambda net, x, err: straight_through(lambda x: x * largest_half(x))(x),
     "learned_step": lambda net, x, err: LearnedStep.apply(x, net.scale.mean() / 10),
     "stateful": lambda net, x, err: DelayedScale.apply(x, net, err),
+    "unit_weight": lambda net, x, err: LeavesOutItsWeight.apply(x, net.scale, err),
+    "twice": with_slope,
+    "windows": windows,
     "routed": lambda net, x, err: Routed.apply(x, err),
     "sign": lambda net, x, err: straight_through(lambda x: x.sign() * x.abs().mean())(x),
     "unseeded": lambda net, x, err: straight_through(unseeded)(x),

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from steplab.jobs.check.modes import Recording
 from steplab.jobs.check.plain import PlainLoop, Recipe
 from steplab.jobs.check.readings import deviation
 from steplab.jobs.check.repeated_call import RepeatedCall
+from steplab.jobs.check.second_derivatives import backward_as_call
 from steplab.jobs.check.steps import StepData
 from steplab.spec.evidence import ROUNDING, Audit
 from steplab.spec.findings import UNTESTED_BACKWARD, WRONG_BACKWARD, CheckFinding, percent
@@ -42,6 +44,7 @@ def audit_backward(
 
     loop = PlainLoop(dataclasses.replace(workload, loss=loss), recipe, recipe.precision)
     tests: dict[str, list[DerivativeTest]] = defaultdict(list)
+    second: dict[str, list[DerivativeTest]] = defaultdict(list)
     causes: dict[str, str] = {}
     for step, batches in zip(steps, data, strict=False):
         with calls.recording():
@@ -53,9 +56,18 @@ def audit_backward(
                 tests[call.name] += _test(call, loop.model, recipe)
             except Exception as error:  # the user's code, on inputs that it may not expect
                 causes[call.name] = str(error).partition("\n")[0] or type(error).__name__
+            if call.differentiated_twice:
+                own = second[call.name]
+                with suppress(Exception):  # which leaves no test, and a note says so
+                    own += _test(backward_as_call(call), loop.model, recipe)
     causes = {name: cause for name, cause in causes.items() if not tests[name]}
     causes |= dict.fromkeys(calls.unreachable, "it is C++ code that is not a torch operator")
-    return _summary({name: own for name, own in tests.items() if own}, causes)
+    audit = _summary({name: own for name, own in tests.items() if own}, causes)
+    for name, own in second.items():
+        audit.findings += _second_order_findings(name, own)
+        if not own:
+            audit.notes.append(f"the step uses the second derivative of {name}, which is untested")
+    return audit
 
 
 def _test(call: CustomCall, model: nn.Module, recipe: Recipe) -> list[DerivativeTest]:
@@ -151,7 +163,19 @@ def _findings(name: str, tests: list[DerivativeTest]) -> Iterator[CheckFinding]:
             f"the backward pass of {name} is not the derivative of its forward pass: "
             f"the gradient of {worst.label} is {_how(worst)}"
         )
+        if worst.moved and not worst.label.startswith(worst.moved):
+            message += f"; for this test, {worst.moved} was moved from its initial value"
     yield CheckFinding(WRONG_BACKWARD, "error" if _is_error(worst) else "warning", message)
+
+
+def _second_order_findings(name: str, tests: list[DerivativeTest]) -> Iterator[CheckFinding]:
+    if worst := max(filter(_is_error, tests), key=lambda test: test.error, default=None):
+        message = (
+            f"the step differentiates the backward pass of {name} (create_graph), and its second "
+            f"derivative by {worst.label} is {_how(worst)}; autograd follows a backward pass only "
+            "through the inputs and outputs that were saved, so recompute other values from those"
+        )
+        yield CheckFinding(WRONG_BACKWARD, "error", message)
 
 
 def _is_error(test: DerivativeTest) -> bool:

@@ -19,7 +19,8 @@ from steplab.train.patching import patched
 
 _TORCH_S_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
 _MOST_ALIKE = 4
-"""Of the calls with the same function, shapes and options, so many are kept."""
+"""Of the calls with the same function, shapes and options, so many are kept, and one more in each
+later step."""
 
 
 @dataclass
@@ -32,6 +33,8 @@ class CustomCall:
     rng_state: Tensor
     autocast: torch.dtype | None
     output_gradients: dict[int, Tensor] = field(default_factory=dict)
+    differentiated_twice: bool = False
+    """Its backward pass ran with `create_graph`, as for a gradient penalty."""
 
 
 class CustomCalls:
@@ -47,6 +50,7 @@ class CustomCalls:
     def take(self) -> list[CustomCall]:
         """The calls that a gradient has reached since the last `take`."""
         calls, self._calls = self._calls, []
+        self._alike = Counter({key: min(n, _MOST_ALIKE - 1) for key, n in self._alike.items()})
         return calls
 
     @contextmanager
@@ -135,6 +139,7 @@ class CustomCalls:
             return
         if not gradient.isfinite().all():  # fp16 overflowed, and the step will be run again
             return
+        call.differentiated_twice |= torch.is_grad_enabled()
         if not call.output_gradients:
             self._alike[key := _signature(call)] += 1
             if self._alike[key] > _MOST_ALIKE:
@@ -156,9 +161,13 @@ def _signature(call: CustomCall) -> str:
             return id(value)
         if isinstance(value, Tensor):
             return value.shape, value.dtype, value.requires_grad
-        return value if isinstance(value, int | float | str | None) else type(value)
+        if isinstance(value, tuple | list | dict):  # such as the two sizes of a window
+            return [*map(describe, value.values() if isinstance(value, dict) else value)]
+        return value if isinstance(value, int | float | str | torch.dtype | None) else type(value)
 
-    return repr([call.name, *map(describe, (*call.args, *call.kwargs.values()))])
+    return repr(
+        [call.name, call.differentiated_twice, *map(describe, (*call.args, *call.kwargs.values()))]
+    )
 
 
 def _subclasses(kind: type) -> list[type]:

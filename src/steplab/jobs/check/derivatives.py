@@ -8,7 +8,7 @@ along a few directions, with the smallest step at which the forward pass is smoo
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ _STEPS = {1e-9: FINEST, 1e-6: FINEST, 1e-3: 1e-3, 3e-2: 2.0**-6}
 """Relative steps for functions that compute in fp64, fp32 and 16 bits, each with the error that
 the backward pass may have from that format's rounding."""
 _OFF_TIES = 1e-5
+_OFF_INITIAL = 0.2
 _ROUGH = 0.2
 _GROSS = 0.25
 _RANDOM_DIRECTIONS = 6
@@ -41,6 +42,8 @@ class DerivativeTest:
     forward_is: str | None = None
     """`an identity`, `a rounding` or `a rounding or a mask`, where another gradient than the true
     one is plainly meant."""
+    moved: str | None = None
+    """An input that was all ones or all zeros, and was moved from there for the test."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Derivatives:
     def __init__(self, call: RepeatedCall) -> None:
         self._call, self._generator = call, torch.Generator().manual_seed(0)
         self._indices = range(len(call.inputs))
+        self._moved = [call.labels[index] for index in self._indices if self._leave_initial(index)]
         self._scales = [_scale(call.values(index)) for index in self._indices]
         self._outputs = self._leave_ties()
         self._point = [call.values(index) for index in self._indices]
@@ -72,7 +76,22 @@ class Derivatives:
         with_gradient = [index for index in self._indices if self._sizes[index]]
         doubtful = {*self._doubtful(with_gradient), *(set(self._indices) - set(with_gradient))}
         for index, label in enumerate(self._call.labels):
-            yield self._test(index) if index in doubtful else DerivativeTest(label, FINEST)
+            test = self._test(index) if index in doubtful else DerivativeTest(label, FINEST)
+            yield replace(test, moved=self._moved[0]) if self._moved else test
+
+    def _leave_initial(self, index: int) -> bool:
+        """A weight of all ones or all zeros hides a backward pass that leaves it out."""
+        call, given = self._call, self._call.values(index)
+        if not len(given) or not ((given == 0).all() or (given == 1).all()):
+            return False
+        finite, shape = call.outputs().isfinite(), call.inputs[index].shape
+        shares = 0.5 + torch.rand(len(given), generator=self._generator, dtype=given.dtype)
+        if len(shape) > 1 and not given.any():  # a matrix must not blow up its input
+            shares = (shares - 1) * 10 / math.sqrt(len(given) / shape[0])
+        call.assign(index, given + _OFF_INITIAL * shares.to(given))
+        if not (moved := torch.equal(call.outputs().isfinite(), finite)):
+            call.assign(index, given)
+        return moved
 
     def _leave_ties(self) -> Tensor:
         """At a tie or at exactly 0, a maximum or a ReLU has no derivative to compare with."""

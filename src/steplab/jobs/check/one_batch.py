@@ -132,7 +132,7 @@ class _Comparison:
             "Either the loss adds several means over different counts, or samples affect one "
             "another, as in a contrastive or load-balancing loss or a hand-written batch norm. "
             "Return (sum, count) for the first; for the second, raise batch in place of accum and "
-            "dp, or accept it."
+            "dp, or accept it. A hook that clips gradients has this effect too."
         )
 
     def _run(self, parts: Sequence[Any], seed: int = 0, mode: Replay | None = None) -> Outcome:
