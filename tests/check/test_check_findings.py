@@ -48,6 +48,10 @@ arg.kind = ["masking", "masking_counted", "mean_and_count"]
 accum = 4
 
 [[matrix]]
+workload = "@shared_faults.py:own_autocast"
+precision = ["fp32", "amp-fp16"]
+
+[[matrix]]
 workload = "@shared_faults.py:mixing"
 precision = "amp-bf16"
 
@@ -98,6 +102,11 @@ def test_a_fault_in_one_precision_is_not_taken_for_noise(results):
         assert verdict(result) == ("wrong", "precision-bias")
         assert result["worst"][0]["name"] == "0.weight"
     assert verdict(slight) == ("ok",) and slight["resolution"] >= 0.00099
+
+
+def test_rounding_in_a_format_that_the_model_chooses_is_no_bias(results):
+    assert [verdict(each) for each in results["own_autocast"]] == [("ok",)] * 2
+    assert results["own_autocast"][0]["resolution"] > 1e-3
 
 
 def test_a_stale_autocast_cache_is_found_below_the_noise(results):

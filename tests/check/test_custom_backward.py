@@ -5,7 +5,7 @@ import pytest
 KINDS = [
     *("alias", "partly", "setup_context", "ties", "random", "numpy", "own_parameters"),
     *("forgotten", "checkpointed", "operator", "stateful", "routed"),
-    *("unit_weight", "twice", "windows"),
+    *("unit_weight", "twice", "windows", "experts"),
 ]
 MEANT = ["reversal", "rounding", "int8", "sign", "int16", "sparse", "learned_step"]
 SWEEP = f"""

@@ -205,6 +205,18 @@ class Routed(Function):
         return grad * ctx.mask * (1 + ctx.err), None
 
 
+class WrongExpert(Function):
+    @staticmethod
+    def forward(ctx, x, err):
+        gains = torch.linspace(0.5, 2, 4).to(x)[x[:, :4].argmax(-1), None]
+        ctx.gains = gains.roll(1, 0) if err else gains
+        return x * gains
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.gains, None
+
+
 def largest_half(x):
     return x.abs() > x.abs().median(-1, keepdim=True).values
 
@@ -276,6 +288,7 @@ LAYERS = {
     "learned_step": lambda net, x, err: LearnedStep.apply(x, net.scale.mean() / 10),
     "stateful": lambda net, x, err: DelayedScale.apply(x, net, err),
     "unit_weight": lambda net, x, err: LeavesOutItsWeight.apply(x, net.scale, err),
+    "experts": lambda net, x, err: WrongExpert.apply(x, err),
     "twice": with_slope,
     "windows": windows,
     "routed": lambda net, x, err: Routed.apply(x, err),

@@ -185,6 +185,14 @@ class Mixing(nn.Module):
         return x * torch.distributions.Beta(2.0, 2.0).sample(x.shape) * self.rng.uniform(1, 2)
 
 
+def own_autocast():
+    def loss(model, batch):
+        with torch.autocast(batch[0].device.type, torch.bfloat16):
+            return cross_entropy(model, batch)
+
+    return steplab.Workload(mlp, labelled, loss)
+
+
 def mixing():
     return steplab.Workload(lambda: mlp(Mixing()), labelled, cross_entropy)
 

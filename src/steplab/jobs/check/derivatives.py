@@ -193,24 +193,36 @@ class Derivatives:
         coarse = step == max(_STEPS) and own.shape == outputs.shape
         if coarse and (outputs - own).abs().max() < 0.02 * own.abs().max():
             return "a rounding"
-        if error and step <= 1e-6 and self._resembles_an_argument() and self._jumps(index):
-            return "a rounding or a mask"
-        # A forward pass with jumps is steeper over a long step than over a short one.
-        direction = {index: self._random(index)}
+        # In 16 bits every function jumps. A maximum or a saturated tanh is flat, but does not jump.
+        if not error or step > 1e-6 or not self._jumps(index):
+            return None
+        if error > _GROSS and self._is_flat_between_steps(index, step):
+            return "a rounding"
+        return "a rounding or a mask" if self._rounds_or_masks_an_argument(index) else None
+
+    def _is_flat_between_steps(self, index: int, step: float) -> bool:
+        """A quantiser follows a long move of its input and not a short one, except through its
+        scale. That comes from the extremes or from a mean, so only middling elements move here.
+        A router jumps too, but follows a short move as well."""
+        sizes = self._point[index].abs()
+        ordered = sizes[sizes > 2 * _OFF_TIES * self._scales[index]].sort().values
+        if len(ordered) < 4:
+            return False
+        middling = (sizes >= ordered[len(ordered) // 4]) & (sizes <= ordered[len(ordered) // 2])
+        direction = {index: self._random(index) * middling}
         short, *long = (
-            _norm(self._slope(direction, size).of_outputs) for size in (step, 1e-4, 1e-3, 3e-2)
+            _norm(self._slope(direction, size).of_outputs) for size in (step, 0.3, 1.05)
         )
-        return "a rounding" if error > _GROSS and max(long) > 2 * short else None
+        return max(long) > 3.5 * short
 
     def _is_identity(self) -> bool:
         return all(_holds(self._point, part) for part in self._call.split(self._outputs))
 
-    def _resembles_an_argument(self) -> bool:
+    def _rounds_or_masks_an_argument(self, index: int) -> bool:
         output = self._call.split(self._outputs)[0]
-        return any(
-            each.shape == output.shape and torch.cosine_similarity(each, output, dim=0) > 0.5
-            for each in self._call.arguments()
-        )
+        alike = (each for each in self._call.arguments() if each.shape == output.shape)
+        is_scale = 8 * len(self._point[index]) <= len(output)
+        return any(_is_rounded_or_masked(output, each, is_scale) for each in alike)
 
     def _jumps(self, index: int) -> bool:
         """Halves a long move of one input, keeping the half in which an output changes most. Only
@@ -257,6 +269,15 @@ def _scale(values: Tensor) -> Tensor:
     sizes = values.abs().nan_to_num(0, 0, 0)
     ordinary = sizes[(sizes > 0) & (sizes < 1e4)]  # larger ones are masks
     return sizes.clamp(min=ordinary.median().item() if len(ordinary) else 1.0)
+
+
+def _is_rounded_or_masked(output: Tensor, argument: Tensor, has_scales: bool) -> bool:
+    """With a scale for each channel, a rounded tensor may have many different values."""
+    if ((output == 0) | torch.isclose(output, argument)).all():
+        return True
+    likeness = torch.cosine_similarity(output, argument, dim=0).item()
+    has_few_values = 2 * len(output.unique()) < len(output)
+    return (has_few_values and likeness > 0.5) or (has_scales and likeness > 0.99)
 
 
 def _holds(inputs: Sequence[Tensor], output: Tensor) -> bool:

@@ -161,19 +161,19 @@ class SharedMasks(ConstantDraws):
 
 
 class ShakingResults(Replay):
-    """Moves what each operator returns in one format, so that its rounding falls anew."""
+    """Moves what each operator returns in these formats, so that its rounding falls anew."""
 
-    def __init__(self, dtype: torch.dtype, shake: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, shakers: dict[torch.dtype, Callable[[Tensor], Tensor]]) -> None:
         super().__init__()
-        self._dtype, self._shake = dtype, shake
+        self._shakers = shakers
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         given = {id(each) for each in args}
         if func.is_view or not isinstance(result, Tensor) or id(result) in given:
             return result
-        if result.dtype == self._dtype and result.layout == torch.strided:
-            moved = torch.where(result.isfinite(), self._shake(result), result)
+        if (shake := self._shakers.get(result.dtype)) and result.layout == torch.strided:
+            moved = torch.where(result.isfinite(), shake(result), result)
             return torch.empty_like(result).copy_(moved)
         return result
 

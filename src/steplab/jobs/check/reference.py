@@ -24,7 +24,6 @@ from steplab.spec.workload import Workload
 
 _FP32_JITTER = 8 * ROUNDING["fp32"]
 _FP64_JITTER = 1e-12
-_COMPUTED_IN = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SHARE_OF_SHAKEN = 0.35
 """A run with shaken results has about three times the noise of rounding itself."""
 
@@ -128,9 +127,13 @@ class Reference:
         """Moving the weights does not change every rounding. Where a sum cancels, as that of
         0.5 - label over a batch does, the same rounding error can be most of what is left."""
         precision = self._recipe.precision
-        dtype = _COMPUTED_IN.get(precision.removeprefix("amp-"), torch.float32)
-        for jitter in jitters(precision):
-            yield self._plain.run(step.start, data, mode=ShakingResults(dtype, shaker(jitter)))
+        # A model may cast to 16 bits, or turn autocast on, by itself.
+        formats = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+        if precision.removeprefix("amp-") not in formats.values():
+            formats[torch.float32] = precision
+        for moves in zip(*map(jitters, formats.values()), strict=True):
+            shakers = dict(zip(formats, map(shaker, moves), strict=True))
+            yield self._plain.run(step.start, data, mode=ShakingResults(shakers))
 
     def _plain_run(self, number: int, step: Step, data: StepData) -> tuple[Outcome, Recording]:
         recording = Recording(self._recipe.device)
