@@ -7,7 +7,7 @@ KINDS = [
     *("forgotten", "checkpointed", "operator", "stateful", "routed"),
     *("unit_weight", "twice", "windows", "experts"),
 ]
-MEANT = ["reversal", "rounding", "int8", "sign", "int16", "sparse", "learned_step"]
+MEANT = ["reversal", "rounding", "int8", "sign", "int16", "sparse", "learned_step", "codebook"]
 SWEEP = f"""
 threads = 1
 steps = 1

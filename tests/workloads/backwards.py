@@ -180,6 +180,16 @@ class LearnedStep(Function):
         return grad * inside, (grad * (q.clamp(-8, 7).round() - q * inside)).sum() / 40
 
 
+class NearestCode(Function):
+    @staticmethod
+    def forward(ctx, x, codes):
+        return codes[torch.cdist(x, codes).argmin(-1)]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
 class DelayedScale(Function):
     @staticmethod
     def forward(ctx, x, net, err):
@@ -289,6 +299,7 @@ LAYERS = {
     "stateful": lambda net, x, err: DelayedScale.apply(x, net, err),
     "unit_weight": lambda net, x, err: LeavesOutItsWeight.apply(x, net.scale, err),
     "experts": lambda net, x, err: WrongExpert.apply(x, err),
+    "codebook": lambda net, x, err: NearestCode.apply(x, net.inner.weight),
     "twice": with_slope,
     "windows": windows,
     "routed": lambda net, x, err: Routed.apply(x, err),

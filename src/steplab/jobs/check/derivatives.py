@@ -75,8 +75,14 @@ class Derivatives:
     def tests(self) -> Iterator[DerivativeTest]:
         with_gradient = [index for index in self._indices if self._sizes[index]]
         doubtful = {*self._doubtful(with_gradient), *(set(self._indices) - set(with_gradient))}
-        for index, label in enumerate(self._call.labels):
-            test = self._test(index) if index in doubtful else DerivativeTest(label, FINEST)
+        tests = [
+            self._test(index) if index in doubtful else DerivativeTest(label, FINEST)
+            for index, label in enumerate(self._call.labels)
+        ]
+        rounds = any(test.forward_is == "a rounding" for test in tests)
+        for test in tests:
+            if rounds and test.factor == 0:  # a codebook or a scale that is trained otherwise
+                test = replace(test, forward_is="a rounding")
             yield replace(test, moved=self._moved[0]) if self._moved else test
 
     def _leave_initial(self, index: int) -> bool:
