@@ -299,7 +299,7 @@ LAYERS = {
     "stateful": lambda net, x, err: DelayedScale.apply(x, net, err),
     "unit_weight": lambda net, x, err: LeavesOutItsWeight.apply(x, net.scale, err),
     "experts": lambda net, x, err: WrongExpert.apply(x, err),
-    "codebook": lambda net, x, err: NearestCode.apply(x, net.inner.weight),
+    "codebook": lambda net, x, err: NearestCode.apply(x, net.last.weight),
     "twice": with_slope,
     "windows": windows,
     "routed": lambda net, x, err: Routed.apply(x, err),
