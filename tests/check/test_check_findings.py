@@ -43,8 +43,21 @@ arg.kind = "mean"
 dp = 2
 
 [[matrix]]
+workload = "@shared_faults.py:split"
+arg.kind = ["masking", "masking_counted", "mean_and_count"]
+accum = 4
+
+[[matrix]]
+workload = "@shared_faults.py:own_autocast"
+precision = ["fp32", "amp-fp16"]
+
+[[matrix]]
+workload = "@shared_faults.py:mixing"
+precision = "amp-bf16"
+
+[[matrix]]
 workload = "@shared_faults.py:normed"
-arg.optimizer = ["adamw", "compensated"]
+arg.optimizer = ["adamw", "compensated", "warming_up"]
 precision = "bf16"
 
 [[matrix]]
@@ -91,6 +104,11 @@ def test_a_fault_in_one_precision_is_not_taken_for_noise(results):
     assert verdict(slight) == ("ok",) and slight["resolution"] >= 0.00099
 
 
+def test_rounding_in_a_format_that_the_model_chooses_is_no_bias(results):
+    assert [verdict(each) for each in results["own_autocast"]] == [("ok",)] * 2
+    assert results["own_autocast"][0]["resolution"] > 1e-3
+
+
 def test_a_stale_autocast_cache_is_found_below_the_noise(results):
     stale, cleared = results["swapped"]
     assert verdict(stale) == ("wrong", "stale-autocast-cache")
@@ -99,7 +117,7 @@ def test_a_stale_autocast_cache_is_found_below_the_noise(results):
 
 
 def test_a_loss_that_depends_on_the_split_is_a_warning_with_its_cause(results):
-    mean, loader, summed, contrastive, counted, over_replicas = results["split"]
+    mean, loader, summed, contrastive, counted, over_replicas = results["split"][:6]
     causes = {"count that differs": (mean, loader, over_replicas), "is a sum": [summed]}
     for cause, cases in (causes | {"samples affect one another": [contrastive]}).items():
         for result in cases:
@@ -109,11 +127,28 @@ def test_a_loss_that_depends_on_the_split_is_a_warning_with_its_cause(results):
     assert verdict(counted) == ("ok",) and counted["notes"] == []
 
 
+def test_a_mean_over_tokens_that_the_loss_masks_at_random(results):
+    mean, counted = results["split"][6:8]
+    assert verdict(mean) == ("ok", "split-changes-gradient")
+    assert "count that differs" in mean["findings"][0]["message"]
+    assert verdict(counted) == ("ok",)
+
+
+def test_a_mean_that_is_returned_with_a_count(results):
+    assert "the value is not a sum" in results["split"][8]["findings"][0]["message"]
+
+
+def test_beta_samples_and_a_numpy_generator_are_replayed(results):
+    (result,) = results["mixing"]
+    assert verdict(result) == ("ok",)
+    assert result["deterministic"] and result["dropout"] == "matched"
+
+
 def test_updates_that_bf16_rounds_away(results):
-    lost, compensated = results["normed"]
+    lost, compensated, warming_up = results["normed"]
     assert verdict(lost) == ("ok", "updates-lost")
     assert "1.weight" in lost["findings"][0]["message"]
-    assert verdict(compensated) == ("ok",)
+    assert verdict(compensated) == verdict(warming_up) == ("ok",)
 
 
 def test_fused_dropout_and_atomic_sums_cost_no_resolution(results):
@@ -126,7 +161,8 @@ def test_fused_dropout_and_atomic_sums_cost_no_resolution(results):
 def test_the_reference_repeats_unusual_steps(results):
     assert len(results["unusual"]) == 6
     for result in results["unusual"]:
-        averages = result["arg"]["kind"] == "attributes"  # over the samples of a micro-batch
+        # These average over the samples of a micro-batch, and clamp its gradient.
+        averages = result["arg"]["kind"] in ("attributes", "hook")
         assert verdict(result) == ("ok", *["split-changes-gradient"] * averages), result["arg"]
         assert result["deterministic"] and result["resolution"] < 1e-4
 

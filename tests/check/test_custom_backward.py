@@ -4,9 +4,10 @@ import pytest
 
 KINDS = [
     *("alias", "partly", "setup_context", "ties", "random", "numpy", "own_parameters"),
-    *("forgotten", "checkpointed", "operator"),
+    *("forgotten", "checkpointed", "operator", "stateful", "routed"),
+    *("unit_weight", "twice", "windows", "experts"),
 ]
-MEANT = ["reversal", "rounding", "int8", "sign"]
+MEANT = ["reversal", "rounding", "int8", "sign", "int16", "sparse", "learned_step", "codebook"]
 SWEEP = f"""
 threads = 1
 steps = 1
