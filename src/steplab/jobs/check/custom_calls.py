@@ -170,7 +170,7 @@ def _signature(call: CustomCall) -> str:
     )
 
 
-def _subclasses(kind: type) -> list[type]:
+def _subclasses(kind: Any) -> list[type]:
     found = (each for sub in kind.__subclasses__() for each in (sub, *_subclasses(sub)))
     return list(dict.fromkeys(found))
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from steplab.jobs.check import variants
@@ -186,19 +185,11 @@ def _sample(gradients: Named, like: Outcome) -> Tensor:
 @contextmanager
 def _fixed_batch_statistics() -> Iterator[None]:
     """For batch norm without running statistics, and for calls of the function itself."""
-    stock = F.batch_norm
+    stock = torch.batch_norm
 
-    def batch_norm(
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        *_: Any,
-        **__: Any,
-    ) -> Tensor:
+    def batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any) -> Tensor:
         zeros = input.new_zeros(input.shape[1])
-        return stock(input, zeros, zeros + 1, weight, bias)
+        return stock(input, weight, bias, zeros, zeros + 1, False, 0.0, 1e-5, False)
 
-    with patched(F, "batch_norm", batch_norm):
+    with patched(torch, "batch_norm", batch_norm):  # which `F.batch_norm` calls
         yield

@@ -25,7 +25,7 @@ class RepeatedCall:
         self._draws: Draws | None = None
         self._recording = Recording(device)
         self._state: SavedAttributes | None = None
-        names = {weight: name for name, weight in model.named_parameters()}
+        names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
         labels: dict[Tensor, str] = {}
         for place, value in (*enumerate(call.args), *call.kwargs.items()):
             for tensor in tensors_in(value):
