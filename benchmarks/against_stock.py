@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import steplab
-from steplab.spec import stats
+from steplab.core import stats
 
 BATCH, ACCUM, ROUNDS = 2, 8, 10
 WIDTH, LENGTH = 256, 128

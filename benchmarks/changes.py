@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from scipy.signal import lfilter
 
-from steplab.history.detection import Drift, find_changes, find_shifts
+from steplab.track.changes.detection import Drift, find_changes, find_shifts
 
 MARGIN = 5
 NIGHTS = 100

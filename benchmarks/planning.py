@@ -7,9 +7,9 @@ from random import Random
 
 from common import HERE, show
 
-from steplab.simulate.costs import Link, Machine
-from steplab.simulate.planner import plan
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
+from steplab.sim.costs import LinkCost, MachineCosts
+from steplab.sim.planner import plan
 
 sys.path.append(str(HERE.parent / "tests" / "simulate"))
 from planning_cases import random_groups, small_case
@@ -23,7 +23,7 @@ for count, ranks, micro_batches, memory, limit in [
     (40, 2, 4, None, 0.2),
 ]:
     groups = random_groups(Random(0), count)
-    machine = Machine(ranks, Link(5e-5, 1e-9), 1e-4, 4, 1e-10, 1.3, memory)
+    machine = MachineCosts(ranks, LinkCost(5e-5, 1e-9), 1e-4, 4, 1e-10, 1.3, memory)
     start = time.process_time()
     plan(groups, machine, micro_batches)
     seconds = time.process_time() - start

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from steplab.spec.environment import Environment, Git, Gpu, Hardware
-from steplab.spec.nightly import NightInfo, NightlyResult
-from steplab.spec.results import CheckResult, Compilation, ProfileResult
-from steplab.spec.setup import Setup
-from steplab.spec.traces import Digest
+from steplab.check.result import CheckResult, Compilation
+from steplab.core.environment import Environment, Git, Gpu, Hardware
+from steplab.core.setup import Setup
+from steplab.store.nights import NightInfo
 from steplab.store.store import Store
+from steplab.trace.profile.result import ProfileResult
+from steplab.trace.result import TraceDigest
+from steplab.track.nightly.result import NightlyResult
 from steplab.zoo import catalogue
 
 GPU = Gpu(name="Synthetic GPU", memory_mb=80_000, capability="9.0")
@@ -123,7 +125,7 @@ def _result(model: Model, night: int, dice: random.Random) -> NightlyResult:
     operators["aten::native_layer_norm"] += round(1000 * usual_ms * max(0, slowdown - 1))
     step_us = sum(operators.values())
     phases = {"forward": 0.31 * step_us, "backward": 0.6 * step_us, "optimizer": 0.09 * step_us}
-    digest = Digest(
+    digest = TraceDigest(
         step_us=step_us,
         steps=3,
         cpu_only=False,

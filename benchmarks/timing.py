@@ -11,15 +11,15 @@ import torch
 import torchvision
 from common import show, steplab
 
-from steplab.flows.bench.side import Side
-from steplab.flows.command import Workers
-from steplab.launch.local import Launcher
-from steplab.spec import machine, stats
-from steplab.spec.case import Case
-from steplab.spec.controls import Controls
-from steplab.spec.setup import Setup
+from steplab.bench.timed_case import TimedCase
+from steplab.core import machine, stats
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.setup import Setup
+from steplab.run.command import TaskWorkers
+from steplab.run.processes.launcher import Launcher
 
-JOB = "steplab.jobs.bench:Bench"
+JOB = "steplab.bench.worker:BenchWorker"
 
 
 def sleeps() -> None:
@@ -42,11 +42,11 @@ def itself() -> None:
         )
 
 
-def side(launcher: Launcher, name: str, controls: Controls, size: str, **keys: int) -> Side:
+def side(launcher: Launcher, name: str, controls: Controls, size: str, **keys: int) -> TimedCase:
     """A case as bench runs it, but with its steps taken on request, so that they can alternate."""
     setup = Setup.read(keys).resolve(usual_batch=8, device="cpu", cores=machine.cores())
-    workers = Workers(launcher, JOB, controls, {}, Path(tempfile.gettempdir(), "timing.log"))
-    return Side(Case(workload=name, setup=setup, size=size), workers)
+    workers = TaskWorkers(launcher, JOB, controls, {}, Path(tempfile.gettempdir(), "timing.log"))
+    return TimedCase(Case(workload=name, setup=setup, size=size), workers)
 
 
 def compare(name: str, turns: list[Callable[[], float]], rounds: int, limit: float) -> None:
@@ -74,7 +74,7 @@ def plain_loop() -> None:
         return time.perf_counter() - start
 
     with Launcher() as launcher:
-        launcher.warm(["steplab.jobs.bench", "steplab.zoo.vision"])
+        launcher.warm(["steplab.bench.worker", "steplab.zoo.vision"])
         with side(launcher, "resnet18", Controls(), "full", batch=4).running() as ours:
             turns = [lambda: ours.sample(1).steps[0], by_hand]
             compare("resnet18, bench over a plain loop", turns, 60, 0.03)
@@ -82,7 +82,7 @@ def plain_loop() -> None:
 
 def composed() -> None:
     with Launcher() as launcher:
-        launcher.warm(["steplab.jobs.bench", "steplab.zoo.bert_pretraining"])
+        launcher.warm(["steplab.bench.worker", "steplab.zoo.bert_pretraining"])
         for dp in (1, 2):
             short, whole = (
                 side(launcher, "bert_pretraining", controls, "tiny", batch=8, accum=64, dp=dp)

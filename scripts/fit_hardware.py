@@ -1,4 +1,4 @@
-"""Fits the built-in GPUs to ../shared/data/gpu, and writes src/steplab/hardware/*.json.
+"""Fits the built-in GPUs to ../shared/data/gpu, and writes src/steplab/sim/hardware/data/*.json.
 
 The same data give the same files. timm's steps need their recordings, which the first run makes
 and keeps; the fit itself needs no torch.
@@ -14,13 +14,13 @@ from gpu_timings import Row, kernel_timings
 from scipy.stats import theilslopes
 from timm_steps import Step, timm_steps
 
-from steplab.simulate.kernels import Costs, fitting
-from steplab.simulate.kernels.coefficients import watts_per_tflops
-from steplab.simulate.kernels.device import Device
-from steplab.simulate.kernels.work import kernels
-from steplab.spec.datasheet import FOLDER, datasheets
-from steplab.spec.hardware import Part, Profile, Typical
-from steplab.spec.hardware_files import from_datasheet
+from steplab.predict.kernels import HardwareCosts, fitting
+from steplab.predict.kernels.coefficients import watts_per_tflops
+from steplab.predict.kernels.device import ModelledDevice
+from steplab.predict.kernels.work import kernels
+from steplab.sim.hardware.datasheet import FOLDER, datasheets
+from steplab.sim.hardware.files import from_datasheet
+from steplab.sim.hardware.profile import HardwareProfile, KernelFit, TypicalGpu
 
 Coefficients = dict[str, dict[str, float]]
 
@@ -81,7 +81,7 @@ LIMITS = {
 }
 
 
-def bare(gpu: str) -> Profile:
+def bare(gpu: str) -> HardwareProfile:
     return from_datasheet(gpu, datasheets()[gpu])
 
 
@@ -89,7 +89,9 @@ def relatives(gpu: str) -> tuple[str, ...]:
     return next((chip for chip in CHIPS if gpu in chip), (gpu,))
 
 
-def fit_rows(device: Device, part: str, rows: list[Row]) -> tuple[Device, dict[str, float]]:
+def fit_rows(
+    device: ModelledDevice, part: str, rows: list[Row]
+) -> tuple[ModelledDevice, dict[str, float]]:
     """Also the host's seconds to launch each operator, which are not the GPU's."""
     operators = sorted({row.operator for row in rows} - {""})
     launches = [operators.index(row.operator) for row in rows] if operators else None
@@ -102,7 +104,7 @@ def fit_rows(device: Device, part: str, rows: list[Row]) -> tuple[Device, dict[s
 @cache
 def measured(gpu: str) -> tuple[Coefficients, dict[str, float]]:
     """What a GPU's own kernel timings say, and the launches of its host."""
-    device, timings = Costs(bare(gpu), Typical()).device, kernel_timings()
+    device, timings = HardwareCosts(bare(gpu), TypicalGpu()).device, kernel_timings()
     found: Coefficients = {}
     launches: dict[str, float] = {}
     if (gpu, "memory") not in timings and (gpu, "matmul_half") in timings:
@@ -134,7 +136,7 @@ def in_steps(gpu: str) -> Coefficients:
 @cache
 def _duty() -> float:
     """The share of a typical step in products and convolutions, before anything is fitted."""
-    device = Costs(bare("rtx3090"), Typical()).device
+    device = HardwareCosts(bare("rtx3090"), TypicalGpu()).device
     steps = [_kernels_of(step) for step in timm_steps()]
     heavy = [[kernel for kernel in step if kernel.model.family != "memory"] for step in steps]
     part, whole = (
@@ -143,14 +145,14 @@ def _duty() -> float:
     return float(np.median(part / whole))
 
 
-def _streaming(device: Device, rows: list[Row]) -> float:
+def _streaming(device: ModelledDevice, rows: list[Row]) -> float:
     """The share of the peak at which products of a few rows read a large matrix."""
     thin = (row for row in rows if row.kernel.sizes.m <= 16 and row.kernel.sizes.moved > 2e8)
     rates = [row.kernel.sizes.moved / row.seconds for row in thin]
     return float(np.median(rates)) / (device.sheet.memory_gbps * 1e9)
 
 
-def typical_of_kernels(without: Collection[str] = ()) -> Typical:
+def typical_of_kernels(without: Collection[str] = ()) -> TypicalGpu:
     """The median of each coefficient over the GPUs that were timed."""
     gpus = sorted({gpu for gpu, _ in kernel_timings()} - set(without))
     parts: Coefficients = {}
@@ -160,7 +162,7 @@ def typical_of_kernels(without: Collection[str] = ()) -> Typical:
         parts[part] = fitting.rounded({name: np.exp(np.median(logs[name])) for name in names})
     parts["matmul_tf32"] = as_tf32(parts["matmul_half"])
     power = {part: _power_law(part, gpus) for part in ("matmul_fp32", "matmul_half")}
-    return Typical(parts=parts, power=power | {"matmul_tf32": power["matmul_half"]})
+    return TypicalGpu(parts=parts, power=power | {"matmul_tf32": power["matmul_half"]})
 
 
 def as_tf32(half: dict[str, float]) -> dict[str, float]:
@@ -178,9 +180,9 @@ def _power_law(part: str, gpus: list[str]) -> tuple[float, float, float]:
     return round(float(scale), 4), round(float(slope), 4), round(float(np.exp(max(efficiency))), 4)
 
 
-def fit_steps(typical: Typical, steps: Sequence[Step]) -> Device:
+def fit_steps(typical: TypicalGpu, steps: Sequence[Step]) -> ModelledDevice:
     """The RTX 3090, from whole steps. They are long, so the host hardly counts."""
-    device = Costs(bare("rtx3090"), typical).device
+    device = HardwareCosts(bare("rtx3090"), typical).device
     timings = fitting.Timings([(_kernels_of(step), step.seconds) for step in steps])
     tables = (*CARRIED.items(), *RTX3090_ONLY.items())
     free = [(part, name) for part, names in tables for name in names]
@@ -197,7 +199,7 @@ def _kernels_of(step: Step) -> list:
     ]
 
 
-def with_steps(typical: Typical, rtx3090: Device) -> Typical:
+def with_steps(typical: TypicalGpu, rtx3090: ModelledDevice) -> TypicalGpu:
     parts = {part: dict(values) for part, values in typical.parts.items()}
     for part, values in _picked(rtx3090, CARRIED).items():
         parts.setdefault(part, {}).update(values)
@@ -207,24 +209,24 @@ def with_steps(typical: Typical, rtx3090: Device) -> Typical:
     return msgspec.structs.replace(typical, parts=parts)
 
 
-def _picked(device: Device, names: dict[str, tuple[str, ...]]) -> Coefficients:
+def _picked(device: ModelledDevice, names: dict[str, tuple[str, ...]]) -> Coefficients:
     return {
         part: fitting.rounded({name: device.parts[part][name] for name in names[part]})
         for part in names
     }
 
 
-def rtx3090_profile(device: Device, steps: int) -> Profile:
+def rtx3090_profile(device: ModelledDevice, steps: int) -> HardwareProfile:
     own, basis = _picked(device, RTX3090_ONLY), f"{steps} whole training steps by timm"
     own["convolution_half"] = _picked(device, CARRIED)["convolution_half"]
-    parts = {part: Part("measured", values, basis) for part, values in own.items()}
-    parts["matmul_tf32"] = Part(
+    parts = {part: KernelFit("measured", values, basis) for part, values in own.items()}
+    parts["matmul_tf32"] = KernelFit(
         "datasheet", as_tf32(own["matmul_half"]), "as efficient as in 16 bits"
     )
     return msgspec.structs.replace(bare("rtx3090"), parts=parts, credit=list(CREDIT.values()))
 
 
-def profile_of(gpu: str, typical: Typical) -> Profile:
+def profile_of(gpu: str, typical: TypicalGpu) -> HardwareProfile:
     parts = {}
     for part in FREE:
         if found := _own_or_borrowed(gpu, part, typical):
@@ -232,27 +234,29 @@ def profile_of(gpu: str, typical: Typical) -> Profile:
     if is_throttled(gpu):
         parts["matmul_half"] = _throttled(parts["matmul_fp32"], typical)
     if "matmul_half" in parts and datasheets()[gpu].tf32_tflops:
-        half = Costs(msgspec.structs.replace(bare(gpu), parts=parts), typical).device.parts
+        half = HardwareCosts(msgspec.structs.replace(bare(gpu), parts=parts), typical).device.parts
         values = {name: half["matmul_half"][name] for name in FREE["matmul_half"]}
-        parts["matmul_tf32"] = Part("datasheet", as_tf32(values), "as efficient as in 16 bits")
+        parts["matmul_tf32"] = KernelFit("datasheet", as_tf32(values), "as efficient as in 16 bits")
     credit = list(CREDIT.values())  # whatever is typical rests on all three
     return msgspec.structs.replace(bare(gpu), parts=parts, links=links_of(gpu), credit=credit)
 
 
-def _own_or_borrowed(gpu: str, part: str, typical: Typical) -> Part | None:
+def _own_or_borrowed(gpu: str, part: str, typical: TypicalGpu) -> KernelFit | None:
     sheets, own = datasheets(), in_steps(gpu).get(part)
     timed = [other for other in relatives(gpu) if (other, part) in kernel_timings()]
     timed.sort(key=lambda other: abs(sheets[other].memory_gbps - sheets[gpu].memory_gbps))
     theirs = dict(in_steps(timed[0])[part]) if timed else {}
     if own:
-        return Part("measured", fitting.rounded(theirs | own), _basis(gpu, part))
+        return KernelFit("measured", fitting.rounded(theirs | own), _basis(gpu, part))
     if not theirs:
         return None
     if part in typical.power:  # the same chip, under another power limit
         _, exponent, most = typical.power[part]
         power = sheets[gpu].watts / sheets[timed[0]].watts
         theirs["efficiency"] = min(theirs["efficiency"] * power**exponent, most)
-    return Part("borrowed", fitting.rounded(theirs), f"{_basis(timed[0], part)}, on {timed[0]}")
+    return KernelFit(
+        "borrowed", fitting.rounded(theirs), f"{_basis(timed[0], part)}, on {timed[0]}"
+    )
 
 
 def _basis(gpu: str, part: str) -> str:
@@ -262,12 +266,12 @@ def _basis(gpu: str, part: str) -> str:
     return f"{len(kernel_timings()[gpu, part][0])} kernel timings by {who}"
 
 
-def _throttled(fp32: Part, typical: Typical) -> Part:
+def _throttled(fp32: KernelFit, typical: TypicalGpu) -> KernelFit:
     """A power limit that halves the rate in fp32 also binds the tensor cores."""
     share = fp32.coefficients["efficiency"] / typical.power["matmul_fp32"][2]
     # Between no loss and the same loss: tensor cores spend less energy, but how much is unknown.
     values = {"efficiency": typical.parts["matmul_half"]["efficiency"] * share**0.5}
-    return Part("datasheet", fitting.rounded(values), "held back as fp32 is")
+    return KernelFit("datasheet", fitting.rounded(values), "held back as fp32 is")
 
 
 def fitted_files() -> dict[str, bytes]:

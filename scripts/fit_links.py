@@ -6,10 +6,10 @@ from collections.abc import Collection
 import numpy as np
 from gpu_timings import AICONFIGURATOR, collective_timings
 
-from steplab.simulate.collectives import sent_share
-from steplab.simulate.kernels import fitting
-from steplab.spec.datasheet import datasheets
-from steplab.spec.hardware import Line, Links
+from steplab.predict.collectives import sent_share
+from steplab.predict.kernels import fitting
+from steplab.sim.hardware.datasheet import datasheets
+from steplab.sim.hardware.profile import LatencyAndBandwidth, NodeLinks
 
 
 def usable_collectives(gpu: str) -> dict[tuple[str, int], list[tuple[int, float]]]:
@@ -18,15 +18,15 @@ def usable_collectives(gpu: str) -> dict[tuple[str, int], list[tuple[int, float]
     return {key: rows for key, rows in timings.items() if (gpu, key[1]) != ("l40s", 8)}
 
 
-def links_of(gpu: str) -> Links:
+def links_of(gpu: str) -> NodeLinks:
     owner = {"a100-sxm-40": "a100-sxm-80"}.get(gpu, gpu)
     if owner not in AICONFIGURATOR:
-        return Links()
-    lines: dict[str, dict[int, list[Line]]] = defaultdict(dict)
+        return NodeLinks()
+    lines: dict[str, dict[int, list[LatencyAndBandwidth]]] = defaultdict(dict)
     for (kind, ranks), rows in sorted(usable_collectives(owner).items()):
         lines[kind][ranks] = fitting.fit_collective(kind, ranks, rows)
     basis = "NCCL timings by aiconfigurator" + f", on {owner}" * (owner != gpu)
-    return Links("measured" if owner == gpu else "borrowed", dict(lines), basis)
+    return NodeLinks("measured" if owner == gpu else "borrowed", dict(lines), basis)
 
 
 def typical_links(without: Collection[str] = ()) -> dict:

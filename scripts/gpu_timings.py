@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from steplab.simulate.kernels import convolution, matmul, memory
-from steplab.simulate.kernels.work import Kernel, Model
-from steplab.spec.operators import Convolution
-from steplab.spec.peaks import gpu_named
+from steplab.predict.kernels import convolution, matmul, memory
+from steplab.predict.kernels.work import KernelModel, ModelledKernel
+from steplab.predict.operators import Convolution
+from steplab.sim.hardware.peaks import gpu_named
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "gpu"
 AICONFIGURATOR = {
@@ -27,7 +27,7 @@ _TRANSCENDENTAL = ("gelu", "tanh", "pow")
 
 
 class Row(NamedTuple):
-    kernel: Kernel
+    kernel: ModelledKernel
     seconds: float
     operator: str
     """Rows of one operator share the host's time to launch it. Empty where that is left out."""
@@ -91,23 +91,23 @@ def _bf16_product(row: dict[str, str]) -> Row:
     return Row(kernel, float(row["latency"]) / 1e3, "")
 
 
-def _product(units: str, item: int, b: int, m: int, n: int, k: int) -> Kernel:
+def _product(units: str, item: int, b: int, m: int, n: int, k: int) -> ModelledKernel:
     moved = item * b * (m * k + k * n + m * n)
-    return Kernel(Model("matmul", units), matmul.Product(b, m, n, k, moved))
+    return ModelledKernel(KernelModel("matmul", units), matmul.MatmulSizes(b, m, n, k, moved))
 
 
-def _vector(name: str, rows: int, width: int) -> Kernel:
+def _vector(name: str, rows: int, width: int) -> ModelledKernel:
     elements = rows * width
     if name in ("softmax", "ln"):
         variant = "layer_norm" if name == "ln" else "softmax" if width <= 1024 else "wide_softmax"
-        stream = memory.Stream(8 * elements, elements, 1, rows, 4 * width)
+        stream = memory.MemoryBoundSizes(8 * elements, elements, 1, rows, 4 * width)
     else:
         variant = "transcendental" if name in _TRANSCENDENTAL else "elementwise"
-        stream = memory.Stream((12 if name in _BINARY else 8) * elements, elements)
-    return Kernel(Model("memory", variant=variant), stream)
+        stream = memory.MemoryBoundSizes((12 if name in _BINARY else 8) * elements, elements)
+    return ModelledKernel(KernelModel("memory", variant=variant), stream)
 
 
-def _convolution(row: dict[str, str]) -> Kernel:
+def _convolution(row: dict[str, str]) -> ModelledKernel:
     keys = (
         "B",
         "Input_Channel",
@@ -122,7 +122,7 @@ def _convolution(row: dict[str, str]) -> Kernel:
     shapes = ((size, size), (out, out), (taps, taps), (stride, stride), (1, 1))
     conv = Convolution(("forward",), batch, inputs, outputs, 1, *shapes, False, False, False)
     variant, sizes = convolution.describe(conv, "forward", 4, "fp32", gpu=True)
-    return Kernel(Model("convolution", "fp32", variant), sizes)
+    return ModelledKernel(KernelModel("convolution", "fp32", variant), sizes)
 
 
 @cache

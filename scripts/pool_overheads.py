@@ -12,9 +12,16 @@ from pathlib import Path
 import numpy as np
 from gpu_timings import launch_seconds
 
-from steplab.flows.trace import analyse_files
-from steplab.simulate.step.host import SHARED
-from steplab.spec.overheads import KINDS, VERSION, Costs, Mean, Overheads, encode_overheads
+from steplab.predict.step.host import SHARED
+from steplab.sim.hardware.overheads import (
+    KINDS,
+    VERSION,
+    OperatorOverheads,
+    Overheads,
+    TrimmedMean,
+    encode_overheads,
+)
+from steplab.trace.command import analyse_files
 
 # Every job that trains on an NVIDIA GPU in a steady state. Left out: first steps and inference,
 # traces with events sampled away, the 2020 profiler, and the same job with another loader.
@@ -35,7 +42,7 @@ _FLOOR_US = 1.0  # added before logarithms, as a mean may be zero
 
 def pooled(jobs: list[Overheads]) -> Overheads:
     names = sorted({name for job in jobs for name in job.operators if _is_general(name)})
-    found: dict[str, dict[str, Mean]] = {}
+    found: dict[str, dict[str, TrimmedMean]] = {}
     for kind in KINDS:
         means = [[getattr(job.operators.get(name), kind, None) for job in jobs] for name in names]
         counts = np.array([[mean.count if mean else 0 for mean in row] for row in means])
@@ -44,8 +51,8 @@ def pooled(jobs: list[Overheads]) -> Overheads:
         for name, log, count in zip(names, _polished(logs), counts.sum(1), strict=True):
             if log is not np.ma.masked:
                 us = round(max(0.0, float(np.exp(log)) - _FLOOR_US), 2)
-                found.setdefault(name, {})[kind] = Mean(us, int(count))
-    operators = {name: Costs(**found[name]) for name in sorted(found)}
+                found.setdefault(name, {})[kind] = TrimmedMean(us, int(count))
+    operators = {name: OperatorOverheads(**found[name]) for name in sorted(found)}
     return Overheads(version=VERSION, traces=sum(job.traces for job in jobs), operators=operators)
 
 
@@ -54,16 +61,18 @@ def without_profiler(overheads: Overheads) -> Overheads:
     operators on tiny tensors without one, and all overheads shrink by the median ratio."""
     ratios = []
     for name, seconds in launch_seconds().items():
-        costs = overheads.operators.get(f"aten::{_OPERATORS.get(name, name)}", Costs())
+        costs = overheads.operators.get(f"aten::{_OPERATORS.get(name, name)}", OperatorOverheads())
         means = [costs.t1, costs.t2, costs.t3, costs.t4]
         if all(means):
             ratios.append(seconds * 1e6 / sum(mean.us for mean in means))
     factor = float(np.median(ratios))
     print(f"without a profiler, {len(ratios)} operators take {factor:.2f} of their traced time")
 
-    def scaled(costs: Costs) -> Costs:
+    def scaled(costs: OperatorOverheads) -> OperatorOverheads:
         means = {kind: mean for kind in KINDS if (mean := getattr(costs, kind))}
-        return Costs(**{kind: Mean(round(m.us * factor, 2), m.count) for kind, m in means.items()})
+        return OperatorOverheads(
+            **{kind: TrimmedMean(round(m.us * factor, 2), m.count) for kind, m in means.items()}
+        )
 
     operators = {name: scaled(costs) for name, costs in overheads.operators.items()}
     return Overheads(version=VERSION, traces=overheads.traces, operators=operators)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from steplab.spec.recording import Recording
+from steplab.predict.recorded_step import Recording
 
 CACHE = Path(tempfile.gettempdir()) / "steplab-validation"
 """Delete it after a change to the recorder."""
@@ -19,7 +19,7 @@ def recorded(workload: str, **keys: Any) -> Recording:
     digest = hashlib.sha256(json.dumps([workload, keys], sort_keys=True).encode()).hexdigest()
     path = CACHE / f"{digest[:20]}.json"
     if not path.exists():
-        from steplab.train.recording import record
+        from steplab.predict.recording import record
 
         content = msgspec.json.encode(record(workload, "cuda", **keys))
         CACHE.mkdir(exist_ok=True)

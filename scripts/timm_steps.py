@@ -11,8 +11,8 @@ from typing import NamedTuple
 from gpu_timings import DATA, read_csv
 from recorded import CACHE, recorded
 
-from steplab.spec.operators import Operator
-from steplab.spec.recording import Recording
+from steplab.predict.operators import Operator
+from steplab.predict.recorded_step import Recording
 
 KEYS = {"precision": "amp-fp16", "optimizer": "sgd"}
 # The first pattern that matches. They are broad, so that no near twin of a model is fitted on.

@@ -12,15 +12,15 @@ import msgspec
 
 import steplab
 from steplab.cli.main import steplab as group
-from steplab.flows.nightly.outcome import NightOutcome
-from steplab.history.files import SeriesChange
-from steplab.spec.bisection import Bisection
-from steplab.spec.comparison import Comparison
-from steplab.spec.diagnosis import Diagnosis
-from steplab.spec.gate import Gate
-from steplab.spec.hardware_files import builtin_names
-from steplab.spec.result_types import RESULT_TYPES
-from steplab.spec.traces import Analysis, Diff
+from steplab.compat.expected.result import Gate
+from steplab.core.result_types import RESULT_TYPES, result_type
+from steplab.run.doctor.result import Diagnosis
+from steplab.sim.hardware.files import builtin_names
+from steplab.trace.result import Analysis, Diff
+from steplab.track.bisect.result import Bisection
+from steplab.track.changes.in_file import SeriesChange
+from steplab.track.compare.result import Comparison
+from steplab.track.nightly.outcome import NightOutcome
 
 RELEASED = Path(__file__).with_name("released.txt")
 DOCUMENTS = [Analysis, Bisection, Comparison, Diagnosis, Diff, Gate, NightOutcome, SeriesChange]
@@ -77,7 +77,8 @@ def records(hint):
 
 def keys():
     """A record's keys stand under the shortest path to it, so that its class may be renamed."""
-    waiting = [*RESULT_TYPES.items(), *((kind.__name__, kind) for kind in DOCUMENTS)]
+    waiting = [(command, result_type(command)) for command in RESULT_TYPES]
+    waiting += [(kind.__name__, kind) for kind in DOCUMENTS]
     seen = {kind for _, kind in waiting}
     for path, kind in waiting:
         for field in msgspec.structs.fields(kind):

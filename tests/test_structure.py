@@ -2,27 +2,24 @@
 
 import ast
 import re
+import subprocess
+import sys
+from collections import Counter
+from importlib import import_module
 from pathlib import Path
+
+import pytest
+
+import steplab
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "steplab"
-ORDER = [
-    "cli",
-    "api",
-    "flows",
-    "report",
-    "history",
-    "launch",
-    "jobs",
-    "train",
-    "zoo",
-    "trace",
-    "simulate",
-    "store",
-    "spec",
-]
-WITHOUT_TORCH = set(ORDER) - {"jobs", "train", "zoo"}
-ALLOWED = {("zoo", "steplab.train.lamb")}
+QUESTIONS = ["compat", "track", "predict", "trace", "check", "bench"]
+ORDER = ["cli", "api", *QUESTIONS, "run", "train", "zoo", "sim", "ui", "store", "readers", "core"]
+ALLOWED = {
+    ("zoo/bert_pretraining.py", "steplab.train.lamb"),
+    ("train/recording.py", "steplab.predict.recording"),  # a released import path
+}
 
 
 def imports(path, top_only=False):
@@ -41,21 +38,74 @@ def modules():
             yield package, path
 
 
-def test_imports_point_down():
+def own_imports():
     for package, path in modules():
+        place = path.relative_to(SOURCE).as_posix()
         for name in imports(path):
-            if name.startswith("steplab.") and (package, name) not in ALLOWED:
-                other = name.split(".")[1]
-                assert ORDER.index(other) >= ORDER.index(package), f"{path} imports {name}"
-                assert package not in WITHOUT_TORCH or other not in ("jobs", "train"), path
+            if name.startswith("steplab.") and (place, name) not in ALLOWED:
+                yield place, package, name
 
 
-def test_the_coordinator_s_packages_do_not_import_torch():
-    for package, path in modules():
-        if package in WITHOUT_TORCH:
-            assert "torch" not in {name.split(".")[0] for name in imports(path, top_only=True)}, (
-                path
-            )
+def runs_in_a_worker(name):
+    """Of a module's dotted name, or its file's path, within the package."""
+    parts = re.split(r"[./]", name.removeprefix("steplab."))
+    in_zoo = parts[0] == "zoo" and parts[1:2] not in ([], ["catalogue"])
+    return in_zoo or parts[0] == "train" or "worker" in parts or "recording" in parts
+
+
+def test_imports_point_down():
+    upward = [
+        (place, name)
+        for place, package, name in own_imports()
+        if ORDER.index(name.split(".")[1]) < ORDER.index(package)
+    ]
+    assert upward == []
+
+
+def test_questions_use_one_another_only_through_their_init():
+    deep = [
+        (place, name)
+        for place, package, name in own_imports()
+        if package in QUESTIONS
+        and name.split(".")[1] in set(QUESTIONS) - {package}
+        and name.count(".") > 1
+    ]
+    assert deep == []
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_what_a_question_declares_is_what_it_exports(question):
+    tree = ast.parse((SOURCE / question / "__init__.py").read_text(encoding="utf-8"))
+    declared = [node for block in tree.body if isinstance(block, ast.If) for node in block.body]
+    for node in declared:
+        for alias in node.names:
+            exported = getattr(import_module(f"steplab.{question}"), alias.name)
+            assert exported is getattr(import_module(node.module), alias.name)
+    assert callable(steplab.check) and callable(steplab.bench) and callable(steplab.predict)
+
+
+def test_the_coordinator_does_not_import_torch():
+    names = [
+        ".".join(["steplab", *path.relative_to(SOURCE).with_suffix("").parts])
+        for _, path in modules()
+        if not runs_in_a_worker(path.relative_to(SOURCE).as_posix())
+    ]
+    code = "import importlib, sys\n"
+    code += "for name in sys.argv[1:]:\n"
+    code += "    importlib.import_module(name.removesuffix('.__init__'))\n"
+    code += "    assert 'torch' not in sys.modules, name"
+    done = subprocess.run([sys.executable, "-c", code, *names], capture_output=True, text=True)
+    assert len(names) > 200 and done.returncode == 0, done.stderr
+
+
+def test_no_two_classes_have_one_name():
+    classes = Counter(
+        node.name
+        for _, path in modules()
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in classes.items() if count > 1] == []
 
 
 def private_uses(path):

@@ -7,9 +7,9 @@ import msgspec
 from gpu_timings import DATA, read_csv
 from recorded import recorded
 
-from steplab.spec.datasheet import Datasheet, datasheets
-from steplab.spec.peaks import gpu_named
-from steplab.spec.recording import Recording
+from steplab.predict.recorded_step import Recording
+from steplab.sim.hardware.datasheet import Datasheet, datasheets
+from steplab.sim.hardware.peaks import gpu_named
 
 _TASKS = {
     ("bert_large", "train"): "masked-lm",  # the next-sentence head is a millionth of the work

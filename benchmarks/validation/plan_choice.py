@@ -13,17 +13,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import steplab
-from steplab.flows.bench.command import BENCH
-from steplab.flows.bench.side import Side
-from steplab.flows.command import Workers
-from steplab.launch.local import Launcher
-from steplab.report.plan import label
-from steplab.spec import stats
-from steplab.spec.case import Case
-from steplab.spec.controls import Controls
-from steplab.spec.errors import CaseFailed
-from steplab.spec.results import PlanResult
-from steplab.spec.sharders import SHARDERS
+from steplab.bench.command import BENCH
+from steplab.bench.timed_case import TimedCase
+from steplab.core import stats
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.errors import CaseFailed
+from steplab.core.sharders import SHARDERS
+from steplab.predict.plan.result import PlanResult
+from steplab.predict.plan.tables import label
+from steplab.run.command import TaskWorkers
+from steplab.run.processes.launcher import Launcher
 from steplab.zoo import catalogue
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "validation.md"
@@ -59,14 +59,14 @@ def candidates(name, ranking, total, batches):
 
 def alternate(name, arg, setups, launcher):
     """Each one's steps. All stay in memory and take turns, forwards and then backwards."""
-    workers = Workers(launcher, BENCH.job, Controls(warmup=2), {}, Path(os.devnull))
+    workers = TaskWorkers(launcher, BENCH.job, Controls(warmup=2), {}, Path(os.devnull))
     launcher.warm([BENCH.job.partition(":")[0], "torch._dynamo", *catalogue.modules_for(name)])
     sides, failed = {}, {}
     with ExitStack() as stack:
         for title, setup in setups.items():
             print(f"starting {name}: {title}", file=sys.stderr)
             try:
-                side = Side(Case(workload=name, arg=arg, setup=setup), workers)
+                side = TimedCase(Case(workload=name, arg=arg, setup=setup), workers)
                 stack.enter_context(side.running()).pause()
                 sides[title] = side
             except CaseFailed as failure:

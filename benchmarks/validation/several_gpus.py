@@ -1,6 +1,6 @@
 """Prints the section of docs/validation.md on steps over several GPUs.
 
-With --write it puts it there, and its error range into src/steplab/hardware/errors.json.
+With --write it puts it there, and its error range into src/steplab/sim/hardware/data/errors.json.
 """
 
 import sys

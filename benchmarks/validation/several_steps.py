@@ -10,13 +10,13 @@ import neusight_steps
 from gpu_timings import DATA, read_csv
 from recorded import recorded
 
-from steplab.simulate.kernels import Costs
-from steplab.simulate.step import Simulator
-from steplab.simulate.step.cluster import nodes_for
-from steplab.spec.hardware_files import load_profile
-from steplab.spec.prediction import Prediction
-from steplab.spec.recording import Recording
-from steplab.spec.setup import Setup
+from steplab.core.setup import Setup
+from steplab.predict.kernels import HardwareCosts
+from steplab.predict.prediction import Prediction
+from steplab.predict.recorded_step import Recording
+from steplab.predict.step import StepSimulator
+from steplab.predict.step.cluster import nodes_for
+from steplab.sim.hardware.files import load_profile
 
 _GPT = f"{Path(__file__).with_name('megatron_gpt.py')}:workload"
 _MEGATRON = {"precision": "fp16", "recompute": True, "clip_norm": 1.0}
@@ -35,10 +35,10 @@ class Step(NamedTuple):
 
 
 @cache
-def _simulator(hardware: str, changes: tuple[tuple[str, Any], ...]) -> Simulator:
+def _simulator(hardware: str, changes: tuple[tuple[str, Any], ...]) -> StepSimulator:
     profile = load_profile(hardware)
     sheet = msgspec.structs.replace(profile.datasheet, **dict(changes))
-    return Simulator(Costs(msgspec.structs.replace(profile, datasheet=sheet)))
+    return StepSimulator(HardwareCosts(msgspec.structs.replace(profile, datasheet=sheet)))
 
 
 def predicted(

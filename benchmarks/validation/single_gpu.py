@@ -1,6 +1,6 @@
 """Prints the sections of docs/validation.md on one GPU's steps, on kernels and on collectives.
 
-With --write it puts them there, and the error ranges into src/steplab/hardware/errors.json.
+With --write it puts them there, and the error ranges into src/steplab/sim/hardware/data/errors.json.
 """
 
 # ruff: noqa: E402
@@ -21,13 +21,13 @@ from fit_links import typical_links, usable_collectives
 from gpu_timings import AICONFIGURATOR, DATA, kernel_timings, read_csv
 from recorded import recorded
 
-from steplab.simulate.collectives import fastest, sent_share
-from steplab.simulate.kernels import Costs, errors, fitting
-from steplab.simulate.step import simulate_step
-from steplab.spec.datasheet import datasheets
-from steplab.spec.hardware import ErrorRange, Typical
-from steplab.spec.hardware_files import from_datasheet, load_profile
-from steplab.spec.setup import Setup
+from steplab.core.setup import Setup
+from steplab.predict.collectives import fastest, sent_share
+from steplab.predict.kernels import HardwareCosts, errors, fitting
+from steplab.predict.step import simulate_step
+from steplab.sim.hardware.datasheet import datasheets
+from steplab.sim.hardware.files import from_datasheet, load_profile
+from steplab.sim.hardware.profile import ErrorRange, TypicalGpu
 
 PAGE = ROOT / "docs" / "validation.md"
 RANGES: dict[str, ErrorRange] = {}
@@ -66,7 +66,7 @@ def keep_range(kind, misses, basis):
 def without_chip(name, sheet):
     """Nothing that was timed on any board of this chip enters."""
     left_out = (*fit.relatives(name), *("l40s",) * (name == "l4"))
-    return Costs(from_datasheet(name, sheet), fit.typical_of_kernels(left_out))
+    return HardwareCosts(from_datasheet(name, sheet), fit.typical_of_kernels(left_out))
 
 
 def neusight_section():
@@ -77,7 +77,7 @@ def neusight_section():
         measured, recording = float(row["measured_ms"]), neusight.recording(row)
         alone = step_ms(recording, without_chip(name, sheet), **keys)
         timed = name in datasheets() and load_profile(name).parts
-        fitted = step_ms(recording, Costs(load_profile(name)), **keys) if timed else None
+        fitted = step_ms(recording, HardwareCosts(load_profile(name)), **keys) if timed else None
         group = ("AMD" if "AMD" in row["gpu"] else "NVIDIA", row["mode"])
         times = (fitted, alone, float(row["neusight_ms"]))
         groups[group].append((name, row, measured, fitted, [t and t / measured - 1 for t in times]))
@@ -140,11 +140,13 @@ Each cell has BERT's batches, then GPT-2's, from small to large.
 def timm_section():
     steps, typical = timm.timm_steps(), fit.typical_of_kernels()
     sheet = datasheets()["rtx3090"]
-    unfitted, misses, before = Costs(from_datasheet("rtx3090", sheet), typical), {}, []
+    unfitted, misses, before = HardwareCosts(from_datasheet("rtx3090", sheet), typical), {}, []
     for family in sorted({step.family for step in steps}):
         others = [step for step in steps if step.family != family]
         device = fit.fit_steps(typical, others)
-        costs = Costs(fit.rtx3090_profile(device, len(others)), fit.with_steps(typical, device))
+        costs = HardwareCosts(
+            fit.rtx3090_profile(device, len(others)), fit.with_steps(typical, device)
+        )
         for step in (step for step in steps if step.family == family):
             recording, ms = step.recording(), step.seconds * 1e3
             misses[step] = step_ms(recording, costs, **timm.KEYS) / ms - 1
@@ -199,7 +201,7 @@ def sanity_section():
         for channels_last in (False, True):
             keys = {"precision": precision, "optimizer": "sgd", "channels_last": channels_last}
             recording = recorded("timm:resnet50", batch=batch, **keys)
-            rates.append(1e3 * batch / step_ms(recording, Costs(load_profile(gpu)), **keys))
+            rates.append(1e3 * batch / step_ms(recording, HardwareCosts(load_profile(gpu)), **keys))
         rows.append([gpu, precision, batch, f"{stated:.0f}", *(f"{rate:.0f}" for rate in rates)])
     header = ["GPU", "Precision", "Batch", "NVIDIA's images/s", "Predicted, NCHW", "Channels last"]
     return f"""## Checks without a matching measurement
@@ -223,7 +225,7 @@ def _decoder():
         recording = recorded("simple_gpt", batch=8, arg={"seq_len": 2048, "layers": 8}, **keys)
         rows.append([precision])
         for gpu in gpus:
-            seconds = step_ms(recording, Costs(load_profile(gpu)), **keys) / 1e3
+            seconds = step_ms(recording, HardwareCosts(load_profile(gpu)), **keys) / 1e3
             rows[-1].append(
                 f"{recording.model_flops / seconds / datasheets()[gpu].flops('half'):.0%}"
             )
@@ -235,7 +237,7 @@ def kernel_section():
     for (gpu, part), (_, unseen) in sorted(kernel_timings().items()):
         found, launches = fit.measured(gpu)
         values = {(part, name): value for part in found for name, value in found[part].items()}
-        device = fitting.changed(Costs(fit.bare(gpu), Typical()).device, values)
+        device = fitting.changed(HardwareCosts(fit.bare(gpu), TypicalGpu()).device, values)
         timings = fitting.Timings([([row.kernel], row.seconds) for row in unseen])
         predicted = timings.predict(device)
         predicted += [launches.get(row.operator, 0) for row in unseen]
@@ -267,7 +269,7 @@ def collective_section():
         rows.append([gpu, *(" / ".join(mean(misses[k, n]) for n in counts) for k in kinds)])
         if datasheets()[gpu].link_gbps:
             links = typical_links(fit.relatives(gpu))
-            costs = Costs(fit.bare(gpu), Typical(links=links))
+            costs = HardwareCosts(fit.bare(gpu), TypicalGpu(links=links))
             for (kind, ranks), timed in timings.items():
                 alone += [costs.collective(kind, size, ranks) / took - 1 for size, took in timed]
     return f"""## Collectives within a node

@@ -1,6 +1,6 @@
 """Prints the section of docs/validation.md on the machine that it runs on, which must be idle.
 
-With --write it puts it there, and its error ranges into src/steplab/hardware/errors.json. With
+With --write it puts it there, and its error ranges into src/steplab/sim/hardware/data/errors.json. With
 --keep FOLDER, each stage's output stays in that folder, and a stage that is there is not run again.
 """
 
@@ -20,7 +20,7 @@ import msgspec
 import single_gpu
 from single_gpu import PAGE, signed, table
 
-from steplab.simulate.kernels import errors
+from steplab.predict.kernels import errors
 
 START, END = "<!-- this_machine.py -->", "<!-- end of this_machine.py -->"
 HERE = Path(__file__).resolve().parent

@@ -3,7 +3,9 @@
 Public names load on first use, so that importing steplab does not import torch.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,32 +20,32 @@ if TYPE_CHECKING:
     from steplab.api import plan as plan
     from steplab.api import predict as predict
     from steplab.api import profile as profile
-    from steplab.spec.errors import InputError as InputError
-    from steplab.spec.errors import Unsupported as Unsupported
-    from steplab.spec.results import BenchResult as BenchResult
-    from steplab.spec.results import CheckResult as CheckResult
-    from steplab.spec.results import PlanResult as PlanResult
-    from steplab.spec.results import PredictResult as PredictResult
-    from steplab.spec.results import ProfileResult as ProfileResult
-    from steplab.spec.results import Ranking as Ranking
-    from steplab.spec.setup import Setup as Setup
-    from steplab.spec.workload import Workload as Workload
+    from steplab.bench.result import BenchResult as BenchResult
+    from steplab.check.result import CheckResult as CheckResult
+    from steplab.core.errors import InputError as InputError
+    from steplab.core.errors import Unsupported as Unsupported
+    from steplab.core.setup import Setup as Setup
+    from steplab.core.workload import Workload as Workload
+    from steplab.predict.plan.result import PlanResult as PlanResult
+    from steplab.predict.plan.result import Ranking as Ranking
+    from steplab.predict.result import PredictResult as PredictResult
+    from steplab.trace.profile.result import ProfileResult as ProfileResult
     from steplab.train.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "BenchResult": "spec.results",
-    "CheckResult": "spec.results",
-    "InputError": "spec.errors",
-    "PlanResult": "spec.results",
-    "PredictResult": "spec.results",
-    "ProfileResult": "spec.results",
-    "Ranking": "spec.results",
-    "Setup": "spec.setup",
+    "BenchResult": "bench.result",
+    "CheckResult": "check.result",
+    "InputError": "core.errors",
+    "PlanResult": "predict.plan.result",
+    "PredictResult": "predict.result",
+    "ProfileResult": "trace.profile.result",
+    "Ranking": "predict.plan.result",
+    "Setup": "core.setup",
     "Trainer": "train.trainer",
-    "Unsupported": "spec.errors",
-    "Workload": "spec.workload",
+    "Unsupported": "core.errors",
+    "Workload": "core.workload",
     "analyse_trace": "api",
     "bench": "api",
     "bisect": "api",
@@ -67,3 +69,15 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _Package(ModuleType):
+    """`check`, `bench` and `predict` are both functions and subpackages. Python sets an attribute
+    for a subpackage when it is imported, which would hide the function."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

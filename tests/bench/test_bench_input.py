@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from steplab.spec.setup import Setup
+from steplab.core.setup import Setup
 
 
 @pytest.mark.parametrize(

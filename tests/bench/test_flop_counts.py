@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import steplab
+from steplab.predict.recording import record
 from steplab.train.flops import count_flops
-from steplab.train.recording import record
 
 
 def training_flops(forward):

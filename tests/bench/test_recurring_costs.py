@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from steplab.flows.bench.pairs import Turns, pair
-from steplab.flows.bench.samples import Samples
+from steplab.bench.pairs import TurnTimes, pair
+from steplab.bench.samples import StepSamples
 
 
 def timed(extra, count=110, processes=1, noise=0.02, seed=0, queued=0.0, composed=False):
     """Steps of 20, with `extra(number)` more. Warm-up differs from process to process."""
-    rng, samples = random.Random(seed), Samples(composed=composed)
+    rng, samples = random.Random(seed), StepSamples(composed=composed)
     for process in range(processes):
         for number in range(3 + process % 2, 3 + count):
             samples.steps.append((20 + extra(number)) * rng.lognormvariate(0, noise))
@@ -85,7 +85,7 @@ def test_stalls_without_a_period_count_unless_the_machine_explains_them():
 
 
 def in_turns(samples, length):
-    return Turns(samples, list(range(0, len(samples.steps), length)))
+    return TurnTimes(samples, list(range(0, len(samples.steps), length)))
 
 
 @pytest.mark.parametrize(("period", "length"), [(10, 1), (10, 2), (2, 1), (2, 3), (30, 5)])

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from steplab.spec import machine
+from steplab.core import machine
 
 
 def test_doctor_names_the_machine_its_noise_and_its_links(cli):

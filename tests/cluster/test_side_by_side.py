@@ -9,12 +9,12 @@ import pytest
 from clusters import release, statuses, workers_of
 from waiting import wait_until, working_in
 
-from steplab.flows.sites.side_by_side import Seats
-from steplab.launch.slurm import Job
-from steplab.spec import machine
-from steplab.spec.environment import Hardware
-from steplab.spec.room import Room
-from steplab.spec.setup import Setup
+from steplab.core import machine
+from steplab.core.environment import Hardware
+from steplab.core.setup import Setup
+from steplab.run.executors.parallel import AffinityPool
+from steplab.run.executors.slurm_commands import SlurmJob
+from steplab.run.resources import Resources
 
 SWEEP = """
 steps = 1
@@ -48,7 +48,7 @@ def on_gpus(count):
 
 def test_seats_are_among_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-abc,2")
-    seats = Seats([(core,) for core in range(8)], gpus=3)
+    seats = AffinityPool([(core,) for core in range(8)], gpus=3)
     pair, single = seats.take(on_gpus(2)), seats.take(on_gpus(1))
     assert (pair.gpus, single.gpus) == (("5", "GPU-abc"), ("2",))
     assert not set(pair.cpus) & set(single.cpus)
@@ -60,13 +60,13 @@ def test_seats_are_among_the_visible_gpus(monkeypatch):
 
 def test_more_lanes_than_cores_leave_each_case_one():
     hardware = Hardware(cpu="", cores=4, cpus=4, memory_mb=1)
-    assert Room(lanes=8).fit(Setup(), hardware)[1] == 1
+    assert Resources(lanes=8).fit(Setup(), hardware)[1] == 1
 
 
 def test_a_limit_on_each_job_is_not_waited_out():
     never = ["QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob", "QOSMinGRES", "InvalidQOS"]
     in_time = ["QOSMaxJobsPerUserLimit", "QOSMaxNodePerUserLimit", "AssocGrpGRES", "Resources"]
-    assert [why for why in never + in_time if Job("1", "PENDING", why).hopeless] == never
+    assert [why for why in never + in_time if SlurmJob("1", "PENDING", why).hopeless] == never
 
 
 def test_a_dry_run_needs_no_slurm_that_answers(cli):

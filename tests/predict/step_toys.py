@@ -2,30 +2,40 @@
 
 import msgspec
 
-from steplab.simulate.kernels import Cost, Costs
-from steplab.simulate.step import simulate_step
-from steplab.spec.datasheet import Datasheet
-from steplab.spec.hardware import VERSION, Profile
-from steplab.spec.operators import Collective, Operator
-from steplab.spec.overheads import KINDS, Mean, Overheads
-from steplab.spec.overheads import Costs as HostTimes
-from steplab.spec.recording import Call, MicroBatch, Parameter, Recording, Segment, Span, Unit
-from steplab.spec.setup import Setup
+from steplab.core.setup import Setup
+from steplab.predict.kernels import HardwareCosts, KernelCost
+from steplab.predict.operators import Collective, Operator
+from steplab.predict.recorded_step import (
+    RecordedCall,
+    RecordedMicroBatch,
+    RecordedParameter,
+    RecordedUnit,
+    Recording,
+    Segment,
+    UnitSpan,
+)
+from steplab.predict.step import simulate_step
+from steplab.sim.hardware.datasheet import Datasheet
+from steplab.sim.hardware.overheads import KINDS, Overheads, TrimmedMean
+from steplab.sim.hardware.overheads import OperatorOverheads as HostTimes
+from steplab.sim.hardware.profile import VERSION, HardwareProfile
 
 MB = 10**6
 
 
-class Hardware(Costs):
+class Hardware(HardwareCosts):
     """An operator takes its `flops` in microseconds, and a transfer `per_mb` for each MB."""
 
     def __init__(self, device="cuda", per_mb=0.0, between_nodes=1, contention=0.0, **fields):
         sheet = Datasheet(memory_gib=1000, memory_gbps=100, fp32_tflops=1, multiprocessors=2)
         known = {"version": VERSION, "name": "toy", "device": device, "datasheet": sheet}
-        super().__init__(Profile(**known, contention=contention, **fields))
+        super().__init__(HardwareProfile(**known, contention=contention, **fields))
         self.per_mb, self.between_nodes, self.asked = per_mb, between_nodes, []
 
     def operator(self, op):
-        return Cost(op.flops * 1e-6, "fallback" if op.kind == "unknown" else "measured", "toy")
+        return KernelCost(
+            op.flops * 1e-6, "fallback" if op.kind == "unknown" else "measured", "toy"
+        )
 
     def collective(self, kind, size, ranks, nodes=1):
         self.asked.append((kind, size, ranks, nodes))
@@ -39,7 +49,7 @@ class Hardware(Costs):
 
 
 def host(**us):
-    times = HostTimes(**{kind: Mean(us.get(kind, 0), 1) for kind in KINDS})
+    times = HostTimes(**{kind: TrimmedMean(us.get(kind, 0), 1) for kind in KINDS})
     return Overheads(version=1, traces=1, operators={"op": times})
 
 
@@ -62,15 +72,17 @@ def all_to_all(mb, ranks):
 def weight(name, size, ready=0, dtype="float32", segments=(0,), **fields):
     """With Adam's state."""
     shape = (max(1, size // 4),)
-    return Parameter(
+    return RecordedParameter(
         name, shape, dtype, size, True, size, 2 * size, ready, ready, segments, **fields
     )
 
 
 def straight(operators, awaited=None, **fields):
     """Only a forward pass, of these operators."""
-    calls = [Call(index, "op", True, "forward", 0, 0, 0, 0) for index in range(len(operators))]
-    return _recording(operators, MicroBatch(calls, [], awaited or {}), **fields)
+    calls = [
+        RecordedCall(index, "op", True, "forward", 0, 0, 0, 0) for index in range(len(operators))
+    ]
+    return _recording(operators, RecordedMicroBatch(calls, [], awaited or {}), **fields)
 
 
 def layers(count, forward=100, backward=200, update=0, mb=100, kept=10, sent=0, tied=0):
@@ -80,17 +92,19 @@ def layers(count, forward=100, backward=200, update=0, mb=100, kept=10, sent=0, 
 
     def micro_batch(accumulates):
         held = count * size * accumulates
-        calls, spans = [], [Span(0, 0, count, False), Span(0, count, 3 * count, True)]
+        calls, spans = [], [UnitSpan(0, 0, count, False), UnitSpan(0, count, 3 * count, True)]
         for layer in range(count):
             held += kept
-            spans.append(Span(layer + 1, len(calls), len(calls) + 1, False))
-            calls.append(Call(0, "op", True, "forward", layer + 1, layer, held, held))
+            spans.append(UnitSpan(layer + 1, len(calls), len(calls) + 1, False))
+            calls.append(RecordedCall(0, "op", True, "forward", layer + 1, layer, held, held))
         for layer in reversed(range(count)):
-            spans.append(Span(layer + 1, len(calls), len(calls) + 2, True))
-            calls.append(Call(1, "op", True, "backward", layer + 1, layer, held, held))
+            spans.append(UnitSpan(layer + 1, len(calls), len(calls) + 2, True))
+            calls.append(RecordedCall(1, "op", True, "backward", layer + 1, layer, held, held))
             peak, held = held + size, held - kept + size * (not accumulates)
-            calls.append(Call(1, "op", True, "backward", layer + 1, layer, peak, held, 0, True))
-        return MicroBatch(calls, spans)
+            calls.append(
+                RecordedCall(1, "op", True, "backward", layer + 1, layer, peak, held, 0, True)
+            )
+        return RecordedMicroBatch(calls, spans)
 
     names = [f"layer{index}" for index in range(count)]
     parameters = [
@@ -102,11 +116,14 @@ def layers(count, forward=100, backward=200, update=0, mb=100, kept=10, sent=0, 
         operators,
         micro_batch(False),
         later=micro_batch(True),
-        update=[Call(2, "op", True, "optimizer", 0, -1, count * size, count * size)],
+        update=[RecordedCall(2, "op", True, "optimizer", 0, -1, count * size, count * size)],
         modules=["", *names],
         parameters=parameters,
         resident_bytes=3 * count * size,
-        units=[Unit("", ()), *(Unit(name, (index,)) for index, name in enumerate(names))],
+        units=[
+            RecordedUnit("", ()),
+            *(RecordedUnit(name, (index,)) for index, name in enumerate(names)),
+        ],
         segments=[Segment(name, sent * MB, 1, kept, 0) for name in ["", *names[1:]]],
     )
 
@@ -125,7 +142,7 @@ def _recording(operators, first, **fields):
         parameters=[],
         buffer_bytes=0,
         resident_bytes=0,
-        units=[Unit("", ())],
+        units=[RecordedUnit("", ())],
         segments=[Segment("", 0, 0, 0, 0)],
         model_flops=0,
     )

@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 
-from steplab.flows.predict.validate import is_of
-from steplab.report import validation
-from steplab.spec.environment import Gpu
-from steplab.spec.hardware_files import builtin_names, load_profile
-from steplab.spec.matrix import expand
-from steplab.spec.results import PredictResult
-from steplab.spec.sweep import read_sweep
-from steplab.spec.validation import Validation
+from steplab.core.environment import Gpu
+from steplab.predict import validation_tables
+from steplab.predict.result import PredictResult
+from steplab.predict.validate import is_of
+from steplab.predict.validation import Validation
+from steplab.run.cases.matrix import expand
+from steplab.run.cases.sweep_file import read_sweep
+from steplab.sim.hardware.files import builtin_names, load_profile
 from steplab.zoo import catalogue
 
 
@@ -28,7 +28,7 @@ def results(sweep):
 
 def test_perf_model_is_the_published_experiment():
     cases = results("perf-model")
-    kinds = validation.scalings(cases)
+    kinds = validation_tables.scalings(cases)
 
     def totals(name, *wanted):
         chosen = (c for c, kind in zip(cases, kinds, strict=True) if kind in wanted)
@@ -48,7 +48,7 @@ def test_perf_model_is_the_published_experiment():
 def test_the_quick_sweep_has_the_same_models_and_scalings():
     quick, full = results("perf-model-quick"), results("perf-model")
     assert {c.workload for c in quick} == {c.workload for c in full} <= set(catalogue.entries())
-    assert set(validation.scalings(quick)) == set(validation.scalings(full))
+    assert set(validation_tables.scalings(quick)) == set(validation_tables.scalings(full))
     assert max(c.setup.ranks * c.setup.threads for c in quick) == 2
 
 
@@ -57,7 +57,7 @@ def test_errors_of_opposite_signs_do_not_cancel():
     dlrm = [case for case in cases if case.workload == "DLRM_DDP"]
     for case, error in zip(dlrm, (0.02, -0.04, 0.08), strict=True):
         case.validation = Validation(status="ok", step_ms=1, step_error=error)
-    summary = validation.summarise(cases)
+    summary = validation_tables.summarise(cases)
     assert summary["by_model"] == {"DLRM_DDP": summary["all"]}
     assert summary["all"]["step"].geometric_mean == pytest.approx(0.04)
     assert {kind: each["step"].worst for kind, each in summary["by_scaling"].items()} == {
@@ -65,7 +65,7 @@ def test_errors_of_opposite_signs_do_not_cancel():
         "strong scaling": 0.04,
         "weak scaling": 0.08,
     }
-    shown = [line.plain.split() for line in validation.lines(cases, 100)]
+    shown = [line.plain.split() for line in validation_tables.lines(cases, 100)]
     assert ["all", "3", "4.0%", "4.7%", "8.0%"] in shown
 
 

@@ -7,7 +7,7 @@ import json
 import pytest
 
 import steplab
-from steplab.spec.overheads import encode_overheads
+from steplab.sim.hardware.overheads import encode_overheads
 
 MODEL = """
 import torch, steplab
@@ -132,7 +132,7 @@ def test_a_batch_of_one_size_is_pointed_out():
 
 
 def test_a_trace_gives_its_overheads(shared):
-    from steplab.flows.predict.overheads import load_overheads
+    from steplab.predict.overheads import load_overheads
 
     found = load_overheads(str(shared / "data/traces/param/dlrm_kineto"), lambda text: None)
     assert found.traces == 8 and found.operators["aten::linear"].t2.us > 1

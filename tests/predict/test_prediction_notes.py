@@ -6,14 +6,14 @@ import torch
 from step_toys import Hardware
 
 from steplab import Workload
-from steplab.flows.predict.summary import summarise
-from steplab.simulate.kernels import Costs
-from steplab.simulate.step import simulate_step
-from steplab.spec.case import Case
-from steplab.spec.controls import Controls
-from steplab.spec.hardware_files import from_datasheet, load_profile
-from steplab.spec.setup import Setup
-from steplab.train.recording import record
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.setup import Setup
+from steplab.predict.kernels import HardwareCosts
+from steplab.predict.recording import record
+from steplab.predict.step import simulate_step
+from steplab.predict.summary import summarise
+from steplab.sim.hardware.files import from_datasheet, load_profile
 
 
 def notes(costs, finish=torch.sum, **keys):
@@ -40,12 +40,12 @@ def notes(costs, finish=torch.sum, **keys):
 def test_a_precision_that_the_datasheet_has_no_rate_for(precision, lack, said):
     whole = load_profile("h100-sxm")
     lacking = from_datasheet("mine", msgspec.structs.replace(whole.datasheet, **lack))
-    assert said in notes(Costs(lacking), precision=precision)
-    assert "rate of fp32" not in notes(Costs(whole), precision=precision)
+    assert said in notes(HardwareCosts(lacking), precision=precision)
+    assert "rate of fp32" not in notes(HardwareCosts(whole), precision=precision)
 
 
 def test_an_operator_without_a_model_is_named_however_few_its_bytes():
-    costs = Costs(load_profile("h100-sxm"))
+    costs = HardwareCosts(load_profile("h100-sxm"))
     assert "no model of _linalg_svd" in notes(costs, lambda y: torch.linalg.svdvals(y).sum())
     assert "no model" not in notes(costs)
 
@@ -56,5 +56,5 @@ def test_more_ranks_than_cores():
 
 
 def test_links_that_nobody_timed():
-    assert "no collective was timed" in notes(Costs(load_profile("a100-pcie-80")), dp=4)
-    assert "no collective was timed" not in notes(Costs(load_profile("a100-sxm-80")), dp=4)
+    assert "no collective was timed" in notes(HardwareCosts(load_profile("a100-pcie-80")), dp=4)
+    assert "no collective was timed" not in notes(HardwareCosts(load_profile("a100-sxm-80")), dp=4)

@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 from step_toys import MB, Hardware, all_to_all, host, kernel, layers, step, straight, weight
 
-from steplab.simulate.step import simulator
-from steplab.simulate.step.buckets import form_buckets
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
+from steplab.predict.step import simulator
+from steplab.predict.step.buckets import form_buckets
 
 
 def near(ms):
@@ -232,5 +232,5 @@ def test_any_step_adds_up_and_long_ones_follow_from_short_ones(monkeypatch):
             assert sum(shares.values()) == pytest.approx(found.breakdown.compute_ms)
         with monkeypatch.context() as patch:
             patch.setattr(simulator, "_LENGTHS", (100, 101))
-            patch.setattr(simulator.Pipelined, "lengths", lambda *_: (100, 101))
+            patch.setattr(simulator.PipelinedStep, "lengths", lambda *_: (100, 101))
             assert step(*arguments, **keys).step_ms == pytest.approx(found.step_ms, rel=0.02), keys

@@ -7,9 +7,9 @@ import sys
 import pytest
 from step_toys import Hardware
 
-from steplab.simulate.step import simulate_step, simulator
-from steplab.simulate.step.timeline import Start
-from steplab.spec.setup import Setup
+from steplab.core.setup import Setup
+from steplab.predict.step import simulate_step, simulator
+from steplab.predict.step.timeline import StartTransfer
 
 
 class Telling(Hardware):
@@ -25,7 +25,7 @@ class Telling(Hardware):
 def test_every_large_collective_in_its_order(monkeypatch):
     import real_transfers as real
 
-    from steplab.train.recording import record
+    from steplab.predict.recording import record
 
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -35,6 +35,8 @@ def test_every_large_collective_in_its_order(monkeypatch):
     monkeypatch.setattr(simulator, "play", lambda p, rules: programs.extend(p) or play(p, rules))
     for keys, sent in zip(real.SETUPS, json.loads(done.stdout), strict=True):
         simulate_step(recording, Setup(dp=2, **keys), Telling("cpu"))
-        starts = (divmod(each.seconds, 4) for each in programs[-1] if isinstance(each, Start))
+        starts = (
+            divmod(each.seconds, 4) for each in programs[-1] if isinstance(each, StartTransfer)
+        )
         simulated = [[Telling.KINDS[kind], size] for size, kind in starts if size > real.LARGE]
         assert simulated == sent, (keys, simulated, sent)

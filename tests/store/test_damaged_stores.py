@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 import pytest
 
 import steplab
-from steplab.spec.environment import Environment, Hardware
-from steplab.spec.nightly import NightlyResult
-from steplab.spec.setup import Setup
+from steplab.core.environment import Environment, Hardware
+from steplab.core.setup import Setup
 from steplab.store.store import Store
+from steplab.track.nightly.result import NightlyResult
 
 HARDWARE = Hardware(cpu="Chip", cores=2, cpus=2, memory_mb=8000)
 HERE = Environment(host="a", platform="Linux", hardware=HARDWARE, versions={}, flags={})

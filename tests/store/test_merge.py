@@ -3,10 +3,10 @@
 import shutil
 from datetime import UTC, datetime, timedelta
 
-from steplab.spec.controls import Controls
-from steplab.spec.environment import Environment, Hardware
-from steplab.spec.results import BenchResult
-from steplab.spec.setup import Setup
+from steplab.bench.result import BenchResult
+from steplab.core.controls import Controls
+from steplab.core.environment import Environment, Hardware
+from steplab.core.setup import Setup
 from steplab.store.store import Store
 
 

@@ -3,11 +3,11 @@
 import json
 import random
 
-from steplab.trace.events import Kind
+from steplab.trace.events import EventKind
 from steplab.trace.reading import read_trace
 
 EPOCH_US = 1_712_195_495_505_582
-KINDS = {"cpu_op": Kind.OPERATOR, "cuda_runtime": Kind.LAUNCH, "kernel": Kind.KERNEL}
+KINDS = {"cpu_op": EventKind.OPERATOR, "cuda_runtime": EventKind.LAUNCH, "kernel": EventKind.KERNEL}
 LAYOUTS = {
     "one line": {"separators": (",", ":")},
     "spaced": {},

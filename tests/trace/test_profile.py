@@ -8,7 +8,7 @@ import json
 import pytest
 
 import steplab
-from steplab.spec.overheads import read_overheads
+from steplab.sim.hardware.overheads import read_overheads
 
 SECRET = "hunter2-of-the-lab"
 SWEEP = f"""

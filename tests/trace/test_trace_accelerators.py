@@ -4,7 +4,7 @@ import pytest
 from analysis_files import analysed_files
 from reading_files import event, read
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 
 HOST = event("aten::matmul", 0, 100)
 TASK = event("MatMul", 20, 500, cat=None, pid=9)

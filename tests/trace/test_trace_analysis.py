@@ -8,10 +8,17 @@ import pytest
 from analysis_files import ALL_REDUCE, LOADER, NODE, Sketch, analysed, analysed_files, kinds, tangle
 from pytest import approx
 
-from steplab.spec.errors import InputError
-from steplab.spec.overheads import Mean, encode_overheads, pool, read_overheads
-from steplab.spec.traces import NO_OPERATOR, UNLINKED, WHOLE_FILE, Analysis, Digest, Peaks
+from steplab.core.errors import InputError
+from steplab.sim.hardware.overheads import TrimmedMean, encode_overheads, pool, read_overheads
 from steplab.trace.analysis import diff, digest
+from steplab.trace.result import (
+    NO_OPERATOR,
+    UNLINKED,
+    WHOLE_FILE,
+    Analysis,
+    DevicePeaks,
+    TraceDigest,
+)
 
 
 def own_times(rank):
@@ -270,7 +277,7 @@ def test_an_unknown_peak_stays_unknown_until_it_is_given(tmp_path):
     s.kernel("k", 5, 7, at=1)
     [row] = analysed(tmp_path, s).ranks[0].shapes
     assert (row.flops_per_s, row.of_peak_flops) == (1e12, None)
-    [row] = analysed(tmp_path, s, peaks=Peaks(flops_per_s={"fp32": 4e12})).ranks[0].shapes
+    [row] = analysed(tmp_path, s, peaks=DevicePeaks(flops_per_s={"fp32": 4e12})).ranks[0].shapes
     assert (row.of_peak_flops, row.of_peak_bytes) == (0.25, None)
 
 
@@ -316,14 +323,22 @@ def test_overheads_leave_out_outliers_and_the_profiler(tmp_path):
     costs = overheads_of(tmp_path, 10, gap=8).operators
     assert set(costs) == {"aten::linear", "aten::view"}
     linear, view = costs["aten::linear"], costs["aten::view"]
-    assert (linear.t1, linear.t2, linear.t3) == (Mean(8, 8), Mean(20 - 4, 10), Mean(45, 10))
-    assert (linear.t4, linear.t5, linear.whole) == (Mean(10 - 4, 20), Mean(15, 10), None)
-    assert (view.t1, view.t2, view.whole) == (Mean(3, 10), None, Mean(7 - 2, 10))
+    assert (linear.t1, linear.t2, linear.t3) == (
+        TrimmedMean(8, 8),
+        TrimmedMean(20 - 4, 10),
+        TrimmedMean(45, 10),
+    )
+    assert (linear.t4, linear.t5, linear.whole) == (
+        TrimmedMean(10 - 4, 20),
+        TrimmedMean(15, 10),
+        None,
+    )
+    assert (view.t1, view.t2, view.whole) == (TrimmedMean(3, 10), None, TrimmedMean(7 - 2, 10))
 
 
 def test_overheads_are_pooled_saved_and_read(tmp_path):
     shared = pool([overheads_of(tmp_path, 10, gap=8), overheads_of(tmp_path, 26, gap=12)])
-    assert (shared.traces, shared.operators["aten::linear"].t1) == (2, Mean(11, 32))
+    assert (shared.traces, shared.operators["aten::linear"].t1) == (2, TrimmedMean(11, 32))
     path, content = tmp_path / "overheads.json", encode_overheads(shared)
     path.write_bytes(content)
     assert read_overheads(path) == shared
@@ -397,7 +412,7 @@ def test_a_diff_adds_up_also_from_stored_records(tmp_path, seed, gpu):
     after = analysed(tmp_path, tangle(seed, gpu))
     before = analysed(tmp_path, tangle(seed + 50, gpu), steps=range(1, 3))
     stored = msgspec.json.decode(msgspec.json.encode(before), type=Analysis)
-    compact = msgspec.json.decode(msgspec.json.encode(digest(before)), type=Digest)
+    compact = msgspec.json.decode(msgspec.json.encode(digest(before)), type=TraceDigest)
     expected = after.ranks[0].selected.wall_us / 4 - before.ranks[0].selected.wall_us / 2
     for other in (stored, compact):
         changes = [part.change_us for part in diff(after, other).parts]

@@ -6,8 +6,8 @@ import msgspec
 from analysis_files import analysed_files, kinds
 from pytest import approx
 
-from steplab.spec.traces import UNLINKED
 from steplab.trace.analysis import diff, digest
+from steplab.trace.result import UNLINKED
 
 FIGURES = ("span_us", "idle_us", "compute_us", "non_compute_us", "comm_us", "overlap_us")
 

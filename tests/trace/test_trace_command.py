@@ -7,8 +7,8 @@ import pytest
 from command_traces import ADD, HOSTILE, write_trace
 
 import steplab
-from steplab.report.trace.names import short_name
-from steplab.spec.overheads import read_overheads
+from steplab.sim.hardware.overheads import read_overheads
+from steplab.trace.views.names import short_name
 
 
 def row(text, start):

@@ -18,8 +18,15 @@ from reading_files import (
     rows,
 )
 
-from steplab.spec.errors import InputError
-from steplab.trace.events import ABSENT, DEVICE_WORK, Collective, Inputs, Kind, Wait
+from steplab.core.errors import InputError
+from steplab.trace.events import (
+    ABSENT,
+    DEVICE_WORK,
+    CollectiveInfo,
+    EventKind,
+    OperatorInputs,
+    SyncTarget,
+)
 from steplab.trace.reading import document as framing
 from steplab.trace.reading import read_trace, read_traces, source
 
@@ -86,14 +93,23 @@ def test_rows_are_in_order_and_keep_their_records(tmp_path):
     ]
     trace = read(tmp_path, document(events, baseTimeNanoseconds=10**18))
     assert (trace.start - 10**18).tolist() == [99_000, 100_000, 100_000, 120_000, 130_000]
-    assert list(trace.kind) == [Kind.ANNOTATION, *[Kind.OPERATOR] * 2, Kind.MEMCPY, Kind.SYNC]
-    assert trace.inputs_of(1) == Inputs(((2, 3), ((4,), (5,)), ()), ("float", "TensorList", ""))
+    assert list(trace.kind) == [
+        EventKind.ANNOTATION,
+        *[EventKind.OPERATOR] * 2,
+        EventKind.MEMCPY,
+        EventKind.SYNC,
+    ]
+    assert trace.inputs_of(1) == OperatorInputs(
+        ((2, 3), ((4,), (5,)), ()), ("float", "TensorList", "")
+    )
     assert trace.inputs_of(0) is None
     assert (trace.sequence[1], trace.external_id[1], trace.external_id[0]) == (0, 8, ABSENT)
     ranks = tuple(range(1, 128, 2))
-    assert trace.collectives == {2: Collective("allreduce", "2", "", 64, ranks, 9, -1, "Float", 3)}
+    assert trace.collectives == {
+        2: CollectiveInfo("allreduce", "2", "", 64, ranks, 9, -1, "Float", 3)
+    }
     assert (trace.device[3], trace.stream[3], trace.nbytes[3]) == (3, 7, 64)
-    assert (trace.waits, trace.stream[4]) == ({4: Wait("Event Sync", 7, 4)}, ABSENT)
+    assert (trace.waits, trace.stream[4]) == ({4: SyncTarget("Event Sync", 7, 4)}, ABSENT)
     assert trace.thread_names == {trace.thread[0]: "main"}
     assert trace.has_shapes and not trace.has_stacks
 

@@ -18,9 +18,9 @@ from reading_files import (
     rows,
 )
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.trace.reading import source
-from steplab.trace.reading.repair import BeyondRepair, Mender
+from steplab.trace.reading.repair import BeyondRepair, JsonRepairer
 
 SEEDS = range(int(os.environ.get("STEPLAB_FUZZ_ROUNDS", "150")))
 PASTED = {
@@ -180,10 +180,10 @@ def test_mending_keeps_valid_json_and_makes_only_valid_json():
         value = random_value(dice)
         style = dice.choice(list(LAYOUTS.values()))
         text = json.dumps(value, ensure_ascii=seed % 2, **style).encode()
-        mender = Mender(text)
+        mender = JsonRepairer(text)
         assert (json.loads(mender.mended()), mender.faults) == (value, set()), seed
         try:
-            mended = Mender(mutated(text, dice)).mended()
+            mended = JsonRepairer(mutated(text, dice)).mended()
         except BeyondRepair:
             continue
         assert isinstance(json.loads(mended), list | dict), seed

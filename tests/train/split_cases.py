@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from train_cases import Tagger, batches, by_hand, classifier, sgd, tagger, token_loss
 
 from steplab import Trainer
-from steplab.spec.errors import InputError, Unsupported
+from steplab.core.errors import InputError, Unsupported
 from steplab.train.batches import map_tensors
 from steplab.train.compiler import compile_stats
 from steplab.train.lamb import Lamb

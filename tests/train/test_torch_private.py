@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from steplab.simulate.schedules import Action
+from steplab.predict.recording import torch_private as recording
+from steplab.sim.schedules import Action
 from steplab.train import torch_private as train
 from steplab.train.pipeline import torch_private as pipeline
 from steplab.train.pipeline.hooks import calls_through
-from steplab.train.recording import torch_private as recording
 
 aten = torch.ops.aten
 
@@ -267,7 +267,7 @@ def test_custom_operators_are_told_from_torch_s():
 
 
 def test_a_pretended_group():
-    with recording.pretended_group(rank=3, ranks=64):
+    with recording.fake_process_group(rank=3, ranks=64):
         assert dist.get_rank() == 3
         assert recording.group_size(dist.group.WORLD.boxed()) == 64
         assert dist.Work.unbox(recording.finished_work()).wait()

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import steplab
-from steplab.jobs.feeds import feed_for
+from steplab.run.worker.feeds import feed_for
 
 CHANGES = {
     "in place": lambda batch, step: batch["x"].mul_(3),

@@ -14,17 +14,17 @@ from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steplab import Trainer, Workload
-from steplab.jobs.predict import Predict
-from steplab.spec.case import Case
-from steplab.spec.errors import Unsupported
-from steplab.spec.operators import Attention, Lookup, Matmul
-from steplab.spec.recording import Recording
-from steplab.spec.setup import Setup
+from steplab.core.case import Case
+from steplab.core.errors import Unsupported
+from steplab.core.setup import Setup
+from steplab.predict.operators import Attention, Lookup, Matmul
+from steplab.predict.recorded_step import Recording
+from steplab.predict.recording import Recorder, autocast, record, record_ranks
+from steplab.predict.recording.rebuild import rebuild
+from steplab.predict.recording.torch_private import autocast_operators
+from steplab.predict.recording.trees import leaves
+from steplab.predict.worker import PredictWorker
 from steplab.train.flops import count_flops
-from steplab.train.recording import Recorder, autocast, record, record_ranks
-from steplab.train.recording.rebuild import rebuild
-from steplab.train.recording.torch_private import autocast_operators
-from steplab.train.recording.trees import leaves
 from steplab.zoo import catalogue
 from steplab.zoo.load import load
 
@@ -403,7 +403,7 @@ def test_a_fault_names_its_line():
 
 def test_the_job_gives_each_rank_of_a_sharded_workload():
     case = Case(workload="DLRM_default", size="tiny", setup=Setup(dp=3, batch=8))
-    ranks = Predict().record(case, None, "cuda")
+    ranks = PredictWorker().record(case, None, "cuda")
     assert [recording.rank for recording in ranks] == [0, 1, 2]
     for recording in ranks:
         exchanges = [op.sizes for op in operators(recording) if op.kind == "collective"]

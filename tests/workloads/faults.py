@@ -132,11 +132,11 @@ def own_random_numbers(graph, example):
 def broken(model, fault, size="full"):
     """The workload of that name, in a process whose Trainer has a fault."""
     if fault == "not_averaged":
-        losses.Average.share = lambda self, loss: loss
+        losses.LossAverage.share = lambda self, loss: loss
     if fault == "not_cleared":
-        update.Update.clear_gradients = lambda self: None
+        update.WeightUpdate.clear_gradients = lambda self: None
     if fault == "not_stepped":
-        stepper.Stepper.step = lambda self, overflow: None
+        stepper.OptimizerStepper.step = lambda self, overflow: None
     if fault == "not_reduced":
-        data_parallel.Bucketed.micro_batch = lambda self, closing: self._ddp.no_sync()
+        data_parallel.DdpReplicas.micro_batch = lambda self, closing: self._ddp.no_sync()
     return load(model, {}, size)

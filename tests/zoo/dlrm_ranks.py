@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steplab import Trainer
-from steplab.spec.sharders import SHARDERS
+from steplab.core.sharders import SHARDERS
 from steplab.train.model import build_model
 from steplab.zoo.load import load
 

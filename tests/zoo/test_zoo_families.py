@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 from transformers import BigBirdForMaskedLM, ReformerForMaskedLM
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.zoo import catalogue
 from steplab.zoo.huggingface import built_in
 from steplab.zoo.load import load

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.zoo.load import load
 
 STACK = {

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.zoo import catalogue
 from steplab.zoo.load import load
 

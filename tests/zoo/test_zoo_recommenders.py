@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steplab.spec.setup import Setup
-from steplab.spec.sharders import SHARDERS, Table, place_tables
+from steplab.core.setup import Setup
+from steplab.core.sharders import SHARDERS, EmbeddingTable, place_tables
 from steplab.train.model import build_model
 from steplab.zoo.catalogue import entries
 from steplab.zoo.load import load
@@ -48,14 +48,18 @@ faulty = dataclasses.replace(dlrm, parallelize=with_a_fault)
 )
 def test_sharders(sharder, places):
     sizes = [(300, 2), (5, 1), (40, 9), (150, 4), (12, 6)]
-    assert place_tables(sharder, [Table(rows, 16, read) for rows, read in sizes], 2) == places
+    assert (
+        place_tables(sharder, [EmbeddingTable(rows, 16, read) for rows, read in sizes], 2) == places
+    )
 
 
 def test_every_table_gets_one_rank_and_greedy_loads_are_even():
     dice = random.Random(0)
     for seed in range(200):
         ranks, count = dice.randint(1, 9), dice.randint(1, 20)
-        tables = [Table(dice.randint(1, 999), 1, dice.randint(1, 50)) for _ in range(count)]
+        tables = [
+            EmbeddingTable(dice.randint(1, 999), 1, dice.randint(1, 50)) for _ in range(count)
+        ]
         for sharder in SHARDERS:
             places = place_tables(sharder, tables, ranks, seed)
             assert len(places) == count

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.zoo.load import load
 
 STACK = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

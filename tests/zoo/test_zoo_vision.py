@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.zoo.catalogue import entries
 from steplab.zoo.load import load
 from steplab.zoo.papers.slomo import _warp

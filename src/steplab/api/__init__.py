@@ -17,42 +17,40 @@ from steplab.api.keywords import (
     request_of,
     take_controls,
 )
-from steplab.flows.bench.command import BENCH
-from steplab.flows.check.command import CHECK
-from steplab.flows.command import Command, Observer
-from steplab.flows.plan.command import plan as run_plan
-from steplab.flows.predict.command import predict_command
-from steplab.flows.profile import PROFILE, write_outputs
-from steplab.flows.request import Request
-from steplab.flows.sweep import run_sweep
-from steplab.flows.trace import Outputs, analyse_files, read_steps
-from steplab.spec import values
-from steplab.spec.bisection import Bisection
-from steplab.spec.comparison import Comparison
-from steplab.spec.controls import Controls as Controls
-from steplab.spec.controls import keys_for as keys_for
-from steplab.spec.errors import InputError
-from steplab.spec.keys import at, keys_of, read_keys
-from steplab.spec.matrix import Matrix as Matrix
-from steplab.spec.nightly import NightOptions
-from steplab.spec.results import (
-    BenchResult,
-    CheckResult,
-    CheckResults,
-    PredictResult,
-    ProfileResult,
-    Ranking,
-)
-from steplab.spec.selection import Part as Part
-from steplab.spec.selection import paths as paths
-from steplab.spec.traces import Analysis, Diff, Digest, read_comm_pattern
-from steplab.spec.workload import Workload as Workload
+from steplab.bench.command import BENCH
+from steplab.bench.result import BenchResult
+from steplab.check.command import CHECK
+from steplab.check.result import CheckResult, CheckResults
+from steplab.core import values
+from steplab.core.controls import Controls as Controls
+from steplab.core.controls import keys_for as keys_for
+from steplab.core.errors import InputError
+from steplab.core.keys import at, keys_of, read_keys
+from steplab.core.values import name_pattern
+from steplab.core.workload import Workload as Workload
+from steplab.predict.command import predict_command
+from steplab.predict.plan.command import plan as run_plan
+from steplab.predict.plan.result import Ranking
+from steplab.predict.result import PredictResult
+from steplab.run.cases.matrix import Matrix as Matrix
+from steplab.run.cases.night_options import NightOptions
+from steplab.run.cases.request import Request
+from steplab.run.cases.selection_keys import ModelShard as ModelShard
+from steplab.run.cases.selection_keys import paths as paths
+from steplab.run.command import CaseCommandSpec, RunObserver
+from steplab.run.sweep import run_sweep
 from steplab.store import DEFAULT_FOLDER
 from steplab.store.store import Store
+from steplab.trace.command import OutputFiles, analyse_files, read_steps
+from steplab.trace.profile.command import PROFILE, write_outputs
+from steplab.trace.profile.result import ProfileResult
+from steplab.trace.result import Analysis, Diff, TraceDigest
+from steplab.track.bisect.result import Bisection
+from steplab.track.compare.result import Comparison
 
 if TYPE_CHECKING:
-    from steplab.flows.nightly.outcome import NightOutcome
-    from steplab.history.files import SeriesChange
+    from steplab.track.changes.in_file import SeriesChange
+    from steplab.track.nightly.outcome import NightOutcome
 
 
 @overload
@@ -104,7 +102,7 @@ def profile(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
     if keys.pop("against", None) is not None:
         raise InputError("profile takes no `against`; profile both, and call diff_traces")
     html, overheads = (keys.pop(name, None) for name in ("html", "overheads"))
-    outputs = Outputs(html and Path(html), overheads and Path(overheads))
+    outputs = OutputFiles(html and Path(html), overheads and Path(overheads))
     store = keys.pop("store", DEFAULT_FOLDER)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch if store is None else store)
@@ -167,7 +165,7 @@ def nightly(sweep: File | None = None, **keys: Any) -> "NightOutcome":
 
     `keys` are the command's flags, such as `build` or `coverage`.
     """
-    from steplab.flows.nightly.command import run_night  # numpy is slow to import
+    from steplab.track.nightly.command import run_night
 
     own = {name: keys.pop(name) for name in keys_of(NightOptions) if name in keys}
     with request_of("nightly", keys.pop("workload", None), sweep=sweep, **keys) as request:
@@ -183,8 +181,8 @@ def compare(
     repo: File | None = None,
 ) -> Comparison:
     """Compares two stored runs, by default the last two. It is false if a case got worse."""
-    from steplab.history.compare import compare as compare_runs  # numpy is slow to import
-    from steplab.report.cases import labels
+    from steplab.track.compare.command import compare as compare_runs
+    from steplab.ui.cases import labels
 
     with at("min_effect"):
         least = values.share(min_effect)
@@ -203,14 +201,16 @@ def changes(
     columns: Mapping[str, str] | None = None,
 ) -> "list[SeriesChange]":
     """The shifts and drifts in a CSV of `series,time,value`. Keywords are the command's flags."""
-    from steplab.history.files import changes_in  # numpy is slow to import
-    from steplab.spec.series_file import Spelling, read_series
+    from steplab.track.changes.in_file import changes_in
+    from steplab.track.changes.series_file import CsvConventions, read_series
 
     with at("min_effect"):
         least = values.share(min_effect)
     higher = higher_is_better
     patterns = ["*"] * higher if isinstance(higher, bool) else higher
-    spelling = Spelling(decimal=decimal, dates=dates, keep_order=keep_order, columns=columns or {})
+    spelling = CsvConventions(
+        decimal=decimal, dates=dates, keep_order=keep_order, columns=columns or {}
+    )
     measured = read_series(Path(file), spelling, warnings.warn)
     patterns = [patterns] if isinstance(patterns, str) else patterns
     return changes_in(measured, least, patterns, warnings.warn)
@@ -233,8 +233,8 @@ def bisect(
 
     `keys` are as for `bench`. The id of a stored regression may stand in place of the workload.
     """
-    from steplab.flows.bisect.command import bisect
-    from steplab.flows.bisect.question import Options
+    from steplab.track.bisect.command import bisect
+    from steplab.track.bisect.target import BisectOptions
 
     for name in ("against", "hardware", "dry_run", "resume"):
         if keys.pop(name, None):
@@ -243,7 +243,7 @@ def bisect(
         least = values.share(min_effect)
     with at("build_timeout"):
         timeout = values.positive(build_timeout)
-    options = Options(
+    options = BisectOptions(
         good=good,
         bad=bad,
         symptom=symptom,
@@ -269,7 +269,7 @@ def analyse_trace(
     with at("steps"):
         chosen = read_steps(steps)
     with at("comm_pattern"):
-        pattern = None if comm_pattern is None else read_comm_pattern(comm_pattern)
+        pattern = None if comm_pattern is None else name_pattern(comm_pattern)
     paths = [Path(each).expanduser() for each in several]
     return analyse_files(paths, _Warnings().notice, chosen, comm_pattern=pattern)
 
@@ -278,12 +278,12 @@ def diff_traces(
     this: Traces | Analysis | ProfileResult, other: Traces | Analysis | ProfileResult
 ) -> Diff:
     """Explains the change from `other` to `this`: positive where `this` takes longer."""
-    from steplab.trace.analysis import diff  # numpy is slow to import
+    from steplab.trace.analysis import diff
 
     return diff(_analysed(this), _analysed(other))
 
 
-def _analysed(given: Traces | Analysis | ProfileResult) -> Analysis | Digest:
+def _analysed(given: Traces | Analysis | ProfileResult) -> Analysis | TraceDigest:
     if not isinstance(given, ProfileResult):
         return given if isinstance(given, Analysis) else analyse_trace(given)
     if given.digest is None:
@@ -291,12 +291,12 @@ def _analysed(given: Traces | Analysis | ProfileResult) -> Analysis | Digest:
     return given.digest
 
 
-class _Warnings(Observer):
+class _Warnings(RunObserver):
     def notice(self, text: str) -> None:
         warnings.warn(text, stacklevel=2)
 
 
-def _run(command: Command, workload: One | Sequence[One] | None, **keys: Any) -> Any:
+def _run(command: CaseCommandSpec, workload: One | Sequence[One] | None, **keys: Any) -> Any:
     if keys.get("hardware") is not None and command.aim is None:
         raise InputError(f"{command.name} takes no `hardware`: it runs here. See predict")
     with request_of(command.name, workload, **keys) as request:

@@ -9,14 +9,14 @@ from typing import Any
 
 import cloudpickle
 
-from steplab.flows.request import Request
-from steplab.spec import values
-from steplab.spec.controls import Controls, keys_for
-from steplab.spec.errors import InputError
-from steplab.spec.keys import at, keys_of, read_keys
-from steplab.spec.matrix import Matrix
-from steplab.spec.selection import Part, paths
-from steplab.spec.workload import Workload
+from steplab.core import values
+from steplab.core.controls import Controls, keys_for
+from steplab.core.errors import InputError
+from steplab.core.keys import at, keys_of, read_keys
+from steplab.core.workload import Workload
+from steplab.run.cases.matrix import Matrix
+from steplab.run.cases.request import Request
+from steplab.run.cases.selection_keys import ModelShard, paths
 from steplab.store import DEFAULT_FOLDER
 
 One = str | Workload
@@ -45,7 +45,7 @@ def request_of(
     with at("fast"):
         fast = values.boolean(fast or False)
     with at("part"):
-        share = Part.read(part)
+        share = ModelShard.read(part)
     given, objects = matrix_of(workload, keys)
     with ExitStack() as stack:
         yield Request(

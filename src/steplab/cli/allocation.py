@@ -2,7 +2,7 @@
 
 import click
 
-from steplab.launch.allocation import Allocation, find_allocation
+from steplab.run.processes.allocation import Allocation, find_allocation
 
 
 def lead_or_serve(alone: bool = False) -> Allocation | None:
@@ -11,7 +11,7 @@ def lead_or_serve(alone: bool = False) -> Allocation | None:
     if allocation is None or allocation.leads:
         return None if alone else allocation
     if not alone:
-        from steplab.launch.spanning import follow
+        from steplab.run.processes.multi_node import follow
 
         follow(allocation)
     raise click.exceptions.Exit(0)

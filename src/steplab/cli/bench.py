@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
+from steplab.bench.command import BENCH
 from steplab.cli.cases import run_cases
 from steplab.cli.flags import CaseCommand
-from steplab.flows.bench.command import BENCH
 
 
 @click.command("bench", cls=CaseCommand)

@@ -10,11 +10,11 @@ from steplab.cli import output
 from steplab.cli.flags import CaseCommand, read_request
 from steplab.cli.options import min_effect_option, read_by
 from steplab.cli.progress import Progress
-from steplab.flows.bisect.command import bisect
-from steplab.flows.bisect.question import Options
-from steplab.report import bisect as report
-from steplab.spec import values
-from steplab.spec.bisection import SYMPTOMS
+from steplab.core import values
+from steplab.track.bisect import tables as report
+from steplab.track.bisect.command import bisect
+from steplab.track.bisect.result import SYMPTOMS
+from steplab.track.bisect.target import BisectOptions
 
 _PATH = click.Path(path_type=Path)
 
@@ -58,7 +58,9 @@ def command(build_timeout: float, min_effect: float, carry: tuple[Path, ...], **
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # not under nohup
         signal.signal(signal.SIGHUP, signal.default_int_handler)  # so that it cleans up
     own = {name: flags.pop(name) for name in ("good", "bad", "symptom", "repository", "build")}
-    options = Options(**own, build_timeout=build_timeout, carry=list(carry), min_effect=min_effect)
+    options = BisectOptions(
+        **own, build_timeout=build_timeout, carry=list(carry), min_effect=min_effect
+    )
     with Progress(bar=False) as progress:
         result = bisect(read_request(flags), options, progress)
     if flags["as_json"]:

@@ -7,9 +7,9 @@ import click
 
 from steplab.cli import output
 from steplab.cli.options import device_option
-from steplab.flows.calibrate.command import calibrate
-from steplab.report import calibrate as report
-from steplab.spec.errors import CaseFailed
+from steplab.core.errors import CaseFailed
+from steplab.predict.calibrate import tables as report
+from steplab.predict.calibrate.command import calibrate
 
 
 @click.command("calibrate")

@@ -10,31 +10,30 @@ from typing import Any
 import click
 from rich.text import Text
 
-from steplab.cli import output
+from steplab.cli import output, result_tables
 from steplab.cli.allocation import lead_or_serve
 from steplab.cli.flags import read_request
 from steplab.cli.progress import Progress
-from steplab.flows.command import Command
-from steplab.flows.sites.here import Detached
-from steplab.flows.sweep import Outcome, run_sweep
-from steplab.report import cases
-from steplab.report.layout import paragraph
-from steplab.report.numbers import plural
-from steplab.report.runs import command_on, stored_as, tally
-from steplab.spec.results import succeeded
+from steplab.core.result import succeeded
+from steplab.run.command import CaseCommandSpec
+from steplab.run.executors.sequential import JobsDetached
+from steplab.run.sweep import SweepOutcome, run_sweep
+from steplab.ui.layout import paragraph
+from steplab.ui.numbers import plural
+from steplab.ui.runs import command_on, stored_as, tally
 
 
-def run_cases(command: Command, flags: dict[str, Any]) -> int:
+def run_cases(command: CaseCommandSpec, flags: dict[str, Any]) -> int:
     outcome = run(command, flags)
     print_outcome(outcome, flags)
     return exit_status(outcome, flags)
 
 
-def exit_status(outcome: Outcome, flags: dict[str, Any]) -> int:
+def exit_status(outcome: SweepOutcome, flags: dict[str, Any]) -> int:
     return 0 if flags["dry_run"] or succeeded(outcome.results) else 1
 
 
-def run(command: Command, flags: dict[str, Any]) -> Outcome:
+def run(command: CaseCommandSpec, flags: dict[str, Any]) -> SweepOutcome:
     request = read_request(flags)
     if "launcher" not in request.controls:
         request = replace(request, allocation=lead_or_serve(alone=bool(command.aim)))
@@ -48,7 +47,7 @@ def watched(noun: str, flags: dict[str, Any]) -> Iterator[Progress]:
     with Progress() as progress:
         try:
             yield progress
-        except Detached as detached:
+        except JobsDetached as detached:
             raise _leave(detached, flags) from None
         except KeyboardInterrupt:
             if progress.run:
@@ -56,7 +55,7 @@ def watched(noun: str, flags: dict[str, Any]) -> Iterator[Progress]:
             raise
 
 
-def _leave(detached: Detached, flags: dict[str, Any]) -> Exception:
+def _leave(detached: JobsDetached, flags: dict[str, Any]) -> Exception:
     """Says how to come back. Returns the exception that ends the command."""
     if flags["as_json"]:
         output.print_json({"run": detached.run, "results": [], "pending": detached.pending})
@@ -66,17 +65,17 @@ def _leave(detached: Detached, flags: dict[str, Any]) -> Exception:
     return click.exceptions.Exit(0)
 
 
-def print_outcome(outcome: Outcome, flags: dict[str, Any], **more: object) -> None:
+def print_outcome(outcome: SweepOutcome, flags: dict[str, Any], **more: object) -> None:
     """`more` goes into the JSON document."""
     if flags["as_json"]:
         output.print_json({"run": outcome.run, "results": outcome.results, **more})
     else:
         width = output.width()
         footer = paragraph(_footer(outcome, flags["store"]), width)
-        output.print_lines([*cases.lines(outcome.results, width), Text(), footer])
+        output.print_lines([*result_tables.lines(outcome.results, width), Text(), footer])
 
 
-def _footer(outcome: Outcome, store: Path) -> str:
+def _footer(outcome: SweepOutcome, store: Path) -> str:
     counts = tally(Counter(result.status for result in outcome.results))
     if outcome.run is None:
         return counts

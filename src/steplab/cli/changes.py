@@ -7,13 +7,13 @@ import click
 
 from steplab.cli import output, stored_changes
 from steplab.cli.options import decimal_option, min_effect_option
-from steplab.history.files import changes_in
-from steplab.report import file_changes
-from steplab.spec import values
-from steplab.spec.cell_times import DATE_ORDERS
-from steplab.spec.errors import InputError
-from steplab.spec.keys import at
-from steplab.spec.series_file import Spelling, read_series
+from steplab.core import values
+from steplab.core.errors import InputError
+from steplab.core.keys import at
+from steplab.readers.times import DATE_ORDERS
+from steplab.track.changes import file_tables
+from steplab.track.changes.in_file import changes_in
+from steplab.track.changes.series_file import CsvConventions, read_series
 
 _OF_FILES = ("higher_is_better", "decimal", "dates", "keep_order", "column")
 _OF_STORES = ("store", *(option.name for option in stored_changes.STORE_OPTIONS))
@@ -69,7 +69,7 @@ def _refuse(names: tuple[str | None, ...], why: str) -> None:
 def _of_file(file: Path, min_effect: float, as_json: bool, flags: dict[str, Any]) -> int:
     with at("--column"):
         columns = dict(map(values.pair, flags["column"]))
-    spelling = Spelling(
+    spelling = CsvConventions(
         decimal=flags["decimal"],
         dates=flags["dates"],
         keep_order=flags["keep_order"],
@@ -83,5 +83,5 @@ def _of_file(file: Path, min_effect: float, as_json: bool, flags: dict[str, Any]
     if as_json:
         output.print_json({"changes": found})
     else:
-        output.print_lines(file_changes.lines(measured, found, output.width()))
+        output.print_lines(file_tables.lines(measured, found, output.width()))
     return int(any(change.kind == "regression" for change in found))

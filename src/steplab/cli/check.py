@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
+from steplab.check.command import CHECK
 from steplab.cli import output
 from steplab.cli.cases import print_outcome, run, run_cases
 from steplab.cli.flags import CaseCommand
-from steplab.flows.check.command import CHECK
-from steplab.flows.expect import gate, read_expected
-from steplab.report import expect as report
-from steplab.spec.errors import InputError
+from steplab.compat.expected import tables as report
+from steplab.compat.expected.command import gate, read_expected
+from steplab.core.errors import InputError
 
 
 @click.command("check", cls=CaseCommand)

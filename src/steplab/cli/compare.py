@@ -6,10 +6,10 @@ import click
 
 from steplab.cli import output
 from steplab.cli.options import min_effect_option
-from steplab.history.compare import compare
-from steplab.report import compare as report
-from steplab.report.cases import labels
 from steplab.store.store import Store
+from steplab.track.compare import tables as report
+from steplab.track.compare.command import compare
+from steplab.ui.cases import labels
 
 
 @click.command("compare")

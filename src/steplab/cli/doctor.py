@@ -5,10 +5,10 @@ import click
 from steplab.cli import output
 from steplab.cli.allocation import lead_or_serve
 from steplab.cli.options import read_by
-from steplab.flows.doctor import diagnose
-from steplab.launch.spanning import lead
-from steplab.report import doctor as report
-from steplab.spec import values
+from steplab.core import values
+from steplab.run.doctor import tables as report
+from steplab.run.doctor.command import diagnose
+from steplab.run.processes.multi_node import lead
 
 
 @click.command("doctor")

@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 
 from steplab.cli.output import notice, store_option, to_json
-from steplab.report import dynamo
-from steplab.report.export import results_of, run_document, to_csv
-from steplab.report.numbers import plural
-from steplab.spec.errors import InputError
-from steplab.spec.results import Result
-from steplab.spec.series import same_hardware
-from steplab.store.store import Run, Store
+from steplab.compat.dynamo import export
+from steplab.compat.export import results_of, run_document, to_csv
+from steplab.core.errors import InputError
+from steplab.core.result import Result
+from steplab.store.series import same_hardware
+from steplab.store.store import Store, StoredRun
+from steplab.ui.numbers import plural
 
 
 @click.command("export")
@@ -59,11 +59,11 @@ def command(
     _write(text.encode(), output)
 
 
-def _dynamo_files(runs: list[tuple[Run, list[Result]]], everything: bool) -> dict[str, str]:
-    kept = [pair for pair in runs if pair[0].command in dynamo.COMMANDS]
+def _dynamo_files(runs: list[tuple[StoredRun, list[Result]]], everything: bool) -> dict[str, str]:
+    kept = [pair for pair in runs if pair[0].command in export.COMMANDS]
     hardware = [run.environment.hardware for run, _ in kept]
     kept = [pair for pair in kept if same_hardware(pair[0].environment.hardware, hardware[-1])]
-    files = dynamo.archive_files(kept) if everything or not kept else dynamo.run_files(kept[0][1])
+    files = export.archive_files(kept) if everything or not kept else export.run_files(kept[0][1])
     if not files:
         raise InputError("the dynamo harness's files need a result of nightly, bench or check")
     if len(kept) < len(runs):

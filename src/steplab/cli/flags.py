@@ -7,14 +7,14 @@ from typing import Any
 import click
 
 from steplab.cli.output import json_option, store_option
-from steplab.flows.request import Request
-from steplab.spec import values
-from steplab.spec.controls import Controls, keys_for
-from steplab.spec.errors import InputError
-from steplab.spec.keys import Key, at, keys_of, read_key
-from steplab.spec.matrix import Matrix, against_pair
-from steplab.spec.selection import SELECTION_KEYS, SUITES, Part, paths
-from steplab.spec.setup import Setup
+from steplab.core import values
+from steplab.core.controls import Controls, keys_for
+from steplab.core.errors import InputError
+from steplab.core.keys import Key, at, keys_of, read_key
+from steplab.core.setup import Setup
+from steplab.run.cases.matrix import Matrix, against_pair
+from steplab.run.cases.request import Request
+from steplab.run.cases.selection_keys import SELECTION_KEYS, SUITES, ModelShard, paths
 
 _KEYS = keys_of(Setup) | keys_of(Controls)
 _WORKLOADS = (
@@ -101,9 +101,9 @@ def read_matrix(flags: dict[str, Any]) -> Matrix:
     return Matrix.read(given, lambda key: "" if key == "workload" else flag(key))
 
 
-def read_part(flags: dict[str, Any]) -> Part:
+def read_part(flags: dict[str, Any]) -> ModelShard:
     with at("--part"):
-        return Part.read(flags["part"])
+        return ModelShard.read(flags["part"])
 
 
 def selection_options() -> list[click.Option]:

@@ -7,12 +7,12 @@ import click
 
 from steplab.cli import output
 from steplab.cli.options import decimal_option, device_option
-from steplab.flows.importing.command import import_files
-from steplab.flows.importing.sources import Options
-from steplab.report import imported
-from steplab.spec.cell_times import read_date
-from steplab.spec.dynamo_names import DTYPES, MODES, SUITES, Labels
-from steplab.spec.errors import InputError
+from steplab.compat.dynamo.file_names import DTYPES, MODES, SUITES, FileLabels
+from steplab.compat.importing import tables as imported
+from steplab.compat.importing.command import import_files
+from steplab.compat.importing.sources import ImportOptions
+from steplab.core.errors import InputError
+from steplab.readers.times import read_date
 
 
 @click.command("import")
@@ -48,10 +48,10 @@ def command(
     PATHS are the accuracy and performance CSVs of one run, a run's folder, an archive with its
     lookup.csv, or files with the scan's throughput lines. Importing twice adds nothing.
     """
-    options = Options(
+    options = ImportOptions(
         machine=(machine or "").strip() or None,
         date=_date(date) if date is not None else None,
-        labels=Labels(**{key: value or "" for key, value in labels.items()}),
+        labels=FileLabels(**{key: value or "" for key, value in labels.items()}),
         accum=accum,
         decimal=decimal,
     )

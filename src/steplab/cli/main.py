@@ -9,7 +9,7 @@ from importlib import import_module
 import click
 
 from steplab import __version__
-from steplab.spec.errors import InputError, unknown
+from steplab.core.errors import InputError, unknown
 
 # Each is the `command` of the module with its name, which is imported only when it is used.
 _COMMANDS = {

@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 
 from steplab.cli import output
-from steplab.report.layout import printable
-from steplab.report.numbers import plural
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.store.merge import merge
 from steplab.store.store import Store
+from steplab.ui.layout import printable
+from steplab.ui.numbers import plural
 
 
 @click.command("merge")

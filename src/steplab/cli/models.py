@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
+from steplab.cli import model_table as report
 from steplab.cli import output
 from steplab.cli.flags import read_matrix, read_part, selection_options
-from steplab.flows.selection import select
-from steplab.report import models as report
-from steplab.spec.case import Case
+from steplab.core.case import Case
+from steplab.run.cases.selection import select
 from steplab.zoo import catalogue
 
 

@@ -8,18 +8,18 @@ from typing import Any
 import click
 from rich.text import Text
 
-from steplab.cli import output
+from steplab.cli import output, result_tables
 from steplab.cli.cases import watched
 from steplab.cli.flags import CaseCommand, flag, read_request
-from steplab.flows.nightly.command import run_night
-from steplab.flows.nightly.outcome import NightOutcome
-from steplab.report import cases, nightly
-from steplab.report.changes import change_lines
-from steplab.report.layout import paragraph, printable
-from steplab.report.runs import stored_as, tally
-from steplab.spec.errors import InputError
-from steplab.spec.keys import at, keys_of, read_key
-from steplab.spec.nightly import NightOptions
+from steplab.core.errors import InputError
+from steplab.core.keys import at, keys_of, read_key
+from steplab.run.cases.night_options import NightOptions
+from steplab.track.changes.store_tables import change_lines
+from steplab.track.nightly import summary_tables
+from steplab.track.nightly.command import run_night
+from steplab.track.nightly.outcome import NightOutcome
+from steplab.ui.layout import paragraph, printable
+from steplab.ui.runs import stored_as, tally
 from steplab.zoo import catalogue
 
 
@@ -86,9 +86,9 @@ def _lines(outcome: NightOutcome, store: Path, width: int) -> Iterator[Text]:
     failure = build.failure if build else None
     sections = [
         [Text(printable(build.output))] if build and failure and build.output else [],
-        cases.lines(outcome.results, width),
-        nightly.summary_lines(outcome.summaries, width),
-        nightly.warning_lines(outcome.warnings, width),
+        result_tables.lines(outcome.results, width),
+        summary_tables.summary_lines(outcome.summaries, width),
+        summary_tables.warning_lines(outcome.warnings, width),
         change_lines(outcome.changes, store, width),
     ]
     for section in map(list, sections):

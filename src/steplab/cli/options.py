@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from steplab.spec import values
-from steplab.spec.cell_numbers import DECIMALS
-from steplab.spec.keys import at, keys_of
-from steplab.spec.setup import Setup
+from steplab.core import values
+from steplab.core.keys import at, keys_of
+from steplab.core.setup import Setup
+from steplab.readers.numbers import DECIMALS
 
 
 def read_by(read: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:

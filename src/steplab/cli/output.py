@@ -48,7 +48,7 @@ def print_json(document: object) -> None:
 
 def notice(text: str) -> None:
     """Wrapped on a terminal only: in a log, one line is one notice."""
-    from steplab.report.layout import paragraph, printable  # rich, which --json can do without
+    from steplab.ui.layout import paragraph, printable
 
     wrapped = sys.stderr.isatty()
     click.echo(paragraph(text, width()).plain if wrapped else printable(text), err=True)

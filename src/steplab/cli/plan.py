@@ -10,13 +10,13 @@ from steplab.cli.flags import CaseCommand, read_request
 from steplab.cli.options import read_by
 from steplab.cli.predict import hardware_option
 from steplab.cli.progress import Progress
-from steplab.flows.plan.command import plan
-from steplab.report import plan as report
-from steplab.report.layout import paragraph
-from steplab.report.runs import stored_as
-from steplab.spec import values
-from steplab.spec.errors import InputError
-from steplab.spec.selection import SELECTION_KEYS
+from steplab.core import values
+from steplab.core.errors import InputError
+from steplab.predict.plan import tables as report
+from steplab.predict.plan.command import plan
+from steplab.run.cases.selection_keys import SELECTION_KEYS
+from steplab.ui.layout import paragraph
+from steplab.ui.runs import stored_as
 
 _OF_SWEEPS = ("sweep", "part", "policy", "fast", "dry_run", "resume", *SELECTION_KEYS)
 

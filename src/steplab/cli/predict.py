@@ -7,10 +7,10 @@ import click
 from steplab.cli import output
 from steplab.cli.cases import exit_status, print_outcome, run
 from steplab.cli.flags import CaseCommand
-from steplab.flows.predict.command import predict_command
-from steplab.report import validation
-from steplab.spec.hardware_files import builtin_names
-from steplab.spec.results import PredictResult
+from steplab.predict import validation_tables
+from steplab.predict.command import predict_command
+from steplab.predict.result import PredictResult
+from steplab.sim.hardware.files import builtin_names
 
 hardware_option = click.option(
     "--hardware",
@@ -34,6 +34,8 @@ def command(**flags: Any) -> int:
       steplab predict --sweep perf-model-quick --validate
     """
     outcome = run(predict_command(output.notice), flags)
-    errors = validation.summarise([r for r in outcome.results if isinstance(r, PredictResult)])
+    errors = validation_tables.summarise(
+        [r for r in outcome.results if isinstance(r, PredictResult)]
+    )
     print_outcome(outcome, flags, **({"errors": errors} if errors else {}))
     return exit_status(outcome, flags)

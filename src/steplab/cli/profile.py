@@ -9,10 +9,11 @@ from steplab.cli import output
 from steplab.cli.cases import print_outcome, run
 from steplab.cli.flags import CaseCommand
 from steplab.cli.trace_flags import html_option, overheads_option
-from steplab.flows.profile import PROFILE, write_outputs
-from steplab.flows.trace import Outputs
-from steplab.report import profile
-from steplab.spec.results import ProfileResult, succeeded
+from steplab.core.result import succeeded
+from steplab.trace.command import OutputFiles
+from steplab.trace.profile import tables as profile
+from steplab.trace.profile.command import PROFILE, write_outputs
+from steplab.trace.profile.result import ProfileResult
 
 
 @click.command("profile", cls=CaseCommand)
@@ -27,7 +28,7 @@ def command(html: Path | None, overheads: Path | None, **flags: Any) -> int:
       steplab profile resnet18 --batch 16 --html step.html
       steplab profile model.py:workload --dp 2 --steps 10
     """
-    outputs = Outputs(html, overheads)
+    outputs = OutputFiles(html, overheads)
     outcome = run(PROFILE, flags)
     results = cast(list[ProfileResult], outcome.results)
     print_outcome(outcome, flags)

@@ -11,10 +11,10 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from steplab.cli import output
-from steplab.flows.command import Observer
-from steplab.flows.tasks import Task
-from steplab.report.layout import end_of, printable
-from steplab.spec.results import Result
+from steplab.core.result import Result
+from steplab.run.command import RunObserver
+from steplab.run.tasks import Task
+from steplab.ui.layout import end_of, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress as Bar
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _LONGEST_QUIET_S = 600
 
 
-class Progress(Observer):
+class Progress(RunObserver):
     def __init__(self, bar: bool = True, quiet_s: float = 60) -> None:
         """A silence is first broken after `quiet_s`, and then ever more rarely."""
         self.run: str | None = None

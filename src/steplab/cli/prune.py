@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from steplab.cli import output
-from steplab.flows.nightly.prune import prune
-from steplab.report.numbers import memory
 from steplab.store.store import Store
+from steplab.track.nightly.prune import prune
+from steplab.ui.numbers import memory
 
 
 @click.command("prune")

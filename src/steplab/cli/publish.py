@@ -6,12 +6,12 @@ import click
 
 from steplab.cli import output
 from steplab.cli.report import last_option
-from steplab.flows.github import DEFAULT_API, GitHub, Unavailable, api_address
-from steplab.flows.publish import comment_body, publish, read_issue, read_token
-from steplab.report.dashboard import build_report
-from steplab.report.layout import printable
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.store.store import Store
+from steplab.track.dashboard import build_report
+from steplab.track.publish.command import comment_body, publish, read_issue, read_token
+from steplab.track.publish.github import DEFAULT_API, GitHub, GitHubUnavailable, api_address
+from steplab.ui.layout import printable
 
 
 @click.command("publish")
@@ -82,7 +82,7 @@ def command(
     try:
         with GitHub(api, token, max_wait, output.notice) as github:
             posted = publish(github, target, report.run, body)
-    except Unavailable as failure:
+    except GitHubUnavailable as failure:
         output.notice(f"steplab: {failure}")
         return 1
     said = printable(f"{posted.action} {posted.url or target}")

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from steplab.cli import output
-from steplab.report.dashboard import LAST, write_report
 from steplab.store.store import Store
+from steplab.track.dashboard import LAST, write_report
 
 last_option = click.option(
     "--last",

@@ -6,13 +6,17 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from steplab.cli import output
-from steplab.report import cases, plan, profile, runs
-from steplab.report.export import results_of, run_document
-from steplab.report.layout import printable
-from steplab.spec.errors import InputError
-from steplab.spec.results import ProfileResult, Ranking, Result
+from steplab.cli import output, result_tables
+from steplab.compat.export import results_of, run_document
+from steplab.core.errors import InputError
+from steplab.core.result import Result
+from steplab.predict.plan import tables as plan
+from steplab.predict.plan.result import Ranking
 from steplab.store.store import Store
+from steplab.trace.profile import tables as profile
+from steplab.trace.profile.result import ProfileResult
+from steplab.ui import runs
+from steplab.ui.layout import printable
 
 _LOG_TAIL = 20_000
 
@@ -56,7 +60,7 @@ def _show(store: Store, name: str | None, case: int | None, as_json: bool) -> No
     body = (
         plan.lines(Ranking.of(run.id, results), width)
         if run.command == "plan" and case is None
-        else cases.lines(results, width)
+        else result_tables.lines(results, width)
     )
     output.print_lines([*runs.heading(run, width), Text(), *body, *details])
 

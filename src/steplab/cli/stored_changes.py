@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from steplab.cli import output
-from steplab.flows.changes import acknowledge, stored_changes
-from steplab.history.acknowledgements import withdraw
-from steplab.report.changes import MOST_PAST, history_lines
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.store.store import Store
+from steplab.track.changes.in_store import acknowledge, stored_changes
+from steplab.track.changes.store_tables import MOST_PAST, history_lines
+from steplab.track.history.acknowledgements import withdraw
 
 STORE_OPTIONS = [
     click.Option(

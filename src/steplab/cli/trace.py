@@ -11,10 +11,12 @@ from msgspec.structs import asdict
 from steplab.cli import output
 from steplab.cli.options import read_by
 from steplab.cli.trace_flags import html_option, overheads_option
-from steplab.flows.trace import Outputs, analyse_files, read_steps, shortened, without_lanes
-from steplab.spec import values
-from steplab.spec.errors import InputError
-from steplab.spec.traces import COMM_PATTERN_HELP, Analysis, Diff, Peaks, read_comm_pattern
+from steplab.core import values
+from steplab.core.controls import COMM_PATTERN_HELP
+from steplab.core.errors import InputError
+from steplab.core.values import name_pattern
+from steplab.trace.command import OutputFiles, analyse_files, read_steps, shortened, without_lanes
+from steplab.trace.result import Analysis, DevicePeaks, Diff
 
 _PATH = click.Path(path_type=Path, readable=False)
 _TOP = 10
@@ -58,7 +60,7 @@ _TOP = 10
     help="Its memory's peak, in GB/s.",
 )
 @click.option(
-    "--comm-pattern", callback=read_by(read_comm_pattern), metavar="REGEX", help=COMM_PATTERN_HELP
+    "--comm-pattern", callback=read_by(name_pattern), metavar="REGEX", help=COMM_PATTERN_HELP
 )
 @html_option
 @overheads_option
@@ -87,7 +89,7 @@ def command(
     _spare_the_processor()
     if diff_steps is not None and not others:
         raise InputError("--diff-steps needs the other trace, as --diff OTHER")
-    outputs = Outputs(html, overheads)
+    outputs = OutputFiles(html, overheads)
     peaks = _peaks(peak_tflops, peak_gbps)
     analysis = analyse_files(paths, output.notice, steps, peaks, bool(html), rank, comm_pattern)
     _require_rank(analysis, rank)
@@ -99,7 +101,7 @@ def command(
             output.notice("Without a GPU nothing is launched, so the overheads have only T1.")
         outputs.write_overheads(analysis.overheads)
     if html:
-        from steplab.report.trace.page import trace_page  # jinja2 is slow to import
+        from steplab.trace.views.page import trace_page
 
         outputs.write_page(trace_page(analysis, change, rank))
     _print(without_lanes(analysis), change, rank, top, as_json)
@@ -113,11 +115,11 @@ def _spare_the_processor() -> None:
     atexit.register(gc.freeze)
 
 
-def _peaks(tflops: float | None, gbps: float | None) -> Peaks | None:
+def _peaks(tflops: float | None, gbps: float | None) -> DevicePeaks | None:
     if not (tflops or gbps):
         return None
     flops = dict.fromkeys(("fp32", "tf32", "half"), tflops * 1e12) if tflops else {}
-    return Peaks(flops_per_s=flops, bytes_per_s=gbps and gbps * 1e9)
+    return DevicePeaks(flops_per_s=flops, bytes_per_s=gbps and gbps * 1e9)
 
 
 def _require_rank(analysis: Analysis, rank: int | None) -> None:
@@ -146,7 +148,7 @@ def _print(
         document = asdict(shortened(analysis, top) if top else analysis)
         output.print_json(document | ({"diff": change} if change else {}))
         return
-    from steplab.report.trace import terminal
+    from steplab.trace.views import terminal
 
     if change:
         output.print_lines(terminal.diff_lines(change, output.width(), top or _TOP))

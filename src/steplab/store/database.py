@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.store import schema
 
 _PATIENCE_S = 60

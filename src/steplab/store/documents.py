@@ -5,16 +5,16 @@ from typing import TypeVar
 
 import msgspec
 
-from steplab.spec.case import Case
-from steplab.spec.errors import InputError
-from steplab.spec.results import Result
+from steplab.core.case import Case
+from steplab.core.errors import InputError
+from steplab.core.result import Result
 from steplab.store.points import STATUSES
 
 T = TypeVar("T")
 _MOST_NAMED = 3
 
 
-class Damaged(InputError):
+class DamagedStore(InputError):
     """A part of the store that cannot be read."""
 
 
@@ -23,13 +23,13 @@ def decoded(text: bytes | str, kind: type[T], what: str) -> T:
     try:
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeError, TypeError, RecursionError) as error:
-        raise Damaged(f"the store's record of {what} is damaged: {error}") from None
+        raise DamagedStore(f"the store's record of {what} is damaged: {error}") from None
 
 
 def readable(text: bytes | None, kind: type[T]) -> T | None:
     try:
         found = decoded(text or b"", kind, "")
-    except Damaged:
+    except DamagedStore:
         return None
     return None if isinstance(found, Result) and found.status not in STATUSES[1:] else found
 

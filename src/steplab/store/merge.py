@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.store import file_stem
-from steplab.store.points import Entry, add_points
-from steplab.store.store import Record, Run, Store, add_cases, intern
+from steplab.store.points import StoredCase, add_points
+from steplab.store.store import Store, StoredResult, StoredRun, add_cases, intern
 
 _PLAIN_ID = re.compile(r"\w[\w.+-]*")
 _NOT_COPIED = ("lock", "slurm")
 
 
-class Merged(msgspec.Struct, kw_only=True):
+class MergeCounts(msgspec.Struct, kw_only=True):
     runs: int = 0
     """Those that are new to the target."""
     results: int = 0
@@ -34,9 +34,9 @@ class _Row(NamedTuple):
     document: str
 
 
-def merge(source: Store, target: Store) -> Merged:
+def merge(source: Store, target: Store) -> MergeCounts:
     """Each run is one transaction, after its files. Raises InputError."""
-    merged = Merged()
+    merged = MergeCounts()
     for run in reversed(source.runs()):
         if not _PLAIN_ID.fullmatch(run.id):
             raise InputError(f"{source.folder} has a run with the impossible id {run.id!r}")
@@ -56,7 +56,7 @@ def merge(source: Store, target: Store) -> Merged:
     return merged
 
 
-def _lacking(target: Store, run: Run, records: list[Record]) -> list[Record]:
+def _lacking(target: Store, run: StoredRun, records: list[StoredResult]) -> list[StoredResult]:
     """A copy of a store may have been resumed elsewhere. A real result is never replaced."""
     stored, gaps = target.statuses(run.id), target.gaps(run.id)
     return [r for r in records if r.key not in stored or gaps.filled_by(r.key, r.result)]
@@ -98,7 +98,11 @@ def _copy_run(source: Store, database: sqlite3.Connection, run: str) -> int:
 
 
 def _copy_results(
-    source: Store, database: sqlite3.Connection, run: str, number: int, records: Iterable[Record]
+    source: Store,
+    database: sqlite3.Connection,
+    run: str,
+    number: int,
+    records: Iterable[StoredResult],
 ) -> None:
     positions = dict(database.execute("SELECT key, position FROM cases WHERE run = ?", (number,)))
     for record in records:
@@ -116,4 +120,4 @@ def _copy_results(
             "REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)",
             (number, position, record.result.status, row.recorded, place, row.document),
         )
-        add_points(database, number, place, [Entry(position, record.request, record.result)])
+        add_points(database, number, place, [StoredCase(position, record.request, record.result)])

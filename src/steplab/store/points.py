@@ -3,14 +3,13 @@
 import sqlite3
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from steplab.spec.case import Case
-from steplab.spec.nightly import NightlyResult
-from steplab.spec.results import BenchResult, Result
-from steplab.spec.series import Subject, fingerprint
+from steplab.core.case import Case
+from steplab.core.result import Result
+from steplab.store.series import SeriesCase, fingerprint
 
 STATUSES = ("", "ok", "wrong", "inconclusive", "skipped", "unsupported", "oom", "timeout", "error")
 """A status is stored as its index here. 0 stands for no result."""
@@ -24,23 +23,23 @@ FIGURES = (
 COLUMNS = ("run", "position", "series", "environment", "status", "checked", "cache", *FIGURES)
 
 
-class Entry(NamedTuple):
+class StoredCase(NamedTuple):
     position: int
     request: Case
     result: Result
 
 
 def add_points(
-    database: sqlite3.Connection, run: int, environment: int, entries: Iterable[Entry]
+    database: sqlite3.Connection, run: int, environment: int, entries: Iterable[StoredCase]
 ) -> None:
     """Results of other commands than `nightly` and `bench` have no history."""
     points, retests = [], []
     for position, request, result in entries:
-        if not isinstance(result, NightlyResult | BenchResult):
+        if not result._has_history:
             continue
         series = _series(database, request, result)
         points.append((run, position, series, environment, *_numbers(result)))
-        for each in result.retests if isinstance(result, NightlyResult) else ():
+        for each in getattr(result, "retests", ()):
             verdict = UNSETTLED if each.unsettled else each.confirmed
             retests.append((run, position, each.metric, each.since, verdict))
     replaced = [point[:2] for point in points]
@@ -50,8 +49,9 @@ def add_points(
     database.executemany("INSERT OR REPLACE INTO retests VALUES (?, ?, ?, ?, ?)", retests)
 
 
-def _numbers(result: NightlyResult | BenchResult) -> tuple[float | None, ...]:
-    night = result if isinstance(result, NightlyResult) else None
+def _numbers(result: Any) -> tuple[float | None, ...]:
+    """Of a result of `bench` or `nightly`. Only the second has a check."""
+    night = result if hasattr(result, "checked") else None
     checked = bool(night and night.checked)
     counts = result.ok and (checked or not night)
     return (
@@ -76,7 +76,7 @@ def _series(database: sqlite3.Connection, request: Case, result: Result) -> int:
         query = "SELECT id FROM series WHERE asked = ? ORDER BY id DESC"
         if known := database.execute(query, (asked,)).fetchone():
             return int(known[0])
-    suite = result.suite if isinstance(result, NightlyResult) else None
+    suite = getattr(result, "suite", None)
     database.execute(
         "INSERT INTO series VALUES (NULL, ?, ?, ?, ?) ON CONFLICT (key) "
         "DO UPDATE SET asked = excluded.asked, suite = coalesce(excluded.suite, suite)",
@@ -88,6 +88,9 @@ def _series(database: sqlite3.Connection, request: Case, result: Result) -> int:
 @lru_cache(maxsize=8192)  # an import has the same cases on every night
 def _names(encoded: bytes) -> tuple[str, str, str]:
     request, resolved = msgspec.json.decode(encoded, type=tuple[Case, Case])
-    subject, place = Subject.of(request, resolved), (resolved.setup.device, resolved.setup.threads)
-    asked = fingerprint((Subject.of(request, request), place))
+    subject, place = (
+        SeriesCase.of(request, resolved),
+        (resolved.setup.device, resolved.setup.threads),
+    )
+    asked = fingerprint((SeriesCase.of(request, request), place))
     return subject.key, asked, msgspec.json.encode(subject).decode()

@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 
 APPLICATION_ID = 0x53544550  # "STEP"
 

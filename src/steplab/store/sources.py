@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from steplab.spec.case import Case
-from steplab.spec.loaded_files import LIST_SUFFIX
+from steplab.core.case import Case
 from steplab.store import file_stem
 from steplab.store.documents import readable
+from steplab.store.loaded_files import LIST_SUFFIX
 
 _EDITED_MEANWHILE, _UNREADABLE = "edited", "unreadable"
 
 
-class Sources(msgspec.Struct, frozen=True, kw_only=True):
+class SourceDigests(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, str]
     """Those in the working folder are named from there, so that a project can move."""
     python_path: str
@@ -29,7 +29,7 @@ class Sources(msgspec.Struct, frozen=True, kw_only=True):
         return edited + ["PYTHONPATH"] * (self.python_path != python_path())
 
 
-class Start(NamedTuple):
+class RunStart(NamedTuple):
     """Of a run, as its coordinator saw it."""
 
     time: float
@@ -47,7 +47,7 @@ def ask_workers(folder: Path, key: str) -> None:
         _path(folder, key).with_suffix(LIST_SUFFIX).write_bytes(b"")
 
 
-def record(folder: Path, key: str, cases: Iterable[Case], start: Start) -> None:
+def record(folder: Path, key: str, cases: Iterable[Case], start: RunStart) -> None:
     """Turns that list into the record. Without a record, a resumed run does the case again."""
     with suppress(OSError):
         listed = _path(folder, key).with_suffix(LIST_SUFFIX)
@@ -59,13 +59,13 @@ def record(folder: Path, key: str, cases: Iterable[Case], start: Start) -> None:
             for path in sorted({*map(_from_here, loaded), *named})
             if path.is_file() and str(path).isprintable()
         }
-        sources = Sources(files=files, python_path=start.python_path)
+        sources = SourceDigests(files=files, python_path=start.python_path)
         _path(folder, key).write_bytes(msgspec.json.encode(sources))
 
 
-def recorded(folder: Path, key: str) -> Sources | None:
+def recorded(folder: Path, key: str) -> SourceDigests | None:
     with suppress(OSError):
-        return readable(_path(folder, key).read_bytes(), Sources)
+        return readable(_path(folder, key).read_bytes(), SourceDigests)
     return None
 
 

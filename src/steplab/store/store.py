@@ -13,22 +13,22 @@ from typing import Any, Self
 
 import msgspec
 
-from steplab.spec.case import Case
-from steplab.spec.controls import Controls
-from steplab.spec.environment import Environment, Git
-from steplab.spec.errors import InputError, unknown
-from steplab.spec.nightly import NightInfo
-from steplab.spec.result_types import RESULT_TYPES
-from steplab.spec.results import Result
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.environment import Environment, Git
+from steplab.core.errors import InputError, unknown
+from steplab.core.result import Result
+from steplab.core.result_types import RESULT_TYPES, result_type
 from steplab.store.database import Database
-from steplab.store.documents import Damaged, damage_notice, decoded, readable, stand_in
-from steplab.store.points import Entry, add_points
+from steplab.store.documents import DamagedStore, damage_notice, decoded, readable, stand_in
+from steplab.store.nights import NightInfo
+from steplab.store.points import StoredCase, add_points
 
 _DATABASE = "steplab.sqlite"
 _LIMITS = ("timeout", "oom")
 
 
-class Run(msgspec.Struct, frozen=True, kw_only=True):
+class StoredRun(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     command: str
     started: str
@@ -43,7 +43,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
         return self.cases - sum(self.statuses.values())
 
 
-class Record(msgspec.Struct, frozen=True):
+class StoredResult(msgspec.Struct, frozen=True):
     """A stored result, with the case as it was asked for."""
 
     key: str
@@ -53,7 +53,7 @@ class Record(msgspec.Struct, frozen=True):
     """Whether it cannot be read, and an `error` stands in its place."""
 
 
-class Gaps(msgspec.Struct, frozen=True):
+class MissingResults(msgspec.Struct, frozen=True):
     """What a run still wants of results that reach it late, from a job or from a copy of it."""
 
     tried: dict[str, str]
@@ -125,7 +125,7 @@ class Store:
         """
         started = started.astimezone(UTC) if started.tzinfo else started.replace(tzinfo=UTC)
         run = run or f"{started:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-        entries = [Entry(at, result.case(), result) for at, result in enumerate(results)]
+        entries = [StoredCase(at, result.case(), result) for at, result in enumerate(results)]
         night = night or (NightInfo() if command == "nightly" else None)
         with self.database.writing() as database:
             if database.execute("SELECT 1 FROM runs WHERE id = ?", (run,)).fetchone():
@@ -148,7 +148,7 @@ class Store:
                 f"WHERE key = ? AND run = {_RUN}",
                 (key, run),
             ).fetchone()
-            entry = Entry(position, readable(asked, Case) or result.case(), result)
+            entry = StoredCase(position, readable(asked, Case) or result.case(), result)
             _add_results(database, number, [entry], environment, datetime.now(UTC))
 
     def discard(self, run: str, keys: Iterable[str], git: Git | None) -> None:
@@ -195,7 +195,7 @@ class Store:
                 pass  # a file system without locks: a result still cannot be stored twice
             yield
 
-    def run(self, name: str | None = None, command: str | None = None) -> Run:
+    def run(self, name: str | None = None, command: str | None = None) -> StoredRun:
         """The run whose id is, starts with or ends with `name`; by default the latest."""
         rows = self.database.rows(
             "SELECT id FROM runs WHERE command = coalesce(?, command) ORDER BY started, number",
@@ -213,14 +213,14 @@ class Store:
             raise unknown("run", name, known)
         return self._describe(found[0])
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[StoredRun]:
         """All runs that can be read, the latest first."""
         rows = self.database.rows("SELECT id FROM runs ORDER BY started DESC, number DESC")
         found = []
         for (run,) in rows:
             try:
                 found.append(self._describe(run))
-            except Damaged:
+            except DamagedStore:
                 self._damaged[f"run {run}"] = None
         return found
 
@@ -248,11 +248,13 @@ class Store:
         )
         return dict(self.database.rows(query, run))
 
-    def gaps(self, run: str) -> "Gaps":
+    def gaps(self, run: str) -> "MissingResults":
         """A case that was skipped, or disrupted from outside, has had no fair try."""
         records = self.records(self.run(run))
         fair = (r for r in records if not (r.damaged or (r.result.disrupted and not r.result.ok)))
-        return Gaps({r.key: r.result.status for r in fair if r.result.status != "skipped"})
+        return MissingResults(
+            {r.key: r.result.status for r in fair if r.result.status != "skipped"}
+        )
 
     def keys(self, run: str) -> dict[int, str]:
         """Each case's key, by its position."""
@@ -268,7 +270,7 @@ class Store:
                 (run,),
             )
 
-    def records(self, run: Run) -> list[Record]:
+    def records(self, run: StoredRun) -> list[StoredResult]:
         rows = self.database.rows(f"{_RECORDS} WHERE run = {_RUN} ORDER BY position", run.id)
         return [self._record(run.id, run.command, row) for row in rows]
 
@@ -278,18 +280,18 @@ class Store:
         rows = self.database.rows(f"{_RECORDS} WHERE run = {_RUN} AND position = ?", run, position)
         return self._record(run, command, rows[0] if rows else (position, "", None, None)).result
 
-    def _record(self, run: str, command: str, row: tuple[Any, ...]) -> Record:
+    def _record(self, run: str, command: str, row: tuple[Any, ...]) -> StoredResult:
         if command not in RESULT_TYPES:
             raise InputError(f"run {run} is from `steplab {command}`; upgrade steplab")
-        kind, (position, key, asked, text) = RESULT_TYPES[command], row
+        kind, (position, key, asked, text) = result_type(command), row
         request, result = readable(asked, Case), readable(text, kind)
         if request is None or result is None:
             what = "result" if result is None else "case"
             self._damaged[f"{what} {position + 1} of run {run}"] = None
         request = request or (Case(workload="?") if result is None else result.case())
         if result is None:
-            return Record(key, request, stand_in(kind, request), damaged=True)
-        return Record(key, request, result)
+            return StoredResult(key, request, stand_in(kind, request), damaged=True)
+        return StoredResult(key, request, result)
 
     def environment(self, run: str, position: int) -> Environment:
         """Where that result was measured."""
@@ -301,14 +303,14 @@ class Store:
         )
         return decoded(text, Environment, f"an environment of run {run}")
 
-    def _describe(self, run: str) -> Run:
+    def _describe(self, run: str) -> StoredRun:
         ((command, started, controls, environment, cases),) = self.database.rows(
             "SELECT command, started, controls, document, "
             "(SELECT count(*) FROM cases WHERE run = number) "
             "FROM runs JOIN environments ON environment = environments.id WHERE runs.id = ?",
             run,
         )
-        return Run(
+        return StoredRun(
             id=run,
             command=command,
             started=started,
@@ -360,7 +362,7 @@ def _add_run(
 def _add_results(
     database: sqlite3.Connection,
     run: int,
-    entries: Sequence[Entry],
+    entries: Sequence[StoredCase],
     environment: Environment,
     recorded: datetime,
 ) -> None:

@@ -1,1 +1,32 @@
-"""Reads profiler traces and says where their time goes, without torch."""
+"""Where does the time go? Records steps, and reads and analyses profiler traces.
+
+The other questions use only the names below.
+"""
+
+from typing import TYPE_CHECKING
+
+from steplab.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from steplab.trace.analysis.wording import IDLE_NAMES as IDLE_NAMES
+    from steplab.trace.command import analyse_files as analyse_files
+    from steplab.trace.command import require_room as require_room
+    from steplab.trace.profile.command import PROFILE as PROFILE
+    from steplab.trace.profile.result import ProfileResult as ProfileResult
+    from steplab.trace.result import REST as REST
+    from steplab.trace.result import TraceDigest as TraceDigest
+    from steplab.trace.views.names import short_name as short_name
+    from steplab.trace.views.tables import signed as signed
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "analysis.wording": ["IDLE_NAMES"],
+        "command": ["analyse_files", "require_room"],
+        "profile.command": ["PROFILE"],
+        "profile.result": ["ProfileResult"],
+        "result": ["REST", "TraceDigest"],
+        "views.names": ["short_name"],
+        "views.tables": ["signed"],
+    },
+)

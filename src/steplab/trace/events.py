@@ -16,7 +16,7 @@ LEGACY_CUDA_PROCESS = "CUDA functions"
 """Where the profiler before Kineto put each operator's span on the GPU, which is not read."""
 
 
-class Kind(IntEnum):
+class EventKind(IntEnum):
     """An event's category, whichever way the profiler's version spelt it."""
 
     OTHER = 0
@@ -31,10 +31,10 @@ class Kind(IntEnum):
     SYNC = 9  # cuda_sync, on a stream or a whole device: not work
 
 
-DEVICE_WORK = (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET)
+DEVICE_WORK = (EventKind.KERNEL, EventKind.MEMCPY, EventKind.MEMSET)
 
 
-class Inputs(Struct, frozen=True):
+class OperatorInputs(Struct, frozen=True):
     """An operator's arguments. Each tuple has an item per argument, or is empty if not recorded."""
 
     dims: tuple[Any, ...] = ()  # (8, 64) for a tensor, () for a scalar, ((8,), (4,)) for a list
@@ -43,7 +43,7 @@ class Inputs(Struct, frozen=True):
     values: tuple[str, ...] = ()  # of scalars and their lists, as text: "1", "[2, 2]", ""
 
 
-class Collective(Struct, frozen=True):
+class CollectiveInfo(Struct, frozen=True):
     """What `record_param_comms`, and in newer files its kernel, says of a collective."""
 
     name: str  # "allreduce", "_allgather_base", "send", "wait", ...
@@ -59,7 +59,7 @@ class Collective(Struct, frozen=True):
     destination: int = ABSENT  # the peer of a send, likewise
 
 
-class Wait(Struct, frozen=True):
+class SyncTarget(Struct, frozen=True):
     """What a SYNC event waits for. Its `correlation` is that of the host's call."""
 
     kind: str  # "Stream Sync", "Context Sync", "Event Sync" or "Stream Wait Event"
@@ -67,7 +67,7 @@ class Wait(Struct, frozen=True):
     record_correlation: int = ABSENT  # the correlation of that cudaEventRecord call
 
 
-class Group(Struct, frozen=True):
+class TracedProcessGroup(Struct, frozen=True):
     """A process group, from the file's `distributedInfo`."""
 
     name: str
@@ -77,7 +77,7 @@ class Group(Struct, frozen=True):
     ranks: tuple[int, ...] = ()  # empty if the file leaves them out
 
 
-class Device(Struct, frozen=True):
+class TracedDevice(Struct, frozen=True):
     """An entry of the file's `deviceProperties`."""
 
     id: int
@@ -117,17 +117,17 @@ class Trace:
     names: list[str]
     processes: list[str]  # pids, as text
     threads: list[tuple[str, str]]  # (pid, tid), as text
-    input_sets: Sequence[Inputs]
-    collectives: dict[int, Collective] = field(default_factory=dict)  # by row
-    waits: dict[int, Wait] = field(default_factory=dict)  # by row, for each SYNC
+    input_sets: Sequence[OperatorInputs]
+    collectives: dict[int, CollectiveInfo] = field(default_factory=dict)  # by row
+    waits: dict[int, SyncTarget] = field(default_factory=dict)  # by row, for each SYNC
     thread_names: dict[int, str] = field(default_factory=dict)  # by thread, where the file has one
 
     rank: int = 0  # the file's own, else from its name, else the lowest that no earlier file has
     rank_stated: bool = False  # whether `rank` is the file's own. Two files may state the same
     world_size: int | None = None
     backend: str | None = None
-    groups: tuple[Group, ...] = ()
-    devices: tuple[Device, ...] = ()
+    groups: tuple[TracedProcessGroup, ...] = ()
+    devices: tuple[TracedDevice, ...] = ()
     base_ns: int = 0  # baseTimeNanoseconds
     metadata: dict[str, Any] = field(default_factory=dict)  # all top-level keys but the events
     has_shapes: bool = False
@@ -143,9 +143,9 @@ class Trace:
         """Each row's end, computed anew on every use."""
         return self.start + self.duration
 
-    def of_kind(self, *kinds: Kind) -> NDArray[np.bool_]:
+    def of_kind(self, *kinds: EventKind) -> NDArray[np.bool_]:
         """Which rows are of one of these kinds."""
-        wanted = np.zeros(len(Kind), dtype=bool)
+        wanted = np.zeros(len(EventKind), dtype=bool)
         wanted[list(kinds)] = True
         return wanted[self.kind]
 
@@ -156,6 +156,6 @@ class Trace:
     def name_of(self, row: int) -> str:
         return self.names[self.name[row]]
 
-    def inputs_of(self, row: int) -> Inputs | None:
+    def inputs_of(self, row: int) -> OperatorInputs | None:
         index = int(self.inputs[row])
         return None if index == ABSENT else self.input_sets[index]

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from steplab.train import shards
-from steplab.train.losses import Average
+from steplab.train.losses import LossAverage
 from steplab.train.model import seed_replica
 from steplab.train.optimizer_state import load_optimizer, optimizer_mismatch, save_optimizer
 from steplab.train.plain_data import plain, random_state, set_random_state
 from steplab.train.state import ModelState, host_copies, wrong_shape
-from steplab.train.update import Update
+from steplab.train.update import WeightUpdate
 
 _FORMAT, _VERSION = "steplab checkpoint", 1
 _PARTS = {
@@ -33,8 +33,8 @@ class Checkpoints:
     def __init__(
         self,
         model: ModelState,
-        update: Update | None,
-        average: Average,
+        update: WeightUpdate | None,
+        average: LossAverage,
         device: torch.device,
         seed: int,
     ) -> None:
@@ -49,7 +49,7 @@ class Checkpoints:
         if self._update:
             self._update.masters.follow_rewritten()
         weights = model.state_dict()
-        unlisted = ((n, b) for n, b in model.holdings.named_buffers() if n not in weights)
+        unlisted = ((n, b) for n, b in model.rank_tensors.named_buffers() if n not in weights)
         return {
             "format": _FORMAT,
             "version": _VERSION,
@@ -100,7 +100,7 @@ class Checkpoints:
 
     def _load_buffers(self, saved: Mapping[str, torch.Tensor]) -> None:
         """Those that `state_dict` leaves out. One of another precision or size is a cache."""
-        for name, buffer in self._model.holdings.named_buffers():
+        for name, buffer in self._model.rank_tensors.named_buffers():
             values = saved.get(name)
             fits = values is not None and (values.shape, values.dtype) == (
                 buffer.shape,

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from steplab.spec.errors import InputError, Unsupported, unknown
-from steplab.spec.imports import load_object
-from steplab.spec.setup import Setup
+from steplab.core.errors import InputError, Unsupported, unknown
+from steplab.core.setup import Setup
+from steplab.core.user_code import load_object
 from steplab.train import torch_private
 
 Loss = Callable[[Any, Any], Any]

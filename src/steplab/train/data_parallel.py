@@ -17,52 +17,60 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from steplab.spec.setup import Setup
+from steplab.core.setup import Setup
 from steplab.train import shards, torch_private
 from steplab.train.gradient_sums import sum_gradients
-from steplab.train.holdings import Holdings
 from steplab.train.parameters import trainable
-from steplab.train.replicas import Objective, Replicas, sparse_parameters
+from steplab.train.rank_tensors import RankTensors
+from steplab.train.replicas import ModelWithLoss, Replicas, sparse_parameters
 
 _DDP_BUCKET_MB = 25
 
 
 def replicate(
-    objective: Objective, setup: Setup, holdings: Holdings, local: Iterable[Tensor]
+    objective: ModelWithLoss, setup: Setup, rank_tensors: RankTensors, local: Iterable[Tensor]
 ) -> Replicas:
     """The strategy that the setup asks for. `local` parameters are not replicated."""
     if setup.dp == 1:
         return Replicas(objective)
     bucketed = setup.allreduce == "buckets" and setup.mode != "infer" and setup.pp == 1
-    return (Bucketed if bucketed else Flat)(objective, setup, holdings, frozenset(local))
+    return (DdpReplicas if bucketed else SingleAllReduce)(
+        objective, setup, rank_tensors, frozenset(local)
+    )
 
 
-class Flat(Replicas):
+class SingleAllReduce(Replicas):
     """One all-reduce of all gradients (one per number format) after the last backward pass."""
 
     def __init__(
-        self, objective: Objective, setup: Setup, holdings: Holdings, local: frozenset[Tensor]
+        self,
+        objective: ModelWithLoss,
+        setup: Setup,
+        rank_tensors: RankTensors,
+        local: frozenset[Tensor],
     ) -> None:
         super().__init__(objective)
-        group = holdings.mesh.peers
+        group = rank_tensors.mesh.peers
         assert group is not None
         self.group, self.size, self.index, self.local = group, group.size(), group.rank(), local
         self._trains = setup.mode != "infer"
-        shared = [p for p in holdings.parameters() if p not in local and not shards.is_sharded(p)]
+        shared = [
+            p for p in rank_tensors.parameters() if p not in local and not shards.is_sharded(p)
+        ]
         sparse = sparse_parameters(objective.model)
         self._dense: list[Tensor] = [p for p in shared if p.requires_grad and p not in sparse]
         self._flagged = self._dense
         """The parameters that `_reduce_dense` reports on."""
         self._sparse = [p for p in shared if p.requires_grad and p in sparse]
         self._frozen: list[Tensor] = [p for p in shared if not p.requires_grad]
-        self._tables, self._host = sparse, holdings.mesh.across_hosts()
+        self._tables, self._host = sparse, rank_tensors.mesh.across_hosts()
         # By name, because a module may replace its buffer instead of changing it in place.
         self._buffers = [
             (module, name)
-            for module, name in holdings.buffer_places()
+            for module, name in rank_tensors.buffer_places()
             if local.isdisjoint(module.parameters(recurse=False))
         ]
-        self.sharded = any(holdings.mesh.exchange(bool(local)))
+        self.sharded = any(rank_tensors.mesh.exchange(bool(local)))
         torch_private.broadcast_from_first([*shared, *self._current_buffers()], group)
 
     def sum(self, value: Tensor) -> Tensor:
@@ -141,13 +149,17 @@ def _flatten_gradients(parameters: list[Tensor]) -> Tensor:
     return flat
 
 
-class Bucketed(Flat):
+class DdpReplicas(SingleAllReduce):
     """DDP: buckets of gradients are reduced while the last backward pass is still running."""
 
     def __init__(
-        self, objective: Objective, setup: Setup, holdings: Holdings, local: frozenset[Tensor]
+        self,
+        objective: ModelWithLoss,
+        setup: Setup,
+        rank_tensors: RankTensors,
+        local: frozenset[Tensor],
     ) -> None:
-        super().__init__(objective, setup, holdings, local)
+        super().__init__(objective, setup, rank_tensors, local)
         self._reached: list[bool] = []
         self._ddp = None
         if not self._dense:

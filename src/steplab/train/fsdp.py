@@ -20,15 +20,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from steplab.spec.errors import Unsupported
-from steplab.spec.setup import Setup
-from steplab.spec.workload import Workload
+from steplab.core.errors import Unsupported
+from steplab.core.setup import Setup
+from steplab.core.workload import Workload
 from steplab.train import compiler, fsdp_layout, shards, torch_private
 from steplab.train.batches import Placement, tensors_in
-from steplab.train.data_parallel import Flat
-from steplab.train.fsdp_units import Places, Unit
-from steplab.train.holdings import Holdings
-from steplab.train.replicas import Objective
+from steplab.train.data_parallel import SingleAllReduce
+from steplab.train.fsdp_units import FsdpUnit, Places
+from steplab.train.rank_tensors import RankTensors
+from steplab.train.replicas import ModelWithLoss
 
 _FAILED = -1
 _STRAY = (
@@ -38,30 +38,32 @@ _STRAY = (
 )
 
 
-class Sharded(Flat):
-    """What FSDP2 cannot shard is replicated, and reduced as `Flat` does."""
+class ShardedReplicas(SingleAllReduce):
+    """What FSDP2 cannot shard is replicated, and reduced as `SingleAllReduce` does."""
 
     def __init__(
         self,
-        objective: Objective,
+        objective: ModelWithLoss,
         workload: Workload,
         setup: Setup,
-        holdings: Holdings,
+        rank_tensors: RankTensors,
         place: Placement,
     ) -> None:
         if setup.freezing:
             raise Unsupported("freezing needs weights that stay in place; try shard none")
-        self._device, self._turns = place.device, holdings.mesh.across("gloo")
+        self._device, self._turns = place.device, rank_tensors.mesh.across("gloo")
         self._tokens: list[Tensor] = []
         self._in_block = self._peer_failed = False
-        places = fsdp_layout.shardable(holdings)
-        owned = _blocks(workload, setup, holdings, places, place) if setup.pp == 1 else {}
-        self._units = [Unit({name: places.pop(name) for name in names}) for names in owned.values()]
-        self._root: Any = Unit(places, self._units)
+        places = fsdp_layout.shardable(rank_tensors)
+        owned = _blocks(workload, setup, rank_tensors, places, place) if setup.pp == 1 else {}
+        self._units = [
+            FsdpUnit({name: places.pop(name) for name in names}) for names in owned.values()
+        ]
+        self._root: Any = FsdpUnit(places, self._units)
         self._reroute(list(owned), setup)
-        self._shard(holdings, compiled=setup.compile != "none")
-        super().__init__(objective, setup, holdings, frozenset())
-        weights = dict(holdings.named_parameters())
+        self._shard(rank_tensors, compiled=setup.compile != "none")
+        super().__init__(objective, setup, rank_tensors, frozenset())
+        weights = dict(rank_tensors.named_parameters())
         self._shards = [
             (unit, name, weights[name])
             for unit in (self._root, *self._units)
@@ -69,17 +71,17 @@ class Sharded(Flat):
         ]
         self._flagged = [*self._dense, *(weight for *_, weight in self._shards)]
 
-    def _shard(self, holdings: Holdings, compiled: bool) -> None:
+    def _shard(self, rank_tensors: RankTensors, compiled: bool) -> None:
         """One unit at a time goes to the device."""
-        assert holdings.mesh.peers is not None
-        mesh = DeviceMesh.from_group(holdings.mesh.peers, self._device.type)
+        assert rank_tensors.mesh.peers is not None
+        mesh = DeviceMesh.from_group(rank_tensors.mesh.peers, self._device.type)
         for unit in (*self._units, self._root):
             unit.watches_data = not compiled  # a compiler wants plain parameters
             originals = unit.weights().values()
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not self._root)
             for original in originals:  # a reference that outlives this must not seem to work
                 original.data = original.new_empty(0)
-        for _, tensor in (*holdings.named_parameters(), *holdings.named_buffers()):
+        for _, tensor in (*rank_tensors.named_parameters(), *rank_tensors.named_buffers()):
             if not shards.is_sharded(tensor):
                 tensor.data = tensor.data.to(self._device)
 
@@ -121,7 +123,7 @@ class Sharded(Flat):
         dist.all_reduce(least, dist.ReduceOp.MIN, group=self._turns)
         return int(least)
 
-    def _within(self, unit: Unit, work: Callable[[], Any]) -> Any:
+    def _within(self, unit: FsdpUnit, work: Callable[[], Any]) -> Any:
         """Does the work while the unit's weights are whole."""
         results, with_gradients = [], torch.is_grad_enabled()
 
@@ -208,18 +210,20 @@ def _explaining_strays() -> Iterator[None]:
 def _blocks(
     workload: Workload,
     setup: Setup,
-    holdings: Holdings,
+    rank_tensors: RankTensors,
     places: dict[str, Places],
     place: Placement,
 ) -> dict[nn.Module, list[str]]:
     """The blocks that can be gathered apart, as a small pass on the host shows."""
-    owned = fsdp_layout.own_parameters(holdings.model, places)
+    owned = fsdp_layout.own_parameters(rank_tensors.model, places)
     if not owned:
         return {}
     on_host = Placement(torch.device("cpu"), place.dtype, place.channels_last)
     try:
         batch = on_host(workload.batch(min(setup.batch or 2, 2)))
-        strays = fsdp_layout.find_strays(Objective(holdings.model, workload.loss), owned, batch)
+        strays = fsdp_layout.find_strays(
+            ModelWithLoss(rank_tensors.model, workload.loss), owned, batch
+        )
     except Exception as error:  # any fault of the workload's own shows again in the first step
         warnings.warn(
             "FSDP gathers all weights at once, since a trial pass on the host, without "
@@ -227,6 +231,6 @@ def _blocks(
             stacklevel=2,
         )
         strays = set(places)
-    strays = set().union(*holdings.mesh.exchange(strays))
+    strays = set().union(*rank_tensors.mesh.exchange(strays))
     kept = {block: [n for n in names if n not in strays] for block, names in owned.items()}
     return {block: names for block, names in kept.items() if names}

@@ -15,20 +15,20 @@ from steplab.train.batches import tensors_in
 from steplab.train.blocks import find_blocks, find_chains
 from steplab.train.fsdp_units import Places
 from steplab.train.gradient_hooks import has_hooks
-from steplab.train.holdings import Holdings
 from steplab.train.parameters import parameter_like
 from steplab.train.pipeline.undo import variables_kept
-from steplab.train.replicas import Objective, sparse_parameters
+from steplab.train.rank_tensors import RankTensors
+from steplab.train.replicas import ModelWithLoss, sparse_parameters
 
 _WORTH_A_WARNING = 0.1
 _SMALL = 2**14
 
 
-def shardable(holdings: Holdings) -> dict[str, Places]:
+def shardable(rank_tensors: RankTensors) -> dict[str, Places]:
     """The rank's parameters, less those that FSDP2 cannot take, which stay replicated: scalars,
     tables with sparse gradients, those outside the model's main number format, and those with
     hooks or a class of their own."""
-    model = holdings.model
+    model = rank_tensors.model
     sizes: Counter[torch.dtype] = Counter()
     places = defaultdict(list)
     for module in model.modules():
@@ -37,23 +37,23 @@ def shardable(holdings: Holdings) -> dict[str, Places]:
             if parameter.is_floating_point():
                 sizes[parameter.dtype] += parameter.numel()
     main = max(sizes, key=lambda dtype: sizes[dtype], default=None)
-    whole = sparse_parameters(model) | _customised(holdings)
+    whole = sparse_parameters(model) | _customised(rank_tensors)
     return {
         name: places[p]
-        for name, p in holdings.named_parameters()
+        for name, p in rank_tensors.named_parameters()
         if p.ndim and p.numel() and p.dtype == main and not p.is_sparse and p not in whole
     }
 
 
-def _customised(holdings: Holdings) -> set[Tensor]:
+def _customised(rank_tensors: RankTensors) -> set[Tensor]:
     """A hook may read its parameter or the accumulated gradient, and a shard is a `DTensor`."""
     found = {
         name: p
-        for name, p in holdings.named_parameters()
+        for name, p in rank_tensors.named_parameters()
         if has_hooks(p) or not (type(p) is nn.Parameter or hasattr(p, "fsdp_pre_all_gather"))
     }
     share = sum(p.numel() for p in found.values()) / max(
-        1, sum(p.numel() for p in holdings.parameters())
+        1, sum(p.numel() for p in rank_tensors.parameters())
     )
     if share > _WORTH_A_WARNING:
         warnings.warn(
@@ -86,7 +86,9 @@ def _blocks(model: nn.Module) -> Iterator[nn.Module]:
         yield from block.children() if block in chains and "forward" not in vars(block) else [block]
 
 
-def find_strays(objective: Objective, owned: dict[nn.Module, list[str]], batch: Any) -> set[str]:
+def find_strays(
+    objective: ModelWithLoss, owned: dict[nn.Module, list[str]], batch: Any
+) -> set[str]:
     """The parameters that one forward pass uses outside their own block's `forward`."""
     # The copy shares the large weights. All else takes the marks that the pass leaves.
     copies: dict[int, Any] = {

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train import torch_private
 from steplab.train.parameters import share_attributes
 
@@ -32,11 +32,11 @@ class _Gathered(nn.Parameter):
         self.detach().copy_(value)
 
 
-class Unit(nn.Module):
+class FsdpUnit(nn.Module):
     """Owns some parameters. Whatever FSDP puts in their place appears in the model too, with their
     attributes and hooks."""
 
-    def __init__(self, places: Mapping[str, Places], inner: Sequence["Unit"] = ()) -> None:
+    def __init__(self, places: Mapping[str, Places], inner: Sequence["FsdpUnit"] = ()) -> None:
         super().__init__()
         self.names = list(places)
         self.used: set[str] = set()

@@ -67,7 +67,7 @@ def _arrival_at(parameter: Tensor) -> _Arrival:
 
 def _is_users(hook: Any) -> bool:
     module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return isinstance(hook, _Hook) or not module.startswith(("steplab.train.", "steplab.jobs."))
+    return isinstance(hook, _Hook) or not _is_ours(module)
 
 
 @dataclass
@@ -115,3 +115,8 @@ def _scaled(true: Tensor, scale: Tensor, before: Tensor) -> Tensor:
     """An overflow stays one, though the hook may have clamped it."""
     finite = torch_private.stored_values(before).isfinite().all()
     return (_wide(true) * torch.where(finite, scale, torch.nan)).to(before.dtype)
+
+
+def _is_ours(module: str) -> bool:
+    """A hook of a zoo model belongs to that model."""
+    return module.startswith("steplab.") and not module.startswith("steplab.zoo.")

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from steplab.spec.errors import InputError, Unsupported
+from steplab.core.errors import InputError, Unsupported
 from steplab.train import torch_private
 
 _NEVER = timedelta(days=20)  # in milliseconds, it still fits the 32 bits that sockets take

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.train.replicas import Replicas
 
 
@@ -40,7 +40,7 @@ def _describe(value: Any) -> str:
     return type(value).__name__
 
 
-class Average:
+class LossAverage:
     """The running mean of a step's losses, kept on the device.
 
     The count of a whole step is known only after its last forward pass, so `(sum, count)` losses

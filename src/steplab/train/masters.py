@@ -11,7 +11,7 @@ from steplab.train import shards, torch_private
 from steplab.train.parameters import parameter_like
 
 
-class Masters:
+class MasterWeights:
     """Those of the parameters that this rank holds."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from steplab.spec import machine
+from steplab.core import machine
 
 
 class CpuMeter:

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from steplab.spec.errors import InputError
-from steplab.spec.setup import Setup
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError
+from steplab.core.setup import Setup
+from steplab.core.workload import Workload
 from steplab.train.gradient_hooks import copy_hooks
 from steplab.train.parameters import parameter_like
 

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 
 
 def aten_operator(name: str) -> Any:

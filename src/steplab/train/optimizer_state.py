@@ -12,13 +12,13 @@ from steplab.train import shards
 from steplab.train.batches import map_tensors
 from steplab.train.plain_data import plain
 from steplab.train.state import ModelState
-from steplab.train.stepper import Stepper
+from steplab.train.stepper import OptimizerStepper
 
 _MEMBERS = {"params", "param_names"}
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 
 
-def save_optimizer(stepper: Stepper, model: ModelState) -> dict[str, Any]:
+def save_optimizer(stepper: OptimizerStepper, model: ModelState) -> dict[str, Any]:
     """Whole on rank 0."""
     members = _members(stepper, model)
     packed = stepper.optimizer.state_dict()
@@ -48,7 +48,7 @@ def save_optimizer(stepper: Stepper, model: ModelState) -> dict[str, Any]:
     }
 
 
-def optimizer_mismatch(stepper: Stepper, model: ModelState, saved: Any) -> str | None:
+def optimizer_mismatch(stepper: OptimizerStepper, model: ModelState, saved: Any) -> str | None:
     """Why the saved state does not fit, if it does not."""
     groups = _members(stepper, model)
     kind = type(stepper.optimizer).__name__
@@ -67,7 +67,7 @@ def optimizer_mismatch(stepper: Stepper, model: ModelState, saved: Any) -> str |
     return None
 
 
-def load_optimizer(stepper: Stepper, model: ModelState, saved: Mapping[str, Any]) -> None:
+def load_optimizer(stepper: OptimizerStepper, model: ModelState, saved: Mapping[str, Any]) -> None:
     """Takes this rank's part of a state that fits."""
     places = list(_saved_part(stepper, _members(stepper, model), saved))
     groups = stepper.optimizer.state_dict()["param_groups"]
@@ -91,7 +91,7 @@ def load_optimizer(stepper: Stepper, model: ModelState, saved: Mapping[str, Any]
         stepper.schedule.load_state_dict(schedule)
 
 
-def _members(stepper: Stepper, model: ModelState) -> list[set[str]]:
+def _members(stepper: OptimizerStepper, model: ModelState) -> list[set[str]]:
     """The names in each group, on all ranks together. A group that a script added with only other
     ranks' weights does not count."""
     columns = zip_longest(*model.mesh.exchange(stepper.groups()), fillvalue=set[str]())
@@ -102,7 +102,7 @@ def _members(stepper: Stepper, model: ModelState) -> list[set[str]]:
 
 
 def _saved_part(
-    stepper: Stepper, groups: list[set[str]], saved: Mapping[str, Any]
+    stepper: OptimizerStepper, groups: list[set[str]], saved: Mapping[str, Any]
 ) -> dict[int, set[str]]:
     """The groups by their places, less the frozen weights that earlier releases left out."""
     left_out = stepper.frozen.difference(*(group["params"] for group in saved["groups"]))
@@ -128,7 +128,7 @@ def _for_all_groups(saved: Any, own: Any, places: list[int], count: int) -> Any:
     return saved
 
 
-def _names(stepper: Stepper, packed_groups: list[dict[str, Any]]) -> dict[int, str]:
+def _names(stepper: OptimizerStepper, packed_groups: list[dict[str, Any]]) -> dict[int, str]:
     """By the numbers that the optimizer's own `state_dict` gives its parameters."""
     names = {tensor: name for name, tensor in stepper.tensors.items()}
     return {

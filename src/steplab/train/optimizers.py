@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from steplab.spec.errors import InputError, Unsupported
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError, Unsupported
+from steplab.core.workload import Workload
 from steplab.train.lamb import Lamb
 
 # Rates at which real models stay finite without warm-up.

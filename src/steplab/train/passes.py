@@ -1,4 +1,4 @@
-"""The forward and backward passes of a step. `InTurn` runs them on one rank, one after another."""
+"""The forward and backward passes of a step. `SequentialPasses` runs them on one rank, one after another."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -23,7 +23,7 @@ class Passes(Protocol):
         """Completes the gradients, once the replicas have averaged them."""
 
 
-class InTurn:
+class SequentialPasses:
     """Plain gradient accumulation."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train import torch_private
 
 _AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}

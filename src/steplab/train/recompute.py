@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train import torch_private
 from steplab.train.batches import items_of, map_tensors, tensors_in
 from steplab.train.blocks import cut_chain, find_blocks, find_chains, starts_in_place

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 
-class Objective(nn.Module):
+class ModelWithLoss(nn.Module):
     """A model with its loss. Wrappers such as DDP go around this, so that a loss may use its model
     in any way."""
 
@@ -29,7 +29,7 @@ class Replicas:
     sharded = False
     """Whether any rank has such parameters."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: ModelWithLoss) -> None:
         self.objective = objective
 
     def all_passes(self, work: Callable[[], None]) -> None:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.quasirandom import SobolEngine
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train import shards, torch_private
 from steplab.train.batches import rebuild
 from steplab.train.pipeline import variables

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.train.batches import items_of, rebuild
-from steplab.train.dice import dice_kept
 from steplab.train.pipeline.undo import variables_kept
+from steplab.train.rng import rng_state_kept
 
 _Path = tuple[Any, ...]
 _OR_BY_HAND = "pass micro_batches=[...]"
@@ -111,7 +111,7 @@ class Splitter:
     def _made_lengths(self) -> list[dict[_Path, int]]:
         """The lengths in two batches of the workload's own, unless it ignores their size."""
         try:
-            with dice_kept(), variables_kept(None, self._make):
+            with rng_state_kept(), variables_kept(None, self._make):
                 first, second = (_all_lengths(self._make(self._size + more)) for more in (0, 1))
         except Exception:  # a script that brings its own data may have no use for it
             return []

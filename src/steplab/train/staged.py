@@ -11,42 +11,42 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.spec.errors import InputError, Unsupported
+from steplab.core.errors import InputError, Unsupported
 from steplab.train import shards, torch_private
 from steplab.train.batches import tensors_in
-from steplab.train.dice import side_stream
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.gradient_sums import sum_gradients
-from steplab.train.holdings import Holdings
-from steplab.train.losses import Average
+from steplab.train.losses import LossAverage
 from steplab.train.passes import Share
+from steplab.train.rank_tensors import RankTensors
 from steplab.train.replicas import Replicas
+from steplab.train.rng import side_stream
 
 if TYPE_CHECKING:
     from steplab.train.pipeline.runner import Pipeline
 
 
-class Staged:
+class PipelinePasses:
     """Only the last stage sees the losses, and a shared weight gets a gradient on each holder."""
 
     def __init__(
         self,
         pipeline: "Pipeline",
-        holdings: Holdings,
+        rank_tensors: RankTensors,
         replicas: Replicas,
-        average: Average,
+        average: LossAverage,
         device: torch.device,
     ) -> None:
         self._pipeline, self._replicas, self._average = pipeline, replicas, average
-        self._mesh, self._device = holdings.mesh, device
+        self._mesh, self._device = rank_tensors.mesh, device
         self._compared = False
-        self._weights = dict(holdings.model.named_parameters())
+        self._weights = dict(rank_tensors.model.named_parameters())
         self._trained = {name: p.requires_grad for name, p in self._weights.items()}
-        self._shared = _by_holders(holdings, self._weights.items())
+        self._shared = _by_holders(rank_tensors, self._weights.items())
         alone = (self._mesh.stage,) if pipeline.plan.loops == 1 else ()
-        self._own = {name for name in self._weights if holdings.holders(name) == alone}
+        self._own = {name for name in self._weights if rank_tensors.holders(name) == alone}
         """The weights that only this rank's only stage uses."""
-        _equalize_copies(holdings)
+        _equalize_copies(rank_tensors)
 
     def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
         self._follow_script()
@@ -123,20 +123,22 @@ def _checksum(tensor: Tensor) -> tuple[torch.Size, int]:
 
 
 @torch.no_grad()
-def _equalize_copies(holdings: Holdings) -> None:
+def _equalize_copies(rank_tensors: RankTensors) -> None:
     """A builder may draw from a generator that steplab does not seed."""
-    for group, weights in _by_holders(holdings, holdings.model.named_parameters()):
+    for group, weights in _by_holders(rank_tensors, rank_tensors.model.named_parameters()):
         parts = [shards.own_part(weight) for weight in weights if not weight.is_sparse]
         torch_private.broadcast_from_first([part for part in parts if part.numel()], group)
 
 
 def _by_holders(
-    holdings: Holdings, named: Iterable[tuple[str, Tensor]]
+    rank_tensors: RankTensors, named: Iterable[tuple[str, Tensor]]
 ) -> list[tuple[dist.ProcessGroup, list[Tensor]]]:
     """Those that both this rank and other stages hold, by the group of their holders."""
     by_holders: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
     for name, parameter in named:
-        if len(holders := holdings.holders(name)) > 1:
+        if len(holders := rank_tensors.holders(name)) > 1:
             by_holders[holders].append(parameter)
-    groups = [(holdings.mesh.among(holders), weights) for holders, weights in by_holders.items()]
+    groups = [
+        (rank_tensors.mesh.among(holders), weights) for holders, weights in by_holders.items()
+    ]
     return [(group, weights) for group, weights in groups if group is not None]

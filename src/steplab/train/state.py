@@ -6,26 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steplab.spec.errors import InputError, Unsupported
+from steplab.core.errors import InputError, Unsupported
 from steplab.train import shards
-from steplab.train.holdings import Holdings
+from steplab.train.rank_tensors import RankTensors
 from steplab.train.replicas import Replicas
 
 
 class ModelState:
     """Every rank makes the same calls. Rank 0 gets everything, and the others what they hold."""
 
-    def __init__(self, holdings: Holdings, replicas: Replicas) -> None:
-        self.holdings, self.mesh, self._model = holdings, holdings.mesh, holdings.model
-        self._split = self.mesh.pp > 1 or any(map(shards.is_sharded, holdings.parameters()))
+    def __init__(self, rank_tensors: RankTensors, replicas: Replicas) -> None:
+        self.rank_tensors, self.mesh, self._model = (
+            rank_tensors,
+            rank_tensors.mesh,
+            rank_tensors.model,
+        )
+        self._split = self.mesh.pp > 1 or any(map(shards.is_sharded, rank_tensors.parameters()))
         self._self_sharded = replicas.sharded
-        self._local = {name for name, p in holdings.named_parameters() if p in replicas.local}
+        self._local = {name for name, p in rank_tensors.named_parameters() if p in replicas.local}
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Tied weights share one copy."""
         state = self._model.state_dict(keep_vars=True)
         found = self.collect(
-            host_copies((n, v) for n, v in state.items() if self.holdings.holds(n))
+            host_copies((n, v) for n, v in state.items() if self.rank_tensors.holds(n))
         )
         for name in state.keys() - found.keys():
             del state[name]
@@ -45,7 +49,7 @@ class ModelState:
             sent = {name: value for name, value in own.items() if name not in first}
         elif self.mesh.pp > 1:
             speaks = self.mesh.replica == 0 and self.mesh.rank > 0
-            sent = {name: own[name] for name in own if speaks and self.holdings.leads(name)}
+            sent = {name: own[name] for name in own if speaks and self.rank_tensors.leads(name)}
         else:
             return own
         return own | {
@@ -64,7 +68,7 @@ class ModelState:
         self.refuse("cannot load this state", self.mismatch(state))
         own = self._model.state_dict()
         for name in list(own):
-            if self.holdings.holds(name):
+            if self.rank_tensors.holds(name):
                 own[name] = shards.spread_like(state[name], own[name])
             else:
                 del own[name]
@@ -89,7 +93,7 @@ class ModelState:
         if not isinstance(state, Mapping):
             return f"expected a mapping from names to tensors, not {type(state).__name__}"
         for name, value in own.items():
-            if not self.holdings.holds(name):
+            if not self.rank_tensors.holds(name):
                 continue
             if name not in state:
                 return f"it lacks {name}"

@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from steplab.spec.errors import InputError, Unsupported
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError, Unsupported
+from steplab.core.workload import Workload
 from steplab.train import shards, torch_private
 from steplab.train.batches import map_tensors
-from steplab.train.holdings import Holdings
 from steplab.train.optimizers import build_optimizer, keep_only, let_groups_take, members
+from steplab.train.rank_tensors import RankTensors
 
 _USE_GIVEN = "build it from the parameters that Workload.optimizer is given"
 
 
-class Stepper:
+class OptimizerStepper:
     """Every rank builds the whole model's optimizer, frozen weights included, and then drops what
     it does not hold. A workload that groups parameters by their position thus gets the same groups
     under any split.
@@ -31,23 +31,27 @@ class Stepper:
         workload: Workload,
         name: str | None,
         given: Mapping[str, nn.Parameter],
-        holdings: Holdings,
+        rank_tensors: RankTensors,
     ) -> None:
         self.optimizer = build_optimizer(workload, name, list(given.values()))
-        self.tensors = {name: tensor for name, tensor in given.items() if holdings.holds(name)}
+        self.tensors = {name: tensor for name, tensor in given.items() if rank_tensors.holds(name)}
         """What this rank steps: parameters or their masters, by the parameter's name."""
         self.frozen = {name for name, tensor in given.items() if not tensor.requires_grad}
         """The parameters that were built frozen."""
         self.built_groups = len(self.optimizer.param_groups)
         self.outside: list[Tensor] = []
         """What the optimizer holds besides the model's parameters."""
-        named = (*holdings.as_built.items(), *holdings.model.named_parameters(), *given.items())
+        named = (
+            *rank_tensors.as_built.items(),
+            *rank_tensors.model.named_parameters(),
+            *given.items(),
+        )
         self._names: dict[Tensor, str] = {tensor: name for name, tensor in named}
         self._sharded = any(map(shards.is_sharded, self.tensors.values()))
-        self._staged = holdings.mesh.pp > 1
+        self._staged = rank_tensors.mesh.pp > 1
         self._unproven = self._names.keys().isdisjoint(members(self.optimizer))
         """Whether it holds only tensors of its own, which may be copies that it keeps in step."""
-        if self._unproven and any(given[n] is not p for n, p in holdings.as_built.items()):
+        if self._unproven and any(given[n] is not p for n, p in rank_tensors.as_built.items()):
             raise Unsupported(
                 "the optimizer holds none of the parameters that it was given, which under fp16 "
                 f"and FSDP are not the model's first ones; {_USE_GIVEN}"

@@ -10,28 +10,28 @@ import torch.distributed as dist
 from msgspec.structs import asdict, replace
 from torch import Tensor, nn
 
-from steplab.spec import machine, values
-from steplab.spec.errors import InputError, Unsupported
-from steplab.spec.setup import Setup
-from steplab.spec.workload import Workload
+from steplab.core import machine, values
+from steplab.core.errors import InputError, Unsupported
+from steplab.core.setup import Setup
+from steplab.core.workload import Workload
 from steplab.train import batches, compiler, group, shards
 from steplab.train.checkpoints import Checkpoints
 from steplab.train.data_parallel import replicate
-from steplab.train.fence import Fence
 from steplab.train.gradient_sums import let_halves_accumulate
-from steplab.train.holdings import Holdings
-from steplab.train.losses import Average, read_loss
+from steplab.train.losses import LossAverage, read_loss
 from steplab.train.mesh import Mesh
 from steplab.train.model import build_share, place_model, seed_replica
-from steplab.train.passes import InTurn, Passes
+from steplab.train.passes import Passes, SequentialPasses
 from steplab.train.phases import phase
 from steplab.train.precision import Precision
+from steplab.train.rank_tensors import RankTensors
 from steplab.train.recompute import Recompute
-from steplab.train.replicas import Objective, Replicas, sparse_parameters
+from steplab.train.replicas import ModelWithLoss, Replicas, sparse_parameters
 from steplab.train.splitting import Splitter
-from steplab.train.staged import Staged
+from steplab.train.stage_guard import StageGuard
+from steplab.train.staged import PipelinePasses
 from steplab.train.state import ModelState
-from steplab.train.update import Update
+from steplab.train.update import WeightUpdate
 
 if TYPE_CHECKING:
     from steplab.train.pipeline.runner import Pipeline
@@ -80,28 +80,30 @@ class Trainer:
         loss = compiler.compile_loss(workload.loss, setup)
         self._cuda_graphs = self.device.type == "cuda" and compiler.uses_cuda_graphs(setup)
         local = self._build_model(workload, setup)
-        self._holdings = holdings = Holdings(self.model, self._mesh)
+        self._rank_tensors = rank_tensors = RankTensors(self.model, self._mesh)
         self._pipeline = self._split(memory_limit) if setup.pp > 1 else None
         self.plan = self._pipeline.plan if self._pipeline else None
 
-        self._replicas = replicas = self._replicate(Objective(self.model, loss), local)
-        self._average = Average(replicas, self._batch)
+        self._replicas = replicas = self._replicate(ModelWithLoss(self.model, loss), local)
+        self._average = LossAverage(replicas, self._batch)
         self._passes: Passes = (
-            Staged(self._pipeline, holdings, replicas, self._average, self.device)
+            PipelinePasses(self._pipeline, rank_tensors, replicas, self._average, self.device)
             if self._pipeline
-            else InTurn(replicas, self._precision, self._placement)
+            else SequentialPasses(replicas, self._precision, self._placement)
         )
         self._scaler = self._update = None
         if self._trains:
             self._scaler = self._precision.scaler()
-            self._update = Update(workload, setup, holdings, replicas, self._scaler, self.device)
+            self._update = WeightUpdate(
+                workload, setup, rank_tensors, replicas, self._scaler, self.device
+            )
         self.optimizer = self._update.optimizer if self._update else None
-        self._state = ModelState(holdings, replicas)
+        self._state = ModelState(rank_tensors, replicas)
         self._checkpoints = Checkpoints(
             self._state, self._update, self._average, self.device, setup.seed
         )
         self.steps = 0
-        self._fence = Fence(self.model)
+        self._fence = StageGuard(self.model)
         if self._pipeline:
             self._fence.put_up()
         seed_replica(setup.seed, self.replica)
@@ -136,17 +138,19 @@ class Trainer:
                 recompute=self._recompute,
                 memory_limit=memory_limit,
             )
-        self._holdings.deal(pipeline.holders)
+        self._rank_tensors.deal(pipeline.holders)
         chosen = {key: getattr(pipeline.plan, key) for key in _SCHEDULE_KEYS}
         self.setup = replace(self.setup, **chosen)
         return pipeline
 
-    def _replicate(self, objective: Objective, local: list[nn.Parameter]) -> Replicas:
+    def _replicate(self, objective: ModelWithLoss, local: list[nn.Parameter]) -> Replicas:
         if self.setup.shard == "none" or self.setup.dp == 1:
-            return replicate(objective, self.setup, self._holdings, local)
-        from steplab.train.fsdp import Sharded
+            return replicate(objective, self.setup, self._rank_tensors, local)
+        from steplab.train.fsdp import ShardedReplicas
 
-        return Sharded(objective, self.workload, self.setup, self._holdings, self._placement)
+        return ShardedReplicas(
+            objective, self.workload, self.setup, self._rank_tensors, self._placement
+        )
 
     def step(self, batch: Any = None, *, micro_batches: Sequence[Any] | None = None) -> Tensor:
         """One step on this replica's `batch × accum` samples, or on any number of micro-batches.
@@ -218,15 +222,15 @@ class Trainer:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that this rank holds."""
-        return self._holdings.parameters()
+        return self._rank_tensors.parameters()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The parameters that this rank holds, under their original names."""
-        return self._holdings.named_parameters()
+        return self._rank_tensors.named_parameters()
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """The buffers that this rank holds, under their original names."""
-        return self._holdings.named_buffers()
+        return self._rank_tensors.named_buffers()
 
     def named_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """The last step's gradients as the optimizer saw them: in fp32 for fp16 weights."""

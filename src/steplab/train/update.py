@@ -5,43 +5,43 @@ from collections.abc import Container
 import torch
 from torch import Tensor, nn
 
-from steplab.spec.errors import Unsupported
-from steplab.spec.setup import Setup
-from steplab.spec.workload import Workload
+from steplab.core.errors import Unsupported
+from steplab.core.setup import Setup
+from steplab.core.workload import Workload
 from steplab.train import gradient_hooks, shards, torch_private
-from steplab.train.holdings import Holdings
-from steplab.train.masters import Masters, absent_master, values_of
+from steplab.train.masters import MasterWeights, absent_master, values_of
 from steplab.train.optimizers import refuses_sparse
 from steplab.train.precision import LossScaler
+from steplab.train.rank_tensors import RankTensors
 from steplab.train.replicas import Replicas, sparse_parameters
-from steplab.train.stepper import Stepper
+from steplab.train.stepper import OptimizerStepper
 
 
-class Update:
+class WeightUpdate:
     """Unscales, clips and, in mode train, steps: for an fp16 parameter, its master."""
 
     def __init__(
         self,
         workload: Workload,
         setup: Setup,
-        holdings: Holdings,
+        rank_tensors: RankTensors,
         replicas: Replicas,
         scaler: LossScaler | None,
         device: torch.device,
     ) -> None:
-        self._model, self._mesh, self._device = holdings.model, holdings.mesh, device
+        self._model, self._mesh, self._device = rank_tensors.model, rank_tensors.mesh, device
         self.scaler, self._clip_norm = scaler, setup.clip_norm
-        held = dict(holdings.named_parameters())
+        held = dict(rank_tensors.named_parameters())
         self._parameters = list(held.values())
         trained = [p for p in self._model.parameters() if p.requires_grad]
         if not trained:
             raise Unsupported("the model has no trainable parameters; try mode infer")
-        self.masters = Masters()
+        self.masters = MasterWeights()
         self._without_master: dict[str, nn.Parameter] = {}
         self.stepper = None
         if setup.mode == "train":
             given = {n: self._given(n, p, n in held) for n, p in self._model.named_parameters()}
-            self.stepper = Stepper(workload, setup.optimizer, given, holdings)
+            self.stepper = OptimizerStepper(workload, setup.optimizer, given, rank_tensors)
         self.optimizer = self.stepper.optimizer if self.stepper and held else None
         self._densify = bool(
             self.optimizer and refuses_sparse(self.optimizer) and sparse_parameters(self._model)
@@ -54,7 +54,7 @@ class Update:
         self._counted = {
             p
             for name, p in held.items()
-            if holdings.leads(name)
+            if rank_tensors.leads(name)
             and (replicas.index == 0 or p in replicas.local or shards.is_sharded(p))
         }
         """Over all ranks, these hold each value of the model once."""

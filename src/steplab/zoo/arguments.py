@@ -9,8 +9,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from steplab.spec import values
-from steplab.spec.errors import InputError, unknown
+from steplab.core import values
+from steplab.core.errors import InputError, unknown
 
 Count = Annotated[int, values.whole(1)]
 OptionalCount = Annotated[int | None, values.whole(1)]

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import BertConfig, BertForPreTraining
 
-from steplab.spec.errors import InputError
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError
+from steplab.core.workload import Workload
 from steplab.train.lamb import Lamb
 from steplab.zoo.arguments import Attention, Count, OptionalCount
 from steplab.zoo.losses import IGNORE, token_loss, widened

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from steplab.spec.errors import InputError
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError
+from steplab.core.workload import Workload
 from steplab.zoo.images import require_size
 from steplab.zoo.losses import widened
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from steplab.spec.errors import InputError
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError
+from steplab.core.workload import Workload
 from steplab.zoo.losses import class_loss
 
 _AUXILIARY_WEIGHT = 0.3  # From the GoogLeNet paper.

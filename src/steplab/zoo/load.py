@@ -6,9 +6,9 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from steplab.spec.errors import InputError, Unsupported, unknown
-from steplab.spec.imports import load_object
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError, Unsupported, unknown
+from steplab.core.user_code import load_object
+from steplab.core.workload import Workload
 from steplab.zoo import arguments, catalogue
 
 _SIZES = ("full", "tiny")

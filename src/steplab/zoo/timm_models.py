@@ -9,8 +9,8 @@ import timm
 from timm.models.byobnet import ByoBlockCfg
 from torch import nn
 
-from steplab.spec.errors import InputError, unknown
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError, unknown
+from steplab.core.workload import Workload
 from steplab.zoo.arguments import OptionalCount
 from steplab.zoo.images import classifier, require_size
 from steplab.zoo.shrink import shrunk

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
-from steplab.spec.errors import InputError, unknown
-from steplab.spec.workload import Workload
+from steplab.core.errors import InputError, unknown
+from steplab.core.workload import Workload
 from steplab.zoo import detection
 from steplab.zoo.arguments import Count, OptionalCount
 from steplab.zoo.images import classifier, require_size

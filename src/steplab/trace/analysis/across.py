@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplab.spec.traces import (
-    Across,
-    Collective,
-    CriticalPath,
-    Leg,
-    RankWait,
-)
-from steplab.trace.analysis.calls import Call
+from steplab.trace.analysis.calls import CommunicationCall
 from steplab.trace.analysis.matching import Match, has_partner, match_calls
 from steplab.trace.analysis.spans import Ints, Mask
 from steplab.trace.analysis.straggler import UNMARKED_STRETCHES, Caused, find_straggler
-from steplab.trace.analysis.summary import Summary
+from steplab.trace.analysis.summary import TraceSummary
+from steplab.trace.result import (
+    CriticalPath,
+    CriticalPathSegment,
+    MatchedCollective,
+    RankComparison,
+    RankWait,
+)
 
 _COLLECTIVES_KEPT = 200
 _LEGS_KEPT = 100
@@ -26,18 +26,18 @@ _LEGS_KEPT = 100
 class _Waits:
     """A rank's matched calls as columns, in order of start and on its own clock."""
 
-    calls: list[Call]
-    last: list[Call]  # of the last rank to arrive
+    calls: list[CommunicationCall]
+    last: list[CommunicationCall]  # of the last rank to arrive
     start: Ints
     ready: Ints  # when the call stopped waiting
     end: Ints
 
 
-def compare_ranks(summaries: dict[int, Summary]) -> tuple[Across, dict[int, int]]:
+def compare_ranks(summaries: dict[int, TraceSummary]) -> tuple[RankComparison, dict[int, int]]:
     """Also returns what to add to each rank's times to put them on one clock."""
     all_matches, shifts = match_calls(summaries)
 
-    def selected(call: Call) -> bool:
+    def selected(call: CommunicationCall) -> bool:
         numbers = summaries[call.rank].rank.selected_steps
         return not numbers or numbers[0] <= call.step <= numbers[-1]
 
@@ -61,7 +61,7 @@ def compare_ranks(summaries: dict[int, Summary]) -> tuple[Across, dict[int, int]
         for rank, own in waits.items()
     ]
     began = {rank: (summaries[rank].window[0] + shifts[rank]) / 1000 for rank in waits}
-    across = Across(
+    across = RankComparison(
         world_size=max((s.world_size for s in summaries.values() if s.world_size), default=None),
         matched=len(matches),
         unmatched=sum(has_partner(call, given) for call in lonely),
@@ -73,7 +73,7 @@ def compare_ranks(summaries: dict[int, Summary]) -> tuple[Across, dict[int, int]
     return across, shifts
 
 
-def _arrival(match: Match, shifts: dict[int, int]) -> tuple[Call, list[int]]:
+def _arrival(match: Match, shifts: dict[int, int]) -> tuple[CommunicationCall, list[int]]:
     """The last call to begin, and how long each call waited for it."""
     last = max(match, key=lambda call: call.start + shifts[call.rank])
     time = last.start + shifts[last.rank]
@@ -98,7 +98,7 @@ def _waits(matches: list[Match], shifts: dict[int, int]) -> dict[int, _Waits]:
     return waits
 
 
-def _collectives(matches: list[Match], shifts: dict[int, int]) -> list[Collective]:
+def _collectives(matches: list[Match], shifts: dict[int, int]) -> list[MatchedCollective]:
     arrivals = [_arrival(match, shifts) for match in matches]
     longest = sorted(range(len(matches)), key=lambda i: -max(arrivals[i][1]))[:_COLLECTIVES_KEPT]
     rows = []
@@ -106,7 +106,7 @@ def _collectives(matches: list[Match], shifts: dict[int, int]) -> list[Collectiv
         last, waited = arrivals[i]
         pairs = sorted(zip(matches[i], waited, strict=True), key=lambda pair: pair[0].rank)
         rows.append(
-            Collective(
+            MatchedCollective(
                 name="send/recv" if last.is_transfer else last.name,
                 step=last.step if last.step >= 0 else None,
                 bytes=max((c.bytes for c, _ in pairs if c.bytes is not None), default=None),
@@ -121,7 +121,7 @@ def _collectives(matches: list[Match], shifts: dict[int, int]) -> list[Collectiv
 
 
 def _blame(
-    summaries: dict[int, Summary], waits: dict[int, _Waits]
+    summaries: dict[int, TraceSummary], waits: dict[int, _Waits]
 ) -> tuple[dict[int, float], Caused]:
     """Each rank's exposed waiting, and by step what it caused each other rank on average."""
     exposed = {}
@@ -138,7 +138,7 @@ def _blame(
     return exposed, caused
 
 
-def _stretch(call: Call, summary: Summary) -> int:
+def _stretch(call: CommunicationCall, summary: TraceSummary) -> int:
     if summary.rank.selected_steps:
         return call.step
     begin, end = summary.window
@@ -146,7 +146,7 @@ def _stretch(call: Call, summary: Summary) -> int:
 
 
 def _critical_path(
-    summaries: dict[int, Summary], waits: dict[int, _Waits], shifts: dict[int, int]
+    summaries: dict[int, TraceSummary], waits: dict[int, _Waits], shifts: dict[int, int]
 ) -> CriticalPath:
     """Walks back from the end, and crosses to the late rank at each wait that held a rank up."""
     gates = {}
@@ -170,7 +170,7 @@ def _critical_path(
         rank, time, until = last.rank, ready + shifts[rank] - shifts[last.rank], last.name
 
 
-def _held_up(summary: Summary, own: _Waits) -> Mask:
+def _held_up(summary: TraceSummary, own: _Waits) -> Mask:
     """The calls that waited, and that ended with no compute left to run beside them."""
     tail = (own.end - own.ready) // 10 + 1
     computing = summary.curves["compute"].within(own.end - tail, own.end) > tail / 2
@@ -179,7 +179,7 @@ def _held_up(summary: Summary, own: _Waits) -> Mask:
 
 def _path(
     stretches: list[tuple[int, int, int, str]],
-    summaries: dict[int, Summary],
+    summaries: dict[int, TraceSummary],
     shifts: dict[int, int],
 ) -> CriticalPath:
     by_rank, by_kind = {}, defaultdict[str, float](float)
@@ -190,7 +190,9 @@ def _path(
             by_kind[state] += float(curve.within(starts, ends).sum()) / 1000
     zero = min(shifts.values())
     legs = [
-        Leg(rank=r, start_us=(a + shifts[r] - zero) / 1000, duration_us=(b - a) / 1000, until=until)
+        CriticalPathSegment(
+            rank=r, start_us=(a + shifts[r] - zero) / 1000, duration_us=(b - a) / 1000, until=until
+        )
         for r, a, b, until in stretches
     ]
     legs = sorted(legs, key=lambda leg: -leg.duration_us)[:_LEGS_KEPT]

@@ -5,20 +5,20 @@ from itertools import pairwise
 
 import numpy as np
 
-from steplab.spec.traces import IDLE_CAUSES, PHASES, Breakdown, PhaseTime
-from steplab.trace.analysis.host import Host
+from steplab.trace.analysis.host import HostEvents
 from steplab.trace.analysis.idle import idle_causes
 from steplab.trace.analysis.phases import find_phases
 from steplab.trace.analysis.spans import Floats, Ints, Window, by_priority, clipped, shares
 from steplab.trace.analysis.steps import find_steps
 from steplab.trace.analysis.work import KINDS, cpu_work, gpu_work
 from steplab.trace.events import Trace
+from steplab.trace.result import IDLE_CAUSES, PHASES, PhaseTime, TimeBreakdown
 
 
 class Activity:
     def __init__(self, trace: Trace, comm_pattern: str | None = None) -> None:
         self.trace = trace
-        self.host = host = Host(trace)
+        self.host = host = HostEvents(trace)
         self.phases = find_phases(host)
         self.work = work = (
             gpu_work(host, comm_pattern)
@@ -43,7 +43,7 @@ class Activity:
             result[chosen] = shares(starts[chosen], ends[chosen], hidden)
         return result
 
-    def breakdowns(self, host_edges: Ints, device_edges: Ints) -> Iterator[Breakdown]:
+    def breakdowns(self, host_edges: Ints, device_edges: Ints) -> Iterator[TimeBreakdown]:
         """One for each stretch between two edges."""
 
         def microseconds(running_total: Ints | Floats) -> list[float]:
@@ -60,7 +60,7 @@ class Activity:
         walls = zip(microseconds(device_edges), microseconds(host_edges), strict=True)
         for i, (wall, host) in enumerate(walls):
             idle = {cause: states[cause][i] for cause in IDLE_CAUSES}
-            yield Breakdown(
+            yield TimeBreakdown(
                 wall_us=wall,
                 host_us=host,
                 compute_us=kinds["compute"][i],

@@ -13,7 +13,7 @@ from steplab.trace.analysis.communication import NCCL, function_name, is_collect
 from steplab.trace.analysis.costs import element_bytes, tensor_type
 from steplab.trace.analysis.spans import Ints, Mask, pick
 from steplab.trace.analysis.work import COMM
-from steplab.trace.events import Collective, Kind, Trace
+from steplab.trace.events import CollectiveInfo, EventKind, Trace
 
 _KERNEL = re.compile(r"AllReduce|AllGather|ReduceScatter|Broadcast|SendRecv|AllToAll|Reduce")
 _POSTS = r"^c10d::(send|recv)"
@@ -21,7 +21,7 @@ _EQUAL_SIZES = ("all_reduce", "broadcast")
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class CommunicationCall:
     rank: int
     start: int  # nanoseconds since the rank's first event
     end: int
@@ -48,7 +48,7 @@ class Call:
         return not partial and self.name.lower() not in rooted
 
 
-def find_calls(activity: Activity) -> list[Call]:
+def find_calls(activity: Activity) -> list[CommunicationCall]:
     """In the order in which the host issued them."""
     calls = _gloo_calls(activity) + (_gpu_calls(activity) if activity.host.has_gpu else [])
     if activity.trace.world_size == 2:
@@ -57,7 +57,7 @@ def find_calls(activity: Activity) -> list[Call]:
     return calls
 
 
-def _gloo_calls(activity: Activity) -> list[Call]:
+def _gloo_calls(activity: Activity) -> list[CommunicationCall]:
     trace, rows = activity.trace, activity.host.marks("^gloo:")
     starts, ends = activity.host.times(rows)
     # A transfer's annotation opens only after the operator has posted it.
@@ -71,13 +71,13 @@ def _gloo_calls(activity: Activity) -> list[Call]:
         name, size = _called(trace, row), _input_bytes(trace, row)
         # Gloo's threads may begin two calls in either order, and it does not name the group.
         family = f"gloo {name} {size if name in _EQUAL_SIZES else ''}"
-        calls.append(Call(trace.rank, start, end, name, family, step, size))
+        calls.append(CommunicationCall(trace.rank, start, end, name, family, step, size))
     return calls
 
 
-def _gpu_calls(activity: Activity) -> list[Call]:
+def _gpu_calls(activity: Activity) -> list[CommunicationCall]:
     trace, host, work = activity.trace, activity.host, activity.work
-    chosen = np.flatnonzero((work.kind == COMM) & (trace.kind[work.row] == Kind.KERNEL))
+    chosen = np.flatnonzero((work.kind == COMM) & (trace.kind[work.row] == EventKind.KERNEL))
     chosen = chosen[np.argsort(work.launched[chosen], kind="stable")]
     launched, launch = work.launched[chosen], work.launch[chosen]
     marks = host.marks("^nccl:")
@@ -95,7 +95,9 @@ def _gpu_calls(activity: Activity) -> list[Call]:
     calls = []
     for row, operator, mark, start, end, step in np.stack(columns, 1).tolist():
         family, alone = _family(trace.name_of(row))
-        call = Call(trace.rank, start, end, family, family, step, None, may_end_alone=alone)
+        call = CommunicationCall(
+            trace.rank, start, end, family, family, step, None, may_end_alone=alone
+        )
         if mark >= 0:
             call.name, call.bytes = _called(trace, mark), _input_bytes(trace, mark)
         if details := trace.collectives.get(row) or trace.collectives.get(operator):
@@ -115,14 +117,16 @@ def _family(kernel: str) -> tuple[str, bool]:
     return name, not is_collective(name)
 
 
-def _find_batches(activity: Activity, calls: list[Call], launched: Ints, linked: Mask) -> None:
+def _find_batches(
+    activity: Activity, calls: list[CommunicationCall], launched: Ints, linked: Mask
+) -> None:
     """`batch_isend_irecv` posts its transfers first, and then launches one kernel for them all."""
     trace, host = activity.trace, activity.host
     posts = host.start[host.named(_POSTS)]
     posted = set(np.searchsorted(launched, posts).tolist())  # by the kernel that follows
     peers = defaultdict(set)
     for row, details in trace.collectives.items():
-        if trace.kind[row] == Kind.OPERATOR and (peer := _peer(details)) is not None:
+        if trace.kind[row] == EventKind.OPERATOR and (peer := _peer(details)) is not None:
             peers[int(np.searchsorted(launched, trace.start[row] - host.origin))].add(peer)
     for i, call in enumerate(calls):
         unnamed = call.name == "SendRecv" and i in posted and linked[i]
@@ -130,12 +134,12 @@ def _find_batches(activity: Activity, calls: list[Call], launched: Ints, linked:
             call.name, call.bytes, call.batch = "send/recv", None, frozenset(peers[i])
 
 
-def _peer(details: Collective) -> int | None:
+def _peer(details: CollectiveInfo) -> int | None:
     peer = {"send": details.destination, "recv": details.source}.get(details.name, -1)
     return peer if peer >= 0 else None
 
 
-def _describe(call: Call, details: Collective, trace: Trace) -> None:
+def _describe(call: CommunicationCall, details: CollectiveInfo, trace: Trace) -> None:
     listed = (group.ranks for group in trace.groups if group.name == details.group)
     call.group, call.members = details.group, details.ranks or next(listed, ())
     if call.members and len(call.members) < details.group_size:  # a long list is cut short

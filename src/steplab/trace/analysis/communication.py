@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steplab.trace.analysis.host import Host
+from steplab.trace.analysis.host import HostEvents
 from steplab.trace.analysis.spans import Ints, Mask, Spans, distinct, pick
-from steplab.trace.events import Kind
+from steplab.trace.events import EventKind
 
 C10D = r"^_?c10d(_functional)?::|^record_param_comms$"
 NCCL = re.compile(r"[nr]ccl", re.IGNORECASE)
@@ -33,10 +33,10 @@ _INNERMOST_BRACKETS = re.compile(r"<[^<>()]*>|\([^<>()]*\)")
 _DEEPEST_BRACKETS = 32
 
 
-def on_gpu(host: Host, rows: Ints, launch: Ints, owner: Ints, pattern: str | None) -> Mask:
+def on_gpu(host: HostEvents, rows: Ints, launch: Ints, owner: Ints, pattern: str | None) -> Mask:
     """Of the trace's device events `rows`, whose launches and operators are rows of the host."""
     trace, names = host.trace, host.trace.name[rows]
-    is_kernel = trace.kind[rows] == Kind.KERNEL
+    is_kernel = trace.kind[rows] == EventKind.KERNEL
     by_name = _passing(host, names, lambda name: NCCL.search(name) or _communicates(name))
     operators = host.named(C10D) | _passing(host, host.name, _communicates)
     # Only what an operator launches itself: a copy or a division inside it has an operator too.
@@ -53,13 +53,13 @@ def on_gpu(host: Host, rows: Ints, launch: Ints, owner: Ints, pattern: str | Non
     return found
 
 
-def on_cpu(host: Host, pattern: str | None) -> Mask:
+def on_cpu(host: HostEvents, pattern: str | None) -> Mask:
     """Of the host's rows."""
     found = host.inside(host.named(C10D))
     return found | _chosen_by(host, pattern) if pattern else found
 
 
-def _chosen_by(host: Host, pattern: str) -> Mask:
+def _chosen_by(host: HostEvents, pattern: str) -> Mask:
     """The host's rows in an operator that matches, or in such an annotation of their thread."""
     pattern = f"(?i){pattern}"
     chosen, marks = host.named(pattern) & host.is_operator, host.marks(pattern)
@@ -85,7 +85,7 @@ def is_collective(name: str) -> bool:
     return bool(_COLLECTIVE.search(name)) or "barrier" in name.lower()
 
 
-def _passing(host: Host, names: NDArray[Any], test: Callable[[str], object]) -> Mask:
+def _passing(host: HostEvents, names: NDArray[Any], test: Callable[[str], object]) -> Mask:
     """Which of these indexes into the trace's names pass. Each name is tested once."""
     passes = np.zeros(len(host.trace.names), bool)
     for index in np.flatnonzero(np.bincount(names)).tolist():

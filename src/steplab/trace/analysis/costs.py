@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steplab.trace.events import Inputs
+from steplab.trace.events import OperatorInputs
 
 _BYTES = {
     name: size
@@ -65,7 +65,7 @@ Outputs = dict[tuple[Any, ...], Any]
 """A convolution's output shape, by the shapes of its input and weight."""
 
 
-class Cost(NamedTuple):
+class OperatorWork(NamedTuple):
     flops: float | None = None
     bytes: float | None = None
     """The least that must be read and written."""
@@ -75,25 +75,29 @@ def element_bytes(dtype: str) -> int | None:
     return _BYTES.get(dtype.removeprefix("c10::").lower())
 
 
-def tensor_type(inputs: Inputs) -> str | None:
+def tensor_type(inputs: OperatorInputs) -> str | None:
     """The type of the first input that is a tensor."""
     return next((t.removeprefix("c10::") for t in inputs.types if element_bytes(t)), None)
 
 
-def cost_of(name: str, inputs: Inputs, outputs: Outputs | None = None) -> Cost:
+def cost_of(name: str, inputs: OperatorInputs, outputs: Outputs | None = None) -> OperatorWork:
     """Unknown wherever the file leaves out something that the answer depends on."""
     try:
         flops, elements = _count(name.removeprefix("aten::"), inputs, outputs or {})
         size = element_bytes(tensor_type(inputs) or "")
         if name == "aten::copy_":
             moved = _stored(inputs, 1) * (element_bytes(inputs.types[1]) or 0)
-            return Cost(None, float(moved + elements * size) if moved and size else None)
-        return Cost(float(flops) or None, float(elements * size) if elements and size else None)
+            return OperatorWork(None, float(moved + elements * size) if moved and size else None)
+        return OperatorWork(
+            float(flops) or None, float(elements * size) if elements and size else None
+        )
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
-        return Cost()  # an overload with other arguments, or arguments that were not recorded
+        return (
+            OperatorWork()
+        )  # an overload with other arguments, or arguments that were not recorded
 
 
-def _count(name: str, inputs: Inputs, outputs: Outputs) -> tuple[float, int]:
+def _count(name: str, inputs: OperatorInputs, outputs: Outputs) -> tuple[float, int]:
     """Operations, and elements moved; 0 where unknown."""
     dims = inputs.dims
     if name in _PRODUCTS:
@@ -123,7 +127,7 @@ def _size(shape: Any) -> int:
     return math.prod(int(length) for length in shape)
 
 
-def _stored(inputs: Inputs, at: int) -> int:
+def _stored(inputs: OperatorInputs, at: int) -> int:
     """A tensor's elements, counting an expanded dimension once."""
     shape = inputs.dims[at]
     strides = inputs.strides[at] if at < len(inputs.strides) else ()
@@ -132,7 +136,7 @@ def _stored(inputs: Inputs, at: int) -> int:
     return _size(shape)
 
 
-def _elementwise(name: str, inputs: Inputs) -> int:
+def _elementwise(name: str, inputs: OperatorInputs) -> int:
     read = inputs.dims[: _ELEMENTWISE[name.removesuffix("_")]]
     tensors = [i for i, shape in enumerate(read) if shape]
     if not tensors or len({element_bytes(inputs.types[i]) for i in tensors}) > 1:
@@ -142,7 +146,7 @@ def _elementwise(name: str, inputs: Inputs) -> int:
     return _size(out) + sum(_stored(inputs, i) for i in tensors)
 
 
-def _convolved(inputs: Inputs, *places: int | None) -> int:
+def _convolved(inputs: OperatorInputs, *places: int | None) -> int:
     """The number of elements in the output."""
     (batch, _, *image), (channels, _, *window) = inputs.dims[:2]
     settings = [[1] if at is None else json.loads(inputs.values[at]) for at in places]
@@ -152,7 +156,7 @@ def _convolved(inputs: Inputs, *places: int | None) -> int:
     return _size((batch, channels, *out))
 
 
-def _attention(name: str, inputs: Inputs) -> float:
+def _attention(name: str, inputs: OperatorInputs) -> float:
     """Two products forward and five backward; a causal mask spares half of each."""
     length_at, causal_at, window_at = _ATTENTION[name]
     backward = "backward" in name
@@ -167,7 +171,7 @@ def _attention(name: str, inputs: Inputs) -> float:
     return float(2 * _size(query[:3]) * key[length_at] * widths / (1 + causal))
 
 
-def convolution_outputs(calls: Iterable[tuple[str, Inputs]]) -> Outputs:
+def convolution_outputs(calls: Iterable[tuple[str, OperatorInputs]]) -> Outputs:
     """Older files lack strides and padding, but a backward call has the output's gradient."""
     found = defaultdict(set)
     for name, inputs in calls:

@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
-from steplab.spec.traces import REST, Analysis, Change, Diff, Digest, Rank
 from steplab.trace.analysis.wording import IDLE_NAMES, duration
+from steplab.trace.result import REST, Analysis, Diff, RankAnalysis, TimeChange, TraceDigest
 
 _OPERATORS_KEPT = 60
 _KERNELS_KEPT = 15
 _NAME_LENGTH = 120
 
 
-def digest(analysis: Analysis) -> Digest:
+def digest(analysis: Analysis) -> TraceDigest:
     """The compact form of an analysis, to be stored and compared later."""
     full = _per_step(analysis.ranks)
-    return Digest(
+    return TraceDigest(
         step_us=full.step_us,
         steps=full.steps,
         cpu_only=full.cpu_only,
@@ -26,12 +26,12 @@ def digest(analysis: Analysis) -> Digest:
     )
 
 
-def diff(analysis: Analysis | Digest, other: Analysis | Digest) -> Diff:
+def diff(analysis: Analysis | TraceDigest, other: Analysis | TraceDigest) -> Diff:
     """The change from `other` to `analysis`: positive where `analysis` takes longer."""
     if isinstance(analysis, Analysis) and isinstance(other, Analysis):
         after, before = _per_step(analysis.ranks), _per_step(other.ranks)
     else:  # both are cut alike, or every small row would seem new
-        after, before = (x if isinstance(x, Digest) else digest(x) for x in (analysis, other))
+        after, before = (x if isinstance(x, TraceDigest) else digest(x) for x in (analysis, other))
     parts = _changes("idle", before.idle_us, after.idle_us)
     parts += _changes("operator", before.operators_us, after.operators_us)
     parts.sort(key=lambda part: -abs(part.change_us))
@@ -47,14 +47,14 @@ def diff(analysis: Analysis | Digest, other: Analysis | Digest) -> Diff:
     )
 
 
-def _per_step(ranks: list[Rank]) -> Digest:
-    def mean(rows: Iterable[tuple[Rank, str, float]]) -> dict[str, float]:
+def _per_step(ranks: list[RankAnalysis]) -> TraceDigest:
+    def mean(rows: Iterable[tuple[RankAnalysis, str, float]]) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
         for rank, name, time in rows:
             totals[name] += time / rank.step_count / len(ranks)
         return dict(totals)
 
-    return Digest(
+    return TraceDigest(
         step_us=sum(r.selected.wall_us / r.step_count for r in ranks) / len(ranks),
         steps=min(len(r.selected_steps) for r in ranks),
         cpu_only=all(r.cpu_only for r in ranks),
@@ -77,18 +77,18 @@ def _changes(
     kind: Literal["idle", "operator", "kernel", "phase"],
     before: dict[str, float],
     after: dict[str, float],
-) -> list[Change]:
+) -> list[TimeChange]:
     changes = []
     for name in sorted(before.keys() | after.keys()):
         old, new = before.get(name, 0.0), after.get(name, 0.0)
         if old or new:
             changes.append(
-                Change(kind=kind, name=name, before_us=old, after_us=new, change_us=new - old)
+                TimeChange(kind=kind, name=name, before_us=old, after_us=new, change_us=new - old)
             )
     return sorted(changes, key=lambda change: -abs(change.change_us))
 
 
-def _summary(before: Digest, after: Digest, parts: list[Change]) -> str:
+def _summary(before: TraceDigest, after: TraceDigest, parts: list[TimeChange]) -> str:
     change = after.step_us - before.step_us
     subject = "A step" if before.steps and after.steps else "The trace"
     causes = [part for part in parts if part.change_us * change > 0]
@@ -104,14 +104,14 @@ def _summary(before: Digest, after: Digest, parts: list[Change]) -> str:
     )
 
 
-def _unlike_ranks(*sides: Analysis | Digest) -> list[str]:
+def _unlike_ranks(*sides: Analysis | TraceDigest) -> list[str]:
     counts = [len(side.ranks) for side in sides if isinstance(side, Analysis)]
     if len(set(counts)) < 2:
         return []
     return [f"This side is the mean of {counts[0]} traces, and the other of {counts[1]}."]
 
 
-def _notes(before: Digest, after: Digest) -> list[str]:
+def _notes(before: TraceDigest, after: TraceDigest) -> list[str]:
     notes = []
     if bool(before.steps) != bool(after.steps):
         notes.append("Only one side has steps: the other's whole file is taken as one step.")

@@ -5,8 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from statistics import fmean, median
 
-from steplab.spec.traces import PHASES, REST, Across, Breakdown, Finding, Rank
 from steplab.trace.analysis.wording import IDLE_NAMES, duration
+from steplab.trace.result import (
+    PHASES,
+    REST,
+    RankAnalysis,
+    RankComparison,
+    TimeBreakdown,
+    TraceFinding,
+)
 
 _MOST = 5
 _LEAST_SHARE = 0.05
@@ -52,9 +59,9 @@ _ADVICE = {
 }
 
 
-def find(ranks: list[Rank], across: Across | None) -> list[Finding]:
+def find(ranks: list[RankAnalysis], across: RankComparison | None) -> list[TraceFinding]:
     """Largest first. Times are those of a mean step of a mean rank."""
-    finder = _Finder(ranks, across)
+    finder = _FindingSearch(ranks, across)
     if not finder.wall:
         return []
     found = [*finder.idle(), *finder.communication(), *finder.work(), *finder.uneven()]
@@ -62,7 +69,7 @@ def find(ranks: list[Rank], across: Across | None) -> list[Finding]:
     return [*finder.straggler(), *sorted(found, key=lambda finding: -finding.stake_us)][:_MOST]
 
 
-def _why_waiting(across: Across) -> tuple[str, str]:
+def _why_waiting(across: RankComparison) -> tuple[str, str]:
     """The text and the key of the advice."""
     waits = [(c.name == "send/recv", sum(c.waits_us)) for c in across.collectives]
     if 2 * sum(us for sent, us in waits if sent) > sum(us for _, us in waits):
@@ -79,24 +86,24 @@ def _brief(name: str) -> str:
     return name if len(name) <= 100 else f"{name[:99]}…"
 
 
-class _Finder:
-    def __init__(self, ranks: list[Rank], across: Across | None) -> None:
+class _FindingSearch:
+    def __init__(self, ranks: list[RankAnalysis], across: RankComparison | None) -> None:
         self.ranks, self.across = ranks, across
         self.on_gpu = not all(rank.cpu_only for rank in ranks)
         self.partial = any(rank.partial for rank in ranks)
         self.period = "each step" if all(rank.selected_steps for rank in ranks) else "the trace"
         self.wall = self.mean(lambda time: time.wall_us)
 
-    def mean(self, figure: Callable[[Breakdown], float]) -> float:
+    def mean(self, figure: Callable[[TimeBreakdown], float]) -> float:
         return fmean(figure(rank.selected) / rank.step_count for rank in self.ranks)
 
     def finding(
         self, kind: str, stake: float, text: str, advice: str = "", rank: int | None = None
-    ) -> Finding:
+    ) -> TraceFinding:
         """In `text`, the first @ stands for the time at stake."""
         share = stake / self.wall
         amount = f"{share:.0%} of {self.period} ({duration(stake)})"
-        return Finding(
+        return TraceFinding(
             kind=kind,
             text=text.replace("@", amount, 1),
             advice=_ADVICE[advice or kind],
@@ -105,7 +112,7 @@ class _Finder:
             rank=rank,
         )
 
-    def idle(self) -> Iterator[Finding]:
+    def idle(self) -> Iterator[TraceFinding]:
         idle = {
             cause: fmean(r.selected.idle_causes_us[cause] / r.step_count for r in self.ranks)
             for cause in IDLE_NAMES
@@ -155,7 +162,7 @@ class _Finder:
             return "."
         return f". Most idle time falls in the {name} phase."
 
-    def straggler(self) -> Iterator[Finding]:
+    def straggler(self) -> Iterator[TraceFinding]:
         if not (self.across and (late := self.across.straggler)):
             return
         text = f"Rank {late.rank} is the straggler: the others wait for it for @. "
@@ -172,7 +179,7 @@ class _Finder:
         advice = {"compute": "slow rank", "host": "late rank"}.get(late.cause, late.cause)
         yield self.finding("straggler", late.cost_us, text, advice, late.rank)
 
-    def communication(self) -> Iterator[Finding]:
+    def communication(self) -> Iterator[TraceFinding]:
         exposed = self.mean(lambda time: time.exposed_comm_us)
         across = self.across
         if not (across and across.matched):
@@ -188,7 +195,7 @@ class _Finder:
             text += " Some of that may be waiting for ranks whose part is not in these files."
         yield self.finding("comm", max(exposed - waiting, 0), text)
 
-    def work(self) -> Iterator[Finding]:
+    def work(self) -> Iterator[TraceFinding]:
         copying = self.mean(lambda time: time.exposed_memory_us)
         yield self.finding("memory", copying, "Copies with no compute beside them take @.")
         optimizer = self.mean(
@@ -200,7 +207,7 @@ class _Finder:
             )
         yield from self._costliest()
 
-    def _costliest(self) -> Iterator[Finding]:
+    def _costliest(self) -> Iterator[TraceFinding]:
         """The operator or, where that is unknown or a whole graph, the kernel."""
         operators, kernels = defaultdict[str, float](float), defaultdict[str, float](float)
         for rank in self.ranks:
@@ -230,7 +237,7 @@ class _Finder:
                 return f", at {row.of_peak_bytes:.0%} of the peak bandwidth"
         return ""
 
-    def uneven(self) -> Iterator[Finding]:
+    def uneven(self) -> Iterator[TraceFinding]:
         rank = self.ranks[0]
         chosen = set(rank.selected_steps)
         times = {step.number: step.time.wall_us for step in rank.steps if step.number in chosen}

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from steplab.trace.analysis.spans import Ints, Mask, Spans, Window, clipped, pick, sums
-from steplab.trace.events import DEVICE_WORK, LEGACY_CUDA_PROCESS, Kind, Trace
+from steplab.trace.events import DEVICE_WORK, LEGACY_CUDA_PROCESS, EventKind, Trace
 
 STEP = r"^ProfilerStep#(\d{1,18})$"
 LOADER = r"^enumerate\(Data(Loader|Pipe)\)"
@@ -13,21 +13,23 @@ LOADER = r"^enumerate\(Data(Loader|Pipe)\)"
 _MARKS = rf"{STEP}|{LOADER}|^(gloo|nccl):|^Optimizer\.\w+#|^steplab::(data|\w+ward|optimizer)$"
 
 
-class Host:
+class HostEvents:
     """Columns in the order of thread, then start. Times count from the trace's first event."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.has_gpu = bool(trace.of_kind(*DEVICE_WORK).any())
         self._tests: dict[str, Mask] = {}
-        known = trace.of_kind(Kind.OPERATOR, Kind.ANNOTATION, Kind.LAUNCH, *DEVICE_WORK)
+        known = trace.of_kind(
+            EventKind.OPERATOR, EventKind.ANNOTATION, EventKind.LAUNCH, *DEVICE_WORK
+        )
         self.origin = int(trace.start[known].min()) if known.any() else 0
         self.length = int(trace.end[known].max()) - self.origin if known.any() else 0
 
-        operators = trace.of_kind(Kind.OPERATOR)
-        marks = trace.of_kind(Kind.ANNOTATION) | (operators & self.test(_MARKS)[trace.name])
+        operators = trace.of_kind(EventKind.OPERATOR)
+        marks = trace.of_kind(EventKind.ANNOTATION) | (operators & self.test(_MARKS)[trace.name])
         self._marks = np.flatnonzero(marks)
-        calls = trace.of_kind(Kind.LAUNCH) & self.has_gpu
+        calls = trace.of_kind(EventKind.LAUNCH) & self.has_gpu
         rows = np.flatnonzero((operators & ~marks) | calls)
         self.row = rows[np.argsort(trace.thread[rows], kind="stable")]
         self.start, self.end = self.times(self.row)

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from steplab.spec.traces import IDLE_CAUSES, HostDelay
 from steplab.trace.analysis.communication import C10D
-from steplab.trace.analysis.host import Host
+from steplab.trace.analysis.host import HostEvents
 from steplab.trace.analysis.spans import Mask, Spans, Window, by_priority, pick, sums
-from steplab.trace.analysis.work import Work
+from steplab.trace.analysis.work import DeviceWork
+from steplab.trace.result import IDLE_CAUSES, HostDelay
 
 _BACK_TO_BACK_NS = 10_000
 _LAUNCH_LATENCY_NS = 10_000
 _PAUSE_NS = 50_000_000
 
 
-def idle_causes(host: Host, work: Work, busy: Spans, data: Spans) -> dict[str, Spans]:
+def idle_causes(host: HostEvents, work: DeviceWork, busy: Spans, data: Spans) -> dict[str, Spans]:
     """Disjoint spans by IDLE_CAUSES, which cover all time that is not busy."""
     claims = {"busy": busy}
     if host.has_gpu:
@@ -29,7 +29,7 @@ def idle_causes(host: Host, work: Work, busy: Spans, data: Spans) -> dict[str, S
     return {cause: parts.get(cause, Spans.of()) for cause in IDLE_CAUSES}
 
 
-def blocking_calls(host: Host, work: Work) -> Mask:
+def blocking_calls(host: HostEvents, work: DeviceWork) -> Mask:
     """The runtime calls in which the host waits for the device."""
     blocking = host.named(r"Synchronize|^(cuda|hip)Free$") & ~host.is_operator
     copies = host.test("DtoH|DeviceToHost|Pageable")[host.trace.name[work.row]] & (work.launch >= 0)
@@ -38,7 +38,7 @@ def blocking_calls(host: Host, work: Work) -> Mask:
     return blocking
 
 
-def host_delay(host: Host, waiting: Spans, window: Window) -> HostDelay:
+def host_delay(host: HostEvents, waiting: Spans, window: Window) -> HostDelay:
     """`waiting` is the idle time whose cause is the host."""
     if not host.has_gpu:
         return HostDelay()
@@ -56,7 +56,7 @@ def host_delay(host: Host, waiting: Spans, window: Window) -> HostDelay:
     )
 
 
-def _queued(host: Host, work: Work, busy: Spans) -> Spans:
+def _queued(host: HostEvents, work: DeviceWork, busy: Spans) -> Spans:
     """The part of each gap in which the host has already launched the work that ends it.
 
     An idle GPU needs a few microseconds to start a kernel. That is a cost of the host's being late.
@@ -69,13 +69,13 @@ def _queued(host: Host, work: Work, busy: Spans) -> Spans:
     return Spans.of(since[queued], ends[queued])
 
 
-def _awaiting_ranks(host: Host) -> Spans:
+def _awaiting_ranks(host: HostEvents) -> Spans:
     barriers = host.spans(host.named(r"^c10d::(monitored_)?barrier"))
     working = host.spans(host.top[~host.named(C10D)[host.top]])
     return barriers | (host.marked("^gloo:") - working)
 
 
-def _after_blocking(host: Host, work: Work, busy: Spans) -> Spans:
+def _after_blocking(host: HostEvents, work: DeviceWork, busy: Spans) -> Spans:
     """A blocking call, and as long again as it waited: the lead that it cost the host."""
     launching = np.isin(host.thread, host.thread[work.launch[work.launch >= 0]])
     calls = blocking_calls(host, work) & (launching | (host.thread == host.main_thread))

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from steplab.spec.traces import IDLE_CAUSES, PHASES, Lane
 from steplab.trace.analysis.activity import Activity
 from steplab.trace.analysis.spans import Ints, Spans, Window, clipped, distinct, sums
 from steplab.trace.analysis.work import COMM, KINDS
+from steplab.trace.result import IDLE_CAUSES, PHASES, TimelineLane
 
 _PER_LANE = 3000
 _IN_ALL = 60_000
@@ -93,13 +93,13 @@ def _busiest(rows: Ints, track: Any, lengths: Ints, count: int) -> list[Ints]:
     return [rows[group == i] for i in order[:count]]
 
 
-def finish_lanes(drafts: list[Slices], shift_ns: int, lanes_in_all: int) -> list[Lane]:
+def finish_lanes(drafts: list[Slices], shift_ns: int, lanes_in_all: int) -> list[TimelineLane]:
     lanes = []
     for draft in drafts:
         lane = draft.merged(max(_IN_ALL // lanes_in_all, 20))
         used, labels = np.unique(lane.labels, return_inverse=True)
         lanes.append(
-            Lane(
+            TimelineLane(
                 name=lane.name,
                 kind=lane.kind,
                 starts_us=((lane.starts + shift_ns) / 1000).tolist(),

@@ -5,17 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median_low
 
-from steplab.trace.analysis.calls import Call
-from steplab.trace.analysis.summary import Summary
+from steplab.trace.analysis.calls import CommunicationCall
+from steplab.trace.analysis.summary import TraceSummary
 
-Match = list[Call]
+Match = list[CommunicationCall]
 _SLACK_NS = 50_000
 """How far aligned clocks may still disagree."""
 _TOGETHER_NS = 1_000_000
 """How far apart the ends of one exchange may be."""
 
 
-def match_calls(summaries: dict[int, Summary]) -> tuple[list[Match], dict[int, int]]:
+def match_calls(summaries: dict[int, TraceSummary]) -> tuple[list[Match], dict[int, int]]:
     """The exchanges, and what to add to each rank's times to put them on one clock."""
     matches = list(_by_order(summaries))
     shifts = _align(summaries, matches)
@@ -29,7 +29,7 @@ def match_calls(summaries: dict[int, Summary]) -> tuple[list[Match], dict[int, i
     return matches, shifts
 
 
-def has_partner(call: Call, given: set[int]) -> bool:
+def has_partner(call: CommunicationCall, given: set[int]) -> bool:
     """Whether a rank that it may have exchanged with is among those given."""
     if call.peer is not None:
         return call.peer in given
@@ -38,16 +38,18 @@ def has_partner(call: Call, given: set[int]) -> bool:
     return not call.members or len(given.intersection(call.members)) > 1
 
 
-def _channel(call: Call) -> tuple[object, ...]:
+def _channel(call: CommunicationCall) -> tuple[object, ...]:
     if call.is_transfer:
         ends = (call.rank, call.peer) if call.name == "send" else (call.peer, call.rank)
         return (call.group, call.bytes, *ends)
     return (call.group, call.members, call.family)
 
 
-def _by_order(summaries: dict[int, Summary]) -> Iterator[Match]:
+def _by_order(summaries: dict[int, TraceSummary]) -> Iterator[Match]:
     """A group's ranks issue its collectives in the same order, within each step."""
-    queues: dict[object, dict[int, list[Call]]] = defaultdict(lambda: defaultdict(list))
+    queues: dict[object, dict[int, list[CommunicationCall]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for summary in summaries.values():
         for call in summary.calls:
             if call.peer is not None or not (call.is_transfer or call.batch is not None):
@@ -58,11 +60,11 @@ def _by_order(summaries: dict[int, Summary]) -> Iterator[Match]:
             yield from (list(match) for match in zip(*by_rank.values(), strict=True))
 
 
-def _align(summaries: dict[int, Summary], matches: list[Match]) -> dict[int, int]:
+def _align(summaries: dict[int, TraceSummary], matches: list[Match]) -> dict[int, int]:
     """A collective ends on all its ranks at nearly the same time, whatever their clocks say."""
     earliest = min(summary.origin for summary in summaries.values())
     stated = {rank: summary.origin - earliest for rank, summary in summaries.items()}
-    evidence: dict[int, list[tuple[Call, Match]]] = defaultdict(list)
+    evidence: dict[int, list[tuple[CommunicationCall, Match]]] = defaultdict(list)
     for match in matches:
         for call in match:
             evidence[call.rank].append((call, match))
@@ -86,7 +88,12 @@ def _align(summaries: dict[int, Summary], matches: list[Match]) -> dict[int, int
     return shifts
 
 
-def _shift(pairs: list[tuple[Call, Call]], shifts: dict[int, int], stated: int, local: bool) -> int:
+def _shift(
+    pairs: list[tuple[CommunicationCall, CommunicationCall]],
+    shifts: dict[int, int],
+    stated: int,
+    local: bool,
+) -> int:
     """The clock is believed unless the collectives speak against it."""
     gaps = [other.end + shifts[other.rank] - call.end for call, other in pairs]
     fitted = median_low(gaps)
@@ -130,14 +137,16 @@ def _meet(match: Match, shifts: dict[int, int]) -> bool:
     return last_start <= min(ends) + _SLACK_NS * together
 
 
-def _by_time(calls: list[Call], shifts: dict[int, int], given: set[int]) -> Iterator[Match]:
+def _by_time(
+    calls: list[CommunicationCall], shifts: dict[int, int], given: set[int]
+) -> Iterator[Match]:
     """For files that begin at different points, or do not say which ranks form a group."""
-    channels: dict[object, list[Call]] = defaultdict(list)
+    channels: dict[object, list[CommunicationCall]] = defaultdict(list)
     for call in sorted(calls, key=lambda call: call.end + shifts[call.rank]):
         if has_partner(call, given):
             channels[_channel(call)].append(call)
     for queue in channels.values():
-        match: dict[int, Call] = {}
+        match: dict[int, CommunicationCall] = {}
         for call in queue:
             first = next(iter(match.values()), call)
             if call.rank in match or not _meet([first, call], shifts):
@@ -149,14 +158,14 @@ def _by_time(calls: list[Call], shifts: dict[int, int], given: set[int]) -> Iter
             yield list(match.values())
 
 
-def _transfers_by_time(calls: list[Call], shifts: dict[int, int]) -> Iterator[Match]:
+def _transfers_by_time(calls: list[CommunicationCall], shifts: dict[int, int]) -> Iterator[Match]:
     """Pairs each receive with the send of its size that ends nearest to it."""
 
-    def end(call: Call) -> int:
+    def end(call: CommunicationCall) -> int:
         return call.end + shifts[call.rank]
 
     calls = sorted(calls, key=end)
-    sends: dict[int | None, list[Call]] = defaultdict(list)
+    sends: dict[int | None, list[CommunicationCall]] = defaultdict(list)
     for call in calls:
         if call.name == "send":
             sends[call.bytes].append(call)
@@ -176,7 +185,7 @@ def _transfers_by_time(calls: list[Call], shifts: dict[int, int]) -> Iterator[Ma
             yield [queue.pop(min(near)[1]), recv]
 
 
-def _batches_by_time(calls: list[Call], shifts: dict[int, int]) -> Iterator[Match]:
+def _batches_by_time(calls: list[CommunicationCall], shifts: dict[int, int]) -> Iterator[Match]:
     """A pipeline's stages batch their transfers differently, so their order says nothing.
 
     A batch ends together with the one that it waited for last. The closest ends pair first.
@@ -191,12 +200,12 @@ def _batches_by_time(calls: list[Call], shifts: dict[int, int]) -> Iterator[Matc
         and _may_reach(other, call.rank)
         and _meet([call, other], shifts)
     ]
-    taken: set[Call] = set()
+    taken: set[CommunicationCall] = set()
     for _, pair in sorted(pairs, key=lambda pair: pair[0]):
         if taken.isdisjoint(pair):
             taken.update(pair)
             yield pair
 
 
-def _may_reach(call: Call, rank: int) -> bool:
+def _may_reach(call: CommunicationCall, rank: int) -> bool:
     return rank in call.batch if call.batch else rank != call.rank

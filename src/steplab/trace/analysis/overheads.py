@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from steplab.spec.overheads import VERSION, Costs, Mean, Overheads
+from steplab.sim.hardware.overheads import VERSION, OperatorOverheads, Overheads, TrimmedMean
 from steplab.trace.analysis.activity import Activity
 from steplab.trace.analysis.idle import blocking_calls
 from steplab.trace.analysis.spans import Ints, Window, sums
@@ -31,12 +31,12 @@ def measure_overheads(activity: Activity, window: Window) -> Overheads:
     same = np.array([first[name] for name in names], np.int64)
     wanted = (window[0] <= host.start) & (host.start < window[1])
     wanted &= ~activity.phases["data"].holds(host.start)
-    found: dict[str, dict[str, Mean]] = defaultdict(dict)
+    found: dict[str, dict[str, TrimmedMean]] = defaultdict(dict)
     for kind, operators, times in samples:
         kept = wanted[operators]
         for name, mean in _means(same[host.name[operators[kept]]], times[kept]):
             found[names[name]][kind] = mean
-    costs = {name: Costs(**found[name]) for name in sorted(found)}
+    costs = {name: OperatorOverheads(**found[name]) for name in sorted(found)}
     return Overheads(version=VERSION, traces=1, operators=costs)
 
 
@@ -86,7 +86,7 @@ def _around_launches(activity: Activity) -> Iterator[Samples]:
     yield "whole", top, host.end[top] - host.start[top] - (cost[after[top]] - cost[top])
 
 
-def _means(groups: Ints, times: Ints) -> Iterator[tuple[int, Mean]]:
+def _means(groups: Ints, times: Ints) -> Iterator[tuple[int, TrimmedMean]]:
     """Each group's mean within Tukey's fences, 1.5 times the quartiles' distance beyond them."""
     order = np.lexsort((times, groups))
     times = times[order]
@@ -98,4 +98,4 @@ def _means(groups: Ints, times: Ints) -> Iterator[tuple[int, Mean]]:
     kept = ((low - reach)[group] <= times) & (times <= (high + reach)[group])
     counts, totals = sums(group, kept, len(names)), sums(group, times * kept, len(names))
     for name, count, total in zip(names.tolist(), counts.tolist(), totals.tolist(), strict=True):
-        yield name, Mean(round(min(max(total / count / 1000, 0), 1e9), 3), int(count))
+        yield name, TrimmedMean(round(min(max(total / count / 1000, 0), 1e9), 3), int(count))

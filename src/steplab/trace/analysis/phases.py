@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from steplab.spec.traces import PHASES
-from steplab.trace.analysis.host import LOADER, STEP, Host
+from steplab.trace.analysis.host import LOADER, STEP, HostEvents
 from steplab.trace.analysis.spans import Spans, by_priority, pick
+from steplab.trace.result import PHASES
 
 _BACKWARD = (
     r"^autograd::engine::|^torch::autograd::|^\w+Backward\d*$"
@@ -14,7 +14,7 @@ _TRANSFER = r"^aten::(to|_to_copy|copy_|pin_memory|empty\w*|record_stream|detach
 _BLOCKED_NS = 1_000_000
 
 
-def find_phases(host: Host) -> dict[str, Spans]:
+def find_phases(host: HostEvents) -> dict[str, Spans]:
     """Disjoint spans by PHASES. Steplab's own annotations count before what is inferred."""
     stated = by_priority({name: host.marked(f"^steplab::{name}$") for name in PHASES[:-1]})
     data = _data(host)
@@ -27,7 +27,7 @@ def find_phases(host: Host) -> dict[str, Spans]:
     return {name: parts.get(name, stated.get(name, Spans.of())) for name in PHASES}
 
 
-def _data(host: Host) -> Spans:
+def _data(host: HostEvents) -> Spans:
     rows = host.marks(LOADER)
     on_main = (host.trace.thread[rows] == host.main_thread) | (host.main_thread < 0)
     data = Spans.of(*host.times(rows[on_main]))
@@ -39,7 +39,7 @@ def _data(host: Host) -> Spans:
     return data | still.only(still.lengths >= _BLOCKED_NS)
 
 
-def _passes(host: Host, elsewhere: Spans) -> tuple[Spans, Spans]:
+def _passes(host: HostEvents, elsewhere: Spans) -> tuple[Spans, Spans]:
     """Forward is what autograd recorded in the run of operators that leads up to a backward."""
     nodes = host.spans(host.named(_BACKWARD) & host.is_operator)
     top = host.top[host.thread[host.top] == host.main_thread]

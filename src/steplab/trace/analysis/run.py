@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from steplab.spec.errors import InputError
-from steplab.spec.overheads import pool
-from steplab.spec.traces import Across, Analysis, Peaks
+from steplab.core.errors import InputError
+from steplab.sim.hardware.overheads import pool
 from steplab.trace.analysis.across import compare_ranks
 from steplab.trace.analysis.findings import find
 from steplab.trace.analysis.lanes import finish_lanes
-from steplab.trace.analysis.summary import Summary, summarise
+from steplab.trace.analysis.summary import TraceSummary, summarise
 from steplab.trace.events import Trace
+from steplab.trace.result import Analysis, DevicePeaks, RankComparison
 
 _RANKS_DRAWN = 16
 
@@ -19,7 +19,7 @@ _RANKS_DRAWN = 16
 def analyse(
     traces: Iterable[Trace],
     steps: range | None = None,
-    peaks: Peaks | None = None,
+    peaks: DevicePeaks | None = None,
     timeline: bool = False,
     focus: int | None = None,
     alone: bool = False,
@@ -42,7 +42,7 @@ def analyse(
     summaries.sort(key=lambda summary: summary.rank.rank)
     notes = _notes(summaries)
     by_rank = {summary.rank.rank: summary for summary in summaries}
-    across: Across | None = None
+    across: RankComparison | None = None
     shifts: dict[int, int] = {}
     if len(by_rank) < len(summaries):
         notes.append("Some files have the same rank, so the ranks are not compared.")
@@ -68,7 +68,7 @@ def analyse(
     )
 
 
-def _notes(summaries: list[Summary]) -> list[str]:
+def _notes(summaries: list[TraceSummary]) -> list[str]:
     """Each note once, with the ranks that it is about unless that is all of them."""
     about: dict[str, list[str]] = {}
     for summary in summaries:

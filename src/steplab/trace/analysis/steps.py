@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplab.spec.errors import InputError
-from steplab.trace.analysis.host import STEP, Host
+from steplab.core.errors import InputError
+from steplab.trace.analysis.host import STEP, HostEvents
 from steplab.trace.analysis.spans import Ints, Mask, Window, pick
-from steplab.trace.analysis.work import COMPUTE, Work
+from steplab.trace.analysis.work import COMPUTE, DeviceWork
 
 
 @dataclass
-class Steps:
+class StepBoundaries:
     """Each step ends where the next begins, so there is one more edge than there are steps."""
 
     numbers: list[int]
@@ -27,13 +27,13 @@ class Steps:
 
 
 @dataclass
-class Selection:
+class StepSelection:
     numbers: list[int]
     host: Window
     device: Window
 
 
-def find_steps(host: Host, work: Work) -> Steps:
+def find_steps(host: HostEvents, work: DeviceWork) -> StepBoundaries:
     """On the device a step begins once the host has begun it and earlier compute is done."""
     rows = host.marks(STEP)
     numbers = np.array([int(host.trace.name_of(row).partition("#")[2]) for row in rows], np.int64)
@@ -47,16 +47,16 @@ def find_steps(host: Host, work: Work) -> Steps:
     if host.has_gpu and len(edges):
         on_device = _caught_up(work, work.kind == COMPUTE, edges)
         on_device[-1:] = _caught_up(work, work.kind >= 0, edges[-1:])
-    return Steps(numbers.tolist(), edges, on_device)
+    return StepBoundaries(numbers.tolist(), edges, on_device)
 
 
-def _is_stub(host: Host, starts: Ints, ends: Ints) -> bool:
+def _is_stub(host: HostEvents, starts: Ints, ends: Ints) -> bool:
     """Whether the last step is only what lies between a last `step()` and the profiler's end."""
     counts = np.diff(np.searchsorted(np.sort(host.start[host.top]), np.append(starts, ends[-1])))
     return bool(counts[-1] < 0.05 * counts[:-1].mean())
 
 
-def _caught_up(work: Work, chosen: Mask, edges: Ints) -> Ints:
+def _caught_up(work: DeviceWork, chosen: Mask, edges: Ints) -> Ints:
     order = np.argsort(work.launched[chosen], kind="stable")
     done = np.maximum.accumulate(work.end[chosen][order])
     return np.asarray(
@@ -64,7 +64,7 @@ def _caught_up(work: Work, chosen: Mask, edges: Ints) -> Ints:
     )
 
 
-def select(host: Host, steps: Steps, wanted: range | None) -> Selection:
+def select(host: HostEvents, steps: StepBoundaries, wanted: range | None) -> StepSelection:
     """Raises InputError."""
     if wanted is not None and wanted.step != 1:
         raise InputError("the steps to analyse must be consecutive")
@@ -73,9 +73,9 @@ def select(host: Host, steps: Steps, wanted: range | None) -> Selection:
         has = _listed(steps.numbers[0], steps.numbers[-1]) if steps.numbers else "no steps"
         raise InputError(f"{host.trace.path} has {has}, not {_listed(wanted[0], wanted[-1])}")
     if not places:
-        return Selection([], (0, host.length), (0, host.length))
+        return StepSelection([], (0, host.length), (0, host.length))
     first, last = places[0], places[-1] + 1
-    return Selection(
+    return StepSelection(
         steps.numbers[first:last],
         (int(steps.host_edges[first]), int(steps.host_edges[last])),
         (int(steps.device_edges[first]), int(steps.device_edges[last])),
@@ -88,7 +88,9 @@ def _listed(first: int, last: int) -> str:
     return f"step {first}" if first == last else f"steps {first} to {last}"
 
 
-def recorded_part(host: Host, work: Work, steps: Steps) -> Selection | None:
+def recorded_part(
+    host: HostEvents, work: DeviceWork, steps: StepBoundaries
+) -> StepSelection | None:
     """What comes before the records of work stop, if they stop early. The rest would seem idle.
 
     A file that is cut off loses its kernels first, and CUPTI stops once its buffers are full.
@@ -102,10 +104,10 @@ def recorded_part(host: Host, work: Work, steps: Steps) -> Selection | None:
     if whole:
         part = select(host, steps, range(steps.numbers[whole - 1] + 1))
         return part if whole < len(steps.numbers) else None
-    return Selection([], (0, last), (0, int(work.end.max())))
+    return StepSelection([], (0, last), (0, int(work.end.max())))
 
 
-def _launches_stop(host: Host, steps: Steps, last: int) -> bool:
+def _launches_stop(host: HostEvents, steps: StepBoundaries, last: int) -> bool:
     """Whether the last step runs the usual operators, and yet comes after all launches."""
     if not host.has_gpu or len(steps.numbers) < 2 or last >= steps.host_edges[-2]:
         return False

@@ -2,7 +2,7 @@
 
 from statistics import fmean, median, stdev
 
-from steplab.spec.traces import Rank, Straggler
+from steplab.trace.result import RankAnalysis, Straggler
 
 Caused = dict[int, dict[int, float]]
 """By rank and then by stretch: how long the others waited for it. See `stretches`."""
@@ -17,13 +17,13 @@ _STUDENT_FOR_MANY = 2.6
 UNMARKED_STRETCHES = 5
 
 
-def stretches(rank: Rank) -> list[int]:
+def stretches(rank: RankAnalysis) -> list[int]:
     """What counts as a sample: each step or, without steps, each equal part of the file."""
     return rank.selected_steps or list(range(UNMARKED_STRETCHES))
 
 
 def find_straggler(
-    ranks: dict[int, Rank], caused: Caused, began: dict[int, float]
+    ranks: dict[int, RankAnalysis], caused: Caused, began: dict[int, float]
 ) -> Straggler | None:
     """A rank that the others wait for far more than for any other, step after step."""
     if len(ranks) < 2:
@@ -54,7 +54,7 @@ def _significant(leads: list[float]) -> bool:
     return len(leads) > 1 and fmean(leads) > errors * stdev(leads) / len(leads) ** 0.5
 
 
-def _always_large(leads: list[float], rank: Rank) -> bool:
+def _always_large(leads: list[float], rank: RankAnalysis) -> bool:
     """For steps too few for a test, or of which one very long lead swells the variance."""
     chosen = set(rank.selected_steps)
     steps = [step.time.wall_us for step in rank.steps if step.number in chosen]
@@ -62,7 +62,7 @@ def _always_large(leads: list[float], rank: Rank) -> bool:
     return bool(min(leads) >= share * median(steps or [rank.selected.wall_us]))
 
 
-def _own_time(rank: Rank) -> dict[str, float]:
+def _own_time(rank: RankAnalysis) -> dict[str, float]:
     time = rank.selected
     parts = {"compute": time.compute_us, "memory": time.exposed_memory_us, **time.idle_causes_us}
     return {cause: us / rank.step_count for cause, us in parts.items() if cause != "rank"}

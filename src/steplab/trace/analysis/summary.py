@@ -4,23 +4,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplab.spec.overheads import Overheads
-from steplab.spec.peaks import peak_bandwidth, peak_flops
-from steplab.spec.traces import WHOLE_FILE, Breakdown, Peaks, Rank, Step, TopKernel
+from steplab.sim.hardware.overheads import Overheads
+from steplab.sim.hardware.peaks import peak_bandwidth, peak_flops
 from steplab.trace.analysis.activity import Activity
-from steplab.trace.analysis.calls import Call, find_calls
+from steplab.trace.analysis.calls import CommunicationCall, find_calls
 from steplab.trace.analysis.idle import host_delay
 from steplab.trace.analysis.lanes import Slices, draft_lanes
 from steplab.trace.analysis.overheads import measure_overheads
 from steplab.trace.analysis.spans import Floats, Ints, Spans, Window, distinct, lookup, sums
-from steplab.trace.analysis.steps import Selection, recorded_part, select
-from steplab.trace.analysis.tables import Tables
+from steplab.trace.analysis.steps import StepSelection, recorded_part, select
+from steplab.trace.analysis.tables import TimeTables
 from steplab.trace.events import Trace
+from steplab.trace.result import (
+    WHOLE_FILE,
+    DevicePeaks,
+    RankAnalysis,
+    TimeBreakdown,
+    TopKernel,
+    TracedStep,
+)
 
 _KNOTS = 4096
 
 
-class Curve:
+class CumulativeTime:
     """A set of time as its running total, which is interpolated where the set is large."""
 
     def __init__(self, spans: Spans, length: int, exact_at: Ints) -> None:
@@ -36,14 +43,14 @@ class Curve:
 
 
 @dataclass
-class Summary:
-    rank: Rank
+class TraceSummary:
+    rank: RankAnalysis
     origin: int  # the time of its first event, on its host's clock
     host_name: str | None
     world_size: int | None
     window: Window
-    calls: list[Call]
-    curves: dict[str, Curve]  # of the activity's states
+    calls: list[CommunicationCall]
+    curves: dict[str, CumulativeTime]  # of the activity's states
     overheads: Overheads
     lanes: list[Slices]
     notes: list[str]
@@ -52,11 +59,11 @@ class Summary:
 def summarise(
     trace: Trace,
     steps: range | None,
-    peaks: Peaks | None,
+    peaks: DevicePeaks | None,
     timeline: bool,
     alone: bool,
     comm_pattern: str | None,
-) -> Summary:
+) -> TraceSummary:
     activity = Activity(trace, comm_pattern)
     host, notes = activity.host, _notes(activity)
     if comm_pattern and not host.test(f"(?i){comm_pattern}").any():
@@ -68,21 +75,23 @@ def summarise(
     states = activity.states if calls else {}
     shown = (selection.host[0], selection.device[1]) if steps else (0, host.length)
     name = trace.metadata.get("host_name")
-    return Summary(
+    return TraceSummary(
         rank=_rank(activity, selection, peaks),
         origin=host.origin,
         host_name=name if isinstance(name, str) else None,
         world_size=trace.world_size,
         window=selection.device,
         calls=calls,
-        curves={state: Curve(spans, host.length, edges) for state, spans in states.items()},
+        curves={
+            state: CumulativeTime(spans, host.length, edges) for state, spans in states.items()
+        },
         overheads=measure_overheads(activity, selection.host),
         lanes=draft_lanes(activity, shown) if timeline else [],
         notes=notes,
     )
 
 
-def _default(activity: Activity, notes: list[str]) -> Selection:
+def _default(activity: Activity, notes: list[str]) -> StepSelection:
     """All steps, unless that would mislead: then it adds a note."""
     host, steps = activity.host, activity.steps
     if part := recorded_part(host, activity.work, steps):
@@ -111,18 +120,18 @@ def _several_gpus(activity: Activity, window: Window) -> list[str]:
     ]
 
 
-def _rank(activity: Activity, selection: Selection, peaks: Peaks | None) -> Rank:
+def _rank(activity: Activity, selection: StepSelection, peaks: DevicePeaks | None) -> RankAnalysis:
     trace, host, steps = activity.trace, activity.host, activity.steps
     device = _device_name(activity)
     peaks = peaks or _datasheet(device or "")
-    tables = Tables(activity, selection, peaks)
+    tables = TimeTables(activity, selection, peaks)
     operators, shapes = tables.operators()
     whole = _breakdown(activity, (0, host.length), (0, host.length))
     times = activity.breakdowns(steps.host_edges, steps.device_edges)
     work, on_gpu = activity.work, host.has_gpu
     span = int(work.end.max() - work.start.min()) if on_gpu else 0
     busy = activity.busy.total * on_gpu
-    return Rank(
+    return RankAnalysis(
         rank=trace.rank,
         span_us=span / 1000,
         idle_us=(span - busy) / 1000,
@@ -140,7 +149,7 @@ def _rank(activity: Activity, selection: Selection, peaks: Peaks | None) -> Rank
         unlinked_events=int((work.launch < 0).sum()) * on_gpu,
         whole=whole,
         steps=[
-            Step(number=number, start_us=int(start) / 1000, time=time)
+            TracedStep(number=number, start_us=int(start) / 1000, time=time)
             for number, start, time in zip(steps.numbers, steps.device_edges, times, strict=False)
         ],
         selected_steps=selection.numbers,
@@ -152,7 +161,7 @@ def _rank(activity: Activity, selection: Selection, peaks: Peaks | None) -> Rank
     )
 
 
-def _breakdown(activity: Activity, on_host: Window, on_device: Window) -> Breakdown:
+def _breakdown(activity: Activity, on_host: Window, on_device: Window) -> TimeBreakdown:
     return next(activity.breakdowns(np.array(on_host), np.array(on_device)))
 
 
@@ -173,12 +182,12 @@ def _device_name(activity: Activity) -> str | None:
     return (names.pop() or None) if len(names) == 1 else None
 
 
-def _datasheet(device: str) -> Peaks:
+def _datasheet(device: str) -> DevicePeaks:
     precisions = ("fp32", "tf32", "half")
     rates = {name: rate for name in precisions if (rate := peak_flops(device, name))}
     if (bf16 := peak_flops(device, "bf16")) and bf16 != rates.get("half"):
         rates["bf16"] = bf16  # a T4 or a V100 has no tensor cores for it
-    return Peaks(flops_per_s=rates, bytes_per_s=peak_bandwidth(device))
+    return DevicePeaks(flops_per_s=rates, bytes_per_s=peak_bandwidth(device))
 
 
 def _notes(activity: Activity) -> list[str]:

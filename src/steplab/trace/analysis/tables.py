@@ -6,12 +6,18 @@ from collections import defaultdict
 import numpy as np
 from msgspec.structs import replace
 
-from steplab.spec.traces import REST, Kernel, Operator, Peaks
 from steplab.trace.analysis.activity import Activity
-from steplab.trace.analysis.costs import Cost, Outputs, convolution_outputs, cost_of, tensor_type
+from steplab.trace.analysis.costs import (
+    OperatorWork,
+    Outputs,
+    convolution_outputs,
+    cost_of,
+    tensor_type,
+)
 from steplab.trace.analysis.spans import Floats, Ints, Mask, clipped, pick, sums
-from steplab.trace.analysis.steps import Selection
+from steplab.trace.analysis.steps import StepSelection
 from steplab.trace.analysis.work import KINDS, MEMORY
+from steplab.trace.result import REST, DevicePeaks, KernelTime, OperatorTime
 
 _KERNEL_ROWS = 200
 _OPERATOR_ROWS = 300
@@ -21,10 +27,10 @@ _CONVOLUTION_BACKWARD = "^aten::(cudnn_)?convolution_backward$"
 _NO_TENSOR_CORES = "sgemm|scudnn|ffma|simt"
 
 
-class Tables:
+class TimeTables:
     """Work that crosses an edge of the selection counts with the part inside."""
 
-    def __init__(self, activity: Activity, selection: Selection, peaks: Peaks) -> None:
+    def __init__(self, activity: Activity, selection: StepSelection, peaks: DevicePeaks) -> None:
         self.trace, self.host, self.work = activity.trace, activity.host, activity.work
         self.peaks = peaks
         host, work = self.host, self.work
@@ -38,7 +44,7 @@ class Tables:
             _begins_in(host.start, selection.host) | (self.own_time > 0)
         )
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[KernelTime]:
         if not self.host.has_gpu:
             return []
         work, count = self.work, len(self.trace.names)
@@ -50,7 +56,7 @@ class Tables:
         by_time = pairs[np.argsort(sums(pair, self.time, len(pairs)), kind="stable")].tolist()
         launcher = dict(divmod(key, len(work.labels)) for key in by_time)  # the last one stays
         rows = [
-            Kernel(
+            KernelTime(
                 name=self.trace.names[i],
                 kind=KINDS[kind[i]],
                 calls=int(calls[i]),
@@ -66,7 +72,7 @@ class Tables:
             rows[_KERNEL_ROWS:] = [replace(rest[0], name=REST, operator=REST, **totals)]
         return rows
 
-    def operators(self) -> tuple[list[Operator], list[Operator]]:
+    def operators(self) -> tuple[list[OperatorTime], list[OperatorTime]]:
         """By name, and by name and shape."""
         host, work, count = self.host, self.work, len(self.work.labels)
         ownerless = self.present & (work.owner < 0)
@@ -90,7 +96,7 @@ class Tables:
             rows[_OPERATOR_ROWS:] = [replace(_row(REST, 0, 0, 0, 0), **totals)]
         return rows, shapes[:_SHAPE_ROWS]
 
-    def _shapes(self) -> list[Operator]:
+    def _shapes(self) -> list[OperatorTime]:
         host, trace, work = self.host, self.trace, self.work
         chosen = np.flatnonzero((self.own_time > 0) & (trace.inputs[host.row] >= 0))
         rows, sets, outputs = host.row[chosen], self._input_sets(chosen), self._outputs()
@@ -112,7 +118,7 @@ class Tables:
         plain_kernel = host.test(_NO_TENSOR_CORES)[trace.name[work.row]]
         plain = per_shape(self._by_owner(self.time * plain_kernel))
 
-        merged: dict[tuple[str, str, str | None], list[Operator]] = defaultdict(list)
+        merged: dict[tuple[str, str, str | None], list[OperatorTime]] = defaultdict(list)
         for i in sorted(range(len(first)), key=lambda i: -total[i])[:_SHAPES_COSTED]:
             row = int(rows[first[i]])
             name, inputs = trace.name_of(row), trace.input_sets[sets[first[i]]]
@@ -120,9 +126,9 @@ class Tables:
                 continue
             cost = cost_of(name, inputs, outputs)
             if cost.flops is None and trace.flops[row] > 0:
-                cost = Cost(float(trace.flops[row]), cost.bytes)
+                cost = OperatorWork(float(trace.flops[row]), cost.bytes)
             if host.lacks_kernels:  # the arithmetic did not happen in this time
-                cost = Cost()
+                cost = OperatorWork()
             shapes, dtype = _written(inputs.dims), tensor_type(inputs)
             per_second = int(calls[i]) * 1e9 / spent[i]
             flops, moved = (x and x * per_second for x in cost)
@@ -183,8 +189,8 @@ def _written(dims: tuple[object, ...]) -> str:
     return text if len(text) <= 200 else text[:199] + "…"
 
 
-def _row(name: str, calls: float, total: float, wall: float, self_time: float) -> Operator:
-    return Operator(
+def _row(name: str, calls: float, total: float, wall: float, self_time: float) -> OperatorTime:
+    return OperatorTime(
         name=name,
         calls=int(calls),
         total_us=float(total) / 1000,
@@ -193,11 +199,11 @@ def _row(name: str, calls: float, total: float, wall: float, self_time: float) -
     )
 
 
-def _totals(rows: list[Kernel] | list[Operator], *fields: str) -> dict[str, float]:
+def _totals(rows: list[KernelTime] | list[OperatorTime], *fields: str) -> dict[str, float]:
     return {field: sum(getattr(row, field) for row in rows) for field in fields}
 
 
-def _joined(parts: list[Operator]) -> Operator:
+def _joined(parts: list[OperatorTime]) -> OperatorTime:
     """One row for calls that differ only in strides or scalars."""
     if len(parts) == 1:
         return parts[0]
@@ -205,7 +211,7 @@ def _joined(parts: list[Operator]) -> Operator:
     return _with_rates(replace(parts[0], **totals), parts)
 
 
-def _with_rates(row: Operator, parts: list[Operator]) -> Operator:
+def _with_rates(row: OperatorTime, parts: list[OperatorTime]) -> OperatorTime:
     """The parts' rates, weighted by time, where they are known for nearly all of the row's."""
     rates = {}
     for field in ("flops_per_s", "bytes_per_s", "of_peak_flops", "of_peak_bytes"):

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steplab.spec.traces import NO_OPERATOR, UNLINKED, Kind
 from steplab.trace import events
 from steplab.trace.analysis import communication
-from steplab.trace.analysis.host import Host
+from steplab.trace.analysis.host import HostEvents
 from steplab.trace.analysis.spans import Ints, Mask, Spans, lookup, pick
+from steplab.trace.result import NO_OPERATOR, UNLINKED, Kind
 
 KINDS: tuple[Kind, ...] = ("compute", "comm", "memory")
 COMPUTE, COMM, MEMORY = range(3)
 
 
 @dataclass
-class Work:
+class DeviceWork:
     """Device events or, without a GPU, operators' own stretches and gloo's collectives."""
 
     row: Ints  # in the trace
@@ -32,7 +32,7 @@ class Work:
         return Spans.of(self.start[chosen], self.end[chosen])
 
 
-def gpu_work(host: Host, comm_pattern: str | None) -> Work:
+def gpu_work(host: HostEvents, comm_pattern: str | None) -> DeviceWork:
     trace = host.trace
     rows = np.flatnonzero(trace.of_kind(*events.DEVICE_WORK))
     start, end = host.times(rows)
@@ -40,7 +40,7 @@ def gpu_work(host: Host, comm_pattern: str | None) -> Work:
     launch = pick(calls, lookup(trace.correlation[host.row[calls]], trace.correlation[rows]))
     launched = np.where(launch >= 0, pick(host.start, launch), _guess_launches(host, rows, calls))
     owner = _owners(host, rows, launch)
-    kind = np.where(trace.kind[rows] == events.Kind.KERNEL, COMPUTE, MEMORY)
+    kind = np.where(trace.kind[rows] == events.EventKind.KERNEL, COMPUTE, MEMORY)
     kind[communication.on_gpu(host, rows, launch, owner, comm_pattern)] = COMM
 
     label = pick(host.name, owner, len(trace.names))
@@ -48,10 +48,10 @@ def gpu_work(host: Host, comm_pattern: str | None) -> Work:
     replayed = (owner < 0) & pick(host.named("GraphLaunch"), launch, False)
     label[replayed] = host.name[launch[replayed]]
     labels = [*trace.names, NO_OPERATOR, UNLINKED]
-    return Work(rows, start, end, kind, launch, launched, owner, label, labels)
+    return DeviceWork(rows, start, end, kind, launch, launched, owner, label, labels)
 
 
-def _guess_launches(host: Host, rows: Ints, calls: Ints) -> Ints:
+def _guess_launches(host: HostEvents, rows: Ints, calls: Ints) -> Ints:
     """Correlations count up, so a lost call came after the one with the next lower number."""
     numbers, wanted = host.trace.correlation[host.row[calls]], host.trace.correlation[rows]
     start = host.times(rows)[0]
@@ -63,7 +63,7 @@ def _guess_launches(host: Host, rows: Ints, calls: Ints) -> Ints:
     return np.where((wanted > 0) & (wanted < numbers.max()), np.minimum(earlier, start), start)
 
 
-def _owners(host: Host, rows: Ints, launch: Ints) -> Ints:
+def _owners(host: HostEvents, rows: Ints, launch: Ints) -> Ints:
     """The innermost operator around the launch, or else the one with the same external id."""
     owner = pick(host.parent, launch)
     operators = np.flatnonzero(host.is_operator)
@@ -83,7 +83,7 @@ def _owners(host: Host, rows: Ints, launch: Ints) -> Ints:
     return np.where(wrapper & (above >= 0), above, owner)
 
 
-def cpu_work(host: Host, data: Spans, comm_pattern: str | None) -> Work:
+def cpu_work(host: HostEvents, data: Spans, comm_pattern: str | None) -> DeviceWork:
     """Operators of the data loader are left out: their time is time spent waiting for data."""
     start, end, owner = host.own_stretches()
     kept = ~data.holds(host.start[host.root[owner]])
@@ -92,7 +92,7 @@ def cpu_work(host: Host, data: Spans, comm_pattern: str | None) -> Work:
     gloo = host.marks("^gloo:")
     gloo_start, gloo_end = host.times(gloo)
     rows, start = np.append(host.row[owner], gloo), np.append(start, gloo_start)
-    return Work(
+    return DeviceWork(
         row=rows,
         start=start,
         end=np.append(end, gloo_end),

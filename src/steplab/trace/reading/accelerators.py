@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steplab.spec.errors import InputError
-from steplab.trace.events import DEVICE_WORK, LEGACY_CUDA_PROCESS, Kind, Trace
+from steplab.core.errors import InputError
+from steplab.trace.events import DEVICE_WORK, LEGACY_CUDA_PROCESS, EventKind, Trace
 from steplab.trace.reading.columns import Columns
 
 _LEAST_SHARE = 0.01
@@ -47,7 +47,7 @@ _OTHER_RUNTIME = re.compile(r"(?!cuda_|hip_)\w+_(runtime|driver)")
 def check_accelerators(trace: Trace, columns: Columns) -> None:
     """Raises InputError, unless the file has a GPU's work too: then it adds to `repairs`."""
     categories = {str(category).lower() for category in columns.kinds}
-    on_gpu = trace.of_kind(Kind.LAUNCH).any() and trace.of_kind(*DEVICE_WORK).any()
+    on_gpu = trace.of_kind(EventKind.LAUNCH).any() and trace.of_kind(*DEVICE_WORK).any()
     found = list(_known(trace, categories, columns.process_names, by_names=not on_gpu))
     if on_gpu:
         trace.repairs += [
@@ -66,8 +66,8 @@ def _known(
     words = {word for category in categories for word in category.split("_")}
     # A profiler names the processes of all devices that it knows, so only those with events count.
     processes = {name for pid in trace.processes for name in (pid, *process_names.get(pid, ()))}
-    names = _names_of(trace, Kind.OTHER, Kind.OPERATOR) if by_names else []
-    marks = _names_of(trace, Kind.ANNOTATION) if by_names else []
+    names = _names_of(trace, EventKind.OTHER, EventKind.OPERATOR) if by_names else []
+    marks = _names_of(trace, EventKind.ANNOTATION) if by_names else []
     names += [name for name in marks if re.match(r"\wn?ccl:", name)]  # the others are the user's
     for accelerator, signs in _ACCELERATORS.items():
         process = re.compile(rf"{signs.words.upper()}(\W*\d+)?$|{signs.processes}")
@@ -83,9 +83,12 @@ def _unknown(trace: Trace, categories: set[str], columns: Columns) -> str | None
     """What shows a device that has no entry above."""
     if runtime := min(filter(_OTHER_RUNTIME.fullmatch, categories), default=None):
         return f"another accelerator (it has events of the category {runtime})"
-    if trace.of_kind(Kind.LAUNCH, *DEVICE_WORK).any() or not trace.of_kind(Kind.OPERATOR).any():
+    if (
+        trace.of_kind(EventKind.LAUNCH, *DEVICE_WORK).any()
+        or not trace.of_kind(EventKind.OPERATOR).any()
+    ):
         return None
-    if operator := next(filter(_OVERRIDEABLE.match, _names_of(trace, Kind.OPERATOR)), None):
+    if operator := next(filter(_OVERRIDEABLE.match, _names_of(trace, EventKind.OPERATOR)), None):
         return f"another accelerator (it calls {operator})"
     of_cuda = "overhead" in categories or LEGACY_CUDA_PROCESS in trace.processes
     if not of_cuda and (pid := _process_of_unknown_work(trace)):
@@ -97,11 +100,11 @@ def _unknown(trace: Trace, categories: set[str], columns: Columns) -> str | None
 def _process_of_unknown_work(trace: Trace) -> str | None:
     """A process whose events are all of kinds that PyTorch's profiler does not write."""
     busy = np.bincount(trace.process, trace.duration)
-    busy[trace.process[~trace.of_kind(Kind.OTHER)]] = 0
+    busy[trace.process[~trace.of_kind(EventKind.OTHER)]] = 0
     enough = busy.max() > _LEAST_SHARE * (trace.end.max() - trace.start.min())
     return trace.processes[busy.argmax()] if enough else None
 
 
-def _names_of(trace: Trace, *kinds: Kind) -> list[str]:
+def _names_of(trace: Trace, *kinds: EventKind) -> list[str]:
     used = np.bincount(trace.name[trace.of_kind(*kinds)])
     return [trace.names[index] for index in np.flatnonzero(used).tolist()]

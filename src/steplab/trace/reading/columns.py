@@ -7,42 +7,44 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steplab.trace.events import ABSENT, DEVICE_WORK, Collective, Kind, Wait
+from steplab.trace.events import ABSENT, DEVICE_WORK, CollectiveInfo, EventKind, SyncTarget
 from steplab.trace.reading import details
 from steplab.trace.reading.numbers import durations, integer, integers, starts
 from steplab.trace.reading.records import (
     NO_ARGS,
-    Args,
-    Begin,
-    Complete,
-    End,
-    Event,
+    BeginEvent,
+    CompleteEvent,
+    EndEvent,
+    EventArgs,
     Label,
-    Metadata,
-    Timed,
+    MetadataEvent,
+    TimedEvent,
+    TraceEvent,
 )
 
 COMPLETE, BEGIN, END = range(3)
-_PHASES = {Complete: COMPLETE, Begin: BEGIN, End: END}
+_PHASES = {CompleteEvent: COMPLETE, BeginEvent: BEGIN, EndEvent: END}
 _KINDS = {
-    "cpu_op": Kind.OPERATOR,
-    "operator": Kind.OPERATOR,
-    "user_annotation": Kind.ANNOTATION,
-    "gpu_user_annotation": Kind.GPU_ANNOTATION,
-    "python_function": Kind.PYTHON,
-    "cuda_runtime": Kind.LAUNCH,
-    "cuda_driver": Kind.LAUNCH,
-    "hip": Kind.LAUNCH,
-    "hip_runtime": Kind.LAUNCH,
-    "runtime": Kind.LAUNCH,
-    "kernel": Kind.KERNEL,
-    "gpu_memcpy": Kind.MEMCPY,
-    "memcpy": Kind.MEMCPY,
-    "gpu_memset": Kind.MEMSET,
-    "memset": Kind.MEMSET,
-    "cuda_sync": Kind.SYNC,
+    "cpu_op": EventKind.OPERATOR,
+    "operator": EventKind.OPERATOR,
+    "user_annotation": EventKind.ANNOTATION,
+    "gpu_user_annotation": EventKind.GPU_ANNOTATION,
+    "python_function": EventKind.PYTHON,
+    "cuda_runtime": EventKind.LAUNCH,
+    "cuda_driver": EventKind.LAUNCH,
+    "hip": EventKind.LAUNCH,
+    "hip_runtime": EventKind.LAUNCH,
+    "runtime": EventKind.LAUNCH,
+    "kernel": EventKind.KERNEL,
+    "gpu_memcpy": EventKind.MEMCPY,
+    "memcpy": EventKind.MEMCPY,
+    "gpu_memset": EventKind.MEMSET,
+    "memset": EventKind.MEMSET,
+    "cuda_sync": EventKind.SYNC,
 }
-_ON_DEVICE = np.array([kind in (*DEVICE_WORK, Kind.SYNC, Kind.GPU_ANNOTATION) for kind in Kind])
+_ON_DEVICE = np.array(
+    [kind in (*DEVICE_WORK, EventKind.SYNC, EventKind.GPU_ANNOTATION) for kind in EventKind]
+)
 _STREAM_IN_TID = re.compile(r"(?:stream )?(\d+)")
 _TYPES = {
     "start": np.int64,
@@ -85,11 +87,11 @@ class Columns:
         self.names: dict[str, int] = {}
         self.threads: dict[tuple[str, str], int] = {}
         self.inputs: dict[bytes, int] = {}
-        self.kinds = _Memo(lambda category: _KINDS.get(_text(category).lower(), Kind.OTHER))
+        self.kinds = _Memo(lambda category: _KINDS.get(_text(category).lower(), EventKind.OTHER))
         self.thread_names: dict[tuple[str, str], str] = {}
         self.process_names: dict[str, set[str]] = {}  # by pid, with its labels
-        self.collectives: dict[int, Collective] = {}
-        self.waits: dict[int, Wait] = {}
+        self.collectives: dict[int, CollectiveInfo] = {}
+        self.waits: dict[int, SyncTarget] = {}
         self.has_call_stacks = False
         # These must not refer to self: in a cycle, the tables would outlive their file.
         names, threads = self.names, self.threads
@@ -103,14 +105,14 @@ class Columns:
 
     def add(self, chunk: list[Any]) -> None:
         phases = set(map(type, chunk))
-        if Metadata in phases:
+        if MetadataEvent in phases:
             self._note_names(chunk)
         events = [each for each in chunk if type(each) in _PHASES and each.cat != "Trace"]
         if not events:
             return
         args = [event.args or NO_ARGS for event in events]
         new = self._common(events, args)
-        if Begin in phases or End in phases:
+        if BeginEvent in phases or EndEvent in phases:
             new["phase"] = np.array([_PHASES[type(event)] for event in events])
         else:
             new["phase"] = np.full(len(events), COMPLETE)
@@ -124,7 +126,7 @@ class Columns:
         """Hands the columns over; no more can be added."""
         return {name: np.frombuffer(self._buffers.pop(name), _TYPES[name]) for name in _TYPES}
 
-    def _common(self, events: list[Timed], args: list[Args]) -> Arrays:
+    def _common(self, events: list[TimedEvent], args: list[EventArgs]) -> Arrays:
         external = integers([each.external_id or each.old_external_id for each in args])
         external[external == 0] = ABSENT
         for row in [row for row, each in enumerate(args) if each.collective is not None]:
@@ -139,8 +141,8 @@ class Columns:
             "external_id": external,
         }
 
-    def _add_host_fields(self, new: Arrays, args: list[Args]) -> None:
-        rows = np.flatnonzero(new["kind"] <= Kind.ANNOTATION).tolist()
+    def _add_host_fields(self, new: Arrays, args: list[EventArgs]) -> None:
+        rows = np.flatnonzero(new["kind"] <= EventKind.ANNOTATION).tolist()
         host = [args[row] for row in rows]
         size = len(args)
         new["sequence"] = _spread(size, rows, [each.sequence for each in host])
@@ -153,7 +155,9 @@ class Columns:
         if host and not self.has_call_stacks:  # if recorded, most operators have one
             self.has_call_stacks = any(len(each.stack) > len('""') for each in host[:16])
 
-    def _add_device_fields(self, new: Arrays, events: list[Timed], args: list[Args]) -> None:
+    def _add_device_fields(
+        self, new: Arrays, events: list[TimedEvent], args: list[EventArgs]
+    ) -> None:
         rows = np.flatnonzero(_ON_DEVICE[new["kind"]]).tolist()
         devices = [args[row].device for row in rows]
         streams = [args[row].stream for row in rows]
@@ -168,12 +172,12 @@ class Columns:
         new["stream"] = _spread(size, rows, streams)
         new["stream"][new["stream"] == details.NO_STREAM] = ABSENT
         new["nbytes"] = _spread(size, rows, [args[row].nbytes for row in rows])
-        for row in np.flatnonzero(new["kind"] == Kind.SYNC).tolist():
+        for row in np.flatnonzero(new["kind"] == EventKind.SYNC).tolist():
             self.waits[self.rows + row] = details.wait(_text(events[row].name), args[row])
 
-    def _note_names(self, chunk: list[Event]) -> None:
+    def _note_names(self, chunk: list[TraceEvent]) -> None:
         for event in chunk:
-            if not (isinstance(event, Metadata) and event.args):
+            if not (isinstance(event, MetadataEvent) and event.args):
                 continue
             pid, name = _text(event.pid), _text(event.args.name or event.args.labels).strip()
             if event.name == "thread_name":

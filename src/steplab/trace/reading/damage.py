@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 
 
 class NotATrace(InputError):

@@ -6,20 +6,27 @@ from typing import Any
 
 import msgspec
 
-from steplab.trace.events import ABSENT, Collective, Device, Group, Inputs, Wait
+from steplab.trace.events import (
+    ABSENT,
+    CollectiveInfo,
+    OperatorInputs,
+    SyncTarget,
+    TracedDevice,
+    TracedProcessGroup,
+)
 from steplab.trace.reading.numbers import integer
-from steplab.trace.reading.records import DECODING_ERRORS, Args
+from steplab.trace.reading.records import DECODING_ERRORS, EventArgs
 
 NO_STREAM = 2**32 - 1  # CUPTI's unsigned -1
 _MAX_GROUP_SIZE = 2**20
 _MAX_NESTING = 4
 
 
-def packed_inputs(args: Args) -> bytes:
+def packed_inputs(args: EventArgs) -> bytes:
     return b"\0".join((args.dims or args.old_dims, args.types, args.strides, args.values))
 
 
-class InputSets(Sequence[Inputs]):
+class InputSets(Sequence[OperatorInputs]):
     """Decodes an operator's inputs when they are first asked for."""
 
     def __init__(self, packed: list[bytes]) -> None:
@@ -33,7 +40,7 @@ class InputSets(Sequence[Inputs]):
             return [self[at] for at in range(len(self))[index]]
         if isinstance(self._sets[index], bytes):
             dims, types, strides, values = map(_items, self._sets[index].split(b"\0"))
-            self._sets[index] = Inputs(
+            self._sets[index] = OperatorInputs(
                 _sizes(dims), tuple(map(str, types)), _sizes(strides), tuple(map(str, values))
             )
         return self._sets[index]
@@ -62,9 +69,9 @@ def _shape(value: Any, depth: int) -> tuple[Any, ...]:
     return ()
 
 
-def wait(name: str, args: Args) -> Wait:
+def wait(name: str, args: EventArgs) -> SyncTarget:
     stream = integer(args.wait_on_stream)
-    return Wait(
+    return SyncTarget(
         str(args.sync_kind or name),
         ABSENT if stream == NO_STREAM else stream,
         integer(args.wait_on_record),
@@ -77,12 +84,12 @@ class Collectives:
     def __init__(self) -> None:
         self._ranks: dict[tuple[str, int, int, int], tuple[int, ...]] = {}
 
-    def record(self, args: Args) -> Collective:
+    def record(self, args: EventArgs) -> CollectiveInfo:
         size = integer(args.group_size)
         key = (str(args.ranks), size, integer(args.rank_start), integer(args.rank_stride))
         if key not in self._ranks:
             self._ranks[key] = _group_ranks(*key)
-        return Collective(
+        return CollectiveInfo(
             name=str(args.collective),
             group=str(args.old_group if args.group is None else args.group),
             description=str(args.description),
@@ -112,9 +119,9 @@ def distributed_info(metadata: dict[str, Any]) -> dict[str, Any]:
     return info if isinstance(info, dict) else {}
 
 
-def groups(info: dict[str, Any]) -> tuple[Group, ...]:
+def groups(info: dict[str, Any]) -> tuple[TracedProcessGroup, ...]:
     return tuple(
-        Group(
+        TracedProcessGroup(
             name=str(entry.get("pg_name", entry.get("pg_id", ""))),
             description=str(entry.get("pg_desc", "")),
             backend=str(entry.get("backend_config", "")),
@@ -125,12 +132,12 @@ def groups(info: dict[str, Any]) -> tuple[Group, ...]:
     )
 
 
-def devices(metadata: dict[str, Any]) -> tuple[Device, ...]:
+def devices(metadata: dict[str, Any]) -> tuple[TracedDevice, ...]:
     found = []
     for index, entry in enumerate(_objects(metadata.get("deviceProperties"))):
         major, minor = integer(entry.get("computeMajor")), integer(entry.get("computeMinor"), 0)
         found.append(
-            Device(
+            TracedDevice(
                 id=integer(entry.get("id"), index),
                 name=str(entry.get("name", "")),
                 memory_bytes=integer(entry.get("totalGlobalMem")),

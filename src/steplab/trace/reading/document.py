@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.trace.reading.damage import Damage, NotATrace
 from steplab.trace.reading.landmarks import BETWEEN, EVENTS_KEY, PHASE
-from steplab.trace.reading.records import DECODING_ERRORS, Event, decode_events
+from steplab.trace.reading.records import DECODING_ERRORS, TraceEvent, decode_events
 
 if TYPE_CHECKING:
-    from steplab.trace.reading.rescue import Rescue
+    from steplab.trace.reading.recovery import EventRecovery
 
 MAX_PIECE_BYTES = 32 * 10**6  # of one event, or of the metadata before or after the events
 
 _PADDING = b" \t\r\n\0\x1a"
 
 
-class Document:
+class TraceDocument:
     """Iterate over `chunks()`; `metadata` and `damage` are complete after that."""
 
     def __init__(self, path: Path, blocks: Iterator[bytes], damage: Damage) -> None:
@@ -31,7 +31,7 @@ class Document:
         self.metadata: dict[str, Any] = {}
         self.bare = False  # only a list of events, with no object around it
 
-    def chunks(self) -> Iterator[list[Event]]:
+    def chunks(self) -> Iterator[list[TraceEvent]]:
         pending = self._open_list()
         searched = 0
         while True:
@@ -76,7 +76,7 @@ class Document:
     def _no_trace(self, why: str) -> NotATrace:
         return NotATrace(f"{self.path} is not a profiler trace: {why}")
 
-    def _decode(self, pending: bytearray, cut: tuple[int, int]) -> tuple[list[Event], int]:
+    def _decode(self, pending: bytearray, cut: tuple[int, int]) -> tuple[list[TraceEvent], int]:
         """The events before the cut, and how many bytes they took."""
         end, following = cut
         chunk = b"".join((b"[", memoryview(pending)[:end], b"]"))
@@ -86,7 +86,7 @@ class Document:
             events, used = self._rescue().one_by_one(chunk[1:-1])
             return events, following if used == end else used
 
-    def _close_list(self, text: bytes) -> list[Event]:
+    def _close_list(self, text: bytes) -> list[TraceEvent]:
         """The last few events, then the metadata that follows them."""
         end = text.find(b"]", text.find(b"}", text.rfind(PHASE)))  # a guess, like a cut
         try:
@@ -103,10 +103,10 @@ class Document:
         except DECODING_ERRORS:
             self.metadata |= self._rescue().metadata(text)
 
-    def _rescue(self) -> "Rescue":
-        from steplab.trace.reading.rescue import Rescue  # its patterns are slow to compile
+    def _rescue(self) -> "EventRecovery":
+        from steplab.trace.reading.recovery import EventRecovery
 
-        return Rescue(self.path, self.damage)
+        return EventRecovery(self.path, self.damage)
 
 
 def _last_cut(pending: bytearray, searched: int) -> tuple[int, int] | None:

@@ -7,13 +7,13 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from steplab.spec.errors import InputError
-from steplab.trace.events import ABSENT, Kind, Trace
+from steplab.core.errors import InputError
+from steplab.trace.events import ABSENT, EventKind, Trace
 from steplab.trace.reading import details, source
 from steplab.trace.reading.accelerators import check_accelerators
 from steplab.trace.reading.columns import Columns
 from steplab.trace.reading.damage import Damage, NotATrace
-from steplab.trace.reading.document import Document
+from steplab.trace.reading.document import TraceDocument
 from steplab.trace.reading.numbers import integer
 from steplab.trace.reading.timeline import sound_rows
 
@@ -27,7 +27,7 @@ _LATEST_BASE_NS = 2**62
 def read_trace(path: Path) -> Trace:
     """Raises InputError. What was repaired or lost is in the trace's `repairs`."""
     damage = Damage()
-    document = Document(path, source.blocks(path, damage), damage)
+    document = TraceDocument(path, source.blocks(path, damage), damage)
     columns = Columns()
     for chunk in document.chunks():
         columns.add(chunk)
@@ -39,7 +39,7 @@ def read_trace(path: Path) -> Trace:
     document.metadata.pop("traceEvents", None)
     trace.metadata = document.metadata
     _describe(trace)
-    trace.has_stacks = columns.has_call_stacks or bool(trace.of_kind(Kind.PYTHON).any())
+    trace.has_stacks = columns.has_call_stacks or bool(trace.of_kind(EventKind.PYTHON).any())
     return trace
 
 
@@ -78,15 +78,17 @@ def _moved(records: dict[int, _Record], new_row: NDArray[np.int64]) -> dict[int,
 
 def _mend_kinds(trace: Trace) -> None:
     if "CPU functions" in trace.processes:  # the profiler before Kineto wrote no categories
-        trace.kind[trace.process == trace.processes.index("CPU functions")] = Kind.OPERATOR
-    trace.kind[trace.of_kind(Kind.OPERATOR) & trace.named(_ANNOTATION.match)] = Kind.ANNOTATION
+        trace.kind[trace.process == trace.processes.index("CPU functions")] = EventKind.OPERATOR
+    trace.kind[trace.of_kind(EventKind.OPERATOR) & trace.named(_ANNOTATION.match)] = (
+        EventKind.ANNOTATION
+    )
 
 
 def _check_content(trace: Trace) -> None:
     if not len(trace):
         why = f" ({'; '.join(trace.repairs)})" if trace.repairs else ""
         raise InputError(f"{trace.path} is a trace without any usable event{why}")
-    if trace.of_kind(Kind.OTHER).all():
+    if trace.of_kind(EventKind.OTHER).all():
         raise NotATrace(
             f"{trace.path} is not a trace of the PyTorch profiler: "
             "it has no operators, annotations or kernels"

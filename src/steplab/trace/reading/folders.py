@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.trace.events import Trace
 from steplab.trace.reading.damage import NotATrace, counted
 from steplab.trace.reading.file import read_trace, set_base

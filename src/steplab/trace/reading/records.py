@@ -13,7 +13,7 @@ DECODING_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _NOTHING = Raw(b"")
 
 
-class Args(Struct, gc=False, frozen=True):
+class EventArgs(Struct, gc=False, frozen=True):
     external_id: Any = field(default=0, name="External id")
     old_external_id: Any = field(default=0, name="external id")
     sequence: Any = field(default=ABSENT, name="Sequence number")
@@ -53,45 +53,45 @@ class Args(Struct, gc=False, frozen=True):
     destination: Any = field(default=ABSENT, name="Dst Rank")
 
 
-NO_ARGS = Args()
+NO_ARGS = EventArgs()
 
 
-class Event(Struct, gc=False, tag_field="ph"):
+class TraceEvent(Struct, gc=False, tag_field="ph"):
     """The class is chosen by the event's phase."""
 
 
-class Timed(Event):
+class TimedEvent(TraceEvent):
     cat: Label = None
     name: Label = None
     pid: Label = None
     tid: Label = None
     ts: Raw = Raw(b"null")  # as text, since a float loses an epoch timestamp's nanoseconds
     dur: float | str | None = None
-    args: Args | None = None
+    args: EventArgs | None = None
 
 
-class Complete(Timed, tag="X"):
+class CompleteEvent(TimedEvent, tag="X"):
     pass
 
 
-class Begin(Timed, tag="B"):
+class BeginEvent(TimedEvent, tag="B"):
     pass
 
 
-class End(Timed, tag="E"):
+class EndEvent(TimedEvent, tag="E"):
     pass
 
 
-class Metadata(Timed, tag="M"):
+class MetadataEvent(TimedEvent, tag="M"):
     pass
 
 
 # Flows, instants, counters and the format's other phases. They are nearly half of a trace, and
 # without fields they cost next to nothing.
 _UNUSED = [
-    msgspec.defstruct("Unused", [], bases=(Event,), tag=phase)
+    msgspec.defstruct("Unused", [], bases=(TraceEvent,), tag=phase)
     for phase in "stfiICbneSTpFPNODVvRc()="
 ]
-_ANY: Any = Union[Complete, Begin, End, Metadata, *_UNUSED]
+_ANY: Any = Union[CompleteEvent, BeginEvent, EndEvent, MetadataEvent, *_UNUSED]
 decode_event = msgspec.json.Decoder(_ANY).decode
 decode_events = msgspec.json.Decoder(list[_ANY]).decode

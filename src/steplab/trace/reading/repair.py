@@ -47,7 +47,7 @@ class BeyondRepair(Exception):
     pass
 
 
-class Mender:
+class JsonRepairer:
     """Mends the object or list that starts at `at`, and leaves `at` just after it."""
 
     def __init__(self, text: bytes, at: int = 0) -> None:

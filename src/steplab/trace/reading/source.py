@@ -12,8 +12,8 @@ from pathlib import Path
 
 from isal import isal_zlib
 
-from steplab.spec.errors import InputError
-from steplab.spec.files import likely_encodings
+from steplab.core.errors import InputError
+from steplab.readers.text import likely_encodings
 from steplab.trace.reading.damage import Damage
 
 MAX_UNPACKED_BYTES = 4 * 10**9

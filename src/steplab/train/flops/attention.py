@@ -16,9 +16,9 @@ from steplab.train.flops import masks, torch_private
 from steplab.train.flops.calls import (
     BATCHED,
     WHOLE,
-    Counted,
+    CountedCall,
     Known,
-    Marks,
+    StorageMarks,
     first,
     is_plain,
     keeps_positions,
@@ -35,7 +35,7 @@ _WINDOWED = ("aten::_flash_attention_forward", "torch_attn::_varlen_attn")
 class _Scores:
     """Scores or their softmax. Without products, a mask that was made from booleans."""
 
-    products: tuple[Counted, ...] = ()
+    products: tuple[CountedCall, ...] = ()
     kept: Tensor | None = None
     unread: bool = False
     """A mask without values was applied too."""
@@ -50,16 +50,16 @@ class _Scores:
         )
 
 
-class Attention:
+class AttentionFlops:
     def __init__(self, known: Known) -> None:
         self._known = known
-        self._marks: Marks[_Scores] = Marks()
+        self._marks: StorageMarks[_Scores] = StorageMarks()
         self.layer: nn.Module | None = None
         """The running module, which is asked where a mask has no values."""
         self.guessed = False
         """Whether a mask stayed unknown."""
 
-    def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: Counted | None) -> None:
+    def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: CountedCall | None) -> None:
         name = torch_private.name_of(func)
         if call is None:
             self._follow(func, name, args, result)
@@ -83,7 +83,7 @@ class Attention:
         causal = scores.kept.new_ones(queries, keys).tril()
         return self._share(scores.merged(_Scores(kept=causal)), queries, keys)
 
-    def _product(self, args: Any, result: Tensor, call: Counted) -> None:
+    def _product(self, args: Any, result: Tensor, call: CountedCall) -> None:
         *bias, left, _ = args[: 3 if len(args) > 2 and isinstance(args[2], Tensor) else 2]
         scores = self._marks.get(left)
         if scores and scores.normalised:

@@ -28,11 +28,11 @@ _IN_PLACE_OF_VALUES = {
 
 
 @dataclass(eq=False, slots=True)
-class Counted:
+class CountedCall:
     flops: int
     share: Fraction = WHOLE
     """The useful part, which later operators may show to be smaller."""
-    forward: "Counted | None" = None
+    forward: "CountedCall | None" = None
     """The call whose gradient this computes, and whose share it has."""
 
     @property
@@ -40,7 +40,7 @@ class Counted:
         return self.flops * (self.forward or self).share
 
 
-class Marks(Generic[_Mark]):
+class StorageMarks(Generic[_Mark]):
     """By storage, so that views have their base's mark, and no tensor is kept alive."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from steplab.train.flops import torch_private
-from steplab.train.flops.calls import BATCHED, Counted, Known, Marks, keeps_positions
+from steplab.train.flops.calls import BATCHED, CountedCall, Known, StorageMarks, keeps_positions
 from steplab.train.flops.formulas import GROUPED
 
 _SCATTERS = ("aten::scatter", "aten::scatter_")
@@ -34,23 +34,23 @@ class _Choice:
 
 
 @dataclass(frozen=True)
-class _Outputs:
+class _ExpertOutputs:
     """What batched products over so many matrices have made, or a stack of so many outputs."""
 
-    products: tuple[Counted, ...]
+    products: tuple[CountedCall, ...]
     experts: int
 
 
-class Experts:
+class ExpertFlops:
     def __init__(self, known: Known) -> None:
         self._known = known
-        self._choices: Marks[_Choice] = Marks()
-        self._outputs: Marks[_Outputs] = Marks()
-        self._single: Marks[tuple[Counted, ...]] = Marks()
+        self._choices: StorageMarks[_Choice] = StorageMarks()
+        self._outputs: StorageMarks[_ExpertOutputs] = StorageMarks()
+        self._single: StorageMarks[tuple[CountedCall, ...]] = StorageMarks()
         """The last plain products behind a tensor, of those since the latest top k."""
         self._latest: _Choice | None = None
 
-    def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: Counted | None) -> None:
+    def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: CountedCall | None) -> None:
         name = torch_private.name_of(func)
         if call and name in GROUPED:
             ends = torch_private.by_name(func, args, kwargs).get("offs")
@@ -62,7 +62,7 @@ class Experts:
             self._single.put(result, (*(self._single.get(args[-2]) or ()), call)[-_MOST_IN_EXPERT:])
         elif name in _JOINS and self._is_of_all_experts(args[0]):
             products = (each for part in self._single.among(args) for each in part)
-            self._outputs.put(result, _Outputs(tuple(products), len(args[0])))
+            self._outputs.put(result, _ExpertOutputs(tuple(products), len(args[0])))
         elif name == "aten::sum" and (gates := self._gates(args)):
             if result.numel() == gates.tokens * gates.experts:  # of a one-hot row for each choice
                 self._choices.put(result, gates)
@@ -73,7 +73,7 @@ class Experts:
             experts = args[0].shape[args[2] if len(args) > 2 else -1]
             self._latest = _Choice(args[1], experts, tokens=args[0].numel() // max(1, experts))
             self._choices.put(result[1], self._latest)
-            self._single = Marks()
+            self._single = StorageMarks()
         elif name in _SCATTERS:
             choice = self._choices.get(args[2])
             if choice and args[0].shape[args[1]] == choice.experts:
@@ -82,19 +82,19 @@ class Experts:
             self._follow_single(name, args, result)
             self._follow(name, args, result)
 
-    def _grouped(self, left: Tensor, right: Tensor, ends: Tensor | None, call: Counted) -> None:
+    def _grouped(self, left: Tensor, right: Tensor, ends: Tensor | None, call: CountedCall) -> None:
         shared = right.shape[-1] if left.ndim == 3 else left.shape[right.ndim == 2]
         if ends is not None and len(ends) and shared and self._known(ends):
             call.share = Fraction(min(int(ends[-1]), shared), shared)
 
-    def _product(self, left: Tensor, result: Tensor, call: Counted) -> None:
+    def _product(self, left: Tensor, result: Tensor, call: CountedCall) -> None:
         choice, earlier = self._choices.get(left), self._outputs.get(left)
         if choice and choice.spread and choice.experts == len(left):
             call.share = Fraction(choice.chosen, choice.experts)
             self._choices.put(result, choice)
         else:
             before = earlier.products if earlier and earlier.experts == len(left) else ()
-            self._outputs.put(result, _Outputs((*before, call), len(left)))
+            self._outputs.put(result, _ExpertOutputs((*before, call), len(left)))
 
     def _gates(self, args: Any) -> _Choice | None:
         return next((each for each in self._choices.among(args) if each.spread), None)
@@ -138,4 +138,4 @@ class Experts:
         elif outputs:
             products = dict.fromkeys(each for part in outputs for each in part.products)
             last = tuple(products)[-_MOST_IN_EXPERT:]
-            self._outputs.put(result, _Outputs(last, outputs[0].experts))
+            self._outputs.put(result, _ExpertOutputs(last, outputs[0].experts))

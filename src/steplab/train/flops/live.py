@@ -11,7 +11,7 @@ from torch.optim.optimizer import (
 )
 
 from steplab.train import phases
-from steplab.train.flops.tally import Tally
+from steplab.train.flops.tally import FlopTally
 from steplab.train.torch_private import OperatorMode, in_backward
 
 
@@ -20,7 +20,7 @@ def count_flops(work: Callable[[], object]) -> int:
     return tally_of(work).total
 
 
-def tally_of(work: Callable[[], object]) -> Tally:
+def tally_of(work: Callable[[], object]) -> FlopTally:
     mha = torch.backends.mha
     with ExitStack() as stack:
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -39,7 +39,7 @@ class _Counter(OperatorMode):
 
     def __init__(self, open_phases: list[str]) -> None:
         super().__init__()
-        self.tally, self._phases, self._optimizers = Tally(), open_phases, 0
+        self.tally, self._phases, self._optimizers = FlopTally(), open_phases, 0
 
     def optimizing(self, change: int) -> None:
         self._optimizers += change

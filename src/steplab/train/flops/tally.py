@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from steplab.train.flops import formulas, torch_private
-from steplab.train.flops.attention import Attention
-from steplab.train.flops.calls import Counted, Known
-from steplab.train.flops.experts import Experts
+from steplab.train.flops.attention import AttentionFlops
+from steplab.train.flops.calls import CountedCall, Known
+from steplab.train.flops.experts import ExpertFlops
 
 _UNKNOWN_MASK = (
     "an attention mask or bias has no values without running the model, so FLOP/s counts the "
@@ -17,11 +17,11 @@ _UNKNOWN_MASK = (
 )
 
 
-class Tally:
+class FlopTally:
     def __init__(self, known: Known = lambda tensor: True) -> None:
-        self.attention, self._experts = Attention(known), Experts(known)
-        self._calls: list[Counted] = []
-        self._by_node: dict[int, Counted] = {}
+        self.attention, self._experts = AttentionFlops(known), ExpertFlops(known)
+        self._calls: list[CountedCall] = []
+        self._by_node: dict[int, CountedCall] = {}
         self.uncounted: set[str] = set()
         """The operators that may be costly and have no formula."""
 
@@ -52,9 +52,9 @@ class Tally:
             # Each thread numbers its own nodes, so the number alone might be another call's.
             call.forward = forward if call.flops in (forward.flops, 2 * forward.flops) else None
 
-    def _counted(self, func: Any, args: Any, kwargs: Any, result: Any) -> Counted | None:
+    def _counted(self, func: Any, args: Any, kwargs: Any, result: Any) -> CountedCall | None:
         if formulas.has_formula(func) and not any(map(_is_sparse, args)):
-            return Counted(formulas.operator_flops(func, args, kwargs, result))
+            return CountedCall(formulas.operator_flops(func, args, kwargs, result))
         if formulas.may_be_costly(name := torch_private.name_of(func)):
             self.uncounted.add(f"{name} (sparse)" if formulas.has_formula(func) else name)
         return None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.pipeline import torch_private
 from steplab.train.pipeline.graph import Node, Origin, leaves
-from steplab.train.pipeline.hooks import Kernels
+from steplab.train.pipeline.hooks import KernelWatcher
 
 SETTINGS = {"_set_grad_enabled", "device", "_parse_to", "promote_types", "can_cast", "_assert"}
 FACTS_OF_PLACEMENT = {
@@ -73,7 +73,7 @@ def reads_into_python(name: str, given: list[Tensor], result: Any) -> bool:
     return bool(given) and not tensors_in(result) and name not in _RETURN_NOTHING
 
 
-def obstacle_in(node: Node, reads: bool, kernels: Kernels) -> str | None:
+def obstacle_in(node: Node, reads: bool, kernels: KernelWatcher) -> str | None:
     """Why the next pass could differ after this call, if it could."""
     if reads:
         return "a branch on a tensor" if node.name == "__bool__" else node.name

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train.pipeline import torch_private
-from steplab.train.pipeline.graph import Graph, Node, Site, Value, map_arguments
-from steplab.train.pipeline.obstacles import Obstacles
-from steplab.train.pipeline.settings import Settings
+from steplab.train.pipeline.graph import CapturedGraph, Node, SourceLocation, Value, map_arguments
+from steplab.train.pipeline.obstacles import CaptureObstacles
+from steplab.train.pipeline.settings import CapturedConstants
 from steplab.train.pipeline.tracer import Tracer
 from steplab.train.pipeline.undo import undone
 from steplab.train.pipeline.weights import Weights
@@ -26,7 +26,7 @@ _DEVICE_INDEX = re.compile(r"\b(cpu|cuda)(:|', index=)\d+")
 
 
 @dataclass(frozen=True)
-class Subject:
+class CaptureTarget:
     """What is split."""
 
     weights: Weights
@@ -38,13 +38,15 @@ class Subject:
     """Modules that cannot be kept whole. It may take two batches to find that out."""
 
 
-def capture(subject: Subject, batches: Sequence[Any]) -> tuple[Graph, Settings]:
+def capture(
+    subject: CaptureTarget, batches: Sequence[Any]
+) -> tuple[CapturedGraph, CapturedConstants]:
     """The graph of the first batch, and the Python values that it took for fixed.
 
     The last batch is that of the second pass. The model and the generators are left as they were.
     """
     torch_private.refresh_rnns(subject.weights.model)  # which no later pass would do again
-    obstacles = Obstacles(subject.weights.model, subject.whole, subject.leaky)
+    obstacles = CaptureObstacles(subject.weights.model, subject.whole, subject.leaky)
     with torch.compiler.set_stance("force_eager"):
         for _ in range(_MOST_PASSES):
             obstacles.begin_pass()
@@ -53,20 +55,24 @@ def capture(subject: Subject, batches: Sequence[Any]) -> tuple[Graph, Settings]:
             if found:
                 graph, tracer = found
                 graph.notes, graph.leaky = _notes(obstacles, tracer), frozenset(obstacles.leaky)
-                return graph, Settings(subject.weights.model, subject.loss, tracer, obstacles)
+                return graph, CapturedConstants(
+                    subject.weights.model, subject.loss, tracer, obstacles
+                )
     raise Unsupported("the model does something else in every pass, so it cannot be split; try dp")
 
 
 def _attempt(
-    subject: Subject, batches: Sequence[Any], obstacles: Obstacles
-) -> tuple[Graph, Tracer] | None:
+    subject: CaptureTarget, batches: Sequence[Any], obstacles: CaptureObstacles
+) -> tuple[CapturedGraph, Tracer] | None:
     graph, tracer = _trace(subject, batches[0], obstacles)
     if not obstacles.stale:
         _check_guards(graph, obstacles)
     if obstacles.stale:
         return None
-    settings = Settings(subject.weights.model, subject.loss, tracer, obstacles)
-    everything = Settings(subject.weights.model, subject.loss, tracer, obstacles, as_written=True)
+    settings = CapturedConstants(subject.weights.model, subject.loss, tracer, obstacles)
+    everything = CapturedConstants(
+        subject.weights.model, subject.loss, tracer, obstacles, as_written=True
+    )
     # From where the first pass left the model, so that a counter or a cache shows.
     second, _ = _trace(subject, batches[-1], obstacles)
     if obstacles.stale:
@@ -85,7 +91,7 @@ def _attempt(
     return None if obstacles.stale else (graph, tracer)
 
 
-def _check_guards(graph: Graph, obstacles: Obstacles) -> None:
+def _check_guards(graph: CapturedGraph, obstacles: CaptureObstacles) -> None:
     """What the pass itself may change cannot be read before the step."""
     reached = (value for node in graph.nodes if node.kind == "whole" for value in node.inputs)
     changing = graph.changed | {value.memory for value in reached if value.state}
@@ -94,7 +100,9 @@ def _check_guards(graph: Graph, obstacles: Obstacles) -> None:
             obstacles.report(guard.node.site, "a branch on a tensor")
 
 
-def _check_constants(first: Graph, second: Graph, obstacles: Obstacles) -> None:
+def _check_constants(
+    first: CapturedGraph, second: CapturedGraph, obstacles: CaptureObstacles
+) -> None:
     """One that each pass makes unseen, as `torch.from_numpy` does, must not keep what is added."""
     lasting = {id(value.constant) for value in second.values}
     for node in first.nodes[: -1 if first.tail else None]:
@@ -107,7 +115,7 @@ def _check_constants(first: Graph, second: Graph, obstacles: Obstacles) -> None:
                 return
 
 
-def _check_whole_modules(tracer: Tracer, changed: set[str], obstacles: Obstacles) -> None:
+def _check_whole_modules(tracer: Tracer, changed: set[str], obstacles: CaptureObstacles) -> None:
     """A Python value that a whole module sets is on its rank alone, so no other may read it."""
     by_user = tracer.mentions.by_user
     sets = {(module, name) for module in by_user if module for name in by_user[module] & changed}
@@ -116,14 +124,16 @@ def _check_whole_modules(tracer: Tracer, changed: set[str], obstacles: Obstacles
             obstacles.leaks(module)
 
 
-def _unsteady(graph: Graph) -> NoReturn:
+def _unsteady(graph: CapturedGraph) -> NoReturn:
     line = graph.guards[0].node.site.line if graph.guards else "the loss"
     raise Unsupported(
         f"one batch gave two different passes at {line}, so the model cannot be split"
     )
 
 
-def _trace(subject: Subject, batch: Any, obstacles: Obstacles) -> tuple[Graph, Tracer]:
+def _trace(
+    subject: CaptureTarget, batch: Any, obstacles: CaptureObstacles
+) -> tuple[CapturedGraph, Tracer]:
     try:
         return _trace_once(subject, batch, obstacles, forgetful=True)
     except RuntimeError as error:
@@ -133,14 +143,14 @@ def _trace(subject: Subject, batch: Any, obstacles: Obstacles) -> tuple[Graph, T
 
 
 def _trace_once(
-    subject: Subject, batch: Any, obstacles: Obstacles, forgetful: bool
-) -> tuple[Graph, Tracer]:
+    subject: CaptureTarget, batch: Any, obstacles: CaptureObstacles, forgetful: bool
+) -> tuple[CapturedGraph, Tracer]:
     tracer = Tracer(subject.weights, obstacles)
     with subject.surround():
         return tracer.trace(subject.loss, batch, forgetful), tracer
 
 
-def _compare(first: Graph, second: Graph, obstacles: Obstacles) -> None:
+def _compare(first: CapturedGraph, second: CapturedGraph, obstacles: CaptureObstacles) -> None:
     for one, other in zip_longest(first.nodes, second.nodes):
         if one and other and _returns(one) != _returns(other) and _does(one) == _does(other):
             if one.kind == "whole" and one.name in obstacles.whole:
@@ -152,12 +162,13 @@ def _compare(first: Graph, second: Graph, obstacles: Obstacles) -> None:
         one, other = one or other, other or one
         shared = [a for a, b in zip(one.site.calls, other.site.calls, strict=False) if a == b]
         around = shared[:-1] if one.kind == "whole" and one.name in obstacles.whole else shared
-        site = Site(min(one.site.event, other.site.event), tuple(around), one.site.line)
+        site = SourceLocation(min(one.site.event, other.site.event), tuple(around), one.site.line)
         obstacles.report(site, "a call that differs from pass to pass")
         return
     if _described(first.result) != _described(second.result):
         obstacles.report(
-            Site(len(first.script), (), "the loss"), "a count that differs from pass to pass"
+            SourceLocation(len(first.script), (), "the loss"),
+            "a count that differs from pass to pass",
         )
 
 
@@ -185,13 +196,13 @@ def _describe(leaf: Any) -> Any:
     return type(leaf).__name__ if " at 0x" in repr(leaf) else leaf
 
 
-def digest(graph: Graph) -> str:
+def digest(graph: CapturedGraph) -> str:
     """Equal on ranks that recorded the same calls on the same shapes, each on its own device."""
     text = "\n".join(f"{node.name} {_returns(node)}" for node in graph.nodes)
     return hashlib.sha256(_DEVICE_INDEX.sub(r"\1", text).encode()).hexdigest()
 
 
-def _notes(obstacles: Obstacles, tracer: Tracer) -> list[str]:
+def _notes(obstacles: CaptureObstacles, tracer: Tracer) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in obstacles.whole.items():
         by_reason.setdefault(reason, []).append(name)

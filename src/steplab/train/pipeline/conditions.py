@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from steplab.spec import machine
-from steplab.spec.setup import Setup
+from steplab.core import machine
+from steplab.core.setup import Setup
 
 _LIBRARY_VARIABLES = (
     *("ATEN_", "PYTORCH_", "TORCH_", "OMP_", "KMP_", "MKL_", "ONEDNN_", "DNNL_"),

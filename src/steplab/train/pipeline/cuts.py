@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from steplab.spec.errors import Unsupported, unknown
-from steplab.train.pipeline.graph import Call, Graph, Node, Span, Value, leaves
+from steplab.core.errors import Unsupported, unknown
+from steplab.train.pipeline.graph import Call, CapturedGraph, Node, UncutRange, Value, leaves
 
 
 class Cuts:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: CapturedGraph) -> None:
         self.graph, self.end = graph, len(graph.nodes)
         self._bases: dict[Value, frozenset[Value]] = {}
         self._uses: dict[Value, list[int]] = defaultdict(list)
@@ -111,23 +111,23 @@ class Cuts:
             return self._writes[value.memory][0]
         return value.producer
 
-    def _binding_spans(self) -> Iterator[Span]:
+    def _binding_spans(self) -> Iterator[UncutRange]:
         by_memory: dict[int, list[Value]] = defaultdict(list)
         for value in self._uses:
             by_memory[value.memory].append(value)
         for value, life in self._lives.items():
             if not value.layout.dense:
-                yield Span(*life, "a tensor that is sparse, or has gaps, would cross")
+                yield UncutRange(*life, "a tensor that is sparse, or has gaps, would cross")
         for memory in self.graph.changed & by_memory.keys():
             values = by_memory[memory]
             uses = [position for value in values for position in self._uses[value]]
             if own := next((v for v in values if v.state or v.constant is not None), None):
-                yield Span(
+                yield UncutRange(
                     min(uses), max(uses), f"{own.state or 'a tensor'} is changed and used again"
                 )
             elif len(values) > 1:
                 second = sorted(value.producer or 0 for value in values)[1]
-                yield Span(
+                yield UncutRange(
                     second, self._writes[memory][-1], "tensors that share memory are changed"
                 )
 

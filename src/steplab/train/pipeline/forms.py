@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train.batches import items_of, map_leaves, map_tensors, tensors_in
 from steplab.train.pipeline import calls
 
@@ -22,7 +22,7 @@ _LABELS = (str, bytes, int, float, PurePath, np.number)
 
 
 @dataclass(frozen=True)
-class Form:
+class BatchSignature:
     """All of a batch but its tensors' values."""
 
     frame: str
@@ -30,7 +30,7 @@ class Form:
     labels: tuple[str, ...]
 
 
-def form_of(batch: Any) -> Form:
+def form_of(batch: Any) -> BatchSignature:
     if not calls.is_plain(list(calls.others_in(batch))):
         kinds = {type(leaf).__name__ for leaf in calls.others_in(batch) if not calls.is_plain(leaf)}
         raise Unsupported(
@@ -49,7 +49,7 @@ def form_of(batch: Any) -> Form:
     bare = map_leaves(blank, batch, _is_label)
     # A dataclass need not print all its fields.
     shown = map_tensors(lambda _: 0, bare), calls.besides_tensors(bare), list(_attributes(batch))
-    return Form(f"{layouts} {shown}", tuple(labels))
+    return BatchSignature(f"{layouts} {shown}", tuple(labels))
 
 
 def _is_label(leaf: Any) -> bool:
@@ -68,15 +68,15 @@ def _attributes(nest: Any) -> Iterator[Any]:
         yield from _attributes(item)
 
 
-class Labels:
+class BatchLabels:
     """What one graph is known to make of the labels, by their places in the batch."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: BatchSignature) -> None:
         self._form = form
         self._unread: set[int] = set()
         self._read: set[int] = set()
 
-    def doubts(self, form: Form) -> set[int] | None:
+    def doubts(self, form: BatchSignature) -> set[int] | None:
         """The labels that differ and may matter. None if the graph cannot serve this form."""
         if form.frame != self._form.frame:
             return None

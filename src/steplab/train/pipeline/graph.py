@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -19,7 +19,7 @@ class Layout:
     strided: bool = True
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Layout":
+    def of(cls, tensor: Tensor) -> "TensorLayout":
         strided = tensor.layout == torch.strided and not tensor.is_nested
         shape = () if tensor.is_nested else tuple(tensor.shape)
         return cls(
@@ -64,7 +64,7 @@ class Value:
     """A tensor. One that is changed in place stays the same value."""
 
     index: int
-    layout: Layout
+    layout: TensorLayout
     origin: Origin
     memory: int
     """Values that share memory have the same number."""
@@ -85,7 +85,7 @@ Call = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Site:
+class SourceLocation:
     """Where in the user's program something happened."""
 
     event: int
@@ -101,7 +101,7 @@ class Node:
     """`op`; `whole` for a module or an autograd function that runs as it was written; `tail`."""
     name: str
     target: Any
-    site: Site
+    site: SourceLocation
     arguments: Any = ((), {})
     """Its `(args, kwargs)`, with Values for tensors."""
     inputs: list[Value] = field(default_factory=list)
@@ -118,7 +118,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Span:
+class UncutRange:
     """Nodes `first` to `last` must be in one stage."""
 
     first: int
@@ -137,7 +137,7 @@ class Guard:
 
 
 @dataclass(frozen=True)
-class Event:
+class CallBeforeTail:
     """A torch call before the tail, with enough of its result to pretend that it ran."""
 
     target: Any
@@ -147,14 +147,14 @@ class Event:
 
 
 @dataclass
-class Graph:
+class CapturedGraph:
     nodes: list[Node] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     result: Any = None
     """What the loss returned, with Values for tensors. Unused when there is a tail."""
-    spans: list[Span] = field(default_factory=list)
+    spans: list[UncutRange] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)
-    script: list[Event] = field(default_factory=list)
+    script: list[CallBeforeTail] = field(default_factory=list)
     changed: set[int] = field(default_factory=set)
     """The memory that is written to in place."""
     reached: set[str] = field(default_factory=set)

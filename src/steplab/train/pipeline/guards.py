@@ -7,12 +7,12 @@ import torch
 
 from steplab.train.batches import tensors_in
 from steplab.train.pipeline import program
-from steplab.train.pipeline.capture import Subject
-from steplab.train.pipeline.graph import Graph, Value
+from steplab.train.pipeline.capture import CaptureTarget
+from steplab.train.pipeline.graph import CapturedGraph, Value
 
 
 class Guards:
-    def __init__(self, graph: Graph, subject: Subject) -> None:
+    def __init__(self, graph: CapturedGraph, subject: CaptureTarget) -> None:
         self._subject = subject
         device = subject.weights.device.type
         self._programs = [

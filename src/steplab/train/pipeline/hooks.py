@@ -100,7 +100,7 @@ def user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-class Kernels(OperatorMode):
+class KernelWatcher(OperatorMode):
     """Looks at the kernels behind a torch call."""
 
     def __init__(self, stray: Callable[[str], None]) -> None:

@@ -6,7 +6,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from steplab.simulate.costs import Link, fit_link
+from steplab.sim.costs import LinkCost, fit_link
 from steplab.train.group import message_device
 from steplab.train.meters import meter_for
 
@@ -14,13 +14,13 @@ _SIZES = (1 << 10, 1 << 16, 1 << 20, 1 << 23)
 _TRIPS = 7
 
 
-class Neighbours(msgspec.Struct, frozen=True):
-    link: Link
+class RankInteraction(msgspec.Struct, frozen=True):
+    link: LinkCost
     alone_speed: float
     """How much faster a rank computes while the others are idle."""
 
 
-def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> Neighbours:
+def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> RankInteraction:
     """Call it on every rank. Rank 0's answer counts; the link is the pipeline's slowest."""
     samples = []
     for size in _SIZES:
@@ -28,7 +28,7 @@ def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> Neighb
         slowest = torch.tensor(max(times), device=device)
         dist.all_reduce(slowest, dist.ReduceOp.MAX, group)
         samples.append((size, slowest.item()))
-    return Neighbours(fit_link(samples), _alone_speed() if device.type == "cpu" else 1.0)
+    return RankInteraction(fit_link(samples), _alone_speed() if device.type == "cpu" else 1.0)
 
 
 def _one_way(group: dist.ProcessGroup, first: int, size: int, device: torch.device) -> float:

@@ -7,10 +7,10 @@ the user's own code from there on: that is the tail.
 
 from torch import nn
 
-from steplab.train.pipeline.graph import Site
+from steplab.train.pipeline.graph import SourceLocation
 
 
-class Obstacles:
+class CaptureObstacles:
     def __init__(self, model: nn.Module, whole: set[str], leaky: frozenset[str]) -> None:
         self._sizes = {
             name: sum(weight.numel() for weight in module.parameters())
@@ -29,10 +29,10 @@ class Obstacles:
     def begin_pass(self) -> None:
         self.stale = self._reshaped = False
 
-    def can_confine(self, site: Site) -> bool:
+    def can_confine(self, site: SourceLocation) -> bool:
         return self._module_around(site) is not None
 
-    def report(self, site: Site, what: str) -> None:
+    def report(self, site: SourceLocation, what: str) -> None:
         reason = f"{what} at {site.line}"
         if (name := self._module_around(site)) is not None:
             self.whole.setdefault(name, reason)
@@ -51,7 +51,7 @@ class Obstacles:
         """Events are now numbered differently, so the tail's start has to be found again."""
         self.tail, self.stale, self._reshaped = None, True, True
 
-    def _module_around(self, site: Site) -> str | None:
+    def _module_around(self, site: SourceLocation) -> str | None:
         names = (name for name, _ in reversed(site.calls))
         return next((n for n in names if n not in self.leaky and self._is_small(n)), None)
 

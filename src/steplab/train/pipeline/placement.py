@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Node, Value, leaves
 from steplab.train.pipeline.weights import Weights

@@ -12,34 +12,34 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import astuple, replace
 
-from steplab.simulate import planner
-from steplab.simulate.costs import ACTION_SECONDS, Group, Machine
-from steplab.simulate.schedules import Order
-from steplab.spec import cache, machine
-from steplab.spec.errors import Unsupported
-from steplab.spec.pipeline import Plan
-from steplab.spec.setup import Setup
+from steplab.core import cache, machine
+from steplab.core.errors import Unsupported
+from steplab.core.pipeline_plan import PipelinePlan
+from steplab.core.setup import Setup
+from steplab.sim import planner
+from steplab.sim.costs import ACTION_SECONDS, MachineCosts, OperatorGroup
+from steplab.sim.schedules import ScheduleOrder
 from steplab.train.group import ranks_per_gpu
 from steplab.train.pipeline import conditions, placement
-from steplab.train.pipeline.links import Neighbours, measure_neighbours
-from steplab.train.pipeline.profile import Profiler, Timing
+from steplab.train.pipeline.links import RankInteraction, measure_neighbours
+from steplab.train.pipeline.profile import GroupProfiler, GroupTiming
 
 _USABLE = 0.85  # of a device: the rest goes to fragmentation and to libraries
 _LONGEST_TIMED_AGAIN_S = 2.0  # a slower pass is made of long kernels, whose times do add up
 
 
 @dataclass(frozen=True)
-class Decision:
+class PlanDecision:
     edges: list[int]
     """Stage i runs the nodes from `edges[i]` to `edges[i + 1]`."""
-    order: Order
-    plan: Plan
+    order: ScheduleOrder
+    plan: PipelinePlan
 
 
-class Planning:
+class PipelinePlanner:
     """Every rank makes the same calls, and rank 0 decides."""
 
-    def __init__(self, profiler: Profiler, setup: Setup, group: dist.ProcessGroup) -> None:
+    def __init__(self, profiler: GroupProfiler, setup: Setup, group: dist.ProcessGroup) -> None:
         self._profiler, self._setup, self._group = profiler, setup, group
         self._cuts, self._weights = profiler.cuts, profiler.subject.weights
         self._manual = [self._cuts.find(name) for name in setup.cut_names]
@@ -49,11 +49,11 @@ class Planning:
         found = placement.candidates(self._cuts, self._weights, stages)
         self._edges = sorted({0, *found, *self._manual, self._cuts.end})
 
-    def decide(self, memory_limit: int | None, may_split: bool) -> Decision:
+    def decide(self, memory_limit: int | None, may_split: bool) -> PlanDecision:
         timings, neighbours = self._timings(self._edges, stages=False), self._neighbours()
         limit = memory_limit or self._device_memory()
 
-        def choose(timings: list[Timing]) -> Decision:
+        def choose(timings: list[GroupTiming]) -> PlanDecision:
             answer = _from_first(lambda: self._choose(timings, neighbours, limit, may_split))
             if isinstance(answer, Unsupported):
                 raise answer
@@ -64,7 +64,7 @@ class Planning:
             return decision
         return choose(self._in_context(timings, decision.edges))
 
-    def _in_context(self, timings: list[Timing], edges: list[int]) -> list[Timing]:
+    def _in_context(self, timings: list[GroupTiming], edges: list[int]) -> list[GroupTiming]:
         """The groups' times, scaled to add up to those of the stages that they are in.
 
         Timed alone, a small group finds its weights in the cache, and on a GPU waits for its
@@ -86,15 +86,17 @@ class Planning:
             ]
         return scaled
 
-    def _timings(self, edges: list[int], stages: bool) -> list[Timing]:
+    def _timings(self, edges: list[int], stages: bool) -> list[GroupTiming]:
         """Of groups that do the same work, only the first is timed."""
         keys = self._keys(edges, stages)
         twins = [index if key is None else keys.index(key) for index, key in enumerate(keys)]
         # A stage's timing leaves the optimizer out.
         lasting = stages or self._profiler.optimizer_name is not None
         kept = {index: key for index in twins if lasting and (key := keys[index])}
-        known: dict[int, Timing] = _from_first(
-            lambda: {i: timing for i, key in kept.items() if (timing := cache.read(key, Timing))}
+        known: dict[int, GroupTiming] = _from_first(
+            lambda: {
+                i: timing for i, key in kept.items() if (timing := cache.read(key, GroupTiming))
+            }
         )
         if wanted := set(twins) - known.keys():
             everyone: list[Any] = [None] * dist.get_world_size()
@@ -115,11 +117,11 @@ class Planning:
         signatures = (profiler.signature(*span) for span in pairwise(edges))
         return _from_first(lambda: [each and f"{common}\n{each}" for each in signatures])
 
-    def _neighbours(self) -> Neighbours:
+    def _neighbours(self) -> RankInteraction:
         setup, device = self._setup, self._weights.device
         layout = f"pp {setup.pp} nodes {setup.machines}"
         key = f"{conditions.of_machine(setup, device)} {platform.node()} {layout}"
-        if (found := _from_first(lambda: cache.read(key, Neighbours))) is None:
+        if (found := _from_first(lambda: cache.read(key, RankInteraction))) is None:
             found = measure_neighbours(self._group, device)
             if dist.get_rank() == 0:
                 cache.write(key, found)
@@ -135,14 +137,14 @@ class Planning:
         return machine.available_memory() // self._setup.ranks_per_node + model
 
     def _choose(
-        self, timings: list[Timing], neighbours: Neighbours, limit: int, may_split: bool
+        self, timings: list[GroupTiming], neighbours: RankInteraction, limit: int, may_split: bool
     ) -> Any:
         setup, cuts, edges = self._setup, self._cuts, self._edges
         costs = _Costs(
             self._weights, [cuts.state(*span) for span in pairwise(edges)], timings, setup
         )
         groups = [costs.group(i, cuts.crossing(end)) for i, end in enumerate(edges[1:])]
-        devices = Machine(
+        devices = MachineCosts(
             ranks=setup.pp,
             link=neighbours.link,
             action_overhead=ACTION_SECONDS,
@@ -178,14 +180,14 @@ class Planning:
             [self._weights.size(cuts.state(*span)) for span in spans],
             [*cuts.graph.notes, *_caveats(setup)],
         )
-        return Decision(chosen, choice.order, plan)
+        return PlanDecision(chosen, choice.order, plan)
 
 
 class _Costs:
     """Timings as the simulator wants them, with weights that several groups use set apart."""
 
     def __init__(
-        self, weights: Any, states: list[set[str]], timings: list[Timing], setup: Setup
+        self, weights: Any, states: list[set[str]], timings: list[GroupTiming], setup: Setup
     ) -> None:
         self._states, self._timings = states, timings
         self._bytes = {name: layout.nbytes for name, layout in weights.layouts.items()}
@@ -200,12 +202,12 @@ class _Costs:
         self.resident_factor = 2 + self._kept * sum(t.optimizer_bytes for t in timings) / stepped
         self.optimizer_per_byte = self._kept * sum(t.optimizer for t in timings) / stepped
 
-    def group(self, index: int, sent: Sequence[Any]) -> Group:
+    def group(self, index: int, sent: Sequence[Any]) -> OperatorGroup:
         state, timing = self._states[index], self._timings[index]
         trained, shared = state & self._trained, state & self._shared
         own = self._size(trained - shared)
         sent_bytes = sum(value.layout.nbytes for value in sent)
-        return Group(
+        return OperatorGroup(
             forward=timing.forward,
             backward=timing.backward,
             backward_weights=max(0.0, timing.backward - timing.backward_inputs),
@@ -228,10 +230,10 @@ def _caveats(setup: Setup) -> list[str]:
     return [f"the simulated times leave out {' and '.join(left_out)}"] if left_out else []
 
 
-def _mean(timings: list[Timing]) -> Timing:
+def _mean(timings: list[GroupTiming]) -> GroupTiming:
     columns = zip(*map(astuple, timings), strict=True)
-    return Timing(
-        **dict(zip(Timing.__struct_fields__, map(statistics.fmean, columns), strict=True))
+    return GroupTiming(
+        **dict(zip(GroupTiming.__struct_fields__, map(statistics.fmean, columns), strict=True))
     )
 
 

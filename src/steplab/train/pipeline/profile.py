@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from steplab.train.batches import tensors_in
 from steplab.train.meters import meter_for
 from steplab.train.pipeline import calls, torch_private
-from steplab.train.pipeline.capture import Subject
+from steplab.train.pipeline.capture import CaptureTarget
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Node, Value, leaves, map_arguments
-from steplab.train.pipeline.stage import Piece
+from steplab.train.pipeline.stage import NodeRange
 from steplab.train.pipeline.undo import undone
 
 _ENOUGH_S = 0.03
@@ -29,7 +29,7 @@ _ENOUGH_FOR_A_STAGE_S = 0.4
 _MOST_RUNS = 5
 
 
-class Timing(msgspec.Struct, frozen=True, kw_only=True):
+class GroupTiming(msgspec.Struct, frozen=True, kw_only=True):
     """Of one group and one micro-batch, in seconds and bytes."""
 
     forward: float
@@ -41,8 +41,8 @@ class Timing(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Profiler:
-    subject: Subject
+class GroupProfiler:
+    subject: CaptureTarget
     cuts: Cuts
     batch: Any
     place: Callable[[Any], Any]
@@ -57,7 +57,9 @@ class Profiler:
         nodes = self.cuts.graph.nodes[start:end]
         return "\n".join(map(_work, nodes)) if all(map(_is_stock_operator, nodes)) else None
 
-    def measure(self, edges: Sequence[int], wanted: set[int], stages: bool) -> dict[int, Timing]:
+    def measure(
+        self, edges: Sequence[int], wanted: set[int], stages: bool
+    ) -> dict[int, GroupTiming]:
         """Runs the groups in turn, so each gets real values, and times those that are `wanted`.
 
         Of whole `stages`, only the forward and the backward pass are timed.
@@ -67,7 +69,7 @@ class Profiler:
         weights = self.subject.weights
         with undone(weights, self.subject.loss):
             for index in range(max(wanted, default=-1) + 1):
-                piece = Piece(self.subject, self.cuts, edges[index], edges[index + 1])
+                piece = NodeRange(self.subject, self.cuts, edges[index], edges[index + 1])
                 with weights.on_loan(piece.state):
                     if index in wanted:
                         timings[index] = time(piece, carried)
@@ -87,20 +89,20 @@ class Profiler:
         stock = type(built).__module__.startswith("torch.optim.")
         return f"{type(built).__name__} {built.defaults}" if stock else None
 
-    def _run(self, piece: Piece, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def _run(self, piece: NodeRange, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         pairs = zip(piece.incoming, carried, strict=True)
         incoming = [tensor.detach().requires_grad_(value.requires_grad) for value, tensor in pairs]
         batch = calls.fresh_batch(self.batch) if piece.changes_batch else self.batch
         outgoing = tensors_in(piece(incoming, batch, self.place))
         return incoming, outgoing[:1] if piece.is_last else outgoing
 
-    def _time(self, piece: Piece, carried: list[Tensor]) -> Timing:
+    def _time(self, piece: NodeRange, carried: list[Tensor]) -> GroupTiming:
         saved = self._saved_bytes(piece, carried)
         passes = self._time_group(piece, carried)
         seconds, size = self._time_optimizer(piece)
         return replace(passes, optimizer=seconds, optimizer_bytes=size, saved_bytes=saved)
 
-    def _time_stage(self, piece: Piece, carried: list[Tensor]) -> Timing:
+    def _time_stage(self, piece: NodeRange, carried: list[Tensor]) -> GroupTiming:
         """Stages wait for each other after every pass, so each counts as on its slowest rank."""
         _backward(self._run(piece, carried)[1])
         passes: list[list[float]] = []
@@ -111,13 +113,13 @@ class Profiler:
             passes.append(slowest.tolist())
         return _timing(passes, statistics.fmean)
 
-    def _time_group(self, piece: Piece, carried: list[Tensor]) -> Timing:
+    def _time_group(self, piece: NodeRange, carried: list[Tensor]) -> GroupTiming:
         passes: list[list[float]] = []
         while _wants_more(passes, _ENOUGH_S):
             passes.append(self._time_passes(piece, carried, piece.is_all_operators))
         return _timing(passes, statistics.median)
 
-    def _time_passes(self, piece: Piece, carried: list[Tensor], halves: bool) -> list[float]:
+    def _time_passes(self, piece: NodeRange, carried: list[Tensor], halves: bool) -> list[float]:
         """Seconds of forward, of backward, and of its part that gives the inputs' gradients."""
         meter = meter_for(self.subject.weights.device.type)
         start = meter.now()
@@ -135,7 +137,7 @@ class Profiler:
         backward = meter.now() - start
         return [forward, backward, inputs_only or backward]
 
-    def _saved_bytes(self, piece: Piece, carried: list[Tensor]) -> int:
+    def _saved_bytes(self, piece: NodeRange, carried: list[Tensor]) -> int:
         """What forward keeps for backward. This pass also warms the group up."""
         weights = self.subject.weights
         theirs = {torch_private.memory_of(weights[name]) for name in piece.state}
@@ -147,7 +149,7 @@ class Profiler:
         _backward(outgoing)
         return sum(saved.values())
 
-    def _time_optimizer(self, piece: Piece) -> tuple[float, int]:
+    def _time_optimizer(self, piece: NodeRange) -> tuple[float, int]:
         weights = self.subject.weights
         used = [weights[name] for name in sorted(piece.state & weights.parameters)]
         stepped = [_as_stepped(weight) for weight in used if weight.grad is not None]
@@ -189,9 +191,9 @@ def _wants_more(passes: list[list[float]], enough: float) -> bool:
     return len(passes) < 2 or (spent < enough and len(passes) < _MOST_RUNS)
 
 
-def _timing(passes: list[list[float]], middle: Callable[[Sequence[float]], float]) -> Timing:
+def _timing(passes: list[list[float]], middle: Callable[[Sequence[float]], float]) -> GroupTiming:
     forward, backward, inputs_only = map(middle, zip(*passes, strict=True))
-    return Timing(forward=forward, backward=backward, backward_inputs=inputs_only)
+    return GroupTiming(forward=forward, backward=backward, backward_inputs=inputs_only)
 
 
 def _backward(outgoing: list[Tensor]) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train.batches import tensors_in
 from steplab.train.pipeline import calls
-from steplab.train.pipeline.graph import Graph, Node, Value, leaves
+from steplab.train.pipeline.graph import CapturedGraph, Node, Value, leaves
 
 _serial = itertools.count()
 
@@ -26,9 +26,9 @@ class Program:
     arguments: list[Value]
 
 
-def write(graph: Graph, nodes: Sequence[Node], result: Any, device: str) -> Program:
+def write(graph: CapturedGraph, nodes: Sequence[Node], result: Any, device: str) -> Program:
     """`result` is what to return, with Values for tensors. A tail's result takes its place."""
-    writer = _Writer(graph, device)
+    writer = _SourceWriter(graph, device)
     made: set[Value] = set()
     arguments: dict[Value, None] = {}
     last_use: dict[Value, int] = {}
@@ -59,8 +59,8 @@ def passed_to(node: Node) -> list[Value]:
     return leaves(node.arguments, Value)
 
 
-class _Writer:
-    def __init__(self, graph: Graph, device: str) -> None:
+class _SourceWriter:
+    def __init__(self, graph: CapturedGraph, device: str) -> None:
         self._ambient = self._modes = graph.grad_enabled, graph.autocast
         self._device = device
         self._lines = ["def stage(tensors, tail):"]

@@ -12,12 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.pipeline import torch_private
 from steplab.train.pipeline.graph import (
-    Event,
-    Graph,
-    Layout,
+    CallBeforeTail,
+    CapturedGraph,
     Node,
     Origin,
-    Span,
+    TensorLayout,
+    UncutRange,
     Value,
     map_arguments,
 )
@@ -25,7 +25,7 @@ from steplab.train.pipeline.weights import Weights
 
 
 @dataclass(eq=False)
-class Region:
+class EagerRegion:
     """Code that will run as it was written. Only what it touches is noted."""
 
     node: Node
@@ -34,9 +34,9 @@ class Region:
     keeps_state: bool = False
 
 
-class Recorder:
-    def __init__(self, weights: Weights, leaks: Callable[[Region], None]) -> None:
-        self.graph = Graph()
+class GraphRecorder:
+    def __init__(self, weights: Weights, leaks: Callable[[EagerRegion], None]) -> None:
+        self.graph = CapturedGraph()
         self._weights, self._leaks = weights, leaks
         self._known = WeakIdKeyDictionary()
         """A tensor's value, or the region inside which it was made."""
@@ -54,7 +54,9 @@ class Recorder:
     ) -> Value:
         index = len(self.graph.values)
         memory = index if memory is None else memory
-        value = Value(index, Layout.of(tensor), origin, memory, tensor.requires_grad, **source)
+        value = Value(
+            index, TensorLayout.of(tensor), origin, memory, tensor.requires_grad, **source
+        )
         self.graph.values.append(value)
         self._known[tensor] = value
         return value
@@ -63,7 +65,7 @@ class Recorder:
         found = self._known.get(tensor) if isinstance(tensor, Tensor) else None
         return found if isinstance(found, Value) else None
 
-    def value(self, tensor: Tensor, within: Region | None = None) -> Value | None:
+    def value(self, tensor: Tensor, within: EagerRegion | None = None) -> Value | None:
         """None for a tensor of that region's own. One that nobody made is a constant."""
         found = self._known.get(tensor)
         if isinstance(found, Value):
@@ -74,7 +76,7 @@ class Recorder:
             return None
         return self.adopt(tensor, Origin.ANYTHING if found else Origin.CONSTANT, constant=tensor)
 
-    def hide(self, tensors: list[Tensor], region: Region) -> None:
+    def hide(self, tensors: list[Tensor], region: EagerRegion) -> None:
         for tensor in tensors:
             self._known.setdefault(tensor, region)
 
@@ -119,14 +121,16 @@ class Recorder:
         views = []
         for tensor in tensors_in(result):
             value = self.peek(tensor)
-            if value is None or (value.producer is not None and value.layout != Layout.of(tensor)):
+            if value is None or (
+                value.producer is not None and value.layout != TensorLayout.of(tensor)
+            ):
                 memory = torch_private.memory_of(tensor)
                 views.append(
                     value is None and shared.get(memory) in [v.memory for v in node.inputs]
                 )
                 if value is not None:
                     graph.spans.append(
-                        Span(value.producer or 0, position, "a tensor is reshaped in place")
+                        UncutRange(value.producer or 0, position, "a tensor is reshaped in place")
                     )
                 value = self.adopt(
                     tensor, origin, shared.get(memory), producer=position, unsure=unsure
@@ -146,7 +150,7 @@ class Recorder:
         places = {id(tensor): place for place, tensor in enumerate(given)}
         outputs = [places.get(id(tensor), self.peek(tensor)) for tensor in tensors_in(result)]
         skeleton = map_tensors(lambda _: _NO_TENSOR, result)
-        self.graph.script.append(Event(target, skeleton, outputs))  # type: ignore[arg-type]
+        self.graph.script.append(CallBeforeTail(target, skeleton, outputs))  # type: ignore[arg-type]
 
     def _spread(self, node: Node, origin: Origin, unsure: bool) -> None:
         """What is written into a tensor shows in all that share its memory."""
@@ -165,7 +169,7 @@ class Recorder:
             differentiable = value.layout.dtype.is_floating_point or value.layout.dtype.is_complex
             value.requires_grad |= flows and differentiable and value.state is None
 
-    def finish(self, loss: Any) -> Graph:
+    def finish(self, loss: Any) -> CapturedGraph:
         for value, copy in self._buffers.items():  # batch norm changes its own without saying so
             before = self._before[value].to(copy.device)
             if value.layout.strided and not torch.equal(before, copy):

@@ -16,42 +16,42 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from steplab.simulate.schedules import actions
-from steplab.spec.errors import Unsupported
-from steplab.spec.setup import Setup
-from steplab.spec.workload import Workload
+from steplab.core.errors import Unsupported
+from steplab.core.setup import Setup
+from steplab.core.workload import Workload
+from steplab.sim.schedules import actions
 from steplab.train import compiler
 from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.blocks import find_blocks
-from steplab.train.dice import dice_kept, get_dice
 from steplab.train.group import message_device
 from steplab.train.model import seed_everything
 from steplab.train.optimizers import build_optimizer, members
 from steplab.train.pipeline import placement, torch_private
-from steplab.train.pipeline.capture import Subject, capture, digest
+from steplab.train.pipeline.capture import CaptureTarget, capture, digest
 from steplab.train.pipeline.cuts import Cuts
-from steplab.train.pipeline.forms import Labels, form_of
+from steplab.train.pipeline.forms import BatchLabels, form_of
 from steplab.train.pipeline.guards import Guards
-from steplab.train.pipeline.planning import Planning
-from steplab.train.pipeline.profile import Profiler
-from steplab.train.pipeline.settings import Settings
-from steplab.train.pipeline.stage import Passes, Piece, Runner, Stage
+from steplab.train.pipeline.planning import PipelinePlanner
+from steplab.train.pipeline.profile import GroupProfiler
+from steplab.train.pipeline.settings import CapturedConstants
+from steplab.train.pipeline.stage import NamedStageRunner, NodeRange, SharedPassState, StageModule
 from steplab.train.pipeline.weights import Weights
 from steplab.train.recompute import Recompute
+from steplab.train.rng import get_rng_state, rng_state_kept
 
 _MOST_ROUTES = 32
 _MOST_SCHEDULES = 4  # each keeps a receive buffer for every micro-batch
 
 
 @dataclass(eq=False)
-class _Route:
+class _StagedGraph:
     """One graph, cut into stages."""
 
     digest: str
-    labels: Labels
+    labels: BatchLabels
     guards: Guards
-    settings: Settings
-    pieces: dict[int, Piece]
+    settings: CapturedConstants
+    pieces: dict[int, NodeRange]
     """This rank's, by the number of the stage."""
     splits: tuple[bool, ...]
     wires: str
@@ -83,8 +83,8 @@ class Pipeline:
         self._weights = Weights(model, device)
         names = {module: name for name, module in model.named_modules()}
         whole = {names[block] for block in find_blocks(model)} if recompute else set()
-        self._subject = Subject(self._weights, workload.loss, surround, whole)
-        self._schedules: dict[Any, tuple[Any, dict[int, Stage]]] = {}
+        self._subject = CaptureTarget(self._weights, workload.loss, surround, whole)
+        self._schedules: dict[Any, tuple[Any, dict[int, StageModule]]] = {}
         self.is_last = group.rank() == group.size() - 1
         self.recordings = 0
         self.ran_python = False
@@ -106,9 +106,11 @@ class Pipeline:
         optimizer = (
             partial(_timed_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
         )
-        profiler = Profiler(self._subject, cuts, samples[0], self._place, optimizer)
+        profiler = GroupProfiler(self._subject, cuts, samples[0], self._place, optimizer)
         self._may_split = setup.compile == "none" and self._trains
-        decision = Planning(profiler, setup, self._group).decide(memory_limit, self._may_split)
+        decision = PipelinePlanner(profiler, setup, self._group).decide(
+            memory_limit, self._may_split
+        )
         self.plan, self._order = decision.plan, decision.order
         self.holders = placement.holders_of(cuts, self._weights, decision.edges, setup.pp)
         self._weights.keep_only(
@@ -133,7 +135,7 @@ class Pipeline:
         batches, states = [], []
         for index in range(len(micro_batches)):
             batches.append(micro_batches[index])
-            states += [get_dice(self._device)] if self.share_random else []
+            states += [get_rng_state(self._device)] if self.share_random else []
         self._routes = [route for route in self._routes if route.settings.hold()]
         routes = [self._route_for(batch) for batch in batches]
         # Code that ran as written did so on one rank, whose next recording may differ for it.
@@ -148,7 +150,9 @@ class Pipeline:
             _refuse_shared_inputs(batch, route.overwritten)
         for route, run in groupby(range(len(batches)), routes.__getitem__):
             part = slice((own := list(run))[0], own[-1] + 1)
-            self._run_schedule(route, Passes(batches[part], states[part], share, self._place))
+            self._run_schedule(
+                route, SharedPassState(batches[part], states[part], share, self._place)
+            )
         for name in set.intersection(*(route.unreached for route in routes)):
             self._weights[name].grad = None
 
@@ -157,7 +161,7 @@ class Pipeline:
         if hooked != self._weights.hooked:
             self._weights.hooked, self._routes = hooked, []
 
-    def _run_schedule(self, route: _Route, passes: Passes) -> None:
+    def _run_schedule(self, route: _StagedGraph, passes: SharedPassState) -> None:
         schedule, stages = self._schedule(route, len(passes.batches))
         for number, stage in stages.items():
             piece = route.pieces[number]
@@ -176,21 +180,21 @@ class Pipeline:
             for stage in stages.values():
                 stage.end()
 
-    def _schedule(self, route: _Route, count: int) -> tuple[Any, dict[int, Stage]]:
+    def _schedule(self, route: _StagedGraph, count: int) -> tuple[Any, dict[int, StageModule]]:
         key = route.wires, route.splits, count, self.share_random
         found = self._schedules.pop(key, None) or self._new_schedule(route, count)
         self._schedules = dict([*self._schedules.items(), (key, found)][-_MOST_SCHEDULES:])
         return found
 
-    def _new_schedule(self, route: _Route, count: int) -> tuple[Any, dict[int, Stage]]:
+    def _new_schedule(self, route: _StagedGraph, count: int) -> tuple[Any, dict[int, StageModule]]:
         stages = {
-            number: Stage(
+            number: StageModule(
                 piece, self._device, self._via, number == 0, route.splits[number] and number > 0
             )
             for number, piece in route.pieces.items()
         }
         runners = [
-            Runner(
+            NamedStageRunner(
                 stage,
                 number,
                 len(route.splits),
@@ -203,7 +207,7 @@ class Pipeline:
         order = actions(self._order, self._setup.pp, count, route.splits)
         return torch_private.schedule_of(runners, order, count, self._trains), stages
 
-    def _route_for(self, batch: Any) -> _Route:
+    def _route_for(self, batch: Any) -> _StagedGraph:
         form = form_of(batch)
         doubted = [
             (d, route) for route in self._routes if (d := route.labels.doubts(form)) is not None
@@ -218,21 +222,23 @@ class Pipeline:
         self._routes = [self._route(batch, cuts, settings, edges), *self._routes][:_MOST_ROUTES]
         return self._routes[0]
 
-    def _records(self, route: _Route, batch: Any) -> bool:
+    def _records(self, route: _StagedGraph, batch: Any) -> bool:
         return digest(self._capture([batch])[0].graph) == route.digest
 
-    def _route(self, batch: Any, cuts: Cuts, settings: Settings, edges: list[int]) -> _Route:
+    def _route(
+        self, batch: Any, cuts: Cuts, settings: CapturedConstants, edges: list[int]
+    ) -> _StagedGraph:
         if self._trains:
             placement.refuse_split_hooks(cuts, self._weights, edges)
         spans, wrap = list(pairwise(edges)), partial(compiler.compile_loss, setup=self._setup)
         splitting = self._may_split and self._order.traits.splits_backward
-        return _Route(
+        return _StagedGraph(
             digest=digest(cuts.graph),
-            labels=Labels(form_of(batch)),
+            labels=BatchLabels(form_of(batch)),
             guards=Guards(cuts.graph, self._subject),
             settings=settings,
             pieces={
-                number: Piece(self._subject, cuts, *span, wrap)
+                number: NodeRange(self._subject, cuts, *span, wrap)
                 for number, span in enumerate(spans)
                 if number % self._setup.pp == self._group.rank()
             },
@@ -251,7 +257,7 @@ class Pipeline:
             },
         )
 
-    def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, Settings]:
+    def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, CapturedConstants]:
         self.recordings += 1
         with self._paused():
             graph, settings = capture(self._subject, [self._place(batch) for batch in batches])
@@ -264,7 +270,7 @@ class Pipeline:
         """Batches of one form, the same on every rank. Two show more of what can vary."""
         made: list[Any] = [None, None]
         if dist.get_rank() == 0:
-            with dice_kept(self._device):
+            with rng_state_kept(self._device):
                 seed_everything(self._setup.seed)
                 made = [map_tensors(_on_host, workload.batch(self._setup.batch or 1)) for _ in made]
         dist.broadcast_object_list(made)

@@ -14,8 +14,8 @@ import numpy as np
 from torch import nn
 
 from steplab.train.pipeline import torch_private, variables
-from steplab.train.pipeline.graph import Site
-from steplab.train.pipeline.obstacles import Obstacles
+from steplab.train.pipeline.graph import SourceLocation
+from steplab.train.pipeline.obstacles import CaptureObstacles
 
 if TYPE_CHECKING:
     from steplab.train.pipeline.tracer import Tracer
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 _DEEPEST = 6
 
 
-class Settings:
+class CapturedConstants:
     def __init__(
         self,
         model: nn.Module,
         loss: Any,
         tracer: "Tracer",
-        obstacles: Obstacles,
+        obstacles: CaptureObstacles,
         as_written: bool = False,
     ) -> None:
         """`as_written` adds the variables of code that is not recorded."""
@@ -43,7 +43,7 @@ class Settings:
         }
         if as_written:
             names = set().union(*tracer.mentions.by_user.values())
-            self._sites = dict.fromkeys(names | {"forward"}, Site(0, (), "the loss"))
+            self._sites = dict.fromkeys(names | {"forward"}, SourceLocation(0, (), "the loss"))
         # A counter that the tail advances is watched if a line before the tail may read it.
         self._assigned = {
             (id(vars(module)), name)
@@ -55,7 +55,7 @@ class Settings:
     def hold(self) -> bool:
         return self._structure() == self._structure_then and self._read() == self._then
 
-    def changed_variables(self) -> Iterator[tuple[str, Site]]:
+    def changed_variables(self) -> Iterator[tuple[str, SourceLocation]]:
         """Each with the first place from which the pass could have read it."""
         now = self._read()
         for key, old in self._then.items():

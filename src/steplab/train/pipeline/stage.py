@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train.batches import tensors_in
-from steplab.train.dice import DICE_BYTES, get_dice, set_dice
 from steplab.train.phases import phase
 from steplab.train.pipeline import program, torch_private
-from steplab.train.pipeline.capture import Subject
+from steplab.train.pipeline.capture import CaptureTarget
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Value
 from steplab.train.pipeline.tail import tail_of
+from steplab.train.rng import RNG_STATE_BYTES, get_rng_state, set_rng_state
 
 
-class Piece:
+class NodeRange:
     """Nodes `start` to `end`, from the tensors that cross into them to those that cross out."""
 
     def __init__(
         self,
-        subject: Subject,
+        subject: CaptureTarget,
         cuts: Cuts,
         start: int,
         end: int,
@@ -68,7 +68,7 @@ class Piece:
 
 
 @dataclass
-class Passes:
+class SharedPassState:
     """What the stages of one run of the schedule share."""
 
     batches: Sequence[Any]
@@ -78,18 +78,23 @@ class Passes:
     place: Callable[[Any], Any]
 
 
-class Stage(nn.Module):
+class StageModule(nn.Module):
     """Tensors travel in their own order of dimensions, so they arrive with the strides they had."""
 
     def __init__(
-        self, piece: Piece, device: torch.device, via: torch.device, is_first: bool, splits: bool
+        self,
+        piece: NodeRange,
+        device: torch.device,
+        via: torch.device,
+        is_first: bool,
+        splits: bool,
     ) -> None:
         """It computes on `device`. What it sends and receives is on `via`."""
         super().__init__()
         self._device, self._via, self._is_first, self._splits = device, via, is_first, splits
         self.piece = piece
 
-    def begin(self, piece: Piece, passes: Passes, weights: list[Tensor]) -> None:
+    def begin(self, piece: NodeRange, passes: SharedPassState, weights: list[Tensor]) -> None:
         self.piece, self._passes, self._done, self._weights = piece, passes, 0, weights
 
     def end(self) -> None:
@@ -112,7 +117,7 @@ class Stage(nn.Module):
         piece, passes, index = self.piece, self._passes, self._done
         self._done += 1
         if passes.dice:
-            set_dice(passes.dice[index] if self._is_first else wire[-1], self._device)
+            set_rng_state(passes.dice[index] if self._is_first else wire[-1], self._device)
         incoming = [
             self._unpacked(v, tensor) for v, tensor in zip(piece.incoming, wire, strict=False)
         ]
@@ -125,7 +130,7 @@ class Stage(nn.Module):
             for value, tensor in zip(piece.outgoing, result, strict=True)
         ]
         if passes.dice:
-            sent.append(get_dice(self._device).to(self._via))
+            sent.append(get_rng_state(self._device).to(self._via))
         return tuple(sent) or (torch.zeros(1, dtype=torch.uint8, device=self._via),)
 
     def _packed(self, value: Value, tensor: Tensor) -> Tensor:
@@ -149,7 +154,7 @@ class Stage(nn.Module):
         return wire.permute(sorted(range(len(order)), key=order.__getitem__))
 
 
-class Runner(torch_private.StageRunner):
+class NamedStageRunner(torch_private.StageRunner):
     """torch's runner of a stage, with its passes named for the profiler."""
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +180,9 @@ def _wires(values: list[Value], with_dice: bool) -> tuple[Tensor, ...]:
     for wire, value in zip(wires, values, strict=True):
         wire.requires_grad = value.requires_grad
     if with_dice or not values:
-        wires.append(torch.empty(DICE_BYTES if with_dice else 1, dtype=torch.uint8, device="meta"))
+        wires.append(
+            torch.empty(RNG_STATE_BYTES if with_dice else 1, dtype=torch.uint8, device="meta")
+        )
     return tuple(wires)
 
 

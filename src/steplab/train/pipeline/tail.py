@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 from steplab.train.batches import map_tensors
 from steplab.train.pipeline import calls, hooks, torch_private
-from steplab.train.pipeline.graph import Graph, Value, leaves
+from steplab.train.pipeline.graph import CapturedGraph, Value, leaves
 from steplab.train.pipeline.program import passed_to
 from steplab.train.pipeline.weights import Weights
 
 
-def tail_of(graph: Graph, weights: Weights, loss: Callable[[Any, Any], Any], batch: Any) -> Any:
+def tail_of(
+    graph: CapturedGraph, weights: Weights, loss: Callable[[Any, Any], Any], batch: Any
+) -> Any:
     """The function that a program calls with the tail's tensors."""
 
     @torch.compiler.disable
@@ -37,7 +39,7 @@ def tail_of(graph: Graph, weights: Weights, loss: Callable[[Any, Any], Any], bat
 
 
 class _Replay(TorchFunctionMode):
-    def __init__(self, graph: Graph, weights: Weights, real: dict[Value, Tensor]) -> None:
+    def __init__(self, graph: CapturedGraph, weights: Weights, real: dict[Value, Tensor]) -> None:
         super().__init__()
         self._graph, self._weights, self._real = graph, weights, real
         self._whole = {node.target for node in graph.nodes if node.kind == "whole"}

@@ -11,7 +11,7 @@ from torch.distributed.pipelining.stage import _RecvInfo
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils import checkpoint
 
-from steplab.simulate.schedules import Action
+from steplab.sim.schedules import Action
 
 
 class _OlderStage(PipelineStage):

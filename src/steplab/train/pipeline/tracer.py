@@ -19,19 +19,19 @@ from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.pipeline import calls, hooks, torch_private
 from steplab.train.pipeline.graph import (
     Call,
-    Graph,
+    CapturedGraph,
     Guard,
     Node,
     Origin,
-    Site,
-    Span,
+    SourceLocation,
+    UncutRange,
     Value,
     leaves,
     map_arguments,
 )
-from steplab.train.pipeline.obstacles import Obstacles
-from steplab.train.pipeline.recorder import Recorder, Region
-from steplab.train.pipeline.variables import Mentions
+from steplab.train.pipeline.obstacles import CaptureObstacles
+from steplab.train.pipeline.recorder import EagerRegion, GraphRecorder
+from steplab.train.pipeline.variables import NamesInSource
 from steplab.train.pipeline.weights import Weights
 from steplab.train.torch_private import version
 
@@ -39,27 +39,27 @@ _MOST_LEFT_TO_A_TAIL = 0.25
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, weights: Weights, obstacles: Obstacles) -> None:
+    def __init__(self, weights: Weights, obstacles: CaptureObstacles) -> None:
         super().__init__()
         self._weights, self._obstacles = weights, obstacles
-        self._recorder = Recorder(weights, self._leaks)
+        self._recorder = GraphRecorder(weights, self._leaks)
         self._graph = self._recorder.graph
         self._names = {module: name for name, module in weights.model.named_modules()}
-        self._kernels = hooks.Kernels(self._obstacle)
+        self._kernels = hooks.KernelWatcher(self._obstacle)
         self._watch = hooks.effect_watcher(self._obstacle)
         self._calls: list[Call] = []
         self._counts: Counter[str] = Counter()
-        self._region: Region | None = None
-        self._regions: list[Region] = []
+        self._region: EagerRegion | None = None
+        self._regions: list[EagerRegion] = []
         self._used: set[Value] = set()
         self._ours = False
         self.assigned: dict[tuple[nn.Module, str], bool] = {}
         """The attributes that the model sets by itself, and whether to a tensor."""
         self.set_inside: set[tuple[str, str]] = set()
         """Whole modules, each with an attribute that it sets to something other than a tensor."""
-        self.mentions = Mentions(self._site, self._inside)
+        self.mentions = NamesInSource(self._site, self._inside)
 
-    def trace(self, loss: Callable[[Any, Any], Any], batch: Any, forgetful: bool) -> Graph:
+    def trace(self, loss: Callable[[Any, Any], Any], batch: Any, forgetful: bool) -> CapturedGraph:
         """`forgetful` keeps no activation for a backward pass, which will never come."""
         batch = calls.fresh_batch(batch)
         for place, tensor in enumerate(tensors_in(batch)):
@@ -166,7 +166,9 @@ class Tracer(TorchFunctionMode):
             self._obstacles.report(node.site, what)
         if node.name in calls.DIFFERENTIATES:
             first = min(map(self._first_seen, node.inputs))
-            self._graph.spans.append(Span(first, len(self._graph.nodes), "autograd.grad spans it"))
+            self._graph.spans.append(
+                UncutRange(first, len(self._graph.nodes), "autograd.grad spans it")
+            )
         self._used.update(node.inputs)
         self._recorder.add(node, given, ran_on, result, self._kernels.random)
 
@@ -220,7 +222,7 @@ class Tracer(TorchFunctionMode):
             in_tail = self._region is not None
             if not in_tail:
                 node = self._node("whole", module or target.__name__, target, (args, kwargs))
-                self._region = region = Region(node, module)
+                self._region = region = EagerRegion(node, module)
                 given = leaves((args, kwargs), Tensor)
         if in_tail:
             return run(*args, **kwargs)
@@ -234,7 +236,7 @@ class Tracer(TorchFunctionMode):
         with self._aside():
             return self._close(region, given, (args, kwargs), result)
 
-    def _close(self, region: Region, given: list[Tensor], arguments: Any, result: Any) -> Any:
+    def _close(self, region: EagerRegion, given: list[Tensor], arguments: Any, result: Any) -> Any:
         node = region.node
         inner = [self._recorder.value(tensor, region) for tensor in tensors_in(result)]
         outside = {value for value in (*region.touched, *inner) if value and not value.state} - set(
@@ -258,16 +260,18 @@ class Tracer(TorchFunctionMode):
         self._dice = calls.numpy_dice()
         return result
 
-    def _touch(self, region: Region, name: str, values: list[Value], writes: list[Value]) -> None:
+    def _touch(
+        self, region: EagerRegion, name: str, values: list[Value], writes: list[Value]
+    ) -> None:
         region.touched |= dict.fromkeys(values)
         region.node.writes += writes
         for value in values if name == "register_hook" else ():
             if value.producer is not None:
                 why = "a tensor's hook needs the gradient of all its uses"
-                self._graph.spans.append(Span(value.producer, len(self._graph.nodes), why))
+                self._graph.spans.append(UncutRange(value.producer, len(self._graph.nodes), why))
         if name in calls.DIFFERENTIATES and region.node.kind == "tail":
             why = f"autograd.grad after {region.node.rest} needs the whole pass"
-            self._graph.spans.append(Span(0, len(self._graph.nodes), why))
+            self._graph.spans.append(UncutRange(0, len(self._graph.nodes), why))
 
     def _next_event(self) -> None:
         """Comes before each torch call that is not inside a region."""
@@ -281,7 +285,7 @@ class Tracer(TorchFunctionMode):
             node = Node("tail", "tail", None, self._site(), rest=tail[1])
             node.grad_enabled, node.autocast = self._graph.grad_enabled, self._graph.autocast
             node.inputs = [v for v in self._recorder.alive() if not v.state and v.constant is None]
-            self._region = Region(node, None)
+            self._region = EagerRegion(node, None)
 
     def _node(self, kind: str, name: str, target: Any, arguments: Any) -> Node:
         template = self._recorder.template(arguments)
@@ -312,10 +316,10 @@ class Tracer(TorchFunctionMode):
     def _inside(self) -> tuple[bool, str | None]:
         return (True, self._region.module) if self._region else (False, None)
 
-    def _site(self) -> Site:
+    def _site(self) -> SourceLocation:
         frame = next(hooks.user_frames(), None)
         line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the loss"
-        return Site(len(self._graph.script), tuple(self._calls), line)
+        return SourceLocation(len(self._graph.script), tuple(self._calls), line)
 
     def _obstacle(self, what: str, even_if_ours: bool = False) -> None:
         if self._region is None and (even_if_ours or not self._ours):
@@ -343,13 +347,13 @@ class Tracer(TorchFunctionMode):
         elif not put_by and not unchanged:
             self._obstacle(f"the assignment to {name}")
 
-    def _leaks(self, region: Region) -> None:
+    def _leaks(self, region: EagerRegion) -> None:
         if region.module is not None:
             self._obstacles.leaks(region.module)
         else:
             self._obstacles.report(region.node.site, f"{region.node.name}, which hides tensors")
 
-    def _finish(self, result: Any) -> Graph:
+    def _finish(self, result: Any) -> CapturedGraph:
         graph, tail = self._graph, self._region
         if tail is None:
             self._find_hidden_functions(leaves(result, Tensor))
@@ -372,7 +376,9 @@ class Tracer(TorchFunctionMode):
                 if node.kind == "whole" and node.name == name
             ]
             graph.spans += (
-                [Span(own[0], own[-1], f"{name} keeps state between its calls")] if own else []
+                [UncutRange(own[0], own[-1], f"{name} keeps state between its calls")]
+                if own
+                else []
             )
         graph.spans += _generator_spans(graph)
         return self._recorder.finish(result)
@@ -382,13 +388,13 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else version(tensor)
 
 
-def _generator_spans(graph: Graph) -> list[Span]:
+def _generator_spans(graph: CapturedGraph) -> list[UncutRange]:
     """Two stages with copies of one generator would draw the same numbers."""
     uses: dict[int, list[int]] = {}
     for position, node in enumerate(graph.nodes):
         for generator in leaves(node.arguments, torch.Generator):
             uses.setdefault(torch_private.identity_of(generator), []).append(position)
-    return [Span(at[0], at[-1], "a generator is drawn from again") for at in uses.values()]
+    return [UncutRange(at[0], at[-1], "a generator is drawn from again") for at in uses.values()]
 
 
 def _forgetting_activations() -> AbstractContextManager[Any]:

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from steplab.train.dice import dice_kept
 from steplab.train.pipeline import variables
 from steplab.train.pipeline.weights import Weights
+from steplab.train.rng import rng_state_kept
 
 _LARGEST_COUNTER = 100_000
 
 
 @contextmanager
 def undone(weights: Weights, loss: Any) -> Iterator[None]:
-    with dice_kept(weights.device), variables_kept(weights.model, loss):
+    with rng_state_kept(weights.device), variables_kept(weights.model, loss):
         yield
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from steplab.train.pipeline import hooks
-from steplab.train.pipeline.graph import Site
+from steplab.train.pipeline.graph import SourceLocation
 from steplab.train.torch_private import forward_hooks
 
 SCALARS = frozenset((bool, int, float, str, type(None)))
@@ -26,13 +26,13 @@ MODULE_S_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 
 @dataclass
-class Mentions:
+class NamesInSource:
     """The names on the lines that a pass ran. Only by those can it have read a variable."""
 
-    site: Callable[[], Site]
+    site: Callable[[], SourceLocation]
     inside: Callable[[], tuple[bool, str | None]]
     """Whether code that runs as written is running, and if it is a module, its name."""
-    first: dict[str, Site] = field(default_factory=dict)
+    first: dict[str, SourceLocation] = field(default_factory=dict)
     """Where recorded code first used each name."""
     by_user: dict[str | None, set[str]] = field(default_factory=dict)
     """Those in the user's own files, by the whole module that was running, if any."""

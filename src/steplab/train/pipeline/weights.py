@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.gradient_sums import let_halves_accumulate
 from steplab.train.parameters import parameter_like
-from steplab.train.pipeline.graph import Layout
+from steplab.train.pipeline.graph import TensorLayout
 from steplab.train.replicas import sparse_parameters
 
 
@@ -19,7 +19,7 @@ class Weights:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
-        self.layouts = {name: Layout.of(tensor) for name, tensor in self.named()}
+        self.layouts = {name: TensorLayout.of(tensor) for name, tensor in self.named()}
         self.parameters = {name for name, _ in model.named_parameters()}
         sparse = sparse_parameters(model)
         self._tables = {name for name, tensor in model.named_parameters() if tensor in sparse}

@@ -1,7 +1,7 @@
 """The zoo as plain data, and all that is known about a workload's name without torch.
 
 Each TOML file in this folder holds one family, with a table per model whose keys are the fields of
-`Entry`. To add a model, add a table.
+`ZooEntry`. To add a model, add a table.
 """
 
 import ast
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steplab.spec.errors import InputError, nearest
+from steplab.core.errors import InputError, nearest
 
 SOURCES = {
     "torchvision": "steplab.zoo.vision:named",
@@ -32,7 +32,7 @@ _FORMS = "a zoo name, file.py:function, package.module:function, torchvision:NAM
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class ZooEntry:
     """One model of the zoo."""
 
     name: str
@@ -68,15 +68,15 @@ class Entry:
 
 
 @functools.cache
-def entries() -> dict[str, Entry]:
+def entries() -> dict[str, ZooEntry]:
     """The zoo's models, by name."""
-    found: dict[str, Entry] = {}
+    found: dict[str, ZooEntry] = {}
     for path in sorted(Path(__file__).parent.glob("*.toml")):
         for name, table in tomllib.loads(path.read_text(encoding="utf-8")).items():
             if name in found:
                 raise ValueError(f"{path.name} defines {name} a second time")
             lists = {key: tuple(table.get(key, ())) for key in ("suites", "imports")}
-            found[name] = Entry(name=name, **table | lists)
+            found[name] = ZooEntry(name=name, **table | lists)
     return dict(sorted(found.items(), key=lambda item: item[0].lower()))
 
 

@@ -12,12 +12,12 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import GenerationConfig
 
-from steplab.spec import values
-from steplab.spec.errors import InputError
-from steplab.spec.workload import Workload
+from steplab.core import values
+from steplab.core.errors import InputError
+from steplab.core.workload import Workload
 from steplab.zoo.arguments import Attention, Flag, OptionalCount, Rank
 from steplab.zoo.huggingface import configs, files, repairs, tasks, text_models
-from steplab.zoo.huggingface.inputs import Inputs
+from steplab.zoo.huggingface.inputs import InputMaker
 from steplab.zoo.huggingface.lora import add_lora
 
 TaskName = Annotated[str | None, values.choice(*tasks.TASKS)]
@@ -93,7 +93,7 @@ def _workload(
     model_class = model_class or tasks.model_class(config, task_name)
     if attention == "sdpa" and not getattr(model_class, "_supports_sdpa", True):
         raise InputError(f"{model_class.__name__} has no sdpa attention; use attention=eager")
-    inputs = Inputs(config, model_class, seq_len, image_size, resizable=checkpoint is None)
+    inputs = InputMaker(config, model_class, seq_len, image_size, resizable=checkpoint is None)
     objective = task.objective(inputs)
     inputs.refuse_unused(task_name)
     build = partial(_build, model_class, config, attention, checkpoint, text_only)

@@ -9,7 +9,7 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from steplab.spec.errors import InputError, nearest
+from steplab.core.errors import InputError, nearest
 
 _LAYER_COUNTS = re.compile(r"(n|num|num_hidden)_layers?|(num_)?(en|de)coder_(num_hidden_)?layers")
 # Lists that may be as long as the model is deep by chance.

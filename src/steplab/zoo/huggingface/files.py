@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _LARGEST_JSON = 100_000_000

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.zoo.huggingface.configs import parts
 from steplab.zoo.images import require_size
 
@@ -27,7 +27,7 @@ _POSITION_LIMITS = (
 )
 
 
-class Inputs:
+class InputMaker:
     """Makes the functions that draw a model's inputs, and notes which arguments they used."""
 
     def __init__(

@@ -5,7 +5,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from steplab.spec.errors import Unsupported
+from steplab.core.errors import Unsupported
 
 
 def add_lora(model: PreTrainedModel, rank: int, train_head: bool) -> nn.Module:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steplab.spec.errors import InputError
-from steplab.zoo.huggingface.inputs import Draw, Inputs
+from steplab.core.errors import InputError
+from steplab.zoo.huggingface.inputs import Draw, InputMaker
 from steplab.zoo.losses import IGNORE, class_loss, token_loss, widened
 
 Batch = dict[str, Tensor]
@@ -22,14 +22,14 @@ _MASKED_SHARE = 0.15
 _TRANSCRIPT_LENGTH = 48
 
 
-class Objective(NamedTuple):
+class TaskObjective(NamedTuple):
     """The part of a Workload that depends on the task."""
 
     batch: Callable[[int], Batch]
     loss: Callable[[Any, Batch], Loss]
 
 
-def causal_lm(inputs: Inputs) -> Objective:
+def causal_lm(inputs: InputMaker) -> TaskObjective:
     text = inputs.text(shortest=2)
     config = inputs.config.get_text_config()
     balance = getattr(config, "router_aux_loss_coef", 0.0)
@@ -48,7 +48,7 @@ def causal_lm(inputs: Inputs) -> Objective:
     return _objective(inputs, batch, score)
 
 
-def masked_lm(inputs: Inputs) -> Objective:
+def masked_lm(inputs: InputMaker) -> TaskObjective:
     text = inputs.text()
     config = inputs.config.get_text_config()
     # The true mask token is in the tokenizer, which is not read. Any one token does its job.
@@ -66,31 +66,31 @@ def masked_lm(inputs: Inputs) -> Objective:
     return _objective(inputs, batch, _score_tokens)
 
 
-def seq2seq(inputs: Inputs) -> Objective:
+def seq2seq(inputs: InputMaker) -> TaskObjective:
     return _decoding(inputs, "input_ids", inputs.text())
 
 
-def speech_seq2seq(inputs: Inputs) -> Objective:
+def speech_seq2seq(inputs: InputMaker) -> TaskObjective:
     return _decoding(inputs, *inputs.audio())
 
 
-def image_to_text(inputs: Inputs) -> Objective:
+def image_to_text(inputs: InputMaker) -> TaskObjective:
     return _decoding(inputs, "pixel_values", inputs.images())
 
 
-def sequence_classification(inputs: Inputs) -> Objective:
+def sequence_classification(inputs: InputMaker) -> TaskObjective:
     return _classification(inputs, "input_ids", inputs.text(closed=True))
 
 
-def image_classification(inputs: Inputs) -> Objective:
+def image_classification(inputs: InputMaker) -> TaskObjective:
     return _classification(inputs, "pixel_values", inputs.images())
 
 
-def audio_classification(inputs: Inputs) -> Objective:
+def audio_classification(inputs: InputMaker) -> TaskObjective:
     return _classification(inputs, *inputs.audio())
 
 
-def token_classification(inputs: Inputs) -> Objective:
+def token_classification(inputs: InputMaker) -> TaskObjective:
     text, classes = inputs.text(), inputs.config.num_labels
 
     def batch(n: int) -> Batch:
@@ -100,7 +100,7 @@ def token_classification(inputs: Inputs) -> Objective:
     return _objective(inputs, batch, _score_tokens)
 
 
-def question_answering(inputs: Inputs) -> Objective:
+def question_answering(inputs: InputMaker) -> TaskObjective:
     text = inputs.text(shortest=2)
 
     def batch(n: int) -> Batch:
@@ -113,7 +113,7 @@ def question_answering(inputs: Inputs) -> Objective:
     return _objective(inputs, batch, score)
 
 
-def ctc(inputs: Inputs) -> Objective:
+def ctc(inputs: InputMaker) -> TaskObjective:
     name, audio = inputs.audio()
     vocabulary, blank = inputs.config.vocab_size, inputs.config.pad_token_id or 0
 
@@ -131,7 +131,7 @@ def ctc(inputs: Inputs) -> Objective:
     return _objective(inputs, batch, score)
 
 
-def contrastive(inputs: Inputs) -> Objective:
+def contrastive(inputs: InputMaker) -> TaskObjective:
     text, images = inputs.text(closed=True), inputs.images()
     sigmoid = inputs.config.model_type.startswith("siglip")
 
@@ -146,7 +146,7 @@ def contrastive(inputs: Inputs) -> Objective:
     return _objective(inputs, lambda n: {"input_ids": text(n), "pixel_values": images(n)}, score)
 
 
-def embedding(inputs: Inputs) -> Objective:
+def embedding(inputs: InputMaker) -> TaskObjective:
     """Pulls the pooled output toward a teacher's vector, for encoders that have no head."""
     name, width = inputs.model_class.main_input_name, getattr(inputs.config, "hidden_size", None)
     if name not in ("input_ids", "pixel_values") or not width:
@@ -161,7 +161,7 @@ def embedding(inputs: Inputs) -> Objective:
     return _objective(inputs, lambda n: {name: draw(n), "labels": torch.randn(n, width)}, score)
 
 
-def _decoding(inputs: Inputs, name: str, source: Draw) -> Objective:
+def _decoding(inputs: InputMaker, name: str, source: Draw) -> TaskObjective:
     text = inputs.text()
     start = getattr(inputs.config, "decoder_start_token_id", None) or 0
     start = min(start, inputs.config.get_text_config().vocab_size - 1)
@@ -174,7 +174,7 @@ def _decoding(inputs: Inputs, name: str, source: Draw) -> Objective:
     return _objective(inputs, batch, _score_tokens)
 
 
-def _classification(inputs: Inputs, name: str, draw: Draw) -> Objective:
+def _classification(inputs: InputMaker, name: str, draw: Draw) -> TaskObjective:
     classes, problem = inputs.config.num_labels, inputs.config.problem_type
     if classes < 1:
         raise InputError("the config has no labels to classify into")
@@ -201,12 +201,12 @@ def _score_tokens(output: Any, labels: Tensor) -> Loss:
 
 
 def _objective(
-    inputs: Inputs, batch: Callable[[int], Batch], score: Callable[[Any, Any], Loss]
-) -> Objective:
+    inputs: InputMaker, batch: Callable[[int], Batch], score: Callable[[Any, Any], Loss]
+) -> TaskObjective:
     options = inputs.options
 
     def loss(model: Any, batch: Batch) -> Loss:
         fed = {key: value for key, value in batch.items() if key != "labels"}
         return score(model(**fed, **options), batch.get("labels"))
 
-    return Objective(batch, loss)
+    return TaskObjective(batch, loss)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steplab.spec.workload import Workload
+from steplab.core.workload import Workload
 from steplab.zoo.arguments import Count, OptionalCount
 from steplab.zoo.huggingface import built_in
 from steplab.zoo.losses import IGNORE

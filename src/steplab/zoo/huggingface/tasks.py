@@ -6,68 +6,68 @@ from typing import Any, NamedTuple
 import transformers
 from transformers.models.auto import modeling_auto
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.zoo.huggingface import objectives
 from steplab.zoo.huggingface.configs import remote_class
-from steplab.zoo.huggingface.inputs import Inputs
+from steplab.zoo.huggingface.inputs import InputMaker
 
 
-class Task(NamedTuple):
+class ModelTask(NamedTuple):
     """How to find a task's model class and train it."""
 
     auto_class: str
     table: str
     """Names transformers' table from model type to class: MODEL_FOR_<table>_MAPPING_NAMES."""
-    objective: Callable[[Inputs], objectives.Objective]
+    objective: Callable[[InputMaker], objectives.TaskObjective]
     new_head: bool = False
     """Whether fine-tuning starts the head afresh, so that it trains beside LoRA's adapters."""
 
 
 # Where several tasks fit a config, the first wins.
 TASKS = {
-    "seq2seq": Task("AutoModelForSeq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", objectives.seq2seq),
-    "speech-seq2seq": Task(
+    "seq2seq": ModelTask("AutoModelForSeq2SeqLM", "SEQ_TO_SEQ_CAUSAL_LM", objectives.seq2seq),
+    "speech-seq2seq": ModelTask(
         "AutoModelForSpeechSeq2Seq", "SPEECH_SEQ_2_SEQ", objectives.speech_seq2seq
     ),
-    "contrastive": Task(
+    "contrastive": ModelTask(
         "AutoModelForZeroShotImageClassification",
         "ZERO_SHOT_IMAGE_CLASSIFICATION",
         objectives.contrastive,
     ),
-    "masked-lm": Task("AutoModelForMaskedLM", "MASKED_LM", objectives.masked_lm),
-    "causal-lm": Task("AutoModelForCausalLM", "CAUSAL_LM", objectives.causal_lm),
-    "image-to-text": Task(
+    "masked-lm": ModelTask("AutoModelForMaskedLM", "MASKED_LM", objectives.masked_lm),
+    "causal-lm": ModelTask("AutoModelForCausalLM", "CAUSAL_LM", objectives.causal_lm),
+    "image-to-text": ModelTask(
         "AutoModelForImageTextToText", "IMAGE_TEXT_TO_TEXT", objectives.image_to_text
     ),
-    "image-classification": Task(
+    "image-classification": ModelTask(
         "AutoModelForImageClassification",
         "IMAGE_CLASSIFICATION",
         objectives.image_classification,
         True,
     ),
-    "ctc": Task("AutoModelForCTC", "CTC", objectives.ctc, True),
-    "audio-classification": Task(
+    "ctc": ModelTask("AutoModelForCTC", "CTC", objectives.ctc, True),
+    "audio-classification": ModelTask(
         "AutoModelForAudioClassification",
         "AUDIO_CLASSIFICATION",
         objectives.audio_classification,
         True,
     ),
-    "sequence-classification": Task(
+    "sequence-classification": ModelTask(
         "AutoModelForSequenceClassification",
         "SEQUENCE_CLASSIFICATION",
         objectives.sequence_classification,
         True,
     ),
-    "token-classification": Task(
+    "token-classification": ModelTask(
         "AutoModelForTokenClassification",
         "TOKEN_CLASSIFICATION",
         objectives.token_classification,
         True,
     ),
-    "question-answering": Task(
+    "question-answering": ModelTask(
         "AutoModelForQuestionAnswering", "QUESTION_ANSWERING", objectives.question_answering, True
     ),
-    "embedding": Task("AutoModel", "", objectives.embedding),
+    "embedding": ModelTask("AutoModel", "", objectives.embedding),
 }
 
 

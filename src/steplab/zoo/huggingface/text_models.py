@@ -14,7 +14,7 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from steplab.spec.errors import InputError
+from steplab.core.errors import InputError
 from steplab.zoo.huggingface import configs, tasks
 
 _TABLES = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steplab.spec.workload import Workload
+from steplab.core.workload import Workload
 from steplab.zoo.arguments import Count
 from steplab.zoo.losses import widened
 from steplab.zoo.papers.layers import mlp
@@ -28,7 +28,7 @@ def click_through(
     its input, which follows from the rest.
     """
     return Workload(
-        model=partial(DLRM, bottom, top, [rows] * tables),
+        model=partial(DenseDLRM, bottom, top, [rows] * tables),
         batch=lambda n: (
             torch.rand(n, bottom[0]),
             torch.randint(rows, (n, tables, lookups)),
@@ -40,7 +40,7 @@ def click_through(
     )
 
 
-class DLRM(nn.Module):
+class DenseDLRM(nn.Module):
     """`rows` holds the length of each table. Their gradients are dense."""
 
     def __init__(self, bottom: Sequence[int], top: Sequence[int], rows: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steplab.spec.workload import Workload
+from steplab.core.workload import Workload
 from steplab.zoo.arguments import Count
 from steplab.zoo.images import require_size
 from steplab.zoo.losses import widened

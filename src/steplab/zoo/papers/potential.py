@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from steplab.spec.workload import Workload
+from steplab.core.workload import Workload
 from steplab.zoo.losses import widened
 
 _SIGMA, _DEPTH = 0.5, 4.0

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from steplab.spec.workload import Workload
+from steplab.core.workload import Workload
 from steplab.zoo.arguments import Count
 from steplab.zoo.images import classifier, require_size
 from steplab.zoo.papers.layers import conv_unit

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from steplab.spec.sharders import Table
+from steplab.core.sharders import EmbeddingTable
 
 
 class _Columns(NamedTuple):
@@ -27,7 +27,7 @@ class _Columns(NamedTuple):
 
 
 class BatchedLookup:
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[EmbeddingTable]) -> None:
         self.lookups = [table.lookups for table in tables]
         self._first_rows = [0, *accumulate(table.rows for table in tables)]
         self._columns: dict[torch.device, _Columns] = {}

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from steplab.spec.sharders import Table
-from steplab.spec.workload import Workload
+from steplab.core.sharders import EmbeddingTable
+from steplab.core.workload import Workload
 from steplab.zoo.arguments import Flag, OptionalCount
 from steplab.zoo.losses import widened
 from steplab.zoo.papers.dlrm import click_loss, interact
 from steplab.zoo.papers.layers import mlp
-from steplab.zoo.recommenders.tables import Tables
+from steplab.zoo.recommenders.tables import EmbeddingTables
 
 
 def click_through(
@@ -36,7 +36,7 @@ def click_through(
     """
     pooling = [lookups] * len(rows) if isinstance(lookups, int) else lookups
     tables = [
-        Table(min(count, max_rows or count), bottom[-1], read)
+        EmbeddingTable(min(count, max_rows or count), bottom[-1], read)
         for count, read in zip(rows, pooling, strict=True)
     ]
 
@@ -57,11 +57,15 @@ def click_through(
 
 class DLRM(nn.Module):
     def __init__(
-        self, bottom: Sequence[int], top: Sequence[int], tables: Sequence[Table], batched: bool
+        self,
+        bottom: Sequence[int],
+        top: Sequence[int],
+        tables: Sequence[EmbeddingTable],
+        batched: bool,
     ) -> None:
         super().__init__()
         self.bottom = mlp(bottom).append(nn.ReLU())
-        self.tables = Tables(tables, batched)
+        self.tables = EmbeddingTables(tables, batched)
         self.top = mlp([bottom[-1] + len(tables) * (len(tables) + 1) // 2, *top])
 
     def forward(self, dense: Tensor, indices: Tensor) -> Tensor:
@@ -80,7 +84,7 @@ def _squared_error(model: nn.Module, batch: tuple[Tensor, Tensor, Tensor]) -> Te
 
 def _init(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, nn.Linear | Tables):
+        if isinstance(module, nn.Linear | EmbeddingTables):
             module.reset_parameters()
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.spec.sharders import Table
+from steplab.core.sharders import EmbeddingTable
 
 
 class _Route:
@@ -50,7 +50,7 @@ class Exchange:
     """`places` holds the rank of each table."""
 
     def __init__(
-        self, tables: Sequence[Table], places: Sequence[int], group: dist.ProcessGroup
+        self, tables: Sequence[EmbeddingTable], places: Sequence[int], group: dist.ProcessGroup
     ) -> None:
         self._group, self._rank, self._ranks = group, group.rank(), group.size()
         self._lookups = [table.lookups for table in tables]

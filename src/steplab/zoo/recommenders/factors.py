@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from steplab.spec.workload import Workload
+from steplab.core.workload import Workload
 from steplab.zoo.arguments import Count
 from steplab.zoo.papers.dlrm import click_loss
 from steplab.zoo.papers.layers import mlp

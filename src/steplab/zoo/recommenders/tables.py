@@ -13,16 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from steplab.spec.sharders import Table, place_tables
+from steplab.core.sharders import EmbeddingTable, place_tables
 from steplab.zoo.recommenders.batched import BatchedLookup
 from steplab.zoo.recommenders.exchange import Exchange, InFlight
 
 
-class Tables(nn.ModuleDict):
+class EmbeddingTables(nn.ModuleDict):
     """Holds the tables of this rank, by their number in the whole model. Compilers leave its
     methods alone, because their graphs can hold no sparse gradient."""
 
-    def __init__(self, tables: Sequence[Table], batched: bool) -> None:
+    def __init__(self, tables: Sequence[EmbeddingTable], batched: bool) -> None:
         super().__init__({str(index): _unfilled(table) for index, table in enumerate(tables)})
         self._tables = self._own = list(tables)
         self._batched = BatchedLookup(tables) if batched else None
@@ -83,6 +83,6 @@ class Tables(nn.ModuleDict):
         return self._batched(indices, self._weights())
 
 
-def _unfilled(table: Table) -> nn.EmbeddingBag:
+def _unfilled(table: EmbeddingTable) -> nn.EmbeddingBag:
     weights = torch.empty(table.rows, table.width)
     return nn.EmbeddingBag.from_pretrained(weights, freeze=False, mode="sum", sparse=True)

@@ -1,0 +1,41 @@
+"""How fast is it? Warms a case up, times it, and compares it with a baseline.
+
+The other questions use only the names below.
+"""
+
+from typing import TYPE_CHECKING
+
+from steplab.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from steplab.bench.alternation import alternate as alternate
+    from steplab.bench.command import BENCH as BENCH
+    from steplab.bench.command import compare as compare
+    from steplab.bench.pairs import PairedTimes as PairedTimes
+    from steplab.bench.result import BenchResult as BenchResult
+    from steplab.bench.samples import StepSamples as StepSamples
+    from steplab.bench.sampling import sample as sample
+    from steplab.bench.scaling import with_scaling as with_scaling
+    from steplab.bench.summary import summarise as summarise
+    from steplab.bench.tables import speedup_cell as speedup_cell
+    from steplab.bench.timed_case import TimedCase as TimedCase
+    from steplab.bench.timings import PreparedRank as PreparedRank
+    from steplab.bench.worker import BenchWorker as BenchWorker
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "alternation": ["alternate"],
+        "command": ["BENCH", "compare"],
+        "pairs": ["PairedTimes"],
+        "result": ["BenchResult"],
+        "samples": ["StepSamples"],
+        "sampling": ["sample"],
+        "scaling": ["with_scaling"],
+        "summary": ["summarise"],
+        "tables": ["speedup_cell"],
+        "timed_case": ["TimedCase"],
+        "timings": ["PreparedRank"],
+        "worker": ["BenchWorker"],
+    },
+)

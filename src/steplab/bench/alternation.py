@@ -1,0 +1,184 @@
+"""Measures a case against its baseline by turns, so that both meet the same machine.
+
+Two processes of one case can differ by a few per cent for as long as they live, by where their
+memory happens to lie. So both sides are started afresh several times, in sittings, and the
+interval covers the differences between sittings too.
+"""
+
+import math
+import time
+from contextlib import ExitStack
+
+from steplab.bench.pairs import PairedTimes, TurnTimes, pair
+from steplab.bench.samples import LONGEST_PERIOD
+from steplab.bench.sampling import LEAST_S, LEAST_STEPS, sample, take
+from steplab.bench.timed_case import TimedCase
+from steplab.core.errors import CaseFailed
+
+_BUDGET_S = 60.0  # for each side: a few per cent decide a comparison, and noise hides them
+_TURN_S = 0.05
+_FEWEST_SITTINGS = 4
+_FEWEST_ROUNDS = 4
+_BLOCK_ROUNDS = 4
+
+
+class _NoRoom(Exception):
+    """The two sides do not fit in memory together."""
+
+
+def alternate(case: TimedCase, baseline: TimedCase) -> PairedTimes:
+    """Step by step where both sides fit in memory together, else block by block."""
+    try:
+        return _StepAlternation(case, baseline).run()
+    except (_NoRoom, CaseFailed) as failure:
+        if isinstance(failure, CaseFailed) and not (_is_crowded(failure) and case.has_started):
+            raise
+    case.forget()
+    baseline.forget()
+    return _by_blocks(case, baseline)
+
+
+def _is_crowded(failure: CaseFailed) -> bool:
+    """A GPU in exclusive mode, as on many clusters, takes one process at a time."""
+    return failure.status == "oom" or "busy or unavailable" in failure.reason
+
+
+class _StepAlternation:
+    """A turn is one step, or as many as fill 50 ms. The order is ABBA, which cancels drift."""
+
+    def __init__(self, case: TimedCase, baseline: TimedCase) -> None:
+        self._case, self._sides, self._controls = case, [case, baseline], case.controls
+        self._turns = {side: TurnTimes(side.samples) for side in self._sides}
+        self._sittings: list[int] = []
+        self._budget = min(2 * (case.controls.budget or _BUDGET_S), case.controls.timeout / 2)
+        self._began = math.inf
+        self._restarts = True
+
+    def run(self) -> PairedTimes:
+        while not self._sit():
+            self._sides.reverse()
+        return self._pairs()
+
+    def _pairs(self) -> PairedTimes:
+        case, baseline = self._turns.values()
+        return pair("steps", case, baseline, self._sittings)
+
+    @property
+    def _rounds(self) -> int:
+        return len(self._turns[self._case].starts)
+
+    def _sit(self) -> bool:
+        """One sitting. Returns whether it was the last."""
+        asked = time.monotonic()
+        with ExitStack() as both:
+            self._start(both)
+            start = time.monotonic()
+            if not self._sittings:
+                self._began = start
+                self._restarts = self._can_restart(start - asked)
+            self._sittings.append(self._rounds)
+            order = list(self._sides)
+            while not self._sitting_is_over(time.monotonic() - start, start - asked):
+                for side in order:
+                    self._turns[side].starts.append(len(side.samples.steps))
+                    side.sample(self._turn(side))
+                    side.pause()
+                order.reverse()
+            if done := self._is_done():
+                for side in self._sides:
+                    side.count_flops()
+        return done
+
+    def _start(self, stack: ExitStack) -> None:
+        first, second = self._sides
+        stack.enter_context(first.running()).pause()
+        if not self._sittings and not _has_room_for_twin(first):
+            raise _NoRoom
+        stack.enter_context(second.running()).pause()
+        if not _within_limit(first, second):
+            raise _NoRoom
+
+    def _can_restart(self, start_up: float) -> bool:
+        steps = self._controls.steps
+        enough_steps = steps is None or steps >= _FEWEST_SITTINGS * _FEWEST_ROUNDS
+        return enough_steps and start_up < self._budget / (2 * _FEWEST_SITTINGS)
+
+    def _turn(self, side: TimedCase) -> int:
+        steps = self._controls.steps
+        if steps is None:
+            return side.steps_in(_TURN_S)
+        ahead = max(each.steps_read_ahead for each in self._sides)
+        length = max(steps // (_FEWEST_SITTINGS * LEAST_STEPS), min(2 * ahead, steps // 2))
+        return max(1, min(side.varied(length), steps - len(side.samples.steps)))
+
+    def _sitting_is_over(self, spent: float, start_up: float) -> bool:
+        rounds = self._rounds - self._sittings[-1]
+        if not self._restarts:
+            return self._is_done()
+        if steps := self._controls.steps:
+            share = steps * len(self._sittings) / _FEWEST_SITTINGS
+            taken = len(self._case.samples.steps)
+            return rounds > 0 and (taken >= steps or (taken >= share and not self._undecided()))
+        length = min(max(LEAST_S, 2 * start_up), self._budget / (2 * _FEWEST_SITTINGS))
+        long_enough = rounds >= _FEWEST_ROUNDS and not rounds % 2 and spent >= length
+        return long_enough and not self._may_miss_a_cost()
+
+    def _undecided(self) -> bool:
+        return any(side.samples.recurring.undecided for side in self._sides)
+
+    def _may_miss_a_cost(self) -> bool:
+        """A period shows only within one process, so one sitting has to be long."""
+        spent = time.monotonic() - self._began
+        is_short = any(side.samples.in_a_row < LONGEST_PERIOD for side in self._sides)
+        if is_short and len(self._sittings) == 1 and spent < self._budget / 4:
+            return True
+        return spent < self._budget and self._undecided()
+
+    def _is_done(self) -> bool:
+        rounds, spent = self._rounds, time.monotonic() - self._began
+        if self._controls.steps:
+            return rounds >= 2 and len(self._case.samples.steps) >= self._controls.steps
+        if rounds % 2 or rounds < _FEWEST_ROUNDS:
+            return False
+        if spent >= self._budget:
+            return True
+        too_soon = self._restarts and len(self._sittings) < _FEWEST_SITTINGS
+        if too_soon or rounds < LEAST_STEPS or spent < 2 * LEAST_S or self._may_miss_a_cost():
+            return False
+        # Looking again and again finds a tight interval by chance, so at first ask for half of it.
+        wanted = self._controls.interval * min(1.0, 0.5 + spent / self._budget)
+        return self._pairs().speedup().spread * 100 <= wanted
+
+
+def _by_blocks(case: TimedCase, baseline: TimedCase) -> PairedTimes:
+    """Each block starts its side afresh. Blocks are far apart, so the interval is wider."""
+    order, steps = [baseline, case], case.controls.steps
+    turns = {side: TurnTimes(side.samples) for side in order}
+    for _ in range(_BLOCK_ROUNDS):
+        for side in order:
+            with side.running():
+                turns[side].starts.append(len(side.samples.steps))
+                if steps:
+                    take(side, math.ceil(steps / _BLOCK_ROUNDS))
+                else:
+                    sample(side, None, side.budget / _BLOCK_ROUNDS)
+                if side.flops is None:
+                    side.count_flops()
+        order.reverse()
+    return pair("blocks", turns[case], turns[baseline], [])
+
+
+def _has_room_for_twin(side: TimedCase) -> bool:
+    """A guess, to spare the machine a wait for the out-of-memory that would else tell."""
+    if side.case.setup.device != "cpu" or not side.latest:
+        return True
+    grown = zip(side.latest, side.prepared, strict=True)
+    needed = sum(block.peak_bytes - prepared.idle_bytes for block, prepared in grown)
+    return 1.2 * needed < side.latest[0].free_bytes
+
+
+def _within_limit(*sides: TimedCase) -> bool:
+    """A memory limit stands for a device, which the two sides would have to share."""
+    limit = sides[0].controls.memory_limit
+    peaks = [max((block.peak_bytes for block in side.latest), default=0) for side in sides]
+    return limit is None or sum(peaks) <= limit

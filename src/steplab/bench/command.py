@@ -1,0 +1,51 @@
+"""What `bench` does to one task."""
+
+from steplab.bench.alternation import alternate
+from steplab.bench.result import BenchResult
+from steplab.bench.sampling import sample_alone
+from steplab.bench.scaling import with_scaling
+from steplab.bench.summary import summarise
+from steplab.bench.timed_case import TimedCase
+from steplab.run.command import CaseCommandSpec, TaskWorkers
+from steplab.run.tasks import Task
+
+
+def measure(task: Task, workers: TaskWorkers) -> BenchResult:
+    side = TimedCase(task.case, workers)
+    if task.baseline is None:
+        sample_alone(side)
+        return summarise(side, task.environment)
+    return compare(task, side, TimedCase(task.baseline, workers, is_baseline=True))
+
+
+def compare(task: Task, side: TimedCase, other: TimedCase) -> BenchResult:
+    pairs = alternate(side, other)
+    result = summarise(side, task.environment, pairs.speedup())
+    result.baseline = summarise(other, task.environment, pairs.speedup())
+    result.baseline.speedup = result.baseline.speedup_ci = None
+    result.alternation, result.median_speedup = pairs.alternation, pairs.median_speedup
+    if pairs.alternation == "blocks":
+        result.notes.append("both sides did not fit in memory, so they alternated in blocks")
+    if len(pairs.sittings) == 1:
+        result.notes.append(
+            "each side was started only once, and the interval leaves out the per cent or two by "
+            "which processes differ"
+        )
+    if task.case.setup.global_batch != other.case.setup.global_batch:
+        result.notes.append(
+            "the baseline's step has another number of samples, and the speed-up is per step: "
+            "compare samples/s too, or fix --global-batch"
+        )
+    result.notes += [
+        f"the baseline: {note}" for note in result.baseline.notes if note not in result.notes
+    ]
+    return result
+
+
+BENCH = CaseCommandSpec(
+    "bench",
+    "steplab.bench.worker:BenchWorker",
+    measure,
+    needs_own_cores=True,
+    across_cases=with_scaling,
+)

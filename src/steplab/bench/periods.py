@@ -1,0 +1,122 @@
+"""Finds costs that come every Nth step.
+
+A period is a set of steps with one remainder, which rank among the slowest (or the fastest) more
+than chance would have it. Ranks make the test deaf to the size of a machine's stalls. Steps are
+numbered within their process, so that a period goes on when the case is started afresh.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steplab.core import stats
+
+Floats = NDArray[np.float64]
+Whole = NDArray[np.int64]
+
+FEWEST_REPEATS = 3
+_ALL_UP_TO = 32
+_MOST_COMPARED = 12
+_CERTAIN, _LIKELY = math.log(1e-4), math.log(0.05)
+_CLEAR = 5  # standard deviations by which a period that is only likely must stand out
+
+
+@dataclass(frozen=True)
+class Period:
+    every: int
+    remainder: int
+    excess: stats.Estimate
+    """What one of its steps takes beyond the others."""
+
+    def holds(self, numbers: Whole) -> NDArray[np.bool_]:
+        return numbers % self.every == self.remainder
+
+    @property
+    def per_step(self) -> stats.Estimate:
+        ends = self.excess.value, self.excess.low, self.excess.high
+        return stats.Estimate(*(end / self.every for end in ends))
+
+
+def strongest(numbers: Whole, times: Floats, least: float) -> Period | None:
+    """The period that explains most, of those that change the mean step by `least` seconds."""
+    distinct, usual = _by_number(numbers, times)
+    found = sorted(each for sign in (1, -1) for each in _candidates(distinct, sign * usual))
+    best, most = None, 0.0
+    for chance, every, remainder in found[:_MOST_COMPARED]:
+        if chance > _LIKELY:
+            break
+        own = numbers % every == remainder
+        others = times[~own]
+        excess = times[own] - np.median(others)
+        size = float(np.median(excess))
+        noise = 1.4826 * float(np.median(np.abs(others - np.median(others))))
+        # Half of a true period ranks high too, but only every other of its steps is slow.
+        explained = float(np.abs(excess).sum() - np.abs(excess - size).sum())
+        is_clear = chance < _CERTAIN or abs(size) > _CLEAR * noise
+        is_even = explained > abs(size) * len(excess) / 4
+        if is_clear and is_even and abs(size) / every >= least and explained > most:
+            best, most = (every, remainder, excess), explained
+    return None if best is None else Period(*best[:2], typical(best[2]))
+
+
+def typical(values: Floats) -> stats.Estimate:
+    """The median. Of a few values, with the interval that their scatter gives a mean."""
+    if len(values) >= stats.FEWEST_FOR_INTERVAL:
+        return stats.median(values.tolist())
+    middle = float(np.median(values))
+    half = stats.student(len(values) - 1) * float(values.std(ddof=1)) / math.sqrt(len(values))
+    return stats.Estimate(middle, middle - half, middle + half)
+
+
+def _by_number(numbers: Whole, times: Floats) -> tuple[Whole, Floats]:
+    """A slow step 25 in each of four processes is one piece of evidence, not four."""
+    order = np.lexsort((times, numbers))
+    distinct, starts, counts = np.unique(numbers[order], return_index=True, return_counts=True)
+    return distinct, times[order][starts + (counts - 1) // 2]
+
+
+def _candidates(numbers: Whole, times: Floats) -> list[tuple[float, int, int]]:
+    """For each length worth trying: the log of the chance of its slowest remainder, and both."""
+    order = np.argsort(-times, kind="stable")
+    numbers, falling = numbers[order], -times[order]
+    ranks = np.searchsorted(falling, falling, side="right")
+    factorials = np.concatenate([[0.0], np.cumsum(np.log(np.arange(1, len(ranks) + 1)))])
+    found = []
+    for every in _lengths(numbers):
+        chances = _chances(numbers % every, ranks, factorials)
+        # Each length has a share of the allowed chance, which its remainders share again.
+        best = int(chances.argmin())
+        found.append((float(chances[best]) + math.log(every * every / 2), every, best))
+    return found
+
+
+def _lengths(slowest_first: Whole) -> set[int]:
+    """The short ones, and the usual distances between the slowest steps."""
+    count = len(slowest_first)
+    lengths = set(range(2, _ALL_UP_TO + 1))
+    top = FEWEST_REPEATS
+    while top <= 2 * count // _ALL_UP_TO + 1:
+        gaps = Counter(np.diff(np.sort(slowest_first[:top])).tolist())
+        lengths.update(gap for gap, _ in gaps.most_common(3))
+        top += (top + 2) // 3
+    return {length for length in lengths if 2 <= length <= (count - 1) // 2}
+
+
+def _chances(remainders: Whole, ranks: Whole, factorials: Floats) -> Floats:
+    """The log of the chance that all steps of a remainder rank so high, or three quarters do."""
+
+    def choose(n: Whole | int, k: Whole) -> Floats:
+        return factorials[n] - factorials[k] - factorials[n - k]
+
+    counts = np.bincount(remainders)
+    grouped, starts = ranks[np.argsort(remainders, kind="stable")], np.cumsum(counts) - counts
+    chances, usable = np.zeros(len(counts)), counts >= FEWEST_REPEATS
+    counts, starts = counts[usable], starts[usable]
+    for taken in (counts, np.maximum(FEWEST_REPEATS, (3 * counts + 3) // 4)):
+        worst = grouped[starts + taken - 1]
+        chance = choose(counts, taken) + choose(worst, taken) - choose(len(ranks), taken)
+        chances[usable] = np.minimum(chances[usable], chance)
+    return chances

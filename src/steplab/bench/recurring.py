@@ -1,0 +1,163 @@
+"""Tells the costs that a long run would pay again and again from stalls that happened once.
+
+A median sees neither, and a mean is at the mercy of one stall. So steps are taken apart: periods
+first, then the few largest stalls, which are left out, and then stalls that keep coming without
+a period, which count if they matter and the machine does not explain them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steplab.bench import periods
+from steplab.bench.periods import Floats, Period, Whole
+from steplab.core import stats
+
+_MOST_PERIODS = 8
+_STALL = 1.5  # times the median step
+_KEEPS_COMING = 4  # stalls, each at least a quarter of the largest
+_ALIKE = 1.33
+# The least shares of the step that are worth telling from noise.
+_LEAST_PERIODIC, _LEAST_PERIODIC_IN_MEAN, _LEAST_RARE, _LEAST_IRREGULAR = 0.01, 0.05, 0.02, 0.1
+
+
+class Stall(NamedTuple):
+    """Neighbouring steps that are far from the median, in any of the processes."""
+
+    first: int
+    last: int
+    total: float
+    """Seconds beyond the median, of all its samples."""
+    samples: int
+
+
+@dataclass
+class RecurringCosts:
+    usual: list[float]
+    """The steps without what is in `extra`."""
+    extra: stats.Estimate = field(default_factory=lambda: stats.Estimate(0.0, 0.0, 0.0))
+    """What recurs, for each step. The interval allows for stalls that may or may not."""
+    periods: list[int] = field(default_factory=list)
+    irregular: int = 0
+    """How many stalls without a period are in `extra`."""
+    left_out: list[Stall] = field(default_factory=list)
+    undecided: bool = False
+    """Whether more steps of one process would tell if the largest stalls recur."""
+
+
+def take_apart(
+    numbers: Sequence[int], times: Sequence[float], queued: Sequence[float], by_mean: bool
+) -> RecurringCosts:
+    """`queued` is the wait for a core that may be in each step. Steps that are summed up
+    `by_mean` keep all their stalls but the rare ones."""
+    return _TimedSeries(numbers, times, queued, by_mean).run()
+
+
+class _TimedSeries:
+    def __init__(
+        self, numbers: Sequence[int], times: Sequence[float], queued: Sequence[float], by_mean: bool
+    ) -> None:
+        self._numbers: Whole = np.array(numbers, dtype=np.int64)
+        self._times: Floats = np.array(times)
+        self._queued, self._by_mean = np.array(queued), by_mean
+        self._rest, self._found = self._times.copy(), RecurringCosts([])
+
+    def run(self) -> RecurringCosts:
+        self._take_periods()
+        self._take_rare()
+        self._take_irregular()
+        found = self._found
+        is_plain = not (found.periods or found.irregular or self._by_mean)  # a median will do
+        found.usual = (self._times if is_plain else self._rest).tolist()
+        return found
+
+    @property
+    def _median(self) -> float:
+        return float(np.median(self._rest))
+
+    def _share(self, seconds: float) -> float:
+        """Of all the time."""
+        return seconds / len(self._rest) / (self._median + self._found.extra.value)
+
+    def _take_periods(self) -> None:
+        least = self._median * (_LEAST_PERIODIC_IN_MEAN if self._by_mean else _LEAST_PERIODIC)
+        for _ in range(_MOST_PERIODS):
+            if (period := periods.strongest(self._numbers, self._rest, least)) is None:
+                return
+            self._take(period)
+
+    def _take(self, period: Period) -> None:
+        own, found = period.holds(self._numbers), self._found
+        taken = float(np.median(self._times[own] - self._rest[own]))
+        if abs(period.excess.value) > abs(taken) / 2:  # else it only corrects an earlier one
+            found.periods = sorted({*found.periods, period.every})
+        self._rest[own] -= period.excess.value
+        found.extra = found.extra.plus(period.per_step)
+
+    def _take_rare(self) -> None:
+        stalls, found = self._stalls(), self._found
+        largest = max((stall.total for stall in stalls), default=0.0)
+        rare = [stall for stall in stalls if stall.total > abs(largest) / 4]
+        total = sum(stall.total for stall in rare)
+        if len(rare) >= _KEEPS_COMING or self._share(total) < _LEAST_RARE:
+            return
+        if period := self._evenly_spaced(rare):
+            self._take(period)
+            found.undecided = True
+            found.extra = found.extra.plus(stats.Estimate(0.0, -period.per_step.value, 0.0))
+            return
+        # A cost that first comes at step n comes again by step 2n.
+        found.undecided = self._numbers.max() <= 2 * (rare[-1].first + 1)
+        if found.undecided or len(rare) > 1:
+            found.extra = found.extra.plus(stats.Estimate(0.0, 0.0, 2 * total / len(self._rest)))
+        found.left_out, median = rare, self._median
+        for stall in rare:
+            self._rest[(self._numbers >= stall.first) & (self._numbers <= stall.last)] = median
+
+    def _evenly_spaced(self, rare: list[Stall]) -> Period | None:
+        """Too few to be certain, but alike, and none is missing where the period would have one."""
+        sizes = [stall.total / stall.samples for stall in rare]
+        if len(rare) < 2 or max(sizes) > _ALIKE * min(sizes):
+            return None
+        every = rare[1].first - rare[0].first
+        own = (self._numbers - rare[0].first) % every == 0
+        if [(n, n) for n in np.unique(self._numbers[own])] != [stall[:2] for stall in rare]:
+            return None
+        return Period(every, rare[0].first % every, periods.typical(self._rest[own] - self._median))
+
+    def _take_irregular(self) -> None:
+        stalls, median = self._stalls(), self._median
+        excess = np.where(self._is_stall(), self._rest - median, 0.0)
+        matters = abs(self._share(excess.sum())) >= _LEAST_IRREGULAR
+        if matters and len(stalls) >= _KEEPS_COMING:
+            self._found.irregular = len(stalls)
+        elif not (self._by_mean and stalls):
+            return
+        # Seeded stalls repeat in each process, and must share a group of the interval.
+        in_order = excess[np.argsort(self._numbers, kind="stable")]
+        self._found.extra = self._found.extra.plus(stats.mean(in_order.tolist()))
+        self._rest[self._is_far()] = median
+
+    def _is_far(self) -> NDArray[np.bool_]:
+        rest, median = self._rest, self._median
+        far = (rest > _STALL * median) | (rest < median / _STALL)
+        return far & (np.abs(rest - median) > self._times / 4)  # a period's steps scatter too
+
+    def _is_stall(self) -> NDArray[np.bool_]:
+        """Far from the median, and not for want of a core."""
+        return self._is_far() & (self._queued < np.abs(self._rest - self._median) / 2)
+
+    def _stalls(self) -> list[Stall]:
+        own = self._is_stall()
+        excess = (self._rest - self._median)[own].tolist()
+        stalls: list[Stall] = []
+        for number, seconds in sorted(zip(self._numbers[own].tolist(), excess, strict=True)):
+            if stalls and number <= stalls[-1].last + 1 and seconds * stalls[-1].total > 0:
+                first, _, total, samples = stalls.pop()
+                stalls.append(Stall(first, number, total + seconds, samples + 1))
+            else:
+                stalls.append(Stall(number, number, seconds, 1))
+        return stalls

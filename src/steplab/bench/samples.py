@@ -1,0 +1,91 @@
+"""Timed steps, and what a step of a long run takes by them."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from steplab.core import stats
+
+if TYPE_CHECKING:
+    from steplab.bench.recurring import RecurringCosts
+
+USUAL_PERIOD = 100
+"""Preconditioners and logging are seldom further apart."""
+LONGEST_PERIOD = 200
+"""Sampling tries to meet a cost that comes once in so many steps."""
+
+
+@dataclass
+class StepSamples:
+    """Times are in seconds.
+
+    A step's own work is summed up by its median, and by what recurs beyond that. Waits for data
+    come in bursts, and a composed step stands for a sum of many micro-batches: both take the mean.
+    """
+
+    steps: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    """Each step's place among those of its process, warm-up included."""
+    queued: list[float] = field(default_factory=list)
+    """For each step, how long its whole block waited for a core."""
+    composed: bool = False
+    _recurring: "RecurringCosts | None" = None
+
+    def estimate(self) -> stats.Estimate:
+        """The median step, which leaves out what only some steps pay."""
+        if self.composed:
+            return stats.mean(self.steps)
+        return _not_negative(_with(stats.median(self._own), self.waits))
+
+    def long_run(self) -> stats.Estimate:
+        """The mean step of a long run."""
+        found = self.recurring
+        centre = stats.mean if self.composed or found.irregular else stats.median
+        return _not_negative(_with(centre(found.usual), self.steady_waits()).plus(found.extra))
+
+    @property
+    def recurring(self) -> "RecurringCosts":
+        from steplab.bench.recurring import take_apart
+
+        if self._recurring is None or len(self._recurring.usual) != len(self.steps):
+            queued = [0.0] * len(self.steps) if self.composed else self.queued
+            self._recurring = take_apart(self.numbers, self._own, queued, self.composed)
+        return self._recurring
+
+    def steady_waits(self) -> list[float]:
+        """The waits for data, less one stall that has had time to come again and has not."""
+        from steplab.bench.recurring import take_apart
+
+        if self.in_a_row < USUAL_PERIOD or not any(self.waits):
+            return self.waits
+        own = statistics.median(self._own)
+        steps = [own + wait for wait in self.waits]
+        found = take_apart(self.numbers, steps, [0.0] * len(steps), by_mean=True)
+        if len(found.left_out) != 1 or found.undecided:
+            return self.waits
+        stalled = range(found.left_out[0].first, found.left_out[0].last + 1)
+        waits = list(zip(self.numbers, self.waits, strict=True))
+        usual = statistics.fmean(wait for number, wait in waits if number not in stalled)
+        return [usual if number in stalled else wait for number, wait in waits]
+
+    @property
+    def in_a_row(self) -> int:
+        """The most steps that one process has had timed."""
+        return max(self.numbers) - min(self.numbers) + 1 if self.numbers else 0
+
+    def since(self, index: int) -> "StepSamples":
+        steps, waits, numbers = self.steps[index:], self.waits[index:], self.numbers[index:]
+        return StepSamples(steps, waits, numbers, self.queued[index:], self.composed)
+
+    @property
+    def _own(self) -> list[float]:
+        return [step - wait for step, wait in zip(self.steps, self.waits, strict=True)]
+
+
+def _with(own: stats.Estimate, waits: list[float]) -> stats.Estimate:
+    return own.plus(stats.mean(waits)) if any(waits) else own
+
+
+def _not_negative(step: stats.Estimate) -> stats.Estimate:
+    return stats.Estimate(step.value, max(0.0, step.low), step.high)

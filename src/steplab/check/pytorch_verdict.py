@@ -1,0 +1,50 @@
+"""The verdict of PyTorch's own rule. What PyTorch passes without looking is no pass here."""
+
+from steplab.check.findings import DIFFERS, CheckFinding
+from steplab.check.measurements import TensorError, Variant
+from steplab.check.result import CheckResult, Difference
+from steplab.check.trials import TrialRunner
+from steplab.run.policy.pytorch_tolerance import PytorchTolerance
+
+_MOST_NAMED = 5
+
+
+def judge_as_pytorch(
+    trial_runner: TrialRunner, tolerance: PytorchTolerance, result: CheckResult
+) -> None:
+    trials = [
+        trial_runner.trial(Variant(eval_mode=tolerance.eval_mode), tolerance)
+        for _ in range(tolerance.runs)
+    ]
+    failures = [[r for r in trial.readings if not r.passes_pytorch] for trial in trials]
+    result.deterministic = all(trial.repeatable for trial in trials)
+    result.tensors = sum(reading.step == 1 for reading in trials[0].readings)
+    mode = ", in eval mode" if tolerance.eval_mode else ""
+    result.notes.append(
+        f"judged by PyTorch's rule at {tolerance.value:g}{mode}, which can pass zeroed gradients"
+    )
+    if not result.deterministic:
+        result.status, result.reason = "inconclusive", "two eager runs differ"
+    elif 2 * sum(not failed for failed in failures) <= len(trials):
+        failed = max(failures, key=len)
+        result.worst = [_difference(reading) for reading in failed[:_MOST_NAMED]]
+        result.status = "inconclusive" if tolerance.non_deterministic else "wrong"
+        name = f"{failed[0].kind} {failed[0].name}".strip()
+        result.reason = f"{name} fails PyTorch's rule at step {failed[0].step}"
+        if tolerance.non_deterministic:
+            result.reason += ", which the policy's non_deterministic would excuse"
+        else:
+            result.findings.append(CheckFinding(DIFFERS, "error", result.reason))
+
+
+def _difference(reading: TensorError) -> Difference:
+    error = reading.error.size / reading.scale if reading.scale and not reading.defect else None
+    what = reading.defect or (f"off by {error:.2g}" if error else "not zero")
+    return Difference(
+        kind=reading.kind,
+        name=reading.name,
+        step=reading.step,
+        error=error,
+        tolerance=None,
+        what=what,
+    )

@@ -1,0 +1,168 @@
+"""Trials of one case: asking the workers for them, and telling a fault from a chance."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from steplab.check.findings import PRECISION_BIAS
+from steplab.check.measurements import Audit, CheckTrial, ModelFacts, Variant
+from steplab.check.result import Compilation
+from steplab.check.tolerances import TensorVerdict, judge
+from steplab.core.pipeline_plan import PipelinePlan
+from steplab.core.setup import Setup
+from steplab.run.policy.pytorch_tolerance import PytorchTolerance
+from steplab.run.processes.launcher import WorkerGroup
+
+_EXACT = 1e-12
+_GROSS = 0.3
+_MOST_TRIALS = 3
+
+
+@dataclass
+class VariantComparison:
+    """What one variant showed."""
+
+    variant: Variant
+    trial: CheckTrial
+    verdicts: list[TensorVerdict]
+    faults: list[TensorVerdict] = field(default_factory=list)
+    """Differences that came back, or are beyond any chance. In the order in which they arose."""
+    fluke: TensorVerdict | None = None
+    """A gross difference that did not come back."""
+    dismissed: list[TensorVerdict] = field(default_factory=list)
+    """All differences that did not come back."""
+    unmatched: bool = False
+    """The setup drew other random numbers than the reference, so this shows nothing."""
+
+    @property
+    def differences(self) -> list[TensorVerdict]:
+        found = [verdict for verdict in self.verdicts if verdict.excess > 1]
+        return [verdict for verdict in found if verdict.is_wrong_factor or not self.factors_only]
+
+    @property
+    def factors_only(self) -> bool:
+        """A model or a backend may round as fp32 does even in fp64. Its ReLUs then change sides,
+        for which an fp64 trial leaves no room, so only a wrong factor counts there."""
+        losses = [reading for reading in self.trial.readings if reading.kind == "loss"]
+        exact = all(reading.error.size <= _EXACT * reading.scale for reading in losses)
+        return self.variant.fp64 and not (exact and self.trial.loss_is_fp64)
+
+
+class TrialRunner:
+    """`start` gives prepared workers. It is called again whenever they have been closed."""
+
+    def __init__(
+        self,
+        start: Callable[[], tuple[WorkerGroup, ModelFacts]],
+        setup: Setup,
+        allowed: Sequence[str],
+    ) -> None:
+        self._start, self._setup, self._allowed = start, setup, allowed
+        self.audits: list[Audit] | None = None
+        """The tests of the workload itself, which are made once, at the first trial's steps."""
+        self._worker_group, self.subject = start()
+        self.costs: list[tuple[Compilation | None, int, PipelinePlan | None]] = []
+        """Each rank's, in the first trial."""
+
+    @property
+    def worker_group(self) -> WorkerGroup:
+        if self._worker_group.closed:
+            self._worker_group, _ = self._start()
+        return self._worker_group
+
+    def close(self) -> None:
+        self._worker_group.close()
+
+    def trial(self, variant: Variant, tolerance: PytorchTolerance | None = None) -> CheckTrial:
+        self.worker_group.call("train", variant)
+        self.costs = self.costs or self.worker_group.call("costs")
+        return self.worker_group.call("compare", variant, tolerance)[0]
+
+    def comparison(self, variant: Variant) -> VariantComparison:
+        """A difference counts when it comes back with every rounding falling anew. A ReLU that
+        changed sides by chance does not; a fault does."""
+        comparisons: list[VariantComparison] = []
+        seen: Counter[tuple[str, str]] = Counter()
+        for reroll in range(_MOST_TRIALS):
+            if reroll:  # a fault may belong to a process's first or second call
+                self.close()
+            comparison = self._once(replace(variant, reroll=reroll))
+            comparisons.append(comparison)
+            differences = comparison.differences
+            comparison.faults = [
+                verdict for verdict in differences if self._is_certain(verdict, comparison)
+            ]
+            comparison.unmatched = not comparison.faults and self._drew_otherwise(comparison)
+            if comparison.faults or comparison.unmatched:
+                comparison.faults = comparison.faults and differences
+                return comparison
+            seen.update({_key(verdict) for verdict in differences})
+            if again := {key for key, times in seen.items() if times > 1}:
+                first = next(
+                    each for each in comparisons if any(_key(v) in again for v in each.differences)
+                )
+                first.faults = [verdict for verdict in first.differences if _key(verdict) in again]
+                return first
+            if not differences and (reroll == _MOST_TRIALS - 1 or not _gross(comparisons)):
+                break
+        best = min(comparisons, key=lambda each: len(each.differences))
+        best.fluke = _gross(comparisons) or next(iter(best.differences), None)
+        best.dismissed = [
+            verdict for comparison in comparisons for verdict in comparison.differences
+        ]
+        return best
+
+    def first_wrong_module(self, variant: Variant) -> str | None:
+        """The first module whose output differs, if any does."""
+        readings = self.worker_group.call("activations", variant)[0]
+        verdicts = judge([r for r in readings if r.defect != "missing"], self._setup.precision)
+        return next((verdict.reading.module for verdict in verdicts if verdict.excess > 1), None)
+
+    def _once(self, variant: Variant) -> VariantComparison:
+        trial = self.trial(variant)
+        if self.audits is None:
+            self.audits = self.worker_group.call("audit", self._allowed)[0]
+        precision = "fp32" if variant.fp64 else self._setup.precision
+        verdicts = judge(trial.readings, precision, PRECISION_BIAS not in self._allowed)
+        if any(verdict.shared for verdict in verdicts):
+            trial = self.worker_group.call("compare", variant, None, True)[0]
+            verdicts = judge(trial.readings, precision)
+        return VariantComparison(variant, trial, verdicts)
+
+    def _is_certain(self, verdict: TensorVerdict, comparison: VariantComparison) -> bool:
+        """Other random numbers can explain a gradient that is missing, but no NaN."""
+        if verdict.defect == "not finite":
+            return not comparison.variant.fp64
+        if verdict.shared:  # a router may send no token to an expert in all of a few runs
+            return False
+        return (
+            bool(verdict.defect)
+            and comparison.trial.repeatable
+            and not self._drew_otherwise(comparison)
+        )
+
+    def _drew_otherwise(self, comparison: VariantComparison) -> bool:
+        """Only a compiler may draw its own numbers. Where the loss agrees closely it drew ours,
+        and a gradient that differs then is a fault, such as another mask in the backward pass."""
+        if not comparison.trial.random or self._setup.compile == "none" or _agrees(comparison):
+            return False
+        loss_differs = any(v.reading.kind == "loss" and v.excess > 1 for v in comparison.verdicts)
+        return not comparison.trial.draws_match or loss_differs
+
+
+def _agrees(comparison: VariantComparison) -> bool:
+    return all(verdict.excess <= 1 for verdict in comparison.verdicts)
+
+
+def _key(verdict: TensorVerdict) -> tuple[str, str]:
+    return verdict.reading.kind, verdict.reading.name
+
+
+def _gross(comparisons: list[VariantComparison]) -> TensorVerdict | None:
+    """A difference that is too large for one ReLU to explain."""
+    for verdict in (verdict for comparison in comparisons for verdict in comparison.differences):
+        if verdict.excess > 10 and verdict.reading.error.size > _GROSS * verdict.reading.scale:
+            return verdict
+    return None

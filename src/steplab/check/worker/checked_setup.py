@@ -1,0 +1,147 @@
+"""The setup that is being checked: Trainer's steps, with everything kept on rank 0."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from steplab.check.worker.outputs import ModuleOutputs
+from steplab.check.worker.steps import (
+    Named,
+    SeededMicroBatch,
+    StepData,
+    StepOutcome,
+    StepStart,
+    generator_state,
+)
+from steplab.train.trainer import Trainer
+
+_MOST_OVERFLOWS = 20  # by then the loss scale is below 1, and the fault is not the scale's
+
+
+@dataclass
+class CheckedStep:
+    start: StepStart
+    outcome: StepOutcome
+    weights_after: Named
+    disagreements: set[tuple[str, str]] = field(default_factory=set)
+    """The kind and name of tensors that are not the same on all ranks that hold them."""
+
+
+class CheckedSetup:
+    def __init__(self, trainer: Trainer, reroll: int) -> None:
+        self.trainer, self._reroll = trainer, reroll
+        self._outputs = ModuleOutputs(trainer.model, wanted=trainer.setup.mode == "infer")
+        self._disagreements: set[tuple[str, str]] = set()
+        self._state = self._read_state()
+
+    @property
+    def held_bytes(self) -> int:
+        """The copy of the state that is kept here, which is no part of the setup's memory."""
+        return sum(t.nbytes for t in (*self._state.weights.values(), *self._state.buffers.values()))
+
+    def advance(self, data: StepData) -> Tensor:
+        """Takes a step, and again for as long as loss scaling skips it."""
+        trainer = self.trainer
+        for attempt in range(_MOST_OVERFLOWS):
+            if attempt:
+                self._state = self._read_state()
+            skipped = trainer.skipped_steps
+            self._outputs.clear()
+            loss = trainer.step(micro_batches=_Seeded(data[trainer.replica], self._reroll))
+            if trainer.skipped_steps == skipped:
+                break
+        return loss
+
+    def observe(self, loss: Tensor) -> CheckedStep:
+        """The step that `advance` has just taken."""
+        generator, outputs = self._of_last_stage(
+            (generator_state(self.trainer.device), self._outputs.named())
+        )
+        start, self._disagreements = self._state, set()
+        self._state = self._read_state()
+        outcome = StepOutcome(
+            loss=self._whole("loss", [("", loss)]).get("", loss),
+            gradients=self._whole("gradient", self.trainer.whole_gradients()),
+            buffers=self._state.buffers,
+            outputs=outputs,
+            generator=generator,
+        )
+        return CheckedStep(start, outcome, self._state.weights, self._disagreements)
+
+    @torch.no_grad()
+    def wake_zero_weights(self) -> None:
+        """Without an optimizer, what lies behind a layer of zeros never gets a gradient."""
+        generator = torch.Generator().manual_seed(0)
+        state: list[Any] = [self.trainer.state_dict()]
+        for name, weight in self._state.weights.items():
+            if weight.is_floating_point() and not weight.any():
+                state[0][name].copy_(0.01 * torch.randn(weight.shape, generator=generator))
+        if dist.is_initialized():
+            dist.broadcast_object_list(state)
+        self.trainer.load_state_dict(state[0])
+        self._state = self._read_state()
+
+    def _of_last_stage(self, value: Any) -> Any:
+        """What the rank that ends replica 0's forward pass has."""
+        values = [value]
+        if self.trainer.setup.pp > 1:
+            dist.broadcast_object_list(values, self.trainer.setup.pp - 1)
+        return values[0]
+
+    def _read_state(self) -> StepStart:
+        return StepStart(
+            weights=self._whole("update", self.trainer.whole_parameters()),
+            buffers=self._whole("buffer", self.trainer.named_buffers()),
+        )
+
+    def _whole(self, kind: str, named: Iterable[tuple[str, Tensor]]) -> Named:
+        """On rank 0, copies of what any rank holds. Of a replica's, only a summary travels."""
+        own = {name: tensor.detach() for name, tensor in named}
+        if not dist.is_initialized():
+            return _copies(own)
+        first: list[Any] = [set(own)]
+        dist.broadcast_object_list(first)
+        mine = _copies({name: own[name] for name in own.keys() - first[0]})
+        parts: Any = [None] * dist.get_world_size() if self.trainer.rank == 0 else None
+        dist.gather_object((mine, {name: _summary(tensor) for name, tensor in own.items()}), parts)
+        if parts is None:
+            return {}
+        whole, seen = _copies(own), dict[str, Tensor]()
+        for extra, summaries in parts:
+            whole = extra | whole
+            for name, summary in summaries.items():
+                if not _agree(seen.setdefault(name, summary), summary):
+                    self._disagreements.add((kind, name))
+        return whole
+
+
+def _copies(named: Named) -> Named:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in named.items()}
+
+
+def _summary(tensor: Tensor) -> Tensor:
+    values = tensor.to_dense()
+    values = (torch.view_as_real(values) if values.is_complex() else values).double()
+    return torch.stack([values.abs().sum(), values.sum(), values.norm()]).cpu()
+
+
+def _agree(first: Tensor, other: Tensor) -> bool:
+    slack = 1e-6 * first[0].nan_to_num(posinf=0).item()
+    return torch.allclose(first, other, rtol=1e-6, atol=slack, equal_nan=True)
+
+
+class _Seeded(Sequence[Any]):
+    """Seeds each micro-batch as the trainer reaches it, as the reference does."""
+
+    def __init__(self, micro_batches: Sequence[SeededMicroBatch], reroll: int) -> None:
+        self._micro_batches, self._reroll = micro_batches, reroll
+
+    def __len__(self) -> int:
+        return len(self._micro_batches)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._micro_batches[index].begin(self._reroll)

@@ -1,0 +1,66 @@
+"""Finds weights in bf16 whose updates are too small to change them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from steplab.check.findings import UPDATES_LOST, CheckFinding, percent
+from steplab.check.measurements import Audit
+from steplab.check.worker.checked_setup import CheckedStep
+from steplab.check.worker.distances import flat
+from steplab.check.worker.updates import PlainOptimizer
+from steplab.core.workload import Workload
+
+_LOST = 0.5
+_CONFIRMING_STEPS = 32
+_MOST_CONFIRMED = 4
+
+
+def audit_updates(workload: Workload, optimizer: str | None, steps: Sequence[CheckedStep]) -> Audit:
+    weights = steps[0].start.weights
+    names = [name for name, weight in weights.items() if weight.dtype == torch.bfloat16]
+    if not names:
+        return Audit()
+
+    def build(dtype: torch.dtype | None) -> PlainOptimizer:
+        return PlainOptimizer(workload, optimizer, steps, dtype)
+
+    shares = _lost_shares(build, steps, names, len(steps))
+    suspects = sorted((n for n in shares if shares[n] > _LOST), key=shares.__getitem__)[::-1]
+    if not suspects:
+        return Audit()
+    # An optimizer may carry what was rounded away into later steps.
+    longer = _lost_shares(build, steps, suspects[:_MOST_CONFIRMED], _CONFIRMING_STEPS)
+    worst = max(longer, key=longer.__getitem__)
+    if longer[worst] <= _LOST:
+        return Audit()
+    message = (
+        f"rounding to bf16 loses {percent(min(longer[worst], 1))} of the updates of {worst}, and "
+        f"over half of the update in {len(suspects)} of {len(shares)} weights, so these train "
+        "slowly or not at all; use amp-bf16, which keeps the weights in fp32"
+    )
+    return Audit([CheckFinding(UPDATES_LOST, "warning", message)])
+
+
+def _lost_shares(
+    build: Callable[[torch.dtype | None], PlainOptimizer],
+    steps: Sequence[CheckedStep],
+    names: Sequence[str],
+    count: int,
+) -> dict[str, float]:
+    """How much of its movement in fp32 each weight lacks in bf16, after `count` optimizer steps
+    on the gradients that the setup computed, at the rate that a warm-up leads to."""
+    start, ends = steps[0].start.weights, []
+    for dtype in (None, torch.float32):
+        optimizer, weights = build(dtype), start
+        for number in range(count):
+            gradients = steps[number % len(steps)].outcome.gradients
+            weights = optimizer.step(weights, {n: gradients[n] for n in names if n in gradients})
+            optimizer.finish_warmup()
+        ends.append({name: weights[name] for name in names})
+    shares = {}
+    for name in names:
+        own, wanted = (flat(end[name]) - flat(start[name]) for end in ends)
+        if wanted.any():
+            shares[name] = 1 - (own @ wanted / (wanted @ wanted)).item()
+    return shares

@@ -1,0 +1,190 @@
+"""Runs a model truly in fp64, on the random numbers that it drew in its own precision.
+
+`model.double()` is not enough: models cast to fp32 by name, and random fp64 numbers are other
+numbers than random fp32 ones.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steplab.check.worker import torch_private
+from steplab.check.worker.steps import generator_state
+from steplab.core.errors import Unsupported
+from steplab.train.torch_private import OperatorMode, map_leaves
+
+aten = torch.ops.aten
+Draws = list[tuple[Any, Tensor]]
+
+_WIDER = {
+    **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
+    torch.complex64: torch.complex128,
+}
+_DRAWING = {
+    *(aten.bernoulli, aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.normal),
+    *(aten.randint, aten.randint_like, aten.randperm, aten.multinomial, aten.native_dropout),
+    *(aten.bernoulli_, aten.uniform_, aten.normal_, aten.exponential_, aten.random_),
+    *(aten.poisson, aten.binomial, aten.log_normal_, aten.cauchy_, *torch_private.SAMPLERS),
+}
+_MASKING = {aten.bernoulli, aten.bernoulli_, aten.rand, aten.rand_like, aten.uniform_}
+
+
+class RewindableMode(OperatorMode):
+    def rewind(self) -> None:
+        """Starts a run."""
+
+
+class RecordingDraws(RewindableMode):
+    """Keeps every random number that is drawn."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def rewind(self) -> None:
+        self.draws: Draws = []
+        self.complete = True
+        """False once a kernel has drawn numbers inside itself, as fused attention does."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise Unsupported(
+                "the model or its loss talks to other ranks, so one process cannot be its "
+                "reference; check it with dp 1"
+            )
+        known = func.overloadpacket in _DRAWING
+        may_draw = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
+        before = generator_state(self._device) if may_draw and not known else None
+        result = func(*args, **(kwargs or {}))
+        if known:
+            self.draws.append((func.overloadpacket, _drawn(func, result).clone()))
+        elif before and before != generator_state(self._device):
+            self.complete = False
+        return result
+
+
+class ReplacingDraws(RewindableMode):
+    """Replaces the numbers that are drawn and, if asked, makes every operand and result fp64."""
+
+    def __init__(self, promote: bool) -> None:
+        super().__init__()
+        self._promote = promote
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # The second reads the bits of the format that it names.
+        if self._promote and func is not aten.view.dtype:
+            # A copy of a tensor that is written to, or viewed, would not be that tensor.
+            kept = args[:1] if func.is_view or func.__name__.split(".")[0].endswith("_") else ()
+            if func is aten.lift_fresh.default:
+                kept = ()
+            wide, kwargs = map_leaves(_widened, (args[len(kept) :], kwargs))
+            args = (*kept, *wide)
+        result = func(*args, **kwargs)
+        if func.overloadpacket in _DRAWING:
+            self._replace(func.overloadpacket, _drawn(func, result), args)
+            if func.overloadpacket is aten.native_dropout and args[2] is not False and args[1] < 1:
+                result[0].copy_(args[0] * result[1] / (1 - args[1]))
+        return result
+
+    def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        raise NotImplementedError
+
+
+class ReplayingDraws(ReplacingDraws):
+    """Gives the model the random numbers of a recording."""
+
+    def __init__(self, draws: Draws, promote: bool = True) -> None:
+        super().__init__(promote)
+        self._recorded = draws
+
+    def rewind(self) -> None:
+        self._draws, self._in_order = deque(self._recorded), True
+
+    @property
+    def complete(self) -> bool:
+        """Whether the model asked for the recorded numbers, and for no others."""
+        return self._in_order and not self._draws
+
+    def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        if self._draws and (self._draws[0][0], self._draws[0][1].shape) == (operator, drawn.shape):
+            drawn.copy_(self._draws.popleft()[1])
+        else:
+            self._in_order = False
+
+
+class ConstantDraws(ReplacingDraws):
+    """Gives every sample the same numbers in place of random ones, whatever batch it is in."""
+
+    drew_masks = False
+
+    def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        self.drew_masks |= operator in _MASKING
+        if operator is aten.randperm:
+            drawn.copy_(torch.arange(len(drawn)))
+        elif operator is aten.multinomial:
+            drawn.copy_(args[0].argmax(-1, keepdim=True))
+        elif operator is aten.normal:
+            drawn.copy_(torch.as_tensor(args[0]))  # the mean
+        elif operator in (aten.randint, aten.randint_like, aten.random_):
+            bounds = [0, *(each for each in args if isinstance(each, int))][-2:]
+            drawn.fill_(sum(bounds) // 2)
+        else:
+            is_mask = operator in (aten.bernoulli, aten.bernoulli_, aten.native_dropout)
+            drawn.fill_(1 if is_mask else 0.5)
+
+
+class SharedMasks(ConstantDraws):
+    """Leaves random what masks are made from: it keeps those numbers, or else uses the given ones.
+    Other numbers stay constant, since they may be indices into the batch."""
+
+    def __init__(self, given: list[Tensor] | None = None) -> None:
+        super().__init__(promote=False)
+        self._given = given
+
+    def rewind(self) -> None:
+        self.masks = deque(self._given or ())
+        self.matched = True
+
+    def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
+        if operator not in _MASKING or not drawn.ndim:
+            super()._replace(operator, drawn, args)
+        elif self._given is None:
+            self.masks.append(drawn.clone())
+        elif self.masks and self.masks[0].shape == drawn.shape:
+            drawn.copy_(self.masks.popleft())
+        else:
+            self.matched = False
+
+
+class ShakingResults(RewindableMode):
+    """Moves what each operator returns in these formats, so that its rounding falls anew."""
+
+    def __init__(self, shakers: dict[torch.dtype, Callable[[Tensor], Tensor]]) -> None:
+        super().__init__()
+        self._shakers = shakers
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {id(each) for each in args}
+        if func.is_view or not isinstance(result, Tensor) or id(result) in given:
+            return result
+        if (shake := self._shakers.get(result.dtype)) and result.layout == torch.strided:
+            moved = torch.where(result.isfinite(), shake(result), result)
+            return torch.empty_like(result).copy_(moved)
+        return result
+
+
+def _drawn(func: Any, result: Any) -> Tensor:
+    return result[1] if func.overloadpacket is aten.native_dropout else result
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return _WIDER.get(value, value)
+    if isinstance(value, Tensor) and value.dtype in _WIDER:
+        return value.to(_WIDER[value.dtype])
+    return value

@@ -1,0 +1,37 @@
+"""What modules return, caught by hooks, which a compiler carries out too."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from steplab.check.worker.steps import Named
+from steplab.train.batches import tensors_in
+
+
+class ModuleOutputs:
+    """The latest output of the model itself or, when `of_all`, of every module in it."""
+
+    def __init__(self, model: nn.Module, wanted: bool, of_all: bool = False) -> None:
+        self._latest: dict[str, list[Tensor]] = {}
+        modules = model.named_modules() if of_all else [("", model)]
+        for name, module in modules if wanted else ():
+            module.register_forward_hook(self._hook(name))
+
+    def clear(self) -> None:
+        self._latest.clear()
+
+    def named(self) -> Named:
+        """In the order in which the modules first returned."""
+        return {
+            f"{module}.{index}".lstrip("."): tensor.cpu()
+            for module, tensors in self._latest.items()
+            for index, tensor in enumerate(tensors)
+        }
+
+    def _hook(self, name: str) -> Any:
+        latest = self._latest
+
+        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+            latest[name] = [tensor.detach().clone() for tensor in tensors_in(output)]
+
+        return keep

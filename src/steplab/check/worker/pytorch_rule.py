@@ -1,0 +1,43 @@
+"""The rule by which PyTorch's dynamo benchmarks compare one tensor, for those who need parity."""
+
+import torch
+from torch import Tensor
+
+from steplab.check.worker.distances import flat
+from steplab.run.policy.pytorch_tolerance import PytorchTolerance
+
+
+def passes(
+    value: Tensor | None, eager: Tensor | None, truth: Tensor | None, rule: PytorchTolerance
+) -> bool:
+    """A tensor that is missing counts as zeros, as it does there."""
+    like = next(tensor for tensor in (eager, value, truth) if tensor is not None)
+    value, eager, truth = (
+        torch.zeros_like(like) if t is None else t for t in (value, eager, truth)
+    )
+    if value.shape != eager.shape:
+        return False
+    if value.dtype == torch.bool:
+        union = (value | eager).sum().item()
+        return not union or (value & eager).sum().item() / union >= (rule.iou or 1.0)
+    ours, theirs = flat(value), flat(eager)
+    if torch.allclose(ours, theirs, rtol=rule.value, atol=rule.value, equal_nan=True):
+        return True
+    if rule.cosine:
+        return torch.cosine_similarity(ours, theirs, dim=0, eps=1e-6).item() >= 0.99
+    if truth.shape != value.shape or not value.is_floating_point():
+        return False
+    exact = flat(truth)
+    return _rms(ours - exact) <= _multiplier(value, rule) * _rms(theirs - exact) + rule.value / 10
+
+
+def _multiplier(tensor: Tensor, rule: PytorchTolerance) -> float:
+    if rule.larger_multiplier and tensor.numel() <= 500:
+        return 10 if tensor.numel() <= 10 else 8
+    pointwise_kernel = tensor.ndim == 4 and tensor.shape[-2:] == (1, 1)
+    lenient = tensor.element_size() == 2 or tensor.numel() < 1000 or pointwise_kernel
+    return 3 if lenient or rule.value >= 0.02 else 2
+
+
+def _rms(values: Tensor) -> float:
+    return values.square().mean().sqrt().item()

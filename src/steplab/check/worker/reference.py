@@ -1,0 +1,209 @@
+"""Repeats the setup's steps plainly, and measures how far apart honest runs of them lie.
+
+Each step starts from the weights and buffers that the setup started it with, so a second step is
+judged as sharply as the first.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from steplab.check.measurements import ROUNDING, CheckTrial, TensorError, Variant
+from steplab.check.worker import pytorch_rule
+from steplab.check.worker.checked_setup import CheckedStep
+from steplab.check.worker.distances import StepErrors, finite, identical
+from steplab.check.worker.modes import RecordingDraws, ReplayingDraws, ShakingResults
+from steplab.check.worker.plain_loop import Jitter, PlainLoop, StepDefinition, shaker
+from steplab.check.worker.steps import Named, StepData, StepOutcome, generator_state
+from steplab.check.worker.updates import update_readings
+from steplab.check.worker.variants import default_dtype
+from steplab.core.errors import CaseFailed, Unsupported
+from steplab.core.workload import Workload
+from steplab.run.policy.pytorch_tolerance import PytorchTolerance
+
+_FP32_JITTER = 8 * ROUNDING["fp32"]
+_FP64_JITTER = 1e-12
+_SHARE_OF_SHAKEN = 0.35
+"""A run with shaken results has about three times the noise of rounding itself."""
+
+
+def jitters(precision: str) -> list[Jitter]:
+    """Moves that stand for the roundings of another honest implementation.
+
+    In fp32 a ReLU that changes sides is rare, and costs a hundred times the usual error. Moves of
+    eight roundings, one of them in both directions, turn over every ReLU that such an
+    implementation could. In 16 bits so many turn over that any run is typical.
+    """
+    by = _FP32_JITTER if precision == "fp32" else ROUNDING[precision]
+    return [Jitter(by, 1), Jitter(-by, 1), Jitter(by, 2)]
+
+
+class ReferenceRuns:
+    def __init__(
+        self,
+        workload: Workload,
+        recipe: StepDefinition,
+        variant: Variant,
+        in_fp64: bool,
+        tolerance: PytorchTolerance | None,
+        shake_results: bool = False,
+    ) -> None:
+        """`shake_results` adds noise runs that are slow, and needed only to confirm a bias."""
+        self._shake_results = shake_results
+        self._workload, self._recipe, self._variant = workload, recipe, variant
+        self._in_fp64, self._tolerance = in_fp64, tolerance
+        self._repeatable = self._draws_match = self._plain_finite = self._replayed = True
+        self._random = False
+        self._rewritten: list[Named] = []
+
+    def judge(
+        self, steps: Sequence[CheckedStep], data: Sequence[StepData], optimizer: str | None
+    ) -> CheckTrial:
+        steps = until_ruined(steps)
+        self._plain = PlainLoop(self._workload, self._recipe, self._recipe.precision)
+        self._exact = self._exact_loop()
+        readings = [
+            reading
+            for number, (step, batches) in enumerate(zip(steps, data, strict=False), 1)
+            for reading in self._compare(number, step, batches)
+        ]
+        loss_is_fp64 = self._plain.loss_dtype == torch.float64
+        del self._plain, self._exact  # the optimizers need the room
+        if self._recipe.mode == "train" and not any(reading.defect for reading in readings):
+            wide = self._in_fp64 and not self._variant.fp64
+            readings += update_readings(
+                self._workload, optimizer, steps, self._rewritten, wide, self._tolerance
+            )
+        for reading in readings:
+            if (reading.kind, reading.name) in steps[reading.step - 1].disagreements:
+                reading.defect = reading.defect or "not the same on all replicas"
+        return CheckTrial(
+            readings=readings,
+            random=self._random,
+            draws_match=self._draws_match,
+            replayed=self._replayed,
+            repeatable=self._repeatable,
+            plain_finite=self._plain_finite,
+            loss_is_fp64=loss_is_fp64,
+        )
+
+    def _exact_loop(self) -> PlainLoop | None:
+        """None where plain eager is itself as exact as the reference can be."""
+        precision = "fp64" if self._in_fp64 else "fp32"
+        if self._variant.fp64 or precision == self._recipe.precision:
+            return None
+        return PlainLoop(self._workload, self._recipe, precision)
+
+    def _compare(self, number: int, step: CheckedStep, data: StepData) -> Iterator[TensorError]:
+        plain, recording = self._plain_run(number, step, data)
+        truth = self._truth(step, data, recording) if self._exact else plain
+        if not (self._replayed or self._variant.no_dropout or self._tolerance):
+            truth = plain  # the only run with these masks; a trial without dropout will follow
+        if not finite(truth):
+            raise CaseFailed(
+                "error", f"the reference's loss or gradient is not finite at step {number}"
+            )
+        self._plain_finite &= finite(plain)
+        readings = StepErrors(number, truth, step.outcome, plain)
+        readings.add_noise_run(plain)
+        if self._tolerance:
+            self._apply_pytorch_rule(readings, step.outcome, plain, truth, self._tolerance)
+        if self._variant.fp64:
+            # So small a move turns nothing over. Scaled up, it leaves room for fp32 kernels.
+            moved = self._plain.run(step.start, data, Jitter(_FP64_JITTER))
+            readings.add_noise_run(moved, _FP32_JITTER / _FP64_JITTER)
+        elif not self._tolerance:
+            for jitter in jitters(self._recipe.precision):
+                readings.add_noise_run(moved := self._plain.run(step.start, data, jitter))
+                readings.add_spread(moved)
+                del moved
+        for outcome in self._with_shaken_results(step, data) if self._shake_results else ():
+            readings.add_spread(outcome, _SHARE_OF_SHAKEN)
+        self._plain.move_on()
+        return iter(readings)
+
+    def _with_shaken_results(self, step: CheckedStep, data: StepData) -> Iterator[StepOutcome]:
+        """Moving the weights does not change every rounding. Where a sum cancels, as that of
+        0.5 - label over a batch does, the same rounding error can be most of what is left."""
+        precision = self._recipe.precision
+        # A model may cast to 16 bits, or turn autocast on, by itself.
+        formats = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+        if precision.removeprefix("amp-") not in formats.values():
+            formats[torch.float32] = precision
+        for moves in zip(*map(jitters, formats.values()), strict=True):
+            shakers = dict(zip(formats, map(shaker, moves), strict=True))
+            yield self._plain.run(step.start, data, mode=ShakingResults(shakers))
+
+    def _plain_run(
+        self, number: int, step: CheckedStep, data: StepData
+    ) -> tuple[StepOutcome, RecordingDraws]:
+        recording = RecordingDraws(self._recipe.device)
+        plain = self._plain.run(step.start, data, mode=recording)
+        data[0][-1].begin(self._recipe.reroll)
+        self._random |= plain.generator != generator_state(self._recipe.device)
+        self._rewritten.append(plain.rewritten)
+        # The generator's state does not say which element got which number. Only where the loss
+        # is precise would that show.
+        precise = self._recipe.precision in ("fp32", "fp64")
+        if self._random and not (precise and plain.generator == step.outcome.generator):
+            self._draws_match = self._draws_match and self._loss_proves_draws(step, data, plain)
+        if number == 1:
+            again = self._plain.run(step.start, data, mode=RecordingDraws(self._recipe.device))
+            self._repeatable = identical(plain, again)
+        return plain, recording
+
+    def _loss_proves_draws(self, step: CheckedStep, data: StepData, plain: StepOutcome) -> bool:
+        """Whether the setup's loss is far closer to plain eager's than other numbers leave it."""
+        redrawn = [[micro_batch.redrawn() for micro_batch in replica] for replica in data]
+        loss, other = plain.loss.item(), self._plain.run(step.start, redrawn).loss.item()
+        rounding = torch.finfo(self._plain.loss_dtype).eps * abs(loss)
+        return abs(other - loss) > 100 * max(abs(step.outcome.loss.item() - loss), rounding)
+
+    def _truth(self, step: CheckedStep, data: StepData, recording: RecordingDraws) -> StepOutcome:
+        assert self._exact is not None
+        mode = ReplayingDraws(recording.draws, promote=self._in_fp64)
+        if self._in_fp64:
+            with _failing_as_unsupported(), default_dtype(torch.float64):
+                truth = self._exact.run(step.start, data, mode=mode)
+        else:
+            truth = self._exact.run(step.start, data, mode=mode)
+        self._replayed &= recording.complete and mode.complete
+        self._exact.move_on()
+        return truth
+
+    def _apply_pytorch_rule(
+        self,
+        readings: StepErrors,
+        checked: StepOutcome,
+        plain: StepOutcome,
+        truth: StepOutcome,
+        rule: PytorchTolerance,
+    ) -> None:
+        for reading in readings:
+            value, eager, exact = (
+                side.by_kind()[reading.kind].get(reading.name) for side in (checked, plain, truth)
+            )
+            reading.passes_pytorch = pytorch_rule.passes(value, eager, exact, rule)
+
+
+def until_ruined(steps: Sequence[CheckedStep]) -> Sequence[CheckedStep]:
+    """After a step that leaves NaN in the weights there is nothing more to compare."""
+    for number, step in enumerate(steps, 1):
+        if any(weight.isnan().any() for weight in step.weights_after.values()):
+            return steps[:number]
+    return steps
+
+
+@contextmanager
+def _failing_as_unsupported() -> Iterator[None]:
+    """Plain eager has just run, so what fails now is fp64."""
+    try:
+        yield
+    except (RuntimeError, TypeError, AssertionError) as error:
+        if "memory" in str(error):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise Unsupported(
+            f"the model does not run in fp64 ({cause}); try --reference fp32"
+        ) from error

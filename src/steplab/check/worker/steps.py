@@ -1,0 +1,78 @@
+"""The data of a check, and what is kept of a step that ran on it."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from steplab.train.model import seed_everything
+
+Named = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class SeededMicroBatch:
+    data: Any
+    key: tuple[int, ...]
+    """Makes its random numbers its own, wherever and in whatever order it runs."""
+
+    def begin(self, reroll: int) -> Any:
+        """Seeds every generator, and gives a copy of the data, which a model may overwrite."""
+        seed_everything(int(np.random.SeedSequence([reroll, *self.key]).generate_state(1)[0]))
+        return copy.deepcopy(self.data)
+
+    def redrawn(self) -> "SeededMicroBatch":
+        """The same data with other random numbers."""
+        return SeededMicroBatch(self.data, (*self.key, 1))
+
+
+StepData = Sequence[Sequence[SeededMicroBatch]]
+"""One step's micro-batches, by replica."""
+
+
+@dataclass
+class StepStart:
+    """Where a step starts."""
+
+    weights: Named
+    buffers: Named
+
+
+@dataclass
+class StepOutcome:
+    """What a step computed. A parameter without a gradient has no entry."""
+
+    loss: Tensor
+    gradients: Named
+    buffers: Named
+    outputs: Named = field(default_factory=dict)
+    generator: bytes = b""
+    rewritten: Named = field(default_factory=dict)
+    """Weights that the forward pass itself changed, as an embedding's `max_norm` does."""
+
+    def by_kind(self) -> dict[str, Named]:
+        return {
+            "loss": {"": self.loss},
+            "output": self.outputs,
+            "gradient": self.gradients,
+            "buffer": self.buffers,
+        }
+
+
+def evaluate(model: nn.Module) -> None:
+    """Eval mode, in which a backward pass can still run. cuDNN refuses that of a recurrent layer,
+    which does the same in training once it has no dropout."""
+    for module in model.eval().modules():
+        if isinstance(module, nn.RNNBase):
+            module.training, module.dropout = True, 0.0
+
+
+def generator_state(device: torch.device) -> bytes:
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return b"".join(state.numpy().tobytes() for state in states)

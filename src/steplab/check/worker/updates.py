@@ -1,0 +1,142 @@
+"""The weights after each optimizer step, given the gradients that the setup computed.
+
+Adam turns the noise in a gradient near zero into a full step either way, so two honest runs soon
+have unlike weights. With the gradients taken as given, and checked apart, a step can be held to
+the rounding of the weights themselves.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steplab.check.measurements import Deviation, TensorError
+from steplab.check.worker import pytorch_rule
+from steplab.check.worker.checked_setup import CheckedStep
+from steplab.check.worker.distances import deviation, flat, read
+from steplab.check.worker.plain_loop import Jitter, shaker
+from steplab.check.worker.steps import Named
+from steplab.core.workload import Workload
+from steplab.run.policy.pytorch_tolerance import PytorchTolerance
+from steplab.train.optimizers import build_optimizer
+from steplab.train.torch_private import OperatorMode
+
+_LONGEST_WARMUP = 20_000
+_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.ops.aten.baddbmm)
+
+
+class PlainOptimizer:
+    """The workload's optimizer on a model of its own, so that it sees the parameters' attributes.
+
+    It steps the weights in `dtype` or wider. With None it steps them as a plain loop would: in the
+    setup's format, and fp16 ones in fp32.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        name: str | None,
+        steps: Sequence[CheckedStep],
+        dtype: torch.dtype | None,
+    ) -> None:
+        weights, parameters = steps[0].start.weights, dict(workload.model().named_parameters())
+        trained = {key for step in steps for key in step.outcome.gradients}
+        for key, parameter in parameters.items():
+            stepped = parameter.requires_grad or key in trained
+            parameter.data = _stepped_as(weights[key], dtype) if stepped else weights[key]
+        self._weights = {k: p for k, p in parameters.items() if p.requires_grad or k in trained}
+        unfused = name and name.removesuffix("-fused")
+        self._optimizer = build_optimizer(workload, unfused, list(parameters.values()))
+        self._schedule = workload.lr_schedule(self._optimizer) if workload.lr_schedule else None
+
+    @torch.no_grad()
+    def step(self, weights: Named, gradients: Named) -> Named:
+        dense_only = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
+        for name, weight in self._weights.items():
+            weight.copy_(weights[name])
+            weight.grad = None
+            if (grad := gradients.get(name)) is not None:
+                weight.requires_grad_()
+                weight.grad = (grad.to_dense() if dense_only else grad).to(weight.dtype, copy=True)
+        self._optimizer.step()
+        for weight in self._weights.values():
+            weight.grad = None
+        if self._schedule:
+            self._schedule.step()
+        return weights | {name: weight.detach() for name, weight in self._weights.items()}
+
+    def finish_warmup(self) -> None:
+        """After a step, moves the schedule on while its rate rises, and then holds that rate."""
+        schedule, self._schedule = self._schedule, None
+        if not schedule:
+            return
+        groups = self._optimizer.param_groups
+        for _ in range(_LONGEST_WARMUP):
+            before = max(float(group.get("lr", 0)) for group in groups)
+            schedule.step()
+            if max(float(group.get("lr", 0)) for group in groups) <= before:
+                break
+
+
+def _stepped_as(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype:
+        return weight.to(torch.promote_types(weight.dtype, dtype), copy=True)
+    return weight.float() if weight.dtype == torch.float16 else weight.clone()
+
+
+class _SixteenBitProducts(OperatorMode):
+    """Notices an optimizer that multiplies matrices in 16 bits, as Muon does."""
+
+    rounding = 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in _PRODUCTS and result.element_size() == 2:
+            self.rounding = max(self.rounding, torch.finfo(result.dtype).eps / 2)
+        return result
+
+
+def update_readings(
+    workload: Workload,
+    optimizer: str | None,
+    steps: Sequence[CheckedStep],
+    rewritten: Sequence[Named],
+    wide: bool,
+    tolerance: PytorchTolerance | None,
+) -> list[TensorError]:
+    """`wide` steps the reference in fp64, and a second copy in the setup's own format.
+    `rewritten` holds, for each step, the weights that the plain forward pass changed."""
+    exact = PlainOptimizer(workload, optimizer, steps, torch.float64 if wide else None)
+    usual = PlainOptimizer(workload, optimizer, steps, None) if wide else None
+    products, shaken, readings = _SixteenBitProducts(), None, []
+    for number, step in enumerate(steps, 1):
+        before, gradients = step.start.weights | rewritten[number - 1], step.outcome.gradients
+        with products if number == 1 else nullcontext():
+            truths = exact.step(before, gradients)
+        noise_runs = [usual.step(before, gradients) if usual else truths]
+        if products.rounding:  # its result depends on the order of its sums, even for fp64 weights
+            shaken = shaken or PlainOptimizer(workload, optimizer, steps, None)
+            shake = shaker(Jitter(products.rounding, number))
+            noise_runs.append(shaken.step(before, {n: shake(g) for n, g in gradients.items()}))
+        for name, value in step.weights_after.items():
+            start = flat(before[name])
+            truth = flat(truths[name]) - start
+            reading = read("update", name, number, truth, flat(value) - start)
+            reading.noise_runs = [deviation(flat(run[name]) - start, truth) for run in noise_runs]
+            reading.noise_runs.append(Deviation(0.0, _rounding(value)))
+            if tolerance:
+                eager = noise_runs[0][name].to(value.dtype)
+                reading.passes_pytorch = pytorch_rule.passes(value, eager, truths[name], tolerance)
+            readings.append(reading)
+    return readings
+
+
+def _rounding(weight: Tensor) -> float:
+    if not (weight.is_floating_point() or weight.is_complex()):
+        return 0.0
+    limits = torch.finfo(weight.dtype)
+    smallest = limits.smallest_normal * math.sqrt(weight.numel())
+    return limits.eps / 2 * max(flat(weight).norm().item(), smallest)

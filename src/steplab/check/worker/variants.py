@@ -1,0 +1,139 @@
+"""A workload changed in ways that let a check see more. Both sides get the same change."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from steplab.check.measurements import ROUNDING, Variant
+from steplab.core.setup import Setup
+from steplab.core.workload import Workload
+from steplab.train.batches import map_tensors
+from steplab.train.model import build_model
+from steplab.train.patching import patched
+
+_ATTENTION = F.scaled_dot_product_attention
+_DROPOUTS = (
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "alpha_dropout",
+    "feature_alpha_dropout",
+)
+_RATE = re.compile(r"dropout|pdrop|drop_(prob|rate|path)|layerdrop")
+_DROPPING_LAYER = re.compile(r"drop|stochastic", re.IGNORECASE)
+
+
+def varied(workload: Workload, setup: Setup, variant: Variant, sample: Any) -> Workload:
+    """`sample` is a batch, the same on every rank."""
+
+    def build() -> nn.Module:
+        with default_dtype(torch.float32):  # so that the weights are those of every other variant
+            model = build_model(workload, setup.seed)
+            if not model.training:
+                model.train()
+            if variant.no_dropout:
+                _zero_rates(model)
+            if variant.reroll:
+                _move_weights(model, max(1e-3, 4 * ROUNDING[setup.precision]), variant.reroll)
+            if variant.frozen_norms:
+                _freeze_norms(model, workload, sample)
+        return model.double() if variant.fp64 else model
+
+    batch = (lambda n: doubled(workload.batch(n))) if variant.fp64 else workload.batch
+    return dataclasses.replace(workload, model=build, batch=batch, init=None)
+
+
+@contextmanager
+def surroundings(variant: Variant) -> Iterator[None]:
+    """The part of a variant that is global to the process."""
+    with ExitStack() as stack:
+        if variant.fp64:
+            stack.enter_context(default_dtype(torch.float64))
+        if variant.no_dropout:  # for rates that are written into the forward pass
+            for name in _DROPOUTS:
+                stack.enter_context(patched(F, name, _keep_all))
+            stack.enter_context(patched(F, "scaled_dot_product_attention", _attend_to_all))
+        yield
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def doubled(batch: Any) -> Any:
+    return map_tensors(lambda t: t.double() if t.is_floating_point() else t, batch)
+
+
+def batch_norms(model: nn.Module) -> list[Any]:
+    """Layers that normalise by the batch's statistics while they train, and can stop doing so."""
+    return [
+        module
+        for module in model.modules()
+        if module.training and isinstance(getattr(module, "running_var", None), Tensor)
+    ]
+
+
+def _keep_all(
+    input: Tensor, p: float = 0.0, training: bool = False, inplace: bool = False
+) -> Tensor:
+    return input
+
+
+def _attend_to_all(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    return _ATTENTION(query, key, value, attn_mask, 0.0, is_causal, **options)
+
+
+def _zero_rates(model: nn.Module) -> None:
+    for module in model.modules():
+        drops = _DROPPING_LAYER.search(type(module).__name__)
+        for name, value in vars(module).items():
+            if isinstance(value, float) and (_RATE.search(name) or (drops and name == "p")):
+                setattr(module, name, 0.0)
+
+
+@torch.no_grad()
+def _move_weights(model: nn.Module, by: float, seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            weight.mul_(1 + by * torch.randn(weight.shape, generator=generator).to(weight))
+
+
+@torch.no_grad()
+def _freeze_norms(model: nn.Module, workload: Workload, sample: Any) -> None:
+    """Each layer divides by its input's size, and subtracts nothing.
+
+    It is subtracting the mean that makes a deep random network chaotic, while default statistics
+    would let activations explode or vanish.
+    """
+
+    def calibrate(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        layer.running_mean.zero_()
+        layer.running_var.fill_(inputs[0].square().mean().item() or 1.0)
+
+    with ExitStack() as hooks:
+        for layer in batch_norms(model):
+            layer.eval()
+            hooks.enter_context(layer.register_forward_pre_hook(calibrate))
+        workload.loss(model, map_tensors(torch.clone, sample, fresh=True))

@@ -1,0 +1,114 @@
+"""A run's results for the terminal: what its cases share, a row for each, then the remarks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from steplab.bench import tables as bench
+from steplab.bench.result import BenchResult
+from steplab.check import tables as check
+from steplab.check.result import CheckResult
+from steplab.core.result import Result
+from steplab.predict import tables as predict
+from steplab.predict import validation_tables
+from steplab.predict.plan.result import PlanResult
+from steplab.predict.result import PredictResult
+from steplab.trace.profile import tables as profile
+from steplab.trace.profile.result import ProfileResult
+from steplab.track.nightly import case_tables
+from steplab.track.nightly.result import NightlyResult
+from steplab.ui import pipeline
+from steplab.ui.cases import flat_keys, key_column, shared_keys, varying_keys
+from steplab.ui.layout import Column, end_of, fits, paragraph, printable, table
+
+_FIGURES: dict[type, tuple[Callable[[Any], list[Column]], Callable[[Any], Iterator[str]]]] = {
+    BenchResult: (bench.columns, bench.legend),
+    CheckResult: (check.columns, check.legend),
+    NightlyResult: (case_tables.columns, case_tables.legend),
+    PlanResult: (predict.columns, predict.legend),
+    PredictResult: (predict.columns, predict.legend),
+    ProfileResult: (profile.columns, profile.legend),
+}
+
+
+_MOST_PLANS = 4
+
+
+def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
+    if not results:
+        return
+    keys = [flat_keys(result) for result in results]
+    varying = varying_keys(keys)
+    columns_of, legend_of = _FIGURES[type(results[0])]
+    statuses = [Column("status", [result.status for result in results], left=True)]
+    plans = {number: result.plan for number, result in enumerate(results, 1) if result.plan}
+    predicted = isinstance(results[0], PredictResult)
+    columns = [
+        *(key_column(key, keys) for key in varying),
+        *(statuses if _statuses_tell(results) else []),
+        *columns_of(results),
+        *(pipeline.columns(results) if len(plans) > _MOST_PLANS and not predicted else []),
+    ]
+    heading, names = shared_keys(keys[0], varying), _labels(results)
+    if len({result.workload for result in results}) == 1 and not fits(names, columns, width):
+        heading, names = f"{results[0].workload}: {heading}", names[:-1]
+    yield paragraph(heading, width, "dim")
+    yield from table(names, columns, width)
+    yield from predict.details([r for r in results if isinstance(r, PredictResult)], width)
+    yield from validation_tables.lines([r for r in results if isinstance(r, PredictResult)], width)
+    remarks = [paragraph(text, width) for text in _remarks(results)]
+    remarks += _details(results, width)
+    remarks += [paragraph(text, width, "dim") for text in legend_of(results)]
+    if remarks:
+        yield Text()
+        yield from remarks
+    for number, plan in plans.items() if len(plans) <= _MOST_PLANS else ():
+        yield Text()
+        yield from pipeline.lines(plan, width, f"#{number} " if len(results) > 1 else "")
+    yield from profile.analyses([r for r in results if isinstance(r, ProfileResult)], width)
+
+
+def _labels(results: Sequence[Result]) -> list[Column]:
+    names = Column("workload", [end_of(result.workload) for result in results], left=True)
+    numbers = Column("#", [str(number) for number in range(1, len(results) + 1)])
+    return [numbers, names] if len(results) > 1 else [names]
+
+
+def _remarks(results: Sequence[Result]) -> Iterator[str]:
+    """Each reason and note once, after the numbers of the cases that it is about."""
+    cases: dict[str, list[int]] = defaultdict(list)
+    for number, result in enumerate(results, 1):
+        said = [f"{result.status}: {result.reason}"] * bool(result.reason)
+        said += validation_tables.remark(result) if isinstance(result, PredictResult) else []
+        for text in said + result.notes:
+            cases[text].append(number)
+    for text, numbers in cases.items():
+        yield f"#{_runs_of(numbers)} {text}" if len(results) > 1 else text
+
+
+def _statuses_tell(results: Sequence[Result]) -> bool:
+    return isinstance(results[0], CheckResult | NightlyResult) or not all(
+        result.ok for result in results
+    )
+
+
+def _details(results: Sequence[Result], width: int) -> Iterator[Text]:
+    for number, own in enumerate(results, 1):
+        result = own.check if isinstance(own, NightlyResult) else own
+        if isinstance(result, CheckResult):
+            label = f"#{number} " if len(results) > 1 else ""
+            yield from (paragraph(label + text, width) for text in check.details(result))
+            if result.reproduce:  # on one line, to be copied
+                yield Text(printable(f"{label}again: {result.reproduce}"))
+
+
+def _runs_of(numbers: list[int]) -> str:
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)

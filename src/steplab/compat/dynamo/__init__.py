@@ -1,0 +1,1 @@
+"""The CSVs and the archive of PyTorch's dynamo benchmarks."""

@@ -1,0 +1,1 @@
+"""`check --expect`: PyTorch's expected-accuracy files."""

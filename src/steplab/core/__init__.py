@@ -1,0 +1,1 @@
+"""What every question needs: Workload, Setup, Case, the base result, errors, statistics."""

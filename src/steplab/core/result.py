@@ -1,0 +1,87 @@
+"""What came of a case. These records are the JSON output and the stored form alike.
+
+A field may be added, with a default. None may be removed or change its meaning.
+Times are in the unit that ends their name; a megabyte is 10**6 bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import msgspec
+
+from steplab.core.case import Case
+from steplab.core.environment import Host
+from steplab.core.pipeline_plan import PipelinePlan
+from steplab.core.setup import Setup
+
+Range = tuple[float, float]
+
+
+class Result(msgspec.Struct, kw_only=True):
+    _names_baseline: ClassVar[bool] = True
+    """Whether tables show `against`."""
+    _has_history: ClassVar[bool] = False
+    """Whether the store keeps its figures as a series."""
+
+    workload: str
+    setup: Setup
+    arg: dict[str, Any] = {}
+    size: str = "full"
+    against: dict[str, Any] = {}
+    """The keys in which the case's baseline differs from it."""
+    status: str
+    reason: str | None = None
+    """Why the status is not `ok`, in one message."""
+    detail: str | None = None
+    """The traceback, or for a hang the stacks."""
+    notes: list[str] = []
+    """What to know before trusting the figures."""
+    log: str | None = None
+    """The file with the workload's own output, within the store."""
+    plan: PipelinePlan | None = None
+    """The pipeline's stages and schedule, when `pp` is above 1."""
+    ran_on: list[Host] = []
+    """Empty for a case that never started, and for a prediction."""
+    disrupted: bool = False
+    """Whether it failed for a cause outside the case, so that `--resume` runs it again."""
+
+    @classmethod
+    def of(cls, case: Case, status: str, **fields: Any) -> Self:
+        return cls(
+            workload=case.workload,
+            setup=case.setup,
+            arg=case.arg,
+            size=case.size,
+            against=case.against,
+            status=status,
+            **fields,
+        )
+
+    def case(self) -> Case:
+        """The case, with its setup as it was resolved."""
+        return Case(
+            workload=self.workload,
+            setup=self.setup,
+            arg=self.arg,
+            size=self.size,
+            against=self.against,
+        )
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    def adopt(self, plan: PipelinePlan | None) -> None:
+        """Takes a pipeline's plan, and with it the setup keys that were left to the planner."""
+        self.plan = plan
+        if plan is not None:
+            self.setup = self.setup.following(plan)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as `--json` prints it."""
+        return msgspec.to_builtins(self)
+
+
+def succeeded(results: Sequence[Result]) -> bool:
+    """Whether every case is `ok` or `skipped`, and at least one ran."""
+    return {result.status for result in results} - {"skipped"} == {"ok"}

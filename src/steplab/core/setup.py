@@ -1,0 +1,200 @@
+"""How a workload is trained."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from steplab.core import values
+from steplab.core.errors import InputError, Unsupported
+from steplab.core.keys import Key, one_of, read_keys, switch
+from steplab.core.pipeline_plan import PipelinePlan
+from steplab.core.schedules import SCHEDULES
+from steplab.core.sharders import SHARDERS
+
+_COUNT = values.whole(1)
+
+
+def _backend(value: Any) -> str:
+    """Backends are checked where torch is loaded; a file's or module's name keeps its case."""
+    name = values.text(value)
+    return name if ":" in name or name.lower() not in _USUAL_BACKENDS else name.lower()
+
+
+def _cuts(value: Any) -> str:
+    """With `/` between them, because a comma would multiply."""
+    names = value if isinstance(value, list | tuple) else str(value).split("/")
+    return "/".join(values.text(str(name)) for name in names)
+
+
+_USUAL_BACKENDS = ("none", "eager", "aot_eager", "inductor", "cudagraphs")
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    """Every choice about a training step. None means: decided by `resolve`, or not in use."""
+
+    device: Annotated[
+        str | None, one_of("cpu cuda", "Default: the accelerator if there is one.")
+    ] = None
+    precision: Annotated[
+        str, one_of("fp32 tf32 amp-fp16 amp-bf16 fp16 bf16", "Number format (default fp32).")
+    ] = "fp32"
+    compile: Annotated[
+        str, Key(_backend, "A torch.compile backend, file.py:backend, or none (default).", "NAME")
+    ] = "none"
+    compile_mode: Annotated[
+        str | None,
+        one_of(
+            "default lite reduce-overhead max-autotune max-autotune-no-cudagraphs",
+            "The mode of torch.compile.",
+        ),
+    ] = None
+    compile_options: Annotated[
+        dict[str, Any], Key(values.options, "An option of the compiler; repeatable.", "KEY=VALUE")
+    ] = {}
+    dynamic: Annotated[bool | None, switch("Compile for dynamic shapes.")] = None
+    freezing: Annotated[bool, switch("Let Inductor fold the weights (mode infer).")] = False
+    recompute: Annotated[bool, switch("Activation checkpointing.")] = False
+    channels_last: Annotated[bool, switch("Keep images and filters channels-last.")] = False
+    clip_norm: Annotated[
+        float | None, Key(values.positive, "Clip the gradient to this global norm.", "X")
+    ] = None
+    mode: Annotated[
+        str, one_of("train forward-backward infer", "What a step does (default train).")
+    ] = "train"
+    optimizer: Annotated[
+        str | None, one_of("sgd adam adamw adamw-fused lamb", "Overrides the workload's optimizer.")
+    ] = None
+    batch: Annotated[
+        int | None, Key(_COUNT, "Samples in a micro-batch (default: the workload's).")
+    ] = None
+    accum: Annotated[
+        int | None, Key(_COUNT, "Micro-batches in a step on each replica (default 1).")
+    ] = None
+    global_batch: Annotated[
+        int | None, Key(_COUNT, "Samples in a step; accum is derived from it, rounded down.")
+    ] = None
+    dp: Annotated[int, Key(_COUNT, "Data-parallel replicas (default 1).")] = 1
+    shard: Annotated[str, one_of("none fsdp", "How replicas hold weights (none is DDP).")] = "none"
+    bucket_mb: Annotated[
+        float, Key(values.positive, "DDP's bucket size in MiB (default 25).", "X")
+    ] = 25.0
+    allreduce: Annotated[
+        str, one_of("buckets single", "Reduce during backward (default), or once after it.")
+    ] = "buckets"
+    barrier: Annotated[bool, switch("A barrier at the start of each step.")] = False
+    sharder: Annotated[
+        str | None,
+        one_of(" ".join(SHARDERS), "Which replica holds each table of DLRM (default round-robin)."),
+    ] = None
+    pp: Annotated[int, Key(_COUNT, "Pipeline width (default 1).")] = 1
+    schedule: Annotated[str | None, one_of(" ".join(SCHEDULES), "Pipeline order.")] = None
+    loops: Annotated[int | None, Key(_COUNT, "Pipeline stages on each device.")] = None
+    loop_batch: Annotated[
+        int | None, Key(_COUNT, "Micro-batches a stage runs before its device's next stage.")
+    ] = None
+    prefetch: Annotated[
+        int | None, Key(values.whole(0), "Extra warm-up forwards of a pipeline.")
+    ] = None
+    cuts: Annotated[
+        str | None,
+        Key(_cuts, "Start a stage at each of these modules, as in layer2/layer3.1.", "A/B"),
+    ] = None
+    nodes: Annotated[
+        int | None, Key(_COUNT, "Machines to spread the ranks over (default: as few as hold them).")
+    ] = None
+    env: Annotated[
+        dict[str, str],
+        Key(values.variables, "A variable for the workers; repeatable.", "KEY=VALUE"),
+    ] = {}
+    threads: Annotated[
+        int | None, Key(_COUNT, "Threads in each process (default: the cores, shared evenly).")
+    ] = None
+    seed: Annotated[int, Key(values.whole(0), "Seeds weights, data and dropout (default 0).")] = 0
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Setup":
+        """A setup from keys as a user gives them. Raises InputError."""
+        return cls(**read_keys(cls, given)).tidy()
+
+    @property
+    def ranks(self) -> int:
+        """The processes that a step runs on."""
+        return self.dp * self.pp
+
+    @property
+    def machines(self) -> int:
+        return self.nodes or 1
+
+    @property
+    def ranks_per_node(self) -> int:
+        """On the fullest machine."""
+        return -(-self.ranks // self.machines)
+
+    @property
+    def cut_names(self) -> list[str]:
+        return self.cuts.split("/") if self.cuts else []
+
+    def following(self, plan: PipelinePlan) -> "Setup":
+        """With the keys that a pipeline's planner chose, so that it would choose them again."""
+        keys = {key: getattr(plan, key) for key in ("schedule", "loops", "loop_batch", "prefetch")}
+        return replace(self, **keys, cuts="/".join(plan.cuts))
+
+    def tidy(self) -> "Setup":
+        """Drops keys that have no effect, so that a matrix does not run one case twice."""
+        setup = self
+        if setup.compile == "none":
+            setup = replace(
+                setup, compile_mode=None, compile_options={}, dynamic=None, freezing=False
+            )
+        if setup.pp == 1:
+            setup = replace(
+                setup, schedule=None, loops=None, loop_batch=None, prefetch=None, cuts=None
+            )
+        return setup if setup.dp > 1 else replace(setup, sharder=None)
+
+    def with_sharder(self, has_sharders: bool) -> "Setup":
+        """With the sharder that takes effect, given whether the workload offers any."""
+        used = has_sharders and self.dp > 1
+        return replace(self, sharder=(self.sharder or SHARDERS[0]) if used else None)
+
+    def resolve(self, *, usual_batch: int, device: str, cores: int) -> "Setup":
+        """Fills in what depends on the workload and on a machine with so many cores.
+
+        Its `global_batch` is the true one.
+        """
+        batch = self.batch or usual_batch
+        accum = self._accumulation(batch)
+        return replace(
+            self,
+            device=self.device or device,
+            batch=batch,
+            accum=accum,
+            global_batch=batch * accum * self.dp,
+            nodes=self.machines,
+            threads=self.threads or self._default_threads(cores),
+        )
+
+    def _default_threads(self, cores: int) -> int:
+        asked = self.env.get("OMP_NUM_THREADS", "")
+        return max(1, int(asked) if asked.isdecimal() else cores // self.ranks_per_node)
+
+    def _accumulation(self, batch: int) -> int:
+        if self.global_batch is None:
+            return self.accum or 1
+        derived = self.global_batch // (batch * self.dp)
+        if self.accum not in (None, derived):
+            raise InputError(
+                f"accum {self.accum} contradicts global_batch {self.global_batch}; give one of them"
+            )
+        if derived == 0:
+            raise Unsupported(
+                f"global_batch {self.global_batch} is less than batch {batch} × dp {self.dp}; "
+                "raise it, or lower batch or dp"
+            )
+        return derived
+
+
+USUAL = asdict(Setup(accum=1, nodes=1))
+"""The values that go without saying, in a resolved setup."""

@@ -1,1 +1,0 @@
-"""Many cases toward one answer. Never imports torch."""

@@ -1,1 +1,0 @@
-"""What a worker process does to one case."""

@@ -1,0 +1,43 @@
+"""Where this machine's profile is kept."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from steplab.core import cache
+from steplab.core.errors import InputError
+from steplab.sim.hardware.files import encode_profile, load_profile
+from steplab.sim.hardware.profile import VERSION, HardwareProfile
+
+
+def default_path(machine: Mapping[str, str]) -> Path:
+    """Machines that share a home folder each have their own, as has each version of torch."""
+    return cache.path_of(json.dumps(machine, sort_keys=True), f"profiles-{VERSION}")
+
+
+def is_profile(path: Path) -> bool:
+    """Whether `calibrate` wrote the file. A datasheet that someone typed is not to be replaced."""
+    try:
+        return "date" in load_profile(path).machine
+    except InputError:
+        return False
+
+
+def save(profile: HardwareProfile, path: Path) -> None:
+    """Raises InputError."""
+    try:
+        cache.store(path.resolve(), encode_profile(profile))
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_writable(path: Path) -> None:
+    """Before minutes are spent on what could not be kept. Raises InputError."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    if path.exists() and not path.is_file():
+        raise InputError(f"cannot write {path}: it is not a plain file")

@@ -1,0 +1,90 @@
+"""The cost of operators and transfers on one profile's hardware."""
+
+import hashlib
+from typing import Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from steplab.predict.collectives import Network
+from steplab.predict.kernels.coefficients import device_of
+from steplab.predict.kernels.work import is_fallback, kernels
+from steplab.predict.operators import Operator
+from steplab.sim.hardware.files import typical as shipped
+from steplab.sim.hardware.profile import HardwareProfile, TypicalGpu
+
+
+class KernelCost(NamedTuple):
+    seconds: float
+    """On the device, without the host's overheads."""
+    source: Literal["timed", "measured", "borrowed", "datasheet", "fallback"]
+    """`timed` if this very operator was; `fallback` for a rough rule; else `hardware.Source`."""
+    model: str
+    """Such as `matmul_half` or `layer_norm`. Empty for an operator that does no work."""
+
+    @property
+    def fallback(self) -> bool:
+        return self.source == "fallback"
+
+
+def signature(op: Operator) -> str:
+    """Its key in `HardwareProfile.timed`: its name, and a hash of its arguments."""
+    digest = hashlib.sha256(msgspec.json.encode((op.dtype, op.args, op.kwargs))).hexdigest()
+    return f"{op.name}:{digest[:16]}"
+
+
+class HardwareCosts:
+    """`typical` replaces the shipped efficiencies, so that a validation can leave a GPU out."""
+
+    def __init__(self, profile: HardwareProfile, typical: TypicalGpu | None = None) -> None:
+        self.profile, self.typical = profile, typical or shipped()
+        self.device = device_of(profile, self.typical)
+        self.network = Network(profile, self.typical)
+        self._known: dict[Operator, KernelCost] = {}
+
+    def operator(self, op: Operator) -> KernelCost:
+        """Of a rank that computes alone. A collective costs nothing here: see `collective`."""
+        if op not in self._known:
+            self._known[op] = self._cost(op)
+        return self._known[op]
+
+    def collective(self, kind: str, size: float, ranks: int, nodes: int = 1) -> float:
+        """Seconds, once all ranks are there. `kind` is one of `hardware.COLLECTIVES`, or `barrier`.
+
+        `size` is in bytes, of the larger of a rank's input and output: the whole gathered tensor.
+        The ranks are spread evenly over `nodes`."""
+        return self.network.seconds(kind, size, ranks, nodes)
+
+    def send(self, size: float, between_nodes: bool = False) -> float:
+        """Seconds for these bytes to reach one other rank."""
+        return self.network.seconds("send", size, 2, 1 + between_nodes)
+
+    def stream(self, moved: float) -> float:
+        """Seconds of one plain kernel that reads and writes so many bytes in all."""
+        return self.device.parts["memory"]["latency_us"] * 1e-6 + self.device.stream(moved)
+
+    def slowdown(self, ranks: int) -> float:
+        """The factor on an operator's time when so many ranks compute at once on a node."""
+        counts, factors = zip(*sorted(({1: 1.0} | self.profile.slowdown).items()), strict=True)
+        return float(np.interp(ranks, counts, factors))
+
+    def _over_pcie(self, size: float) -> float:
+        return size / (0.8e9 * self.profile.datasheet.pcie_gbps)
+
+    def _cost(self, op: Operator) -> KernelCost:
+        found = kernels(op, self.device.sheet, self.device.gpu)
+        if not found:
+            return KernelCost(0.0, "measured", "")
+        main = found[0].model
+        name = main.variant if main.family == "memory" else main.part
+        if self.device.gpu and op.waits and op.short_name == "_to_copy":  # to or from the host
+            return KernelCost(
+                self.stream(op.written) + self._over_pcie(op.written), "datasheet", name
+            )
+        if self.profile.timed and (us := self.profile.timed.get(signature(op))) is not None:
+            return KernelCost(us * 1e-6, "timed", name)
+        seconds = float(sum(k.times * k.model.seconds(self.device, k.sizes) for k in found))
+        part = self.profile.parts.get(main.part)
+        if is_fallback(op) or name == "roofline" or not (part or self.device.gpu):
+            return KernelCost(seconds, "fallback", name)
+        return KernelCost(seconds, part.source if part else "datasheet", name)

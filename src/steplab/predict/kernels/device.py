@@ -1,0 +1,33 @@
+"""What every kernel model works from: a datasheet, and the coefficients of each part."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from steplab.sim.hardware.datasheet import Datasheet
+
+Number = Any
+"""A float, or an array of them: the models cost one kernel, or a column of them while fitting."""
+
+
+class ModelledDevice(NamedTuple):
+    sheet: Datasheet
+    parts: Mapping[str, Mapping[str, float]]
+    gpu: bool
+
+    @property
+    def cycles(self) -> float:
+        """Per second, summed over the multiprocessors."""
+        return self.sheet.multiprocessors * self.sheet.clock_mhz * 1e6
+
+    def stream(self, moved: Number) -> Number:
+        """Seconds to read and write these bytes in order, partly from the cache if they are few."""
+        memory = self.parts["memory"]
+        cached = self.sheet.cache_mb * 1e6 * memory["cache_share"] + 1
+        hits = 1 / (1 + (moved / cached) ** 3)
+        seconds = moved / (self.sheet.memory_gbps * 1e9 * memory["efficiency"])
+        return seconds * (1 - hits + hits / memory["cache_speedup"])
+
+
+def slower_of(first: Number, second: Number, overlap: float = 4) -> Number:
+    """The time of two activities that overlap, fully only if `overlap` is infinite."""
+    return (first**overlap + second**overlap) ** (1 / overlap)

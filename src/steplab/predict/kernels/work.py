@@ -1,0 +1,135 @@
+"""Breaks an operator into the kernels that the models know."""
+
+import math
+from typing import Any, NamedTuple
+
+from steplab.predict.kernels import attention, convolution, matmul, memory, streams
+from steplab.predict.kernels.device import ModelledDevice, Number
+from steplab.predict.operators import (
+    ITEM_BYTES,
+    Attention,
+    Convolution,
+    Matmul,
+    Operator,
+    Recurrent,
+)
+from steplab.sim.hardware.datasheet import Datasheet
+
+_MODELLED = ("float32", "tf32", "float16", "bfloat16")
+_GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+
+
+class KernelModel(NamedTuple):
+    family: str
+    """matmul, convolution, attention or memory."""
+    units: str = ""
+    """fp32, tf32 or half."""
+    variant: str = ""
+
+    @property
+    def part(self) -> str:
+        by_units = self.family in ("matmul", "convolution")
+        return f"{self.family}_{self.units}" if by_units else self.family
+
+    def seconds(self, device: ModelledDevice, sizes: Any) -> Number:
+        if self.family == "matmul":
+            return matmul.seconds(device, self.units, sizes)
+        if self.family == "convolution":
+            return convolution.seconds(device, self.units, self.variant, sizes)
+        if self.family == "attention":
+            return attention.seconds(device, self.units, self.variant, sizes)
+        return memory.seconds(device, self.variant, sizes)
+
+
+class ModelledKernel(NamedTuple):
+    model: KernelModel
+    sizes: Any
+    """The record that its model takes."""
+    times: float = 1
+
+
+def kernels(op: Operator, sheet: Datasheet, gpu: bool) -> list[ModelledKernel]:
+    """The first one is the main one. An operator that does no work has none."""
+    if not op.is_work:
+        return []
+    units, item = _units(op.dtype, sheet, gpu), ITEM_BYTES.get(op.dtype, 4)
+    moved = op.read + op.written
+    match op.sizes if op.flops else None:
+        case Matmul() as sizes:
+            return [_product(sizes, units, item, moved, gpu)]
+        case Convolution() as sizes:
+            return _convolution(sizes, units, item, gpu)
+        case Attention() as sizes:
+            scores = attention.describe(sizes, op.backward, moved)
+            return [ModelledKernel(KernelModel("attention", units, sizes.kernel), scores)]
+        case Recurrent() as sizes:
+            return _recurrent(sizes, units, item, op.backward)
+    variant, stream = streams.describe(op)
+    found = [ModelledKernel(KernelModel("memory", variant=variant), stream)]
+    if gpu and op.short_name == "_softmax_backward_data":  # it starts with grad × output
+        product = memory.MemoryBoundSizes(3 * item * stream.elements, stream.elements)
+        found.append(ModelledKernel(KernelModel("memory", variant="elementwise"), product))
+    if op.flops:  # arithmetic of an unknown shape: as a cube of that many FLOPs
+        side = (op.flops / 2) ** (1 / 3)
+        found.append(
+            ModelledKernel(KernelModel("matmul", units), matmul.MatmulSizes(1, side, side, side, 0))
+        )
+    return found
+
+
+def is_fallback(op: Operator) -> bool:
+    """Whether only a rough rule covers it."""
+    if op.flops and op.dtype not in _MODELLED:
+        return True
+    return op.kind in ("unknown", "sort", "rnn")
+
+
+def _units(dtype: str, sheet: Datasheet, gpu: bool) -> str:
+    if dtype in ("float16", "bfloat16") or dtype.startswith("float8"):
+        has_units = sheet.half_tflops and (sheet.bf16 or dtype == "float16")
+        return "half" if has_units or not gpu else "fp32"
+    return "tf32" if dtype == "tf32" and sheet.tf32_tflops else "fp32"
+
+
+def _product(sizes: Matmul, units: str, item: int, moved: int, gpu: bool) -> ModelledKernel:
+    b, m, n, k = sizes.b, sizes.m, sizes.n, sizes.k
+    leading = (k if sizes.layout[0] == "n" else m, n if sizes.layout[1] == "n" else k, n)
+    misaligned = matmul.misalignment(item, *leading) if gpu and units != "fp32" else 0
+    wider = max(item / 4, 1)  # float64 and complex numbers
+    return ModelledKernel(
+        KernelModel("matmul", units), matmul.MatmulSizes(b, m, n, k, moved, misaligned), wider
+    )
+
+
+def _convolution(conv: Convolution, units: str, item: int, gpu: bool) -> list[ModelledKernel]:
+    found = []
+    for name in conv.passes:
+        variant, sizes = convolution.describe(conv, name, item, units, gpu)
+        found.append(ModelledKernel(KernelModel("convolution", units, variant), sizes))
+    if conv.bias and gpu:  # cuDNN leaves it to a kernel of torch's
+        elements = conv.batch * conv.out_channels * math.prod(conv.out_size)
+        variant, passes = ("strided", 2) if "forward" in conv.passes else ("outer_reduction", 1)
+        stream = memory.MemoryBoundSizes(passes * elements * item, elements)
+        found.append(ModelledKernel(KernelModel("memory", variant=variant), stream))
+    return found
+
+
+def _recurrent(rnn: Recurrent, units: str, item: int, backward: bool) -> list[ModelledKernel]:
+    """The inputs of all steps go through one product; the state's products wait for each other."""
+
+    def product(m: int, n: int, k: int, times: int) -> ModelledKernel:
+        sizes = matmul.MatmulSizes(1, m, n, k, item * (m * k + k * n + m * n))
+        return ModelledKernel(KernelModel("matmul", units), sizes, times * rnn.directions)
+
+    gates, tokens = _GATES[rnn.cell] * rnn.hidden, rnn.steps * rnn.batch
+    cell = memory.MemoryBoundSizes(3 * item * rnn.batch * gates, rnn.batch * gates)
+    steps = rnn.steps * rnn.layers
+    return [
+        product(rnn.batch, gates, rnn.hidden, steps),
+        product(tokens, gates, rnn.inputs, 1 + backward),
+        product(tokens, gates, rnn.hidden * rnn.directions, (rnn.layers - 1) * (1 + backward)),
+        product(gates, rnn.hidden, tokens, rnn.layers * backward),
+        ModelledKernel(
+            KernelModel("memory", variant="transcendental"), cell, steps * rnn.directions
+        ),
+    ]

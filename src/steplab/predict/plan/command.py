@@ -1,0 +1,116 @@
+"""What `plan` does, from its request to the stored ranking."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from steplab.bench import BENCH
+from steplab.core import secrets
+from steplab.core.controls import Controls
+from steplab.core.errors import InputError
+from steplab.predict.plan.confirm import confirm
+from steplab.predict.plan.result import Ranking
+from steplab.predict.plan.search import PlanCandidate, PlanSearch
+from steplab.predict.plan.space import SearchSpace
+from steplab.predict.plan.tables import progress
+from steplab.predict.predictor import JOB, Predictor
+from steplab.predict.validate import why_elsewhere
+from steplab.run.cases.command_line import command_line
+from steplab.run.cases.request import Request
+from steplab.run.cases.resolver import Resolver
+from steplab.run.cases.selection import select
+from steplab.run.command import RunObserver, TaskWorkers, what_is_lacking
+from steplab.run.processes.launcher import Launcher
+from steplab.run.tasks import Task
+from steplab.store.store import Store
+
+_KEPT = 5
+_BATCH_NORM = "batch norm sees one micro-batch at a time, so its size changes what is learnt"
+
+
+def plan(request: Request, devices: int, confirmed: int, observer: RunObserver) -> Ranking:
+    """`confirmed` is how many of the best are run. Raises InputError."""
+    space, controls = SearchSpace(request.given, devices), Controls(**request.controls)
+    asked = select(space.matrices(), request.part, observer.notice).cases
+    predictor = Predictor(observer.notice)
+    with Launcher() as launcher:
+        module, nowhere = JOB.partition(":")[0], Path(os.devnull)
+        resolver = Resolver(launcher, module, request.objects, nowhere, controls, aim=predictor.aim)
+        tasks = resolver.tasks(asked)
+        _refuse(tasks, confirmed, predictor, TaskWorkers(launcher, JOB, controls, {}, nowhere))
+        with Store(request.store, create=True) as store:
+            run = store.begin("plan", controls, tasks[0].environment, {})
+            with store.holding(run):
+                log = store.folder / "runs" / run / "plan.log"
+                workers = TaskWorkers(launcher, JOB, controls, request.objects, log)
+                try:
+                    found = _search(space, tasks, predictor, workers, confirmed, observer)
+                finally:
+                    secrets.scrub_file(log, secrets.known_secrets(tasks[0].case))
+                _keep(found, store, run, log)
+    return Ranking.of(run, [each.result for each in found])
+
+
+def _refuse(
+    tasks: Sequence[Task], confirmed: int, predictor: Predictor, workers: TaskWorkers
+) -> None:
+    """Before the search, what would make it useless. Raises InputError."""
+    for task in (task for task in tasks if not task.failure):
+        case, here = task.case, task.environment
+        if case.hardware is None and case.setup.device == "cuda" and not here.hardware.gpus:
+            raise InputError("this machine has no CUDA device; name one with --hardware")
+        if confirmed and (
+            why := why_elsewhere(task, predictor, workers)
+            or what_is_lacking(case, here, BENCH, workers.controls)
+        ):
+            raise InputError(f"--confirm runs the best setups here, and cannot: {why}")
+
+
+def _search(
+    space: SearchSpace,
+    tasks: Sequence[Task],
+    predictor: Predictor,
+    workers: TaskWorkers,
+    confirmed: int,
+    observer: RunObserver,
+) -> list[PlanCandidate]:
+    """The ranked candidates in their order, then the dropped ones."""
+
+    def tried(candidate: PlanCandidate) -> None:
+        observer.doing(f"[{len(search.candidates)}] {progress(candidate.result)}")
+
+    search = PlanSearch(space, predictor, workers, max(_KEPT, confirmed), tried)
+    search.run(space.layouts(tasks))
+    ranked = search.ranked()
+    passed = confirm(ranked[:confirmed], workers, observer.doing)
+    ranked = passed + ranked[confirmed:]
+    for place, candidate in enumerate(ranked, 1):
+        result = candidate.result
+        result.place, result.command = place, _command(candidate, workers)
+        # What failed the best may well fail the rest, so none is chosen unchecked.
+        result.recommended = place == 1 and (bool(passed) or not confirmed)
+    if ranked and _has_batch_norm(ranked[0], predictor, workers):
+        ranked[0].result.notes.append(_BATCH_NORM)
+    return ranked + [each for each in search.candidates if not each.result.ok]
+
+
+def _command(candidate: PlanCandidate, workers: TaskWorkers) -> str:
+    case = secrets.public(candidate.case)
+    if case.setup.device == "cuda" and not candidate.layout.task.request.setup.threads:
+        case = replace(case, setup=replace(case.setup, threads=None))  # for that host to decide
+    return command_line("bench", case, case.workload in workers.objects)
+
+
+def _has_batch_norm(candidate: PlanCandidate, predictor: Predictor, workers: TaskWorkers) -> bool:
+    operators = predictor.recordings(candidate.case, workers)[0].operators
+    return any("batch_norm" in op.name and op.backward for op in operators)
+
+
+def _keep(found: Sequence[PlanCandidate], store: Store, run: str, log: Path) -> None:
+    keyed = {str(number): each for number, each in enumerate(found, 1)}
+    store.extend(run, {key: secrets.public(each.case) for key, each in keyed.items()})
+    for key, each in keyed.items():
+        each.result.log = log.relative_to(store.folder).as_posix() if log.exists() else None
+        store.add(run, key, each.result, each.layout.task.environment)

@@ -1,0 +1,53 @@
+"""Runs the first few candidates on this machine: a check each, then their times by alternation."""
+
+import dataclasses
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from steplab.bench import BENCH, BenchResult
+from steplab.check import CHECK
+from steplab.core.errors import CaseFailed
+from steplab.predict.plan.search import PlanCandidate
+from steplab.predict.plan.tables import label
+from steplab.run.command import TaskWorkers
+
+
+def confirm(
+    candidates: list[PlanCandidate], workers: TaskWorkers, doing: Callable[[str], None]
+) -> list[PlanCandidate]:
+    """Those that pass, the fastest as measured first. The others get their failure as status."""
+    passed: list[PlanCandidate] = []
+    for candidate in candidates:
+        try:
+            doing(f"checking {label(candidate.result)}")
+            _check(candidate, workers)
+            doing(f"timing {label(candidate.result)}")
+            _time(candidate, passed[0] if passed else None, workers)
+            passed.append(candidate)
+        except CaseFailed as failure:
+            candidate.fail(failure)
+    return sorted(passed, key=lambda each: -(each.result.speedup or 1))
+
+
+def _check(candidate: PlanCandidate, workers: TaskWorkers) -> None:
+    """An inconclusive check is no pass. Raises CaseFailed."""
+    task = dataclasses.replace(candidate.layout.task, case=candidate.case)
+    controls = replace(workers.controls, steps=None)  # those are the steps to time
+    candidate.result.confirmed = False
+    found = dataclasses.replace(workers, controls=controls).perform(CHECK, task)
+    if not found.ok:
+        raise CaseFailed(found.status, f"its check: {found.reason}", found.detail)
+
+
+def _time(candidate: PlanCandidate, first: PlanCandidate | None, workers: TaskWorkers) -> None:
+    """Raises CaseFailed."""
+    baseline = first.case if first else None
+    task = dataclasses.replace(candidate.layout.task, case=candidate.case, baseline=baseline)
+    found, result = workers.perform(BENCH, task), candidate.result
+    assert isinstance(found, BenchResult)
+    result.confirmed = True
+    result.measured_ms, result.measured_memory_mb = found.step_ms, found.peak_memory_mb
+    result.speedup, result.speedup_ci = found.speedup, found.speedup_ci
+    if found.noisy:
+        result.notes.append("its timing was noisy; quieten the machine, or raise --budget")

@@ -1,0 +1,64 @@
+"""What `plan` gives, in its JSON and in the store."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import msgspec
+
+from steplab.core.result import Range, Result
+from steplab.predict.result import PredictResult
+
+
+class PlanResult(PredictResult, kw_only=True):
+    """One of a plan's candidates. If it is predicted not to fit, its status is `oom`."""
+
+    place: int | None = None
+    """In the ranking, from 1. None for one that was dropped."""
+    recommended: bool = False
+    command: str | None = None
+    """It times this very setup."""
+    confirmed: bool | None = None
+    """Whether it passed its check and was timed. None if it was not run."""
+    measured_ms: float | None = None
+    measured_memory_mb: float | None = None
+    speedup: float | None = None
+    """By alternation with the first confirmed candidate, which has none itself."""
+    speedup_ci: Range | None = None
+
+
+class Ranking(msgspec.Struct, frozen=True):
+    """What `plan` found. It is true only when the command would exit with 0."""
+
+    run: str
+    results: list[PlanResult]
+    """The best first."""
+    dropped: list[PlanResult]
+    """Those that do not fit, cannot run, or failed when they were run."""
+
+    @classmethod
+    def of(cls, run: str, candidates: Sequence[Result]) -> Self:
+        own = [each for each in candidates if isinstance(each, PlanResult)]
+        return cls(run, [each for each in own if each.ok], [each for each in own if not each.ok])
+
+    @property
+    def best(self) -> PlanResult | None:
+        return next((each for each in self.results if each.recommended), None)
+
+    @property
+    def nearest(self) -> PlanResult | None:
+        """When nothing fits, the candidate that lacks least."""
+        if any(each.fits for each in (*self.results, *self.dropped)):
+            return None
+        sized = [each for each in self.dropped if each.fits is False]
+        return min(
+            sized, key=lambda r: (r.peak_memory_mb or 0) - (r.memory_limit_mb or 0), default=None
+        )
+
+    def __bool__(self) -> bool:
+        return self.best is not None and all(each.status != "wrong" for each in self.dropped)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The ranking as `--json` prints it."""
+        best = self.best
+        head = {"run": self.run, "command": best.command if best else None, "best": best}
+        return msgspec.to_builtins(head | msgspec.structs.asdict(self) | {"nearest": self.nearest})

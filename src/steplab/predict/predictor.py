@@ -1,0 +1,175 @@
+"""Answers for many cases, with each profile loaded and each step recorded once."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.errors import CaseFailed, Unsupported
+from steplab.core.keys import at
+from steplab.core.setup import Setup
+from steplab.predict.recorded_step import Recording
+from steplab.predict.result import PredictResult
+from steplab.run.cases.matrix import Matrix
+from steplab.run.command import TaskWorkers
+from steplab.run.tasks import TargetedCase
+from steplab.sim.hardware.files import load_profile
+from steplab.sim.hardware.overheads import Overheads
+from steplab.sim.hardware.profile import HardwareProfile
+
+if TYPE_CHECKING:
+    from steplab.predict.local import LocalMachine
+    from steplab.predict.step import StepSimulator
+
+JOB = "steplab.predict.worker:PredictWorker"
+_RECORDED_KEYS = (
+    *("device", "precision", "recompute", "channels_last", "clip_norm", "mode", "optimizer"),
+    *("batch", "env", "seed"),
+)
+"""The setup keys that change a rank's operators. The others only change how they are played."""
+_MOST_KEPT = 64
+_MOST_RECORDED = 1024
+
+
+class Predictor:
+    def __init__(self, notice: Callable[[str], None] = lambda text: None) -> None:
+        self._notice = notice
+        self._profiles: dict[object, HardwareProfile] = {}
+        self._overheads: dict[str, Overheads] = {}
+        self._simulators: dict[tuple[int, str | None], StepSimulator] = {}
+        self._recordings: dict[bytes, list[Recording] | CaseFailed] = {}
+
+    def aim(self, case: Case, matrix: Matrix, controls: Controls) -> TargetedCase:
+        """Gives the case the device and the nodes of its hardware. Raises InputError."""
+        from steplab.predict.step.cluster import nodes_for
+
+        self._given_overheads(controls)
+        setup = case.setup
+        if setup.machines > setup.ranks:
+            raise Unsupported(
+                f"{setup.nodes} nodes are more than the {setup.ranks} ranks (dp × pp)"
+            )
+        if case.hardware is None:
+            return TargetedCase(case, None)
+        with at(matrix.place("hardware")):
+            profile = self.named_profile(case.hardware)
+        if setup.device not in (None, profile.device):
+            raise Unsupported(
+                f"hardware {case.hardware} is a {profile.device} device, not {setup.device}; "
+                "leave device unset"
+            )
+        setup = replace(
+            setup,
+            device=profile.device,
+            nodes=setup.nodes or nodes_for(profile, setup.ranks),
+        )
+        cores = profile.datasheet.multiprocessors if profile.device == "cpu" else 1
+        return TargetedCase(replace(case, setup=setup), cores)
+
+    def named_profile(self, hardware: str) -> HardwareProfile:
+        """Raises InputError."""
+        if hardware not in self._profiles:
+            self._profiles[hardware] = load_profile(hardware)
+        return self._profiles[hardware]
+
+    def predict(self, case: Case, workers: TaskWorkers) -> PredictResult:
+        """Of a case whose setup is resolved. Raises CaseFailed."""
+        from steplab.predict.summary import summarise
+
+        controls = workers.controls
+        recordings = self.recordings(case, workers)
+        simulator, notes = self._simulator(case, recordings, workers)
+        try:
+            prediction = simulator.step(recordings, case.setup, controls.memory_limit)
+        except Unsupported as error:
+            raise CaseFailed("unsupported", str(error)) from None
+        result = summarise(case, recordings, prediction, simulator.costs, controls)
+        result.notes += notes
+        return result
+
+    def recordings(self, case: Case, workers: TaskWorkers) -> list[Recording]:
+        """One, or one for each rank of a workload that shards itself. Raises CaseFailed."""
+        alone = _recorded(case, dp=1)
+        recordings = self._record(alone, workers)
+        if case.setup.dp > 1 and recordings[0].shards_itself:
+            if case.setup.dp > _MOST_RECORDED:
+                reason = f"its ranks differ, so each is recorded; the limit is {_MOST_RECORDED:,}"
+                raise CaseFailed("unsupported", f"this workload shards itself: {reason}")
+            return self._record(_recorded(case, case.setup.dp), workers)
+        return recordings
+
+    def _record(self, case: Case, workers: TaskWorkers) -> list[Recording]:
+        pickled = workers.objects.get(case.workload)
+        key = case.identity() + (pickled or b"")
+        if key not in self._recordings:
+            if len(self._recordings) == _MOST_KEPT:
+                self._recordings.clear()
+                self._simulators.clear()
+            try:
+                self._recordings[key] = _ask(case, pickled, workers)
+            except CaseFailed as failure:
+                self._recordings[key] = failure
+        found = self._recordings[key]
+        if isinstance(found, CaseFailed):
+            raise found
+        return found
+
+    def profile(self, case: Case, workers: TaskWorkers) -> HardwareProfile:
+        """Of the case's hardware, or else of this machine. Raises CaseFailed."""
+        if case.hardware is not None:
+            return self.named_profile(case.hardware)
+        return self._local.profile(case, workers)
+
+    @cached_property
+    def _local(self) -> "LocalMachine":
+        from steplab.predict.local import LocalMachine
+
+        return LocalMachine(self._notice)
+
+    def _given_overheads(self, controls: Controls) -> Overheads | None:
+        from steplab.predict.overheads import load_overheads
+
+        if controls.overheads is None:
+            return None
+        if controls.overheads not in self._overheads:
+            with at("overheads"):
+                found = load_overheads(controls.overheads, self._notice)
+            self._overheads[controls.overheads] = found
+        return self._overheads[controls.overheads]
+
+    def _simulator(
+        self, case: Case, recordings: list[Recording], workers: TaskWorkers
+    ) -> tuple["StepSimulator", list[str]]:
+        """With notes on its costs, which on a calibrated machine are the case's own."""
+        from steplab.predict.kernels import HardwareCosts
+        from steplab.predict.step import StepSimulator
+
+        profile, controls = self.profile(case, workers), workers.controls
+        if profile.processor or case.hardware is None:
+            costs, notes = self._local.costs(profile, case, recordings, workers)
+            return StepSimulator(costs, self._given_overheads(controls)), notes
+        key = (id(profile), controls.overheads)  # the simulator keeps its profile alive
+        if key not in self._simulators:
+            self._simulators[key] = StepSimulator(
+                HardwareCosts(profile), self._given_overheads(controls)
+            )
+        return self._simulators[key], []
+
+
+def _recorded(case: Case, dp: int) -> Case:
+    """The case with only what its recording depends on."""
+    keys = {key: getattr(case.setup, key) for key in _RECORDED_KEYS}
+    setup = Setup(**keys, dp=dp, sharder=case.setup.sharder, accum=1, threads=1).tidy()
+    return replace(case, setup=setup, hardware=None)
+
+
+def _ask(case: Case, pickled: bytes | None, workers: TaskWorkers) -> list[Recording]:
+    """One worker, whatever the ranks. The memory limit is the predicted machine's, not its."""
+    setup, timeout = case.setup, workers.controls.timeout
+    with workers.launcher.start(
+        JOB, env=setup.env, log=workers.log, timeout=timeout
+    ) as worker_group:
+        return worker_group.call("record", case, pickled, setup.device)[0]

@@ -1,0 +1,108 @@
+"""Sees the calls that Python makes into torch, which a profiler lists as top-level operators."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, overrides
+
+_NAMES = {
+    "getitem": "slice",
+    "setitem": "copy_",
+    "truediv": "div",
+    "rtruediv": "mul",
+    "rdiv": "mul",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "invert": "bitwise_not",
+    "bool": "is_nonzero",
+    "radd": "add",
+    "rmul": "mul",
+    "rpow": "pow",
+    "get": "permute",
+    **dict.fromkeys(("int", "float", "index"), "item"),
+    **{f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "div", "pow")},
+    "itruediv": "div_",
+}
+_CASTS = {"float", "half", "bfloat16", "double", "long", "int", "bool", "type", "cpu", "tensor"}
+_BY_FIRST_KERNEL = ("__getitem__", "__setitem__", "__get__")
+_READERS = {"tolist", "numpy", "__array__"}
+_STAND_IN = torch.device("cpu")
+
+
+class TopLevelCall:
+    """One call."""
+
+    __slots__ = ("function", "names_device")
+
+    def __init__(self, function: str, names_device: bool) -> None:
+        self.function = function
+        self.names_device = names_device
+        """Whether it was told the model's device. `"cpu"` as a word means the host."""
+
+    def name(self, kernel: str) -> str:
+        """The profiler's name, given the short name of its first operator."""
+        return f"aten::{kernel}" if self.function in _BY_FIRST_KERNEL else _name(self.function)
+
+
+@cache
+def _name(function: str) -> str:
+    if special := re.fullmatch(r"__(\w+)__", function):
+        bitwise = special[1] in ("and", "or", "xor", "iand", "ior")
+        return f"aten::{function if bitwise else _NAMES.get(special[1], special[1])}"
+    return "aten::to" if function in _CASTS | _READERS else f"aten::{function}"
+
+
+class TopLevelCalls(overrides.TorchFunctionMode):
+    def __init__(
+        self, on_gpu: bool, move: Callable[[Tensor, bool], Tensor], read: Callable[[Tensor], None]
+    ) -> None:
+        """`move(tensor, to_host)` and `read(tensor)` are told what runs no operator on a CPU."""
+        super().__init__()
+        self._on_gpu, self._move, self._read = on_gpu, move, read
+        self.top: TopLevelCall | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if type(func) is FunctionType and _is_written_in_python(func):
+            with self:
+                return overrides.redispatch_function(func, types, args, kwargs)
+        if self._on_gpu:
+            func, args, kwargs = _without_cuda(func, args, kwargs)
+        name = getattr(func, "__name__", "")
+        device = kwargs.get("device")
+        if name == "to" and len(args) > 1 and not isinstance(args[1], torch.dtype):
+            device = args[1].device if isinstance(args[1], Tensor) else args[1]
+        on_device = isinstance(device, torch.device) or name.startswith("new_")
+        outer, self.top = self.top, None if name == "backward" else TopLevelCall(name, on_device)
+        try:
+            if name in _READERS:
+                self._read(args[0])
+            elif name == "cpu" or (name == "to" and device is not None):
+                args = (self._move(args[0], not on_device), *args[1:])
+            return func(*args, **kwargs)
+        finally:
+            self.top = outer
+
+
+def _without_cuda(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """Code that names the GPU gets the device that stands in for it."""
+    if func is Tensor.cuda:
+        return Tensor.to, (args[0], _STAND_IN), {}
+    if func is Tensor.to and len(args) > 1 and _is_cuda(args[1]):
+        return func, (args[0], _STAND_IN, *args[2:]), kwargs
+    return func, args, kwargs | {"device": _STAND_IN} if _is_cuda(kwargs.get("device")) else kwargs
+
+
+def _is_cuda(device: Any) -> bool:
+    named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return named or type(device) is int
+
+
+def _is_written_in_python(function: Any) -> bool:
+    """Such a function makes top-level calls of its own, which older torch cannot show."""
+    inner = function.__module__ in ("torch.nn.functional", "torch.functional")
+    return inner and hasattr(overrides, "redispatch_function")

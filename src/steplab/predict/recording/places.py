@@ -1,0 +1,32 @@
+"""The line of the user's code, or else of a model library's, that something happened at."""
+
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+from steplab.train.pipeline.hooks import is_machinery, is_users
+
+_STEPLAB = __file__.rpartition("/predict/recording/")[0]
+
+
+def place_now() -> str | None:
+    return _place(traceback.walk_stack(None))
+
+
+def place_of(error: BaseException) -> str | None:
+    return _place(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _place(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """Frames come innermost first. Those outside the step, such as a script's, do not count."""
+    library = None
+    for frame, line in frames:
+        path = frame.f_code.co_filename
+        if path == f"{_STEPLAB}/train/trainer.py":
+            break
+        if is_users(path) and not path.startswith(_STEPLAB):
+            return f"{path}:{line}"
+        own = path.startswith(_STEPLAB) and not path.startswith(f"{_STEPLAB}/zoo/")
+        if not (is_machinery(path) or own or "/torch/" in path):
+            library = library or f"{path}:{line}"
+    return library

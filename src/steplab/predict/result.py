@@ -1,0 +1,42 @@
+"""What `predict` gives for a case, in its JSON and in the store."""
+
+from typing import Any, Self
+
+from steplab.core.case import Case
+from steplab.core.result import Range, Result
+from steplab.predict.prediction import OperatorCost, PredictedBreakdown
+from steplab.predict.validation import Validation
+
+
+class PredictResult(Result, kw_only=True):
+    hardware: str | None = None
+    """The profile as it was named. None for this machine."""
+    step_ms: float | None = None
+    step_range_ms: Range | None = None
+    """Where 9 of 10 measured steps lay, in the validation of this kind of case."""
+    range_basis: str | None = None
+    """Which validation that is."""
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    flops_per_s: float | None = None
+    utilisation: float | None = None
+    peak_memory_mb: float | None = None
+    """The largest rank's: allocated memory on a GPU, resident memory on a CPU."""
+    rank_memory_mb: list[float] = []
+    """One figure for all replicas, else one for each stage or shard."""
+    memory_limit_mb: float | None = None
+    fits: bool | None = None
+    parameters: int | None = None
+    active_ms: float | None = None
+    """The mean rank's time in operators, without communication."""
+    fallback_share: float | None = None
+    """The part of `active_ms` that rests on a fallback model."""
+    breakdown: PredictedBreakdown | None = None
+    operators: list[OperatorCost] = []
+    """With `explain`."""
+    validation: Validation | None = None
+    """With `validate`."""
+
+    @classmethod
+    def of(cls, case: Case, status: str, **fields: Any) -> Self:
+        return super().of(case, status, hardware=case.hardware, **fields)

@@ -1,0 +1,158 @@
+"""From a prediction to its result, with what a reader should know before trusting it."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from steplab.core import secrets
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.setup import Setup
+from steplab.predict.kernels import HardwareCosts, error_range
+from steplab.predict.prediction import OperatorCost, Prediction
+from steplab.predict.recorded_step import Recording
+from steplab.predict.result import PredictResult
+from steplab.sim.hardware.datasheet import Datasheet
+from steplab.sim.hardware.profile import HardwareProfile
+from steplab.ui.numbers import memory, plural
+
+_NOTABLE = 0.05
+_HOST_BOUND = 0.25
+_TIGHT = 0.95
+
+
+def summarise(
+    case: Case,
+    recordings: Sequence[Recording],
+    prediction: Prediction,
+    costs: HardwareCosts,
+    controls: Controls,
+) -> PredictResult:
+    setup, recording, step_ms = case.setup, recordings[0], prediction.step_ms
+    per_second = 1000 * (setup.accum or 1) * setup.dp / step_ms  # micro-batches
+    flops = sum(each.model_flops for each in recordings) / len(recordings) * per_second
+    peak = _peak(costs.profile, setup, controls)
+    error = error_range(costs.profile, prediction.operators, setup.ranks)
+    notes = [
+        *_of_memory(prediction),
+        *dict.fromkeys(note for each in recordings for note in each.notes),
+        *_not_modelled(setup, costs.profile),
+        *_not_validated(setup, prediction, costs.profile, controls),
+    ]
+    result = PredictResult.of(
+        secrets.public(case),
+        "ok",
+        step_ms=step_ms,
+        step_range_ms=error and (round(step_ms * error.low, 6), round(step_ms * error.high, 6)),
+        range_basis=error and error.basis,
+        samples_per_s=recording.batch * per_second,
+        tokens_per_s=recording.tokens * per_second if recording.tokens else None,
+        flops_per_s=flops or None,
+        utilisation=flops / (peak * setup.ranks) if flops and peak else None,
+        peak_memory_mb=prediction.peak_memory_mb,
+        rank_memory_mb=prediction.rank_memory_mb,
+        memory_limit_mb=prediction.memory_limit_mb,
+        fits=prediction.fits,
+        parameters=_parameters(recordings),
+        active_ms=prediction.breakdown.compute_ms,
+        fallback_share=round(prediction.fallback_share, 4),
+        breakdown=prediction.breakdown,
+        operators=prediction.operators if controls.explain else [],
+        notes=notes,
+    )
+    result.adopt(prediction.plan)
+    return result
+
+
+def _parameters(recordings: Sequence[Recording]) -> int:
+    held = ((rank, p) for rank, each in enumerate(recordings) for p in each.parameters)
+    return sum(math.prod(p.shape) for rank, p in held if p.local or not rank)
+
+
+def _peak(profile: HardwareProfile, setup: Setup, controls: Controls) -> float | None:
+    if controls.peak_tflops:
+        return controls.peak_tflops * 1e12
+    if profile.device != "cuda":
+        return None
+    return profile.datasheet.peak(setup.precision)
+
+
+def _of_memory(prediction: Prediction) -> Iterator[str]:
+    need, room = prediction.peak_memory_mb, prediction.memory_limit_mb
+    if not prediction.fits:
+        yield (
+            f"does not fit: a rank needs {memory(need)} and has {memory(room)}; the time is as if "
+            "it did. Try a smaller batch with more accum, recompute, shard fsdp or pp"
+        )
+    elif need > _TIGHT * room:
+        yield f"only just fits in a rank's {memory(room)}, without libraries' workspaces"
+
+
+def _not_modelled(setup: Setup, profile: HardwareProfile) -> Iterator[str]:
+    if setup.compile != "none":
+        yield "a compiler's fusion and CUDA graphs are not modelled: these are the eager figures"
+    sheet = profile.datasheet
+    if profile.device == "cuda" and setup.ranks_per_node > sheet.per_node:
+        yield (
+            f"{profile.name} has {sheet.per_node} GPUs in a node, and this puts "
+            f"{setup.ranks_per_node} on the same links"
+        )
+    if profile.device == "cuda" and (lack := _lacking_units(setup.precision, sheet)):
+        yield f"products run at the rate of fp32, because {profile.name} has {lack}"
+    threads, cores = setup.ranks_per_node * (setup.threads or 1), sheet.multiprocessors
+    if profile.device == "cpu" and threads > cores:
+        yield f"{threads} threads take turns on {plural(cores, 'core')}; --hardware names a GPU"
+
+
+def _lacking_units(precision: str, sheet: Datasheet) -> str | None:
+    if precision == "tf32" and not sheet.tf32_tflops:
+        return "no tf32_tflops in its datasheet"
+    if "16" in precision and not sheet.half_tflops:
+        return "no half_tflops in its datasheet"
+    return "no bf16 units; try fp16" if "bf16" in precision and not sheet.bf16 else None
+
+
+def _of_fallbacks(prediction: Prediction) -> Iterator[str]:
+    rough = [each for each in prediction.operators if each.fallback]
+    # The share is itself the rough rule's, and hides an operator that computes much on few bytes.
+    unknown = [each for each in rough if each.kind == "unknown"]
+    if prediction.fallback_share >= _NOTABLE:
+        yield f"a rough fallback model gives the time of {_listed(rough)}"
+    elif unknown:
+        yield f"there is no model of {_listed(unknown)}, which may take far longer than predicted"
+
+
+def _listed(operators: Sequence[OperatorCost]) -> str:
+    names = list(dict.fromkeys(each.name for each in operators))
+    return ", ".join(names[:3]) + " and others" * (len(names) > 3)
+
+
+def _not_validated(
+    setup: Setup, prediction: Prediction, profile: HardwareProfile, controls: Controls
+) -> Iterator[str]:
+    parts, step = prediction.breakdown, prediction.step_ms
+    gpu = profile.device == "cuda"
+    untimed = (each for each in prediction.operators if each.source != "timed")
+    if gpu and any(each.kind == "attention" for each in untimed):
+        yield "fused attention is not validated on a GPU; --arg attention=eager is, for hf models"
+    yield from _of_fallbacks(prediction)
+    guessed = sum(each.total_ms for each in prediction.operators if each.source == "datasheet")
+    if guessed > parts.compute_ms / 2:
+        yield f"most kernels rest on the datasheet: {profile.name} has no timings of their kind"
+    if gpu and parts.host_ms > _HOST_BOUND * step and not (controls.overheads or profile.overheads):
+        yield (
+            "bound by the host, and hosts differ by a factor of two or more; "
+            "--overheads TRACE takes those of yours"
+        )
+    if gpu and setup.shard == "fsdp" and setup.dp > 1:
+        yield "FSDP is not validated against steps measured on GPUs"
+    untimed_links = gpu and setup.ranks_per_node > 1 and profile.links.source == "datasheet"
+    if untimed_links and parts.exposed_comm_ms > _NOTABLE * step:
+        yield (
+            f"no collective was timed on {profile.name}, so links in a node are scaled from other "
+            "servers; yours may differ greatly, and `steplab calibrate` on it measures them"
+        )
+    if setup.machines > 1 and parts.exposed_comm_ms > _NOTABLE * step:
+        yield (
+            f"links between nodes are taken from the datasheet, at "
+            f"{profile.datasheet.network_gbps:g} GB/s for each device"
+        )

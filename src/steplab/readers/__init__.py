@@ -1,0 +1,1 @@
+"""Reads the text and CSV files that users bring, as editors and spreadsheets save them."""

@@ -1,1 +1,0 @@
-"""Stored results as tables and files. Never imports torch."""

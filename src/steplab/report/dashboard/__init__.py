@@ -1,6 +1,0 @@
-"""The report of a stored run: `build` says what is in it, and `files` lays it out and writes it."""
-
-from steplab.report.dashboard.build import LAST, build_report
-from steplab.report.dashboard.files import write_report
-
-__all__ = ["LAST", "build_report", "write_report"]

@@ -1,0 +1,1 @@
+"""Runs cases: from flags and sweep files to tasks, executors and worker processes."""

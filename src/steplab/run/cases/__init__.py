@@ -1,0 +1,1 @@
+"""From flags, sweep files and model lists to resolved cases."""

@@ -1,0 +1,41 @@
+"""A case as a user would type it."""
+
+import json
+import shlex
+from typing import Any
+
+from msgspec.structs import asdict
+
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.setup import USUAL
+from steplab.ui.cases import show
+
+
+def command_line(command: str, case: Case, is_object: bool, **controls: Any) -> str:
+    """Names every key that is not at its default, so that it needs no sweep or policy."""
+    usual = USUAL | asdict(Controls()) | {"size": "full"}
+    every = {"size": case.size, "arg": case.arg, **asdict(case.setup), **controls}
+    del every["global_batch"]
+    keys = {key: value for key, value in every.items() if value not in (usual.get(key), {})}
+    if is_object:
+        return f"steplab.{command}(workload, {', '.join(f'{k}={v!r}' for k, v in keys.items())})"
+    words = [word for key, value in keys.items() for word in _flags(key, value)]
+    return shlex.join(["steplab", command, case.loads, *words])
+
+
+def _flags(key: str, value: Any) -> list[str]:
+    flag = "--" + key.replace("_", "-")
+    if isinstance(value, tuple):
+        return [flag, ",".join(value)]
+    if not isinstance(value, dict):
+        return [flag] if value is True else [flag, show(value)]
+    typed = {name: item if key == "env" else _typed(item) for name, item in value.items()}
+    return [word for name, item in typed.items() for word in (flag, f"{name}={item}")]
+
+
+def _typed(value: Any) -> str:
+    plain_text = (
+        isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false")
+    )
+    return value if plain_text else json.dumps(value)

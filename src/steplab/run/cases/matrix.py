@@ -1,0 +1,175 @@
+"""Matrices: keys with lists of values, which multiply into cases.
+
+Flags, keyword arguments and sweep files all become matrices, so they follow the same rules.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from steplab.core import values
+from steplab.core.case import RIVALS, TABLES, Case
+from steplab.core.controls import Controls
+from steplab.core.errors import InputError, unknown
+from steplab.core.keys import at, key_name, keys_of, read_key
+from steplab.core.setup import Setup
+from steplab.run.cases.night_options import NightOptions
+from steplab.run.cases.selection_keys import SELECTION_KEYS
+
+MAX_CASES = 100_000
+
+_OWN_READERS: dict[str, values.Reader] = {
+    "workload": values.text,
+    "size": values.choice("full", "tiny"),
+    "arg": values.arguments,
+    "hardware": values.path_or_name,
+}
+CASE_KEYS = (*_OWN_READERS, "against", *SELECTION_KEYS, *keys_of(Setup))
+RUN_KEYS = ("policy", "fast", *keys_of(Controls), *keys_of(NightOptions))
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The values of one key, and where they were written."""
+
+    values: list[Any]
+    place: str
+
+
+@dataclass(frozen=True)
+class Matrix:
+    axes: dict[str, Axis] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+    """For a workload whose file lies beside the sweep, the name to load."""
+    selection: dict[str, list[str]] = field(default_factory=dict)
+    """The suites, list files and patterns. They add to the workloads or narrow them."""
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], place_of: Callable[[str], str]) -> "Matrix":
+        """Checks every key and value. `place_of(key)` says where a key stands, for messages."""
+        axes: dict[str, Axis] = {}
+        selection: dict[str, list[str]] = {}
+        for typed, value in given.items():
+            for key, item in _entries(typed, value):
+                place = place_of(key)
+                with at(place):
+                    if key in axes or key in selection:
+                        raise InputError(f"{key} is given twice")
+                    if key in SELECTION_KEYS:
+                        selection[key] = SELECTION_KEYS[key](item)
+                    else:
+                        axes[key] = Axis(_read_values(key, item), place)
+        return cls(axes, selection=selection)
+
+    @property
+    def names_models(self) -> bool:
+        return "workload" in self.axes or "suite" in self.selection or "models" in self.selection
+
+    def overridden(self, other: "Matrix") -> "Matrix":
+        """This matrix with the other's keys in place of its own."""
+        cleared = [RIVALS[key] for key in other.axes if key in RIVALS]
+        for table in TABLES:  # a list of whole tables overrides single entries too
+            tables = other.axes[table].values if table in other.axes else []
+            cleared += [f"{table}.{entry}" for entries in tables for entry in entries]
+        kept = self.without(*cleared, *("workload", "suite", "models") * other.names_models)
+        sources = other.sources if other.names_models else self.sources
+        return Matrix(kept.axes | other.axes, sources, kept.selection | other.selection)
+
+    def without(self, *keys: str) -> "Matrix":
+        axes = {key: axis for key, axis in self.axes.items() if key not in keys}
+        selection = {key: items for key, items in self.selection.items() if key not in keys}
+        return dataclasses.replace(self, axes=axes, selection=selection)
+
+    def chosen(self, key: str) -> list[str]:
+        """The values of one key of the selection."""
+        return self.selection.get(key, [])
+
+    def place(self, key: str) -> str:
+        return self.axes[key].place if key in self.axes else ""
+
+    def count(self) -> int:
+        return math.prod(len(axis.values) for axis in self.axes.values())
+
+    def cases(self) -> Iterator[Case]:
+        keys = sorted(self.axes, key=lambda key: key != "workload")
+        blank = Case(workload="")
+        for point in itertools.product(*(self.axes[key].values for key in keys)):
+            chosen = dict(zip(keys, point, strict=True))
+            yield blank.changed(chosen | {"source": self.sources.get(chosen["workload"])})
+
+
+def expand(matrices: Sequence[Matrix]) -> list[tuple[Case, Matrix]]:
+    """Every case, each with the matrix that it came from."""
+    if (count := sum(matrix.count() for matrix in matrices)) > MAX_CASES:
+        raise InputError(f"that makes {count:,} cases; the limit is {MAX_CASES:,}")
+    return [(case, matrix) for matrix in matrices for case in matrix.cases()]
+
+
+def _spelling(typed: str) -> str:
+    """Entries of a table keep their case: they are Python names and environment variables."""
+    key, dot, entry = typed.strip().partition(".")
+    return key_name(key) + dot + entry
+
+
+def _entries(typed: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each entry of a table is an axis of its own, so `arg.width = [1, 2]` multiplies."""
+    key = _spelling(typed)
+    if key in TABLES and isinstance(value, Mapping):
+        entries = value if key == "arg" else values.flat(value)
+        yield from ((f"{key}.{entry}", item) for entry, item in entries.items())
+    else:
+        yield key, value
+
+
+def _read_values(key: str, value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | range):
+        items = value
+    elif isinstance(value, str) and (key in ("size", "hardware") or key in keys_of(Setup)):
+        items = value.split(",")
+    else:
+        items = [value]
+    if not items:
+        raise InputError(f"{key} has an empty list")
+    if len(items) > MAX_CASES:
+        raise InputError(f"that makes {len(items):,} cases; the limit is {MAX_CASES:,}")
+    return [_read_value(key, item) for item in items]
+
+
+def _read_value(key: str, value: Any) -> Any:
+    table, dot, entry = key.partition(".")
+    if dot and table in TABLES and entry:
+        return _read_value(table, {entry: value})[entry]
+    if key == "against":
+        return _read_against(value)
+    if key in _OWN_READERS:
+        return _OWN_READERS[key](value)
+    if key in RUN_KEYS:
+        raise InputError(f"{key} applies to the whole run; put it above the first [[matrix]]")
+    if key not in CASE_KEYS:
+        raise unknown("key", key, (*CASE_KEYS, *RUN_KEYS))
+    return read_key(Setup, key, value)
+
+
+def _read_against(value: Any) -> dict[str, Any]:
+    """A baseline's keys, from `compile=none` or from a table."""
+    if isinstance(value, str):
+        value = dict([against_pair(value)])
+    if not isinstance(value, Mapping):
+        raise InputError(f"expected KEY=VALUE or a table, not {value!r}")
+    pairs = [pair for typed, item in value.items() for pair in _entries(typed, item)]
+    if any(key in ("against", "hardware", *SELECTION_KEYS, *RUN_KEYS) for key, _ in pairs):
+        raise InputError("a baseline differs in setup keys, workload, size or arg.NAME")
+    return {key: _read_value(key, item) for key, item in pairs}
+
+
+def against_pair(text: str) -> tuple[str, Any]:
+    """The key and value of `dp=1`, `arg.width=64`, or `arg=width=64`."""
+    typed, value = values.pair(text)
+    key = _spelling(typed)
+    if key in TABLES:
+        entry, value = values.pair(value)
+        key = f"{key}.{entry}"
+    return key, values.guess(value) if key.startswith(("arg.", "compile_options.")) else value

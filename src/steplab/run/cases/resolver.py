@@ -1,0 +1,200 @@
+"""Turns cases as they were asked for into tasks: checked, resolved and each there once.
+
+Bad input is refused here, before any case starts. A workload whose own code fails is not bad
+input: its cases get that failure as their status, and the others run.
+"""
+
+import dataclasses
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from steplab.core import secrets
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.errors import CaseFailed, InputError, Unsupported
+from steplab.core.keys import at
+from steplab.core.model_rules import ModelRules
+from steplab.run.cases.matrix import Matrix
+from steplab.run.policy.effects import PolicyEffects, accuracy_batch
+from steplab.run.policy.tolerance_rules import tolerance_of
+from steplab.run.preflight import Preflight
+from steplab.run.processes.launcher import Launcher
+from steplab.run.resources import Resources
+from steplab.run.tasks import UNBUILT, TargetedCase, Targeting, Task
+from steplab.zoo import catalogue
+
+
+class Resolver:
+    def __init__(
+        self,
+        launcher: Launcher,
+        job: str,
+        objects: Mapping[str, bytes],
+        log: Path,
+        controls: Controls,
+        checking: bool = False,
+        aim: Targeting | None = None,
+        room: Resources | None = None,
+    ) -> None:
+        self._aim, self._room = aim, room or Resources()
+        self._objects, self._controls, self._checking = objects, controls, checking
+        described = self._room.described
+        self._preflight = Preflight(launcher, job, objects, log, controls.timeout, described)
+
+    @property
+    def libraries(self) -> list[str]:
+        return self._preflight.libraries
+
+    def tasks(self, asked: Sequence[tuple[Case, Matrix]]) -> list[Task]:
+        """Raises InputError."""
+        self._check_names(asked)
+        for case, matrix in asked:  # bad files are refused before torch is loaded
+            self._aimed(case, matrix)
+        self._preflight.warm_early(asked[0][0])
+        resolved = {}
+        with self._preflight:
+            # By `env`, because each has a server of its own, which takes seconds to start.
+            for index in sorted(range(len(asked)), key=lambda i: _env_order(asked, i)):
+                resolved[index] = self._task(*asked[index])
+            if len(asked) > 1:
+                self._preflight.keep_imports()
+        tasks = _distinct([resolved[index] for index in range(len(asked))], self._objects)
+        if all(isinstance(task.failure, _Impossible) for task in tasks):
+            raise InputError(str(tasks[0].failure))
+        return tasks
+
+    def _check_names(self, asked: Sequence[tuple[Case, Matrix]]) -> None:
+        places = {case.loads: m.place("workload") for case, m in asked if not case.standing.unbuilt}
+        for case, matrix in asked:
+            if "workload" in case.against:
+                places[case.against["workload"]] = matrix.place("against")
+        for name, place in places.items():
+            if name not in self._objects:
+                with at(place):
+                    catalogue.check_name(name)
+
+    def _task(self, request: Case, matrix: Matrix) -> Task:
+        environment = self._preflight.environment(request)
+        case, failure, notes = self._resolve(request, matrix)
+        baseline = request.baseline()
+        if baseline is not None:
+            with at(matrix.place("against")):
+                baseline, its_failure, its_notes = self._resolve(baseline, Matrix())
+            notes += [f"the baseline: {note}" for note in its_notes if note not in notes]
+            if its_failure and not failure:
+                failure = its_failure.of_baseline()
+        notes += _idle_keys(request, matrix)
+        if not failure:
+            notes += _idle_sharder(request, [case, baseline], matrix)
+        tolerance = tolerance_of(request.standing, case.setup)
+        return Task("", request, case, baseline, environment, failure, tolerance, notes)
+
+    def _resolve(self, case: Case, matrix: Matrix) -> tuple[Case, CaseFailed | None, list[str]]:
+        environment = self._preflight.environment(case)
+        (case, cores), misfit = self._aimed(replace(case, setup=case.setup.tidy()), matrix)
+        device = case.setup.device or environment.default_device
+        effects = PolicyEffects(
+            case.standing, replace(case.setup, device=device), checking=self._checking
+        )
+        own_batch, failure = self._survey(case, matrix, effects)
+        failure = failure or misfit
+        in_zoo = case.workload not in self._objects and case.loads in catalogue.entries()
+        accuracy = accuracy_batch(case.standing.suite, case.size, own_batch)
+        setup = effects.apply(own_batch, accuracy if self._checking and in_zoo else None)
+        if not self._aim:
+            setup, cores = self._room.fit(setup, environment.hardware)
+        try:
+            with at(matrix.place("global_batch")):
+                setup = setup.resolve(
+                    usual_batch=own_batch, device=device, cores=cores or environment.hardware.cores
+                )
+        except Unsupported as error:
+            failure = failure or _Impossible("unsupported", str(error))
+        if setup.dp > 1:
+            setup = setup.with_sharder(self._preflight.has_sharders(case, loads=failure is None))
+        loadable = case.workload not in self._objects and not case.standing.unbuilt
+        sized = loadable and catalogue.has_sizes(case.loads)
+        case = replace(
+            case, setup=setup, size=case.size if sized else "full", standing=ModelRules()
+        )
+        if failure:
+            return case, failure, [] if failure.status == "skipped" else effects.notes
+        return case, None, [*self._preflight.notes(case), *effects.notes]
+
+    def _aimed(self, case: Case, matrix: Matrix) -> tuple[TargetedCase, CaseFailed | None]:
+        try:
+            return self._aim(case, matrix, self._controls) if self._aim else TargetedCase(
+                case, None
+            ), None
+        except Unsupported as error:
+            return TargetedCase(case, None), _Impossible("unsupported", str(error))
+
+    def _survey(
+        self, case: Case, matrix: Matrix, effects: PolicyEffects
+    ) -> tuple[int, CaseFailed | None]:
+        """The workload's own batch, and why the case cannot run. A skipped one is not loaded."""
+        try:
+            if rule := effects.skip():
+                raise CaseFailed("skipped", f"{rule}{', under --fast' * (rule.key == 'slow')}")
+            if case.standing.unbuilt and case.workload not in self._objects:
+                raise CaseFailed("skipped", UNBUILT)
+            with at(matrix.place("compile")):
+                self._preflight.check_compiler(case)
+            with at(matrix.place("workload")):
+                return self._preflight.usual_batch(case), None
+        except CaseFailed as failure:
+            entry = catalogue.entries().get(case.loads)
+            return (entry.arguments(case.size) if entry else {}).get("default_batch", 8), failure
+
+
+class _Impossible(CaseFailed):
+    """Sizes that do not go together: one hole in a sweep, but bad input if there is no more."""
+
+
+def _idle_keys(request: Case, matrix: Matrix) -> list[str]:
+    """Keys that were given for a compiler or a pipeline, where neither side of any case has one."""
+    setups = [case.setup for case in (request, request.baseline()) if case]
+    idle = [
+        {key for key, value in asdict(setup).items() if value != getattr(setup.tidy(), key)}
+        for setup in setups
+    ]
+    if any(key in matrix.axes or key in request.against for key in ("compile", "pp")):
+        return []
+    keys = set().union(*idle) - {"sharder"}
+    return [f"{key} has no effect without compile or pp" for key in sorted(keys)]
+
+
+def _idle_sharder(request: Case, resolved: Sequence[Case | None], matrix: Matrix) -> list[str]:
+    """In a matrix over `dp`, the cases on one replica are expected to have none."""
+    if not request.setup.sharder or any(case and case.setup.sharder for case in resolved):
+        return []
+    if request.setup.dp > 1:
+        return ["sharder has no effect on a workload that does not place tables"]
+    return [] if "dp" in matrix.axes else ["sharder has no effect without dp"]
+
+
+def _env_order(
+    asked: Sequence[tuple[Case, Matrix]], index: int
+) -> tuple[bool, list[tuple[str, str]]]:
+    env = asked[index][0].setup.env
+    return env != asked[0][0].setup.env, sorted(env.items())
+
+
+def _distinct(tasks: list[Task], objects: Mapping[str, bytes]) -> list[Task]:
+    """Each task once, with its key. A secret is no part of the key, which is stored."""
+    keyed: dict[bytes, Task] = {}
+    twins: Counter[bytes] = Counter()
+    for task in tasks:
+        identity = task.case.identity() + (task.baseline.identity() if task.baseline else b"")
+        if identity in keyed:
+            continue
+        public = secrets.public(task.case).identity()
+        twins[public] += 1
+        content = public + str(twins[public]).encode() + objects.get(task.case.workload, b"")
+        key = hashlib.sha256(content).hexdigest()[:24]
+        keyed[identity] = dataclasses.replace(task, key=key)
+    return list(keyed.values())

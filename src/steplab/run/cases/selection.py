@@ -1,0 +1,116 @@
+"""From workloads, suites, list files and patterns to the cases that they choose."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from steplab.core.case import Case
+from steplab.core.errors import InputError
+from steplab.core.keys import at
+from steplab.core.model_rules import ModelRules
+from steplab.run.cases import names
+from steplab.run.cases.matrix import Axis, Matrix, expand
+from steplab.run.cases.model_lists import ListedModel, read_model_list
+from steplab.run.cases.selection_keys import ModelShard, matches
+from steplab.zoo import catalogue
+
+Notice = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class CaseSelection:
+    cases: list[tuple[Case, Matrix]] = field(default_factory=list)
+    """Each with the matrix that knows its place."""
+    matrices: Sequence[Matrix] = ()
+    in_other_parts: frozenset[str] = frozenset()
+
+    def leaves_out(self, name: str) -> bool:
+        """Whether a pattern or the part keeps this model out, so that its absence is no loss."""
+        by_pattern = bool(self.matrices) and not any(_admits(m, name) for m in self.matrices)
+        return by_pattern or name in self.in_other_parts
+
+
+def select(matrices: Sequence[Matrix], part: ModelShard, notice: Notice) -> CaseSelection:
+    """The cases of the matrices. Raises InputError, also when there are none."""
+    filled = [_filled(matrix) for matrix in matrices]
+    standings = {id(matrix): standing for matrix, standing in filled}
+    cases = [
+        (replace(case, standing=standings[id(matrix)][case.workload]), matrix)
+        for case, matrix in expand([matrix for matrix, _ in filled])
+    ]
+    return narrow(cases, part, notice)
+
+
+def narrow(cases: list[tuple[Case, Matrix]], part: ModelShard, notice: Notice) -> CaseSelection:
+    """The cases that their matrices' patterns admit, and that fall in the part."""
+    matrices = list({id(matrix): matrix for _, matrix in cases}.values())
+    offered = {case.workload for case, _ in cases}
+    admitted = [(case, matrix) for case, matrix in cases if _admits(matrix, case.workload)]
+    idle = _idle_patterns(matrices, offered)
+    if not admitted:
+        raise InputError("; ".join(["the selection matches no model", *idle]))
+    for remark in idle:
+        notice(remark)
+    models = {case.workload for case, _ in admitted}
+    if not (mine := part.take(models)):
+        raise InputError(f"part {part.number}/{part.of} is empty: {len(models)} selected in all")
+    others = {spelt for name in models - mine for spelt in (name, names.bare(name))}
+    kept = [(case, matrix) for case, matrix in admitted if case.workload in mine]
+    return CaseSelection(kept, matrices, frozenset(others))
+
+
+def _filled(matrix: Matrix) -> tuple[Matrix, dict[str, ModelRules]]:
+    """The matrix with all its models on the workload axis, and the standing of each."""
+    suites, zoo = matrix.chosen("suite"), catalogue.entries()
+    listed = {one.name: one for path in matrix.chosen("models") for one in read_model_list(path)}
+    sources = {name: found for name, one in listed.items() if (found := _source(one))}
+    sources |= matrix.sources
+    named = matrix.axes["workload"].values if "workload" in matrix.axes else []
+    of_suites = [name for suite in suites for name in zoo if suite in zoo[name].suites]
+    models = [*named, *of_suites, *listed] if matrix.names_models else list(zoo)
+    standings = {
+        name: ModelRules(
+            suite=names.suite_of(sources.get(name, name), suites),
+            listed_batch=listed[name].batch if name in listed else None,
+            unbuilt=name not in sources and names.is_unbuilt(name),
+        )
+        for name in models
+    }
+    axes = matrix.axes | {"workload": Axis(list(standings), matrix.place("workload"))}
+    return dataclasses.replace(matrix, axes=axes, sources=sources), standings
+
+
+def _source(listed: ListedModel) -> str | None:
+    name = listed.name
+    source = names.source_of(name)
+    if source or names.is_unbuilt(name):
+        return source
+    with at(listed.place):
+        if not names.is_known(name) and ":" not in name and (guess := names.near_match(name)):
+            raise InputError(f"unknown model {name!r}; did you mean {guess!r}?")
+        catalogue.check_name(name)
+    return None
+
+
+def _admits(matrix: Matrix, name: str) -> bool:
+    include, exclude = matrix.chosen("include"), matrix.chosen("exclude")
+    included = not include or any(_matches(name, pattern) for pattern in include)
+    return included and not any(_matches(name, pattern) for pattern in exclude)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return matches(name, pattern) or matches(names.bare(name), pattern)
+
+
+def _idle_patterns(matrices: Sequence[Matrix], offered: set[str]) -> list[str]:
+    """A remark for each pattern that matches nothing, which is likely a slip."""
+    patterns = [(key, p) for m in matrices for key in ("include", "exclude") for p in m.chosen(key)]
+    remarks = []
+    for key, pattern in dict.fromkeys(patterns):
+        if not any(_matches(name, pattern) for name in offered):
+            inside = any(pattern.lower() in name.lower() for name in offered)
+            hint = f" (a glob covers the whole name: try '*{pattern}*')" if inside else ""
+            remarks.append(f"{key} {pattern!r} matches none of the models on offer{hint}")
+    return remarks

@@ -1,0 +1,122 @@
+"""What a case command is: its work on one task, its workers, and what it needs of a machine."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from steplab.core import secrets
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.environment import Environment
+from steplab.core.errors import CaseFailed, Disrupted
+from steplab.core.result import Result
+from steplab.core.result_types import result_type
+from steplab.run.processes.launcher import Launcher, WorkerGroup
+from steplab.run.resources import shortage
+from steplab.run.tasks import Targeting, Task
+from steplab.store.store import StoredResult
+
+
+@dataclass(frozen=True)
+class TaskWorkers:
+    """Starts the processes of one task."""
+
+    launcher: Launcher
+    job: str
+    controls: Controls
+    objects: Mapping[str, bytes]
+    log: Path
+
+    def start(self, case: Case) -> WorkerGroup:
+        setup = case.setup
+        return self.launcher.start(
+            self.job,
+            ranks=setup.ranks,
+            nodes=setup.machines,
+            threads=setup.threads or 1,
+            env=setup.env,
+            log=self.log,
+            # On a GPU the limit is the device's, and the job sets it.
+            memory_limit=self.controls.memory_limit if setup.device == "cpu" else None,
+            timeout=self.controls.timeout,
+        )
+
+    def perform(self, command: "CaseCommandSpec", task: Task) -> Result:
+        """Does another command's work within this one's. Raises CaseFailed."""
+        self.launcher.warm([command.job.partition(":")[0]], task.case.setup.env)
+        return command.perform(task, replace(self, job=command.job))
+
+
+@dataclass(frozen=True)
+class CaseCommandSpec:
+    """What a case command does to one task."""
+
+    name: str
+    job: str
+    """The class that its workers run, as `module:Class`."""
+    perform: Callable[[Task, TaskWorkers], Result]
+    """Raises CaseFailed."""
+    needs_own_cores: bool
+    """Whether sharing cores among ranks would falsify its results."""
+    aim: Targeting | None = None
+    """For a command that runs no case, and so lacks no device: fits a case to its hardware."""
+    compiles_cold: bool = False
+    """Whether each task starts with an empty cache of compiled code."""
+    across_cases: Callable[[list[StoredResult]], list[StoredResult]] = list
+    """Fills in the figures that compare a run's cases with one another."""
+
+
+class RunObserver:
+    """Is told how a run is going. This one ignores it."""
+
+    def notice(self, text: str) -> None: ...
+
+    def doing(self, text: str) -> None:
+        """Progress of work that has no list of tasks."""
+
+    def began(self, run: str, tasks: list[Task]) -> None: ...
+
+    def started(self, task: Task) -> None: ...
+
+    def finished(self, task: Task, result: Result) -> None: ...
+
+
+def planned(command: CaseCommandSpec, task: Task) -> Result:
+    if task.failure:
+        return failed(command, task, task.failure)
+    return result_type(command.name).of(secrets.public(task.case), "planned", notes=task.notes)
+
+
+def failed(command: CaseCommandSpec, task: Task, failure: CaseFailed) -> Result:
+    case = task.case
+    known = secrets.known_secrets(case)
+    return result_type(command.name).of(
+        secrets.public(case),
+        failure.status,
+        reason=secrets.scrub(failure.reason, known),
+        detail=failure.detail and secrets.scrub(failure.detail, known),
+        notes=list(task.notes),
+        disrupted=isinstance(failure, Disrupted),
+    )
+
+
+def what_is_lacking(
+    case: Case,
+    environment: Environment,
+    command: CaseCommandSpec,
+    controls: Controls,
+    machines: int = 1,
+) -> str | None:
+    """What so many machines like this one lack for the case, if anything."""
+    setup, hardware = case.setup, environment.hardware
+    if command.aim:
+        absent = case.hardware is None and setup.device == "cuda" and not hardware.gpus
+        return "this machine has no CUDA device; name one with --hardware" if absent else None
+    if setup.machines > machines:
+        return f"needs {setup.nodes} machines; this run has {machines}"
+    if setup.device == "cuda" and not hardware.gpus:
+        return "needs a CUDA device; this machine has none"
+    if controls.oversubscribe or not command.needs_own_cores:
+        return None
+    lack = shortage(setup, hardware)
+    return lack and f"{lack} (see --oversubscribe)"

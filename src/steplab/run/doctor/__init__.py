@@ -1,0 +1,1 @@
+"""`steplab doctor`: what a machine offers, and what will disturb its timings."""

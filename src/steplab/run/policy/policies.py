@@ -1,0 +1,57 @@
+"""Reads policy files, says what in them is amiss or idle, and gives each case its rules."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from steplab.core.case import Case
+from steplab.run.cases import names
+from steplab.run.cases.selection import Notice
+from steplab.run.policy.file import PolicyFile
+
+_MOST_NAMES = 30
+
+
+class Policy:
+    """Reading one raises InputError."""
+
+    def __init__(self, files: Sequence[str], *, fast: bool) -> None:
+        self._files = [PolicyFile(name) for name in dict.fromkeys(files)]
+        self._fast = fast
+
+    def review(self, cases: Sequence[Case], notice: Notice, checking: bool, parity: bool) -> None:
+        in_use = {name for case in cases for name in _spellings(case)}
+        for file in self._files:
+            for remark in file.remarks(checking=checking, parity=parity):
+                notice(remark)
+            for remark in _unknown_names(file, in_use):
+                notice(remark)
+
+    def ruled(self, case: Case) -> Case:
+        """The case with the rules that name its model."""
+        rules = tuple(
+            rule
+            for file in self._files
+            for name in _spellings(case)
+            for rule in file.rules.get(name, ())
+            if self._fast or rule.key != "slow"
+        )
+        return replace(case, standing=replace(case.standing, rules=rules))
+
+
+def _spellings(case: Case) -> list[str]:
+    return list(dict.fromkeys((names.bare(case.workload), case.workload)))
+
+
+def _unknown_names(file: PolicyFile, in_use: set[str]) -> Iterator[str]:
+    unknown = [n for n in file.places if n not in in_use and not names.is_known(names.bare(n))]
+    strangers = []
+    for name in unknown[:_MOST_NAMES]:
+        if guess := names.near_match(name):
+            yield f"{file.places[name]}: unknown model {name!r}; did you mean {guess!r}?"
+        else:
+            strangers.append(name[:80])
+    if len(unknown) > _MOST_NAMES:
+        strangers.append(f"{len(unknown) - _MOST_NAMES:,} more")
+    if strangers:
+        yield f"{file.name}: unknown models: {', '.join(strangers)}"

@@ -1,0 +1,16 @@
+"""The settings of PyTorch's own accuracy rule for one case, for `check --rule pytorch`."""
+
+import msgspec
+
+
+class PytorchTolerance(msgspec.Struct, frozen=True):
+    value: float = 1e-4
+    cosine: bool = False
+    larger_multiplier: bool = False
+    non_deterministic: bool = False
+    """PyTorch passes such a model whatever happens; here a difference is inconclusive."""
+    runs: int = 1
+    """The majority of this many runs decides."""
+    iou: float | None = None
+    """The overlap that boolean outputs need, where they need not be equal."""
+    eval_mode: bool = False

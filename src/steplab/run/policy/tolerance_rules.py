@@ -1,0 +1,76 @@
+"""The tolerance that PyTorch's harness would use. Only `--rule pytorch` reads it."""
+
+from steplab.core.model_rules import ModelRules, PolicyRule
+from steplab.core.setup import Setup
+from steplab.run.policy.pytorch_tolerance import PytorchTolerance
+
+Ladder = tuple[dict[str, float], float]
+"""The keys under `tolerance` that count for a setup, first match first, and the default."""
+
+
+def tolerance_of(standing: ModelRules, setup: Setup) -> PytorchTolerance:
+    """A model of no suite gets TorchBench's values, and stays in train mode."""
+    suite, find = standing.suite or "torchbench", standing.rule
+    value, rule = _first_match(standing, setup, suite)
+    in_eval = standing.suite == "torchbench" and not find("only_training")
+    masks = find("tolerance.use_iou_for_bool_masks")
+    return PytorchTolerance(
+        value=value,
+        cosine=rule is not None and rule.key == "tolerance.cosine",
+        larger_multiplier=bool(find("require_larger_multiplier_for_smaller_tensor")),
+        non_deterministic=bool(find("non_deterministic")),
+        runs=int(_number(find("tolerance.accuracy_check_runs"), 1)),
+        iou=_number(find("tolerance.iou_thresholds"), 0.99) if masks else None,
+        eval_mode=in_eval or setup.mode == "infer" or bool(find("only_inference")),
+    )
+
+
+def _first_match(standing: ModelRules, setup: Setup, suite: str) -> tuple[float, PolicyRule | None]:
+    """Any file may name the model, but the default is that of the model's own suite."""
+    for kind in sorted(_LADDERS, key=lambda kind: kind != suite):
+        for key, value in _LADDERS[kind](setup)[0].items():
+            for rule in standing.rules:
+                read_as = suite if suite in rule.kinds else rule.kinds[0]
+                if (rule.key, read_as) == (f"tolerance.{key}", kind):
+                    return value, rule
+    return _LADDERS[suite](setup)[1], None
+
+
+def _torchbench(setup: Setup) -> Ladder:
+    if setup.precision in ("fp16", "amp-fp16", "amp-bf16"):
+        steps = {"higher_fp16": 0.01, "even_higher": 0.08}
+        frozen = {f"freezing.{key}": value for key, value in steps.items() if setup.freezing}
+        return frozen | steps, 0.001
+    steps = {"higher_bf16": 0.01} if setup.precision == "bf16" else {}
+    if setup.device == "cuda" and setup.mode != "infer":
+        return steps | {"cosine": 0.001, "higher": 0.001, "even_higher": 0.08}, 0.001
+    return steps, 0.0001
+
+
+def _huggingface(setup: Setup) -> Ladder:
+    if setup.mode == "infer":
+        on_cpu = {"higher_inference_cpu": 0.005} if setup.device == "cpu" else {}
+        return on_cpu | {"higher_inference": 0.004}, 0.001
+    tuned = {"higher_max_autotune_training": 0.02} if _autotunes(setup) else {}
+    return {"higher_training": 0.02} | tuned, 0.01
+
+
+def _timm(setup: Setup) -> Ladder:
+    if setup.mode == "infer":
+        return {"freezing": 0.08} if setup.freezing else {}, 0.001
+    tuned = {"even_higher_max_autotune": 0.08} if _autotunes(setup) else {}
+    amp = {"higher_amp": 0.04} if setup.precision.startswith("amp-") else {}
+    highest = {"highest_training": 0.16, "even_higher": 0.08}
+    return highest | tuned | {"higher_training": 0.04} | amp, 0.01
+
+
+_LADDERS = {"torchbench": _torchbench, "huggingface": _huggingface, "timm": _timm}
+
+
+def _autotunes(setup: Setup) -> bool:
+    by_mode = (setup.compile_mode or "").startswith("max-autotune")
+    return bool(setup.compile_options.get("max_autotune", by_mode))
+
+
+def _number(rule: PolicyRule | None, default: float) -> float:
+    return default if rule is None or rule.value is None else rule.value

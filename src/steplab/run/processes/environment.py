@@ -1,0 +1,73 @@
+"""The variables and import paths of the warm server and of the ranks."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from steplab.run.processes.launch_config import NodeShare
+
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_TORCHRUN_PREFIXES = ("TORCHELASTIC_", "STEPLAB_RENDEZVOUS", "STEPLAB_TEAM")
+_TORCHRUN = {
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+}
+
+
+def _inherited() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _TORCHRUN and not name.startswith(_TORCHRUN_PREFIXES)
+    }
+
+
+def for_server(env: Mapping[str, str]) -> dict[str, str]:
+    """Neither threads nor a CUDA context survive a fork, so imports must start none."""
+    safe_to_fork = {"OPENBLAS_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    return {**_inherited(), **env, **safe_to_fork}
+
+
+def for_team(
+    env: Mapping[str, str], ranks: int, threads: int, scratch: Path, span: NodeShare | None
+) -> dict[str, str]:
+    """Our defaults override what the shell had; what the case itself sets overrides those."""
+    alone = NodeShare(0, 1, 0, ranks, f"file://{scratch / 'rendezvous'}", _LOOPBACK)
+    node, nodes, _, everyone, rendezvous, _ = span or alone
+    return {
+        **_inherited(),
+        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)),
+        "OPENBLAS_NUM_THREADS": str(threads),
+        **_interfaces(span),
+        **env,
+        "WORLD_SIZE": str(everyone),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(nodes),
+        "STEPLAB_RENDEZVOUS": rendezvous,
+        "STEPLAB_TEAM": str(scratch),
+    }
+
+
+def _interfaces(span: NodeShare | None) -> dict[str, str]:
+    """Left alone, gloo goes by the host's name, which often resolves to the loopback address."""
+    if span is None:
+        return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+    if span.interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+        return {"GLOO_SOCKET_IFNAME": span.interface}
+    return {}
+
+
+def team_path(env: Mapping[str, str]) -> list[str]:
+    """Our own import path, after any PYTHONPATH that the case sets."""
+    extra = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    return [*extra, *map(str, sys.path)]
+
+
+def server_path(env: Mapping[str, str]) -> list[str]:
+    """The same with the user's folders last, where a stray `torch.py` shadows nothing."""
+    users = {Path.cwd()}
+    if script := getattr(sys.modules.get("__main__"), "__file__", None):
+        users.add(Path(script).resolve().parent)
+    return sorted(team_path(env), key=lambda entry: Path(entry).resolve() in users)

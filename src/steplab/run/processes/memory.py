@@ -1,0 +1,123 @@
+"""Stops a team that passes its memory limit, or is about to exhaust the machine.
+
+This runs while steps are timed, so it reads counters that the kernel already has, and asks it
+to walk page tables only when those cannot settle the matter.
+"""
+
+import contextlib
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from steplab.core import machine
+from steplab.run.processes.failures import Failure
+from steplab.run.processes.process_tree import LINUX, Process, ProcessTree
+
+_FASTEST_GROWTH = 8e9  # bytes a second
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S = 0.01, 0.25
+_SIZE = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
+
+
+class _Count(NamedTuple):
+    """An exact count of a rank with its descendants, and for how long it can be trusted."""
+
+    used: int
+    bound: int
+    until: float
+
+
+class MemoryWatch:
+    def __init__(self, limit: int | None, ranks: list[Process], family: ProcessTree) -> None:
+        self._limit, self._ranks, self._family = limit, ranks, family
+        self._counts: dict[int, _Count] = {}
+        self._at_start = machine.available_memory()
+        self._reserve = max(min(512 << 20, self._at_start // 10), self._at_start // 50)
+        self.due = time.monotonic() + _SHORTEST_WAIT_S
+        """When `check` should next be called."""
+
+    def check(self) -> dict[int, Failure]:
+        available = machine.available_memory()
+        wait = (available - self._reserve) / _FASTEST_GROWTH
+        self.due = time.monotonic() + min(max(wait, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
+        return self.check_limit() or self._check_machine(available)
+
+    def check_limit(self) -> dict[int, Failure]:
+        if self._limit is None:
+            return {}
+        for rank, pids in enumerate(self._groups()):
+            peak = max(_resident(pid, peak=True) for pid in pids)
+            used = max(peak, self._together(rank, pids, self._limit))
+            if used > self._limit:
+                reason = f"used {_text(used)} of memory, over the limit of {_text(self._limit)}"
+                return {rank: Failure("oom", reason)}
+        return {}
+
+    def _check_machine(self, available: int) -> dict[int, Failure]:
+        if available >= self._reserve:
+            return {}
+        used, rank = max((sum(map(_resident, pids)), i) for i, pids in enumerate(self._groups()))
+        if used * len(self._ranks) < self._reserve:
+            return {}  # Someone else has the memory, and ending this team would not bring it back.
+        reason = f"stopped at {_text(used)} of memory, with {_text(available)} left on the machine"
+        return {rank: Failure("oom", reason)}
+
+    def _groups(self) -> list[list[int]]:
+        """For each rank its pid, then its descendants'. One that left no trace goes to rank 0."""
+        groups = [[rank.pid] for rank in self._ranks]
+        owners = {rank.pid: index for index, rank in enumerate(self._ranks)}
+        for process in self._family.members():
+            if process.pid not in owners:
+                owners[process.pid] = owners.get(process.parent, owners.get(process.session, 0))
+                groups[owners[process.pid]].append(process.pid)
+        return groups
+
+    def _together(self, rank: int, pids: list[int], limit: int) -> int:
+        """What these processes hold between them, or 0 if that is plainly within the limit."""
+        if len(pids) == 1 or (bound := sum(map(_resident, pids))) <= limit:
+            return 0
+        last, now = self._counts.get(rank), time.monotonic()
+        if last and now < last.until and last.used + bound - last.bound <= limit:
+            return 0
+        used, cost = _count_shared_once(pids), time.monotonic() - now
+        # Writing to a shared page copies it without raising the bound, so counts also expire.
+        self._counts[rank] = _Count(used, bound, now + min(200 * cost, 10))
+        return used
+
+
+def _count_shared_once(pids: list[int]) -> int:
+    """The first sum misses pages that only descendants share; the second, the server's share."""
+    rank, *others = tables = [_sizes(f"/proc/{pid}/smaps_rollup") for pid in pids]
+    private = sum(t.get(b"Private_Dirty", 0) + t.get(b"Private_Clean", 0) for t in others)
+    return max(rank.get(b"Rss", 0) + private, sum(table.get(b"Pss", 0) for table in tables))
+
+
+def _resident(pid: int, peak: bool = False) -> int:
+    if LINUX:
+        sizes = _sizes(f"/proc/{pid}/status")
+        return max(sizes.get(b"VmRSS", 0), sizes.get(b"VmHWM", 0) if peak else 0)
+    import psutil
+
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def _sizes(path: str) -> dict[bytes, int]:
+    try:
+        return {name: int(size) * 1024 for name, size in _SIZE.findall(Path(path).read_bytes())}
+    except OSError:
+        return {}
+
+
+def _text(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory, those at a cgroup's limit included."""
+    with contextlib.suppress(OSError):
+        if match := re.search(rb"^oom_kill (\d+)", Path("/proc/vmstat").read_bytes(), re.MULTILINE):
+            return int(match[1])
+    return 0

@@ -1,0 +1,180 @@
+"""Finds and signals the processes below one of ours, and no others.
+
+On Linux this reads /proc itself: it runs between timed steps, where psutil's walk over every
+process of the machine would cost milliseconds. Elsewhere psutil stands in.
+"""
+
+import contextlib
+import os
+import signal
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Process(NamedTuple):
+    pid: int
+    started: float
+    """With `pid`, this names the process for good: a pid alone may be used again."""
+    parent: int
+    session: int
+
+
+def look_up(pid: int) -> Process | None:
+    if not LINUX:
+        return _look_up_portably(pid)
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return Process(pid, int(fields[19]), int(fields[1]), int(fields[3]))
+    except (OSError, IndexError):
+        return None
+
+
+def _look_up_portably(pid: int) -> Process | None:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return Process(pid, process.create_time(), process.ppid(), os.getsid(pid))
+    except (psutil.Error, OSError):
+        return None
+
+
+def _listing() -> dict[int, int]:
+    """Every pid, with a number that changes when the pid passes to another process."""
+    if LINUX:
+        return {int(each.name): each.inode() for each in os.scandir("/proc") if each.name.isdigit()}
+    import psutil
+
+    return dict.fromkeys(psutil.pids(), time.monotonic_ns())
+
+
+class ProcessTree:
+    """The descendants of a process. Remembers who is not one, so that asking again is cheap."""
+
+    def __init__(self, root: Process | None, strangers: Mapping[int, int] = {}) -> None:
+        """`strangers` may be those that another family had found before `root` was born."""
+        self._root = root
+        self.strangers = strangers
+
+    def members(self) -> list[Process]:
+        """Parents come before their children."""
+        root = self._root
+        if root is None or not _exists(root):
+            return []
+        listing = _listing()
+        self.strangers = strangers = dict(self.strangers.items() & listing.items())
+        children: dict[int, list[Process]] = {}
+        for process in filter(None, map(look_up, listing.keys() - strangers - {root.pid})):
+            if process.started < root.started or process.parent in strangers:
+                strangers[process.pid] = listing[process.pid]
+            else:
+                children.setdefault(process.parent, []).append(process)
+        found = [root]
+        for parent in found:
+            found += (p for p in children.pop(parent.pid, ()) if p.started >= parent.started)
+        return found[1:]
+
+
+def _exists(process: Process) -> bool:
+    now = look_up(process.pid)
+    return now is not None and now.started == process.started
+
+
+def send_signal(process: Process, number: int) -> None:
+    """Signal this very process, if it is still there."""
+    try:
+        # Taken before the check, the handle cannot come to mean another process after it.
+        handle = os.pidfd_open(process.pid)
+    except (AttributeError, OSError):
+        handle = None
+    try:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if not _exists(process):
+                return
+            if handle is None:
+                os.kill(process.pid, number)
+            else:
+                signal.pidfd_send_signal(handle, number)
+    finally:
+        if handle is not None:
+            os.close(handle)
+
+
+def kill_descendants(spare: Callable[[Process], bool] = lambda child: False) -> None:
+    """Kill and reap all below this process, but for spared children and all below those."""
+    me = os.getpid()
+    while True:
+        members = ProcessTree(look_up(me)).members()
+        spared = {p.pid for p in members if p.parent == me and spare(p)}
+        for process in members:
+            if process.parent in spared:
+                spared.add(process.pid)
+        doomed = [process for process in members if process.pid not in spared]
+        if not doomed:
+            return
+        for process in doomed:
+            send_signal(process, signal.SIGKILL)
+        reap(process.pid for process in doomed if process.parent == me)
+
+
+def kill_marked(folder: Path) -> None:
+    """Kill what has a rank's marks: its variable, kept over exec, or its file, kept over fork.
+
+    The last resort, for when the keeper and the server have both died and ancestry is lost.
+    """
+    deadline = time.monotonic() + 10
+    while LINUX and time.monotonic() < deadline:
+        marked = [p for p in filter(None, map(look_up, _listing())) if _is_marked(p.pid, folder)]
+        if not marked:
+            return
+        for process in marked:
+            send_signal(process, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _is_marked(pid: int, folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        variable = os.fsencode(f"STEPLAB_TEAM={folder}\0")
+        if variable in Path(f"/proc/{pid}/environ").read_bytes():
+            return True
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            if link.readlink().parent == folder and link.lstat().st_mode & stat.S_IWUSR:
+                return True
+    return False
+
+
+def reap(children: Iterable[int]) -> None:
+    for pid in children:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+
+
+def has_children() -> bool:
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so that none can slip away."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_when_parent_dies(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def _prctl(option: int, value: int) -> None:
+    if LINUX:
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -1,0 +1,115 @@
+"""A rank: builds the job and serves calls to its methods until it is killed."""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from steplab.run.processes import blas, failures, process_tree
+from steplab.run.processes.channel import Channel, encode
+from steplab.run.processes.launch_config import STACKS_SIGNAL, LaunchConfig
+from steplab.store import loaded_files
+
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+
+
+def main(plan: LaunchConfig, index: int, channel: Channel, supervisor: int) -> NoReturn:
+    me = os.getpid()
+    try:
+        _detach(supervisor)
+        _settle(plan, index)
+        loaded_files.begin(plan.log)
+        _serve(plan, channel, me)
+    except BaseException as error:
+        if os.getpid() != me:
+            _end_stray_fork(error)
+        failure = failures.from_exception(error)
+        loaded_files.flush()
+        with contextlib.suppress(OSError):
+            os.write(2, (failure.detail or "").encode())
+        channel.send(failure)
+        # Stay until killed: leaving would break the other ranks' connections and add false causes.
+        while True:
+            channel.read()
+    finally:
+        os._exit(1)
+
+
+def _detach(supervisor: int) -> None:
+    os.setsid()
+    process_tree.signal_when_parent_dies(signal.SIGKILL)
+    if os.getppid() != supervisor:
+        os._exit(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # If memory runs out before the coordinator sees it, the kernel should pick the case.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_bytes(b"1000")
+
+
+def _settle(plan: LaunchConfig, index: int) -> None:
+    """Make the fork look like a process that the coordinator has just started."""
+    log = os.open(plan.log, _APPEND, 0o666)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    stacks = os.open(plan.stacks_file(index), _APPEND, 0o600)
+    faulthandler.enable(stacks)
+    faulthandler.register(STACKS_SIGNAL, stacks)
+    os.chdir(plan.cwd)
+    if plan.cpus and process_tree.LINUX:
+        os.sched_setaffinity(0, plan.cpus)
+    sys.path[:] = plan.path
+    importlib.invalidate_caches()
+    _set_variables({**plan.env, "RANK": str(plan.first_rank + index), "LOCAL_RANK": str(index)})
+    asked = os.environ["OPENBLAS_NUM_THREADS"]
+    blas.set_threads(int(asked) if asked.isdecimal() else plan.threads)
+    # Killed, `multiprocessing` cannot remove its sockets and semaphores: put them where we can.
+    getattr(multiprocessing.current_process(), "_config", {}).update(
+        tempdir=str(plan.scratch), semprefix=f"/{plan.semaphore_prefix}"
+    )
+    gc.enable()
+
+
+def _set_variables(env: dict[str, str]) -> None:
+    """What the server's imports have set stays, as it would in a process that ran them itself."""
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    os.environ.update(env)
+
+
+def _serve(plan: LaunchConfig, channel: Channel, me: int) -> NoReturn:
+    job = None
+    while True:
+        request = channel.read() or b""
+        # Built within the first call, so that the deadline covers it.
+        if job is None:
+            job = _build(plan.job)
+        method, args = pickle.loads(request)
+        del request
+        reply = getattr(job, method)(*args)
+        if os.getpid() != me:
+            os._exit(0)
+        loaded_files.flush()
+        channel.write(encode((reply,)))
+        del args, reply
+
+
+def _build(job: str) -> Any:
+    module, _, name = job.partition(":")
+    return getattr(importlib.import_module(module), name)()
+
+
+def _end_stray_fork(error: BaseException) -> NoReturn:
+    """A child that the job forked has unwound to here. It must not answer for the rank."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        os._exit(error.code or 0)
+    traceback.print_exception(error)
+    os._exit(1)

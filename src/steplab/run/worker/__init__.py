@@ -1,0 +1,1 @@
+"""What the workers of every command share: loading a workload, and feeding it batches."""

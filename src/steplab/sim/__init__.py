@@ -1,0 +1,1 @@
+"""The event simulator, the pipeline planner built on it, and hardware profiles."""

@@ -1,0 +1,1 @@
+"""What is known of a machine: datasheets, fitted profiles and host overheads."""

@@ -1,0 +1,66 @@
+"""What a maker states of a device. Rates are dense, without sparsity."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+FOLDER = Path(__file__).parent / "data"
+
+# The bounds are wide for any device, and catch a figure in the wrong unit.
+Tflops = Annotated[float, msgspec.Meta(ge=1e-4, le=100_000)]
+Gbps = Annotated[float, msgspec.Meta(ge=0.01, le=200_000)]
+
+
+class Datasheet(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """For a CPU, `steplab calibrate` puts here the best rates that it measured."""
+
+    memory_gib: Annotated[float, msgspec.Meta(ge=0.1, le=65_536)]
+    memory_gbps: Gbps
+    """GB/s, like every `_gbps`: bytes, not bits."""
+    fp32_tflops: Tflops
+    """Of matrix products."""
+    tf32_tflops: Tflops | None = None
+    """None without such units: TF32 then runs as fp32."""
+    half_tflops: Tflops | None = None
+    """In fp16 or bf16, summed in fp32. None without such units."""
+    bf16: bool = True
+    """Whether those units take bf16. Else its products run at the rate of fp32."""
+    multiprocessors: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 100
+    """SMs or compute units, each of which works on its own tile. On a CPU, the threads."""
+    clock_mhz: Annotated[float, msgspec.Meta(ge=100, le=20_000)] = 1700
+    """With boost."""
+    cache_mb: Annotated[float, msgspec.Meta(ge=0, le=4096)] = 0
+    """The last level."""
+    watts: Annotated[float, msgspec.Meta(ge=5, le=20_000)] | None = None
+    """The power limit. A small one keeps a card from holding its boost clock."""
+    per_node: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 8
+    """Devices in a node, or in a rack that is one NVLink domain."""
+    link_gbps: Gbps | None = None
+    """NVLink or the like, per device and direction. None where peers talk over PCIe."""
+    pcie_gbps: Gbps = 32
+    """To the host, in one direction."""
+    network_gbps: Gbps = 12.5
+    """Between nodes, per device and direction."""
+    pattern: str | None = None
+    """A regular expression for the name that torch reports."""
+
+    def flops(self, units: str) -> float:
+        """The peak FLOP/s of products in `fp32`, `tf32` or `half`."""
+        rate = {"tf32": self.tf32_tflops, "half": self.half_tflops}.get(units)
+        return (rate or self.fp32_tflops) * 1e12
+
+    def peak(self, precision: str) -> float:
+        """The peak FLOP/s in a setup's precision: that of fp32 without tensor cores for it."""
+        if precision in ("fp32", "tf32"):
+            return self.flops(precision)
+        return self.flops("fp32" if "bf16" in precision and not self.bf16 else "half")
+
+
+@cache
+def datasheets() -> dict[str, Datasheet]:
+    """The GPUs that steplab knows, by name."""
+    tables = tomllib.loads((FOLDER / "datasheets.toml").read_text("utf-8"))
+    return msgspec.convert(tables, dict[str, Datasheet])

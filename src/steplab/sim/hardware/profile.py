@@ -1,0 +1,125 @@
+"""A hardware profile: all that a prediction knows of a machine. It is kept as versioned JSON.
+
+A field may be added, with a default. Any other change needs a new version, and a way up from the
+old ones. `files.py` loads and saves profiles, and `predict/kernels/` applies them.
+"""
+
+import re
+from typing import Annotated, Literal
+
+import msgspec
+
+from steplab.core.environment import Gpu
+from steplab.sim.hardware.datasheet import Datasheet, Gbps
+from steplab.sim.hardware.overheads import Overheads
+from steplab.sim.hardware.processor import CpuProfile
+
+VERSION = 1
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send")
+PARTS = (
+    *("matmul_fp32", "matmul_tf32", "matmul_half"),
+    *("convolution_fp32", "convolution_tf32", "convolution_half"),
+    *("attention", "memory"),
+)
+
+Source = Literal["measured", "borrowed", "datasheet"]
+"""Fitted to timings of this device; to those of the same chip on another board; or the
+datasheet's peak times the efficiency that is typical of other devices."""
+
+Microseconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
+Coefficient = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+Ranks = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
+
+
+class KernelFit(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The fitted model of one family of kernels. Its module in `predict/kernels/` names the
+    coefficients, and has the value of any that is left out."""
+
+    source: Source
+    coefficients: dict[str, Coefficient] = {}
+    basis: str = ""
+    """What it was fitted to, in words."""
+
+
+class LatencyAndBandwidth(msgspec.Struct, frozen=True, array_like=True):
+    """A transfer takes `us`, plus its bytes at `gbps`."""
+
+    us: Microseconds
+    gbps: Gbps
+
+
+class NodeLinks(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Collectives within a node. What is missing here derives from the datasheet."""
+
+    source: Source = "datasheet"
+    lines: dict[
+        str, dict[Ranks, Annotated[list[LatencyAndBandwidth], msgspec.Meta(min_length=1)]]
+    ] = {}
+    """By collective and number of ranks, one line for each protocol: the fastest is taken. The
+    bytes are those that each rank sends, such as 2(n-1)/n of the buffer in an all-reduce."""
+    basis: str = ""
+
+
+class ErrorRange(msgspec.Struct, frozen=True):
+    """Measured over predicted step time was between `low` and `high` in 9 of 10 held-out cases."""
+
+    low: Annotated[float, msgspec.Meta(gt=0, le=1)]
+    high: Annotated[float, msgspec.Meta(ge=1, le=1000)]
+    cases: Annotated[int, msgspec.Meta(ge=0)]
+    basis: str
+
+
+class HardwareProfile(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    version: int
+    name: str
+    device: Literal["cuda", "cpu"]
+    """Whose rules a step is recorded by. AMD's GPUs are `cuda`, as they are to torch."""
+    datasheet: Datasheet
+    parts: dict[str, KernelFit] = {}
+    """By family of kernels: one of `PARTS`. A GPU takes a missing one from its datasheet."""
+    links: NodeLinks = NodeLinks()
+    credit: list[str] = []
+
+    # The rest is what `steplab calibrate` can add.
+    processor: CpuProfile | None = None
+    """Of a CPU, in place of `parts`. `predict/kernels/calibrated.py` applies it."""
+    timed: dict[str, Microseconds] = {}
+    """Operators that were timed themselves, by `simulate.kernels.signature`. These come first."""
+    overheads: Overheads | None = None
+    """Of this machine's host. None for the shared ones."""
+    slowdown: dict[Ranks, Annotated[float, msgspec.Meta(gt=0, le=1e4)]] = {}
+    """By the number of ranks that compute at once on a node: an operator's time over its time
+    alone. Other numbers are interpolated."""
+    contention: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    """The compute time that a rank loses for each second of a collective beside it."""
+    threads: Annotated[int, msgspec.Meta(ge=1, le=10**5)] | None = None
+    """Of each rank, while a CPU was measured."""
+    idle_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**50)] = 0
+    """What a rank holds before it has any tensor: the CUDA context, or Python and torch."""
+    errors: dict[str, ErrorRange] = {}
+    """This profile's own validation, under `step`. It replaces that of the built-in GPUs."""
+    machine: dict[str, str] = {}
+    """Where and when it was measured: the device's name, torch's version, the date."""
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.datasheet.memory_gib * 2**30)
+
+
+class TypicalGpu(msgspec.Struct, frozen=True, kw_only=True):
+    """What measured GPUs have in common, which is all that a datasheet has to go by."""
+
+    parts: dict[str, dict[str, float]] = {}
+    power: dict[str, tuple[float, float, float]] = {}
+    """By matmul part, (a, b, most): `efficiency` is a·(watts per TFLOP/s)^b, up to `most`."""
+    links: dict[str, dict[str, dict[int, list[LatencyAndBandwidth]]]] = {}
+    """For `nvlink` and `pcie`, as `NodeLinks.lines`, of a link of 100 GB/s."""
+
+
+def is_of(profile: HardwareProfile, gpu: Gpu) -> bool:
+    """Whether a profile with a name like `a100-sxm-80` describes this GPU."""
+    chip, *board = profile.name.lower().split("-")
+    words = re.findall(r"[a-z0-9]+", re.sub(r"rtx (\d)", r"rtx\1", gpu.name.lower()))
+    same_board = all((word in board) == (word in words) for word in ("pcie", "nvl", "ti"))
+    same_memory = 0.88 < gpu.memory_mb * 1e6 / profile.memory_bytes < 1.12
+    return profile.device == "cuda" and chip in words and same_board and same_memory

@@ -1,1 +1,0 @@
-"""Plain descriptions of what to run and what came of it. Never imports torch."""

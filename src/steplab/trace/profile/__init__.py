@@ -1,0 +1,1 @@
+"""`steplab profile`: records a case's steps, and analyses the traces."""

@@ -1,0 +1,143 @@
+"""What `profile` does to one task: time it, record it, and analyse the stored traces."""
+
+import dataclasses
+import shutil
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from steplab.bench import StepSamples, TimedCase
+from steplab.core import secrets
+from steplab.core.environment import Environment
+from steplab.core.errors import CaseFailed, Disrupted, InputError
+from steplab.run.command import CaseCommandSpec, TaskWorkers
+from steplab.run.resources import shortage
+from steplab.run.tasks import Task
+from steplab.sim.hardware.overheads import pool
+from steplab.trace.command import OutputFiles, analyse_files, compact
+from steplab.trace.profile.result import ProfileResult
+from steplab.trace.result import Analysis
+
+_STEPS = 5
+_UNPROFILED_S = 0.25
+_ROWS_STORED = 10
+_HEAVY_OVERHEAD = 0.25
+_CROWDED = 0.1
+
+
+class _Recorded(TimedCase):
+    def record(self, count: int, paths: list[Path]) -> StepSamples:
+        self._call("record_next", max(1, 2 * self.steps_read_ahead), self.controls.with_stack)
+        samples = self.sample(count)
+        try:
+            paths[0].parent.mkdir(parents=True, exist_ok=True)
+            sent = self._call("save", [str(path.absolute()) for path in paths])
+            for path, trace in zip(paths, sent, strict=True):
+                if trace is not None:
+                    path.write_bytes(trace)
+        except OSError as error:
+            raise Disrupted("error", f"cannot store the trace: {error.strerror}") from None
+        return samples
+
+
+def profile(task: Task, workers: TaskWorkers) -> ProfileResult:
+    folder = workers.log.with_suffix("")
+    shutil.rmtree(folder, ignore_errors=True)  # what an interrupted try at this case has left
+    paths = [folder / f"rank{rank}.pt.trace.json.gz" for rank in range(task.case.setup.ranks)]
+    whole_steps = replace(workers.controls, compose=False)
+    side = _Recorded(task.case, dataclasses.replace(workers, controls=whole_steps))
+    with side.running():
+        # A loader's workers deliver in bursts, and the steps must span whole ones.
+        count = side.controls.steps or max(_STEPS, side.steps_read_ahead)
+        # These come first, because on a GPU the profiler slows launches even after it has stopped.
+        plain = side.sample(max(count, side.steps_in(_UNPROFILED_S))).estimate()
+        profiled = side.record(count, paths).estimate()
+    notes: list[str] = []
+    try:
+        analysis = analyse_files([folder], notes.append, comm_pattern=side.controls.comm_pattern)
+    except InputError as error:
+        raise CaseFailed("error", f"the traces in {folder} cannot be analysed: {error}") from None
+    overhead = profiled.value / plain.value - 1
+    result = ProfileResult.of(
+        secrets.public(task.case),
+        "ok",
+        step_ms=plain.value * 1000,
+        step_ci_ms=(plain.low * 1000, plain.high * 1000),
+        profiled_step_ms=profiled.value * 1000,
+        profiler_overhead=overhead,
+        recorded_steps=count,
+        traces=[_within_store(path, workers) for path in paths],
+        trace_folder=_within_store(folder, workers),
+        notes=[*notes, *analysis.notes, *_caveats(side, overhead, task.environment)],
+    )
+    _keep(analysis, result)
+    result.adopt(side.prepared[0].plan)
+    return result
+
+
+PROFILE = CaseCommandSpec(
+    "profile", "steplab.trace.profile.worker:ProfileWorker", profile, needs_own_cores=True
+)
+
+
+def _within_store(path: Path, workers: TaskWorkers) -> str:
+    return path.relative_to(workers.log.parents[2]).as_posix()
+
+
+def _keep(analysis: Analysis, result: ProfileResult) -> None:
+    from steplab.trace.analysis import digest
+
+    def mean_ms(field: str) -> float:
+        times = (getattr(rank.selected, field) / rank.step_count for rank in analysis.ranks)
+        return round(statistics.fmean(times) / 1000, 6)
+
+    result.compute_ms, result.idle_ms = mean_ms("compute_us"), mean_ms("idle_us")
+    result.exposed_comm_ms = mean_ms("exposed_comm_us")
+    result.digest = digest(analysis)
+    ranks = [replace(rank, source=Path(rank.source).name) for rank in analysis.ranks]
+    result.analysis = compact(replace(analysis, ranks=ranks), _ROWS_STORED)
+
+
+def _caveats(side: TimedCase, overhead: float, environment: Environment) -> Iterator[str]:
+    setup, hardware, recorded = side.case.setup, environment.hardware, side.timed[-1]
+    if any(block.queued > _CROWDED * block.ends[-1] for block in recorded):
+        yield "noisy: recorded steps waited for a core, and the trace charges that to their work"
+    elif overhead > _HEAVY_OVERHEAD:
+        yield "the profiler slowed the step, so the trace overstates the host's share of it"
+    if any(block.graphs for block in recorded):
+        yield "recorded steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
+    if any(block.skipped for block in recorded):
+        yield "loss scaling skipped the optimizer in some of the recorded steps"
+    if shortage(setup, hardware):
+        yield "oversubscribed: ranks or threads shared devices, and waited for one another there"
+
+
+def write_outputs(
+    results: Sequence[ProfileResult],
+    store: Path,
+    outputs: OutputFiles,
+    notice: Callable[[str], None],
+) -> None:
+    """From the stored traces, so that a resumed run's earlier cases are there too."""
+    folders = {
+        number: store.expanduser() / result.trace_folder
+        for number, result in enumerate(results, 1)
+        if result.trace_folder
+    }
+    if not folders and (outputs.html or outputs.overheads):
+        notice("no case was recorded, so no file is written")
+        return
+
+    def analysis_of(number: int, timeline: bool = True) -> Analysis:
+        stored = results[number - 1].analysis
+        pattern = stored.comm_pattern if stored else None
+        return analyse_files([folders[number]], notice, timeline=timeline, comm_pattern=pattern)
+
+    if outputs.overheads:
+        outputs.write_overheads(pool(analysis_of(n, timeline=False).overheads for n in folders))
+    if outputs.html:
+        from steplab.trace.views.page import profile_page
+
+        outputs.write_page(profile_page(results, analysis_of))

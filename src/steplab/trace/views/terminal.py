@@ -1,0 +1,72 @@
+"""A trace's analysis for the terminal: the findings first, then the tables."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.text import Text
+
+from steplab.trace.result import Analysis, Diff, TraceFinding
+from steplab.trace.views import tables as trace_tables
+from steplab.trace.views.diff import diff_tables
+from steplab.trace.views.names import short_name
+from steplab.ui.html.table import DisplayTable
+from steplab.ui.layout import Column, paragraph, printable, table
+
+NO_FINDING = "Nothing stands out: no single cause takes a large share of the time."
+_LEAST_ROOM = 14
+
+
+def lines(analysis: Analysis, width: int, top: int, rank: int | None = None) -> Iterator[Text]:
+    yield from findings(analysis.findings, width)
+    yield Text()
+    yield paragraph(trace_tables.scope(analysis), width, "dim")
+    shown = trace_tables.focus(analysis, rank)
+    yield from _tables(trace_tables.tables(analysis, shown, top), width)
+
+
+def diff_lines(diff: Diff, width: int, top: int) -> Iterator[Text]:
+    yield paragraph(diff.summary, width, "bold")
+    yield from _tables(diff_tables(diff, top), width)
+
+
+def findings(found: Sequence[TraceFinding], width: int) -> Iterator[Text]:
+    if not found:
+        yield paragraph(NO_FINDING, width)
+    for number, finding in enumerate(found, 1):
+        yield Text(_hanging(f"{number}. ", finding.text, width), "bold")
+        yield Text(_hanging("   ", finding.advice, width))
+
+
+def _hanging(start: str, text: str, width: int) -> str:
+    return textwrap.fill(
+        printable(text),
+        width,
+        initial_indent=start,
+        subsequent_indent="   ",
+        break_on_hyphens=False,
+    )
+
+
+def _tables(tables: Iterable[DisplayTable], width: int) -> Iterator[Text]:
+    for each in tables:
+        if each.length and len(each.filled) > 1:
+            yield Text()
+            yield Text(each.title, "bold underline")
+            label, *columns = _columns(each, width)
+            yield from table([label], columns, width)
+            if each.note:
+                yield paragraph(each.note, width, "dim")
+
+
+def _columns(of: DisplayTable, width: int) -> list[Column]:
+    """Names get the room that the figures leave, and a short column passes its spare room on."""
+    fields = [field for field in of.filled if not field.detail]
+    columns = [Column(field.title, field.cells, field.is_text) for field in fields]
+    texts = sorted((c.width, place) for place, c in enumerate(columns) if c.left)
+    room = width - 2 * (len(columns) - 1) - sum(c.width for c in columns if not c.left)
+    for done, (_, place) in enumerate(texts):
+        own = max(_LEAST_ROOM, int(room * (1 if done == len(texts) - 1 else 0.42)))
+        cells = [short_name(cell, own) for cell in columns[place].cells]
+        columns[place] = Column(columns[place].title, cells, left=True)
+        room -= columns[place].width
+    return columns

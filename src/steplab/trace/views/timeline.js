@@ -1,0 +1,181 @@
+// Draws each .timeline from the JSON inside it, which page.py makes.
+const ROW = 19, HEADING = 22, AXIS = 22, GUTTER = 104, FONT = "11px system-ui, sans-serif";
+const HUES = { steps: 220, host: 170, compute: 212, comm: 28, memory: 120, idle: 0 };
+const PHASE_HUES = { data: 45, forward: 190, backward: 265, optimizer: 325 };
+
+// A lane's kind sets the hue, and the name shifts it, so that neighbours can be told apart.
+function sliceColour(kind, name) {
+  if (kind === "phases") return `hsl(${PHASE_HUES[name] ?? 220} 65% 74%)`;
+  const shift = [...name].reduce((hash, letter) => (hash * 31 + letter.codePointAt(0)) % 997, 7) / 997 - 0.5;
+  return `hsl(${HUES[kind] + 36 * shift} ${kind === "steps" ? 12 : 68}% ${68 + 12 * shift}%)`;
+}
+
+function formatTime(us, resolution = us / 100) {
+  const [scale, unit] = us >= 1e7 ? [1e6, "s"] : us >= 1e3 ? [1e3, "ms"] : [1, "µs"];
+  const digits = us ? Math.min(9, Math.max(0, -Math.floor(Math.log10(resolution / scale) + 1e-9))) : 0;
+  return `${(us / scale).toFixed(digits)} ${unit}`;
+}
+
+class Timeline {
+  constructor(root) {
+    this.root = root;
+    this.data = JSON.parse(root.querySelector("script").textContent);
+    [this.axis, this.canvas] = root.querySelectorAll("canvas");
+    this.readout = root.querySelector("output");
+    this.matches = null;
+    this.height = 0;
+    this.lanes = this.data.ranks.flatMap((rank) => this.layOut(rank));
+    this.listenToControls();
+    this.listenToPointers();
+    this.show(0, this.data.span);
+  }
+
+  layOut(rank) {
+    rank.top = this.height;
+    this.height += HEADING + rank.lanes.length * ROW + 4;
+    return rank.lanes.map((lane, row) => ({ ...lane, rank, top: rank.top + HEADING + row * ROW, colours: [] }));
+  }
+
+  get width() { return this.canvas.clientWidth - GUTTER; }
+  get scale() { return this.width / this.length; }
+
+  show(from, length) {
+    this.length = Math.min(this.data.span, Math.max(length, 0.5));
+    this.from = Math.min(Math.max(from, 0), this.data.span - this.length);
+    Object.assign(this.root.dataset, { from: this.from, length: this.length });
+    this.frame ||= requestAnimationFrame(() => { this.frame = 0; this.draw(); });
+  }
+
+  zoom(factor, x = this.width / 2) {
+    const length = Math.min(this.data.span, Math.max(this.length / factor, 0.5));
+    this.show(this.from + (this.length - length) * x / this.width, length);
+  }
+
+  pan(pixels) { this.show(this.from + pixels / this.scale, this.length); }
+
+  listenToControls() {
+    const actions = { in: () => this.zoom(2), out: () => this.zoom(0.5), all: () => this.show(0, Infinity) };
+    for (const button of this.root.querySelectorAll("[data-zoom]")) button.onclick = actions[button.dataset.zoom];
+    const keys = {
+      "+": actions.in, "=": actions.in, "-": actions.out, 0: actions.all,
+      ArrowLeft: () => this.pan(-80), ArrowRight: () => this.pan(80),
+    };
+    this.root.querySelector(".scrolls").onkeydown = (event) => keys[event.key]?.();
+    this.root.querySelector("input").oninput = ({ target }) => {
+      const wanted = target.value.toLowerCase();
+      this.matches = wanted ? this.data.names.map((name) => name.toLowerCase().includes(wanted)) : null;
+      this.pan(0);
+    };
+    new ResizeObserver(() => this.pan(0)).observe(this.root);
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.pan(0));
+  }
+
+  listenToPointers() {
+    const canvas = this.canvas, held = new Map();
+    canvas.onpointerdown = (event) => {
+      canvas.setPointerCapture(event.pointerId);
+      held.set(event.pointerId, event.offsetX - GUTTER);
+      this.describe(event);
+    };
+    canvas.onpointerup = canvas.onpointercancel = (event) => held.delete(event.pointerId);
+    canvas.onpointermove = (event) => {
+      const was = held.get(event.pointerId), x = event.offsetX - GUTTER;
+      if (was === undefined) return this.describe(event);
+      const other = [...held].find(([id]) => id !== event.pointerId)?.[1];
+      if (other === undefined) this.pan(was - x);
+      else this.zoom(Math.max(20, Math.abs(x - other)) / Math.max(20, Math.abs(was - other)), other);
+      held.set(event.pointerId, x);
+    };
+    canvas.ondblclick = (event) => {
+      const found = this.sliceAt(event);
+      if (found) this.show(found.start - found.length * 0.05, found.length * 1.1);
+    };
+    canvas.addEventListener("wheel", (event) => {
+      // A plain wheel is left to scroll the page. A touchpad's pinch arrives with ctrlKey.
+      if (event.ctrlKey || event.metaKey) this.zoom(Math.exp(-Math.tanh(event.deltaY / 50) / 2), event.offsetX - GUTTER);
+      else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) this.pan(event.deltaX);
+      else return;
+      event.preventDefault();
+    }, { passive: false });
+  }
+
+  sliceAt({ offsetX, offsetY }) {
+    const lane = this.lanes.find((each) => offsetY >= each.top && offsetY < each.top + ROW);
+    const time = this.from + (offsetX - GUTTER) / this.scale;
+    let best = null, nearest = 3 / this.scale;
+    for (const [start, length, name, count] of lane?.slices ?? []) {
+      const distance = Math.max(0, start - time, time - start - length);
+      if (distance <= nearest) [best, nearest] = [{ lane, start, length, name, count }, distance];
+    }
+    return best;
+  }
+
+  describe(event) {
+    const found = this.sliceAt(event);
+    if (!found) return;
+    const { lane, start, length, count } = found, name = document.createElement("b");
+    name.textContent = this.data.names[found.name];
+    const merged = count > 1 ? ` and ${count - 1} more` : "";
+    const when = `${formatTime(length)}, from ${formatTime(start, Math.max(length / 100, 0.001))}`;
+    this.readout.replaceChildren(name, `${merged}: ${when} (${lane.rank.title}, ${lane.name})`);
+  }
+
+  pen(canvas, height) {
+    const ratio = Math.min(devicePixelRatio, 2);
+    canvas.style.height = `${height}px`;
+    [canvas.width, canvas.height] = [canvas.clientWidth * ratio, height * ratio];
+    const pen = canvas.getContext("2d");
+    pen.scale(ratio, ratio);
+    pen.translate(GUTTER, 0);
+    return Object.assign(pen, { font: FONT, textBaseline: "middle" });
+  }
+
+  draw() {
+    if (this.width <= 0) return;
+    const style = getComputedStyle(this.root), colour = (name) => style.getPropertyValue(`--${name}`);
+    const pen = this.pen(this.canvas, this.height);
+    this.drawAxis(pen, colour);
+    for (const lane of this.lanes) {
+      pen.fillStyle = colour("faint");
+      pen.fillText(lane.name, 6 - GUTTER, lane.top + ROW / 2, GUTTER - 10);
+      this.drawSlices(pen, lane);
+    }
+    Object.assign(pen, { fillStyle: colour("ink"), font: `bold ${FONT}` });
+    for (const rank of this.data.ranks) pen.fillText(rank.title, 6 - GUTTER, rank.top + HEADING - 8);
+  }
+
+  drawAxis(pen, colour) {
+    const axis = this.pen(this.axis, AXIS), least = 100 / this.scale, power = 10 ** Math.floor(Math.log10(least));
+    const tick = power * [1, 2, 5, 10].find((times) => times * power >= least);
+    axis.fillStyle = colour("panel");
+    axis.fillRect(-GUTTER, 0, this.width + GUTTER, AXIS);
+    [axis.fillStyle, pen.fillStyle] = [colour("faint"), colour("line")];
+    for (let count = Math.ceil(this.from / tick); count * tick < this.from + this.length; count++) {
+      const x = Math.round((count * tick - this.from) * this.scale);
+      pen.fillRect(x, 0, 1, this.height);
+      axis.fillRect(x, AXIS - 6, 1, 6);
+      axis.fillText(formatTime(count * tick, tick), x + 4, AXIS / 2);
+    }
+  }
+
+  drawSlices(pen, lane) {
+    const scale = this.scale, width = this.width;
+    for (const [start, length, name, count] of lane.slices) {
+      const left = Math.max(0, (start - this.from) * scale);
+      const room = Math.min(width, (start + length - this.from) * scale) - left;
+      if (room < 0) continue;
+      // A merged slice also covers the gaps between its events, so it is paler.
+      pen.globalAlpha = this.matches && !this.matches[name] ? 0.12 : count > 1 ? 0.6 : 1;
+      pen.fillStyle = lane.colours[name] ??= sliceColour(lane.kind, this.data.labels[name]);
+      // At nearly its true width, however thin, so that a crowd of short kernels shows how busy it is.
+      pen.fillRect(left, lane.top, room > 4 ? room - 0.5 : Math.max(room, this.matches?.[name] ? 1 : 0.2), ROW - 2);
+      if (room < 30) continue;
+      const text = this.data.labels[name], fits = Math.floor((room - 6) / 6.2);
+      pen.fillStyle = "#10141a";
+      pen.fillText(text.length > fits ? `${text.slice(0, fits - 1)}…` : text, left + 3, lane.top + ROW / 2, room - 6);
+    }
+    pen.globalAlpha = 1;
+  }
+}
+
+for (const root of document.querySelectorAll(".timeline")) new Timeline(root);

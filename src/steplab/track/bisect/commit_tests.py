@@ -1,0 +1,203 @@
+"""Says of one commit whether it is good or bad, or that it cannot tell."""
+
+import dataclasses
+import difflib
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from steplab.bench import BENCH, PairedTimes, TimedCase, alternate
+from steplab.check import CHECK
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.errors import CaseFailed
+from steplab.core.stats import Estimate
+from steplab.run.command import CaseCommandSpec, TaskWorkers
+from steplab.run.tasks import Task
+from steplab.track.bisect.result import CommitVerdict
+from steplab.track.bisect.scratch import UNBUILT, ScratchCheckouts
+
+_ROUNDS = 4
+_FIRST_BUDGET_S = 8.0  # for each side; it doubles in each round
+_PROCESS_BIAS = 0.02  # by which two processes of one case may differ for life
+_STEPS_TO_RUN = 5
+_INCIDENTAL = re.compile(r"^rank \d+: |\(at .*|0x[0-9a-f]+|\d+")
+
+
+@dataclass(frozen=True)
+class CommitOutcome:
+    status: str
+    reason: str
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    def is_like(self, other: "CommitOutcome") -> bool:
+        """Whether two failures are one fault, as far as their words can tell."""
+        if self.status != other.status or self.status != "error":
+            return self.status == other.status
+        texts = (_INCIDENTAL.sub("", each.reason).partition(":") for each in (self, other))
+        (kind, _, words), (other_kind, _, other_words) = texts
+        alike = difflib.SequenceMatcher(None, words.split(), other_words.split()).ratio()
+        return kind == other_kind and alike > 0.5
+
+
+class _Timed(TimedCase):
+    def count_flops(self) -> None:
+        """Nobody reads them here."""
+
+
+@dataclass(frozen=True)
+class CommitRunner:
+    """Runs the one case at any commit. Its setup was resolved once, so all do the same work."""
+
+    scratch: ScratchCheckouts
+    task: Task
+    controls: Controls
+    check_steps: int | None
+    objects: Mapping[str, bytes]
+
+    def check(self, commit: str) -> CommitOutcome:
+        try:
+            controls = replace(self.controls, steps=self.check_steps)
+            case, workers = self._at(commit, CHECK, controls)
+            result = workers.perform(CHECK, dataclasses.replace(self.task, case=case))
+        except CaseFailed as failure:
+            return self.outcome(failure)
+        return CommitOutcome(result.status, self._plain(result.reason or "passes its check"))
+
+    def run(self, commit: str) -> CommitOutcome:
+        try:
+            with _Timed(*self._at(commit, BENCH, self.controls)).running() as side:
+                side.sample(self.controls.steps or _STEPS_TO_RUN)
+        except CaseFailed as failure:
+            return self.outcome(failure)
+        return CommitOutcome("ok", "runs")
+
+    def alternate(self, commit: str, against: str, controls: Controls) -> PairedTimes:
+        """Raises CaseFailed."""
+        case = _Timed(*self._at(commit, BENCH, controls))
+        return alternate(case, _Timed(*self._at(against, BENCH, controls), is_baseline=True))
+
+    def outcome(self, failure: CaseFailed) -> CommitOutcome:
+        return CommitOutcome(failure.status, self._plain(failure.reason))
+
+    def _plain(self, text: str) -> str:
+        return self.scratch.plain(text, self.task.case)
+
+    def _at(
+        self, commit: str, command: CaseCommandSpec, controls: Controls
+    ) -> tuple[Case, TaskWorkers]:
+        checkout = self.scratch.checkout(commit)
+        case, log = checkout.case(self.task.case), self.scratch.log
+        checkout.launcher.warm([command.job.partition(":")[0]], case.setup.env)
+        return case, TaskWorkers(checkout.launcher, command.job, controls, self.objects, log)
+
+
+class FailureTest:
+    """A commit is bad when it breaks as the bad one does. One that breaks otherwise is skipped."""
+
+    def __init__(self, probe: Callable[[str], CommitOutcome], fault: CommitOutcome) -> None:
+        self._probe, self._fault = probe, fault
+
+    def test(self, commit: str, against: str | None = None) -> CommitVerdict:
+        return self.finding(commit, self._probe(commit))
+
+    def finding(self, commit: str, seen: CommitOutcome) -> CommitVerdict:
+        verdict = "good" if seen.ok else "bad" if seen.is_like(self._fault) else "skip"
+        if self._fault.status == UNBUILT and seen.status != UNBUILT:
+            verdict = "good"
+        return CommitVerdict(commit=commit, verdict=verdict, reason=seen.reason, status=seen.status)
+
+
+class SlowdownTest:
+    """A commit is bad when it has over half of the bad one's slowdown."""
+
+    def __init__(self, rig: CommitRunner, min_effect: float, doing: Callable[[str], None]) -> None:
+        self._rig, self._least, self._doing = rig, 1 + min_effect, doing
+        self.slowdown = math.nan
+        """The bad commit's time over the good one's."""
+
+    def is_slower(self, commit: str, against: str) -> CommitVerdict:
+        """By more than the minimum effect."""
+        return self._weigh(commit, against, self._least, _unsure)
+
+    def test(self, commit: str, against: str | None = None) -> CommitVerdict:
+        assert against is not None
+        return self._weigh(commit, against, math.sqrt(self.slowdown), self._nearest)
+
+    def _nearest(self, ratio: Estimate) -> str:
+        """For a commit about half way, as when two commits share the blame."""
+        if ratio.low > self._least and (ratio.value**2 > self.slowdown):
+            return "bad"
+        return "good" if ratio.high < self.slowdown and ratio.value**2 <= self.slowdown else "skip"
+
+    def _weigh(
+        self, commit: str, against: str, line: float, otherwise: Callable[[Estimate], str]
+    ) -> CommitVerdict:
+        pairs, verdict = PairedTimes("steps"), None
+        for number in range(_ROUNDS):
+            try:
+                _extend(pairs, self._rig.alternate(commit, against, self._controls(number)))
+            except CaseFailed as failure:
+                seen = self._rig.outcome(failure)
+                return CommitVerdict(
+                    commit=commit, verdict="skip", reason=seen.reason, status=seen.status
+                )
+            ratio = _ratio(pairs)
+            if verdict := _side_of(line, ratio, strict=number < _ROUNDS - 1):
+                break
+            if number < _ROUNDS - 1:
+                self._doing(f"  {_words(ratio, against)} is too close to call; sampling more")
+        return CommitVerdict(
+            commit=commit,
+            verdict=verdict or otherwise(ratio),
+            reason=_words(ratio, against),
+            status="ok",
+            ratio=ratio.value,
+            ratio_ci=(ratio.low, ratio.high),
+            against=against,
+        )
+
+    def _controls(self, number: int) -> Controls:
+        """A large slowdown shows in a first rough look. Each further one is twice as long."""
+        given = self._rig.controls
+        return replace(
+            given,
+            budget=(given.budget or _FIRST_BUDGET_S) * 2**number,
+            interval=30 / 2**number,
+            steps=given.steps and given.steps * 2**number,
+        )
+
+
+def _unsure(_: Estimate) -> str:
+    return "skip"
+
+
+def _side_of(line: float, ratio: Estimate, strict: bool) -> str | None:
+    """One wrong turn spoils a bisection, so while more can be sampled 95% is not enough."""
+    reach = 1.5 if strict else 1.0
+    low, high = (ratio.value * (end / ratio.value) ** reach for end in (ratio.low, ratio.high))
+    return "bad" if low > line else "good" if high < line else None
+
+
+def _extend(pairs: PairedTimes, more: PairedTimes) -> None:
+    pairs.sittings += [len(pairs.case) + at for at in more.sittings or range(len(more.case))]
+    pairs.case += more.case
+    pairs.baseline += more.baseline
+    pairs.doubt = (max(more.doubt), max(more.doubt))
+
+
+def _ratio(pairs: PairedTimes) -> Estimate:
+    speedup = pairs.speedup()
+    bias = _PROCESS_BIAS if len(pairs.sittings) == 1 else 0.0
+    reach = math.exp(math.hypot(math.log(speedup.high / speedup.value), bias))
+    return Estimate(1 / speedup.value, 1 / speedup.value / reach, reach / speedup.value)
+
+
+def _words(ratio: Estimate, against: str) -> str:
+    return f"{ratio.value:.3f}× ({ratio.low:.3f}–{ratio.high:.3f}) the time of {against[:10]}"

@@ -1,0 +1,166 @@
+"""Reads the user's repository, and makes checkouts of it elsewhere. Nothing here writes to it."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from steplab.core.errors import InputError
+from steplab.track.bisect.result import Revision
+
+# A hook or `git bisect run` sets these, and they would aim every command at the user's index.
+_LOCAL = (
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"),
+    *("GIT_NAMESPACE", "GIT_PREFIX", "GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"),
+)
+_SETTINGS = ("-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor=false")
+_SUBMODULE = "160000"
+
+
+class GitFailed(InputError):
+    """With git's own last line."""
+
+
+def variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _LOCAL}
+
+
+def git(folder: Path, *words: str | Path) -> str:
+    command = ["git", "--no-optional-locks", "--literal-pathspecs", *_SETTINGS, "-C", folder]
+    if (folder / "HEAD").is_file() and (folder / "objects").is_dir():
+        command.append("--work-tree=.")  # a removed submodule's own setting leads nowhere
+    try:
+        done = subprocess.run(
+            [*map(str, (*command, *words))],
+            env=variables() | {"GIT_TERMINAL_PROMPT": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot run git: {error}") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().splitlines() or ["it failed"]
+        cause = next((line for line in said if line.startswith("fatal")), said[-1])
+        raise GitFailed(f"git {words[0]}: {cause}")
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def _answer(folder: Path, *words: str | Path) -> str | None:
+    try:
+        return git(folder, *words)
+    except GitFailed:
+        return None
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: Path
+    """The top of the work tree. For a submodule that has none, its git folder."""
+
+    @classmethod
+    def around(cls, folder: Path) -> "Repository":
+        """Raises GitFailed."""
+        return cls(Path(git(folder, "rev-parse", "--show-toplevel")).resolve())
+
+    def resolve(self, name: str) -> str | None:
+        """The id of the commit that a user names."""
+        if name.startswith(("-", "^")):
+            return None
+        found = _answer(self.root, "rev-parse", "--verify", "--quiet", name)
+        return found and _answer(self.root, "rev-parse", "--verify", "-q", f"{found}^{{commit}}")
+
+    def revisions(self, *span: str) -> list[Revision]:
+        layout = ("--no-show-signature", "--encoding=UTF-8", "--format=%H%x00%s%x00%an%x00%aI")
+        text = readable(git(self.root, "log", "--topo-order", *layout, *span, "--"))
+        names = ("id", "subject", "author", "date")
+        rows = (line.split("\0") for line in text.split("\n") if line)
+        return [Revision(**dict(zip(names, row, strict=True))) for row in rows]
+
+    def revision(self, commit: str) -> Revision:
+        return self.revisions("-1", commit)[0]
+
+    def parents(self, commit: str) -> list[str]:
+        return git(self.root, "rev-parse", f"{commit}^@").split()
+
+    def merge_base(self, one: str, other: str) -> str | None:
+        return _answer(self.root, "merge-base", one, other)
+
+    def line(self, good: str, bad: str) -> list[str]:
+        """Commits from `good` to `bad`, each a parent of the next: the first where both lead on."""
+        rows = git(self.root, "rev-list", "--parents", "--ancestry-path", f"{good}..{bad}", "--")
+        parents = {commit: rest for commit, *rest in map(str.split, rows.splitlines())}
+        line = [bad]
+        while line[-1] != good:
+            line.append(next(p for p in parents[line[-1]] if p in parents or p == good))
+        return line[::-1]
+
+    def changed(self, old: str, new: str) -> dict[str, bool]:
+        """Each path that differs, and whether it is a submodule."""
+        fields = git(self.root, "diff-tree", "-r", "-z", "--no-renames", old, new).split("\0")
+        pairs = zip(fields[::2], fields[1::2], strict=False)
+        return {readable(path): _SUBMODULE in modes[:15] for modes, path in pairs}
+
+    def has(self, commit: str, path: Path) -> bool:
+        """Whether the commit has the file, or a submodule that it lies in."""
+        return bool(git(self.root, "ls-tree", commit, "--", path)) or any(
+            path.is_relative_to(folder) for folder, _ in self._submodules(commit)
+        )
+
+    def is_dirty(self) -> bool:
+        return bool(_answer(self.root, "status", "--porcelain", "-uno"))
+
+    def check_out(self, commit: str, target: Path) -> list[str]:
+        """Returns the submodules that are left empty, because the user has never fetched them.
+
+        Raises GitFailed.
+        """
+        git(target.parent, "clone", "-q", "--shared", "--no-checkout", "--", self.root, target)
+        # The clone of a shallow repository shares nothing, and lacks commits that no branch has.
+        store = self._folder("--git-common-dir")
+        alternates = target / ".git" / "objects" / "info" / "alternates"
+        alternates.write_bytes(bytes(store / "objects") + b"\n")
+        if (store / "shallow").is_file():
+            shutil.copy(store / "shallow", target / ".git")
+        git(target, "checkout", "-q", "--detach", "--no-recurse-submodules", commit)
+        if git(target, "ls-files", "--deleted"):  # git only warns of what a partial clone lacks
+            raise GitFailed("the repository lacks some of this commit's files; fetch it in full")
+        empty = []
+        for path, pinned in self._submodules(commit):
+            sources = list(self._sources(commit, path))
+            source = next((each for each in sources if each.resolve(pinned)), None)
+            if source:
+                empty += [f"{path}/{inner}" for inner in source.check_out(pinned, target / path)]
+            elif sources:
+                raise GitFailed(f"submodule {path} lacks commit {pinned[:10]}; fetch it there")
+            else:
+                empty.append(path)
+        return empty
+
+    def _folder(self, which: str) -> Path:
+        return (self.root / git(self.root, "rev-parse", which)).resolve()
+
+    def _submodules(self, commit: str) -> Iterator[tuple[str, str]]:
+        for entry in git(self.root, "ls-tree", "-r", "-d", "-z", commit).split("\0"):
+            if entry.startswith(_SUBMODULE):
+                about, _, path = entry.partition("\t")
+                yield path, about.split()[2]
+
+    def _sources(self, commit: str, path: str) -> Iterator["Repository"]:
+        """The user's own copies of a submodule, which may since have moved or been removed."""
+        if (self.root / path / ".git").exists():
+            yield Repository(self.root / path)
+        query = ("config", "-z", "--blob", f"{commit}:.gitmodules", "--get-regexp", r"\.path$")
+        for entry in (_answer(self.root, *query) or "").split("\0"):
+            key, _, value = entry.partition("\n")
+            name = key.removeprefix("submodule.").removesuffix(".path")
+            for which in ("--git-dir", "--git-common-dir") if value == path else ():
+                if ((folder := self._folder(which) / "modules" / name) / "HEAD").is_file():
+                    yield Repository(folder)
+
+
+def readable(text: str) -> str:
+    """Git allows any bytes in names and messages, and JSON does not."""
+    return os.fsencode(text).decode(errors="replace")

@@ -1,0 +1,65 @@
+"""What `bisect` found."""
+
+from typing import Any
+
+import msgspec
+
+from steplab.core.result import Range
+
+SYMPTOMS = ("slow", "wrong", "fail")
+
+
+class Revision(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    subject: str
+    author: str
+    date: str
+
+    def __str__(self) -> str:
+        return f"{self.id[:10]} {self.subject}"
+
+
+class CommitVerdict(msgspec.Struct, frozen=True, kw_only=True):
+    """One test of one commit."""
+
+    commit: str
+    verdict: str
+    """`good`, `bad`, or `skip` when the commit cannot tell."""
+    reason: str
+    status: str | None = None
+    """That of the case, or `unbuilt`."""
+    ratio: float | None = None
+    """Its step time over that of the commit `against`, by alternation."""
+    ratio_ci: Range | None = None
+    against: str | None = None
+
+
+class Bisection(msgspec.Struct, kw_only=True):
+    """It is true only when one commit was found, which is when the command exits with 0."""
+
+    workload: str
+    symptom: str | None = None
+    """One of SYMPTOMS. None if the bisection ended before it was known."""
+    good: str
+    bad: str
+    status: str = "unconfirmed"
+    """`found`; `range` when skipped commits hide the first bad one; or `unconfirmed`."""
+    reason: str | None = None
+    """What is wrong with the first bad commit, or why nothing was found."""
+    first_bad: Revision | None = None
+    candidates: list[Revision] = []
+    """The commits that may be the first bad one, the newest first."""
+    files: list[str] = []
+    """Those that the first bad commit changed."""
+    ratio: float | None = None
+    """Its step time over that of the last good commit."""
+    ratio_ci: Range | None = None
+    notes: list[str] = []
+    tested: list[CommitVerdict] = []
+
+    def __bool__(self) -> bool:
+        return self.status == "found"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as `--json` prints it."""
+        return msgspec.to_builtins(self)

@@ -1,0 +1,214 @@
+"""A fresh, built checkout for each commit, so that nothing of one commit outlives it."""
+
+import dataclasses
+import os
+import shlex
+import shutil
+import site
+import sys
+import sysconfig
+import tempfile
+import venv
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from steplab.core import secrets
+from steplab.core.case import Case
+from steplab.core.errors import CaseFailed, InputError
+from steplab.run.processes import redirect
+from steplab.run.processes.checkouts import CheckoutLauncher, CheckoutLocation, SharedServers
+from steplab.run.processes.launcher import Launcher
+from steplab.track.bisect import git
+from steplab.track.nightly.build import run_build
+
+UNBUILT = "unbuilt"
+"""The status of a commit whose checkout or build failed."""
+_COPY_BYTES = 10_000_000
+_UNDERLAY = "~underlay.pth"  # read last, after what a build installs
+
+
+@dataclass(frozen=True)
+class Checkout:
+    place: CheckoutLocation
+    launcher: Launcher
+
+    def case(self, case: Case) -> Case:
+        """The case with this checkout's files in place of the work tree's."""
+        setup = case.setup
+        env = {name: self._paths(value) for name, value in setup.env.items()}
+        setup = replace(setup, compile=self._code(setup.compile), env=env)
+        arg = {name: self._value(value) for name, value in case.arg.items()}
+        return replace(case, source=self._code(case.loads), setup=setup, arg=arg)
+
+    def _code(self, name: str) -> str:
+        if name.startswith("hf:"):
+            return "hf:" + self._value(name.removeprefix("hf:"))
+        if (file := file_of(name)) is None:
+            return name
+        return f"{self.place.move.moved(str(file)) or file}:{name.rpartition(':')[2]}"
+
+    def _paths(self, value: str) -> str:
+        return os.pathsep.join(self._value(part) for part in value.split(os.pathsep))
+
+    def _value(self, value: Any) -> Any:
+        """A relative path within the work tree needs no change: the workers run in the checkout."""
+        is_path = isinstance(value, str) and value.startswith(("/", "../"))
+        if not is_path or not os.path.exists(value):  # noqa: PTH110 (Path raises on long text)
+            return value
+        moved = self.place.move.moved(value)
+        return moved if moved and Path(moved).exists() else str(Path(value).absolute())
+
+
+def file_of(name: str) -> Path | None:
+    """That of `file.py:name`."""
+    where = name.rpartition(":")[0]
+    return Path(where).expanduser().resolve() if where.endswith(".py") else None
+
+
+class ScratchCheckouts:
+    """Lives in `folder`, which the caller removes."""
+
+    def __init__(
+        self,
+        folder: Path,
+        repository: git.Repository,
+        launcher: Launcher,
+        build: str | None,
+        build_timeout: float,
+        carried: Sequence[Path],
+        note: Callable[[str], None],
+    ) -> None:
+        self._folder, self._repository = folder.resolve(), repository
+        self._build, self._build_timeout, self._carried = build, build_timeout, carried
+        self._servers, self._note = SharedServers(launcher), note
+        self._made: dict[str, Checkout | CaseFailed] = {}
+        self._homes: dict[str, Path] = {}
+        self.log = self._folder / "workers.log"
+        self._startup = self._folder / "startup"
+        self._startup.mkdir()
+        shutil.copy(redirect.__file__, self._startup / "sitecustomize.py")
+
+    def checkout(self, commit: str) -> Checkout:
+        """Raises CaseFailed with the status UNBUILT."""
+        if commit not in self._made:
+            try:
+                self._made[commit] = self._make(commit)
+            except CaseFailed as failure:
+                self._made[commit] = failure
+            except (git.GitFailed, OSError) as error:
+                self._made[commit] = CaseFailed(UNBUILT, f"cannot be checked out: {error}")
+        made = self._made[commit]
+        if isinstance(made, CaseFailed):
+            raise made
+        return made
+
+    def keep_only(self, commits: Collection[str]) -> None:
+        """A built checkout may take gigabytes."""
+        for commit in [each for each in self._homes if each not in commits]:
+            shutil.rmtree(self._homes.pop(commit), ignore_errors=True)
+            if isinstance(self._made.get(commit), Checkout):
+                del self._made[commit]
+
+    def plain(self, text: str, case: Case) -> str:
+        """A failure's words, with the paths that the user knows and without secrets."""
+        for home in self._homes.values():
+            text = text.replace(f"{home / self._repository.root.name}{os.sep}", "")
+        return git.readable(secrets.scrub(text, secrets.known_secrets(case)))
+
+    def _make(self, commit: str) -> Checkout:
+        home = self._homes[commit] = Path(tempfile.mkdtemp(prefix=commit[:10], dir=self._folder))
+        root = self._repository.root
+        tree = home / root.name  # the same name, for a repository that is itself a package
+        for empty in self._repository.check_out(commit, tree):
+            self._note(f"submodule {git.readable(empty)} is left empty: it was never fetched here")
+        for path in self._carried:
+            _carry(root / path, tree, path)
+        packages = _overlay(home / ".environment")
+        steplab = str(Path(redirect.__file__).parents[3])
+        move = redirect.CheckoutPaths(str(root), str(tree), str(packages), self._spared(), steplab)
+        cwd = Path(move.moved(".") or Path.cwd())
+        cwd.mkdir(parents=True, exist_ok=True)
+        place = CheckoutLocation(move, cwd, self._startup, home / ".caches")
+        if self._build:
+            self._run_build(self._build, place, home / ".environment")
+            installed = any(each.name != _UNDERLAY for each in packages.iterdir())
+            place = dataclasses.replace(place, has_packages=installed)
+        return Checkout(place, CheckoutLauncher(self._servers, place))
+
+    def _spared(self) -> list[str]:
+        root = self._repository.root
+        folders = (Path(each).resolve() for each in (sys.prefix, sys.base_prefix, self._folder))
+        return [str(each) for each in folders if each != root and each.is_relative_to(root)]
+
+    def _run_build(self, command: str, place: CheckoutLocation, overlay: Path) -> None:
+        variables = git.variables() | place.variables({})
+        variables["PATH"] = os.pathsep.join([str(overlay / "bin"), variables.get("PATH", "")])
+        variables |= {"VIRTUAL_ENV": str(overlay), "PWD": place.move.checkout}
+        tree, log = Path(place.move.checkout), self._folder / "build.log"
+        built = run_build(command, tree, self._build_timeout, log, variables)
+        if built.failure:
+            last = built.output.strip().rpartition("\n")[2].strip()[:300]
+            raise CaseFailed(UNBUILT, f"{built.failure}: {last}" if last else built.failure)
+
+
+def carried_path(root: Path, given: Path) -> Path:
+    """Within the repository. Raises InputError."""
+    path = given.expanduser()
+    path = path.parent.resolve() / path.name if path.name != ".." else path.resolve()
+    if not path.exists():
+        raise InputError(f"--carry: there is no {given}")
+    if path == root or not path.is_relative_to(root) or ".git" in path.relative_to(root).parts:
+        raise InputError(f"--carry: {given} is not a file or folder within the work tree {root}")
+    return path.relative_to(root)
+
+
+def _carry(source: Path, tree: Path, path: Path) -> None:
+    """Small things are copied, so that nothing can be written through them to the work tree."""
+    target = tree / path
+    if not target.parent.resolve().is_relative_to(tree):
+        return  # it lies in a folder that is linked already
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.is_dir() and not target.is_symlink():
+        shutil.rmtree(target)
+    target.unlink(missing_ok=True)
+    if _is_large(source):
+        target.symlink_to(source)
+    elif source.is_dir():
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__", ".git"))
+    else:
+        shutil.copy(source, target)
+
+
+def _is_large(source: Path) -> bool:
+    size = 0
+    for file in source.rglob("*") if source.is_dir() else [source]:
+        with suppress(OSError):
+            size += max(file.stat().st_size, 4096)
+        if size > _COPY_BYTES or (file != source and file.is_symlink()):
+            return True
+    return False
+
+
+def _overlay(folder: Path) -> Path:
+    """An empty environment over the user's, so that a build's `pip install` leaves theirs alone.
+
+    Returns where it installs.
+    """
+    venv.EnvBuilder(symlinks=True).create(folder)
+    scheme = {"base": str(folder), "platbase": str(folder)}
+    packages = Path(sysconfig.get_path("purelib", "venv", scheme))
+    theirs = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
+    only_here = f"sys.prefix == {str(folder)!a}"  # workers read this file too
+    lines = [f"import site, sys; {only_here} and site.addsitedir({each!a})\n" for each in theirs]
+    (packages / _UNDERLAY).write_text("".join(lines))
+    for name in ("pip", "pip3"):
+        script = folder / "bin" / name
+        python = shlex.quote(str(folder / "bin" / "python"))
+        script.write_text(f'#!/bin/sh\nexec {python} -m pip "$@"\n')
+        script.chmod(0o755)
+    return packages

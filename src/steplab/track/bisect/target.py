@@ -1,0 +1,177 @@
+"""What to bisect: one case between two commits, from flags or from a stored regression."""
+
+import dataclasses
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from steplab.core import secrets
+from steplab.core.case import Case
+from steplab.core.controls import Controls
+from steplab.core.errors import InputError, unknown
+from steplab.run.cases.matrix import Matrix
+from steplab.run.cases.request import Request
+from steplab.run.cases.selection import Notice
+from steplab.store.store import Store
+from steplab.track.bisect.git import GitFailed, Repository
+from steplab.track.bisect.result import SYMPTOMS
+from steplab.track.bisect.scratch import file_of
+from steplab.track.changes.result import HistoryChange
+
+_ID = re.compile(r"[0-9a-f]{8}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BisectOptions:
+    good: str | None = None
+    bad: str | None = None
+    symptom: str | None = None
+    repository: Path | None = None
+    build: str | None = None
+    build_timeout: float = 3600.0
+    carry: list[Path] = field(default_factory=list)
+    min_effect: float = 0.01
+
+
+@dataclass(frozen=True)
+class BisectTarget:
+    case: Case
+    matrix: Matrix
+    controls: Controls
+    options: BisectOptions
+    repository: Repository
+    good: str
+    bad: str
+
+
+def read_question(request: Request, options: BisectOptions, notice: Notice) -> BisectTarget:
+    """Raises InputError."""
+    if options.symptom not in (None, *SYMPTOMS):
+        raise unknown("symptom", str(options.symptom), SYMPTOMS)
+    named = request.given.axes.get("workload")
+    if named and len(named.values) == 1 and _ID.fullmatch(named.values[0]):
+        case, controls, options = _stored(named.values[0], request, options, notice)
+        matrix = Matrix()
+    else:
+        selection, controls = request.read("bisect", notice)
+        if len(selection.cases) > 1:
+            raise InputError(f"bisect takes one case, and these are {len(selection.cases):,}")
+        ((case, matrix),) = selection.cases
+    if not options.good:
+        raise InputError("bisect needs --good COMMIT, or the id of a regression in the store")
+    repository = _repository(case, options.repository, options.good)
+    good = _commit(repository, "--good", options.good)
+    bad = _commit(repository, "--bad", options.bad or "HEAD")
+    if good == bad:
+        raise InputError(f"the good and the bad commit are the same, {good[:10]}")
+    if (base := repository.merge_base(good, bad)) is None:
+        raise InputError("the two commits share no history; if the clone is shallow, fetch more")
+    if base == bad:
+        raise InputError("the bad commit is older than the good one; are the two swapped?")
+    return BisectTarget(case, matrix, controls, options, repository, good, bad)
+
+
+def _commit(repository: Repository, flag: str, name: str) -> str:
+    if commit := repository.resolve(name):
+        return commit
+    raise InputError(f"{flag}: the repository {repository.root} has no commit {name!r}")
+
+
+def _repository(case: Case, named: Path | None, good: str) -> Repository:
+    """The named one; else that of the working folder or of the workload, if it has the commit."""
+    file = file_of(case.loads)
+    folders = [named.expanduser()] if named else [Path.cwd(), *([file.parent] if file else [])]
+    found, failures = [], []
+    for folder in folders:
+        try:
+            found.append(Repository.around(folder))
+        except GitFailed as failure:
+            failures.append(failure)
+    if not found:
+        raise InputError(f"{folders[0]} is in no git work tree; see --repo ({failures[0]})")
+    return next((each for each in found if each.resolve(good)), found[0])
+
+
+def _stored(
+    name: str, request: Request, options: BisectOptions, notice: Notice
+) -> tuple[Case, Controls, BisectOptions]:
+    """What is given beside the id overrides what is stored."""
+    with Store(request.store, notice=notice) as store:
+        change, position = _change(store, name, options.min_effect)
+        if change.previous_run is None:
+            raise InputError(f"{change.series} has never passed, so no commit is known to be good")
+        before, after = store.run(change.previous_run), store.run(change.end_run or change.run)
+        asked, ran = store.requests(after.id)[position], store.result(after.id, position)
+        night = store.night(after.id)
+    old, new = before.environment, after.environment
+    if not (options.good and options.bad) and not (old.git and new.git):
+        raise InputError(f"the runs of {name} record no commits; give --good and --bad")
+    good = options.good or (old.git.commit if old.git else None)
+    bad = options.bad or (new.git.commit if new.git else None)
+    packages = sorted({package for package, _ in old.versions.items() ^ new.versions.items()})
+    if good == bad:
+        cause = f"{', '.join(packages)} changed" if packages else "no commit is to blame"
+        raise InputError(f"both runs of {name} were of commit {str(bad)[:10]}: {cause}")
+    if packages:
+        notice(f"{', '.join(packages)} changed too; every commit is tested with today's")
+    if any(each.git and each.git.dirty for each in (old, new)):
+        notice("a run had edits that are in no commit, and the cause may lie in those")
+    if night and night.build and not options.build:
+        notice("the night had a build command, which is not reused: give --build if one is needed")
+    # A case that did not load has no batch of its own, so then it is resolved anew.
+    case = replace(asked, against={}, setup=ran.setup if ran.ok else asked.setup)
+    case = _overridden(case, request.given)
+    if secrets.HIDDEN.encode() in case.identity():
+        raise InputError(f"the case of {name} used a secret, which is not stored; give it again")
+    folder = _home(case, good, Path(night.repository) if night and night.repository else None)
+    options = dataclasses.replace(
+        options,
+        good=good,
+        bad=bad,
+        symptom=options.symptom or _symptom(change),
+        repository=options.repository or folder,
+    )
+    return case, replace(replace(after.controls, steps=None), **request.controls), options
+
+
+def _home(case: Case, good: str | None, of_the_night: Path | None) -> Path | None:
+    """A store may be read in another clone, whose workload no commit of the night's would move."""
+    if good and (file := file_of(case.loads)):
+        with suppress(GitFailed):
+            if (own := Repository.around(file.parent)).resolve(good):
+                return own.root
+    return of_the_night if of_the_night and of_the_night.is_dir() else None
+
+
+def _overridden(case: Case, given: Matrix) -> Case:
+    if given.count() > 1:
+        raise InputError(f"bisect takes one case, and these are {given.count():,}")
+    return case.changed(
+        {key: axis.values[0] for key, axis in given.without("workload").axes.items()}
+    )
+
+
+def _change(store: Store, name: str, min_effect: float) -> tuple[HistoryChange, int]:
+    """With the case's position in the change's last run."""
+    from steplab.track.history import acknowledgements, changes, series
+
+    for history in series.load_histories(store):
+        every = changes.changes(store, history, min_effect, never_passed=True)
+        if called := [each for each in every if acknowledgements.is_called(history, each, name)]:
+            worse = [each for each in called if each.kind in ("regression", "fails")]
+            for change in sorted(worse, key=lambda each: each.metric != "status"):
+                if change.metric in ("status", "time", "speedup"):
+                    return change, int(history.position[change.case, change.last_index])
+            raise InputError(
+                f"{name} ({called[0].text}) is no slowdown or failure, and bisect finds only those"
+            )
+    raise InputError(f"no change has the id {name!r}; `steplab changes` lists them")
+
+
+def _symptom(change: HistoryChange) -> str:
+    if change.metric != "status":
+        return "slow"
+    return "wrong" if change.status_after == "wrong" else "fail"

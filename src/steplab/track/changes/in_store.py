@@ -1,0 +1,57 @@
+"""The changes of a store, and acknowledging them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from steplab.core import secrets
+from steplab.core.errors import InputError
+from steplab.store.store import Store
+from steplab.track.changes.result import HistoryChange
+from steplab.track.history import acknowledgements
+from steplab.track.history.changes import changes
+from steplab.track.history.series import History, load_histories
+
+
+class StoreChanges(NamedTuple):
+    history: History
+    changes: list[HistoryChange]
+    """With the cases that have never passed."""
+
+
+def stored_changes(
+    store: Store, min_effect: float, repository: Path | None = None
+) -> list[StoreChanges]:
+    """Of every history, that of the latest run first. Raises InputError."""
+    if repository and not repository.is_dir():
+        raise InputError(f"--repo: there is no folder {repository}")
+    if not (histories := load_histories(store)):
+        raise InputError(f"{store.folder} holds no run of nightly or bench")
+    return [
+        StoreChanges(history, changes(store, history, min_effect, repository, never_passed=True))
+        for history in histories
+    ]
+
+
+def acknowledge(store: Store, names: Sequence[str], note: str, min_effect: float) -> None:
+    """`all` names everything that fails the job. One unknown id, and nothing is written."""
+    if not note.strip():
+        raise InputError("say why with --note")
+    found = stored_changes(store, min_effect)
+    chosen = [
+        (history, _called(history, own, name), name) for history, own in found for name in names
+    ]
+    for name in names:
+        if not any(accepted for _, accepted, its in chosen if its == name):
+            what = "fails the job" if name == "all" else f"that is open has the id {name!r}"
+            raise InputError(f"no regression or failure {what}; see `steplab changes`")
+    for history, accepted, _ in chosen:
+        acknowledgements.acknowledge(store, history, accepted, secrets.scrub(note.strip(), []))
+
+
+def _called(history: History, found: list[HistoryChange], name: str) -> list[HistoryChange]:
+    if name == "all":
+        return [change for change in found if change.failing]
+    if any(change.id == name for change in found):
+        return [change for change in found if change.open and change.id == name]
+    return [c for c in found if c.open and acknowledgements.is_called(history, c, name)]

@@ -1,0 +1,1 @@
+"""`steplab compare`: two stored runs, case by case."""

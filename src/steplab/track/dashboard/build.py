@@ -1,0 +1,68 @@
+"""Reads the store, and puts a run's report together."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from steplab.store.nights import NightInfo
+from steplab.store.series import hardware_name
+from steplab.store.store import Store, StoredRun
+from steplab.track.dashboard import agreement, changed, curves, overview, trends
+from steplab.track.dashboard.case_view import case_view
+from steplab.track.dashboard.cases import day, shown_cases
+from steplab.track.dashboard.content import Report, Section
+from steplab.track.dashboard.history_view import HistoryView
+from steplab.track.dashboard.related import RelatedRuns
+from steplab.track.dashboard.rerun import since_last_run
+from steplab.ui.numbers import memory, plural
+from steplab.ui.runs import tally
+
+LAST = 365
+"""How many runs the charts show, unless told."""
+_NAMES = {"bench": "Benchmark", "predict": "Prediction"}
+
+
+def build_report(store: Store, run: StoredRun, last: int = LAST) -> Report:
+    past = HistoryView.of(store, run, last)
+    cases = shown_cases(store, run, past)
+    related, night = RelatedRuns(store, run), store.night(run.id)
+    sections = [
+        changed.section(past, cases, run) if past else since_last_run(cases, related, run),
+        trends.section(past) if past and night else overview.summary(cases, past),
+        curves.section(cases) if run.command not in ("plan", "check") else None,
+        agreement.section(cases, related),
+        trends.warning_section(past, cases) if past and night else None,
+        overview.case_section(cases),
+        changed.earlier(past, cases) if past else None,
+        _about(run, night),
+    ]
+    name = "Coverage" if night and night.coverage else _NAMES.get(run.command, run.command.title())
+    counts = tally(Counter(case.result.status for case in cases))
+    byline = [night.sweep if night else "", f"{plural(run.cases, 'case')}: {counts or 'no result'}"]
+    return Report(
+        run=run.id,
+        title=f"{name} report, {day(run.started)}",
+        byline=" · ".join(filter(None, [*byline, f"run {run.id}"])),
+        sections=[section for section in sections if section],
+        cases=[case_view(case, past, related) for case in cases],
+    )
+
+
+def _about(run: StoredRun, night: NightInfo | None) -> Section:
+    build = night.build if night else None
+    facts = [(name, text) for name, text in _facts(run) if text]
+    facts += [("build", build.command)] if build else []
+    return Section("Run", facts=facts, verbatim=build.output if build and build.failure else "")
+
+
+def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
+    environment, git = run.environment, run.environment.git
+    yield "started", f"{run.started[:19].replace('T', ' ')} UTC"
+    yield "host", environment.host
+    hardware = environment.hardware
+    yield (
+        "machine",
+        f"{hardware_name(hardware)}, {memory(hardware.memory_mb)}" * bool(hardware.cores),
+    )
+    yield "commit", git.commit[:12] + " with edits" * git.dirty if git else ""
+    yield "versions", ", ".join(f"{name} {each}" for name, each in environment.versions.items())
+    yield "flags", ", ".join(f"{name}={value}" for name, value in environment.flags.items())

@@ -1,0 +1,143 @@
+"""One case in full: its figures, history, check and profile."""
+
+from collections.abc import Iterator, Mapping
+
+from steplab.check import CheckResult
+from steplab.check import tables as check
+from steplab.core.result import Result
+from steplab.predict import PredictResult
+from steplab.trace import REST, ProfileResult, short_name
+from steplab.track.changes.result import METRICS
+from steplab.track.dashboard import changed
+from steplab.track.dashboard.cases import ReportCase, day
+from steplab.track.dashboard.content import BarChart, CaseView, ChartGroup, Section, tone_of
+from steplab.track.dashboard.history_view import HistoryView
+from steplab.track.dashboard.overview import figures_of
+from steplab.track.dashboard.related import RelatedRuns
+from steplab.track.nightly.result import NightlyResult
+from steplab.ui import pipeline
+from steplab.ui.cases import flat_keys, shared_keys
+from steplab.ui.numbers import milliseconds
+
+_MOST_BARS, _MOST_FINDINGS = 8, 3
+_TRACEBACK_END = 3000
+
+
+def case_view(case: ReportCase, past: HistoryView | None, related: RelatedRuns) -> CaseView:
+    result = case.result
+    checked, check_source = _part(case, related, "check", CheckResult)
+    profiled, profile_source = _part(case, related, "profile", ProfileResult)
+    sections = [
+        _history(case, past),
+        _result(result),
+        _breakdown(result),
+        _check(checked, check_source) if isinstance(checked, CheckResult) else _unchecked(result),
+        _profile(profiled, profile_source) if isinstance(profiled, ProfileResult) else None,
+        Section("Pipeline", verbatim=pipeline.text(result.plan)) if result.plan else None,
+        Section("Traceback", verbatim=result.detail[-_TRACEBACK_END:]) if result.detail else None,
+    ]
+    if not result.ok:  # the reason comes first
+        sections[:2] = sections[1], sections[0]
+    return CaseView(case.label, result.status, [section for section in sections if section])
+
+
+def _part(
+    case: ReportCase, related: RelatedRuns, name: str, kind: type
+) -> tuple[Result | None, list[str]]:
+    """The case's check or profile, and a note if it comes from another run."""
+    if isinstance(case.result, NightlyResult):
+        return getattr(case.result, name), []
+    if isinstance(case.result, kind):
+        return case.result, []
+    if found := related.latest(name, case):
+        return found.result, [f"From run {found.run.id} of {day(found.run.started)}."]
+    if found := related.latest("nightly", case):
+        return getattr(found.result, name), [f"From the night of {day(found.run.started)}."]
+    return None, []
+
+
+def _history(case: ReportCase, past: HistoryView | None) -> Section | None:
+    if past is None or case.row is None:
+        return None
+    charts = [chart for metric in METRICS if (chart := past.chart(case.row, metric))]
+    cards = changed.cards_of_case(past, case.row)
+    if not (charts or cards):
+        return None
+    return Section("History", cards=cards, figures=[ChartGroup("", charts)] * bool(charts))
+
+
+def _result(result: Result) -> Section:
+    facts = [("setup", shared_keys(flat_keys(result), [])), *figures_of(result)]
+    command = getattr(result, "command", None)
+    return Section(
+        "Result",
+        result.reason or "",
+        tone_of(result.status),
+        facts=facts,
+        verbatim=command or "",
+        notes=result.notes,
+    )
+
+
+def _breakdown(result: Result) -> Section | None:
+    if not isinstance(result, PredictResult) or (parts := result.breakdown) is None:
+        return None
+    step = {
+        "compute": parts.compute_ms,
+        "exposed communication": parts.exposed_comm_ms,
+        "host": parts.host_ms,
+        "bubble": parts.bubble_ms,
+    }
+    charts = [*_bars("The step", step), *_bars("Compute, by kind", parts.by_kind_ms)]
+    return Section("Prediction", figures=[ChartGroup("", charts)])
+
+
+def _unchecked(result: Result) -> Section:
+    passed = isinstance(result, NightlyResult) and result.checked  # imported, without its details
+    return Section("Check", notes=["It passed." if passed else "No check of this case is stored."])
+
+
+def _check(result: CheckResult, source: list[str]) -> Section:
+    facts = [
+        (column.title, column.cells[0]) for column in check.columns([result]) if column.cells[0]
+    ]
+    facts += [("starts in", result.origin)] if result.origin else []
+    facts += [("detail", text) for text in check.details(result)]
+    return Section(
+        "Check",
+        f"{result.status}: {result.reason or 'compared and found right'}",
+        tone_of(result.status),
+        facts=facts,
+        verbatim=result.reproduce or "",
+        notes=source,
+    )
+
+
+def _profile(result: ProfileResult, source: list[str]) -> Section | None:
+    findings = result.analysis.findings[:_MOST_FINDINGS] if result.analysis else []
+    charts: list[BarChart] = []
+    if digest := result.digest:
+        operators = digest.operators_us | {f"idle: {k}": us for k, us in digest.idle_us.items()}
+        for title, parts in (("Operators", operators), ("Phases, on the host", digest.phases_us)):
+            charts += _bars(title, {name: us / 1000 for name, us in parts.items()})
+    if not (findings or charts):
+        return None
+    return Section(
+        "Profile",
+        facts=[("finding", f"{each.text} {each.advice}") for each in findings],
+        figures=[ChartGroup("", charts)] * bool(charts),
+        notes=["Times are of one step under the profiler.", *source],
+    )
+
+
+def _bars(title: str, parts_ms: Mapping[str, float]) -> Iterator[BarChart]:
+    """The largest parts, then the rest as one, so that the bars add up to the whole."""
+    named = sorted(
+        ((t, name) for name, t in parts_ms.items() if t > 0 and name != REST), reverse=True
+    )
+    rest = sum(time for time, _ in named[_MOST_BARS:]) + parts_ms.get(REST, 0)
+    shown = named[:_MOST_BARS] + [(rest, REST)] * (rest > 0)
+    if shown:
+        yield BarChart(
+            title, [(short_name(name, 60), time, milliseconds(time)) for time, name in shown]
+        )

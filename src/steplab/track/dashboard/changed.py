@@ -1,0 +1,205 @@
+"""What changed, for a run that has a history."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from steplab.store.store import StoredRun
+from steplab.trace import signed
+from steplab.track.changes.detection.noise import SHORTEST
+from steplab.track.changes.result import METRICS, Explanation, HistoryChange
+from steplab.track.dashboard.cases import ReportCase, case_field, day, percent_change
+from steplab.track.dashboard.content import Card, Section, Tone
+from steplab.track.dashboard.history_view import HistoryView
+from steplab.ui.html.table import DisplayColumn, DisplayTable
+from steplab.ui.numbers import plural
+
+TITLE = "What changed"
+MOST_CARDS = 6
+_RECENT = 7
+"""For so many runs a change is news, even if nothing is to be done about it."""
+_MOST_EARLIER, _MOST_NAMED = 1000, 3
+_NEXT_STEPS = (
+    "With a change's id, steplab bisect ID finds its commit, and "
+    "steplab changes --acknowledge ID --note WHY stops it from failing the job."
+)
+_STATES: dict[str, Tone] = {
+    "open": "bad",
+    "vanished": "warn",
+    "acknowledged": "warn",
+    "improved": "good",
+    "recovered": "good",
+    "closed": "plain",
+}
+"""The most urgent first."""
+
+
+def section(past: HistoryView, cases: Sequence[ReportCase], run: StoredRun) -> Section:
+    news = sorted((each for each in past.changes if _is_news(each, past)), key=_urgency)
+    events = _events(news)
+    places = {case.row: case.place for case in cases}
+    cards = [_card(own, past, places.get(own[0].case)) for own in events[:MOST_CARDS]]
+    lead, tone = _lead([own[0] for own in events], past, cases, run)
+    tables = [table(f"All {len(news):,} changes", news, cases)] * (len(events) > len(cards))
+    notes = [_NEXT_STEPS] * any(change.failing for change in news)
+    return Section(TITLE, lead, tone, cards=cards, tables=tables, notes=notes)
+
+
+def _events(changes: Sequence[HistoryChange]) -> list[list[HistoryChange]]:
+    """Those of one case on one night belong together, in the order given."""
+    events = defaultdict(list)
+    for change in changes:
+        events[change.id].append(change)
+    return list(events.values())
+
+
+def earlier(past: HistoryView, cases: Sequence[ReportCase]) -> Section | None:
+    shown = [e for e in past.changes if e.index >= past.columns[0] and not _is_news(e, past)]
+    shown = [each for each in shown if _concerns(each, past)]
+    shown.sort(key=lambda change: -change.index)
+    if not shown:
+        return None
+    found = table("Earlier changes", shown[:_MOST_EARLIER], cases)
+    note = f"The latest {_MOST_EARLIER:,} of {len(shown):,}." * (len(shown) > _MOST_EARLIER)
+    return Section(found.title, tables=[replace(found, note=note)])
+
+
+def table(
+    title: str, changes: Sequence[HistoryChange], cases: Sequence[ReportCase]
+) -> DisplayTable:
+    places = {case.row: case.place for case in cases}
+    states = [_state(change) for change in changes]
+    why = [dict(_explained(each.explanation)) for each in changes]
+    fields = [
+        case_field([each.series for each in changes], [places.get(each.case) for each in changes]),
+        DisplayColumn("state", states, is_text=True, tones=[_STATES[state] for state in states]),
+        DisplayColumn("change", [each.text for each in changes], is_text=True),
+        DisplayColumn("ratio", [each.ratio for each in changes], percent_change, detail=True),
+        DisplayColumn("since", [each.time[:10] for each in changes]),
+        DisplayColumn("reason", [each.reason for each in changes], is_text=True),
+        *(
+            DisplayColumn(name, [own.get(name) for own in why], is_text=True)
+            for name in ("operators", "commits", "versions")
+        ),
+        DisplayColumn("id", [each.id for each in changes], is_text=True),
+    ]
+    return DisplayTable(title, fields)
+
+
+def cards_of_case(past: HistoryView, row: int) -> list[Card]:
+    """Each headed by its day, the latest first."""
+    own = sorted(past.by_case.get(row, ()), key=lambda change: (-change.index, _urgency(change)))
+    return [
+        Card(day(event[0].time), event[0].text, _STATES[_state(event[0])], list(_facts(event)))
+        for event in _events(own)[:MOST_CARDS]
+    ]
+
+
+def run_troubles(cases: Sequence[ReportCase], run: StoredRun) -> list[str]:
+    """What must not pass for a quiet run, though it may be nothing new."""
+    failed = sum(case.result.status not in ("ok", "skipped") for case in cases)
+    troubles = [f"{failed:,} of {plural(len(cases), 'case')} did not pass."] * bool(failed)
+    if run.missing:
+        troubles.append(f"The run is unfinished: {plural(run.missing, 'case')} without a result.")
+    elif all(case.result.status == "skipped" for case in cases):
+        troubles.append("No case ran.")
+    return troubles
+
+
+def _state(change: HistoryChange) -> str:
+    if change.open:
+        return "open" if change.failing else "acknowledged" if change.acknowledged else "closed"
+    named = {"improvement": "improved", "recovers": "recovered", "vanishes": "vanished"}
+    return named.get(change.kind, "closed")
+
+
+def _concerns(change: HistoryChange, past: HistoryView) -> bool:
+    """All runs of `bench` share a history, whatever their cases."""
+    return past.history.kind != "bench" or bool(past.history.status[change.case, -1])
+
+
+def _is_news(change: HistoryChange, past: HistoryView) -> bool:
+    recent = change.last_index >= past.columns[-_RECENT:][0]
+    return _concerns(change, past) and (change.open or recent)
+
+
+def _urgency(change: HistoryChange) -> tuple[int, int, float]:
+    size = max(change.ratio, 1 / change.ratio) if change.ratio else float("inf")
+    return list(_STATES).index(_state(change)), -change.index, -size
+
+
+def _lead(
+    events: Sequence[HistoryChange], past: HistoryView, cases: Sequence[ReportCase], run: StoredRun
+) -> tuple[str, Tone]:
+    if failure := past.history.nights[-1].info.failure:
+        return f"The build failed, so no case ran: {failure}", "bad"
+    states = Counter(_state(each) for each in events)
+    failing = Counter(each.kind for each in events if each.failing)
+    counts = [plural(failing[kind], noun) for kind, noun in _OPEN.items() if failing[kind]]
+    rest = [f"{count:,} {state}" for state, count in states.items() if state != "open"]
+    said = [f"Open: {' and '.join(counts)}."] * bool(counts)
+    said += [f"{'Also' if counts else 'Nothing open'}: {', '.join(rest)}."] * bool(rest)
+    troubles = run_troubles(cases, run)
+    runs = int(past.history.ran[past.rows].sum(axis=1).max(initial=0))
+    if runs == 1:
+        said.append("This is the first run of these cases on this hardware.")
+    elif 1 < runs < 2 * SHORTEST:
+        said.append(
+            f"{runs} runs are too few to tell a shift from noise; that takes {2 * SHORTEST}."
+        )
+    elif runs and not events:
+        said.append("No change was found.")
+    if counts:
+        return " ".join(said + troubles), "bad"
+    quiet: Tone = "good" if runs >= 2 * SHORTEST else "plain"
+    return " ".join(said + troubles), "warn" if troubles or states["vanished"] else quiet
+
+
+_OPEN = {"regression": "regression", "fails": "failure"}
+
+
+def _card(event: Sequence[HistoryChange], past: HistoryView, place: int | None) -> Card:
+    """The changes of one case on one night, headed by the most urgent."""
+    first = event[0]
+    chart = past.chart(first.case, first.metric if first.metric in METRICS else "time")
+    chart = chart and replace(chart, title=f"{first.series}: {chart.title.lower()}")
+    since = ("since", f"{day(first.time)}, {plural(first.nights, 'run')}")
+    until = [("until", day(first.end_time))] if first.end_time else []
+    facts = [since, *until, *_facts(event)]
+    return Card(first.series, first.text, _STATES[_state(first)], facts, chart, place)
+
+
+def _facts(event: Sequence[HistoryChange]) -> Iterator[tuple[str, str]]:
+    first = event[0]
+    for change in event[1:]:
+        yield "also", change.text
+    if first.reason:
+        yield "reason", first.reason
+    yield from _explained(first.explanation)
+    if first.confirmed is not None:
+        yield "retest", "confirmed in new processes" if first.confirmed else "not confirmed"
+    if first.acknowledged:
+        yield "acknowledged", first.acknowledged.note or day(first.acknowledged.time)
+    elif first.failing:
+        yield "id", first.id
+
+
+def _explained(why: Explanation | None) -> Iterator[tuple[str, str]]:
+    if why is None:
+        return
+    if why.operators:
+        grown = why.operators[:_MOST_NAMED]
+        yield "operators", ", ".join(f"{each.name} {signed(each.change_us)}" for each in grown)
+    if why.commits:
+        named = [f"{each.id[:8]} {each.subject}" for each in why.commits[:_MOST_NAMED]]
+        more = max(why.commit_count, len(why.commits)) - len(named)
+        yield "commits", "; ".join(named) + f"; and {more:,} more" * bool(more)
+    elif why.commit_before and why.commit_after and why.commit_before != why.commit_after:
+        yield "commits", f"{why.commit_before[:8]}..{why.commit_after[:8]}"
+    for name, pairs in (("versions", why.versions), ("flags", why.flags)):
+        if pairs:
+            moves = (
+                f"{key} {old or 'none'} → {new or 'none'}" for key, (old, new) in pairs.items()
+            )
+            yield name, ", ".join(moves)
+    yield from (("note", note) for note in why.notes)

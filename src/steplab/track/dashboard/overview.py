@@ -1,0 +1,182 @@
+"""The table of a run's cases, and the summary of a run that is not a night."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from steplab.core.result import Result
+from steplab.predict import PlanResult, PredictResult
+from steplab.trace import ProfileResult
+from steplab.track.dashboard.cases import ReportCase, case_field, seconds, status_field
+from steplab.track.dashboard.content import (
+    BarChart,
+    Card,
+    Chart,
+    ChartGroup,
+    ChartLine,
+    Section,
+    Tile,
+    Tone,
+)
+from steplab.track.dashboard.history_view import HistoryView
+from steplab.ui.html.table import DisplayColumn, DisplayTable
+from steplab.ui.numbers import figure, magnitude, memory, milliseconds, plural, times
+
+_SMALL = "{:.1e}".format
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "place": ("place", str),
+    "step_ms": ("step", milliseconds),
+    "step_ci_ms": ("interval", lambda ends: f"{milliseconds(ends[0])} – {milliseconds(ends[1])}"),
+    "step_range_ms": ("range", lambda ends: f"{milliseconds(ends[0])} – {milliseconds(ends[1])}"),
+    "measured_ms": ("measured", milliseconds),
+    "speedup": ("speed-up", times),
+    "speedup_ci": ("its interval", lambda ends: "{:.2f}–{:.2f}".format(*ends)),
+    "samples_per_s": ("samples/s", figure),
+    "scaling_efficiency": ("scaling", "{:.0%}".format),
+    "peak_memory_mb": ("memory", memory),
+    "memory_ratio": ("memory ratio", times),
+    "fits": ("fits", lambda fits: "yes" if fits else "no"),
+    "compile_s": ("compile", seconds),
+    "compilation.compile_s": ("compile", seconds),
+    "graph_breaks": ("breaks", str),
+    "compilation.graph_breaks": ("breaks", str),
+    "resolution": ("resolution", _SMALL),
+    "error": ("error", _SMALL),
+    "compute_ms": ("compute", milliseconds),
+    "exposed_comm_ms": ("exposed comm", milliseconds),
+    "idle_ms": ("idle", milliseconds),
+    "data_wait_ms": ("data wait", milliseconds),
+    "tokens_per_s": ("tokens/s", figure),
+    "flops_per_s": ("FLOP/s", magnitude),
+    "utilisation": ("of peak", "{:.1%}".format),
+}
+"""By the result's field. A column that no case fills is left out."""
+_ONLY_IN_PAGE = ("step_ci_ms", "resolution", "tokens_per_s", "flops_per_s", "graph_breaks")
+_BARS = {"step_ms": "Step time", "peak_memory_mb": "Peak memory", "resolution": "Resolution"}
+_MOST_BARS, _MOST_FINDINGS, _MOST_LINES = 16, 6, 8
+
+
+def figures_of(result: Result) -> Iterator[tuple[str, str]]:
+    """One case's figures, as the table has them."""
+    for path, (title, write) in _COLUMNS.items():
+        if (value := _value(result, path)) is not None:
+            yield title, write(value)
+
+
+def case_section(cases: Sequence[ReportCase]) -> Section | None:
+    if not cases:
+        return None
+    results = [case.result for case in cases]
+    fields = [
+        case_field([case.label for case in cases], [case.place for case in cases]),
+        status_field([result.status for result in results]),
+        DisplayColumn(
+            "suite", [getattr(result, "suite", None) for result in results], is_text=True
+        ),
+        *(
+            DisplayColumn(
+                title, [_value(r, path) for r in results], write, detail=path in _ONLY_IN_PAGE
+            )
+            for path, (title, write) in _COLUMNS.items()
+        ),
+        DisplayColumn("reason", [result.reason for result in results], is_text=True),
+        DisplayColumn("notes", ["; ".join(result.notes) for result in results], is_text=True),
+    ]
+    predicted = isinstance(results[0], PredictResult)
+    note = "Step, range, throughput and memory are predicted, not measured." * predicted
+    return Section("Cases", tables=[DisplayTable("Cases", fields, note)])
+
+
+def summary(cases: Sequence[ReportCase], past: HistoryView | None) -> Section | None:
+    if not cases:
+        return None
+    best = next((case for case in cases if getattr(case.result, "recommended", False)), None)
+    bars = [chart for field in _BARS if (chart := _bars(cases, field))]
+    figures = [ChartGroup("This run", bars)] * bool(bars)
+    if past and len(past.columns) > 1:
+        figures = [*_over_time(cases, past), *figures]
+    return Section(
+        "Summary",
+        lead=f"The best setup is {best.label}" if best else "",
+        tiles=list(_tiles(cases)),
+        cards=_findings(cases),
+        figures=figures,
+        verbatim=(best and isinstance(best.result, PlanResult) and best.result.command) or "",
+    )
+
+
+def _value(result: Result, path: str) -> Any:
+    if path in ("speedup", "speedup_ci") and not (result.ok and getattr(result, "checked", True)):
+        return None  # of a step that may compute something else
+    value: Any = result
+    for name in path.split("."):
+        value = getattr(value, name, None)
+    return value
+
+
+def _tiles(cases: Sequence[ReportCase]) -> Iterator[Tile]:
+    ran = [case.result for case in cases if case.result.status != "skipped"]
+    passed = sum(result.ok for result in ran)
+    skipped = f"{len(cases) - len(ran):,} skipped" * (len(ran) < len(cases))
+    if isinstance(cases[0].result, PlanResult):
+        yield Tile("Setups that fit and run", f"{passed:,} of {len(ran):,}", skipped)
+    else:
+        tone: Tone = "plain" if ran and passed == len(ran) else "bad"
+        yield Tile("Cases ok", f"{passed:,} of {len(ran):,}", skipped, tone)
+    extremes = (
+        ("samples_per_s", "Most samples per second", figure),
+        ("peak_memory_mb", "Most memory", memory),
+        ("resolution", "Weakest resolution", _SMALL),
+    )
+    for field, title, write in extremes:
+        if own := [
+            (value, c.label) for c in cases if c.result.ok and (value := _value(c.result, field))
+        ]:
+            predicted = ", predicted" * isinstance(cases[0].result, PredictResult)
+            yield Tile(title + predicted, write(max(own)[0]), max(own)[1])
+
+
+def _findings(cases: Sequence[ReportCase]) -> list[Card]:
+    found = [
+        (finding, case)
+        for case in cases
+        if isinstance(case.result, ProfileResult) and case.result.analysis
+        for finding in case.result.analysis.findings
+    ]
+    found.sort(key=lambda pair: -pair[0].share)
+    return [
+        Card(case.label, finding.text, facts=[("try", finding.advice)], case=case.place)
+        for finding, case in found[:_MOST_FINDINGS]
+    ]
+
+
+def _bars(cases: Sequence[ReportCase], field: str) -> BarChart | None:
+    write = _COLUMNS[field][1]
+    values = [(case.label, _value(case.result, field)) for case in cases if case.result.ok]
+    rows = [(label, value, write(value)) for label, value in values if value]
+    title = _BARS[field] + ", predicted" * isinstance(cases[0].result, PredictResult)
+    if len(rows) > _MOST_BARS:
+        title += f": the first {_MOST_BARS} of {plural(len(rows), 'case')}"
+    return BarChart(title, rows[:_MOST_BARS]) if rows else None
+
+
+def _over_time(cases: Sequence[ReportCase], past: HistoryView) -> Iterator[ChartGroup]:
+    own = {case.label: [case.row] for case in cases if case.row is not None}
+    if len(own) > _MOST_LINES:
+        own = {"the geometric mean of the cases": past.rows}
+    charts = []
+    for metric, name in (("time", "Step time"), ("memory", "Peak memory")):
+        lines = [
+            ChartLine(
+                label,
+                past.seconds[past.columns],
+                past.against_median(rows, metric, past.columns),
+                marks=past.marks_of(rows, metric, past.columns),
+            )
+            for label, rows in own.items()
+        ]
+        if any(np.isfinite(line.y).any() for line in lines):
+            charts.append(Chart(f"{name}, against each case's median", "×", lines))
+    if charts:
+        yield ChartGroup(f"The last {len(past.columns)} runs", charts)

@@ -1,0 +1,77 @@
+"""What changed, for a run of a command that has no history: each case against its last result."""
+
+from collections.abc import Iterator, Sequence
+
+from steplab.check import CheckResult
+from steplab.core.result import Result
+from steplab.predict import PlanResult, PredictResult
+from steplab.store.store import StoredRun
+from steplab.track.dashboard.cases import ReportCase, case_field, day
+from steplab.track.dashboard.changed import MOST_CARDS, TITLE, run_troubles
+from steplab.track.dashboard.content import Card, Section, Tone
+from steplab.track.dashboard.related import RelatedRuns
+from steplab.ui.html.table import DisplayColumn, DisplayTable
+from steplab.ui.numbers import memory, milliseconds, plural
+
+_LEAST_CHANGE = 0.01
+_ORDER = ("bad", "warn", "good", "plain")
+_PROFILES = "The times of two profiles are not compared: steplab trace --diff does that."
+
+
+def since_last_run(cases: Sequence[ReportCase], related: RelatedRuns, run: StoredRun) -> Section:
+    cards, compared = [], 0
+    for case in cases:
+        if (before := related.earlier(case)) is None:
+            continue
+        compared += 1
+        facts = [("against", f"{day(before.run.started)}, run {before.run.id}")]
+        facts += [("reason", case.result.reason)] if case.result.reason else []
+        for verdict, tone in _differences(before.result, case.result):
+            cards.append(Card(case.label, verdict, tone, facts, case=case.place))
+    cards.sort(key=lambda card: _ORDER.index(card.tone))
+    said = f"{plural(len(cards), 'change') if cards else 'No change'} in the "
+    said += f"{plural(compared, 'case')} with an earlier result."
+    said = said if compared else "This is the first run of these cases on this hardware."
+    troubles = run_troubles(cases, run) if run.command != "plan" else _plan_troubles(cases)
+    quiet: Tone = "good" if compared and not cards else "plain"
+    fields = [
+        case_field([card.subject for card in cards], [card.case for card in cards]),
+        DisplayColumn("change", [card.verdict for card in cards], is_text=True),
+    ]
+    return Section(
+        TITLE,
+        " ".join([said, *troubles]),
+        "bad" if cards and cards[0].tone == "bad" else "warn" if troubles else quiet,
+        cards=cards[:MOST_CARDS],
+        tables=[DisplayTable(f"All {len(cards):,} changes", fields)] * (len(cards) > MOST_CARDS),
+        notes=[_PROFILES] * (run.command == "profile" and compared > 0),
+    )
+
+
+def _plan_troubles(cases: Sequence[ReportCase]) -> list[str]:
+    """A candidate that does not fit is no failure of the plan."""
+    results = [case.result for case in cases if isinstance(case.result, PlanResult)]
+    wrong = sum(result.status == "wrong" for result in results)
+    troubles = [f"{plural(wrong, 'setup')} failed the check."] * bool(wrong)
+    return troubles + ["No setup is recommended."] * (not any(r.recommended for r in results))
+
+
+def _differences(old: Result, new: Result) -> Iterator[tuple[str, Tone]]:
+    if old.status != new.status:
+        skipped = "skipped" in (old.status, new.status) and (old.ok or new.ok)
+        yield f"{old.status} → {new.status}", "warn" if skipped else "good" if new.ok else "bad"
+    if isinstance(old, CheckResult) and isinstance(new, CheckResult):
+        then, now = (getattr(each.compilation, "graph_breaks", None) for each in (old, new))
+        if then is not None and now is not None and then != now:
+            yield f"graph breaks {then} → {now}", "warn" if now > then else "good"
+    if isinstance(old, PredictResult) and isinstance(new, PredictResult):
+        for name, field, write in (
+            ("step", "step_ms", milliseconds),
+            ("memory", "peak_memory_mb", memory),
+        ):
+            then, now = getattr(old, field), getattr(new, field)
+            if then and now and abs(now / then - 1) >= _LEAST_CHANGE:
+                yield f"predicted {name} {write(then)} → {write(now)}", "plain"
+    was, is_now = (isinstance(each, PlanResult) and each.recommended for each in (old, new))
+    if is_now and not was:
+        yield "now recommended", "warn"

@@ -1,0 +1,168 @@
+"""A night's summaries and warnings, and the summaries of the nights before it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from steplab.track.dashboard.cases import ReportCase, case_field, percent_change, seconds
+from steplab.track.dashboard.content import Chart, ChartGroup, ChartLine, Section, Tile, Tone
+from steplab.track.dashboard.history_view import HistoryView
+from steplab.track.history.series import OK, Whole
+from steplab.track.history.summaries import NightSummary, groups, summaries, warnings
+from steplab.ui.html.table import DisplayColumn, DisplayTable
+from steplab.ui.numbers import plural, times
+
+_CHARTS = (
+    ("Speed-up, geometric mean", "×", "speedup", "speedup"),
+    ("Pass rate", "%", "pass_rate", "status"),
+    ("Step time, against each case's median", "×", None, "time"),
+    ("Compile time, mean", "s", "compile_s", "compile"),
+    ("Memory ratio, eager over compiled", "×", "memory_ratio", "memory"),
+    ("Graph breaks", "", "graph_breaks", ""),
+)
+"""A title, a unit, the summary's field, and the metric whose changes are marked."""
+_BANDS_UP_TO = 2
+_NOTE = (
+    "Speed-up is the geometric mean over the checked models, with its 95% interval. A change is "
+    "against the night before, over the models that have the figure on both nights. Compile "
+    "times are cold unless a column says otherwise."
+)
+_MARKS = "A diamond marks a night on which a model changed. Point at it to see which."
+
+Group = tuple[str, str, str, str]
+
+
+def section(past: HistoryView) -> Section | None:
+    history = past.history
+    sweep = history.nights[-1].info.sweep
+    columns = np.array([c for c in past.columns if history.nights[c].info.sweep == sweep])
+    nights = [{each.group: each for each in summaries(history, int(c))} for c in columns]
+    if not any(nights):
+        return None
+    tonight = list(nights[-1].values())
+    figures = list(_figures(past, columns, nights)) if len(columns) > 1 else []
+    return Section(
+        "Summary",
+        tiles=list(_tiles(past, tonight)),
+        figures=figures,
+        tables=[_table(tonight)],
+        notes=[_MARKS if figures else "Charts over time start with the second night."],
+    )
+
+
+def warning_section(past: HistoryView, cases: Sequence[ReportCase]) -> Section | None:
+    found = sorted(warnings(past.history), key=lambda each: (not each.new, each.kind != "status"))
+    if not found:
+        return None
+    by_row = {case.row: case for case in cases}
+    old = None if past.history.previous() is None else "standing"
+    ages = ["new" if each.new else old for each in found]
+    own = [by_row.get(each.case) for each in found]
+    reasons = [
+        c and e.kind == "status" and c.result.reason for c, e in zip(own, found, strict=True)
+    ]
+    fields = [
+        case_field([each.label for each in found], [c.place if c else None for c in own]),
+        DisplayColumn(
+            "age", ages, is_text=True, tones=["bad" if each.new else "plain" for each in found]
+        ),
+        DisplayColumn("warning", [each.text for each in found], is_text=True),
+        DisplayColumn("reason", [reason or None for reason in reasons], is_text=True),
+    ]
+    return Section("Warnings", tables=[DisplayTable("Warnings", fields)])
+
+
+def _tiles(past: HistoryView, tonight: Sequence[NightSummary]) -> Iterator[Tile]:
+    ran, passed = sum(each.cases for each in tonight), sum(each.passed for each in tonight)
+    if not ran:
+        return
+    gained = sum(e.trend.passed_now - e.trend.passed_before for e in tonight if e.trend)
+    note = f"{passed:,} of {ran:,}" + f", {gained:+,} since the last night" * bool(gained)
+    tone: Tone = "bad" if gained < 0 else "plain"
+    yield Tile("Pass rate", _rate(passed / ran), note.replace("-", "−"), tone)
+    by_backend = defaultdict(list)
+    for each in tonight:
+        if each.speedup:
+            by_backend[each.backend].append(each)
+    for backend, own in list(by_backend.items())[:3]:
+        count = sum(each.speedup_count for each in own)
+        mean = math.exp(sum(math.log(e.speedup or 1) * e.speedup_count for e in own) / count)
+        yield Tile(f"Speed-up, {backend}", times(mean), f"over {plural(count, 'checked case')}")
+    history = past.history
+    compiled = history.compile_s[history.status[:, -1] == OK, -1]
+    if len(compiled := compiled[np.isfinite(compiled)]):
+        note = f"mean of {plural(len(compiled), 'case')}"
+        yield Tile("Compile time", seconds(float(compiled.mean())), note)
+
+
+def _rate(share: float) -> str:
+    """Rounded down, so that a failure never shows as 100%."""
+    return f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
+
+
+def _table(tonight: Sequence[NightSummary]) -> DisplayTable:
+    def of(name: str) -> list:
+        return [getattr(each, name) for each in tonight]
+
+    def trend(title: str, name: str) -> DisplayColumn:
+        return DisplayColumn(title, [getattr(e.trend, name, None) for e in tonight], percent_change)
+
+    fields = [
+        *(
+            DisplayColumn(name, of(name), is_text=True)
+            for name in ("suite", "backend", "precision")
+        ),
+        DisplayColumn("variant", of("variant"), is_text=True),
+        DisplayColumn("passed", [f"{each.passed}/{each.cases}" for each in tonight]),
+        DisplayColumn("rate", of("pass_rate"), _rate),
+        DisplayColumn("speed-up", of("speedup"), times),
+        DisplayColumn("interval", of("speedup_ci"), lambda ends: "{:.2f}–{:.2f}".format(*ends)),
+        DisplayColumn("models", [count or None for count in of("speedup_count")]),
+        trend("change", "speedup"),
+        trend("time change", "time"),
+        DisplayColumn("compile", of("compile_s"), seconds),
+        DisplayColumn(
+            "cache", [None if c == "cold" else c for c in of("compile_cache")], is_text=True
+        ),
+        DisplayColumn("memory ratio", of("memory_ratio"), times),
+    ]
+    return DisplayTable("By suite, backend and precision", fields, _NOTE)
+
+
+def _figures(
+    past: HistoryView, columns: Whole, nights: list[dict[Group, NightSummary]]
+) -> Iterator[ChartGroup]:
+    rows, by_suite = groups(past.history), defaultdict(list)
+    for group in sorted({group for night in nights for group in night}):
+        by_suite[group[0]].append(group)
+    for suite, own in by_suite.items():
+        charts = []
+        for title, unit, field, metric in _CHARTS:
+            lines = []
+            for group in own:
+                series = [night.get(group) for night in nights]
+                if field:
+                    values = np.array([getattr(each, field, None) for each in series], float)
+                else:
+                    values = past.against_median(rows[group], metric, columns)
+                banded = field == "speedup" and len(own) <= _BANDS_UP_TO
+                line = ChartLine(
+                    " ".join(
+                        filter(None, ["eager" if group[1] == "none" else group[1], *group[2:]])
+                    ),
+                    past.seconds[columns],
+                    values,
+                    band=_band(series) if banded else None,
+                    marks=past.marks_of(rows[group].tolist(), metric, columns),
+                )
+                lines.append(line)
+            if any((line.y > 0).any() for line in lines) or field == "pass_rate":
+                charts.append(Chart(title, unit, lines))
+        yield ChartGroup(suite, charts)
+
+
+def _band(series: Sequence[NightSummary | None]) -> tuple[np.ndarray, np.ndarray]:
+    ends = np.array([(each and each.speedup_ci) or (None, None) for each in series], float)
+    return ends[:, 0], ends[:, 1]

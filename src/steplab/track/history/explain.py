@@ -1,0 +1,167 @@
+"""Why a case changed: what differs between two nights, and which operators grew."""
+
+import re
+import statistics
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from steplab.core.result import Result
+from steplab.store.store import Store
+from steplab.trace import REST, TraceDigest
+from steplab.track.changes.result import Commit, Explanation, Growth
+from steplab.track.history.series import History, Night
+from steplab.track.nightly.result import NightlyResult
+
+_MOST_COMMITS = 50
+_MOST_OPERATORS = 5
+_COMMIT = re.compile(r"[0-9a-f]{7,64}")
+_Part = tuple[str, str]
+
+
+class ChangeExplainer:
+    """Asks git once for each pair of commits."""
+
+    def __init__(self, store: Store, history: History, repository: Path | None) -> None:
+        self._store, self._history, self._repository = store, history, repository
+        self._logs: dict[tuple[str, str], list[Commit] | None] = {}
+
+    def explain(
+        self, case: int, before: Sequence[int], after: Sequence[int], operators: bool
+    ) -> Explanation:
+        """`before` and `after` are the columns of a few nights on each side."""
+        old, new = self._history.nights[before[-1]], self._history.nights[after[0]]
+        commits, notes = self._commits(old, new)
+        grown: list[Growth] = []
+        if operators:
+            sides = (results_at(self._store, self._history, case, side) for side in (before, after))
+            grown, said = grown_operators(*sides)
+            notes += said
+        if old.same_code(new):
+            notes.append("the commit, the packages and the settings are the same on both nights")
+        then, now = old.environment, new.environment
+        return Explanation(
+            commit_before=old.commit,
+            commit_after=new.commit,
+            commits=commits[:_MOST_COMMITS],
+            commit_count=len(commits),
+            versions=differing(then.versions, now.versions),
+            flags=differing(
+                then.flags | {"platform": then.platform}, now.flags | {"platform": now.platform}
+            ),
+            operators=grown,
+            notes=notes,
+        )
+
+    def _commits(self, old: Night, new: Night) -> tuple[list[Commit], list[str]]:
+        edited = any(night.environment.git and night.environment.git.dirty for night in (old, new))
+        notes = ["the work tree had edits that are in no commit"] * edited
+        if not old.commit or not new.commit or old.commit == new.commit:
+            return [], notes
+        pair = (old.commit, new.commit)
+        if pair not in self._logs:
+            self._logs[pair] = find_commits(*pair, self._repository, new.info.repository)
+        if (log := self._logs[pair]) is None:
+            notes.append("to list the commits, give steplab changes a clone with --repo")
+        elif not log:
+            notes.append("the later night ran an earlier commit")
+        return log or [], notes
+
+
+def results_at(store: Store, history: History, case: int, columns: Sequence[int]) -> list[Result]:
+    return [
+        store.result(history.nights[column].run, int(history.position[case, column]))
+        for column in columns
+    ]
+
+
+def grown_operators(
+    before: Sequence[Result], after: Sequence[Result]
+) -> tuple[list[Growth], list[str]]:
+    """With remarks on what the profiles could not tell."""
+    old, new = _parts(before), _parts(after)
+    if not old or not new:
+        return [], []
+    excess, notes = _excess(old, new), []
+    if sum(new.values()) > sum(old.values()) and not _leads(excess, old, new, 0.25):
+        excess = {part: time - old.get(part, 0.0) for part, time in new.items()}
+        notes = ["no operator stands out: most grew alike"]
+    least = max(0.01 * sum(old.values()), 0.1 * max(excess.values()))
+    largest = sorted((p for p in excess if excess[p] >= least), key=lambda part: -excess[part])
+    return [
+        Growth(
+            kind="idle" if part[0] == "idle" else "operator",
+            name=part[1],
+            before_us=old.get(part, 0.0),
+            after_us=new[part],
+            change_us=new[part] - old.get(part, 0.0),
+        )
+        for part in largest[:_MOST_OPERATORS]
+        if new[part] > old.get(part, 0.0)
+    ], notes
+
+
+def leading_operator(before: Sequence[Result], after: Sequence[Result]) -> str | None:
+    """The one that, beyond what happened to the others, has half the step's growth."""
+    old, new = _parts(before), _parts(after)
+    if not old or not new:
+        return None
+    excess = _excess(old, new)
+    return max(excess, key=lambda part: excess[part])[1] if _leads(excess, old, new, 0.5) else None
+
+
+def _leads(
+    excess: Mapping[_Part, float],
+    old: Mapping[_Part, float],
+    new: Mapping[_Part, float],
+    share: float,
+) -> bool:
+    growth = sum(new.values()) - sum(old.values())
+    return max(excess.values()) >= max(share * growth, 0.02 * sum(old.values()))
+
+
+def _excess(old: Mapping[_Part, float], new: Mapping[_Part, float]) -> dict[_Part, float]:
+    """Each part's growth beyond the median part's, which is put down to the machine."""
+    least = 0.002 * sum(old.values())
+    ratios = [new[part] / time for part, time in old.items() if time > least and part in new]
+    pace = statistics.median_low(ratios) if len(ratios) > 2 else 1.0
+    return {part: time - pace * old.get(part, 0.0) for part, time in new.items()}
+
+
+def _parts(results: Sequence[Result]) -> dict[_Part, float]:
+    """The median over the profiles, so that one disturbed night names nothing."""
+    profiles = [each.profile for each in results if isinstance(each, NightlyResult)]
+    times = [_times(profile.digest) for profile in profiles if profile and profile.digest]
+    parts = dict.fromkeys(part for each in times for part in each if part[1] != REST)
+    return {part: statistics.median(each.get(part, 0.0) for each in times) for part in parts}
+
+
+def _times(digest: TraceDigest) -> dict[_Part, float]:
+    operators = {("operator", name): time for name, time in digest.operators_us.items()}
+    return operators | {("idle", name): time for name, time in digest.idle_us.items()}
+
+
+def differing(
+    old: Mapping[str, str], new: Mapping[str, str]
+) -> dict[str, tuple[str | None, str | None]]:
+    pairs = {name: (old.get(name), new.get(name)) for name in sorted({*old, *new})}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def find_commits(before: str, after: str, *folders: Path | str | None) -> list[Commit] | None:
+    """In the first of these repositories that has both, or else in the working folder's."""
+    known = dict.fromkeys(Path(folder) for folder in (*folders, ".") if folder)
+    logs = (commits_between(folder, before, after) for folder in known)
+    return next((log for log in logs if log is not None), None)
+
+
+def commits_between(folder: Path, old: str, new: str) -> list[Commit] | None:
+    if not (folder.is_dir() and _COMMIT.fullmatch(old) and _COMMIT.fullmatch(new)):
+        return None
+    command = ["git", "log", "--no-show-signature", "--format=%H %s", f"{old}..{new}", "--"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    lines = (line.decode(errors="replace").partition(" ") for line in done.stdout.splitlines())
+    return [Commit(commit, subject) for commit, _, subject in lines]

@@ -1,0 +1,51 @@
+"""When cases began to fail, recovered or vanished."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from steplab.track.history.series import OK, STATUSES, History
+
+# A crash that turns into a hang is one failure. One that turns into a wrong answer is another.
+_CLASSES = np.array(
+    [n if name in ("ok", "wrong", "inconclusive") else -1 for n, name in enumerate(STATUSES)]
+)
+
+
+class StatusChange(NamedTuple):
+    kind: str
+    case: int
+    previous: int | None
+    column: int
+    lasts: bool
+    """Whether the case has stayed so."""
+
+
+def turns(history: History) -> Iterator[StatusChange]:
+    """A case that failed on its first night has a turn without a previous night."""
+    for case in range(len(history.cases)):
+        columns = np.flatnonzero(history.ran[case])
+        classes = _CLASSES[history.status[case, columns]]
+        places = np.flatnonzero(np.diff(classes, prepend=OK)).tolist()
+        for at in places:
+            kind = "recovers" if classes[at] == OK else "fails"
+            previous = int(columns[at - 1]) if at else None
+            yield StatusChange(kind, case, previous, int(columns[at]), at == places[-1])
+    yield from _vanishings(history)
+
+
+def _vanishings(history: History) -> Iterator[StatusChange]:
+    """Between whole nights of one sweep. `bench` runs whatever it is asked for."""
+    if history.kind == "bench":
+        return
+    latest: dict[str, int] = {}
+    for column, night in enumerate(history.nights):
+        if not night.info.finished or not history.status[:, column].any():
+            continue
+        if (previous := latest.get(night.info.sweep)) is not None:
+            for case in np.flatnonzero(history.ran[:, previous] & ~history.ran[:, column]).tolist():
+                yield StatusChange(
+                    "vanishes", case, previous, column, not history.ran[case, column:].any()
+                )
+        latest[night.info.sweep] = column

@@ -1,0 +1,62 @@
+"""The command that updates and builds the code under test."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from steplab.core import secrets
+from steplab.core.case import Case
+from steplab.store.nights import Build
+
+_TAIL_BYTES = 4000
+_GRACE_S = 5
+
+
+def run_build(
+    command: str, folder: Path, timeout: float, log: Path, env: dict[str, str] | None = None
+) -> Build:
+    """Runs it in a shell, with its output in `log`. Nothing that it started outlives a failure."""
+    start, known = time.monotonic(), secrets.known_secrets(Case(workload=""))
+    with log.open("wb") as output:
+        shell = subprocess.Popen(
+            command,
+            shell=True,
+            cwd=folder,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        status = shell.wait(timeout)
+        failure = f"the build ended with status {status}" if status else None
+    except subprocess.TimeoutExpired:
+        failure = f"the build took over {timeout:g} s (see --build-timeout)"
+    finally:
+        if shell.returncode != 0:
+            _end(shell)
+        secrets.scrub_file(log, known)
+    return Build(
+        command=secrets.scrub(command, known),
+        seconds=round(time.monotonic() - start, 1),
+        failure=failure,
+        output=_tail(log),
+    )
+
+
+def _end(shell: subprocess.Popen[bytes]) -> None:
+    """Politely first: a git that is killed leaves its lock behind."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(shell.pid, number)
+            shell.wait(_GRACE_S)
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        return file.read().decode(errors="replace").strip()

@@ -1,0 +1,88 @@
+"""Keeps nights apart: one at a time on a machine, and each in its own run."""
+
+import fcntl
+import platform
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import IO
+
+from steplab.core.errors import InputError
+from steplab.run.resuming import outdated
+from steplab.run.sweep import differences
+from steplab.run.tasks import Task
+from steplab.store.nights import NightInfo
+from steplab.store.series import fingerprint, same_hardware
+from steplab.store.store import Store
+
+Notice = Callable[[str], None]
+_SAME_NIGHT = timedelta(hours=20)
+
+
+@contextmanager
+def own_turn(store: Store, patience: float, notice: Notice) -> Iterator[None]:
+    """Two nights on one machine would slow each other, and one's build would change the other's
+    code. The system lets go of the lock if this process dies."""
+    path = store.folder / f"nightly-{fingerprint(platform.node())[:8]}.lock"
+    deadline = time.monotonic() + patience
+    with path.open("w") as lock:
+        if not _take(lock) and patience:
+            notice("another night is running on this machine; waiting for it to end")
+        while not _take(lock):
+            if time.monotonic() >= deadline:
+                raise InputError(f"another night is still running in {store.folder} (see --wait)")
+            time.sleep(0.2)
+        yield
+
+
+def _take(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # a file system without locks: each night still has a run of its own
+    return True
+
+
+def latest_night(store: Store, info: NightInfo) -> str | None:
+    """Of this sweep and mode, among those that got past their build."""
+    own = (info.sweep, info.coverage, None)
+    nights = reversed(store.nights().items())
+    return next((run for run, n in nights if (n.sweep, n.coverage, n.failure) == own), None)
+
+
+def resumable(
+    store: Store, info: NightInfo, tasks: Sequence[Task], asked: bool, notice: Notice
+) -> str | None:
+    """The night to go on with. One night never mixes two states of the code."""
+    name, environment = latest_night(store, info), tasks[0].environment
+    if name is None:
+        if asked:
+            notice("no stored night ran this sweep, so this is a new one")
+        return None
+    run, stored = store.run(name), store.night(name)
+    is_recent = datetime.now(UTC) - datetime.fromisoformat(run.started) < _SAME_NIGHT
+    if not asked and (not stored or stored.finished or not is_recent or _is_held(store, name)):
+        return None
+    changed = differences(run.environment, environment)
+    if "hardware" in changed and same_hardware(run.environment.hardware, environment.hardware):
+        changed.remove("hardware")
+    if changed:
+        notice(f"since night {name} began, its {' and '.join(changed)} changed: this is a new one")
+        return None
+    if old := outdated(store, name, tasks):
+        notice(f"since night {name} began, {old}: this is a new one")
+        return None
+    notice(f"resuming night {name}")
+    return name
+
+
+def _is_held(store: Store, run: str) -> bool:
+    """By another machine that shares the store."""
+    try:
+        with store.holding(run):
+            return False
+    except InputError:
+        return True

@@ -1,0 +1,1 @@
+"""`steplab publish`: posts a report to GitHub."""

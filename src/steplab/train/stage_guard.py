@@ -1,0 +1,43 @@
+"""Keeps a script from using a model of which this rank has only some stages."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from steplab.core.errors import Unsupported
+
+
+class StageGuard:
+    """Other stages' weights read as zeros, so calling or saving the model would seem to work."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._hooks: list[RemovableHandle] = []
+
+    def put_up(self) -> None:
+        self._hooks = [
+            self._model.register_forward_pre_hook(_refuse),
+            self._model.register_state_dict_pre_hook(_refuse),
+        ]
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Surrounds the Trainer's own uses of the model."""
+        hooks, self._hooks = self._hooks, []
+        for hook in hooks:
+            hook.remove()
+        try:
+            yield
+        finally:
+            if hooks:
+                self.put_up()
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise Unsupported(
+        "under pp, trainer.model has only this rank's weights, so it cannot be called or saved; "
+        "take trainer.state_dict(), and load that into a new model or a Trainer with mode infer"
+    )

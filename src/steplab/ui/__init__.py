@@ -1,0 +1,1 @@
+"""Tables, numbers and the page shell that all commands share."""

@@ -1,0 +1,65 @@
+"""Collectives within a node and between nodes."""
+
+import csv
+from itertools import pairwise
+
+import pytest
+from pytest import approx
+
+from steplab.predict.collectives import fastest
+from steplab.predict.kernels import HardwareCosts
+from steplab.predict.kernels.fitting import fit_collective
+from steplab.sim.hardware.files import builtin_names, load_profile
+from steplab.sim.hardware.profile import COLLECTIVES
+
+H100 = HardwareCosts(load_profile("h100-sxm"))
+GB = 1e9
+
+
+@pytest.mark.parametrize("gpu", builtin_names())
+def test_more_bytes_take_longer_and_never_beat_the_link(gpu):
+    costs = HardwareCosts(load_profile(gpu))
+    sheet = costs.profile.datasheet
+    for kind in COLLECTIVES:
+        assert costs.collective(kind, GB, 1) == 0
+        for ranks, nodes in ((2, 1), (3, 1), (8, 1), (72, 1), (2, 2), (12, 2), (4096, 512)):
+            times = [costs.collective(kind, 10**power, ranks, nodes) for power in range(12)]
+            assert all(0 < less <= more for less, more in pairwise(times))
+            assert times[-1] > 100 / 2 / (sheet.link_gbps or sheet.pcie_gbps)
+
+
+def test_other_numbers_of_ranks_lie_between_the_measured_ones():
+    for size in (1e3, GB):
+        times = [H100.collective("all_gather", size, ranks) for ranks in (4, 6, 8, 16)]
+        assert times == sorted(set(times))
+
+
+def test_between_nodes_the_adapters_set_the_pace():
+    assert H100.send(GB, between_nodes=True) == approx(1 / 45, rel=0.02)
+    assert H100.send(GB) < H100.send(GB, between_nodes=True) / 4
+    # Eight ranks of a node each carry an eighth across; one rank on each node carries it all.
+    assert H100.collective("all_reduce", 10 * GB, 512, 64) == approx(20 / 8 / 45, rel=0.05)
+    assert H100.collective("all_reduce", 10 * GB, 64, 64) == approx(20 / 45, rel=0.05)
+    assert H100.collective("all_to_all", GB, 64, 8) == approx(7 / 8 / 45, rel=0.05)
+    assert H100.collective("barrier", 0, 512, 64) > 2 * H100.collective("barrier", 0, 8)
+
+
+def test_a_fit_finds_two_protocols():
+    def truth(sent):
+        return min(8e-6 + sent / 20e9, 60e-6 + sent / 100e9)
+
+    timed = [(4**power, truth(1.5 * 4**power)) for power in range(4, 15)]
+    lines = fit_collective("all_reduce", 4, timed)
+    for sent in (1, 3e5, 3e7, 1e11):
+        assert fastest(lines, sent) == approx(truth(sent), rel=0.05)
+
+
+def test_the_shipped_lines_match_nccl_on_elements_that_no_fit_saw(shared):
+    path = shared / "data/gpu/aiconfigurator/h100_sxm_nccl_2.29.2.csv"
+    rows = [r for r in csv.DictReader(path.read_text().splitlines()) if r["nccl_dtype"] == "int8"]
+    errors = []
+    for row in rows:
+        kind, size = row["op_name"].replace("alltoall", "all_to_all"), int(row["message_size"])
+        predicted = H100.collective(kind, size, int(row["num_gpus"]))
+        errors.append(abs(predicted * 1e3 / float(row["latency"]) - 1))
+    assert sum(errors) / len(errors) < 0.1
