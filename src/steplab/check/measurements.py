@@ -3,15 +3,9 @@
 import msgspec
 
 from steplab.check.findings import CheckFinding
+from steplab.core.precisions import PRECISIONS
 
-ROUNDING = {
-    "fp32": 2.0**-24,
-    "tf32": 2.0**-11,
-    "amp-fp16": 2.0**-11,
-    "fp16": 2.0**-11,
-    "amp-bf16": 2.0**-8,
-    "bf16": 2.0**-8,
-}
+ROUNDING = {name: traits.rounding for name, traits in PRECISIONS.items()}
 """The largest relative error of one rounding in each precision."""
 
 

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from steplab.check.measurements import ROUNDING, Deviation, TensorError
+from steplab.core.precisions import PRECISIONS
 
 _MARGIN = 3.0
 _FACTOR_MARGIN = 4.0
@@ -118,7 +119,7 @@ def _without_bias(reading: TensorError) -> list[Deviation]:
 def _with_bias(verdict: TensorVerdict, unbiased: TensorVerdict, precision: str) -> TensorVerdict:
     reading = verdict.reading
     # In fp16 a tiny gradient underflows in every run, whatever the code.
-    underflows = verdict.negligible and "fp16" in precision
+    underflows = verdict.negligible and PRECISIONS[precision].computes_in == "float16"
     if not reading.spread or verdict.excess > 1 or underflows:
         return verdict
     if unbiased.excess > 1 and _plain_differs_too(reading, unbiased):

@@ -10,6 +10,7 @@ from steplab.core import values
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.keys import Key, one_of, read_keys, switch
 from steplab.core.pipeline_plan import PipelinePlan
+from steplab.core.precisions import PRECISIONS
 from steplab.core.schedules import SCHEDULES
 from steplab.core.sharders import SHARDERS
 
@@ -37,9 +38,9 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     device: Annotated[
         str | None, one_of("cpu cuda", "Default: the accelerator if there is one.")
     ] = None
-    precision: Annotated[
-        str, one_of("fp32 tf32 amp-fp16 amp-bf16 fp16 bf16", "Number format (default fp32).")
-    ] = "fp32"
+    precision: Annotated[str, one_of(" ".join(PRECISIONS), "Number format (default fp32).")] = (
+        "fp32"
+    )
     compile: Annotated[
         str, Key(_backend, "A torch.compile backend, file.py:backend, or none (default).", "NAME")
     ] = "none"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from steplab.core import secrets
 from steplab.core.case import Case
 from steplab.core.controls import Controls
+from steplab.core.precisions import PRECISIONS
 from steplab.core.setup import Setup
 from steplab.predict.kernels import HardwareCosts, error_range
 from steplab.predict.prediction import OperatorCost, Prediction
@@ -108,7 +109,8 @@ def _lacking_units(precision: str, sheet: Datasheet) -> str | None:
         return "no tf32_tflops in its datasheet"
     if "16" in precision and not sheet.half_tflops:
         return "no half_tflops in its datasheet"
-    return "no bf16 units; try fp16" if "bf16" in precision and not sheet.bf16 else None
+    in_bf16 = PRECISIONS[precision].computes_in == "bfloat16"
+    return "no bf16 units; try fp16" if in_bf16 and not sheet.bf16 else None
 
 
 def _of_fallbacks(prediction: Prediction) -> Iterator[str]:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from steplab.core.errors import Unsupported
+from steplab.core.precisions import PRECISIONS
 from steplab.train import torch_private
 
-_AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
-_CAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _GROWTH_INTERVAL = 2000
 
 
@@ -22,12 +21,13 @@ class Precision:
         if name == "tf32" and device.type != "cuda":
             raise Unsupported("precision tf32 exists only on CUDA devices; try fp32 or amp-bf16")
         self.name, self.device = name, device
-        self.dtype = _CAST.get(name)
+        self._traits = PRECISIONS[name]
+        self.dtype = torch_dtype(self._traits.cast)
         """What the model and its floating inputs are cast to, if anything."""
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Surrounds a forward pass."""
-        dtype = _AUTOCAST.get(self.name)
+        dtype = torch_dtype(self._traits.autocast)
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
 
     def flags(self) -> AbstractContextManager[None]:
@@ -36,9 +36,12 @@ class Precision:
 
     def scaler(self) -> "LossScaler | None":
         """A new loss scaler, if gradients pass through fp16."""
-        # GradScaler's first scale is not finite in fp16, where a pure fp16 backward pass begins.
-        first = {"amp-fp16": 2.0**16, "fp16": 2.0**15}.get(self.name)
+        first = self._traits.first_loss_scale
         return LossScaler(first, self.device) if first else None
+
+
+def torch_dtype(name: str | None) -> torch.dtype | None:
+    return getattr(torch, name) if name else None
 
 
 @contextmanager

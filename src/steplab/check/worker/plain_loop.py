@@ -21,12 +21,15 @@ from steplab.check.worker.steps import (
     evaluate,
     generator_state,
 )
+from steplab.core.precisions import PRECISIONS
 from steplab.core.workload import Workload
 from steplab.train.batches import map_tensors
-from steplab.train.precision import tf32_allowed
+from steplab.train.precision import tf32_allowed, torch_dtype
 
-_STORED = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
-_AUTOCAST = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
+_STORED = {name: torch_dtype(each.cast) for name, each in PRECISIONS.items() if each.cast}
+_STORED["fp64"] = torch.float64
+_AUTOCAST = {name: torch_dtype(each.autocast) for name, each in PRECISIONS.items()}
+_LOSS_SCALED = {name for name, each in PRECISIONS.items() if each.first_loss_scale}
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class PlainLoop:
         elif recipe.eval_mode:
             evaluate(self.model)
         self._outputs = ModuleOutputs(self.model, watch_all or recipe.mode == "infer", watch_all)
-        self._scale = 2.0**15 if "fp16" in precision else 1.0
+        self._scale = 2.0**15 if precision in _LOSS_SCALED else 1.0
         self._order: dict[str, None] = {}
         self.autocast_cache = True
         for name, weight in self.model.named_parameters():

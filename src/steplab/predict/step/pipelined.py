@@ -5,6 +5,7 @@ from collections import defaultdict
 from functools import cache
 from itertools import pairwise
 
+from steplab.core.precisions import PRECISIONS
 from steplab.core.setup import Setup
 from steplab.predict.recorded_step import RecordedParameter
 from steplab.predict.step.cluster import Cluster
@@ -142,7 +143,7 @@ class PipelinedStep:
                 seconds = cluster.among("all_reduce", size, holders)
                 tail += cluster.blocking(("tied", holders), seconds, len(holders))
                 tail += [HostWork(synchronizes=True)] * (number == 0)
-        if self._trains and (setup.clip_norm or "fp16" in setup.precision):
+        if self._trains and (setup.clip_norm or PRECISIONS[setup.precision].first_loss_scale):
             tail += cluster.blocking("all ranks", cluster.everywhere("all_reduce"), setup.pp)
         stepped = sum(each.bytes for each in held if each.trained) / self._cutting.trained_bytes
         return head, [*tail, self._update.tape.part(min(1, stepped) * self._cutting.kept)]

@@ -13,6 +13,7 @@ from itertools import pairwise
 import numpy as np
 from msgspec.structs import replace
 
+from steplab.core.precisions import PRECISIONS
 from steplab.core.setup import Setup
 from steplab.predict.recorded_step import RecordedParameter, Recording, UnitSpan
 from steplab.predict.step.prices import PricedRecording
@@ -91,7 +92,7 @@ class ShardedStep:
             rest = _unsharded(recording)
             self._end = peers.flat(rest) + peers.finish(rest, recording.buffer_bytes)
         self._end.append(priced.update(accum).tape.part(1 / setup.dp))
-        if self._trains and (setup.clip_norm or "fp16" in setup.precision):
+        if self._trains and (setup.clip_norm or PRECISIONS[setup.precision].first_loss_scale):
             self._end += peers.blocking("all_reduce", 8)
 
     def program(self, micro_batches: int) -> Program:

@@ -6,13 +6,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from steplab.core.model_rules import ModelRules, PolicyRule
+from steplab.core.precisions import PRECISIONS
 from steplab.core.setup import Setup
 
 ACCURACY_BATCH = {"torchbench": 4, "huggingface": 1, "timm": 8}
 TINY_ACCURACY_BATCH = 2
 
 _PRECISIONS = {
-    "only_fp32": dict.fromkeys(("tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"), "fp32"),
+    "only_fp32": dict.fromkeys([name for name in PRECISIONS if name != "fp32"], "fp32"),
     "dtype.force_amp_for_fp16_bf16_models": {"fp16": "amp-fp16", "bf16": "amp-bf16"},
     "dtype.force_fp16_for_bf16_models": {"bf16": "fp16"},
     "dtype.amp_dtype_bfloat16": {"amp-fp16": "amp-bf16"},

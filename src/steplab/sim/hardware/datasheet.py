@@ -7,6 +7,8 @@ from typing import Annotated
 
 import msgspec
 
+from steplab.core.precisions import PRECISIONS
+
 FOLDER = Path(__file__).parent / "data"
 
 # The bounds are wide for any device, and catch a figure in the wrong unit.
@@ -56,7 +58,8 @@ class Datasheet(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """The peak FLOP/s in a setup's precision: that of fp32 without tensor cores for it."""
         if precision in ("fp32", "tf32"):
             return self.flops(precision)
-        return self.flops("fp32" if "bf16" in precision and not self.bf16 else "half")
+        in_bf16 = precision in PRECISIONS and PRECISIONS[precision].computes_in == "bfloat16"
+        return self.flops("fp32" if in_bf16 and not self.bf16 else "half")
 
 
 @cache

@@ -1,0 +1,30 @@
+"""The values of the `precision` key. The flag, the Trainer, `check` and the peak rates follow."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PrecisionTraits:
+    rounding: float
+    """The largest relative error of one rounding."""
+    cast: str | None = None
+    """The name of the torch dtype that the model and its inputs are cast to."""
+    autocast: str | None = None
+    """The name of the torch dtype that autocast computes in."""
+    first_loss_scale: float | None = None
+    """Set where gradients pass through fp16, and so need loss scaling."""
+
+    @property
+    def computes_in(self) -> str:
+        return self.autocast or self.cast or "float32"
+
+
+PRECISIONS = {
+    "fp32": PrecisionTraits(2.0**-24),
+    "tf32": PrecisionTraits(2.0**-11),
+    "amp-fp16": PrecisionTraits(2.0**-11, autocast="float16", first_loss_scale=2.0**16),
+    "amp-bf16": PrecisionTraits(2.0**-8, autocast="bfloat16"),
+    # GradScaler's first scale is not finite in fp16, where a pure fp16 backward pass begins.
+    "fp16": PrecisionTraits(2.0**-11, cast="float16", first_loss_scale=2.0**15),
+    "bf16": PrecisionTraits(2.0**-8, cast="bfloat16"),
+}
