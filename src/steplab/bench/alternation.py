@@ -11,18 +11,18 @@ from contextlib import ExitStack
 
 from steplab.bench.pairs import PairedTimes, TurnTimes, pair
 from steplab.bench.samples import LONGEST_PERIOD
-from steplab.bench.sampling import LEAST_S, LEAST_STEPS, sample, take
+from steplab.bench.sampling import MIN_S, MIN_STEPS, sample, sample_exactly
 from steplab.bench.timed_case import TimedCase
 from steplab.core.errors import CaseFailed
 
 _BUDGET_S = 60.0  # for each side: a few per cent decide a comparison, and noise hides them
 _TURN_S = 0.05
-_FEWEST_SITTINGS = 4
-_FEWEST_ROUNDS = 4
+_MIN_LAUNCHES = 4
+_MIN_ROUNDS = 4
 _BLOCK_ROUNDS = 4
 
 
-class _NoRoom(Exception):
+class _SidesDoNotFit(Exception):
     """The two sides do not fit in memory together."""
 
 
@@ -30,15 +30,17 @@ def alternate(case: TimedCase, baseline: TimedCase) -> PairedTimes:
     """Step by step where both sides fit in memory together, else block by block."""
     try:
         return _StepAlternation(case, baseline).run()
-    except (_NoRoom, CaseFailed) as failure:
-        if isinstance(failure, CaseFailed) and not (_is_crowded(failure) and case.has_started):
+    except (_SidesDoNotFit, CaseFailed) as failure:
+        if isinstance(failure, CaseFailed) and not (
+            _cannot_share_device(failure) and case.has_started
+        ):
             raise
-    case.forget()
-    baseline.forget()
+    case.discard_samples()
+    baseline.discard_samples()
     return _by_blocks(case, baseline)
 
 
-def _is_crowded(failure: CaseFailed) -> bool:
+def _cannot_share_device(failure: CaseFailed) -> bool:
     """A GPU in exclusive mode, as on many clusters, takes one process at a time."""
     return failure.status == "oom" or "busy or unavailable" in failure.reason
 
@@ -49,36 +51,36 @@ class _StepAlternation:
     def __init__(self, case: TimedCase, baseline: TimedCase) -> None:
         self._case, self._sides, self._controls = case, [case, baseline], case.controls
         self._turns = {side: TurnTimes(side.samples) for side in self._sides}
-        self._sittings: list[int] = []
+        self._launch_starts: list[int] = []
         self._budget = min(2 * (case.controls.budget or _BUDGET_S), case.controls.timeout / 2)
         self._began = math.inf
         self._restarts = True
 
     def run(self) -> PairedTimes:
-        while not self._sit():
+        while not self._launch_and_time():
             self._sides.reverse()
         return self._pairs()
 
     def _pairs(self) -> PairedTimes:
         case, baseline = self._turns.values()
-        return pair("steps", case, baseline, self._sittings)
+        return pair("steps", case, baseline, self._launch_starts)
 
     @property
     def _rounds(self) -> int:
         return len(self._turns[self._case].starts)
 
-    def _sit(self) -> bool:
+    def _launch_and_time(self) -> bool:
         """One sitting. Returns whether it was the last."""
         asked = time.monotonic()
         with ExitStack() as both:
             self._start(both)
             start = time.monotonic()
-            if not self._sittings:
+            if not self._launch_starts:
                 self._began = start
                 self._restarts = self._can_restart(start - asked)
-            self._sittings.append(self._rounds)
+            self._launch_starts.append(self._rounds)
             order = list(self._sides)
-            while not self._sitting_is_over(time.monotonic() - start, start - asked):
+            while not self._launch_is_over(time.monotonic() - start, start - asked):
                 for side in order:
                     self._turns[side].starts.append(len(side.samples.steps))
                     side.sample(self._turn(side))
@@ -92,35 +94,35 @@ class _StepAlternation:
     def _start(self, stack: ExitStack) -> None:
         first, second = self._sides
         stack.enter_context(first.running()).pause()
-        if not self._sittings and not _has_room_for_twin(first):
-            raise _NoRoom
+        if not self._launch_starts and not _second_side_fits(first):
+            raise _SidesDoNotFit
         stack.enter_context(second.running()).pause()
         if not _within_limit(first, second):
-            raise _NoRoom
+            raise _SidesDoNotFit
 
     def _can_restart(self, start_up: float) -> bool:
         steps = self._controls.steps
-        enough_steps = steps is None or steps >= _FEWEST_SITTINGS * _FEWEST_ROUNDS
-        return enough_steps and start_up < self._budget / (2 * _FEWEST_SITTINGS)
+        enough_steps = steps is None or steps >= _MIN_LAUNCHES * _MIN_ROUNDS
+        return enough_steps and start_up < self._budget / (2 * _MIN_LAUNCHES)
 
     def _turn(self, side: TimedCase) -> int:
         steps = self._controls.steps
         if steps is None:
             return side.steps_in(_TURN_S)
         ahead = max(each.steps_read_ahead for each in self._sides)
-        length = max(steps // (_FEWEST_SITTINGS * LEAST_STEPS), min(2 * ahead, steps // 2))
-        return max(1, min(side.varied(length), steps - len(side.samples.steps)))
+        length = max(steps // (_MIN_LAUNCHES * MIN_STEPS), min(2 * ahead, steps // 2))
+        return max(1, min(side.vary_block_length(length), steps - len(side.samples.steps)))
 
-    def _sitting_is_over(self, spent: float, start_up: float) -> bool:
-        rounds = self._rounds - self._sittings[-1]
+    def _launch_is_over(self, spent: float, start_up: float) -> bool:
+        rounds = self._rounds - self._launch_starts[-1]
         if not self._restarts:
             return self._is_done()
         if steps := self._controls.steps:
-            share = steps * len(self._sittings) / _FEWEST_SITTINGS
+            share = steps * len(self._launch_starts) / _MIN_LAUNCHES
             taken = len(self._case.samples.steps)
             return rounds > 0 and (taken >= steps or (taken >= share and not self._undecided()))
-        length = min(max(LEAST_S, 2 * start_up), self._budget / (2 * _FEWEST_SITTINGS))
-        long_enough = rounds >= _FEWEST_ROUNDS and not rounds % 2 and spent >= length
+        length = min(max(MIN_S, 2 * start_up), self._budget / (2 * _MIN_LAUNCHES))
+        long_enough = rounds >= _MIN_ROUNDS and not rounds % 2 and spent >= length
         return long_enough and not self._may_miss_a_cost()
 
     def _undecided(self) -> bool:
@@ -129,8 +131,8 @@ class _StepAlternation:
     def _may_miss_a_cost(self) -> bool:
         """A period shows only within one process, so one sitting has to be long."""
         spent = time.monotonic() - self._began
-        is_short = any(side.samples.in_a_row < LONGEST_PERIOD for side in self._sides)
-        if is_short and len(self._sittings) == 1 and spent < self._budget / 4:
+        is_short = any(side.samples.consecutive_steps < LONGEST_PERIOD for side in self._sides)
+        if is_short and len(self._launch_starts) == 1 and spent < self._budget / 4:
             return True
         return spent < self._budget and self._undecided()
 
@@ -138,12 +140,12 @@ class _StepAlternation:
         rounds, spent = self._rounds, time.monotonic() - self._began
         if self._controls.steps:
             return rounds >= 2 and len(self._case.samples.steps) >= self._controls.steps
-        if rounds % 2 or rounds < _FEWEST_ROUNDS:
+        if rounds % 2 or rounds < _MIN_ROUNDS:
             return False
         if spent >= self._budget:
             return True
-        too_soon = self._restarts and len(self._sittings) < _FEWEST_SITTINGS
-        if too_soon or rounds < LEAST_STEPS or spent < 2 * LEAST_S or self._may_miss_a_cost():
+        too_soon = self._restarts and len(self._launch_starts) < _MIN_LAUNCHES
+        if too_soon or rounds < MIN_STEPS or spent < 2 * MIN_S or self._may_miss_a_cost():
             return False
         # Looking again and again finds a tight interval by chance, so at first ask for half of it.
         wanted = self._controls.interval * min(1.0, 0.5 + spent / self._budget)
@@ -159,7 +161,7 @@ def _by_blocks(case: TimedCase, baseline: TimedCase) -> PairedTimes:
             with side.running():
                 turns[side].starts.append(len(side.samples.steps))
                 if steps:
-                    take(side, math.ceil(steps / _BLOCK_ROUNDS))
+                    sample_exactly(side, math.ceil(steps / _BLOCK_ROUNDS))
                 else:
                     sample(side, None, side.budget / _BLOCK_ROUNDS)
                 if side.flops is None:
@@ -168,7 +170,7 @@ def _by_blocks(case: TimedCase, baseline: TimedCase) -> PairedTimes:
     return pair("blocks", turns[case], turns[baseline], [])
 
 
-def _has_room_for_twin(side: TimedCase) -> bool:
+def _second_side_fits(side: TimedCase) -> bool:
     """A guess, to spare the machine a wait for the out-of-memory that would else tell."""
     if side.case.setup.device != "cpu" or not side.latest:
         return True

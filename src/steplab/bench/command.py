@@ -11,17 +11,17 @@ from steplab.run.tasks import Task
 
 
 def measure(task: Task, workers: TaskWorkers) -> BenchResult:
-    side = TimedCase(task.case, workers)
+    case = TimedCase(task.case, workers)
     if task.baseline is None:
-        sample_alone(side)
-        return summarise(side, task.environment)
-    return compare(task, side, TimedCase(task.baseline, workers, is_baseline=True))
+        sample_alone(case)
+        return summarise(case, task.environment)
+    return compare(task, case, TimedCase(task.baseline, workers, is_baseline=True))
 
 
-def compare(task: Task, side: TimedCase, other: TimedCase) -> BenchResult:
-    pairs = alternate(side, other)
-    result = summarise(side, task.environment, pairs.speedup())
-    result.baseline = summarise(other, task.environment, pairs.speedup())
+def compare(task: Task, case: TimedCase, baseline: TimedCase) -> BenchResult:
+    pairs = alternate(case, baseline)
+    result = summarise(case, task.environment, pairs.speedup())
+    result.baseline = summarise(baseline, task.environment, pairs.speedup())
     result.baseline.speedup = result.baseline.speedup_ci = None
     result.alternation, result.median_speedup = pairs.alternation, pairs.median_speedup
     if pairs.alternation == "blocks":
@@ -31,7 +31,7 @@ def compare(task: Task, side: TimedCase, other: TimedCase) -> BenchResult:
             "each side was started only once, and the interval leaves out the per cent or two by "
             "which processes differ"
         )
-    if task.case.setup.global_batch != other.case.setup.global_batch:
+    if task.case.setup.global_batch != baseline.case.setup.global_batch:
         result.notes.append(
             "the baseline's step has another number of samples, and the speed-up is per step: "
             "compare samples/s too, or fix --global-batch"

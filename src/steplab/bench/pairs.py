@@ -25,8 +25,8 @@ class PairedTimes:
 
     def speedup(self) -> stats.Estimate:
         found = stats.ratio(self.baseline, self.case, self.sittings)
-        reach = math.log(found.high / found.value)
-        down, up = (math.exp(math.hypot(reach, each)) for each in self.doubt)
+        half_width = math.log(found.high / found.value)
+        down, up = (math.exp(math.hypot(half_width, each)) for each in self.doubt)
         return stats.Estimate(found.value, found.value / down, found.value * up)
 
 

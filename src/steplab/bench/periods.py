@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from steplab.core import stats
 
 Floats = NDArray[np.float64]
-Whole = NDArray[np.int64]
+Ints = NDArray[np.int64]
 
-FEWEST_REPEATS = 3
-_ALL_UP_TO = 32
-_MOST_COMPARED = 12
+MIN_REPEATS = 3
+_TRY_ALL_PERIODS_UP_TO = 32
+_MAX_COMPARED = 12
 _CERTAIN, _LIKELY = math.log(1e-4), math.log(0.05)
-_CLEAR = 5  # standard deviations by which a period that is only likely must stand out
+_MIN_DEVIATIONS = 5  # standard deviations by which a period that is only likely must stand out
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Period:
     excess: stats.Estimate
     """What one of its steps takes beyond the others."""
 
-    def holds(self, numbers: Whole) -> NDArray[np.bool_]:
+    def includes(self, numbers: Ints) -> NDArray[np.bool_]:
         return numbers % self.every == self.remainder
 
     @property
@@ -40,13 +40,13 @@ class Period:
         return stats.Estimate(*(end / self.every for end in ends))
 
 
-def strongest(numbers: Whole, times: Floats, least: float) -> Period | None:
+def strongest(numbers: Ints, times: Floats, least: float) -> Period | None:
     """The period that explains most, of those that change the mean step by `least` seconds."""
     distinct, usual = _by_number(numbers, times)
     found = sorted(each for sign in (1, -1) for each in _candidates(distinct, sign * usual))
     best, most = None, 0.0
-    for chance, every, remainder in found[:_MOST_COMPARED]:
-        if chance > _LIKELY:
+    for log_p, every, remainder in found[:_MAX_COMPARED]:
+        if log_p > _LIKELY:
             break
         own = numbers % every == remainder
         others = times[~own]
@@ -55,7 +55,7 @@ def strongest(numbers: Whole, times: Floats, least: float) -> Period | None:
         noise = 1.4826 * float(np.median(np.abs(others - np.median(others))))
         # Half of a true period ranks high too, but only every other of its steps is slow.
         explained = float(np.abs(excess).sum() - np.abs(excess - size).sum())
-        is_clear = chance < _CERTAIN or abs(size) > _CLEAR * noise
+        is_clear = log_p < _CERTAIN or abs(size) > _MIN_DEVIATIONS * noise
         is_even = explained > abs(size) * len(excess) / 4
         if is_clear and is_even and abs(size) / every >= least and explained > most:
             best, most = (every, remainder, excess), explained
@@ -71,14 +71,14 @@ def typical(values: Floats) -> stats.Estimate:
     return stats.Estimate(middle, middle - half, middle + half)
 
 
-def _by_number(numbers: Whole, times: Floats) -> tuple[Whole, Floats]:
+def _by_number(numbers: Ints, times: Floats) -> tuple[Ints, Floats]:
     """A slow step 25 in each of four processes is one piece of evidence, not four."""
     order = np.lexsort((times, numbers))
     distinct, starts, counts = np.unique(numbers[order], return_index=True, return_counts=True)
     return distinct, times[order][starts + (counts - 1) // 2]
 
 
-def _candidates(numbers: Whole, times: Floats) -> list[tuple[float, int, int]]:
+def _candidates(numbers: Ints, times: Floats) -> list[tuple[float, int, int]]:
     """For each length worth trying: the log of the chance of its slowest remainder, and both."""
     order = np.argsort(-times, kind="stable")
     numbers, falling = numbers[order], -times[order]
@@ -86,37 +86,37 @@ def _candidates(numbers: Whole, times: Floats) -> list[tuple[float, int, int]]:
     factorials = np.concatenate([[0.0], np.cumsum(np.log(np.arange(1, len(ranks) + 1)))])
     found = []
     for every in _lengths(numbers):
-        chances = _chances(numbers % every, ranks, factorials)
+        log_p_values = _log_p_values(numbers % every, ranks, factorials)
         # Each length has a share of the allowed chance, which its remainders share again.
-        best = int(chances.argmin())
-        found.append((float(chances[best]) + math.log(every * every / 2), every, best))
+        best = int(log_p_values.argmin())
+        found.append((float(log_p_values[best]) + math.log(every * every / 2), every, best))
     return found
 
 
-def _lengths(slowest_first: Whole) -> set[int]:
+def _lengths(slowest_first: Ints) -> set[int]:
     """The short ones, and the usual distances between the slowest steps."""
     count = len(slowest_first)
-    lengths = set(range(2, _ALL_UP_TO + 1))
-    top = FEWEST_REPEATS
-    while top <= 2 * count // _ALL_UP_TO + 1:
+    lengths = set(range(2, _TRY_ALL_PERIODS_UP_TO + 1))
+    top = MIN_REPEATS
+    while top <= 2 * count // _TRY_ALL_PERIODS_UP_TO + 1:
         gaps = Counter(np.diff(np.sort(slowest_first[:top])).tolist())
         lengths.update(gap for gap, _ in gaps.most_common(3))
         top += (top + 2) // 3
     return {length for length in lengths if 2 <= length <= (count - 1) // 2}
 
 
-def _chances(remainders: Whole, ranks: Whole, factorials: Floats) -> Floats:
+def _log_p_values(remainders: Ints, ranks: Ints, factorials: Floats) -> Floats:
     """The log of the chance that all steps of a remainder rank so high, or three quarters do."""
 
-    def choose(n: Whole | int, k: Whole) -> Floats:
+    def choose(n: Ints | int, k: Ints) -> Floats:
         return factorials[n] - factorials[k] - factorials[n - k]
 
     counts = np.bincount(remainders)
     grouped, starts = ranks[np.argsort(remainders, kind="stable")], np.cumsum(counts) - counts
-    chances, usable = np.zeros(len(counts)), counts >= FEWEST_REPEATS
+    log_p_values, usable = np.zeros(len(counts)), counts >= MIN_REPEATS
     counts, starts = counts[usable], starts[usable]
-    for taken in (counts, np.maximum(FEWEST_REPEATS, (3 * counts + 3) // 4)):
+    for taken in (counts, np.maximum(MIN_REPEATS, (3 * counts + 3) // 4)):
         worst = grouped[starts + taken - 1]
-        chance = choose(counts, taken) + choose(worst, taken) - choose(len(ranks), taken)
-        chances[usable] = np.minimum(chances[usable], chance)
-    return chances
+        log_p = choose(counts, taken) + choose(worst, taken) - choose(len(ranks), taken)
+        log_p_values[usable] = np.minimum(log_p_values[usable], log_p)
+    return log_p_values

@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steplab.bench import periods
-from steplab.bench.periods import Floats, Period, Whole
+from steplab.bench.periods import Floats, Ints, Period
 from steplab.core import stats
 
-_MOST_PERIODS = 8
-_STALL = 1.5  # times the median step
-_KEEPS_COMING = 4  # stalls, each at least a quarter of the largest
-_ALIKE = 1.33
+_MAX_PERIODS = 8
+_STALL_FACTOR = 1.5  # times the median step
+_MIN_IRREGULAR_STALLS = 4  # stalls, each at least a quarter of the largest
+_MAX_SIZE_RATIO = 1.33
 # The least shares of the step that are worth telling from noise.
-_LEAST_PERIODIC, _LEAST_PERIODIC_IN_MEAN, _LEAST_RARE, _LEAST_IRREGULAR = 0.01, 0.05, 0.02, 0.1
+_MIN_PERIODIC, _MIN_PERIODIC_IN_MEAN, _MIN_RARE, _MIN_IRREGULAR = 0.01, 0.05, 0.02, 0.1
 
 
 class Stall(NamedTuple):
@@ -48,7 +48,7 @@ class RecurringCosts:
     """Whether more steps of one process would tell if the largest stalls recur."""
 
 
-def take_apart(
+def find_recurring_costs(
     numbers: Sequence[int], times: Sequence[float], queued: Sequence[float], by_mean: bool
 ) -> RecurringCosts:
     """`queued` is the wait for a core that may be in each step. Steps that are summed up
@@ -60,15 +60,15 @@ class _TimedSeries:
     def __init__(
         self, numbers: Sequence[int], times: Sequence[float], queued: Sequence[float], by_mean: bool
     ) -> None:
-        self._numbers: Whole = np.array(numbers, dtype=np.int64)
+        self._numbers: Ints = np.array(numbers, dtype=np.int64)
         self._times: Floats = np.array(times)
         self._queued, self._by_mean = np.array(queued), by_mean
         self._rest, self._found = self._times.copy(), RecurringCosts([])
 
     def run(self) -> RecurringCosts:
-        self._take_periods()
-        self._take_rare()
-        self._take_irregular()
+        self._extract_periods()
+        self._extract_rare_stalls()
+        self._extract_irregular_stalls()
         found = self._found
         is_plain = not (found.periods or found.irregular or self._by_mean)  # a median will do
         found.usual = (self._times if is_plain else self._rest).tolist()
@@ -82,30 +82,30 @@ class _TimedSeries:
         """Of all the time."""
         return seconds / len(self._rest) / (self._median + self._found.extra.value)
 
-    def _take_periods(self) -> None:
-        least = self._median * (_LEAST_PERIODIC_IN_MEAN if self._by_mean else _LEAST_PERIODIC)
-        for _ in range(_MOST_PERIODS):
+    def _extract_periods(self) -> None:
+        least = self._median * (_MIN_PERIODIC_IN_MEAN if self._by_mean else _MIN_PERIODIC)
+        for _ in range(_MAX_PERIODS):
             if (period := periods.strongest(self._numbers, self._rest, least)) is None:
                 return
-            self._take(period)
+            self._extract_period(period)
 
-    def _take(self, period: Period) -> None:
-        own, found = period.holds(self._numbers), self._found
+    def _extract_period(self, period: Period) -> None:
+        own, found = period.includes(self._numbers), self._found
         taken = float(np.median(self._times[own] - self._rest[own]))
         if abs(period.excess.value) > abs(taken) / 2:  # else it only corrects an earlier one
             found.periods = sorted({*found.periods, period.every})
         self._rest[own] -= period.excess.value
         found.extra = found.extra.plus(period.per_step)
 
-    def _take_rare(self) -> None:
+    def _extract_rare_stalls(self) -> None:
         stalls, found = self._stalls(), self._found
         largest = max((stall.total for stall in stalls), default=0.0)
         rare = [stall for stall in stalls if stall.total > abs(largest) / 4]
         total = sum(stall.total for stall in rare)
-        if len(rare) >= _KEEPS_COMING or self._share(total) < _LEAST_RARE:
+        if len(rare) >= _MIN_IRREGULAR_STALLS or self._share(total) < _MIN_RARE:
             return
         if period := self._evenly_spaced(rare):
-            self._take(period)
+            self._extract_period(period)
             found.undecided = True
             found.extra = found.extra.plus(stats.Estimate(0.0, -period.per_step.value, 0.0))
             return
@@ -120,7 +120,7 @@ class _TimedSeries:
     def _evenly_spaced(self, rare: list[Stall]) -> Period | None:
         """Too few to be certain, but alike, and none is missing where the period would have one."""
         sizes = [stall.total / stall.samples for stall in rare]
-        if len(rare) < 2 or max(sizes) > _ALIKE * min(sizes):
+        if len(rare) < 2 or max(sizes) > _MAX_SIZE_RATIO * min(sizes):
             return None
         every = rare[1].first - rare[0].first
         own = (self._numbers - rare[0].first) % every == 0
@@ -128,11 +128,11 @@ class _TimedSeries:
             return None
         return Period(every, rare[0].first % every, periods.typical(self._rest[own] - self._median))
 
-    def _take_irregular(self) -> None:
+    def _extract_irregular_stalls(self) -> None:
         stalls, median = self._stalls(), self._median
         excess = np.where(self._is_stall(), self._rest - median, 0.0)
-        matters = abs(self._share(excess.sum())) >= _LEAST_IRREGULAR
-        if matters and len(stalls) >= _KEEPS_COMING:
+        matters = abs(self._share(excess.sum())) >= _MIN_IRREGULAR
+        if matters and len(stalls) >= _MIN_IRREGULAR_STALLS:
             self._found.irregular = len(stalls)
         elif not (self._by_mean and stalls):
             return
@@ -143,7 +143,7 @@ class _TimedSeries:
 
     def _is_far(self) -> NDArray[np.bool_]:
         rest, median = self._rest, self._median
-        far = (rest > _STALL * median) | (rest < median / _STALL)
+        far = (rest > _STALL_FACTOR * median) | (rest < median / _STALL_FACTOR)
         return far & (np.abs(rest - median) > self._times / 4)  # a period's steps scatter too
 
     def _is_stall(self) -> NDArray[np.bool_]:

@@ -36,32 +36,36 @@ class StepSamples:
         """The median step, which leaves out what only some steps pay."""
         if self.composed:
             return stats.mean(self.steps)
-        return _not_negative(_with(stats.median(self._own), self.waits))
+        return _not_negative(_plus_waits(stats.median(self._without_waits), self.waits))
 
     def long_run(self) -> stats.Estimate:
         """The mean step of a long run."""
         found = self.recurring
         centre = stats.mean if self.composed or found.irregular else stats.median
-        return _not_negative(_with(centre(found.usual), self.steady_waits()).plus(found.extra))
+        return _not_negative(
+            _plus_waits(centre(found.usual), self.steady_waits()).plus(found.extra)
+        )
 
     @property
     def recurring(self) -> "RecurringCosts":
-        from steplab.bench.recurring import take_apart
+        from steplab.bench.recurring import find_recurring_costs
 
         if self._recurring is None or len(self._recurring.usual) != len(self.steps):
             queued = [0.0] * len(self.steps) if self.composed else self.queued
-            self._recurring = take_apart(self.numbers, self._own, queued, self.composed)
+            self._recurring = find_recurring_costs(
+                self.numbers, self._without_waits, queued, self.composed
+            )
         return self._recurring
 
     def steady_waits(self) -> list[float]:
         """The waits for data, less one stall that has had time to come again and has not."""
-        from steplab.bench.recurring import take_apart
+        from steplab.bench.recurring import find_recurring_costs
 
-        if self.in_a_row < USUAL_PERIOD or not any(self.waits):
+        if self.consecutive_steps < USUAL_PERIOD or not any(self.waits):
             return self.waits
-        own = statistics.median(self._own)
+        own = statistics.median(self._without_waits)
         steps = [own + wait for wait in self.waits]
-        found = take_apart(self.numbers, steps, [0.0] * len(steps), by_mean=True)
+        found = find_recurring_costs(self.numbers, steps, [0.0] * len(steps), by_mean=True)
         if len(found.left_out) != 1 or found.undecided:
             return self.waits
         stalled = range(found.left_out[0].first, found.left_out[0].last + 1)
@@ -70,7 +74,7 @@ class StepSamples:
         return [usual if number in stalled else wait for number, wait in waits]
 
     @property
-    def in_a_row(self) -> int:
+    def consecutive_steps(self) -> int:
         """The most steps that one process has had timed."""
         return max(self.numbers) - min(self.numbers) + 1 if self.numbers else 0
 
@@ -79,11 +83,11 @@ class StepSamples:
         return StepSamples(steps, waits, numbers, self.queued[index:], self.composed)
 
     @property
-    def _own(self) -> list[float]:
+    def _without_waits(self) -> list[float]:
         return [step - wait for step, wait in zip(self.steps, self.waits, strict=True)]
 
 
-def _with(own: stats.Estimate, waits: list[float]) -> stats.Estimate:
+def _plus_waits(own: stats.Estimate, waits: list[float]) -> stats.Estimate:
     return own.plus(stats.mean(waits)) if any(waits) else own
 
 

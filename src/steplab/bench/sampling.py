@@ -5,65 +5,71 @@ import time
 from steplab.bench.samples import LONGEST_PERIOD
 from steplab.bench.timed_case import TimedCase
 
-LEAST_S = 1.0  # noise comes and goes; a shorter look finds a tight interval by luck
-LEAST_STEPS = 10
+MIN_S = 1.0  # noise comes and goes; a shorter look finds a tight interval by luck
+MIN_STEPS = 10
 _BLOCK_S = 0.25
-_MOST_STEPS = 20_000
-_FEWEST_WHEN_SLOW = 3
-_PATIENCE = 3  # default budgets, for a stall that may recur and would change the figure much
-_MUCH = 0.1
+_MAX_STEPS = 20_000
+_MIN_WHEN_SLOW = 3
+_EXTRA_BUDGETS = 3  # default budgets, for a stall that may recur and would change the figure much
+_WIDE_INTERVAL = 0.1
 
 
-def sample_alone(side: TimedCase) -> None:
-    with side.running():
-        sample(side, side.controls.steps, side.budget)
-        side.count_flops()
+def sample_alone(timed_case: TimedCase) -> None:
+    with timed_case.running():
+        sample(timed_case, timed_case.controls.steps, timed_case.budget)
+        timed_case.count_flops()
 
 
-def sample(side: TimedCase, steps: int | None, budget: float) -> None:
+def sample(timed_case: TimedCase, steps: int | None, budget: float) -> None:
     """That many steps, or else until the interval is tight or the budget is spent.
 
     Only further steps of this process tell whether a stall recurs. So it may take the steps, or
     the time, that were meant for the case's later processes.
     """
     if steps is None:
-        _sample_for(side, min(budget, side.time_left / 2))
+        _sample_for(timed_case, min(budget, timed_case.time_left / 2))
         return
-    total = side.controls.steps or len(side.samples.steps) + steps
-    take(side, min(steps, total - len(side.samples.steps)))
-    while (left := total - len(side.samples.steps)) and side.samples.recurring.undecided:
-        side.sample(min(side.steps_in(_BLOCK_S), left))
+    total = timed_case.controls.steps or len(timed_case.samples.steps) + steps
+    sample_exactly(timed_case, min(steps, total - len(timed_case.samples.steps)))
+    while (
+        left := total - len(timed_case.samples.steps)
+    ) and timed_case.samples.recurring.undecided:
+        timed_case.sample(min(timed_case.steps_in(_BLOCK_S), left))
 
 
-def take(side: TimedCase, steps: int) -> None:
+def sample_exactly(timed_case: TimedCase, steps: int) -> None:
     """Exactly that many."""
-    end = len(side.samples.steps) + steps
-    while (left := end - len(side.samples.steps)) > 0:
-        side.sample(min(side.steps_in(_BLOCK_S), left))
+    end = len(timed_case.samples.steps) + steps
+    while (left := end - len(timed_case.samples.steps)) > 0:
+        timed_case.sample(min(timed_case.steps_in(_BLOCK_S), left))
 
 
-def _sample_for(side: TimedCase, budget: float) -> None:
-    first, start = len(side.samples.steps), time.monotonic()
-    while len(side.samples.steps) - first < _MOST_STEPS:
-        if _enough(side, first, time.monotonic() - start, budget) and not _waits_for_stall(side):
+def _sample_for(timed_case: TimedCase, budget: float) -> None:
+    first, start = len(timed_case.samples.steps), time.monotonic()
+    while len(timed_case.samples.steps) - first < _MAX_STEPS:
+        if _enough(timed_case, first, time.monotonic() - start, budget) and not _waits_for_stall(
+            timed_case
+        ):
             return
-        side.sample(side.steps_in(_BLOCK_S))
+        timed_case.sample(timed_case.steps_in(_BLOCK_S))
 
 
-def _enough(side: TimedCase, first: int, spent: float, budget: float) -> bool:
-    taken = len(side.samples.steps) - first
+def _enough(timed_case: TimedCase, first: int, spent: float, budget: float) -> bool:
+    taken = len(timed_case.samples.steps) - first
     if spent >= budget:
-        return taken >= _FEWEST_WHEN_SLOW
-    if spent < LEAST_S or taken < LEAST_STEPS + 2 * side.steps_read_ahead:
+        return taken >= _MIN_WHEN_SLOW
+    if spent < MIN_S or taken < MIN_STEPS + 2 * timed_case.steps_read_ahead:
         return False
-    if side.samples.in_a_row < LONGEST_PERIOD:
+    if timed_case.samples.consecutive_steps < LONGEST_PERIOD:
         return False
-    return side.samples.since(first).long_run().spread * 100 <= side.controls.interval
+    return timed_case.samples.since(first).long_run().spread * 100 <= timed_case.controls.interval
 
 
-def _waits_for_stall(side: TimedCase) -> bool:
-    if not side.samples.recurring.undecided:
+def _waits_for_stall(timed_case: TimedCase) -> bool:
+    if not timed_case.samples.recurring.undecided:
         return False
-    is_large = side.samples.long_run().spread > _MUCH
-    patience = side.budget * (_PATIENCE if is_large and not side.controls.budget else 1)
-    return side.timed_s < min(patience, side.time_left)
+    is_large = timed_case.samples.long_run().spread > _WIDE_INTERVAL
+    limit = timed_case.budget * (
+        _EXTRA_BUDGETS if is_large and not timed_case.controls.budget else 1
+    )
+    return timed_case.timed_s < min(limit, timed_case.time_left)

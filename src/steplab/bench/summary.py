@@ -14,112 +14,114 @@ from steplab.run.resources import shortage
 from steplab.sim.hardware.peaks import peak_flops
 from steplab.ui.numbers import milliseconds, plural
 
-_CROWDED = 0.1
+_MAX_CORE_WAIT_SHARE = 0.1
 _MANY_FAULTS_PER_S = 50_000  # at about 2 µs each, a tenth of the time
-_UNEVEN = 1.1
+_MAX_MEAN_OVER_STEP = 1.1
 
 
 def summarise(
-    side: TimedCase, environment: Environment, speedup: stats.Estimate | None = None
+    timed_case: TimedCase, environment: Environment, speedup: stats.Estimate | None = None
 ) -> BenchResult:
     """In a comparison it is the speed-up that has to be tight: drift cancels out of it."""
-    setup, samples, last = side.case.setup, side.samples, side.timed[-1]
+    setup, samples, last = timed_case.case.setup, timed_case.samples, timed_case.timed[-1]
     step = samples.long_run()
     # Where batches differ in size, the mean amount of work goes with the mean time.
     varies = any(block.shapes_vary for block in last)
     seconds = statistics.fmean(samples.steps) if varies else step.value
-    tokens = _tokens(side)
-    flops = side.flops * side.accum / seconds if side.flops else None
-    peak = _peak(side, environment)
+    tokens = _tokens(timed_case)
+    flops = timed_case.flops * timed_case.accum / seconds if timed_case.flops else None
+    peak = _peak(timed_case, environment)
     memory = [
-        _mb(max(block.peak_bytes for block in rank)) for rank in zip(*side.timed, strict=True)
+        _mb(max(block.peak_bytes for block in rank)) for rank in zip(*timed_case.timed, strict=True)
     ]
-    has_loader = side.prepared[0].queued_batches is not None
-    noise = list(_noise(side, speedup or step))
+    has_loader = timed_case.prepared[0].queued_batches is not None
+    noise = list(_noise_notes(timed_case, speedup or step))
     result = BenchResult.of(
-        secrets.public(side.case),
+        secrets.public(timed_case.case),
         "ok",
         step_ms=_ms(step.value),
         step_ci_ms=(_ms(step.low), _ms(step.high)),
         median_step_ms=_ms(samples.estimate().value),
         periods=samples.recurring.periods,
         samples_per_s=(setup.global_batch or 0) / seconds,
-        tokens_per_s=tokens * side.accum / seconds if tokens else None,
+        tokens_per_s=tokens * timed_case.accum / seconds if tokens else None,
         flops_per_s=flops,
         utilisation=flops / (peak * setup.ranks) if flops and peak else None,
         peak_memory_mb=max(memory),
         rank_memory_mb=memory,
-        idle_memory_mb=_mb(side.prepared[memory.index(max(memory))].idle_bytes),
+        idle_memory_mb=_mb(timed_case.prepared[memory.index(max(memory))].idle_bytes),
         data_wait_ms=_ms(statistics.fmean(samples.steady_waits())) if has_loader else None,
-        warmup_s=sum(max(block.ends[-1] for block in blocks) for blocks in side.warmup),
-        warmup_steps=len(side.warmup),
-        compile_s=_compile_time(side),
-        compile_cache=(side.warmup or side.timed)[-1][0].cache,
-        parameters=side.prepared[0].parameters,
+        warmup_s=sum(max(block.ends[-1] for block in blocks) for blocks in timed_case.warmup),
+        warmup_steps=len(timed_case.warmup),
+        compile_s=_compile_time(timed_case),
+        compile_cache=(timed_case.warmup or timed_case.timed)[-1][0].cache,
+        parameters=timed_case.prepared[0].parameters,
         loss=last[0].loss,
         composed=samples.composed,
         noisy=bool(noise),
         speedup=speedup.value if speedup else None,
         speedup_ci=(speedup.low, speedup.high) if speedup else None,
-        notes=[*noise, *_of_stalls(samples, step), *_caveats(side, environment)],
+        notes=[*noise, *_stall_notes(samples, step), *_caveats(timed_case, environment)],
         step_samples_ms=[_ms(sample) for sample in samples.steps],
         data_wait_samples_ms=[_ms(wait) for wait in samples.waits] if has_loader else [],
     )
-    result.adopt(side.prepared[0].plan)
+    result.adopt(timed_case.prepared[0].plan)
     return result
 
 
-def _tokens(side: TimedCase) -> float:
+def _tokens(timed_case: TimedCase) -> float:
     """In one micro-batch of every replica, over all timed steps."""
-    total = sum((block.tokens or 0) * len(block.ends) for ranks in side.timed for block in ranks)
-    return total / len(side.samples.steps) / side.case.setup.pp
+    total = sum(
+        (block.tokens or 0) * len(block.ends) for ranks in timed_case.timed for block in ranks
+    )
+    return total / len(timed_case.samples.steps) / timed_case.case.setup.pp
 
 
-def _peak(side: TimedCase, environment: Environment) -> float | None:
-    if side.controls.peak_tflops:
-        return side.controls.peak_tflops * 1e12
-    gpu = _gpu(side, environment)
-    return peak_flops(gpu, side.case.setup.precision) if gpu else None
+def _peak(timed_case: TimedCase, environment: Environment) -> float | None:
+    if timed_case.controls.peak_tflops:
+        return timed_case.controls.peak_tflops * 1e12
+    gpu = _gpu(timed_case, environment)
+    return peak_flops(gpu, timed_case.case.setup.precision) if gpu else None
 
 
-def _gpu(side: TimedCase, environment: Environment) -> str | None:
-    setup = side.case.setup
+def _gpu(timed_case: TimedCase, environment: Environment) -> str | None:
+    setup = timed_case.case.setup
     names = {gpu.name for gpu in environment.hardware.gpus[: setup.ranks]}
     return names.pop() if setup.device == "cuda" and len(names) == 1 else None
 
 
-def _of_peak(side: TimedCase, environment: Environment) -> Iterator[str]:
-    gpu, precision = _gpu(side, environment), side.case.setup.precision
-    if not gpu or precision == "fp32" or side.controls.peak_tflops:
+def _peak_notes(timed_case: TimedCase, environment: Environment) -> Iterator[str]:
+    gpu, precision = _gpu(timed_case, environment), timed_case.case.setup.precision
+    if not gpu or precision == "fp32" or timed_case.controls.peak_tflops:
         return
     if (peak := peak_flops(gpu, precision)) and peak == peak_flops(gpu, "fp32"):
         yield f"{gpu} runs {precision} no faster than fp32, so utilisation is of the fp32 peak"
 
 
-def _compile_time(side: TimedCase) -> float | None:
-    if side.case.setup.compile == "none":
+def _compile_time(timed_case: TimedCase) -> float | None:
+    if timed_case.case.setup.compile == "none":
         return None
-    ranks = zip(*side.warmup, *side.timed, strict=True)
+    ranks = zip(*timed_case.warmup, *timed_case.timed, strict=True)
     return max(sum(block.compiling for block in rank) for rank in ranks)
 
 
-def _noise(side: TimedCase, figure: stats.Estimate) -> Iterator[str]:
-    timed = _first_rank(side.timed)
+def _noise_notes(timed_case: TimedCase, figure: stats.Estimate) -> Iterator[str]:
+    timed = _first_rank(timed_case.timed)
     seconds = sum(block.ends[-1] for block in timed)
-    enough = len(side.samples.steps) >= stats.FEWEST_FOR_INTERVAL
-    if enough and figure.spread * 100 > side.controls.interval:
-        more = "--steps" if side.controls.steps else "--budget"
-        yield f"too noisy for ±{side.controls.interval:g}%: quieten the machine, or raise {more}"
-        if sum(block.faults for block in timed) / seconds > _MANY_FAULTS_PER_S:
+    enough = len(timed_case.samples.steps) >= stats.FEWEST_FOR_INTERVAL
+    if enough and figure.spread * 100 > timed_case.controls.interval:
+        more = "--steps" if timed_case.controls.steps else "--budget"
+        yield f"too noisy for ±{timed_case.controls.interval:g}%: quieten the machine, or raise {more}"
+        if sum(block.page_faults for block in timed) / seconds > _MANY_FAULTS_PER_S:
             yield (
                 "the allocator frees memory and faults it in again in every step; to stop that, "
                 "--env MALLOC_MMAP_MAX_=0 --env MALLOC_TRIM_THRESHOLD_=-1"
             )
-    if sum(block.queued for block in timed) / seconds > _CROWDED:
+    if sum(block.queued for block in timed) / seconds > _MAX_CORE_WAIT_SHARE:
         yield "noisy: the step often waited for a core that other threads or processes were using"
 
 
-def _of_stalls(samples: StepSamples, step: stats.Estimate) -> Iterator[str]:
+def _stall_notes(samples: StepSamples, step: stats.Estimate) -> Iterator[str]:
     found, median = samples.recurring, milliseconds(1000 * statistics.median(samples.steps))
     included = f"and the figures include it (the median step is {median})"
     if found.periods:
@@ -129,20 +131,24 @@ def _of_stalls(samples: StepSamples, step: stats.Estimate) -> Iterator[str]:
     if found.left_out:
         longest = milliseconds(1000 * max(each.total / each.samples for each in found.left_out))
         yield f"the figures leave out {plural(len(found.left_out), 'stall')} of up to {longest}"
-    elif not found.irregular and statistics.fmean(samples.steps) / step.value > _UNEVEN:
+    elif not found.irregular and statistics.fmean(samples.steps) / step.value > _MAX_MEAN_OVER_STEP:
         yield "some steps stall, and the figures leave out what the machine seems to have caused"
     if found.undecided:
         yield "too few steps were timed to know whether a stall recurs; raise --steps or --budget"
-    elif samples.in_a_row < USUAL_PERIOD and not found.periods:
+    elif samples.consecutive_steps < USUAL_PERIOD and not found.periods:
         yield (
             f"too few steps were timed in a row (under {USUAL_PERIOD}) to rule out a periodic "
             "cost; raise --steps or --budget"
         )
 
 
-def _caveats(side: TimedCase, environment: Environment) -> Iterator[str]:
-    setup, steps, timed = side.case.setup, side.samples.steps, _first_rank(side.timed)
-    if side.samples.composed:
+def _caveats(timed_case: TimedCase, environment: Environment) -> Iterator[str]:
+    setup, steps, timed = (
+        timed_case.case.setup,
+        timed_case.samples.steps,
+        _first_rank(timed_case.timed),
+    )
+    if timed_case.samples.composed:
         yield (
             f"composed: {COMPOSED_FROM} or {COMPOSED_FROM + 1} micro-batches were timed, the "
             "closing one among them, and scaled up to the whole step (--compose false times all)"
@@ -151,7 +157,7 @@ def _caveats(side: TimedCase, environment: Environment) -> Iterator[str]:
         yield f"under {stats.FEWEST_FOR_INTERVAL} steps were timed, too few for a 95% interval"
     if timed[-1].shapes_vary:
         yield "batches differ in shape: rates use the mean step, and FLOP/s a sample of batches"
-    if side.prepared[0].ignores_size:
+    if timed_case.prepared[0].ignores_size:
         yield IGNORES_SIZE
     if any(block.graphs for block in timed):
         yield "timed steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
@@ -160,12 +166,14 @@ def _caveats(side: TimedCase, environment: Environment) -> Iterator[str]:
             f"timed steps include {recordings} new recordings of the pipeline, for batches of new "
             "shapes or values; pad to a few shapes, and raise --warmup"
         )
-    if setup.compile != "none" and not any(b.graphs for b in _first_rank(side.warmup) + timed):
+    if setup.compile != "none" and not any(
+        b.graphs for b in _first_rank(timed_case.warmup) + timed
+    ):
         yield "the compiler captured no graph, so this is eager speed"
     if skipped := sum(block.skipped for block in timed):
         yield f"loss scaling skipped the optimizer in {skipped} of {len(steps)} timed steps"
-    yield from side.flops_notes
-    yield from _of_peak(side, environment)
+    yield from timed_case.flops_notes
+    yield from _peak_notes(timed_case, environment)
     if shortage(setup, environment.hardware):
         yield "oversubscribed: ranks or threads shared devices, so this understates real speed"
 

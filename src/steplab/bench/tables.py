@@ -43,8 +43,8 @@ def _step(result: BenchResult) -> str:
     time = "~" * result.composed + milliseconds(result.step_ms)
     if result.step_ci_ms is None or len(result.step_samples_ms) == 1:
         return time
-    reach = max(abs(end - result.step_ms) for end in result.step_ci_ms) / result.step_ms
-    return f"{time} ±{reach:.1%}" if reach < 0.0995 else f"{time}  ±{reach:.0%}"
+    half_width = max(abs(end - result.step_ms) for end in result.step_ci_ms) / result.step_ms
+    return f"{time} ±{half_width:.1%}" if half_width < 0.0995 else f"{time}  ±{half_width:.0%}"
 
 
 def speedup_cell(speedup: float | None, interval: tuple[float, float] | None) -> str:

@@ -26,7 +26,7 @@ from steplab.run.command import TaskWorkers
 from steplab.run.processes.launcher import WorkerGroup
 
 _BUDGET_S = 10.0
-_MOST_WARMUP = 40  # a loss scaler halves its way down from 2**16
+_MAX_WARMUP = 40  # a loss scaler halves its way down from 2**16
 
 
 class TimedCase:
@@ -49,7 +49,7 @@ class TimedCase:
         self.flops: float | None = None
         self.flops_notes: list[str] = []
         self.latest: list[TimedSteps] = []
-        self.pace = 0.0
+        self.seconds_per_step = 0.0
         """Seconds that a step takes to run, which for a composed one is not its length."""
 
     @contextmanager
@@ -89,10 +89,10 @@ class TimedCase:
 
     def steps_in(self, seconds: float) -> int:
         """Between blocks a loader reads ahead for free, so a block outlasts what it can gain."""
-        by_time = round(seconds / self.pace) if self.pace else 1
-        return self.varied(max(1, by_time, 2 * self.steps_read_ahead))
+        by_time = round(seconds / self.seconds_per_step) if self.seconds_per_step else 1
+        return self.vary_block_length(max(1, by_time, 2 * self.steps_read_ahead))
 
-    def varied(self, count: int) -> int:
+    def vary_block_length(self, count: int) -> int:
         """A block's first step finds cold caches, which equal blocks would turn into a period."""
         return count + (count > 1) * random.Random(len(self.timed)).randrange(2 + count // 4)
 
@@ -105,9 +105,9 @@ class TimedCase:
         # Ranks wait for each other, so the step waits for data as long as the worst rank does.
         waits = max((block.waits for block in blocks), key=sum)
         if self.samples.composed:
-            middles = max((block.middles for block in blocks), key=sum)
+            middle_times = max((block.middle_times for block in blocks), key=sum)
             lengths = [composed_length(number) for number in numbers]
-            parts = zip(steps, middles, lengths, strict=True)
+            parts = zip(steps, middle_times, lengths, strict=True)
             steps = [step + (self.accum - length) * middle for step, middle, length in parts]
             waits = [wait * self.accum / n for wait, n in zip(waits, lengths, strict=True)]
         self.samples.numbers += numbers
@@ -116,7 +116,7 @@ class TimedCase:
         self.samples.waits += [min(pair) for pair in zip(waits, steps, strict=True)]
         return self.samples.since(first)
 
-    def forget(self) -> None:
+    def discard_samples(self) -> None:
         """Drops the samples, which were taken while memory was short."""
         self.samples, self.timed = StepSamples(composed=self.samples.composed), []
 
@@ -141,11 +141,11 @@ class TimedCase:
             self._run(1),
             self._run(1),
         ]  # the first compiles; DDP makes its buckets in the second
-        while len(done) < _MOST_WARMUP + self.steps_read_ahead and not self._settled(done):
+        while len(done) < _MAX_WARMUP + self.steps_read_ahead and not self._is_warm(done):
             done.append(self._run(1))
         return done
 
-    def _settled(self, done: list[list[TimedSteps]]) -> bool:
+    def _is_warm(self, done: list[list[TimedSteps]]) -> bool:
         if any(block.graphs or block.skipped for block in done[-1]):
             return False
         if len(done) <= self.steps_read_ahead + 1:  # batches read ahead would hide a slow loader
@@ -158,7 +158,7 @@ class TimedCase:
     def _run(self, count: int) -> list[TimedSteps]:
         self.latest = self._call("steps", count, self.micro_batches)
         self._number += count
-        self.pace = statistics.fmean(_durations(self.latest))
+        self.seconds_per_step = statistics.fmean(_durations(self.latest))
         return self.latest
 
     def _call(self, method: str, *arguments: object) -> list[Any]:

@@ -33,7 +33,7 @@ class TimedSteps(msgspec.Struct, frozen=True, kw_only=True):
     """When each step ended, since the block began."""
     waits: list[float]
     """Each step's wait for data."""
-    middles: list[float]
+    middle_times: list[float]
     """Of each step, the mean time of the micro-batches that neither open nor close it."""
     tokens: float | None
     """The mean count in a micro-batch."""
@@ -49,7 +49,7 @@ class TimedSteps(msgspec.Struct, frozen=True, kw_only=True):
     """What all compiling so far met in Inductor's cache."""
     queued: float
     """Time spent ready to run but waiting for a core."""
-    faults: int
+    page_faults: int
     """Pages of memory that the kernel had to hand out."""
     peak_bytes: int
     """Since the first step."""

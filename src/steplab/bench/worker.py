@@ -57,7 +57,7 @@ class BenchWorker:
         return TimedSteps(
             ends=ends,
             waits=waits,
-            middles=[self._middle(step.marks) for step in steps] if self._composed else [],
+            middle_times=[self._middle(step.marks) for step in steps] if self._composed else [],
             tokens=self._feed.tokens,
             shapes_vary=len(self._feed.shapes) > 1,
             loss=self._last_finite(losses),
@@ -67,7 +67,7 @@ class BenchWorker:
             recordings=self._trainer.recordings - recordings,
             cache=cache_state() if graphs_now else None,
             queued=queued,
-            faults=page_faults() - faults,
+            page_faults=page_faults() - faults,
             peak_bytes=self._meter.peak_bytes(),
             free_bytes=self._meter.free_bytes(),
         )

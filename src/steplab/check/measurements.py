@@ -16,7 +16,7 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
     frozen_norms: bool = False
     fp64: bool = False
     eval_mode: bool = False
-    reroll: int = 0
+    retry: int = 0
     """Above 0, the weights are moved a little, so that every rounding falls anew."""
 
 
@@ -59,7 +59,7 @@ class TensorError(msgspec.Struct, kw_only=True):
 class CheckTrial(msgspec.Struct, frozen=True, kw_only=True):
     """A few steps of one variant. Within a step, gradients come in the order of backward."""
 
-    readings: list[TensorError]
+    measurements: list[TensorError]
     random: bool
     """Whether the model draws from torch's generator."""
     draws_match: bool
@@ -72,7 +72,7 @@ class CheckTrial(msgspec.Struct, frozen=True, kw_only=True):
     loss_is_fp64: bool
 
 
-class Audit(msgspec.Struct):
+class WorkloadTestResult(msgspec.Struct):
     """The result of one test of the workload itself, for faults that the reference shares."""
 
     findings: list[CheckFinding] = []

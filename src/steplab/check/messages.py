@@ -11,67 +11,67 @@ from steplab.core.controls import CHECKING, Controls
 from steplab.run.cases.command_line import command_line
 from steplab.ui.numbers import plural
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def worst(faults: Sequence[TensorVerdict]) -> list[Difference]:
     """Each tensor once, from the earliest step, those furthest beyond their tolerance first."""
     found: dict[tuple[str, str], Difference] = {}
-    for verdict in sorted(faults, key=_rank):
-        found.setdefault((verdict.reading.kind, verdict.reading.name), difference(verdict))
-    return list(found.values())[:_MOST_NAMED]
+    for verdict in sorted(faults, key=_sort_key):
+        found.setdefault((verdict.measured.kind, verdict.measured.name), difference(verdict))
+    return list(found.values())[:_MAX_NAMED]
 
 
 def first_fault(faults: Sequence[TensorVerdict]) -> TensorVerdict:
-    return min(faults, key=_rank)
+    return min(faults, key=_sort_key)
 
 
-def _rank(verdict: TensorVerdict) -> tuple[int, float]:
-    return verdict.reading.step, -verdict.excess
+def _sort_key(verdict: TensorVerdict) -> tuple[int, float]:
+    return verdict.measured.step, -verdict.excess
 
 
 def difference(verdict: TensorVerdict) -> Difference:
-    reading = verdict.reading
-    relative = bool(reading.scale) and not verdict.negligible and not reading.defect
+    measured = verdict.measured
+    relative = bool(measured.scale) and not verdict.negligible and not measured.defect
     tolerance = verdict.tolerance
-    if reading.error.size <= tolerance:  # so it was the factor test that it failed
+    if measured.error.size <= tolerance:  # so it was the factor test that it failed
         tolerance = min(tolerance, verdict.factor_tolerance)
     return Difference(
-        kind=reading.kind,
-        name=reading.name,
-        step=reading.step,
-        error=reading.error.size / reading.scale if relative else None,
-        tolerance=tolerance / reading.scale if relative else None,
-        what=_what(verdict, tolerance),
+        kind=measured.kind,
+        name=measured.name,
+        step=measured.step,
+        error=measured.error.size / measured.scale if relative else None,
+        tolerance=tolerance / measured.scale if relative else None,
+        what=_describe(verdict, tolerance),
     )
 
 
-def _what(verdict: TensorVerdict, tolerance: float) -> str:
-    reading, error = verdict.reading, verdict.reading.error
-    if reading.defect:
-        return reading.defect
-    if verdict.negligible or not reading.scale:
+def _describe(verdict: TensorVerdict, tolerance: float) -> str:
+    measured, error = verdict.measured, verdict.measured.error
+    if measured.defect:
+        return measured.defect
+    if verdict.negligible or not measured.scale:
         return f"of norm {error.size:.2g}, where it should be zero"
-    allowed = f"noise allows {percent(tolerance / reading.scale)}"
+    allowed = f"noise allows {percent(tolerance / measured.scale)}"
     if error.across < 0.3 * abs(error.along):
-        factor = 1 + error.along / reading.scale
+        factor = 1 + error.along / measured.scale
         size = "zero" if abs(factor) < 1e-6 else f"{factor:.5g} times what it should be"
         return f"{size} ({allowed})"
-    return f"off by {percent(error.size / reading.scale)} ({allowed})"
+    return f"off by {percent(error.size / measured.scale)} ({allowed})"
 
 
 def label(found: Difference) -> str:
     return "the loss" if found.kind == "loss" else f"{found.kind} {found.name}"
 
 
-def once(found: Difference) -> str:
+def one_off_note(found: Difference) -> str:
     return f"{label(found)} was {found.what} once, but not when tried again"
 
 
 def summary(faults: Sequence[TensorVerdict], origin: str | None) -> str:
-    kinds = dict.fromkeys(verdict.reading.kind for verdict in faults)
+    kinds = dict.fromkeys(verdict.measured.kind for verdict in faults)
     counts = {
-        kind: len({v.reading.name for v in faults if v.reading.kind == kind}) for kind in kinds
+        kind: len({v.measured.name for v in faults if v.measured.kind == kind}) for kind in kinds
     }
     parts = [
         "the loss" if kind == "loss" else plural(count, kind) for kind, count in counts.items()
@@ -90,12 +90,12 @@ def bias(summary: str, precision: str) -> str:
     )
 
 
-def sight_notes(seen: Resolution, kind: str, precision: str) -> Iterator[str]:
-    if seen.factors_only and not seen.blind:
+def resolution_notes(resolution: Resolution, kind: str, precision: str) -> Iterator[str]:
+    if resolution.factors_only and not resolution.is_inconclusive:
         yield f"the resolution is that of a wrong factor; noise in {precision} hides other errors"
-    if seen.left_to_fp64:
-        count = plural(len(seen.left_to_fp64), kind)
-        yield f"{count} drowned in {precision} and were seen in fp64 only ({seen.left_to_fp64[0]})"
+    if resolution.only_in_fp64:
+        count = plural(len(resolution.only_in_fp64), kind)
+        yield f"{count} drowned in {precision} and were seen in fp64 only ({resolution.only_in_fp64[0]})"
 
 
 def reproduce(case: Case, controls: Controls, is_object: bool) -> str:

@@ -6,7 +6,7 @@ from steplab.check.result import CheckResult, Difference
 from steplab.check.trials import TrialRunner
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def judge_as_pytorch(
@@ -16,9 +16,9 @@ def judge_as_pytorch(
         trial_runner.trial(Variant(eval_mode=tolerance.eval_mode), tolerance)
         for _ in range(tolerance.runs)
     ]
-    failures = [[r for r in trial.readings if not r.passes_pytorch] for trial in trials]
+    failures = [[r for r in trial.measurements if not r.passes_pytorch] for trial in trials]
     result.deterministic = all(trial.repeatable for trial in trials)
-    result.tensors = sum(reading.step == 1 for reading in trials[0].readings)
+    result.tensors = sum(measured.step == 1 for measured in trials[0].measurements)
     mode = ", in eval mode" if tolerance.eval_mode else ""
     result.notes.append(
         f"judged by PyTorch's rule at {tolerance.value:g}{mode}, which can pass zeroed gradients"
@@ -27,7 +27,7 @@ def judge_as_pytorch(
         result.status, result.reason = "inconclusive", "two eager runs differ"
     elif 2 * sum(not failed for failed in failures) <= len(trials):
         failed = max(failures, key=len)
-        result.worst = [_difference(reading) for reading in failed[:_MOST_NAMED]]
+        result.worst = [_difference(measured) for measured in failed[:_MAX_NAMED]]
         result.status = "inconclusive" if tolerance.non_deterministic else "wrong"
         name = f"{failed[0].kind} {failed[0].name}".strip()
         result.reason = f"{name} fails PyTorch's rule at step {failed[0].step}"
@@ -37,13 +37,13 @@ def judge_as_pytorch(
             result.findings.append(CheckFinding(DIFFERS, "error", result.reason))
 
 
-def _difference(reading: TensorError) -> Difference:
-    error = reading.error.size / reading.scale if reading.scale and not reading.defect else None
-    what = reading.defect or (f"off by {error:.2g}" if error else "not zero")
+def _difference(measured: TensorError) -> Difference:
+    error = measured.error.size / measured.scale if measured.scale and not measured.defect else None
+    what = measured.defect or (f"off by {error:.2g}" if error else "not zero")
     return Difference(
-        kind=reading.kind,
-        name=reading.name,
-        step=reading.step,
+        kind=measured.kind,
+        name=measured.name,
+        step=measured.step,
         error=error,
         tolerance=None,
         what=what,

@@ -11,7 +11,7 @@ FINE_ENOUGH = 0.005
 """A resolution that further means need not improve."""
 TOO_COARSE = 0.5
 """From here on, a gradient could have been halved unseen."""
-_MOST_LEFT_TO_FP64 = 0.1
+_MAX_SHARE_ONLY_IN_FP64 = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,16 @@ class Resolution:
     factors_only: bool
     """Noise hides other errors this small: only a wrong factor would have shown."""
     zero: list[str]
-    left_to_fp64: list[str]
+    only_in_fp64: list[str]
     """Tensors that the setup's own precision drowns, and that were seen in fp64 alone."""
-    seen: int
+    nonzero_count: int
 
     @property
-    def blind(self) -> bool:
+    def is_inconclusive(self) -> bool:
         return (
-            self.resolution is None or self.resolution >= TOO_COARSE or len(self.zero) > self.seen
+            self.resolution is None
+            or self.resolution >= TOO_COARSE
+            or len(self.zero) > self.nonzero_count
         )
 
 
@@ -37,13 +39,21 @@ def resolution_of(
     comparisons: Sequence[VariantComparison], precision: str, kind: str
 ) -> Resolution:
     """`kind` is what the resolution is about: gradients, or outputs where there are none."""
-    own = _by_name([comparison for comparison in comparisons if not comparison.variant.fp64], kind)
-    wide = _by_name([comparison for comparison in comparisons if comparison.variant.fp64], kind)
-    names = {reading.name for reading in comparisons[0].trial.readings if reading.kind == kind}
-    in_fp64 = {name: min(v.resolution for v in verdicts) for name, verdicts in wide.items()}
+    in_precision = _by_name(
+        [comparison for comparison in comparisons if not comparison.variant.fp64], kind
+    )
+    fp64_verdicts = _by_name(
+        [comparison for comparison in comparisons if comparison.variant.fp64], kind
+    )
+    names = {
+        measured.name for measured in comparisons[0].trial.measurements if measured.kind == kind
+    }
+    in_fp64 = {
+        name: min(v.resolution for v in verdicts) for name, verdicts in fp64_verdicts.items()
+    }
     only_factors_in_fp64 = any(comparison.factors_only for comparison in comparisons)
     any_kind, factors = {}, {}
-    for name, verdicts in own.items():
+    for name, verdicts in in_precision.items():
         best = any_kind[name] = min(verdict.resolution for verdict in verdicts)
         if precision == "fp32" and name in in_fp64:
             # fp64 vouches for the logic, but not for more than fp32 was seen to agree.
@@ -51,27 +61,33 @@ def resolution_of(
         if not only_factors_in_fp64:
             any_kind[name] = best
         factors[name] = min(best, *(verdict.factor_resolution for verdict in verdicts))
-    drowned = [n for n in own if factors[n] >= TOO_COARSE and in_fp64.get(n, math.inf) < TOO_COARSE]
-    if len(drowned) > _MOST_LEFT_TO_FP64 * len(own):
-        drowned = []
-    kept = own.keys() - set(drowned)
+    hidden_by_rounding = [
+        n
+        for n in in_precision
+        if factors[n] >= TOO_COARSE and in_fp64.get(n, math.inf) < TOO_COARSE
+    ]
+    if len(hidden_by_rounding) > _MAX_SHARE_ONLY_IN_FP64 * len(in_precision):
+        hidden_by_rounding = []
+    kept = in_precision.keys() - set(hidden_by_rounding)
     factors_only = max((any_kind[name] for name in kept), default=0) >= TOO_COARSE
     figures = factors if factors_only else any_kind
     weakest = max(sorted(kept), key=figures.__getitem__, default=None)
     resolution = None if weakest is None else figures[weakest]
-    zero = sorted(names - own.keys())
-    drowned += [name for name in zero if in_fp64.get(name, math.inf) < TOO_COARSE]
-    return Resolution(resolution, weakest, factors_only, zero, drowned, len(own))
+    zero = sorted(names - in_precision.keys())
+    hidden_by_rounding += [name for name in zero if in_fp64.get(name, math.inf) < TOO_COARSE]
+    return Resolution(
+        resolution, weakest, factors_only, zero, hidden_by_rounding, len(in_precision)
+    )
 
 
 def _by_name(comparisons: Sequence[VariantComparison], kind: str) -> dict[str, list[TensorVerdict]]:
     found: dict[str, list[TensorVerdict]] = {}
     for verdict in (verdict for comparison in comparisons for verdict in comparison.verdicts):
-        if verdict.reading.kind == kind and not verdict.negligible:
-            found.setdefault(verdict.reading.name, []).append(verdict)
+        if verdict.measured.kind == kind and not verdict.negligible:
+            found.setdefault(verdict.measured.name, []).append(verdict)
     return found
 
 
 def _agreement(verdicts: list[TensorVerdict]) -> float:
     """The closest that the tensor came to the reference."""
-    return min(verdict.reading.error.size / verdict.reading.scale for verdict in verdicts)
+    return min(verdict.measured.error.size / verdict.measured.scale for verdict in verdicts)

@@ -73,8 +73,10 @@ class CheckResult(Result, kw_only=True):
         return self.ok
 
     def __str__(self) -> str:
-        seen = f" to a resolution of {self.resolution:.2g}" if self.ok and self.resolution else ""
-        lines = [f"{self.workload}: {self.status}{seen}", self.reason]
+        resolution = (
+            f" to a resolution of {self.resolution:.2g}" if self.ok and self.resolution else ""
+        )
+        lines = [f"{self.workload}: {self.status}{resolution}", self.reason]
         lines += [f"  {each.kind} {each.name}: {each.what}" for each in self.worst]
         lines += map(str, self.other_findings)
         lines += [*self.notes, self.reproduce and f"reproduce: {self.reproduce}", self.detail]

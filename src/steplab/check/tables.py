@@ -8,7 +8,7 @@ from steplab.check.result import CheckResult
 from steplab.ui.layout import Column, column_of
 from steplab.ui.numbers import duration, memory, share
 
-_MOST_REASONS = 5
+_MAX_REASONS = 5
 
 
 def columns(results: Sequence[CheckResult]) -> list[Column]:
@@ -39,7 +39,7 @@ def details(result: CheckResult) -> Iterator[str]:
         yield f"{each.kind} {each.name}".strip() + f": {each.what}"
     yield from map(str, result.other_findings)
     reasons = result.compilation.break_reasons if result.compilation else {}
-    for reason, count in list(reasons.items())[:_MOST_REASONS]:
+    for reason, count in list(reasons.items())[:_MAX_REASONS]:
         yield f"graph break ×{count}: {reason}"
 
 

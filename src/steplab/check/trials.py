@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from steplab.check.findings import PRECISION_BIAS
-from steplab.check.measurements import Audit, CheckTrial, ModelFacts, Variant
+from steplab.check.measurements import CheckTrial, ModelFacts, Variant, WorkloadTestResult
 from steplab.check.result import Compilation
 from steplab.check.tolerances import TensorVerdict, judge
 from steplab.core.pipeline_plan import PipelinePlan
@@ -16,8 +16,8 @@ from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 from steplab.run.processes.launcher import WorkerGroup
 
 _EXACT = 1e-12
-_GROSS = 0.3
-_MOST_TRIALS = 3
+_LARGE_ERROR = 0.3
+_MAX_TRIALS = 3
 
 
 @dataclass
@@ -29,9 +29,9 @@ class VariantComparison:
     verdicts: list[TensorVerdict]
     faults: list[TensorVerdict] = field(default_factory=list)
     """Differences that came back, or are beyond any chance. In the order in which they arose."""
-    fluke: TensorVerdict | None = None
+    unexplained: TensorVerdict | None = None
     """A gross difference that did not come back."""
-    dismissed: list[TensorVerdict] = field(default_factory=list)
+    one_offs: list[TensorVerdict] = field(default_factory=list)
     """All differences that did not come back."""
     unmatched: bool = False
     """The setup drew other random numbers than the reference, so this shows nothing."""
@@ -45,8 +45,8 @@ class VariantComparison:
     def factors_only(self) -> bool:
         """A model or a backend may round as fp32 does even in fp64. Its ReLUs then change sides,
         for which an fp64 trial leaves no room, so only a wrong factor counts there."""
-        losses = [reading for reading in self.trial.readings if reading.kind == "loss"]
-        exact = all(reading.error.size <= _EXACT * reading.scale for reading in losses)
+        losses = [measured for measured in self.trial.measurements if measured.kind == "loss"]
+        exact = all(measured.error.size <= _EXACT * measured.scale for measured in losses)
         return self.variant.fp64 and not (exact and self.trial.loss_is_fp64)
 
 
@@ -60,9 +60,9 @@ class TrialRunner:
         allowed: Sequence[str],
     ) -> None:
         self._start, self._setup, self._allowed = start, setup, allowed
-        self.audits: list[Audit] | None = None
+        self.workload_results: list[WorkloadTestResult] | None = None
         """The tests of the workload itself, which are made once, at the first trial's steps."""
-        self._worker_group, self.subject = start()
+        self._worker_group, self.model_facts = start()
         self.costs: list[tuple[Compilation | None, int, PipelinePlan | None]] = []
         """Each rank's, in the first trial."""
 
@@ -85,16 +85,16 @@ class TrialRunner:
         changed sides by chance does not; a fault does."""
         comparisons: list[VariantComparison] = []
         seen: Counter[tuple[str, str]] = Counter()
-        for reroll in range(_MOST_TRIALS):
-            if reroll:  # a fault may belong to a process's first or second call
+        for retry in range(_MAX_TRIALS):
+            if retry:  # a fault may belong to a process's first or second call
                 self.close()
-            comparison = self._once(replace(variant, reroll=reroll))
+            comparison = self._compare_once(replace(variant, retry=retry))
             comparisons.append(comparison)
             differences = comparison.differences
             comparison.faults = [
                 verdict for verdict in differences if self._is_certain(verdict, comparison)
             ]
-            comparison.unmatched = not comparison.faults and self._drew_otherwise(comparison)
+            comparison.unmatched = not comparison.faults and self._drew_other_numbers(comparison)
             if comparison.faults or comparison.unmatched:
                 comparison.faults = comparison.faults and differences
                 return comparison
@@ -105,30 +105,30 @@ class TrialRunner:
                 )
                 first.faults = [verdict for verdict in first.differences if _key(verdict) in again]
                 return first
-            if not differences and (reroll == _MOST_TRIALS - 1 or not _gross(comparisons)):
+            if not differences and (retry == _MAX_TRIALS - 1 or not _large_difference(comparisons)):
                 break
         best = min(comparisons, key=lambda each: len(each.differences))
-        best.fluke = _gross(comparisons) or next(iter(best.differences), None)
-        best.dismissed = [
+        best.unexplained = _large_difference(comparisons) or next(iter(best.differences), None)
+        best.one_offs = [
             verdict for comparison in comparisons for verdict in comparison.differences
         ]
         return best
 
     def first_wrong_module(self, variant: Variant) -> str | None:
         """The first module whose output differs, if any does."""
-        readings = self.worker_group.call("activations", variant)[0]
-        verdicts = judge([r for r in readings if r.defect != "missing"], self._setup.precision)
-        return next((verdict.reading.module for verdict in verdicts if verdict.excess > 1), None)
+        measurements = self.worker_group.call("activations", variant)[0]
+        verdicts = judge([r for r in measurements if r.defect != "missing"], self._setup.precision)
+        return next((verdict.measured.module for verdict in verdicts if verdict.excess > 1), None)
 
-    def _once(self, variant: Variant) -> VariantComparison:
+    def _compare_once(self, variant: Variant) -> VariantComparison:
         trial = self.trial(variant)
-        if self.audits is None:
-            self.audits = self.worker_group.call("audit", self._allowed)[0]
+        if self.workload_results is None:
+            self.workload_results = self.worker_group.call("audit", self._allowed)[0]
         precision = "fp32" if variant.fp64 else self._setup.precision
-        verdicts = judge(trial.readings, precision, PRECISION_BIAS not in self._allowed)
+        verdicts = judge(trial.measurements, precision, PRECISION_BIAS not in self._allowed)
         if any(verdict.shared for verdict in verdicts):
             trial = self.worker_group.call("compare", variant, None, True)[0]
-            verdicts = judge(trial.readings, precision)
+            verdicts = judge(trial.measurements, precision)
         return VariantComparison(variant, trial, verdicts)
 
     def _is_certain(self, verdict: TensorVerdict, comparison: VariantComparison) -> bool:
@@ -140,15 +140,15 @@ class TrialRunner:
         return (
             bool(verdict.defect)
             and comparison.trial.repeatable
-            and not self._drew_otherwise(comparison)
+            and not self._drew_other_numbers(comparison)
         )
 
-    def _drew_otherwise(self, comparison: VariantComparison) -> bool:
+    def _drew_other_numbers(self, comparison: VariantComparison) -> bool:
         """Only a compiler may draw its own numbers. Where the loss agrees closely it drew ours,
         and a gradient that differs then is a fault, such as another mask in the backward pass."""
         if not comparison.trial.random or self._setup.compile == "none" or _agrees(comparison):
             return False
-        loss_differs = any(v.reading.kind == "loss" and v.excess > 1 for v in comparison.verdicts)
+        loss_differs = any(v.measured.kind == "loss" and v.excess > 1 for v in comparison.verdicts)
         return not comparison.trial.draws_match or loss_differs
 
 
@@ -157,12 +157,15 @@ def _agrees(comparison: VariantComparison) -> bool:
 
 
 def _key(verdict: TensorVerdict) -> tuple[str, str]:
-    return verdict.reading.kind, verdict.reading.name
+    return verdict.measured.kind, verdict.measured.name
 
 
-def _gross(comparisons: list[VariantComparison]) -> TensorVerdict | None:
+def _large_difference(comparisons: list[VariantComparison]) -> TensorVerdict | None:
     """A difference that is too large for one ReLU to explain."""
     for verdict in (verdict for comparison in comparisons for verdict in comparison.differences):
-        if verdict.excess > 10 and verdict.reading.error.size > _GROSS * verdict.reading.scale:
+        if (
+            verdict.excess > 10
+            and verdict.measured.error.size > _LARGE_ERROR * verdict.measured.scale
+        ):
             return verdict
     return None

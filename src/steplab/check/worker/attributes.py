@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_TORCH_S_OWN = set(vars(nn.Module())) - {"training"}
+_MODULE_INTERNALS = set(vars(nn.Module())) - {"training"}
 
 
 class SavedAttributes:
@@ -31,7 +31,7 @@ class SavedAttributes:
                 for name, buffer in module.named_buffers(recurse=False):
                     self._undo.append(partial(setattr, module, name, buffer))
             self._undo.append(partial(_refill, vars(module), dict(vars(module))))
-            for name in vars(module).keys() - _TORCH_S_OWN:
+            for name in vars(module).keys() - _MODULE_INTERNALS:
                 self._save(vars(module)[name])
 
     @torch.no_grad()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from steplab.check.worker.outputs import ModuleOutputs
 from steplab.check.worker.steps import (
-    Named,
+    NamedTensors,
     SeededMicroBatch,
     StepData,
     StepOutcome,
@@ -19,21 +19,21 @@ from steplab.check.worker.steps import (
 )
 from steplab.train.trainer import Trainer
 
-_MOST_OVERFLOWS = 20  # by then the loss scale is below 1, and the fault is not the scale's
+_MAX_OVERFLOWS = 20  # by then the loss scale is below 1, and the fault is not the scale's
 
 
 @dataclass
 class CheckedStep:
     start: StepStart
     outcome: StepOutcome
-    weights_after: Named
+    weights_after: NamedTensors
     disagreements: set[tuple[str, str]] = field(default_factory=set)
     """The kind and name of tensors that are not the same on all ranks that hold them."""
 
 
 class CheckedSetup:
-    def __init__(self, trainer: Trainer, reroll: int) -> None:
-        self.trainer, self._reroll = trainer, reroll
+    def __init__(self, trainer: Trainer, retry: int) -> None:
+        self.trainer, self._retry = trainer, retry
         self._outputs = ModuleOutputs(trainer.model, wanted=trainer.setup.mode == "infer")
         self._disagreements: set[tuple[str, str]] = set()
         self._state = self._read_state()
@@ -43,29 +43,29 @@ class CheckedSetup:
         """The copy of the state that is kept here, which is no part of the setup's memory."""
         return sum(t.nbytes for t in (*self._state.weights.values(), *self._state.buffers.values()))
 
-    def advance(self, data: StepData) -> Tensor:
+    def take_step(self, data: StepData) -> Tensor:
         """Takes a step, and again for as long as loss scaling skips it."""
         trainer = self.trainer
-        for attempt in range(_MOST_OVERFLOWS):
+        for attempt in range(_MAX_OVERFLOWS):
             if attempt:
                 self._state = self._read_state()
             skipped = trainer.skipped_steps
             self._outputs.clear()
-            loss = trainer.step(micro_batches=_Seeded(data[trainer.replica], self._reroll))
+            loss = trainer.step(micro_batches=_SeededBatches(data[trainer.replica], self._retry))
             if trainer.skipped_steps == skipped:
                 break
         return loss
 
-    def observe(self, loss: Tensor) -> CheckedStep:
-        """The step that `advance` has just taken."""
+    def collect_step(self, loss: Tensor) -> CheckedStep:
+        """The step that `take_step` has just taken."""
         generator, outputs = self._of_last_stage(
             (generator_state(self.trainer.device), self._outputs.named())
         )
         start, self._disagreements = self._state, set()
         self._state = self._read_state()
         outcome = StepOutcome(
-            loss=self._whole("loss", [("", loss)]).get("", loss),
-            gradients=self._whole("gradient", self.trainer.whole_gradients()),
+            loss=self._gather("loss", [("", loss)]).get("", loss),
+            gradients=self._gather("gradient", self.trainer.whole_gradients()),
             buffers=self._state.buffers,
             outputs=outputs,
             generator=generator,
@@ -73,7 +73,7 @@ class CheckedSetup:
         return CheckedStep(start, outcome, self._state.weights, self._disagreements)
 
     @torch.no_grad()
-    def wake_zero_weights(self) -> None:
+    def randomize_zero_weights(self) -> None:
         """Without an optimizer, what lies behind a layer of zeros never gets a gradient."""
         generator = torch.Generator().manual_seed(0)
         state: list[Any] = [self.trainer.state_dict()]
@@ -94,11 +94,11 @@ class CheckedSetup:
 
     def _read_state(self) -> StepStart:
         return StepStart(
-            weights=self._whole("update", self.trainer.whole_parameters()),
-            buffers=self._whole("buffer", self.trainer.named_buffers()),
+            weights=self._gather("update", self.trainer.whole_parameters()),
+            buffers=self._gather("buffer", self.trainer.named_buffers()),
         )
 
-    def _whole(self, kind: str, named: Iterable[tuple[str, Tensor]]) -> Named:
+    def _gather(self, kind: str, named: Iterable[tuple[str, Tensor]]) -> NamedTensors:
         """On rank 0, copies of what any rank holds. Of a replica's, only a summary travels."""
         own = {name: tensor.detach() for name, tensor in named}
         if not dist.is_initialized():
@@ -119,7 +119,7 @@ class CheckedSetup:
         return whole
 
 
-def _copies(named: Named) -> Named:
+def _copies(named: NamedTensors) -> NamedTensors:
     return {name: tensor.to("cpu", copy=True) for name, tensor in named.items()}
 
 
@@ -134,14 +134,14 @@ def _agree(first: Tensor, other: Tensor) -> bool:
     return torch.allclose(first, other, rtol=1e-6, atol=slack, equal_nan=True)
 
 
-class _Seeded(Sequence[Any]):
+class _SeededBatches(Sequence[Any]):
     """Seeds each micro-batch as the trainer reaches it, as the reference does."""
 
-    def __init__(self, micro_batches: Sequence[SeededMicroBatch], reroll: int) -> None:
-        self._micro_batches, self._reroll = micro_batches, reroll
+    def __init__(self, micro_batches: Sequence[SeededMicroBatch], retry: int) -> None:
+        self._micro_batches, self._retry = micro_batches, retry
 
     def __len__(self) -> int:
         return len(self._micro_batches)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._micro_batches[index].begin(self._reroll)
+        return self._micro_batches[index].begin(self._retry)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steplab.check.measurements import Deviation, TensorError
-from steplab.check.worker.steps import Named, StepOutcome
+from steplab.check.worker.steps import NamedTensors, StepOutcome
 
 
 class StepErrors:
@@ -17,80 +17,80 @@ class StepErrors:
         self, step: int, reference: StepOutcome, checked: StepOutcome, plain: StepOutcome
     ) -> None:
         self._reference, self._plain = reference.by_kind(), plain.by_kind()
-        self._readings: dict[tuple[str, str], TensorError] = {}
-        for kind, truths in self._reference.items():
+        self._measurements: dict[tuple[str, str], TensorError] = {}
+        for kind, all_expected in self._reference.items():
             found = checked.by_kind()[kind]
-            for name in {**truths, **found}:
-                self._readings[kind, name] = read(
-                    kind, name, step, truths.get(name), found.get(name)
+            for name in {**all_expected, **found}:
+                self._measurements[kind, name] = measure_error(
+                    kind, name, step, all_expected.get(name), found.get(name)
                 )
 
-    def add_noise_run(self, outcome: StepOutcome, magnified: float = 1.0) -> None:
-        for (kind, name), reading in self._readings.items():
-            truth, value = self._reference[kind].get(name), outcome.by_kind()[kind].get(name)
-            if truth is None or value is None or value.shape != truth.shape:
-                if (truth is None) != (value is None):
+    def add_noise_run(self, outcome: StepOutcome, factor: float = 1.0) -> None:
+        for (kind, name), measured in self._measurements.items():
+            expected, value = self._reference[kind].get(name), outcome.by_kind()[kind].get(name)
+            if expected is None or value is None or value.shape != expected.shape:
+                if (expected is None) != (value is None):
                     # Rounding alone decides whether this tensor is reached, as in a routed model.
-                    reading.noise_runs.append(Deviation(0.0, math.inf))
+                    measured.noise_runs.append(Deviation(0.0, math.inf))
                 continue
-            found = deviation(value, truth)
-            reading.noise_runs.append(Deviation(found.along * magnified, found.across * magnified))
+            found = deviation(value, expected)
+            measured.noise_runs.append(Deviation(found.along * factor, found.across * factor))
 
     def add_spread(self, outcome: StepOutcome, share: float = 1.0) -> None:
         """Measures a noise run from the first one, which leaves out an error that both have."""
-        for (kind, name), reading in self._readings.items():
+        for (kind, name), measured in self._measurements.items():
             plain, value = self._plain[kind].get(name), outcome.by_kind()[kind].get(name)
-            truth = self._reference[kind].get(name)
+            expected = self._reference[kind].get(name)
             if plain is None or value is None or value.shape != plain.shape:
                 alike = plain is None and value is None
-                reading.spread.append(Deviation(0.0, 0.0 if alike else math.inf))
+                measured.spread.append(Deviation(0.0, 0.0 if alike else math.inf))
                 continue
-            usable = truth is not None and truth.shape == plain.shape
-            found = deviation(value, plain, truth if usable else None)
-            reading.spread.append(Deviation(found.along * share, found.across * share))
+            usable = expected is not None and expected.shape == plain.shape
+            found = deviation(value, plain, expected if usable else None)
+            measured.spread.append(Deviation(found.along * share, found.across * share))
 
     def __iter__(self) -> Iterator[TensorError]:
-        return iter(self._readings.values())
+        return iter(self._measurements.values())
 
 
-def read(
-    kind: str, name: str, step: int, truth: Tensor | None, value: Tensor | None
+def measure_error(
+    kind: str, name: str, step: int, expected: Tensor | None, value: Tensor | None
 ) -> TensorError:
-    known = truth if truth is not None else value
+    known = expected if expected is not None else value
     assert known is not None
-    scale = 0.0 if truth is None else flat(truth).nan_to_num(0, 0, 0).norm().item()
-    reading = TensorError(kind=kind, name=name, step=step, elements=known.numel(), scale=scale)
-    if truth is None:
-        reading.defect = "there, though the reference has none"
+    scale = 0.0 if expected is None else flat(expected).nan_to_num(0, 0, 0).norm().item()
+    measured = TensorError(kind=kind, name=name, step=step, elements=known.numel(), scale=scale)
+    if expected is None:
+        measured.defect = "there, though the reference has none"
     elif value is None:
-        reading.defect = "missing"
-    elif value.shape != truth.shape:
-        reading.defect = f"of shape {tuple(value.shape)}, not {tuple(truth.shape)}"
+        measured.defect = "missing"
+    elif value.shape != expected.shape:
+        measured.defect = f"of shape {tuple(value.shape)}, not {tuple(expected.shape)}"
     else:
-        reading.error = deviation(value, truth)
-        if math.isinf(reading.error.across):
-            reading.defect = "not finite"
-    return reading
+        measured.error = deviation(value, expected)
+        if math.isinf(measured.error.across):
+            measured.defect = "not finite"
+    return measured
 
 
-def deviation(value: Tensor, truth: Tensor, direction: Tensor | None = None) -> Deviation:
+def deviation(value: Tensor, expected: Tensor, direction: Tensor | None = None) -> Deviation:
     """`along` is measured in this direction, by default that of the truth."""
-    value, truth = flat(value), flat(truth)
-    difference = value - truth
+    value, expected = flat(value), flat(expected)
+    difference = value - expected
     size = difference.norm().item()
     if not math.isfinite(size):
         # A mask of -inf that both sides hold is no difference.
-        same = (value == truth) | (value.isnan() & truth.isnan())
-        difference, truth = difference.masked_fill(same, 0), truth.nan_to_num(0, 0, 0)
+        same = (value == expected) | (value.isnan() & expected.isnan())
+        difference, expected = difference.masked_fill(same, 0), expected.nan_to_num(0, 0, 0)
         size = difference.norm().item()
     if not math.isfinite(size):
         return Deviation(0.0, math.inf)
-    truth = truth if direction is None else flat(direction).nan_to_num(0, 0, 0)
-    scale = truth.norm().item()
+    expected = expected if direction is None else flat(direction).nan_to_num(0, 0, 0)
+    scale = expected.norm().item()
     if not size or not scale:
         return Deviation(0.0, size)
-    along = torch.dot(difference, truth).item() / scale
-    return Deviation(along, torch.add(difference, truth, alpha=-along / scale).norm().item())
+    along = torch.dot(difference, expected).item() / scale
+    return Deviation(along, torch.add(difference, expected, alpha=-along / scale).norm().item())
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ def identical(first: StepOutcome, second: StepOutcome) -> bool:
     return all(_same(ours, theirs) for ours, theirs in pairs)
 
 
-def _same(ours: Named, theirs: Named) -> bool:
+def _same(ours: NamedTensors, theirs: NamedTensors) -> bool:
     return ours.keys() == theirs.keys() and all(
         value.shape == theirs[name].shape and not deviation(value, theirs[name]).size
         for name, value in ours.items()

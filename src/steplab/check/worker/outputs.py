@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from steplab.check.worker.steps import Named
+from steplab.check.worker.steps import NamedTensors
 from steplab.train.batches import tensors_in
 
 
@@ -20,7 +20,7 @@ class ModuleOutputs:
     def clear(self) -> None:
         self._latest.clear()
 
-    def named(self) -> Named:
+    def named(self) -> NamedTensors:
         """In the order in which the modules first returned."""
         return {
             f"{module}.{index}".lstrip("."): tensor.cpu()

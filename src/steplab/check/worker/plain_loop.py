@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from steplab.check.worker.attributes import SavedAttributes
-from steplab.check.worker.modes import RewindableMode
+from steplab.check.worker.dispatch_modes import RewindableMode
 from steplab.check.worker.outputs import ModuleOutputs
 from steplab.check.worker.steps import (
-    Named,
+    NamedTensors,
     StepData,
     StepOutcome,
     StepStart,
-    evaluate,
     generator_state,
+    set_eval_mode,
 )
 from steplab.core.precisions import PRECISIONS
 from steplab.core.workload import Workload
@@ -44,11 +44,11 @@ class StepDefinition:
     """It decides which element gets which random number."""
     precision: str
     """The setup's, to which a pure 16-bit one rounds its inputs."""
-    reroll: int
+    retry: int
 
 
 @dataclass(frozen=True)
-class Jitter:
+class Perturbation:
     """Moves weights and inputs at random, by this share of each value, and scales the loss by a
     little, which changes how everything in the backward pass is rounded."""
 
@@ -62,17 +62,23 @@ class Jitter:
 
 class PlainLoop:
     def __init__(
-        self, workload: Workload, recipe: StepDefinition, precision: str, watch_all: bool = False
+        self,
+        workload: Workload,
+        definition: StepDefinition,
+        precision: str,
+        watch_all: bool = False,
     ) -> None:
-        self._loss, self._recipe, self._precision = workload.loss, recipe, precision
-        self.model = workload.model().to(recipe.device)
+        self._loss, self._definition, self._precision = workload.loss, definition, precision
+        self.model = workload.model().to(definition.device)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
-            tensor.data = self._laid_out(tensor.data)
-        if recipe.mode == "infer":
+            tensor.data = self._cast_and_format(tensor.data)
+        if definition.mode == "infer":
             self.model.eval()
-        elif recipe.eval_mode:
-            evaluate(self.model)
-        self._outputs = ModuleOutputs(self.model, watch_all or recipe.mode == "infer", watch_all)
+        elif definition.eval_mode:
+            set_eval_mode(self.model)
+        self._outputs = ModuleOutputs(
+            self.model, watch_all or definition.mode == "infer", watch_all
+        )
         self._scale = 2.0**15 if precision in _LOSS_SCALED else 1.0
         self._order: dict[str, None] = {}
         self.autocast_cache = True
@@ -80,13 +86,13 @@ class PlainLoop:
             if weight.is_floating_point() or weight.is_complex():  # it may be unfrozen later
                 trained = weight.requires_grad
                 weight.requires_grad_().register_post_accumulate_grad_hook(
-                    partial(self._arrived, name)
+                    partial(self._on_gradient, name)
                 )
                 weight.requires_grad_(trained)
         self._ends: dict[int, SavedAttributes] = {}
-        self.move_on()
+        self.next_step()
 
-    def move_on(self) -> None:
+    def next_step(self) -> None:
         """Goes to the next step. Each replica will start with the Python attributes, such as
         counters, that it had after the first run of this one."""
         self._starts, self._ends = self._ends or {0: SavedAttributes(self.model)}, {}
@@ -95,7 +101,7 @@ class PlainLoop:
         self,
         start: StepStart,
         data: StepData,
-        jitter: Jitter | None = None,
+        perturbation: Perturbation | None = None,
         mode: RewindableMode | None = None,
     ) -> StepOutcome:
         """The loss and the mean gradient of all micro-batches, and replica 0's buffers."""
@@ -103,7 +109,9 @@ class PlainLoop:
         while True:  # in fp16, until the loss scale is one at which nothing overflows
             if mode:
                 mode.rewind()
-            outcome = self._attempt(start, data, jitter or Jitter(), mode or nullcontext(), first)
+            outcome = self._attempt(
+                start, data, perturbation or Perturbation(), mode or nullcontext(), first
+            )
             if self._scale <= 1 or all(_finite(grad) for grad in outcome.gradients.values()):
                 return outcome
             self._scale /= 2
@@ -112,24 +120,24 @@ class PlainLoop:
         self,
         start: StepStart,
         data: StepData,
-        jitter: Jitter,
+        perturbation: Perturbation,
         mode: AbstractContextManager[Any],
         save_attributes: bool,
     ) -> StepOutcome:
-        shake = shaker(jitter)
+        perturb = perturber(perturbation)
         self.model.zero_grad()
         self._order.clear()
-        self._load(dict(self.model.named_parameters()), start.weights, shake)
-        scale, sums = self._scale * jitter.loss_scale, dict[str, Tensor]()
+        self._load(dict(self.model.named_parameters()), start.weights, perturb)
+        scale, sums = self._scale * perturbation.loss_scale, dict[str, Tensor]()
         total, count, divisor = 0.0, 0.0, 0.0
         with (
-            torch.set_grad_enabled(self._recipe.mode != "infer"),
+            torch.set_grad_enabled(self._definition.mode != "infer"),
             tf32_allowed(self._precision == "tf32"),
         ):
             for replica in reversed(range(len(data))):  # replica 0 is last, and leaves its buffers
                 self._start_replica(start, replica)
                 for micro_batch in data[replica]:
-                    batch = self.placed(micro_batch.begin(self._recipe.reroll), shake)
+                    batch = self.place_batch(micro_batch.begin(self._definition.retry), perturb)
                     with mode:
                         loss, weight = self._forward(batch)
                         divisor = divisor or max(weight, 1) * len(data[replica])  # for fp16's range
@@ -142,25 +150,27 @@ class PlainLoop:
         count = count or 1
         return StepOutcome(
             loss=torch.tensor(total / count, dtype=torch.float64),
-            gradients=self._finished(sums, divisor / count / scale),
+            gradients=self._scale_and_clip(sums, divisor / count / scale),
             buffers={
                 name: b.detach().to("cpu", copy=True) for name, b in self.model.named_buffers()
             },
             outputs=self._outputs.named(),
-            generator=generator_state(self._recipe.device),
-            rewritten={} if jitter.by else self._rewritten(start.weights),
+            generator=generator_state(self._definition.device),
+            rewritten={} if perturbation.by else self._rewritten(start.weights),
         )
 
-    def placed(self, batch: Any, shake: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
-        rounded = _STORED.get(self._recipe.precision)
+    def place_batch(
+        self, batch: Any, perturb: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    ) -> Any:
+        rounded = _STORED.get(self._definition.precision)
 
         def place(tensor: Tensor) -> Tensor:
             if tensor.is_floating_point():
-                tensor = shake(tensor.to(rounded or tensor.dtype))
-            return self._laid_out(tensor.to(self._recipe.device))
+                tensor = perturb(tensor.to(rounded or tensor.dtype))
+            return self._cast_and_format(tensor.to(self._definition.device))
 
         batch = map_tensors(place, batch)
-        return batch.to(self._recipe.device) if hasattr(batch, "to") else batch
+        return batch.to(self._definition.device) if hasattr(batch, "to") else batch
 
     def _forward(self, batch: Any) -> tuple[Tensor, float]:
         with self._autocast():
@@ -169,7 +179,7 @@ class PlainLoop:
         self.loss_dtype, self.returns_count = loss.dtype, loss is not result
         return loss.to(torch.promote_types(loss.dtype, torch.float32)).sum(), float(count)
 
-    def _add_gradients(self, sums: Named) -> None:
+    def _add_gradients(self, sums: NamedTensors) -> None:
         """Takes a replica's gradients out of the model, so that hooks see only their replica's."""
         weights = dict(self.model.named_parameters())
         for name in self._order:
@@ -178,24 +188,24 @@ class PlainLoop:
                 sums[name] = sums[name].add_(wide) if name in sums else wide
         self.model.zero_grad()
 
-    def _finished(self, sums: Named, factor: float) -> Named:
+    def _scale_and_clip(self, sums: NamedTensors, factor: float) -> NamedTensors:
         gradients = {name: grad.mul_(factor) for name, grad in sums.items()}
-        if self._recipe.clip_norm:
+        if self._definition.clip_norm:
             norm = (
                 sum(grad.abs().double().square().sum().item() for grad in gradients.values()) ** 0.5
             )
             for grad in gradients.values():
-                grad.mul_(min(1.0, self._recipe.clip_norm / (norm + 1e-6)))
+                grad.mul_(min(1.0, self._definition.clip_norm / (norm + 1e-6)))
         return gradients
 
-    def _rewritten(self, loaded: Named) -> Named:
+    def _rewritten(self, loaded: NamedTensors) -> NamedTensors:
         return {
             name: weight.detach().to("cpu", copy=True)
             for name, weight in self.model.named_parameters()
             if not torch.equal(weight, loaded[name].to(weight))
         }
 
-    def _arrived(self, name: str, weight: Tensor) -> None:
+    def _on_gradient(self, name: str, weight: Tensor) -> None:
         self._order[name] = None
         if weight.dtype == torch.float16 and weight.grad is not None:
             weight.grad = weight.grad.to_dense()  # a CPU cannot add two sparse ones in fp16
@@ -211,20 +221,20 @@ class PlainLoop:
                 held.copy_(value)
             else:  # the model replaces this buffer as it runs
                 module.register_buffer(
-                    own_name, self._laid_out(value.to(self._recipe.device, copy=True))
+                    own_name, self._cast_and_format(value.to(self._definition.device, copy=True))
                 )
 
     @torch.no_grad()
-    def _load(self, weights: dict[str, nn.Parameter], values: Named, shake: Any) -> None:
+    def _load(self, weights: dict[str, nn.Parameter], values: NamedTensors, perturb: Any) -> None:
         for name, weight in weights.items():
-            weight.copy_(shake(values[name]))
+            weight.copy_(perturb(values[name]))
 
-    def _laid_out(self, tensor: Tensor) -> Tensor:
+    def _cast_and_format(self, tensor: Tensor) -> Tensor:
         if tensor.is_floating_point():
             tensor = tensor.to(_STORED.get(self._precision, tensor.dtype))
         elif tensor.is_complex() and self._precision == "fp64":
             tensor = tensor.to(torch.complex128)
-        if self._recipe.channels_last and tensor.ndim == 4 and not tensor.is_sparse:
+        if self._definition.channels_last and tensor.ndim == 4 and not tensor.is_sparse:
             tensor = tensor.contiguous(memory_format=torch.channels_last)
         return tensor
 
@@ -232,24 +242,26 @@ class PlainLoop:
         dtype = _AUTOCAST.get(self._precision)
         if not dtype:
             return nullcontext()
-        return torch.autocast(self._recipe.device.type, dtype, cache_enabled=self.autocast_cache)
+        return torch.autocast(
+            self._definition.device.type, dtype, cache_enabled=self.autocast_cache
+        )
 
 
 def _finite(tensor: Tensor) -> bool:
     return bool(tensor.isfinite().all())
 
 
-def shaker(jitter: Jitter) -> Any:
+def perturber(perturbation: Perturbation) -> Any:
     """Its numbers come from numpy, so that they are not taken for the model's own."""
-    generator = np.random.default_rng(jitter.seed)
+    generator = np.random.default_rng(perturbation.seed)
 
-    def shake(tensor: Tensor) -> Tensor:
-        if not jitter.by or not tensor.is_floating_point() or tensor.is_sparse:
+    def perturb(tensor: Tensor) -> Tensor:
+        if not perturbation.by or not tensor.is_floating_point() or tensor.is_sparse:
             return tensor
         values = tensor.detach().double()
         moves = torch.from_numpy(np.asarray(generator.standard_normal(tensor.shape, np.float32)))
         # Whole numbers are masks, labels and indices, which no rounding moves.
-        moved = values + values * jitter.by * moves.to(values) * (values != values.round())
+        moved = values + values * perturbation.by * moves.to(values) * (values != values.round())
         return moved.to(tensor.dtype)
 
-    return shake
+    return perturb

@@ -8,12 +8,12 @@ from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 
 
 def passes(
-    value: Tensor | None, eager: Tensor | None, truth: Tensor | None, rule: PytorchTolerance
+    value: Tensor | None, eager: Tensor | None, expected: Tensor | None, rule: PytorchTolerance
 ) -> bool:
     """A tensor that is missing counts as zeros, as it does there."""
-    like = next(tensor for tensor in (eager, value, truth) if tensor is not None)
-    value, eager, truth = (
-        torch.zeros_like(like) if t is None else t for t in (value, eager, truth)
+    like = next(tensor for tensor in (eager, value, expected) if tensor is not None)
+    value, eager, expected = (
+        torch.zeros_like(like) if t is None else t for t in (value, eager, expected)
     )
     if value.shape != eager.shape:
         return False
@@ -25,9 +25,9 @@ def passes(
         return True
     if rule.cosine:
         return torch.cosine_similarity(ours, theirs, dim=0, eps=1e-6).item() >= 0.99
-    if truth.shape != value.shape or not value.is_floating_point():
+    if expected.shape != value.shape or not value.is_floating_point():
         return False
-    exact = flat(truth)
+    exact = flat(expected)
     return _rms(ours - exact) <= _multiplier(value, rule) * _rms(theirs - exact) + rule.value / 10
 
 

@@ -12,74 +12,76 @@ import torch
 from steplab.check.measurements import ROUNDING, CheckTrial, TensorError, Variant
 from steplab.check.worker import pytorch_rule
 from steplab.check.worker.checked_setup import CheckedStep
+from steplab.check.worker.dispatch_modes import PerturbingResults, RecordingDraws, ReplayingDraws
 from steplab.check.worker.distances import StepErrors, finite, identical
-from steplab.check.worker.modes import RecordingDraws, ReplayingDraws, ShakingResults
-from steplab.check.worker.plain_loop import Jitter, PlainLoop, StepDefinition, shaker
-from steplab.check.worker.steps import Named, StepData, StepOutcome, generator_state
-from steplab.check.worker.updates import update_readings
+from steplab.check.worker.plain_loop import Perturbation, PlainLoop, StepDefinition, perturber
+from steplab.check.worker.steps import NamedTensors, StepData, StepOutcome, generator_state
+from steplab.check.worker.updates import measure_updates
 from steplab.check.worker.variants import default_dtype
 from steplab.core.errors import CaseFailed, Unsupported
 from steplab.core.workload import Workload
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 
-_FP32_JITTER = 8 * ROUNDING["fp32"]
-_FP64_JITTER = 1e-12
-_SHARE_OF_SHAKEN = 0.35
+_FP32_PERTURBATION = 8 * ROUNDING["fp32"]
+_FP64_PERTURBATION = 1e-12
+_PERTURBED_NOISE_SCALE = 0.35
 """A run with shaken results has about three times the noise of rounding itself."""
 
 
-def jitters(precision: str) -> list[Jitter]:
+def perturbations(precision: str) -> list[Perturbation]:
     """Moves that stand for the roundings of another honest implementation.
 
     In fp32 a ReLU that changes sides is rare, and costs a hundred times the usual error. Moves of
     eight roundings, one of them in both directions, turn over every ReLU that such an
     implementation could. In 16 bits so many turn over that any run is typical.
     """
-    by = _FP32_JITTER if precision == "fp32" else ROUNDING[precision]
-    return [Jitter(by, 1), Jitter(-by, 1), Jitter(by, 2)]
+    by = _FP32_PERTURBATION if precision == "fp32" else ROUNDING[precision]
+    return [Perturbation(by, 1), Perturbation(-by, 1), Perturbation(by, 2)]
 
 
 class ReferenceRuns:
     def __init__(
         self,
         workload: Workload,
-        recipe: StepDefinition,
+        definition: StepDefinition,
         variant: Variant,
         in_fp64: bool,
         tolerance: PytorchTolerance | None,
-        shake_results: bool = False,
+        perturb_results: bool = False,
     ) -> None:
-        """`shake_results` adds noise runs that are slow, and needed only to confirm a bias."""
-        self._shake_results = shake_results
-        self._workload, self._recipe, self._variant = workload, recipe, variant
+        """`perturb_results` adds noise runs that are slow, and needed only to confirm a bias."""
+        self._perturb_results = perturb_results
+        self._workload, self._definition, self._variant = workload, definition, variant
         self._in_fp64, self._tolerance = in_fp64, tolerance
         self._repeatable = self._draws_match = self._plain_finite = self._replayed = True
         self._random = False
-        self._rewritten: list[Named] = []
+        self._rewritten: list[NamedTensors] = []
 
     def judge(
         self, steps: Sequence[CheckedStep], data: Sequence[StepData], optimizer: str | None
     ) -> CheckTrial:
-        steps = until_ruined(steps)
-        self._plain = PlainLoop(self._workload, self._recipe, self._recipe.precision)
+        steps = until_first_nan(steps)
+        self._plain = PlainLoop(self._workload, self._definition, self._definition.precision)
         self._exact = self._exact_loop()
-        readings = [
-            reading
+        measurements = [
+            measured
             for number, (step, batches) in enumerate(zip(steps, data, strict=False), 1)
-            for reading in self._compare(number, step, batches)
+            for measured in self._compare(number, step, batches)
         ]
         loss_is_fp64 = self._plain.loss_dtype == torch.float64
         del self._plain, self._exact  # the optimizers need the room
-        if self._recipe.mode == "train" and not any(reading.defect for reading in readings):
+        if self._definition.mode == "train" and not any(
+            measured.defect for measured in measurements
+        ):
             wide = self._in_fp64 and not self._variant.fp64
-            readings += update_readings(
+            measurements += measure_updates(
                 self._workload, optimizer, steps, self._rewritten, wide, self._tolerance
             )
-        for reading in readings:
-            if (reading.kind, reading.name) in steps[reading.step - 1].disagreements:
-                reading.defect = reading.defect or "not the same on all replicas"
+        for measured in measurements:
+            if (measured.kind, measured.name) in steps[measured.step - 1].disagreements:
+                measured.defect = measured.defect or "not the same on all replicas"
         return CheckTrial(
-            readings=readings,
+            measurements=measurements,
             random=self._random,
             draws_match=self._draws_match,
             replayed=self._replayed,
@@ -91,65 +93,65 @@ class ReferenceRuns:
     def _exact_loop(self) -> PlainLoop | None:
         """None where plain eager is itself as exact as the reference can be."""
         precision = "fp64" if self._in_fp64 else "fp32"
-        if self._variant.fp64 or precision == self._recipe.precision:
+        if self._variant.fp64 or precision == self._definition.precision:
             return None
-        return PlainLoop(self._workload, self._recipe, precision)
+        return PlainLoop(self._workload, self._definition, precision)
 
     def _compare(self, number: int, step: CheckedStep, data: StepData) -> Iterator[TensorError]:
         plain, recording = self._plain_run(number, step, data)
-        truth = self._truth(step, data, recording) if self._exact else plain
+        expected = self._reference_run(step, data, recording) if self._exact else plain
         if not (self._replayed or self._variant.no_dropout or self._tolerance):
-            truth = plain  # the only run with these masks; a trial without dropout will follow
-        if not finite(truth):
+            expected = plain  # the only run with these masks; a trial without dropout will follow
+        if not finite(expected):
             raise CaseFailed(
                 "error", f"the reference's loss or gradient is not finite at step {number}"
             )
         self._plain_finite &= finite(plain)
-        readings = StepErrors(number, truth, step.outcome, plain)
-        readings.add_noise_run(plain)
+        measurements = StepErrors(number, expected, step.outcome, plain)
+        measurements.add_noise_run(plain)
         if self._tolerance:
-            self._apply_pytorch_rule(readings, step.outcome, plain, truth, self._tolerance)
+            self._apply_pytorch_rule(measurements, step.outcome, plain, expected, self._tolerance)
         if self._variant.fp64:
             # So small a move turns nothing over. Scaled up, it leaves room for fp32 kernels.
-            moved = self._plain.run(step.start, data, Jitter(_FP64_JITTER))
-            readings.add_noise_run(moved, _FP32_JITTER / _FP64_JITTER)
+            moved = self._plain.run(step.start, data, Perturbation(_FP64_PERTURBATION))
+            measurements.add_noise_run(moved, _FP32_PERTURBATION / _FP64_PERTURBATION)
         elif not self._tolerance:
-            for jitter in jitters(self._recipe.precision):
-                readings.add_noise_run(moved := self._plain.run(step.start, data, jitter))
-                readings.add_spread(moved)
+            for perturbation in perturbations(self._definition.precision):
+                measurements.add_noise_run(moved := self._plain.run(step.start, data, perturbation))
+                measurements.add_spread(moved)
                 del moved
-        for outcome in self._with_shaken_results(step, data) if self._shake_results else ():
-            readings.add_spread(outcome, _SHARE_OF_SHAKEN)
-        self._plain.move_on()
-        return iter(readings)
+        for outcome in self._with_perturbed_results(step, data) if self._perturb_results else ():
+            measurements.add_spread(outcome, _PERTURBED_NOISE_SCALE)
+        self._plain.next_step()
+        return iter(measurements)
 
-    def _with_shaken_results(self, step: CheckedStep, data: StepData) -> Iterator[StepOutcome]:
+    def _with_perturbed_results(self, step: CheckedStep, data: StepData) -> Iterator[StepOutcome]:
         """Moving the weights does not change every rounding. Where a sum cancels, as that of
         0.5 - label over a batch does, the same rounding error can be most of what is left."""
-        precision = self._recipe.precision
+        precision = self._definition.precision
         # A model may cast to 16 bits, or turn autocast on, by itself.
         formats = {torch.bfloat16: "bf16", torch.float16: "fp16"}
         if precision.removeprefix("amp-") not in formats.values():
             formats[torch.float32] = precision
-        for moves in zip(*map(jitters, formats.values()), strict=True):
-            shakers = dict(zip(formats, map(shaker, moves), strict=True))
-            yield self._plain.run(step.start, data, mode=ShakingResults(shakers))
+        for moves in zip(*map(perturbations, formats.values()), strict=True):
+            perturbers = dict(zip(formats, map(perturber, moves), strict=True))
+            yield self._plain.run(step.start, data, mode=PerturbingResults(perturbers))
 
     def _plain_run(
         self, number: int, step: CheckedStep, data: StepData
     ) -> tuple[StepOutcome, RecordingDraws]:
-        recording = RecordingDraws(self._recipe.device)
+        recording = RecordingDraws(self._definition.device)
         plain = self._plain.run(step.start, data, mode=recording)
-        data[0][-1].begin(self._recipe.reroll)
-        self._random |= plain.generator != generator_state(self._recipe.device)
+        data[0][-1].begin(self._definition.retry)
+        self._random |= plain.generator != generator_state(self._definition.device)
         self._rewritten.append(plain.rewritten)
         # The generator's state does not say which element got which number. Only where the loss
         # is precise would that show.
-        precise = self._recipe.precision in ("fp32", "fp64")
+        precise = self._definition.precision in ("fp32", "fp64")
         if self._random and not (precise and plain.generator == step.outcome.generator):
             self._draws_match = self._draws_match and self._loss_proves_draws(step, data, plain)
         if number == 1:
-            again = self._plain.run(step.start, data, mode=RecordingDraws(self._recipe.device))
+            again = self._plain.run(step.start, data, mode=RecordingDraws(self._definition.device))
             self._repeatable = identical(plain, again)
         return plain, recording
 
@@ -160,34 +162,37 @@ class ReferenceRuns:
         rounding = torch.finfo(self._plain.loss_dtype).eps * abs(loss)
         return abs(other - loss) > 100 * max(abs(step.outcome.loss.item() - loss), rounding)
 
-    def _truth(self, step: CheckedStep, data: StepData, recording: RecordingDraws) -> StepOutcome:
+    def _reference_run(
+        self, step: CheckedStep, data: StepData, recording: RecordingDraws
+    ) -> StepOutcome:
         assert self._exact is not None
         mode = ReplayingDraws(recording.draws, promote=self._in_fp64)
         if self._in_fp64:
             with _failing_as_unsupported(), default_dtype(torch.float64):
-                truth = self._exact.run(step.start, data, mode=mode)
+                expected = self._exact.run(step.start, data, mode=mode)
         else:
-            truth = self._exact.run(step.start, data, mode=mode)
+            expected = self._exact.run(step.start, data, mode=mode)
         self._replayed &= recording.complete and mode.complete
-        self._exact.move_on()
-        return truth
+        self._exact.next_step()
+        return expected
 
     def _apply_pytorch_rule(
         self,
-        readings: StepErrors,
+        measurements: StepErrors,
         checked: StepOutcome,
         plain: StepOutcome,
-        truth: StepOutcome,
+        expected: StepOutcome,
         rule: PytorchTolerance,
     ) -> None:
-        for reading in readings:
+        for measured in measurements:
             value, eager, exact = (
-                side.by_kind()[reading.kind].get(reading.name) for side in (checked, plain, truth)
+                side.by_kind()[measured.kind].get(measured.name)
+                for side in (checked, plain, expected)
             )
-            reading.passes_pytorch = pytorch_rule.passes(value, eager, exact, rule)
+            measured.passes_pytorch = pytorch_rule.passes(value, eager, exact, rule)
 
 
-def until_ruined(steps: Sequence[CheckedStep]) -> Sequence[CheckedStep]:
+def until_first_nan(steps: Sequence[CheckedStep]) -> Sequence[CheckedStep]:
     """After a step that leaves NaN in the weights there is nothing more to compare."""
     for number, step in enumerate(steps, 1):
         if any(weight.isnan().any() for weight in step.weights_after.values()):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from steplab.train.model import seed_everything
 
-Named = dict[str, Tensor]
+NamedTensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class SeededMicroBatch:
     key: tuple[int, ...]
     """Makes its random numbers its own, wherever and in whatever order it runs."""
 
-    def begin(self, reroll: int) -> Any:
+    def begin(self, retry: int) -> Any:
         """Seeds every generator, and gives a copy of the data, which a model may overwrite."""
-        seed_everything(int(np.random.SeedSequence([reroll, *self.key]).generate_state(1)[0]))
+        seed_everything(int(np.random.SeedSequence([retry, *self.key]).generate_state(1)[0]))
         return copy.deepcopy(self.data)
 
     def redrawn(self) -> "SeededMicroBatch":
@@ -38,8 +38,8 @@ StepData = Sequence[Sequence[SeededMicroBatch]]
 class StepStart:
     """Where a step starts."""
 
-    weights: Named
-    buffers: Named
+    weights: NamedTensors
+    buffers: NamedTensors
 
 
 @dataclass
@@ -47,14 +47,14 @@ class StepOutcome:
     """What a step computed. A parameter without a gradient has no entry."""
 
     loss: Tensor
-    gradients: Named
-    buffers: Named
-    outputs: Named = field(default_factory=dict)
+    gradients: NamedTensors
+    buffers: NamedTensors
+    outputs: NamedTensors = field(default_factory=dict)
     generator: bytes = b""
-    rewritten: Named = field(default_factory=dict)
+    rewritten: NamedTensors = field(default_factory=dict)
     """Weights that the forward pass itself changed, as an embedding's `max_norm` does."""
 
-    def by_kind(self) -> dict[str, Named]:
+    def by_kind(self) -> dict[str, NamedTensors]:
         return {
             "loss": {"": self.loss},
             "output": self.outputs,
@@ -63,7 +63,7 @@ class StepOutcome:
         }
 
 
-def evaluate(model: nn.Module) -> None:
+def set_eval_mode(model: nn.Module) -> None:
     """Eval mode, in which a backward pass can still run. cuDNN refuses that of a recurrent layer,
     which does the same in training once it has no dropout."""
     for module in model.eval().modules():

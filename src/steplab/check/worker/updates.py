@@ -16,9 +16,9 @@ from torch import Tensor
 from steplab.check.measurements import Deviation, TensorError
 from steplab.check.worker import pytorch_rule
 from steplab.check.worker.checked_setup import CheckedStep
-from steplab.check.worker.distances import deviation, flat, read
-from steplab.check.worker.plain_loop import Jitter, shaker
-from steplab.check.worker.steps import Named
+from steplab.check.worker.distances import deviation, flat, measure_error
+from steplab.check.worker.plain_loop import Perturbation, perturber
+from steplab.check.worker.steps import NamedTensors
 from steplab.core.workload import Workload
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 from steplab.train.optimizers import build_optimizer
@@ -53,7 +53,7 @@ class PlainOptimizer:
         self._schedule = workload.lr_schedule(self._optimizer) if workload.lr_schedule else None
 
     @torch.no_grad()
-    def step(self, weights: Named, gradients: Named) -> Named:
+    def step(self, weights: NamedTensors, gradients: NamedTensors) -> NamedTensors:
         dense_only = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
         for name, weight in self._weights.items():
             weight.copy_(weights[name])
@@ -99,39 +99,43 @@ class _SixteenBitProducts(OperatorMode):
         return result
 
 
-def update_readings(
+def measure_updates(
     workload: Workload,
     optimizer: str | None,
     steps: Sequence[CheckedStep],
-    rewritten: Sequence[Named],
-    wide: bool,
+    rewritten: Sequence[NamedTensors],
+    in_fp64: bool,
     tolerance: PytorchTolerance | None,
 ) -> list[TensorError]:
-    """`wide` steps the reference in fp64, and a second copy in the setup's own format.
+    """`in_fp64` steps the reference in fp64, and a second copy in the setup's own format.
     `rewritten` holds, for each step, the weights that the plain forward pass changed."""
-    exact = PlainOptimizer(workload, optimizer, steps, torch.float64 if wide else None)
-    usual = PlainOptimizer(workload, optimizer, steps, None) if wide else None
-    products, shaken, readings = _SixteenBitProducts(), None, []
+    exact = PlainOptimizer(workload, optimizer, steps, torch.float64 if in_fp64 else None)
+    usual = PlainOptimizer(workload, optimizer, steps, None) if in_fp64 else None
+    products, perturbed, measurements = _SixteenBitProducts(), None, []
     for number, step in enumerate(steps, 1):
         before, gradients = step.start.weights | rewritten[number - 1], step.outcome.gradients
         with products if number == 1 else nullcontext():
-            truths = exact.step(before, gradients)
-        noise_runs = [usual.step(before, gradients) if usual else truths]
+            all_expected = exact.step(before, gradients)
+        noise_runs = [usual.step(before, gradients) if usual else all_expected]
         if products.rounding:  # its result depends on the order of its sums, even for fp64 weights
-            shaken = shaken or PlainOptimizer(workload, optimizer, steps, None)
-            shake = shaker(Jitter(products.rounding, number))
-            noise_runs.append(shaken.step(before, {n: shake(g) for n, g in gradients.items()}))
+            perturbed = perturbed or PlainOptimizer(workload, optimizer, steps, None)
+            perturb = perturber(Perturbation(products.rounding, number))
+            noise_runs.append(perturbed.step(before, {n: perturb(g) for n, g in gradients.items()}))
         for name, value in step.weights_after.items():
             start = flat(before[name])
-            truth = flat(truths[name]) - start
-            reading = read("update", name, number, truth, flat(value) - start)
-            reading.noise_runs = [deviation(flat(run[name]) - start, truth) for run in noise_runs]
-            reading.noise_runs.append(Deviation(0.0, _rounding(value)))
+            expected = flat(all_expected[name]) - start
+            measured = measure_error("update", name, number, expected, flat(value) - start)
+            measured.noise_runs = [
+                deviation(flat(run[name]) - start, expected) for run in noise_runs
+            ]
+            measured.noise_runs.append(Deviation(0.0, _rounding(value)))
             if tolerance:
                 eager = noise_runs[0][name].to(value.dtype)
-                reading.passes_pytorch = pytorch_rule.passes(value, eager, truths[name], tolerance)
-            readings.append(reading)
-    return readings
+                measured.passes_pytorch = pytorch_rule.passes(
+                    value, eager, all_expected[name], tolerance
+                )
+            measurements.append(measured)
+    return measurements
 
 
 def _rounding(weight: Tensor) -> float:

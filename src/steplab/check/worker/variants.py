@@ -30,7 +30,7 @@ _RATE = re.compile(r"dropout|pdrop|drop_(prob|rate|path)|layerdrop")
 _DROPPING_LAYER = re.compile(r"drop|stochastic", re.IGNORECASE)
 
 
-def varied(workload: Workload, setup: Setup, variant: Variant, sample: Any) -> Workload:
+def apply_variant(workload: Workload, setup: Setup, variant: Variant, sample: Any) -> Workload:
     """`sample` is a batch, the same on every rank."""
 
     def build() -> nn.Module:
@@ -40,26 +40,28 @@ def varied(workload: Workload, setup: Setup, variant: Variant, sample: Any) -> W
                 model.train()
             if variant.no_dropout:
                 _zero_rates(model)
-            if variant.reroll:
-                _move_weights(model, max(1e-3, 4 * ROUNDING[setup.precision]), variant.reroll)
+            if variant.retry:
+                _move_weights(model, max(1e-3, 4 * ROUNDING[setup.precision]), variant.retry)
             if variant.frozen_norms:
                 _freeze_norms(model, workload, sample)
         return model.double() if variant.fp64 else model
 
-    batch = (lambda n: doubled(workload.batch(n))) if variant.fp64 else workload.batch
+    batch = (lambda n: batch_to_fp64(workload.batch(n))) if variant.fp64 else workload.batch
     return dataclasses.replace(workload, model=build, batch=batch, init=None)
 
 
 @contextmanager
-def surroundings(variant: Variant) -> Iterator[None]:
+def global_settings(variant: Variant) -> Iterator[None]:
     """The part of a variant that is global to the process."""
     with ExitStack() as stack:
         if variant.fp64:
             stack.enter_context(default_dtype(torch.float64))
         if variant.no_dropout:  # for rates that are written into the forward pass
             for name in _DROPOUTS:
-                stack.enter_context(patched(F, name, _keep_all))
-            stack.enter_context(patched(F, "scaled_dot_product_attention", _attend_to_all))
+                stack.enter_context(patched(F, name, _no_dropout))
+            stack.enter_context(
+                patched(F, "scaled_dot_product_attention", _attention_without_dropout)
+            )
         yield
 
 
@@ -73,7 +75,7 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def doubled(batch: Any) -> Any:
+def batch_to_fp64(batch: Any) -> Any:
     return map_tensors(lambda t: t.double() if t.is_floating_point() else t, batch)
 
 
@@ -86,13 +88,13 @@ def batch_norms(model: nn.Module) -> list[Any]:
     ]
 
 
-def _keep_all(
+def _no_dropout(
     input: Tensor, p: float = 0.0, training: bool = False, inplace: bool = False
 ) -> Tensor:
     return input
 
 
-def _attend_to_all(
+def _attention_without_dropout(
     query: Tensor,
     key: Tensor,
     value: Tensor,

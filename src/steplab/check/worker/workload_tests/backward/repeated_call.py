@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from steplab.check.worker.attributes import SavedAttributes
-from steplab.check.worker.custom_calls import CustomCall
-from steplab.check.worker.modes import Draws, RecordingDraws, ReplayingDraws
+from steplab.check.worker.dispatch_modes import Draws, RecordingDraws, ReplayingDraws
 from steplab.check.worker.variants import default_dtype
+from steplab.check.worker.workload_tests.backward.custom_calls import CustomCall
 from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.patching import patched
 from steplab.train.rng import set_rng_state
@@ -77,7 +77,7 @@ class RepeatedCall:
 
     def outputs(self) -> Tensor:
         """Those that got a gradient in the step, as one vector."""
-        with self._surroundings():
+        with self._call_context():
             outputs = self._forward()
         return _joined(outputs)
 
@@ -89,7 +89,7 @@ class RepeatedCall:
         """What the backward pass gives for each input, as vectors. None counts as zeros."""
         for each in (*self._model.parameters(), *self.inputs):
             each.grad = None
-        with self._surroundings():
+        with self._call_context():
             outputs = self._forward()
             given = zip(self._call.output_gradients.values(), outputs, strict=True)
             torch.autograd.backward(outputs, [grad.to(out, copy=True) for grad, out in given])
@@ -98,13 +98,13 @@ class RepeatedCall:
     def _forward(self) -> list[Tensor]:
         call = self._call
         set_rng_state(call.rng_state, self._device)
-        args, kwargs = map_tensors(_disposable, (call.args, call.kwargs), fresh=True)
+        args, kwargs = map_tensors(_copy_unless_parameter, (call.args, call.kwargs), fresh=True)
         autocast = call.autocast if self._draws is None else None
         with torch.autocast(self._device.type, autocast, autocast is not None, cache_enabled=False):
             outputs = call.run(*args, **kwargs)
         return [outputs[index] for index in call.output_gradients]
 
-    def _surroundings(self) -> AbstractContextManager[Any]:
+    def _call_context(self) -> AbstractContextManager[Any]:
         if self._state:
             self._state.restore()
         stack = ExitStack()
@@ -117,7 +117,7 @@ class RepeatedCall:
         return stack
 
 
-def _disposable(tensor: Tensor) -> Tensor:
+def _copy_unless_parameter(tensor: Tensor) -> Tensor:
     """The function may overwrite its inputs."""
     return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
 

@@ -13,16 +13,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from steplab.check.worker.repeated_call import RepeatedCall
+from steplab.check.worker.workload_tests.backward.repeated_call import RepeatedCall
 
-FINEST = 5e-5
-_STEPS = {1e-9: FINEST, 1e-6: FINEST, 1e-3: 1e-3, 3e-2: 2.0**-6}
+MIN_TOLERANCE = 5e-5
+_STEPS = {1e-9: MIN_TOLERANCE, 1e-6: MIN_TOLERANCE, 1e-3: 1e-3, 3e-2: 2.0**-6}
 """Relative steps for functions that compute in fp64, fp32 and 16 bits, each with the error that
 the backward pass may have from that format's rounding."""
 _OFF_TIES = 1e-5
 _OFF_INITIAL = 0.2
 _ROUGH = 0.2
-_GROSS = 0.25
+_LARGE_ERROR = 0.25
 _RANDOM_DIRECTIONS = 6
 _JUMP = 1e-5
 """Above the rounding of fp32, and below one step of a 16-bit quantiser."""
@@ -65,18 +65,23 @@ class Derivatives:
     def __init__(self, call: RepeatedCall) -> None:
         self._call, self._generator = call, torch.Generator().manual_seed(0)
         self._indices = range(len(call.inputs))
-        self._moved = [call.labels[index] for index in self._indices if self._leave_initial(index)]
+        self._moved = [
+            call.labels[index] for index in self._indices if self._move_off_initial_value(index)
+        ]
         self._scales = [_scale(call.values(index)) for index in self._indices]
-        self._outputs = self._leave_ties()
+        self._outputs = self._move_off_ties()
         self._point = [call.values(index) for index in self._indices]
         self._gradients = [each.nan_to_num(0, 0, 0) for each in call.gradients()]
         self._sizes = [_norm(g * s) for g, s in zip(self._gradients, self._scales, strict=True)]
 
     def tests(self) -> Iterator[DerivativeTest]:
         with_gradient = [index for index in self._indices if self._sizes[index]]
-        doubtful = {*self._doubtful(with_gradient), *(set(self._indices) - set(with_gradient))}
+        suspects = {
+            *self._suspect_inputs(with_gradient),
+            *(set(self._indices) - set(with_gradient)),
+        }
         tests = [
-            self._test(index) if index in doubtful else DerivativeTest(label, FINEST)
+            self._test(index) if index in suspects else DerivativeTest(label, MIN_TOLERANCE)
             for index, label in enumerate(self._call.labels)
         ]
         rounds = any(test.forward_is == "a rounding" for test in tests)
@@ -85,7 +90,7 @@ class Derivatives:
                 test = replace(test, forward_is="a rounding")
             yield replace(test, moved=self._moved[0]) if self._moved else test
 
-    def _leave_initial(self, index: int) -> bool:
+    def _move_off_initial_value(self, index: int) -> bool:
         """A weight of all ones or all zeros hides a backward pass that leaves it out."""
         call, given = self._call, self._call.values(index)
         if not len(given) or not ((given == 0).all() or (given == 1).all()):
@@ -99,7 +104,7 @@ class Derivatives:
             call.assign(index, given)
         return moved
 
-    def _leave_ties(self) -> Tensor:
+    def _move_off_ties(self) -> Tensor:
         """At a tie or at exactly 0, a maximum or a ReLU has no derivative to compare with."""
         call, given = self._call, [self._call.values(index) for index in self._indices]
         finite = call.outputs().isfinite()
@@ -111,7 +116,7 @@ class Derivatives:
                 call.assign(index, values)
         return call.outputs()
 
-    def _doubtful(self, indices: list[int]) -> list[int]:
+    def _suspect_inputs(self, indices: list[int]) -> list[int]:
         """Clears many inputs at once, which is all that a right function in fp64 costs."""
         if not indices:
             return []
@@ -120,10 +125,10 @@ class Derivatives:
         if len(indices) == 1:
             return indices
         half = len(indices) // 2
-        return self._doubtful(indices[:half]) + self._doubtful(indices[half:])
+        return self._suspect_inputs(indices[:half]) + self._suspect_inputs(indices[half:])
 
     def _agrees(self, indices: list[int], step: float) -> bool:
-        allowed = FINEST / 10 * min(self._sizes[index] for index in indices)
+        allowed = MIN_TOLERANCE / 10 * min(self._sizes[index] for index in indices)
         slopes = (self._slope({i: self._random(i) for i in indices}, step) for _ in range(2))
         return all(slope.numeric and abs(slope.residual) < allowed for slope in slopes)
 
@@ -132,8 +137,8 @@ class Derivatives:
         direction = {index: self._random(index)}
         moved = {step: self._slope(direction, step).of_outputs.count_nonzero() for step in _STEPS}
         # A step is lost in rounding if most outputs stay as they are, though those near 0 move.
-        seen = [step for step in _STEPS if 2 * moved[step] > max(moved.values())]
-        for step in seen:
+        effective_steps = [step for step in _STEPS if 2 * moved[step] > max(moved.values())]
+        for step in effective_steps:
             rounding = _STEPS[step]
             if (test := self._test_at(index, step, rounding)) is None:
                 continue
@@ -143,10 +148,12 @@ class Derivatives:
         if usable:
             return min(usable, key=lambda test: test.resolution)
         if not self._sizes[index]:
-            return DerivativeTest(label, FINEST)  # no derivative was found, and none is claimed
-        if min(_STEPS) not in seen:
+            return DerivativeTest(
+                label, MIN_TOLERANCE
+            )  # no derivative was found, and none is claimed
+        if min(_STEPS) not in effective_steps:
             forward_is = "an identity" if self._is_identity() else "a rounding"
-            return DerivativeTest(label, FINEST, 1.0, forward_is=forward_is)
+            return DerivativeTest(label, MIN_TOLERANCE, 1.0, forward_is=forward_is)
         return DerivativeTest(label, math.inf)
 
     def _test_at(self, index: int, step: float, rounding: float) -> DerivativeTest | None:
@@ -159,13 +166,15 @@ class Derivatives:
             self._estimate(index, self._random(index), step) for _ in range(_RANDOM_DIRECTIONS)
         )
         randoms = [each for each in others if each is not None] or [first]
-        slope, doubt = first
+        slope, uncertainty = first
         typical = _rms([each.numeric for each, _ in randoms])
         residual = _rms([each.residual for each, _ in randoms])
         # A random direction meets an error of any kind with about the size of its norm.
         differs = residual > _rms([each for _, each in randoms]) + rounding * max(size, typical)
-        scaled = abs(slope.residual) > doubt + rounding * abs(slope.numeric)
-        resolution = rounding + doubt / max(abs(slope.analytic), abs(slope.numeric), math.ulp(0))
+        scaled = abs(slope.residual) > uncertainty + rounding * abs(slope.numeric)
+        resolution = rounding + uncertainty / max(
+            abs(slope.analytic), abs(slope.numeric), math.ulp(0)
+        )
         if not (differs or scaled):
             cancels = size < 1e-6 * _norm(self._call.output_gradients * slope.of_outputs)
             return DerivativeTest(label, rounding if cancels else resolution)
@@ -176,8 +185,8 @@ class Derivatives:
         is_factor = scaled and (left < 0.3 * residual or not differs)
         # A multiple of the true gradient is no estimator, unless it is a single number.
         is_multiple = is_factor and bool(factor) and len(along) > 1 and left < 0.03 * residual
-        meant = self._meant(index, step, 0.0 if is_multiple else error)
-        return DerivativeTest(label, resolution, error, factor if is_factor else None, meant)
+        forward_is = self._intended_estimator(index, step, 0.0 if is_multiple else error)
+        return DerivativeTest(label, resolution, error, factor if is_factor else None, forward_is)
 
     def _estimate(self, index: int, direction: Tensor, step: float) -> tuple[_Slope, float] | None:
         """A slope and its uncertainty, which is judged from a longer step."""
@@ -188,10 +197,10 @@ class Derivatives:
         weights = self._call.output_gradients
         # Two steps can agree by chance, so fp64's own rounding is always allowed for.
         roundoff = 2.0**-50 * _norm((weights * self._outputs).nan_to_num(0, 0, 0)) / step
-        doubt = 4 * _norm(weights * change) + abs(near.residual - far.residual) + roundoff
-        return near, doubt
+        uncertainty = 4 * _norm(weights * change) + abs(near.residual - far.residual) + roundoff
+        return near, uncertainty
 
-    def _meant(self, index: int, step: float, error: float) -> str | None:
+    def _intended_estimator(self, index: int, step: float, error: float) -> str | None:
         outputs = self._outputs
         if self._is_identity():
             return "an identity"
@@ -202,7 +211,7 @@ class Derivatives:
         # In 16 bits every function jumps. A maximum or a saturated tanh is flat, but does not jump.
         if not error or step > 1e-6 or not self._jumps(index):
             return None
-        if error > _GROSS and self._is_flat_between_steps(index, step):
+        if error > _LARGE_ERROR and self._is_flat_between_steps(index, step):
             return "a rounding"
         return "a rounding or a mask" if self._rounds_or_masks_an_argument(index) else None
 
@@ -222,7 +231,7 @@ class Derivatives:
         return max(long) > 3.5 * short
 
     def _is_identity(self) -> bool:
-        return all(_holds(self._point, part) for part in self._call.split(self._outputs))
+        return all(_equals_an_input(self._point, part) for part in self._call.split(self._outputs))
 
     def _rounds_or_masks_an_argument(self, index: int) -> bool:
         output = self._call.split(self._outputs)[0]
@@ -286,7 +295,7 @@ def _is_rounded_or_masked(output: Tensor, argument: Tensor, has_scales: bool) ->
     return (has_few_values and likeness > 0.5) or (has_scales and likeness > 0.99)
 
 
-def _holds(inputs: Sequence[Tensor], output: Tensor) -> bool:
+def _equals_an_input(inputs: Sequence[Tensor], output: Tensor) -> bool:
     return any(
         each.shape == output.shape and torch.allclose(each, output, rtol=1e-12, atol=0)
         for each in inputs

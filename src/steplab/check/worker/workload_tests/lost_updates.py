@@ -5,41 +5,45 @@ from collections.abc import Callable, Sequence
 import torch
 
 from steplab.check.findings import UPDATES_LOST, CheckFinding, percent
-from steplab.check.measurements import Audit
+from steplab.check.measurements import Variant, WorkloadTestResult
 from steplab.check.worker.checked_setup import CheckedStep
 from steplab.check.worker.distances import flat
 from steplab.check.worker.updates import PlainOptimizer
-from steplab.core.workload import Workload
+from steplab.check.worker.workload_tests.context import WorkloadTestContext
 
 _LOST = 0.5
 _CONFIRMING_STEPS = 32
-_MOST_CONFIRMED = 4
+_MAX_CONFIRMED = 4
 
 
-def audit_updates(workload: Workload, optimizer: str | None, steps: Sequence[CheckedStep]) -> Audit:
+def find_lost_updates(context: WorkloadTestContext) -> WorkloadTestResult:
+    inputs = context.inputs
+    if inputs.setup.mode != "train":
+        return WorkloadTestResult()
+    workload, steps = inputs.workload_for(Variant()), context.steps
     weights = steps[0].start.weights
     names = [name for name, weight in weights.items() if weight.dtype == torch.bfloat16]
     if not names:
-        return Audit()
+        return WorkloadTestResult()
 
     def build(dtype: torch.dtype | None) -> PlainOptimizer:
-        return PlainOptimizer(workload, optimizer, steps, dtype)
+        return PlainOptimizer(workload, inputs.setup.optimizer, steps, dtype)
 
     shares = _lost_shares(build, steps, names, len(steps))
     suspects = sorted((n for n in shares if shares[n] > _LOST), key=shares.__getitem__)[::-1]
     if not suspects:
-        return Audit()
+        return WorkloadTestResult()
     # An optimizer may carry what was rounded away into later steps.
-    longer = _lost_shares(build, steps, suspects[:_MOST_CONFIRMED], _CONFIRMING_STEPS)
+    longer = _lost_shares(build, steps, suspects[:_MAX_CONFIRMED], _CONFIRMING_STEPS)
     worst = max(longer, key=longer.__getitem__)
     if longer[worst] <= _LOST:
-        return Audit()
+        return WorkloadTestResult()
     message = (
         f"rounding to bf16 loses {percent(min(longer[worst], 1))} of the updates of {worst}, and "
         f"over half of the update in {len(suspects)} of {len(shares)} weights, so these train "
         "slowly or not at all; use amp-bf16, which keeps the weights in fp32"
     )
-    return Audit([CheckFinding(UPDATES_LOST, "warning", message)])
+    return WorkloadTestResult([CheckFinding(UPDATES_LOST, "warning", message)])
 
 
 def _lost_shares(

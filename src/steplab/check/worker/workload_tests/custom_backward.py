@@ -4,7 +4,7 @@ with it says nothing about them."""
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,18 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from steplab.check.findings import UNTESTED_BACKWARD, WRONG_BACKWARD, CheckFinding, percent
-from steplab.check.measurements import ROUNDING, Audit
+from steplab.check.measurements import ROUNDING, Variant, WorkloadTestResult
 from steplab.check.worker import torch_private
-from steplab.check.worker.checked_setup import CheckedStep
-from steplab.check.worker.custom_calls import CustomCall, CustomCalls
-from steplab.check.worker.derivatives import FINEST, Derivatives, DerivativeTest
+from steplab.check.worker.dispatch_modes import RecordingDraws
 from steplab.check.worker.distances import deviation
-from steplab.check.worker.modes import RecordingDraws
 from steplab.check.worker.plain_loop import PlainLoop, StepDefinition
-from steplab.check.worker.repeated_call import RepeatedCall
-from steplab.check.worker.second_derivatives import backward_as_call
-from steplab.check.worker.steps import StepData
-from steplab.core.workload import Workload
+from steplab.check.worker.workload_tests.backward.custom_calls import CustomCall, CustomCalls
+from steplab.check.worker.workload_tests.backward.derivatives import (
+    MIN_TOLERANCE,
+    Derivatives,
+    DerivativeTest,
+)
+from steplab.check.worker.workload_tests.backward.repeated_call import RepeatedCall
+from steplab.check.worker.workload_tests.backward.second_derivatives import backward_as_call
+from steplab.check.worker.workload_tests.context import WorkloadTestContext
 
 _APPROXIMATION = 0.005
 """A smaller error may be an approximation that is meant, such as a solver that stops early."""
@@ -33,54 +35,53 @@ class _Untestable(Exception):
     pass
 
 
-def audit_backward(
-    workload: Workload,
-    recipe: StepDefinition,
-    steps: Sequence[CheckedStep],
-    data: Sequence[StepData],
-) -> Audit:
-    calls = CustomCalls(recipe.device)
+def find_wrong_backward(context: WorkloadTestContext) -> WorkloadTestResult:
+    inputs = context.inputs
+    if inputs.setup.mode == "infer":
+        return WorkloadTestResult()
+    workload, definition = inputs.workload_for(Variant()), inputs.definition_for(Variant())
+    calls = CustomCalls(definition.device)
 
     def loss(model: nn.Module, batch: Any) -> Any:
-        calls.search(result := workload.loss(model, batch))
-        return result
+        calls.find_cpp_functions(value := workload.loss(model, batch))
+        return value
 
-    loop = PlainLoop(dataclasses.replace(workload, loss=loss), recipe, recipe.precision)
+    loop = PlainLoop(dataclasses.replace(workload, loss=loss), definition, definition.precision)
     tests: dict[str, list[DerivativeTest]] = defaultdict(list)
     second: dict[str, list[DerivativeTest]] = defaultdict(list)
     causes: dict[str, str] = {}
-    for step, batches in zip(steps, data, strict=False):
+    for step, batches in zip(context.steps, inputs.data, strict=False):
         with calls.recording():
             # Under an operator mode, parts that the model compiles itself run eagerly.
-            loop.run(step.start, batches, mode=RecordingDraws(recipe.device))
-        loop.move_on()
+            loop.run(step.start, batches, mode=RecordingDraws(definition.device))
+        loop.next_step()
         for call in calls.take():
             try:
-                tests[call.name] += _test(call, loop.model, recipe)
+                tests[call.name] += _test(call, loop.model, definition)
             except Exception as error:  # the user's code, on inputs that it may not expect
                 causes[call.name] = str(error).partition("\n")[0] or type(error).__name__
             if call.differentiated_twice:
                 own = second[call.name]
                 with suppress(Exception):  # which leaves no test, and a note says so
-                    own += _test(backward_as_call(call), loop.model, recipe)
+                    own += _test(backward_as_call(call), loop.model, definition)
     causes = {name: cause for name, cause in causes.items() if not tests[name]}
     causes |= dict.fromkeys(calls.unreachable, "it is C++ code that is not a torch operator")
-    audit = _summary({name: own for name, own in tests.items() if own}, causes)
+    result = _summary({name: own for name, own in tests.items() if own}, causes)
     for name, own in second.items():
-        audit.findings += _second_order_findings(name, own)
+        result.findings += _second_order_findings(name, own)
         if not own:
-            audit.notes.append(f"the step uses the second derivative of {name}, which is untested")
-    return audit
+            result.notes.append(f"the step uses the second derivative of {name}, which is untested")
+    return result
 
 
-def _test(call: CustomCall, model: nn.Module, recipe: StepDefinition) -> list[DerivativeTest]:
+def _test(call: CustomCall, model: nn.Module, definition: StepDefinition) -> list[DerivativeTest]:
     with torch_private.gradient_hooks_off(model.parameters()):
-        repeated = RepeatedCall(call, model, recipe.device)
+        repeated = RepeatedCall(call, model, definition.device)
         outputs, gradients = repeated.outputs(), repeated.gradients()
         if varies := _distance(repeated.outputs(), outputs):
             repeated.hold_state()
             outputs, gradients = repeated.outputs(), repeated.gradients()
-        rounding = max(ROUNDING[recipe.precision], *map(_rounding, repeated.inputs))
+        rounding = max(ROUNDING[definition.precision], *map(_rounding, repeated.inputs))
         if varies and _distance(repeated.outputs(), outputs) > max(1e-4, 4 * rounding):
             raise _Untestable("two calls with the same inputs and seed give different outputs")
         try:
@@ -105,12 +106,12 @@ def _in_fp64(
     if distance > max(1e-5, 4 * rounding):
         return tests
     return [
-        test if test.error else _in_own_format(test, own, wide, rounding) or test
+        test if test.error else _in_step_precision(test, own, wide, rounding) or test
         for test, own, wide in zip(tests, gradients, exact, strict=True)
     ]
 
 
-def _in_own_format(
+def _in_step_precision(
     test: DerivativeTest, own: Tensor, exact: Tensor, rounding: float
 ) -> DerivativeTest | None:
     """Only a wrong factor counts here: rounding after a cancellation can cause any other error."""
@@ -129,27 +130,27 @@ def _rounding(tensor: Tensor) -> float:
     return torch.finfo(tensor.dtype).eps / 2
 
 
-def _distance(value: Tensor, truth: Tensor) -> float:
-    return deviation(value, truth).size / (truth.nan_to_num(0, 0, 0).norm().item() or 1.0)
+def _distance(value: Tensor, expected: Tensor) -> float:
+    return deviation(value, expected).size / (expected.nan_to_num(0, 0, 0).norm().item() or 1.0)
 
 
-def _summary(tests: dict[str, list[DerivativeTest]], causes: dict[str, str]) -> Audit:
-    audit = Audit()
+def _summary(tests: dict[str, list[DerivativeTest]], causes: dict[str, str]) -> WorkloadTestResult:
+    result = WorkloadTestResult()
     for name, own in tests.items():
-        audit.findings += _findings(name, own)
+        result.findings += _findings(name, own)
         small = [t.error for t in own if t.error < _APPROXIMATION and not t.forward_is]
         resolution = max([*small, *(test.resolution for test in own)])
-        if resolution > 2 * FINEST:
-            audit.resolution = max(audit.resolution, resolution)
+        if resolution > 2 * MIN_TOLERANCE:
+            result.resolution = max(result.resolution, resolution)
         if resolution > _APPROXIMATION:
-            audit.notes.append(
+            result.notes.append(
                 f"{name} does not compute in fp64, so its backward pass was tested for a wrong "
                 f"factor of {percent(min(resolution, 1))} or more; other errors must be larger"
             )
     for name, cause in causes.items():
         message = f"the backward pass of {name} could not be tested: {cause}"
-        audit.findings.append(CheckFinding(UNTESTED_BACKWARD, "warning", message))
-    return audit
+        result.findings.append(CheckFinding(UNTESTED_BACKWARD, "warning", message))
+    return result
 
 
 def _findings(name: str, tests: list[DerivativeTest]) -> Iterator[CheckFinding]:
@@ -164,7 +165,7 @@ def _findings(name: str, tests: list[DerivativeTest]) -> Iterator[CheckFinding]:
     else:
         message = (
             f"the backward pass of {name} is not the derivative of its forward pass: "
-            f"the gradient of {worst.label} is {_how(worst)}"
+            f"the gradient of {worst.label} is {_describe_error(worst)}"
         )
         if worst.moved and not worst.label.startswith(worst.moved):
             message += f"; for this test, {worst.moved} was moved from its initial value"
@@ -175,7 +176,7 @@ def _second_order_findings(name: str, tests: list[DerivativeTest]) -> Iterator[C
     if worst := max(filter(_is_error, tests), key=lambda test: test.error, default=None):
         message = (
             f"the step differentiates the backward pass of {name} (create_graph), and its second "
-            f"derivative by {worst.label} is {_how(worst)}; autograd follows a backward pass only "
+            f"derivative by {worst.label} is {_describe_error(worst)}; autograd follows a backward pass only "
             "through the inputs and outputs that were saved, so recompute other values from those"
         )
         yield CheckFinding(WRONG_BACKWARD, "error", message)
@@ -185,7 +186,7 @@ def _is_error(test: DerivativeTest) -> bool:
     return test.error >= _APPROXIMATION and not test.forward_is
 
 
-def _how(test: DerivativeTest) -> str:
+def _describe_error(test: DerivativeTest) -> str:
     if test.factor is None:
         return f"off by {percent(min(test.error, 100))}"
     return "zero" if not test.factor else f"{test.factor:.4g} times what it should be"

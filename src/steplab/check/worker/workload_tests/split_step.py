@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 
 from steplab.check.findings import SPLIT_CHANGES_GRADIENT, CheckFinding, percent
-from steplab.check.measurements import Audit, Variant
+from steplab.check.measurements import Variant, WorkloadTestResult
 from steplab.check.worker import variants
+from steplab.check.worker.dispatch_modes import ConstantDraws, RewindableMode, SharedMasks
 from steplab.check.worker.distances import deviation, finite, flat
-from steplab.check.worker.modes import ConstantDraws, RewindableMode, SharedMasks
 from steplab.check.worker.plain_loop import PlainLoop, StepDefinition
-from steplab.check.worker.steps import Named, SeededMicroBatch, StepOutcome, StepStart
-from steplab.check.worker.whole_batches import WholeBatch
+from steplab.check.worker.steps import NamedTensors, SeededMicroBatch, StepOutcome, StepStart
+from steplab.check.worker.workload_tests.whole_batches import WholeBatch
 from steplab.core.workload import Workload
 from steplab.train.patching import patched
 
-_NOTICEABLE = {"fp32": 1e-2, "fp64": 1e-3}
-_SAMPLED = 64
+_MIN_DIFFERENCE = {"fp32": 1e-2, "fp64": 1e-3}
+_ELEMENTS_SAMPLED = 64
 _VARYING_COUNT = (
     "The loss is a mean over a count that differs between micro-batches, such as that of unpadded "
     "or masked tokens. Return (sum, count) from the loss, with the count that the mean divides by."
@@ -38,49 +38,57 @@ class _Incomparable(Exception):
 
 def audit_split(
     workload: Workload,
-    recipe: StepDefinition,
+    definition: StepDefinition,
     start: StepStart,
     batches: Iterator[WholeBatch],
-    wide: bool,
-) -> Audit:
-    """`workload` has no dropout. `wide` says whether fp64 fits."""
-    recipe = dataclasses.replace(recipe, clip_norm=None, precision="fp32")
+    in_fp64: bool,
+) -> WorkloadTestResult:
+    """`workload` has no dropout. `in_fp64` says whether fp64 fits."""
+    definition = dataclasses.replace(definition, clip_norm=None, precision="fp32")
     try:
-        with variants.surroundings(Variant(no_dropout=True)), _fixed_batch_statistics():
-            quick = _Comparison(workload, recipe, start, "fp32")
+        with variants.global_settings(Variant(no_dropout=True)), _fixed_batch_statistics():
+            in_fp32 = _SplitComparison(workload, definition, start, "fp32")
             # In fp32, a ReLU that changed sides can look like a difference.
-            exact = partial(_Comparison, workload, recipe, start, "fp64") if wide else lambda: quick
+            exact = (
+                partial(_SplitComparison, workload, definition, start, "fp64")
+                if in_fp64
+                else lambda: in_fp32
+            )
             for batch in batches:
-                if message := _message(batch, quick, exact):
-                    return Audit([CheckFinding(SPLIT_CHANGES_GRADIENT, "warning", message)])
+                if message := _message(batch, in_fp32, exact):
+                    return WorkloadTestResult(
+                        [CheckFinding(SPLIT_CHANGES_GRADIENT, "warning", message)]
+                    )
     except Exception as error:  # the user's code, on a batch of a size that it may not expect
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
-        return Audit(notes=[f"the step was not compared with its samples as one batch: {cause}"])
-    return Audit()
+        return WorkloadTestResult(
+            notes=[f"the step was not compared with its samples as one batch: {cause}"]
+        )
+    return WorkloadTestResult()
 
 
 def _message(
-    batch: WholeBatch, quick: "_Comparison", exact: Callable[[], "_Comparison"]
+    batch: WholeBatch, in_fp32: "_SplitComparison", exact: Callable[[], "_SplitComparison"]
 ) -> str | None:
     try:
-        differs = quick.difference(batch)[0] >= _NOTICEABLE["fp64"]
+        differs = in_fp32.difference(batch)[0] >= _MIN_DIFFERENCE["fp64"]
     except _Incomparable:  # constant numbers may mask no token at all
-        if message := quick.with_shared_draws(batch):
+        if message := in_fp32.with_shared_draws(batch):
             return message
         raise
-    return (differs and exact().message(batch)) or quick.with_shared_draws(batch)
+    return (differs and exact().message(batch)) or in_fp32.with_shared_draws(batch)
 
 
-class _Comparison:
+class _SplitComparison:
     def __init__(
-        self, workload: Workload, recipe: StepDefinition, start: StepStart, precision: str
+        self, workload: Workload, definition: StepDefinition, start: StepStart, precision: str
     ) -> None:
-        self._loop = PlainLoop(workload, recipe, precision)
+        self._loop = PlainLoop(workload, definition, precision)
         self._start, self._precision = start, precision
         self._constant = ConstantDraws(promote=precision == "fp64")
         for layer in variants.batch_norms(self._loop.model):
             layer.eval()
-        self._loop.move_on()
+        self._loop.next_step()
 
     def difference(self, batch: WholeBatch) -> tuple[float, str]:
         """The largest relative difference in one gradient, and that gradient's name."""
@@ -91,7 +99,7 @@ class _Comparison:
 
     def message(self, batch: WholeBatch) -> str | None:
         size, name = self.difference(batch)
-        if size < _NOTICEABLE[self._precision]:
+        if size < _MIN_DIFFERENCE[self._precision]:
             return None
         reseeded = self._run([batch.whole], seed=1)
         if _worst(reseeded.gradients, self._whole.gradients)[0] > size / 10:
@@ -114,7 +122,7 @@ class _Comparison:
         size, name = _worst(split.gradients, whole.gradients)
         pairs = zip(batch.parts, rows, strict=True)
         parts = (self._run([part], mode=SharedMasks(own)) for part, own in pairs)
-        if size < _NOTICEABLE["fp32"] or not _is_weighted_sum(whole, parts):
+        if size < _MIN_DIFFERENCE["fp32"] or not _is_weighted_sum(whole, parts):
             return None
         return _described(batch, size, name, _VARYING_COUNT)
 
@@ -145,8 +153,8 @@ class _Comparison:
     ) -> StepOutcome:
         """Each part runs as a replica does, from the same buffers and attributes."""
         data = [[SeededMicroBatch(part, (seed,))] for part in parts]
-        wide = self._precision == "fp64"
-        with variants.default_dtype(torch.float64 if wide else torch.float32):
+        in_fp64 = self._precision == "fp64"
+        with variants.default_dtype(torch.float64 if in_fp64 else torch.float32):
             return self._loop.run(self._start, data, mode=mode or self._constant)
 
 
@@ -170,34 +178,34 @@ def _is_weighted_sum(whole: StepOutcome, parts: Iterator[StepOutcome]) -> bool:
     return len(target) > 2 * len(weights) and bool(fits)
 
 
-def _worst(values: Named, truths: Named) -> tuple[float, str]:
+def _worst(values: NamedTensors, all_expected: NamedTensors) -> tuple[float, str]:
     """A gradient that is zero but for rounding is held to the size of the others."""
-    scales = {name: flat(truth).norm().item() for name, truth in truths.items()}
+    scales = {name: flat(expected).norm().item() for name, expected in all_expected.items()}
     least = 1e-3 * max(scales.values(), default=0.0)
     found = [(0.0, "")]
-    for name, truth in truths.items() if least else ():
-        value = values.get(name, torch.zeros_like(truth))
-        found.append((deviation(value, truth).size / max(scales[name], least), name))
+    for name, expected in all_expected.items() if least else ():
+        value = values.get(name, torch.zeros_like(expected))
+        found.append((deviation(value, expected).size / max(scales[name], least), name))
     return max(found)
 
 
-def _sample(gradients: Named, like: StepOutcome) -> Tensor:
+def _sample(gradients: NamedTensors, like: StepOutcome) -> Tensor:
     """The same few elements of each gradient, as one vector."""
     found = []
     for name, shaped in like.gradients.items():
         values = flat(gradients.get(name, torch.zeros_like(shaped)))
-        found.append(values[:: max(1, len(values) // _SAMPLED)].clone())
+        found.append(values[:: max(1, len(values) // _ELEMENTS_SAMPLED)].clone())
     return torch.cat(found)
 
 
 @contextmanager
 def _fixed_batch_statistics() -> Iterator[None]:
     """For batch norm without running statistics, and for calls of the function itself."""
-    stock = torch.batch_norm
+    original = torch.batch_norm
 
     def batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any) -> Tensor:
         zeros = input.new_zeros(input.shape[1])
-        return stock(input, weight, bias, zeros, zeros + 1, False, 0.0, 1e-5, False)
+        return original(input, weight, bias, zeros, zeros + 1, False, 0.0, 1e-5, False)
 
     with patched(torch, "batch_norm", batch_norm):  # which `F.batch_norm` calls
         yield

@@ -31,6 +31,6 @@ class WorkerStarter:
         with ExitStack() as on_failure:
             on_failure.callback(worker_group.close)
             pickled = workers.objects.get(case.workload)
-            subject = worker_group.call("prepare", case, pickled, workers.controls)[0]
+            model_facts = worker_group.call("prepare", case, pickled, workers.controls)[0]
             on_failure.pop_all()
-        return worker_group, subject
+        return worker_group, model_facts

@@ -17,8 +17,8 @@ from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.patching import patched
 from steplab.train.rng import get_rng_state
 
-_TORCH_S_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
-_MOST_ALIKE = 4
+_BUILTIN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
+_MAX_ALIKE = 4
 """Of the calls with the same function, shapes and options, so many are kept, and one more in each
 later step."""
 
@@ -50,7 +50,7 @@ class CustomCalls:
     def take(self) -> list[CustomCall]:
         """The calls that a gradient has reached since the last `take`."""
         calls, self._calls = self._calls, []
-        self._alike = Counter({key: min(n, _MOST_ALIKE - 1) for key, n in self._alike.items()})
+        self._alike = Counter({key: min(n, _MAX_ALIKE - 1) for key, n in self._alike.items()})
         return calls
 
     @contextmanager
@@ -69,7 +69,7 @@ class CustomCalls:
                 stack.enter_context(patched(kind, "__call__", self._operator_call(kind.__call__)))
             yield
 
-    def search(self, loss: Any) -> None:
+    def find_cpp_functions(self, loss: Any) -> None:
         """Looks through the graph of a loss for functions that could not be recorded."""
         self.unreachable |= _cpp_functions(tensors_in(loss), ()) - self._behind_operators
 
@@ -102,20 +102,20 @@ class CustomCalls:
             return {"forward": new_forward}
         return {"forward": new_forward, "setup_context": new_setup_context}
 
-    def _operator_call(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _operator_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call_operator(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
             name = torch_private.operator_name(operator)
-            if self._inside or name.partition("::")[0] in _TORCH_S_NAMESPACES:
-                return stock(operator, *args, **kwargs)
+            if self._inside or name.partition("::")[0] in _BUILTIN_NAMESPACES:
+                return original(operator, *args, **kwargs)
             inputs = tensors_in((args, kwargs))
             if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
-                return stock(operator, *args, **kwargs)
+                return original(operator, *args, **kwargs)
             call = self._begin(name, lambda *a, **k: tensors_in(operator(*a, **k)), args, kwargs)
             with patched(self, "_inside", True):
-                result = stock(operator, *args, **kwargs)
+                result = original(operator, *args, **kwargs)
             for index, output in enumerate(tensors_in(result)):
                 if output.grad_fn is not None:
-                    output.register_hook(functools.partial(self._arrived, call, index))
+                    output.register_hook(functools.partial(self._on_gradient, call, index))
             self._behind_operators |= _cpp_functions(tensors_in(result), inputs)
             return result
 
@@ -124,17 +124,17 @@ class CustomCalls:
     def _begin(self, name: str, run: Any, args: Any, kwargs: Any) -> CustomCall:
         kind = self._device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        args, kwargs = map_tensors(_kept, (args, kwargs), fresh=True)
+        args, kwargs = map_tensors(_snapshot, (args, kwargs), fresh=True)
         return CustomCall(name, run, args, kwargs, get_rng_state(self._device), autocast)
 
     def _await_gradients(self, call: CustomCall, node: Any) -> None:
         def hook(gradients: Sequence[Tensor | None]) -> None:
             for index, gradient in enumerate(gradients):
-                self._arrived(call, index, gradient)
+                self._on_gradient(call, index, gradient)
 
         node.register_prehook(hook)
 
-    def _arrived(self, call: CustomCall, index: int, gradient: Tensor | None) -> None:
+    def _on_gradient(self, call: CustomCall, index: int, gradient: Tensor | None) -> None:
         if gradient is None or not (gradient := gradient.detach().to_dense()).any():
             return
         if not gradient.isfinite().all():  # fp16 overflowed, and the step will be run again
@@ -142,13 +142,13 @@ class CustomCalls:
         call.differentiated_twice |= torch.is_grad_enabled()
         if not call.output_gradients:
             self._alike[key := _signature(call)] += 1
-            if self._alike[key] > _MOST_ALIKE:
+            if self._alike[key] > _MAX_ALIKE:
                 return
             self._calls.append(call)
         call.output_gradients[index] = gradient.clone()
 
 
-def _kept(tensor: Tensor) -> Tensor:
+def _snapshot(tensor: Tensor) -> Tensor:
     """A parameter stays itself, since a function may also reach it through its module."""
     if isinstance(tensor, nn.Parameter):
         return tensor

@@ -19,17 +19,17 @@ from steplab.train.torch_private import OperatorMode, map_leaves
 aten = torch.ops.aten
 Draws = list[tuple[Any, Tensor]]
 
-_WIDER = {
+_PROMOTED = {
     **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
     torch.complex64: torch.complex128,
 }
-_DRAWING = {
+_RANDOM_OPERATORS = {
     *(aten.bernoulli, aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.normal),
     *(aten.randint, aten.randint_like, aten.randperm, aten.multinomial, aten.native_dropout),
     *(aten.bernoulli_, aten.uniform_, aten.normal_, aten.exponential_, aten.random_),
     *(aten.poisson, aten.binomial, aten.log_normal_, aten.cauchy_, *torch_private.SAMPLERS),
 }
-_MASKING = {aten.bernoulli, aten.bernoulli_, aten.rand, aten.rand_like, aten.uniform_}
+_MASK_OPERATORS = {aten.bernoulli, aten.bernoulli_, aten.rand, aten.rand_like, aten.uniform_}
 
 
 class RewindableMode(OperatorMode):
@@ -55,7 +55,7 @@ class RecordingDraws(RewindableMode):
                 "the model or its loss talks to other ranks, so one process cannot be its "
                 "reference; check it with dp 1"
             )
-        known = func.overloadpacket in _DRAWING
+        known = func.overloadpacket in _RANDOM_OPERATORS
         may_draw = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
         before = generator_state(self._device) if may_draw and not known else None
         result = func(*args, **(kwargs or {}))
@@ -81,10 +81,10 @@ class ReplacingDraws(RewindableMode):
             kept = args[:1] if func.is_view or func.__name__.split(".")[0].endswith("_") else ()
             if func is aten.lift_fresh.default:
                 kept = ()
-            wide, kwargs = map_leaves(_widened, (args[len(kept) :], kwargs))
+            wide, kwargs = map_leaves(_promoted, (args[len(kept) :], kwargs))
             args = (*kept, *wide)
         result = func(*args, **kwargs)
-        if func.overloadpacket in _DRAWING:
+        if func.overloadpacket in _RANDOM_OPERATORS:
             self._replace(func.overloadpacket, _drawn(func, result), args)
             if func.overloadpacket is aten.native_dropout and args[2] is not False and args[1] < 1:
                 result[0].copy_(args[0] * result[1] / (1 - args[1]))
@@ -122,7 +122,7 @@ class ConstantDraws(ReplacingDraws):
     drew_masks = False
 
     def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
-        self.drew_masks |= operator in _MASKING
+        self.drew_masks |= operator in _MASK_OPERATORS
         if operator is aten.randperm:
             drawn.copy_(torch.arange(len(drawn)))
         elif operator is aten.multinomial:
@@ -150,7 +150,7 @@ class SharedMasks(ConstantDraws):
         self.matched = True
 
     def _replace(self, operator: Any, drawn: Tensor, args: Any) -> None:
-        if operator not in _MASKING or not drawn.ndim:
+        if operator not in _MASK_OPERATORS or not drawn.ndim:
             super()._replace(operator, drawn, args)
         elif self._given is None:
             self.masks.append(drawn.clone())
@@ -160,20 +160,20 @@ class SharedMasks(ConstantDraws):
             self.matched = False
 
 
-class ShakingResults(RewindableMode):
+class PerturbingResults(RewindableMode):
     """Moves what each operator returns in these formats, so that its rounding falls anew."""
 
-    def __init__(self, shakers: dict[torch.dtype, Callable[[Tensor], Tensor]]) -> None:
+    def __init__(self, perturbers: dict[torch.dtype, Callable[[Tensor], Tensor]]) -> None:
         super().__init__()
-        self._shakers = shakers
+        self._perturbers = perturbers
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         given = {id(each) for each in args}
         if func.is_view or not isinstance(result, Tensor) or id(result) in given:
             return result
-        if (shake := self._shakers.get(result.dtype)) and result.layout == torch.strided:
-            moved = torch.where(result.isfinite(), shake(result), result)
+        if (perturb := self._perturbers.get(result.dtype)) and result.layout == torch.strided:
+            moved = torch.where(result.isfinite(), perturb(result), result)
             return torch.empty_like(result).copy_(moved)
         return result
 
@@ -182,9 +182,9 @@ def _drawn(func: Any, result: Any) -> Tensor:
     return result[1] if func.overloadpacket is aten.native_dropout else result
 
 
-def _widened(value: Any) -> Any:
+def _promoted(value: Any) -> Any:
     if isinstance(value, torch.dtype):
-        return _WIDER.get(value, value)
-    if isinstance(value, Tensor) and value.dtype in _WIDER:
-        return value.to(_WIDER[value.dtype])
+        return _PROMOTED.get(value, value)
+    if isinstance(value, Tensor) and value.dtype in _PROMOTED:
+        return value.to(_PROMOTED[value.dtype])
     return value

@@ -1,0 +1,1 @@
+"""What `custom_backward` needs: recording custom functions, and differentiating them."""
