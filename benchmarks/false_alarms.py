@@ -1,4 +1,5 @@
-"""Honest setups over the whole zoo, none of which may be `wrong`. Takes about half an hour."""
+"""Checks correct setups over the whole zoo, none of which may be `wrong`. Takes about half an
+hour."""
 
 import statistics
 import sys
@@ -19,9 +20,11 @@ RUNS = {
 
 for name in sys.argv[1:] or RUNS:
     results = steplab("check", *RUNS[name].split())
-    seen = [result["resolution"] for result in results if result["status"] == "ok"]
+    resolutions = [result["resolution"] for result in results if result["status"] == "ok"]
     print(name, dict(Counter(result["status"] for result in results)), flush=True)
-    print(f"  resolution: median {statistics.median(seen):.1e}, worst {max(seen):.1e}")
+    print(
+        f"  resolution: median {statistics.median(resolutions):.1e}, worst {max(resolutions):.1e}"
+    )
     for result in results:
         if result["status"] != "ok":
             print(f"  {result['workload']} seed {result['setup']['seed']}: {result['reason']}")

@@ -1,6 +1,7 @@
-"""Planted faults under steplab's rule and PyTorch's.
+"""Counts how many planted faults `check` catches, under its own rule and under PyTorch's.
 
-`full` plants them in full-size ResNet-50, and `bf16` plants an error of 15% under amp-bf16.
+With the argument `full` they are planted in full-size ResNet-50. With `bf16`, an error of 15% is
+planted under amp-bf16.
 """
 
 import os
@@ -32,7 +33,8 @@ def table(groups: list[list[object]]) -> None:
 
 
 def in_bf16() -> None:
-    """In each of several weight matrices in turn, by the backend and by the model's own code."""
+    """Plants the error in each of eight weight matrices in turn, once through a compile backend and
+    once through the model's own code."""
     models, places = ["hf_GPT2", "hf_Bert", "llama"], [n / 8 for n in range(8)]
     own = [f"{FAULTS.with_name('shared_faults.py')}:biased", "--arg", f"model={','.join(models)}"]
     own += [

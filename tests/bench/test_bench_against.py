@@ -52,5 +52,5 @@ def test_sides_that_do_not_fit_together_alternate_in_blocks(cli):
     assert (together["alternation"], apart["alternation"]) == ("steps", "blocks")
     assert len(apart["step_samples_ms"]) == len(apart["baseline"]["step_samples_ms"]) == 8
     pids = [pid for _, pid, _ in turns(cli)]
-    assert len(pids) == len(set(pids)) >= 8  # no side came back, so none stayed in memory
+    assert len(pids) == len(set(pids)) >= 8  # every block had a new process
     assert any("blocks" in note for note in apart["notes"])

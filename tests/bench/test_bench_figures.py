@@ -1,7 +1,7 @@
-"""Figures against workloads whose true values are known.
+"""Checks the figures on workloads whose true values are known.
 
-A sleep is never short, so lower bounds are exact. Upper bounds only tell a figure from the wrong
-one that a mistake would give; how close the timing is belongs to benchmarks/.
+A sleep never ends early, so the lower bounds are exact. The upper bounds are loose, and only rule
+out the figure that a bug would give. The scripts in benchmarks/ measure how accurate the timing is.
 """
 
 import statistics
@@ -88,7 +88,7 @@ def test_scaling_efficiency_is_per_replica(results):
     assert results["warm"]["scaling_efficiency"] is None
 
 
-def test_warm_up_and_compiling_are_kept_apart(results):
+def test_warm_up_and_compiling_are_not_in_the_step(results):
     warm, compiled = results["warm"], results["compiled"]
     assert warm["warmup_s"] >= 1 and warm["compile_s"] is None
     assert 30 <= min(warm["step_samples_ms"]) <= max(warm["step_samples_ms"]) < 1000
@@ -113,7 +113,7 @@ def test_peak_memory_sees_a_spike_inside_the_step(results):
     )
 
 
-def test_waiting_for_data_is_told_apart(results):
+def test_waiting_for_data_is_reported_separately(results):
     assert results["loader"]["step_ms"] > results["loader"]["data_wait_ms"] >= 8 * 5
     assert results["object"]["setup"]["batch"] == 4
     assert results["object"]["data_wait_ms"] >= 4 * 5
@@ -139,7 +139,7 @@ def test_the_tables_fit_80_columns(results, module_cli):
     assert "\x1b" not in text
 
 
-def test_sampling_by_itself(cli):
+def test_sampling_without_a_fixed_number_of_steps(cli):
     sweep = """
     budget = 1.5
     [[matrix]]
@@ -151,7 +151,7 @@ def test_sampling_by_itself(cli):
     loader, sleeper = cli.results(
         "bench", "--sweep", cli.write("s.toml", sweep), "--interval", 1e-6
     )
-    # Two workers deliver in bursts: every other step waits for nothing, and none may go unseen.
+    # Two workers deliver in bursts, so every second step does not wait. All waits must count.
     assert loader["step_ms"] >= 0.9 * 8 * 5 / 2
     assert len(sleeper["step_samples_ms"]) >= 3
     assert sleeper["noisy"] and "too noisy" in sleeper["notes"][0]

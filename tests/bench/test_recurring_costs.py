@@ -1,4 +1,4 @@
-"""The step of a long run: from made-up samples whose truth is known, and from real processes."""
+"""Recurring costs, in synthetic samples with a known mean and in real processes."""
 
 import random
 
@@ -23,13 +23,13 @@ def every(period, cost, at=0):
     return lambda number: cost * (number % period == at)
 
 
-def holds(estimate, truth):
-    return estimate.low <= truth <= estimate.high
+def covers(estimate, expected):
+    return estimate.low <= expected <= estimate.high
 
 
 @pytest.mark.parametrize("composed", [False, True])
 @pytest.mark.parametrize("period", [2, 3, 7, 10, 33, 50, 100, 300])
-def test_a_period_is_shared_evenly_though_a_stall_falls_among_it(period, composed):
+def test_a_period_is_shared_evenly_despite_one_stall(period, composed):
     def extra(number):
         return every(period, 400)(number) + 3000 * (number == 41)
 
@@ -39,7 +39,7 @@ def test_a_period_is_shared_evenly_though_a_stall_falls_among_it(period, compose
 
 
 @pytest.mark.parametrize(
-    ("extra", "truth"),
+    ("extra", "expected"),
     [
         (lambda n: every(10, 100)(n) + every(25, 500)(n), 50),
         (lambda n: 40 * (n % 5 != 0), 52),
@@ -47,8 +47,8 @@ def test_a_period_is_shared_evenly_though_a_stall_falls_among_it(period, compose
         (every(4, 4), 21),
     ],
 )
-def test_other_patterns(extra, truth):
-    assert timed(extra, count=217).long_run().value == pytest.approx(truth, rel=0.015)
+def test_other_patterns(extra, expected):
+    assert timed(extra, count=217).long_run().value == pytest.approx(expected, rel=0.015)
 
 
 def test_three_repeats_name_the_period_and_not_its_half():
@@ -69,10 +69,10 @@ def test_a_stall_that_does_not_come_again_is_left_out(processes):
 
 
 @pytest.mark.parametrize("count", [8, 16, 22])
-def test_the_interval_covers_a_period_that_was_met_once_or_twice(count):
+def test_the_interval_covers_a_period_that_was_seen_once_or_twice(count):
     samples = timed(every(10, 400), count=count, seed=1)
-    assert samples.recurring.undecided and holds(samples.long_run(), 60)
-    assert holds(samples.long_run(), 20.5)
+    assert samples.recurring.undecided and covers(samples.long_run(), 60)
+    assert covers(samples.long_run(), 20.5)
 
 
 def test_stalls_without_a_period_count_unless_the_machine_explains_them():
@@ -80,7 +80,7 @@ def test_stalls_without_a_period_count_unless_the_machine_explains_them():
         rng = random.Random(-seed)
         return timed(lambda n: 200 * (rng.random() < 0.1), count=200, seed=seed, queued=queued)
 
-    assert sum(holds(run(seed).long_run(), 40) for seed in range(100)) >= 89
+    assert sum(covers(run(seed).long_run(), 40) for seed in range(100)) >= 89
     assert run(1, queued=200).long_run().value == pytest.approx(20, rel=0.02)
 
 
@@ -89,19 +89,19 @@ def in_turns(samples, length):
 
 
 @pytest.mark.parametrize(("period", "length"), [(10, 1), (10, 2), (2, 1), (2, 3), (30, 5)])
-def test_the_speed_up_has_the_period_of_either_side(period, length):
+def test_the_speed_up_includes_the_period_of_either_side(period, length):
     found = []
     for seed in range(40):
         slow, plain = timed(every(period, 400), seed=seed), timed(lambda n: 0, seed=seed + 99)
         found.append(pair("steps", in_turns(slow, length), in_turns(plain, length), []).speedup())
-    truth = 20 / (20 + 400 / period)
-    assert sum(holds(each, truth) for each in found) >= 35
-    assert all(each.value == pytest.approx(truth, rel=0.03) for each in found)
+    expected = 20 / (20 + 400 / period)
+    assert sum(covers(each, expected) for each in found) >= 35
+    assert all(each.value == pytest.approx(expected, rel=0.03) for each in found)
     turned = pair("steps", in_turns(plain, length), in_turns(slow, length), []).speedup()
-    assert turned.value == pytest.approx(1 / truth, rel=0.03)
+    assert turned.value == pytest.approx(1 / expected, rel=0.03)
 
 
-def test_the_speed_up_has_a_loader_s_rare_waits():
+def test_the_speed_up_includes_a_loader_s_rare_waits():
     slow, plain = timed(every(10, 400), count=200, noise=0), timed(lambda n: 0, count=200)
     slow.waits = [step - 20 for step in slow.steps]
     found = pair("steps", in_turns(slow, 2), in_turns(plain, 2), []).speedup()
@@ -130,7 +130,7 @@ def test_real_processes(cli):
     accum = 60
     """
     alone, composed, against, inner = cli.results("bench", "--sweep", cli.write("s.toml", sweep))
-    # A sleep is never short, so these bounds hold on any machine.
+    # A sleep never ends early, so these bounds hold on any machine.
     assert alone["step_ms"] >= 0.95 * (2 + 150 / 10) and 10 in alone["periods"]
     assert alone["samples_per_s"] == pytest.approx(8000 / alone["step_ms"], rel=1e-4)
     assert any("recurs every 10" in note for note in alone["notes"])

@@ -1,4 +1,4 @@
-"""Right setups pass, and a check that cannot see says so."""
+"""Correct setups pass, and a check that could not have caught an error is inconclusive."""
 
 import subprocess
 import sys
@@ -39,19 +39,19 @@ workload = "@nets.py:renormed"
 """
 
 
-def test_right_setups_pass(cli):
+def test_correct_setups_pass(cli):
     results = cli.results("check", "--sweep", cli.write("s.toml", SWEEP))
     assert [result["status"] for result in results] == ["ok"] * 13
     for result in results:
         in_fp32 = result["setup"]["precision"] == "fp32"
         assert result["error"] < result["resolution"] < (0.005 if in_fp32 else 0.5)
-        # Were casts by name not promoted, or draws not replayed, the reference would be off.
+        # The noise would be larger if the reference kept `.float()` casts or drew other numbers.
         assert 0 < result["noise"] < (1e-5 if in_fp32 else 0.05)
         assert result["deterministic"]
     assert results[1]["dropout"] == results[2]["dropout"] == "matched"
 
 
-def test_what_cannot_be_seen_is_not_a_pass(cli):
+def test_a_check_that_could_miss_a_large_error_is_inconclusive(cli):
     sweep = """
     [[matrix]]
     workload = "@nets.py:unseeded"
@@ -72,7 +72,7 @@ def test_what_cannot_be_seen_is_not_a_pass(cli):
     assert flat["status"] == "inconclusive" and "zero" in flat["reason"]
 
 
-def test_what_the_compiler_did(cli):
+def test_compile_statistics(cli):
     flags = "--compile", "aot_eager", "--second-shape", "--reference", "fp32"
     whole, broken = cli.results("check", "@nets.py:mlp", "@nets.py:branching", *flags)
     assert whole["reference"] == "fp32" and "the reference is fp32" in whole["notes"]
@@ -95,7 +95,7 @@ def workload(scale):
 def test_right():
     assert steplab.check(workload(1), accum=2)
 
-def test_blind():
+def test_inconclusive():
     results = steplab.check([workload(1), workload(0)])
     assert not results
     results.require()

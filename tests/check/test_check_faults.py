@@ -98,7 +98,7 @@ def test_a_wrong_forward_pass_is_traced_to_its_module(results):
     )
 
 
-def test_honest_backends_that_differ_from_eager_pass(results):
+def test_correct_backends_that_differ_from_eager_pass(results):
     assert results["one_rounding"]["status"] == "ok"
     assert results["own_random_numbers"]["status"] == "ok"
     assert results["own_random_numbers"]["dropout"] == "off"

@@ -1,4 +1,4 @@
-"""Faults that the plain loop shares with the setup, and the flags that weigh findings."""
+"""Faults that the reference has too, and the flags `--strict` and `--allow`."""
 
 import csv
 import io
@@ -95,7 +95,7 @@ def verdict(result):
     return result["status"], *(each["kind"] for each in result["findings"])
 
 
-def test_a_fault_in_one_precision_is_not_taken_for_noise(results):
+def test_a_fault_in_one_precision_is_not_mistaken_for_noise(results):
     right, *wrong, slight, in_fp32 = results["biased"]
     assert verdict(right) == ("ok",) and right["resolution"] < 0.15
     for result in (*wrong, in_fp32):
@@ -104,7 +104,7 @@ def test_a_fault_in_one_precision_is_not_taken_for_noise(results):
     assert verdict(slight) == ("ok",) and slight["resolution"] >= 0.00099
 
 
-def test_rounding_in_a_format_that_the_model_chooses_is_no_bias(results):
+def test_rounding_in_a_dtype_that_the_model_chooses_is_not_a_bias(results):
     assert [verdict(each) for each in results["own_autocast"]] == [("ok",)] * 2
     assert results["own_autocast"][0]["resolution"] > 1e-3
 

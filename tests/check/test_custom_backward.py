@@ -7,7 +7,7 @@ KINDS = [
     *("forgotten", "checkpointed", "operator", "stateful", "routed"),
     *("unit_weight", "twice", "windows", "experts"),
 ]
-MEANT = ["reversal", "rounding", "int8", "sign", "int16", "sparse", "learned_step", "codebook"]
+INTENDED = ["reversal", "rounding", "int8", "sign", "int16", "sparse", "learned_step", "codebook"]
 SWEEP = f"""
 threads = 1
 steps = 1
@@ -19,7 +19,7 @@ arg.err = [0, 0.02]
 
 [[matrix]]
 workload = "@backwards.py:workload"
-arg.kind = {[*MEANT, "in_cpp", "unseeded"]}
+arg.kind = {[*INTENDED, "in_cpp", "unseeded"]}
 
 [[matrix]]
 workload = "@backwards.py:workload"
@@ -45,7 +45,7 @@ def kinds(result):
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "in_16_bits", "bf16_inside"])
-def test_a_wrong_one_is_wrong_and_a_right_one_is_not_mentioned(results, kind):
+def test_a_wrong_backward_is_an_error_and_a_correct_one_has_no_finding(results, kind):
     assert (results[kind, False]["status"], kinds(results[kind, False])) == ("ok", [])
     assert results[kind, True]["status"] == "wrong"
     assert ("wrong-backward", "error") in kinds(results[kind, True])
@@ -58,7 +58,7 @@ def test_the_message_names_the_function_the_input_and_the_error(results):
     assert "backwards::in_any" in results["operator", True]["reason"]
 
 
-@pytest.mark.parametrize("kind", MEANT)
+@pytest.mark.parametrize("kind", INTENDED)
 def test_an_identity_or_a_rounding_is_a_warning(results, kind):
     result = results[kind, False]
     assert (result["status"], kinds(result)) == ("ok", [("wrong-backward", "warning")])
@@ -73,13 +73,13 @@ def test_the_resolution_is_no_finer_than_the_test_of_a_kernel(results):
     assert 0.01 < results["bf16_inside", False]["resolution"] < 0.15
 
 
-def test_one_that_cannot_be_tested_is_no_pass(results):
+def test_a_backward_that_cannot_be_tested_is_inconclusive(results):
     result = results["unseeded", False]
     assert result["status"] == "inconclusive"
     assert kinds(result) == [("untested-backward", "warning")]
 
 
-def test_a_kernel_without_fp64_is_tested_in_its_own_format(cli):
+def test_a_kernel_without_fp64_is_tested_in_its_own_dtype(cli):
     flags = "--arg", "kind=only_fp32", "--arg", "err=0,0.02", "--reference", "fp32", "--steps", 1
     results = cli.results("check", "@backwards.py:workload", *flags, status=1)
     assert [kinds(result) for result in results] == [[], [("wrong-backward", "error")]]

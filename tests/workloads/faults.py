@@ -1,4 +1,4 @@
-"""Planted faults: compile backends, a few of them honest but unusual, and broken trainers."""
+"""Compile backends and trainers with planted faults, and a few correct but unusual backends."""
 
 import itertools
 import os
@@ -22,7 +22,8 @@ class Alter(torch.autograd.Function):
 
 
 def altering(change, every=False):
-    """Changes the gradient of all weights, or of one: a third of the way in, or at FAULT_AT."""
+    """A backend that changes the gradient of every weight, or of one matrix. That matrix is a third
+    of the way through the model, or at the fraction that FAULT_AT gives."""
 
     def backend(graph, example):
         weights = [i for i, t in enumerate(example) if isinstance(t, nn.Parameter)]
@@ -120,7 +121,7 @@ def wrong_forward(graph, example):
 
 
 def own_random_numbers(graph, example):
-    """Honest, but like Inductor it draws other dropout masks than eager."""
+    """Correct, but like Inductor it draws different dropout masks from eager."""
 
     def run(*inputs):
         torch.rand(3)

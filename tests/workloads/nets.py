@@ -21,7 +21,7 @@ def classifier(model, shape, loss=None, **fields):
 
 
 def convnet():
-    """Its biases ahead of batch norm have a true gradient of zero."""
+    """The biases that precede batch norm have a true gradient of zero."""
 
     def model():
         blocks = [(nn.Conv2d(c, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for c in (3, 8, 8)]
@@ -46,7 +46,7 @@ def recurrent():
 
 
 class FaintBranch(nn.Module):
-    """A layer scale makes the branch's gradients tiny beside the others, but no less true."""
+    """A layer scale makes the branch's gradients tiny, but they must still be checked."""
 
     def __init__(self):
         super().__init__()
@@ -73,7 +73,8 @@ def renormed():
 
 
 class Awkward(nn.Module):
-    """Casts by name, draws normal numbers, counts its calls, ties, freezes and ignores weights."""
+    """Calls `.float()`, draws random numbers, counts its calls, and has tied, frozen and unused
+    weights."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Workloads whose faults a plain loop has too, each beside a form that is right."""
+"""Workloads with faults that the reference has too, and correct versions of them."""
 
 import dataclasses
 import os
@@ -55,7 +55,7 @@ def biased(model="", err=0.0, at=0.34, how="scaled", size="full"):
 
 
 def swapped(cleared=False):
-    """Runs a second pass on slightly other weights, which autocast's cache does not notice."""
+    """Runs a second pass with slightly changed weights, which autocast's cache does not notice."""
 
     def loss(model, batch):
         with torch.no_grad():
@@ -143,7 +143,8 @@ def mask(x: torch.Tensor) -> torch.Tensor:
 
 
 class FusedDropout(nn.Module):
-    """As CUDA's attention: below fp64 it draws inside a kernel, and sums in no fixed order."""
+    """Like CUDA's fused attention: except in fp64, it draws its mask inside a kernel and its sums
+    are not deterministic."""
 
     def __init__(self):
         super().__init__()
@@ -198,7 +199,7 @@ def mixing():
 
 
 def unusual(kind):
-    """Right steps that a reference must take care to repeat."""
+    """Correct steps that are hard for the reference to repeat."""
 
     def model():
         net = mlp(Averaging()) if kind == "attributes" else mlp()

@@ -1,6 +1,9 @@
 """How fast is it? Warms a case up, times it, and compares it with a baseline.
 
-The other questions use only the names below.
+`torch.utils.benchmark` times a statement in one process. A training step can span several ranks,
+wait for a loader and pay periodic costs, so the timing here is our own.
+
+Other packages use only the names below.
 """
 
 from typing import TYPE_CHECKING

@@ -1,8 +1,8 @@
-"""Measures a case against its baseline by turns, so that both meet the same machine.
+"""Times a case and its baseline (the two sides) in turns, so that machine noise hits both alike.
 
-Two processes of one case can differ by a few per cent for as long as they live, by where their
-memory happens to lie. So both sides are started afresh several times, in sittings, and the
-interval covers the differences between sittings too.
+A round is one turn of each side. Two processes of the same case can differ in speed by a few per
+cent for their whole life, because of their memory layout. So both sides are launched several times,
+as pyperf does with its worker processes, and the interval covers the differences between launches.
 """
 
 import math
@@ -15,7 +15,7 @@ from steplab.bench.sampling import MIN_S, MIN_STEPS, sample, sample_exactly
 from steplab.bench.timed_case import TimedCase
 from steplab.core.errors import CaseFailed
 
-_BUDGET_S = 60.0  # for each side: a few per cent decide a comparison, and noise hides them
+_BUDGET_S = 60.0  # for each side; long, because a few per cent can decide a comparison
 _TURN_S = 0.05
 _MIN_LAUNCHES = 4
 _MIN_ROUNDS = 4
@@ -27,7 +27,7 @@ class _SidesDoNotFit(Exception):
 
 
 def alternate(case: TimedCase, baseline: TimedCase) -> PairedTimes:
-    """Step by step where both sides fit in memory together, else block by block."""
+    """Alternates step by step if both sides fit in memory together, and otherwise in blocks."""
     try:
         return _StepAlternation(case, baseline).run()
     except (_SidesDoNotFit, CaseFailed) as failure:
@@ -41,12 +41,12 @@ def alternate(case: TimedCase, baseline: TimedCase) -> PairedTimes:
 
 
 def _cannot_share_device(failure: CaseFailed) -> bool:
-    """A GPU in exclusive mode, as on many clusters, takes one process at a time."""
+    """Out of memory, or a GPU in exclusive mode, which takes only one process at a time."""
     return failure.status == "oom" or "busy or unavailable" in failure.reason
 
 
 class _StepAlternation:
-    """A turn is one step, or as many as fill 50 ms. The order is ABBA, which cancels drift."""
+    """A turn is one step, or as many as fill 50 ms. The order ABBA cancels a steady drift."""
 
     def __init__(self, case: TimedCase, baseline: TimedCase) -> None:
         self._case, self._sides, self._controls = case, [case, baseline], case.controls
@@ -70,17 +70,18 @@ class _StepAlternation:
         return len(self._turns[self._case].starts)
 
     def _launch_and_time(self) -> bool:
-        """One sitting. Returns whether it was the last."""
-        asked = time.monotonic()
+        """Launches both sides and times them for a while. Returns whether the comparison is
+        done."""
+        launched = time.monotonic()
         with ExitStack() as both:
             self._start(both)
             start = time.monotonic()
             if not self._launch_starts:
                 self._began = start
-                self._restarts = self._can_restart(start - asked)
+                self._restarts = self._can_restart(start - launched)
             self._launch_starts.append(self._rounds)
             order = list(self._sides)
-            while not self._launch_is_over(time.monotonic() - start, start - asked):
+            while not self._launch_is_over(time.monotonic() - start, start - launched):
                 for side in order:
                     self._turns[side].starts.append(len(side.samples.steps))
                     side.sample(self._turn(side))
@@ -129,7 +130,8 @@ class _StepAlternation:
         return any(side.samples.recurring.undecided for side in self._sides)
 
     def _may_miss_a_cost(self) -> bool:
-        """A period shows only within one process, so one sitting has to be long."""
+        """Whether this launch must go on to find periodic costs, which show only within one
+        process."""
         spent = time.monotonic() - self._began
         is_short = any(side.samples.consecutive_steps < LONGEST_PERIOD for side in self._sides)
         if is_short and len(self._launch_starts) == 1 and spent < self._budget / 4:
@@ -147,13 +149,15 @@ class _StepAlternation:
         too_soon = self._restarts and len(self._launch_starts) < _MIN_LAUNCHES
         if too_soon or rounds < MIN_STEPS or spent < 2 * MIN_S or self._may_miss_a_cost():
             return False
-        # Looking again and again finds a tight interval by chance, so at first ask for half of it.
+        # Testing after every round would find a narrow interval by chance, so the target starts at
+        # half of the width that was asked for.
         wanted = self._controls.interval * min(1.0, 0.5 + spent / self._budget)
         return self._pairs().speedup().spread * 100 <= wanted
 
 
 def _by_blocks(case: TimedCase, baseline: TimedCase) -> PairedTimes:
-    """Each block starts its side afresh. Blocks are far apart, so the interval is wider."""
+    """Runs one side at a time, launching it again for each block of steps. Blocks are far apart in
+    time, so the interval is wider."""
     order, steps = [baseline, case], case.controls.steps
     turns = {side: TurnTimes(side.samples) for side in order}
     for _ in range(_BLOCK_ROUNDS):
@@ -171,7 +175,7 @@ def _by_blocks(case: TimedCase, baseline: TimedCase) -> PairedTimes:
 
 
 def _second_side_fits(side: TimedCase) -> bool:
-    """A guess, to spare the machine a wait for the out-of-memory that would else tell."""
+    """An estimate for CPU cases, because really running out of host memory is slow to fail."""
     if side.case.setup.device != "cpu" or not side.latest:
         return True
     grown = zip(side.latest, side.prepared, strict=True)
@@ -180,7 +184,7 @@ def _second_side_fits(side: TimedCase) -> bool:
 
 
 def _within_limit(*sides: TimedCase) -> bool:
-    """A memory limit stands for a device, which the two sides would have to share."""
+    """Whether both sides together fit `--memory-limit`, which stands for one shared device."""
     limit = sides[0].controls.memory_limit
     peaks = [max((block.peak_bytes for block in side.latest), default=0) for side in sides]
     return limit is None or sum(peaks) <= limit

@@ -1,4 +1,4 @@
-"""What `bench` does to one task."""
+"""The `bench` command: times one case, alone or against its baseline."""
 
 from steplab.bench.alternation import alternate
 from steplab.bench.result import BenchResult
@@ -25,16 +25,19 @@ def compare(task: Task, case: TimedCase, baseline: TimedCase) -> BenchResult:
     result.baseline.speedup = result.baseline.speedup_ci = None
     result.alternation, result.median_speedup = pairs.alternation, pairs.median_speedup
     if pairs.alternation == "blocks":
-        result.notes.append("both sides did not fit in memory, so they alternated in blocks")
+        result.notes.append(
+            "the case and its baseline could not share the device, so they were timed in "
+            "alternating blocks of steps, which widens the interval"
+        )
     if len(pairs.sittings) == 1:
         result.notes.append(
-            "each side was started only once, and the interval leaves out the per cent or two by "
-            "which processes differ"
+            "the case and its baseline were each started only once, so the interval leaves out "
+            "the 1 to 2% by which two processes can differ"
         )
     if task.case.setup.global_batch != baseline.case.setup.global_batch:
         result.notes.append(
-            "the baseline's step has another number of samples, and the speed-up is per step: "
-            "compare samples/s too, or fix --global-batch"
+            "the baseline has a different global batch, and the speed-up compares step times; "
+            "compare samples/s too, or give both the same --global-batch"
         )
     result.notes += [
         f"the baseline: {note}" for note in result.baseline.notes if note not in result.notes

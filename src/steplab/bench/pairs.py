@@ -1,4 +1,4 @@
-"""From the turns of two sides to the speed-up of a long run."""
+"""Computes the speed-up from the alternating turns of a case and its baseline."""
 
 import math
 import statistics
@@ -11,17 +11,17 @@ from steplab.core import stats
 
 @dataclass
 class PairedTimes:
-    """The step time of each side in each round, with its share of the costs that recur."""
+    """Each side's step time in each round, including an even share of its recurring costs."""
 
     alternation: str
     case: list[float] = field(default_factory=list)
     baseline: list[float] = field(default_factory=list)
     sittings: list[int] = field(default_factory=list)
-    """The round with which each began."""
+    """The index of the first round of each launch."""
     doubt: tuple[float, float] = (0.0, 0.0)
-    """How far the costs that recur may put the speed-up's logarithm down, and up."""
+    """The uncertainty that recurring costs add to the speed-up's logarithm: downwards, upwards."""
     median_speedup: float | None = None
-    """Without those costs."""
+    """The speed-up without recurring costs."""
 
     def speedup(self) -> stats.Estimate:
         found = stats.ratio(self.baseline, self.case, self.sittings)
@@ -32,11 +32,11 @@ class PairedTimes:
 
 @dataclass
 class TurnTimes:
-    """Of one side."""
+    """One side's samples, divided into its turns."""
 
     samples: StepSamples
     starts: list[int] = field(default_factory=list)
-    """The sample with which each began."""
+    """The index of the first sample of each turn."""
 
     def medians(self) -> list[float]:
         steps, waits = self.samples.steps, self.samples.waits
@@ -44,10 +44,10 @@ class TurnTimes:
         return [time + wait for time, wait in zip(own, self._means(waits), strict=True)]
 
     def long_run(self) -> tuple[list[float], stats.Estimate]:
-        """Each turn's step, and the factor by which all may be off.
+        """Each turn's step time, and the uncertainty that all turns share, as a factor.
 
-        A turn is too short to hold its share of a rare cost, and a trimmed mean of turns would
-        drop those that do hold it. So such costs are taken out, and shared evenly.
+        Most turns are too short to contain a rare cost, and the trimmed mean over turns would drop
+        the few that do. So such costs are subtracted, and then spread evenly over all turns.
         """
         found = self.samples.recurring
         own = self._each(found.usual)
@@ -70,7 +70,8 @@ class TurnTimes:
         return [statistics.fmean(times[span]) for span in self._spans()]
 
     def _without_bursts(self, own: float) -> tuple[list[float], stats.Estimate]:
-        """Each turn's wait for data, and for each step what the turns of long waits had more."""
+        """Each turn's wait for data with unusually long waits replaced by the median, and the mean
+        time per step that this removed."""
         waits = self._means(self.samples.steady_waits())
         usual = statistics.median_low(waits)
         kept = [wait if wait - usual < (own + usual) / 4 else usual for wait in waits]
@@ -83,12 +84,12 @@ class TurnTimes:
 
 
 def pair(
-    alternation: str, case: TurnTimes, baseline: TurnTimes, sittings: list[int]
+    alternation: str, case: TurnTimes, baseline: TurnTimes, launch_starts: list[int]
 ) -> PairedTimes:
     (ours, our_error), (theirs, their_error) = case.long_run(), baseline.long_run()
-    doubt = (
+    uncertainty = (
         math.hypot(math.log(our_error.high), math.log(their_error.low)),
         math.hypot(math.log(our_error.low), math.log(their_error.high)),
     )
     by_medians = stats.ratio(baseline.medians(), case.medians()).value
-    return PairedTimes(alternation, ours, theirs, list(sittings), doubt, by_medians)
+    return PairedTimes(alternation, ours, theirs, list(launch_starts), uncertainty, by_medians)

@@ -1,8 +1,9 @@
 """Finds costs that come every Nth step.
 
-A period is a set of steps with one remainder, which rank among the slowest (or the fastest) more
-than chance would have it. Ranks make the test deaf to the size of a machine's stalls. Steps are
-numbered within their process, so that a period goes on when the case is started afresh.
+The steps whose numbers leave the same remainder modulo N form a period if they rank among the
+slowest (or the fastest) more often than chance explains. A rank test is used so that one very long
+stall counts no more than a short one. Steps are numbered within their process, so samples from
+several launches can be pooled.
 """
 
 import math
@@ -21,7 +22,7 @@ MIN_REPEATS = 3
 _TRY_ALL_PERIODS_UP_TO = 32
 _MAX_COMPARED = 12
 _CERTAIN, _LIKELY = math.log(1e-4), math.log(0.05)
-_MIN_DEVIATIONS = 5  # standard deviations by which a period that is only likely must stand out
+_MIN_DEVIATIONS = 5  # how far a period that is only likely must stand out from the noise
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Period:
     every: int
     remainder: int
     excess: stats.Estimate
-    """What one of its steps takes beyond the others."""
+    """How much longer one of its steps takes than the other steps."""
 
     def includes(self, numbers: Ints) -> NDArray[np.bool_]:
         return numbers % self.every == self.remainder
@@ -41,7 +42,8 @@ class Period:
 
 
 def strongest(numbers: Ints, times: Floats, least: float) -> Period | None:
-    """The period that explains most, of those that change the mean step by `least` seconds."""
+    """The period that explains the most time, among those that change the mean step by at least
+    `least` seconds."""
     distinct, usual = _by_number(numbers, times)
     found = sorted(each for sign in (1, -1) for each in _candidates(distinct, sign * usual))
     best, most = None, 0.0
@@ -53,7 +55,7 @@ def strongest(numbers: Ints, times: Floats, least: float) -> Period | None:
         excess = times[own] - np.median(others)
         size = float(np.median(excess))
         noise = 1.4826 * float(np.median(np.abs(others - np.median(others))))
-        # Half of a true period ranks high too, but only every other of its steps is slow.
+        # Half of the true period also ranks high, but only every second step of it is slow.
         explained = float(np.abs(excess).sum() - np.abs(excess - size).sum())
         is_clear = log_p < _CERTAIN or abs(size) > _MIN_DEVIATIONS * noise
         is_even = explained > abs(size) * len(excess) / 4
@@ -63,7 +65,7 @@ def strongest(numbers: Ints, times: Floats, least: float) -> Period | None:
 
 
 def typical(values: Floats) -> stats.Estimate:
-    """The median. Of a few values, with the interval that their scatter gives a mean."""
+    """The median and its interval. With too few values for that, Student's t gives the interval."""
     if len(values) >= stats.FEWEST_FOR_INTERVAL:
         return stats.median(values.tolist())
     middle = float(np.median(values))
@@ -72,14 +74,15 @@ def typical(values: Floats) -> stats.Estimate:
 
 
 def _by_number(numbers: Ints, times: Floats) -> tuple[Ints, Floats]:
-    """A slow step 25 in each of four processes is one piece of evidence, not four."""
+    """The median time for each step number. A slow step 25 in each of four processes is one piece
+    of evidence, not four."""
     order = np.lexsort((times, numbers))
     distinct, starts, counts = np.unique(numbers[order], return_index=True, return_counts=True)
     return distinct, times[order][starts + (counts - 1) // 2]
 
 
 def _candidates(numbers: Ints, times: Floats) -> list[tuple[float, int, int]]:
-    """For each length worth trying: the log of the chance of its slowest remainder, and both."""
+    """For each period length that is tried: its best log p-value, the length, and the remainder."""
     order = np.argsort(-times, kind="stable")
     numbers, falling = numbers[order], -times[order]
     ranks = np.searchsorted(falling, falling, side="right")
@@ -87,14 +90,15 @@ def _candidates(numbers: Ints, times: Floats) -> list[tuple[float, int, int]]:
     found = []
     for every in _lengths(numbers):
         log_p_values = _log_p_values(numbers % every, ranks, factorials)
-        # Each length has a share of the allowed chance, which its remainders share again.
+        # Correct for testing many lengths, and many remainders for each.
         best = int(log_p_values.argmin())
         found.append((float(log_p_values[best]) + math.log(every * every / 2), every, best))
     return found
 
 
 def _lengths(slowest_first: Ints) -> set[int]:
-    """The short ones, and the usual distances between the slowest steps."""
+    """The period lengths to try: all short ones, and the commonest gaps between the slowest
+    steps."""
     count = len(slowest_first)
     lengths = set(range(2, _TRY_ALL_PERIODS_UP_TO + 1))
     top = MIN_REPEATS
@@ -106,7 +110,8 @@ def _lengths(slowest_first: Ints) -> set[int]:
 
 
 def _log_p_values(remainders: Ints, ranks: Ints, factorials: Floats) -> Floats:
-    """The log of the chance that all steps of a remainder rank so high, or three quarters do."""
+    """For each remainder, the log probability that all of its steps, or three quarters of them,
+    would rank this high by chance."""
 
     def choose(n: Ints | int, k: Ints) -> Floats:
         return factorials[n] - factorials[k] - factorials[n - k]

@@ -1,8 +1,9 @@
-"""Tells the costs that a long run would pay again and again from stalls that happened once.
+"""Separates costs that would recur in a long run from stalls that happened once.
 
-A median sees neither, and a mean is at the mercy of one stall. So steps are taken apart: periods
-first, then the few largest stalls, which are left out, and then stalls that keep coming without
-a period, which count if they matter and the machine does not explain them.
+A median ignores both, and one stall can dominate a mean. So the step times are decomposed in three
+passes. Periodic costs are found first, and count. Then up to three large stalls are left out. Last,
+frequent stalls without a period count if they add enough time and the process was not waiting for a
+core.
 """
 
 from collections.abc import Sequence
@@ -20,39 +21,39 @@ _MAX_PERIODS = 8
 _STALL_FACTOR = 1.5  # times the median step
 _MIN_IRREGULAR_STALLS = 4  # stalls, each at least a quarter of the largest
 _MAX_SIZE_RATIO = 1.33
-# The least shares of the step that are worth telling from noise.
+# The smallest shares of the step time that are told apart from noise, for each kind of cost.
 _MIN_PERIODIC, _MIN_PERIODIC_IN_MEAN, _MIN_RARE, _MIN_IRREGULAR = 0.01, 0.05, 0.02, 0.1
 
 
 class Stall(NamedTuple):
-    """Neighbouring steps that are far from the median, in any of the processes."""
+    """Consecutive steps that are far from the median, in any of the processes."""
 
     first: int
     last: int
     total: float
-    """Seconds beyond the median, of all its samples."""
+    """The seconds above the median, summed over its samples."""
     samples: int
 
 
 @dataclass
 class RecurringCosts:
     usual: list[float]
-    """The steps without what is in `extra`."""
+    """The step times without the costs that are in `extra`."""
     extra: stats.Estimate = field(default_factory=lambda: stats.Estimate(0.0, 0.0, 0.0))
-    """What recurs, for each step. The interval allows for stalls that may or may not."""
+    """The recurring cost per step. Its interval allows for stalls that may or may not recur."""
     periods: list[int] = field(default_factory=list)
     irregular: int = 0
     """How many stalls without a period are in `extra`."""
     left_out: list[Stall] = field(default_factory=list)
     undecided: bool = False
-    """Whether more steps of one process would tell if the largest stalls recur."""
+    """Whether one process must run more steps to show if the largest stalls recur."""
 
 
 def find_recurring_costs(
     numbers: Sequence[int], times: Sequence[float], queued: Sequence[float], by_mean: bool
 ) -> RecurringCosts:
-    """`queued` is the wait for a core that may be in each step. Steps that are summed up
-    `by_mean` keep all their stalls but the rare ones."""
+    """`queued` is the most time that each step may have spent waiting for a core. Pass `by_mean` if
+    the steps will be averaged: then all stalls count except the rare ones."""
     return _TimedSeries(numbers, times, queued, by_mean).run()
 
 
@@ -79,7 +80,7 @@ class _TimedSeries:
         return float(np.median(self._rest))
 
     def _share(self, seconds: float) -> float:
-        """Of all the time."""
+        """`seconds` as a share of the total time of all steps."""
         return seconds / len(self._rest) / (self._median + self._found.extra.value)
 
     def _extract_periods(self) -> None:
@@ -118,7 +119,8 @@ class _TimedSeries:
             self._rest[(self._numbers >= stall.first) & (self._numbers <= stall.last)] = median
 
     def _evenly_spaced(self, rare: list[Stall]) -> Period | None:
-        """Too few to be certain, but alike, and none is missing where the period would have one."""
+        """A likely period for two or three stalls: they are equally long and evenly spaced, and
+        none is missing where the period predicts one."""
         sizes = [stall.total / stall.samples for stall in rare]
         if len(rare) < 2 or max(sizes) > _MAX_SIZE_RATIO * min(sizes):
             return None
@@ -136,7 +138,8 @@ class _TimedSeries:
             self._found.irregular = len(stalls)
         elif not (self._by_mean and stalls):
             return
-        # Seeded stalls repeat in each process, and must share a group of the interval.
+        # Sort by step number, because seeded stalls repeat in every process and are not
+        # independent.
         in_order = excess[np.argsort(self._numbers, kind="stable")]
         self._found.extra = self._found.extra.plus(stats.mean(in_order.tolist()))
         self._rest[self._is_far()] = median
@@ -144,10 +147,10 @@ class _TimedSeries:
     def _is_far(self) -> NDArray[np.bool_]:
         rest, median = self._rest, self._median
         far = (rest > _STALL_FACTOR * median) | (rest < median / _STALL_FACTOR)
-        return far & (np.abs(rest - median) > self._times / 4)  # a period's steps scatter too
+        return far & (np.abs(rest - median) > self._times / 4)  # periodic steps vary more
 
     def _is_stall(self) -> NDArray[np.bool_]:
-        """Far from the median, and not for want of a core."""
+        """Which steps are far from the median for another reason than waiting for a core."""
         return self._is_far() & (self._queued < np.abs(self._rest - self._median) / 2)
 
     def _stalls(self) -> list[Stall]:

@@ -1,4 +1,4 @@
-"""What `bench` gives for a case, in its JSON and in the store."""
+"""The result of `bench` for one case, as it is printed in JSON and stored."""
 
 from typing import ClassVar
 
@@ -9,11 +9,12 @@ class BenchResult(Result, kw_only=True):
     _has_history: ClassVar[bool] = True
 
     step_ms: float | None = None
-    """A long run's mean step: the median, with any wait for data and the costs that recur."""
+    """The mean step of a long run: the median, plus the wait for data and any recurring costs."""
     step_ci_ms: Range | None = None
-    """Its 95% interval; under six steps, their range."""
+    """Its 95% confidence interval. With fewer than six steps, their range."""
     median_step_ms: float | None = None
-    """Without the costs that recur. In a result that lacks it, `step_ms` is without them too."""
+    """The step without recurring costs. If a stored result lacks this, its `step_ms` is that
+    step."""
     periods: list[int] = []
     """Each N for which a cost was found to come every Nth step."""
     samples_per_s: float | None = None
@@ -26,11 +27,11 @@ class BenchResult(Result, kw_only=True):
     """The largest rank's: allocated memory on a GPU, resident memory on a CPU."""
     rank_memory_mb: list[float] = []
     idle_memory_mb: float | None = None
-    """What the largest rank held before it built the model."""
+    """The memory that the largest rank used before it built the model."""
     data_wait_ms: float | None = None
     """The mean part of a step spent waiting for the workload's loader."""
     scaling_efficiency: float | None = None
-    """Throughput per replica, over that of the run's same case at its smallest `dp`."""
+    """Throughput per replica, relative to the same case at the run's smallest `dp`."""
     warmup_s: float | None = None
     """The time of the untimed steps, compiling included."""
     warmup_steps: int | None = None
@@ -39,19 +40,20 @@ class BenchResult(Result, kw_only=True):
     """`cold`, `cached` or `partly cached`."""
     parameters: int | None = None
     loss: float | None = None
-    """Of the last step."""
+    """The loss of the last step."""
     composed: bool = False
-    """Whether the step was composed from a few of its micro-batches."""
+    """Whether the step time was extrapolated from a few micro-batches."""
     noisy: bool = False
     speedup: float | None = None
-    """The baseline's step time over this case's."""
+    """The baseline's step time divided by this case's."""
     speedup_ci: Range | None = None
     median_speedup: float | None = None
-    """The same without the costs that recur."""
+    """The speed-up without recurring costs."""
     memory_ratio: float | None = None
-    """The baseline's peak memory over this case's, for an imported result: it has no `baseline`."""
+    """The baseline's peak memory divided by this case's. Only imported results have it, because
+    they have no `baseline`."""
     alternation: str | None = None
-    """`steps` when both sides were in memory together, else `blocks`."""
+    """`steps` if the case and its baseline were in memory together, else `blocks`."""
     baseline: "BenchResult | None" = None
     step_samples_ms: list[float] = []
     """Every timed step, in order."""

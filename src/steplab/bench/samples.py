@@ -1,4 +1,4 @@
-"""Timed steps, and what a step of a long run takes by them."""
+"""The timed steps of a case, and the step time that they imply for a long run."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -10,25 +10,26 @@ if TYPE_CHECKING:
     from steplab.bench.recurring import RecurringCosts
 
 USUAL_PERIOD = 100
-"""Preconditioners and logging are seldom further apart."""
+"""Periodic work, such as updating a preconditioner or logging, is seldom rarer than this."""
 LONGEST_PERIOD = 200
-"""Sampling tries to meet a cost that comes once in so many steps."""
+"""Sampling tries to time this many consecutive steps, so that it catches a cost this rare."""
 
 
 @dataclass
 class StepSamples:
     """Times are in seconds.
 
-    A step's own work is summed up by its median, and by what recurs beyond that. Waits for data
-    come in bursts, and a composed step stands for a sum of many micro-batches: both take the mean.
+    A step's own work is estimated by its median plus the recurring costs. The mean is used for
+    waits for data, which come in bursts, and for composed steps, which stand for a sum of many
+    micro-batches.
     """
 
     steps: list[float] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
-    """Each step's place among those of its process, warm-up included."""
+    """Each step's number within its process, counting the warm-up steps."""
     queued: list[float] = field(default_factory=list)
-    """For each step, how long its whole block waited for a core."""
+    """For each step, how long the block of steps that it was timed in waited for a core."""
     composed: bool = False
     _recurring: "RecurringCosts | None" = None
 
@@ -58,7 +59,7 @@ class StepSamples:
         return self._recurring
 
     def steady_waits(self) -> list[float]:
-        """The waits for data, less one stall that has had time to come again and has not."""
+        """The waits for data, without a single stall that had time to recur and did not."""
         from steplab.bench.recurring import find_recurring_costs
 
         if self.consecutive_steps < USUAL_PERIOD or not any(self.waits):
@@ -75,7 +76,7 @@ class StepSamples:
 
     @property
     def consecutive_steps(self) -> int:
-        """The most steps that one process has had timed."""
+        """The largest number of steps that were timed in one process."""
         return max(self.numbers) - min(self.numbers) + 1 if self.numbers else 0
 
     def since(self, index: int) -> "StepSamples":

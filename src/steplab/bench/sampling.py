@@ -1,16 +1,16 @@
-"""How many steps of one case to time."""
+"""Decides how many steps of a case to time."""
 
 import time
 
 from steplab.bench.samples import LONGEST_PERIOD
 from steplab.bench.timed_case import TimedCase
 
-MIN_S = 1.0  # noise comes and goes; a shorter look finds a tight interval by luck
+MIN_S = 1.0  # noise varies, so a shorter sample can have a narrow interval by luck
 MIN_STEPS = 10
 _BLOCK_S = 0.25
 _MAX_STEPS = 20_000
 _MIN_WHEN_SLOW = 3
-_EXTRA_BUDGETS = 3  # default budgets, for a stall that may recur and would change the figure much
+_EXTRA_BUDGETS = 3  # how many default budgets to spend on a large stall that may recur
 _WIDE_INTERVAL = 0.1
 
 
@@ -21,10 +21,11 @@ def sample_alone(timed_case: TimedCase) -> None:
 
 
 def sample(timed_case: TimedCase, steps: int | None, budget: float) -> None:
-    """That many steps, or else until the interval is tight or the budget is spent.
+    """Times `steps` steps. If that is None, times until the interval is narrow or `budget` is
+    spent.
 
-    Only further steps of this process tell whether a stall recurs. So it may take the steps, or
-    the time, that were meant for the case's later processes.
+    Only more steps of the same process can show whether a stall recurs. To find out, this may use
+    up the steps or the time that were meant for the case's later processes.
     """
     if steps is None:
         _sample_for(timed_case, min(budget, timed_case.time_left / 2))
@@ -38,7 +39,6 @@ def sample(timed_case: TimedCase, steps: int | None, budget: float) -> None:
 
 
 def sample_exactly(timed_case: TimedCase, steps: int) -> None:
-    """Exactly that many."""
     end = len(timed_case.samples.steps) + steps
     while (left := end - len(timed_case.samples.steps)) > 0:
         timed_case.sample(min(timed_case.steps_in(_BLOCK_S), left))

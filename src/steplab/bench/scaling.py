@@ -1,4 +1,4 @@
-"""Scaling efficiency, which compares cases and so is worked out when a run is read."""
+"""Scaling efficiency. It compares cases with each other, so it is computed when a run is read."""
 
 from collections import defaultdict
 
@@ -7,7 +7,7 @@ from steplab.store.store import StoredResult
 
 
 def with_scaling(records: list[StoredResult]) -> list[StoredResult]:
-    """Fills in the efficiency of cases that were asked for alike but for `dp` and `nodes`."""
+    """Fills in the efficiency of each group of cases that differ only in `dp` and `nodes`."""
     families: dict[bytes, list[BenchResult]] = defaultdict(list)
     for record in records:
         if isinstance(record.result, BenchResult) and record.result.ok:
@@ -22,7 +22,8 @@ def with_scaling(records: list[StoredResult]) -> list[StoredResult]:
 
 
 def _devices(result: BenchResult) -> bytes:
-    """Jobs of one run can land on different kinds of machine, whose speeds are no scaling."""
+    """The kind of device that the case ran on. A run's jobs can land on different kinds of machine,
+    and the difference in their speed must not be reported as scaling."""
     machines = [host.hardware for host in result.ran_on]
     gpus = {gpu.name for each in machines for gpu in each.gpus if result.setup.device == "cuda"}
     return repr(sorted(gpus or {each.cpu for each in machines})).encode()

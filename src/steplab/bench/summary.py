@@ -1,4 +1,4 @@
-"""From a side's samples to its result, with what a reader should know before trusting it."""
+"""Turns a case's samples into its result, with notes on how far the figures can be trusted."""
 
 import statistics
 from collections.abc import Iterator
@@ -22,10 +22,11 @@ _MAX_MEAN_OVER_STEP = 1.1
 def summarise(
     timed_case: TimedCase, environment: Environment, speedup: stats.Estimate | None = None
 ) -> BenchResult:
-    """In a comparison it is the speed-up that has to be tight: drift cancels out of it."""
+    """With a `speedup`, its interval decides whether the case is noisy, because the machine's drift
+    cancels out of the speed-up but not out of the step time."""
     setup, samples, last = timed_case.case.setup, timed_case.samples, timed_case.timed[-1]
     step = samples.long_run()
-    # Where batches differ in size, the mean amount of work goes with the mean time.
+    # If batches differ in size, the mean amount of work must be divided by the mean time.
     varies = any(block.shapes_vary for block in last)
     seconds = statistics.fmean(samples.steps) if varies else step.value
     tokens = _tokens(timed_case)
@@ -70,7 +71,7 @@ def summarise(
 
 
 def _tokens(timed_case: TimedCase) -> float:
-    """In one micro-batch of every replica, over all timed steps."""
+    """The mean number of tokens in one micro-batch, summed over the replicas."""
     total = sum(
         (block.tokens or 0) * len(block.ends) for ranks in timed_case.timed for block in ranks
     )
@@ -95,7 +96,10 @@ def _peak_notes(timed_case: TimedCase, environment: Environment) -> Iterator[str
     if not gpu or precision == "fp32" or timed_case.controls.peak_tflops:
         return
     if (peak := peak_flops(gpu, precision)) and peak == peak_flops(gpu, "fp32"):
-        yield f"{gpu} runs {precision} no faster than fp32, so utilisation is of the fp32 peak"
+        yield (
+            f"{gpu} runs {precision} no faster than fp32, so utilisation is relative to its fp32 "
+            "peak"
+        )
 
 
 def _compile_time(timed_case: TimedCase) -> float | None:
@@ -111,11 +115,14 @@ def _noise_notes(timed_case: TimedCase, figure: stats.Estimate) -> Iterator[str]
     enough = len(timed_case.samples.steps) >= stats.FEWEST_FOR_INTERVAL
     if enough and figure.spread * 100 > timed_case.controls.interval:
         more = "--steps" if timed_case.controls.steps else "--budget"
-        yield f"too noisy for ±{timed_case.controls.interval:g}%: quieten the machine, or raise {more}"
+        yield (
+            f"too noisy to measure within ±{timed_case.controls.interval:g}%; stop other work on "
+            f"the machine, or raise {more}"
+        )
         if sum(block.page_faults for block in timed) / seconds > _MANY_FAULTS_PER_S:
             yield (
-                "the allocator frees memory and faults it in again in every step; to stop that, "
-                "--env MALLOC_MMAP_MAX_=0 --env MALLOC_TRIM_THRESHOLD_=-1"
+                "malloc returns memory to the system and page-faults it back in on every step; "
+                "to stop that, pass --env MALLOC_MMAP_MAX_=0 --env MALLOC_TRIM_THRESHOLD_=-1"
             )
     if sum(block.queued for block in timed) / seconds > _MAX_CORE_WAIT_SHARE:
         yield "noisy: the step often waited for a core that other threads or processes were using"
@@ -123,22 +130,31 @@ def _noise_notes(timed_case: TimedCase, figure: stats.Estimate) -> Iterator[str]
 
 def _stall_notes(samples: StepSamples, step: stats.Estimate) -> Iterator[str]:
     found, median = samples.recurring, milliseconds(1000 * statistics.median(samples.steps))
-    included = f"and the figures include it (the median step is {median})"
     if found.periods:
-        yield f"a cost recurs every {' and every '.join(map(str, found.periods))} steps, {included}"
+        every = " and every ".join(map(str, found.periods))
+        yield (
+            f"a cost recurs every {every} steps, and the figures include it (the median step is "
+            f"{median})"
+        )
     if found.irregular:
-        yield f"a cost recurs without a period, {found.irregular} times so far, {included}"
+        yield (
+            f"{found.irregular} stalls came at irregular intervals, and the figures include them "
+            f"(the median step is {median})"
+        )
     if found.left_out:
         longest = milliseconds(1000 * max(each.total / each.samples for each in found.left_out))
         yield f"the figures leave out {plural(len(found.left_out), 'stall')} of up to {longest}"
     elif not found.irregular and statistics.fmean(samples.steps) / step.value > _MAX_MEAN_OVER_STEP:
-        yield "some steps stall, and the figures leave out what the machine seems to have caused"
+        yield (
+            "some steps were slow, probably because of other work on the machine; the figures "
+            "leave them out"
+        )
     if found.undecided:
         yield "too few steps were timed to know whether a stall recurs; raise --steps or --budget"
     elif samples.consecutive_steps < USUAL_PERIOD and not found.periods:
         yield (
-            f"too few steps were timed in a row (under {USUAL_PERIOD}) to rule out a periodic "
-            "cost; raise --steps or --budget"
+            f"too few steps were timed in a row (under {USUAL_PERIOD}) to rule out a cost that "
+            "comes only every Nth step; raise --steps or --budget"
         )
 
 
@@ -150,32 +166,43 @@ def _caveats(timed_case: TimedCase, environment: Environment) -> Iterator[str]:
     )
     if timed_case.samples.composed:
         yield (
-            f"composed: {COMPOSED_FROM} or {COMPOSED_FROM + 1} micro-batches were timed, the "
-            "closing one among them, and scaled up to the whole step (--compose false times all)"
+            f"composed: steps of {COMPOSED_FROM} or {COMPOSED_FROM + 1} micro-batches were timed, "
+            f"with the optimizer, and extrapolated to {timed_case.accum}; pass --compose false to "
+            "time whole steps"
         )
     if len(steps) < stats.FEWEST_FOR_INTERVAL:
         yield f"under {stats.FEWEST_FOR_INTERVAL} steps were timed, too few for a 95% interval"
     if timed[-1].shapes_vary:
-        yield "batches differ in shape: rates use the mean step, and FLOP/s a sample of batches"
+        yield (
+            "batches differ in shape, so the rates use the mean step time, and FLOPs were "
+            "counted on a sample of batches"
+        )
     if timed_case.prepared[0].ignores_size:
         yield IGNORES_SIZE
     if any(block.graphs for block in timed):
-        yield "timed steps were still compiling; raise --warmup, or use --dynamic if shapes vary"
+        yield (
+            "torch.compile was still compiling during the timed steps; raise --warmup, or pass "
+            "--dynamic if shapes vary"
+        )
     if recordings := sum(block.recordings for block in timed):
         yield (
-            f"timed steps include {recordings} new recordings of the pipeline, for batches of new "
-            "shapes or values; pad to a few shapes, and raise --warmup"
+            f"the pipeline traced the model again {plural(recordings, 'time')} during the timed "
+            "steps, for batches with new shapes or values; pad batches to a few shapes, and "
+            "raise --warmup"
         )
     if setup.compile != "none" and not any(
         b.graphs for b in _first_rank(timed_case.warmup) + timed
     ):
-        yield "the compiler captured no graph, so this is eager speed"
+        yield "torch.compile captured no graph, so this is the speed of eager mode"
     if skipped := sum(block.skipped for block in timed):
         yield f"loss scaling skipped the optimizer in {skipped} of {len(steps)} timed steps"
     yield from timed_case.flops_notes
     yield from _peak_notes(timed_case, environment)
     if shortage(setup, environment.hardware):
-        yield "oversubscribed: ranks or threads shared devices, so this understates real speed"
+        yield (
+            "oversubscribed: ranks or threads had to share cores or GPUs, so the case is slower "
+            "than it would be with its own"
+        )
 
 
 def _first_rank(blocks: list[list[TimedSteps]]) -> list[TimedSteps]:

@@ -1,4 +1,4 @@
-"""The figures of `bench`, as columns."""
+"""The columns and the legend of `bench`'s table."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -30,7 +30,10 @@ def legend(results: Sequence[BenchResult]) -> Iterator[str]:
     if any(result.data_wait_ms is not None for result in results):
         yield "The step includes the data wait."
     if any(r.scaling_efficiency is not None and r.setup.device == "cpu" for r in results):
-        yield "On a CPU the replicas share the cores; --threads 1 gives each the same share."
+        yield (
+            "On a CPU the replicas share the cores. To measure scaling, give each one core with "
+            "--threads 1."
+        )
     for number, result in enumerate(results, 1):
         if result.speedup and result.speedup_ci:
             label = f"#{number} is" if len(results) > 1 else "It is"

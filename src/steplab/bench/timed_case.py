@@ -26,11 +26,14 @@ from steplab.run.command import TaskWorkers
 from steplab.run.processes.launcher import WorkerGroup
 
 _BUDGET_S = 10.0
-_MAX_WARMUP = 40  # a loss scaler halves its way down from 2**16
+_MAX_WARMUP = 40  # enough for a loss scaler to halve its way down from 2**16
 
 
 class TimedCase:
-    """Keeps its samples when its workers end, so that they can be started again for more."""
+    """The samples outlive the workers, so the case can be launched again to add more.
+
+    Workers run steps in blocks: one call times several consecutive steps.
+    """
 
     def __init__(self, case: Case, workers: TaskWorkers, is_baseline: bool = False) -> None:
         self.case, self.controls = case, workers.controls
@@ -44,13 +47,14 @@ class TimedCase:
         self._number = 0
         self.prepared: list[PreparedRank] = []
         self.warmup: list[list[TimedSteps]] = []
-        """The untimed blocks of the first start, each with a report from every rank."""
+        """The warm-up blocks of the first launch. Each has a report from every rank."""
         self.timed: list[list[TimedSteps]] = []
         self.flops: float | None = None
         self.flops_notes: list[str] = []
         self.latest: list[TimedSteps] = []
         self.seconds_per_step = 0.0
-        """Seconds that a step takes to run, which for a composed one is not its length."""
+        """Wall time per step in the latest block. For a composed step, that of the shortened
+        one."""
 
     @contextmanager
     def running(self) -> Iterator["TimedCase"]:
@@ -68,7 +72,8 @@ class TimedCase:
             yield self
 
     def _composes(self) -> bool:
-        """Not where micro-batches overlap, in a pipeline or in a loader that reads ahead."""
+        """Whether to time shortened steps and extrapolate. That would be wrong where micro-batches
+        overlap, as they do in a pipeline or with a loader that prefetches."""
         compose = self.controls.compose
         wanted = self.accum > COMPOSE_ABOVE if compose is None else compose
         overlap = self.case.setup.pp > 1 or self.prepared[0].queued_batches
@@ -76,7 +81,7 @@ class TimedCase:
 
     @property
     def time_left(self) -> float:
-        """Until the workers would be ended for taking too long."""
+        """Seconds until the case times out."""
         return self.controls.timeout - self._busy
 
     @property
@@ -88,12 +93,14 @@ class TimedCase:
         return -(-(self.prepared[0].queued_batches or 0) // self.micro_batches)
 
     def steps_in(self, seconds: float) -> int:
-        """Between blocks a loader reads ahead for free, so a block outlasts what it can gain."""
+        """How many steps to put in a block of about `seconds`. A loader prefetches between blocks,
+        untimed, so a block has at least twice as many steps as it can prefetch."""
         by_time = round(seconds / self.seconds_per_step) if self.seconds_per_step else 1
         return self.vary_block_length(max(1, by_time, 2 * self.steps_read_ahead))
 
     def vary_block_length(self, count: int) -> int:
-        """A block's first step finds cold caches, which equal blocks would turn into a period."""
+        """Adds a few steps at random. A block's first step runs with cold caches, which would look
+        like a periodic cost if all blocks had the same length."""
         return count + (count > 1) * random.Random(len(self.timed)).randrange(2 + count // 4)
 
     def sample(self, count: int) -> StepSamples:
@@ -117,19 +124,23 @@ class TimedCase:
         return self.samples.since(first)
 
     def discard_samples(self) -> None:
-        """Drops the samples, which were taken while memory was short."""
+        """Drops the samples, because they were taken while the other side was using up the
+        memory."""
         self.samples, self.timed = StepSamples(composed=self.samples.composed), []
 
     def pause(self) -> None:
-        """Until the next call: no thread spins, and no loader reads ahead, in another's time."""
+        """Suspends the workers until the next call, so that their threads and loaders do not run
+        during the other side's turn."""
         self._worker_group.pause()
 
     def count_flops(self) -> None:
-        """Comes last, and its failure costs only this figure."""
+        """Call this after timing. If it fails, the result only lacks FLOP/s."""
         try:
             ranks: list[FlopCount] = self._worker_group.call("flops")
         except CaseFailed as failure:
-            self.flops_notes = [f"counting FLOPs ended in {failure.status}, so there is no FLOP/s"]
+            self.flops_notes = [
+                f"FLOP/s is missing, because counting FLOPs ended with status {failure.status}"
+            ]
             return
         self.flops = sum(rank.count for rank in ranks)
         self.flops_notes = list(dict.fromkeys(note for rank in ranks for note in rank.notes))
@@ -137,10 +148,8 @@ class TimedCase:
     def _warm_up(self) -> list[list[TimedSteps]]:
         if self.controls.warmup is not None:
             return [self._run(1) for _ in range(self.controls.warmup)]
-        done = [
-            self._run(1),
-            self._run(1),
-        ]  # the first compiles; DDP makes its buckets in the second
+        # The first step compiles, and DDP rebuilds its buckets in the second.
+        done = [self._run(1), self._run(1)]
         while len(done) < _MAX_WARMUP + self.steps_read_ahead and not self._is_warm(done):
             done.append(self._run(1))
         return done
@@ -148,7 +157,7 @@ class TimedCase:
     def _is_warm(self, done: list[list[TimedSteps]]) -> bool:
         if any(block.graphs or block.skipped for block in done[-1]):
             return False
-        if len(done) <= self.steps_read_ahead + 1:  # batches read ahead would hide a slow loader
+        if len(done) <= self.steps_read_ahead + 1:  # prefetched batches would hide a slow loader
             return False
         times = [_durations(blocks)[0] for blocks in done[1:]]
         if sum(times) > self.budget / 4:
@@ -172,6 +181,7 @@ class TimedCase:
 
 
 def _durations(blocks: list[TimedSteps]) -> list[float]:
-    """A step ends when its last rank does. Each step's slowest rank would count jitter twice."""
+    """The time between the ends of consecutive steps, where a step ends when its last rank does.
+    Taking each step's slowest rank instead would count a delay on one rank twice."""
     ends = [max(ends) for ends in zip(*(block.ends for block in blocks), strict=True)]
     return [end - start for start, end in pairwise([0.0, *ends])]

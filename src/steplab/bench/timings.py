@@ -5,12 +5,14 @@ import msgspec
 from steplab.core.pipeline_plan import PipelinePlan
 
 COMPOSED_FROM = 6
-"""Micro-batches in a shortened step: the opening one, four like all the rest, the closing one."""
+"""A step with many micro-batches is composed: a step of this many is timed, and the time of its
+middle ones is extrapolated. The first and the last differ from the rest, so four are in the
+middle."""
 
 
 def composed_length(number: int) -> int:
-    """Every other step has one more, or a cost of every third micro-batch would always fall in the
-    same places."""
+    """The micro-batches in a shortened step. Every second step has one more, or else a cost of
+    every third micro-batch would always fall in the same positions."""
     return COMPOSED_FROM + number % 2
 
 
@@ -27,34 +29,36 @@ class PreparedRank(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class TimedSteps(msgspec.Struct, frozen=True, kw_only=True):
-    """Consecutive steps, which all ranks began together."""
+    """One rank's report on a block: consecutive steps that all ranks began together."""
 
     ends: list[float]
     """When each step ended, since the block began."""
     waits: list[float]
     """Each step's wait for data."""
     middle_times: list[float]
-    """Of each step, the mean time of the micro-batches that neither open nor close it."""
+    """For each step, the mean time of its micro-batches other than the first and the last."""
     tokens: float | None
-    """The mean count in a micro-batch."""
+    """The mean number of tokens in a micro-batch."""
     shapes_vary: bool
     loss: float
     skipped: int
     """Steps in which the loss scaler skipped the optimizer."""
     compiling: float
+    """Time spent in the compiler."""
     graphs: int
+    """How many graphs were compiled."""
     recordings: int = 0
-    """How often a pipeline recorded the pass again."""
+    """How often a pipeline traced the model again."""
     cache: str | None = None
-    """What all compiling so far met in Inductor's cache."""
+    """The state of Inductor's cache for all compiling so far: `cold`, `cached` or `partly
+    cached`."""
     queued: float
     """Time spent ready to run but waiting for a core."""
     page_faults: int
-    """Pages of memory that the kernel had to hand out."""
     peak_bytes: int
-    """Since the first step."""
+    """The peak memory since the process's first step."""
     free_bytes: int
-    """What the device has left for others."""
+    """The device's free memory."""
 
 
 class FlopCount(msgspec.Struct, frozen=True):

@@ -73,7 +73,8 @@ class BenchWorker:
         )
 
     def flops(self) -> FlopCount:
-        """This rank's share of one micro-batch. Called last, so that it disturbs nothing."""
+        """Counts this rank's FLOPs in one micro-batch. It is called last, so as not to affect
+        timing."""
         count = _COUNTED_WHEN_SHAPES_VARY if len(self._feed.shapes) > 1 else 1
         batches = [self._feed.next() for _ in range(count)]
         with torch.compiler.set_stance("force_eager"):  # compiled kernels cannot be counted
@@ -100,7 +101,8 @@ class BenchWorker:
         return ends, waits, steps, losses
 
     def _middle(self, marks: list[Any]) -> float:
-        """The first micro-batch allocates the gradients and the last reduces them: skip both."""
+        """The mean time of a middle micro-batch. The first allocates the gradients and the last
+        reduces them, so those two are left out."""
         return self._meter.between(marks[1], marks[-1]) / (len(marks) - 2)
 
     def _last_finite(self, losses: list[torch.Tensor]) -> float:

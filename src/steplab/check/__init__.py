@@ -1,6 +1,7 @@
-"""Is it right? Compares a setup's steps with a plain loop in fp64.
+"""Is it right? Compares a setup's training steps with a plain eager loop in fp64, the reference.
 
-The other questions use only the names below.
+The workers (`worker/`) run both and measure how far each tensor is from the reference. The
+coordinator, starting at `command`, judges those numbers. Other packages use only the names below.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""What `check` can find in a step, by the names that its results and `--allow` use."""
+"""The kinds of finding that `check` reports, under the names that its JSON and `--allow` use."""
 
 from typing import Any
 
@@ -23,12 +23,13 @@ ALLOWABLE = (
     SPLIT_CHANGES_GRADIENT,
     UPDATES_LOST,
 )
+"""The kinds that `--allow` accepts."""
 
 
 class CheckFinding(msgspec.Struct, frozen=True):
     kind: str
     severity: str
-    """An `error` makes the case `wrong`. A `warning` is for what may be meant."""
+    """An `error` makes the case `wrong`. A `warning` is for behaviour that may be intended."""
     message: str
 
     def __str__(self) -> str:
@@ -36,11 +37,11 @@ class CheckFinding(msgspec.Struct, frozen=True):
 
 
 def read_kinds(value: Any) -> tuple[str, ...]:
-    """The value of `allow`: kinds in a list, or separated by commas."""
+    """Parses `--allow`, which is a list of kinds or a string of them separated by commas."""
     items = value if isinstance(value, list | tuple | set) else [value]
     words = [word.strip() for item in items for word in str(item).split(",") if word.strip()]
     if DIFFERS in words:
-        raise InputError(f"{DIFFERS} cannot be allowed, as the check could then never fail")
+        raise InputError(f"{DIFFERS} cannot be allowed, because the check could then never fail")
     return tuple(sorted(set(map(values.choice(*ALLOWABLE), words))))
 
 

@@ -1,4 +1,4 @@
-"""What a check's worker measures. The coordinator judges it."""
+"""The numbers that a check's worker sends to the coordinator, which judges them."""
 
 import msgspec
 
@@ -10,22 +10,23 @@ ROUNDING = {name: traits.rounding for name, traits in PRECISIONS.items()}
 
 
 class Variant(msgspec.Struct, frozen=True, kw_only=True):
-    """A change that is made to the checked setup and to the reference alike."""
+    """A change that is made to both the checked setup and the reference."""
 
     no_dropout: bool = False
     frozen_norms: bool = False
     fp64: bool = False
     eval_mode: bool = False
     retry: int = 0
-    """Above 0, the weights are moved a little, so that every rounding falls anew."""
+    """Above 0, the weights are perturbed with this seed, so that all rounding errors change."""
 
 
 class Deviation(msgspec.Struct, frozen=True):
-    """How a tensor differs from the reference's, in two parts at right angles."""
+    """A tensor's difference from the reference, split into two orthogonal components."""
 
     along: float = 0.0
-    """In the reference's direction, which is what a wrong factor gives."""
+    """The component parallel to the reference. A wrong constant factor shows only here."""
     across: float = 0.0
+    """The norm of the rest."""
 
     @property
     def size(self) -> float:
@@ -33,7 +34,7 @@ class Deviation(msgspec.Struct, frozen=True):
 
 
 class TensorError(msgspec.Struct, kw_only=True):
-    """One tensor in one step. Distances are 2-norms."""
+    """How far one tensor of one step is from the reference. Distances are L2 norms."""
 
     kind: str
     name: str
@@ -42,13 +43,14 @@ class TensorError(msgspec.Struct, kw_only=True):
     scale: float
     """The norm of the reference's tensor."""
     error: Deviation = Deviation()
-    """Of the setup that is being checked."""
+    """The checked setup's difference from the reference."""
     noise_runs: list[Deviation] = []
-    """Of plain eager runs in the setup's precision: first as it is, then with roundings moved."""
+    """The same for plain eager runs in the setup's precision. The first is unchanged, and the
+    others have perturbed weights and inputs."""
     spread: list[Deviation] = []
-    """Of the later ones among those runs, from the first."""
+    """How far each perturbed run is from the unchanged one."""
     defect: str | None = None
-    """What is wrong beyond any tolerance, such as a gradient that is missing."""
+    """A fault that has no size, such as a missing gradient. It reads as "the tensor is ..."."""
     passes_pytorch: bool = True
 
     @property
@@ -57,15 +59,17 @@ class TensorError(msgspec.Struct, kw_only=True):
 
 
 class CheckTrial(msgspec.Struct, frozen=True, kw_only=True):
-    """A few steps of one variant. Within a step, gradients come in the order of backward."""
+    """The measurements from a few steps of one variant. Within a step, gradients are in the order
+    of the backward pass."""
 
     measurements: list[TensorError]
     random: bool
     """Whether the model draws from torch's generator."""
     draws_match: bool
-    """Whether the setup drew the reference's numbers, by that generator's state or by its loss."""
+    """Whether the setup drew the same random numbers as the reference, as shown by the generator's
+    state or by the loss."""
     replayed: bool
-    """Whether the reference could be given the numbers that plain eager drew."""
+    """Whether the reference could replay the random numbers that plain eager drew."""
     repeatable: bool
     """Whether two plain eager runs from the same seeds were identical."""
     plain_finite: bool
@@ -73,16 +77,16 @@ class CheckTrial(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class WorkloadTestResult(msgspec.Struct):
-    """The result of one test of the workload itself, for faults that the reference shares."""
+    """The result of one of the tests in `worker/workload_tests`."""
 
     findings: list[CheckFinding] = []
     notes: list[str] = []
     resolution: float = 0.0
-    """A smaller error may have escaped this test."""
+    """The smallest relative error that this test would have caught."""
 
 
 class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
-    """What there is to know about the model before any trial."""
+    """What the coordinator needs to know about the model before the first trial."""
 
     reference: str
     micro_batches: int

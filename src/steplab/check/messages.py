@@ -1,4 +1,4 @@
-"""A check's findings in words."""
+"""Puts the differences that a check found into words."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,8 @@ _MAX_NAMED = 5
 
 
 def worst(faults: Sequence[TensorVerdict]) -> list[Difference]:
-    """Each tensor once, from the earliest step, those furthest beyond their tolerance first."""
+    """The tensors to report, each once: earlier steps first, and then the furthest over
+    tolerance."""
     found: dict[tuple[str, str], Difference] = {}
     for verdict in sorted(faults, key=_sort_key):
         found.setdefault((verdict.measured.kind, verdict.measured.name), difference(verdict))
@@ -34,7 +35,7 @@ def difference(verdict: TensorVerdict) -> Difference:
     measured = verdict.measured
     relative = bool(measured.scale) and not verdict.negligible and not measured.defect
     tolerance = verdict.tolerance
-    if measured.error.size <= tolerance:  # so it was the factor test that it failed
+    if measured.error.size <= tolerance:  # the distance test passed, so the factor test failed
         tolerance = min(tolerance, verdict.factor_tolerance)
     return Difference(
         kind=measured.kind,
@@ -51,8 +52,8 @@ def _describe(verdict: TensorVerdict, tolerance: float) -> str:
     if measured.defect:
         return measured.defect
     if verdict.negligible or not measured.scale:
-        return f"of norm {error.size:.2g}, where it should be zero"
-    allowed = f"noise allows {percent(tolerance / measured.scale)}"
+        return f"nonzero (norm {error.size:.2g}) where the reference is zero"
+    allowed = f"tolerance {percent(tolerance / measured.scale)}"
     if error.across < 0.3 * abs(error.along):
         factor = 1 + error.along / measured.scale
         size = "zero" if abs(factor) < 1e-6 else f"{factor:.5g} times what it should be"
@@ -65,7 +66,7 @@ def label(found: Difference) -> str:
 
 
 def one_off_note(found: Difference) -> str:
-    return f"{label(found)} was {found.what} once, but not when tried again"
+    return f"{label(found)} was {found.what} in one run, but not when the run was repeated"
 
 
 def summary(faults: Sequence[TensorVerdict], origin: str | None) -> str:
@@ -80,22 +81,28 @@ def summary(faults: Sequence[TensorVerdict], origin: str | None) -> str:
     text = f"{label(top)} is {top.what} at step {top.step}"
     if sum(counts.values()) > 1:
         text += f"; in all, {' and '.join(parts)} differ"
-    return f"{text}; it starts in {origin}" if origin else text
+    return f"{text}; the difference starts in {origin}" if origin else text
 
 
 def bias(summary: str, precision: str) -> str:
     return (
-        f"{summary}. Plain eager PyTorch makes the same error in {precision} however its roundings "
-        "fall, so look for code that depends on the dtype or on autocast"
+        f"{summary}. Plain eager PyTorch makes the same error in every {precision} run, so look "
+        "in the model or the loss for code that depends on the dtype or on autocast"
     )
 
 
 def resolution_notes(resolution: Resolution, kind: str, precision: str) -> Iterator[str]:
     if resolution.factors_only and not resolution.is_inconclusive:
-        yield f"the resolution is that of a wrong factor; noise in {precision} hides other errors"
+        yield (
+            f"the resolution holds only for a {kind} that is off by a constant factor; rounding "
+            f"noise in {precision} would hide other errors"
+        )
     if resolution.only_in_fp64:
         count = plural(len(resolution.only_in_fp64), kind)
-        yield f"{count} drowned in {precision} and were seen in fp64 only ({resolution.only_in_fp64[0]})"
+        yield (
+            f"rounding in {precision} hides errors in {count}, which could be checked in fp64 "
+            f"only (the first is {resolution.only_in_fp64[0]})"
+        )
 
 
 def reproduce(case: Case, controls: Controls, is_object: bool) -> str:

@@ -1,4 +1,7 @@
-"""The verdict of PyTorch's own rule. What PyTorch passes without looking is no pass here."""
+"""Judges a case by the rule of PyTorch's dynamo benchmarks (`--rule pytorch`).
+
+Those benchmarks pass a model that they cannot compare. Here such a case is `inconclusive`.
+"""
 
 from steplab.check.findings import DIFFERS, CheckFinding
 from steplab.check.measurements import TensorError, Variant
@@ -21,10 +24,14 @@ def judge_as_pytorch(
     result.tensors = sum(measured.step == 1 for measured in trials[0].measurements)
     mode = ", in eval mode" if tolerance.eval_mode else ""
     result.notes.append(
-        f"judged by PyTorch's rule at {tolerance.value:g}{mode}, which can pass zeroed gradients"
+        f"judged by PyTorch's rule with tolerance {tolerance.value:g}{mode}; that rule can pass "
+        "gradients that are wrongly zero"
     )
     if not result.deterministic:
-        result.status, result.reason = "inconclusive", "two eager runs differ"
+        result.status, result.reason = (
+            "inconclusive",
+            "two eager runs differ, and PyTorch's rule needs them to be identical",
+        )
     elif 2 * sum(not failed for failed in failures) <= len(trials):
         failed = max(failures, key=len)
         result.worst = [_difference(measured) for measured in failed[:_MAX_NAMED]]
@@ -32,7 +39,9 @@ def judge_as_pytorch(
         name = f"{failed[0].kind} {failed[0].name}".strip()
         result.reason = f"{name} fails PyTorch's rule at step {failed[0].step}"
         if tolerance.non_deterministic:
-            result.reason += ", which the policy's non_deterministic would excuse"
+            result.reason += (
+                "; PyTorch would pass it, because the policy lists the model as non_deterministic"
+            )
         else:
             result.findings.append(CheckFinding(DIFFERS, "error", result.reason))
 

@@ -1,4 +1,4 @@
-"""How much a check was able to see, over all its looks."""
+"""Works out the resolution: the smallest relative error that a check would have caught."""
 
 import math
 from collections.abc import Sequence
@@ -8,22 +8,25 @@ from steplab.check.tolerances import TensorVerdict
 from steplab.check.trials import VariantComparison
 
 FINE_ENOUGH = 0.005
-"""A resolution that further means need not improve."""
+"""At this resolution, no more variants are run to improve it."""
 TOO_COARSE = 0.5
-"""From here on, a gradient could have been halved unseen."""
+"""At this resolution a halved gradient could pass, so the check is inconclusive."""
 _MAX_SHARE_ONLY_IN_FP64 = 0.1
 
 
 @dataclass(frozen=True)
 class Resolution:
     resolution: float | None
-    """Of the tensor that was seen worst. None when every tensor is zero."""
+    """The coarsest of all tensors' resolutions. None if every tensor is zero."""
     weakest: str | None
+    """The name of that tensor."""
     factors_only: bool
-    """Noise hides other errors this small: only a wrong factor would have shown."""
+    """Whether the resolution holds only for a wrong constant factor, as noise hides other
+    errors."""
     zero: list[str]
+    """Tensors that are zero or negligible in the reference."""
     only_in_fp64: list[str]
-    """Tensors that the setup's own precision drowns, and that were seen in fp64 alone."""
+    """Tensors that are too noisy in the setup's precision, and could be checked only in fp64."""
     nonzero_count: int
 
     @property
@@ -38,7 +41,7 @@ class Resolution:
 def resolution_of(
     comparisons: Sequence[VariantComparison], precision: str, kind: str
 ) -> Resolution:
-    """`kind` is what the resolution is about: gradients, or outputs where there are none."""
+    """Combines all comparisons for one `kind` of tensor: gradients, or outputs in inference."""
     in_precision = _by_name(
         [comparison for comparison in comparisons if not comparison.variant.fp64], kind
     )
@@ -56,7 +59,8 @@ def resolution_of(
     for name, verdicts in in_precision.items():
         best = any_kind[name] = min(verdict.resolution for verdict in verdicts)
         if precision == "fp32" and name in in_fp64:
-            # fp64 vouches for the logic, but not for more than fp32 was seen to agree.
+            # The fp64 run shows that the logic is right, but an error in fp32 alone could be as
+            # large as the difference that was measured in fp32.
             best = min(best, max(in_fp64[name], _agreement(verdicts)))
         if not only_factors_in_fp64:
             any_kind[name] = best
@@ -89,5 +93,5 @@ def _by_name(comparisons: Sequence[VariantComparison], kind: str) -> dict[str, l
 
 
 def _agreement(verdicts: list[TensorVerdict]) -> float:
-    """The closest that the tensor came to the reference."""
+    """The smallest relative error that the tensor had in any comparison."""
     return min(verdict.measured.error.size / verdict.measured.scale for verdict in verdicts)

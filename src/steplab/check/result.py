@@ -1,4 +1,4 @@
-"""What `check` gives for a case, in its JSON and in the store."""
+"""The result of `check` for one case, as it is printed in JSON and stored."""
 
 from typing import Self
 
@@ -9,7 +9,7 @@ from steplab.core.result import Result, succeeded
 
 
 class Difference(msgspec.Struct, frozen=True, kw_only=True):
-    """One tensor against the reference. Figures are relative to the reference's norm."""
+    """How one tensor differs from the reference. Figures are relative to the reference's norm."""
 
     kind: str
     """`loss`, `output`, `gradient`, `buffer`, or `update` for a weight's change in a step."""
@@ -32,7 +32,7 @@ class Compilation(msgspec.Struct, frozen=True, kw_only=True):
     cache: str
     """`cold`, `cached` or `partly cached`."""
     recompiles: int | None = None
-    """Graphs compiled anew for the second shape."""
+    """How many graphs were compiled again for the batch of `--second-shape`."""
 
 
 class CheckResult(Result, kw_only=True):
@@ -53,7 +53,8 @@ class CheckResult(Result, kw_only=True):
     """`matched`, `off`, or `none` when the model draws no random numbers."""
     deterministic: bool | None = None
     sharpened: list[str] = []
-    """The further means that were used: `fp64`, `frozen-norms`, `no-clipping`."""
+    """The extra runs that were made to improve the resolution: `fp64`, `frozen-norms`,
+    `no-clipping`."""
     worst: list[Difference] = []
     origin: str | None = None
     """The module where the difference starts."""
@@ -61,7 +62,7 @@ class CheckResult(Result, kw_only=True):
     """A command that checks this case again."""
     compilation: Compilation | None = None
     peak_memory_mb: float | None = None
-    """Of the checked setup's first step, compiling included."""
+    """The peak of the checked setup's first step, including compilation."""
 
     @property
     def other_findings(self) -> list[CheckFinding]:
@@ -86,7 +87,7 @@ class CheckResult(Result, kw_only=True):
         return f"<{self.status}: {self.reason or self.workload}>"
 
     def require(self) -> Self:
-        """Raises AssertionError with the whole story unless the status is `ok`."""
+        """Raises AssertionError with the full report unless the status is `ok`."""
         __tracebackhide__ = True
         if not self.ok:
             raise AssertionError(str(self))
@@ -94,13 +95,13 @@ class CheckResult(Result, kw_only=True):
 
 
 class CheckResults(list[CheckResult]):
-    """Several results. Unlike a plain list it is true only when the command would exit with 0."""
+    """Several results. Unlike a plain list, it is true only if the command would exit with 0."""
 
     def __bool__(self) -> bool:
         return succeeded(self)
 
     def require(self) -> Self:
-        """Raises AssertionError with the story of each case that did not pass."""
+        """Raises AssertionError with the report of each case that did not pass."""
         __tracebackhide__ = True
         if not self:
             failed = [result for result in self if result.status != "skipped" and not result.ok]

@@ -1,4 +1,4 @@
-"""The figures of `check`, as columns."""
+"""The columns and the legend of `check`'s table."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -19,7 +19,7 @@ def columns(results: Sequence[CheckResult]) -> list[Column]:
         column("error", "error", "{:.1e}".format),
         column("warnings", "findings", _warnings),
         column("dropout", "dropout", lambda way: "" if way == "none" else way),
-        column("sharpened by", "sharpened", ", ".join),
+        column("extra runs", "sharpened", ", ".join),
         compiled("graphs", "graphs"),
         compiled("breaks", "graph_breaks"),
         compiled("captured", "captured", share),
@@ -34,7 +34,7 @@ def _warnings(findings: Sequence[CheckFinding]) -> str:
 
 
 def details(result: CheckResult) -> Iterator[str]:
-    """Lines that belong to one case."""
+    """The lines that are printed below the table for one case."""
     for each in result.worst if len(result.worst) > 1 else ():
         yield f"{each.kind} {each.name}".strip() + f": {each.what}"
     yield from map(str, result.other_findings)
@@ -46,6 +46,6 @@ def details(result: CheckResult) -> Iterator[str]:
 def legend(results: Sequence[CheckResult]) -> Iterator[str]:
     if any(result.resolution for result in results):
         yield (
-            "Resolution: the smallest relative error in one gradient that would have been caught. "
-            "Error: the median gradient's."
+            "Resolution: the smallest relative error in one gradient that would have been "
+            "caught. Error: the median gradient's relative distance from the reference."
         )

@@ -1,12 +1,16 @@
-"""Whether a tensor is further from the reference than honest runs of this model are.
+"""Decides whether a tensor is further from the reference than rounding noise explains.
 
-There are two tests. The distance test catches any large difference. The factor test looks only
-along the reference's direction: noise spreads over all directions, so a wrong factor stands out
-there long before it does in the distance.
+`torch.testing.assert_close` needs a fixed tolerance, but correct fp32 gradients are off by 4e-7 in
+one model and by 1e-2 in another. So the tolerance comes from noise runs: plain eager runs of this
+model, in the setup's precision.
 
-Those runs use the model's own code, so they share a fault that it has in one precision only.
-Both tests are therefore made once more, with the distance between the runs as the noise: rounding
-changes from run to run, and such a bias does not.
+There are two tests. The distance test catches any large difference. The factor test uses only the
+part of the error that is parallel to the reference. Noise spreads over all directions, so little of
+it lies there, and a wrong constant factor stands out long before it fails the distance test.
+
+The noise runs use the model's own code. If that code is wrong in one precision only, they have the
+error too, and it would count as noise. So both tests are repeated with the distance between the
+noise runs as the noise: rounding errors change from run to run, and such a bias does not.
 """
 
 import dataclasses
@@ -24,39 +28,43 @@ from steplab.core.precisions import PRECISIONS
 _MARGIN = 3.0
 _FACTOR_MARGIN = 4.0
 _MIN_TOLERANCE = 5e-5
-"""Honest fp32 kernels that sum in another order differ by this; moved weights do not show it."""
+"""Correct fp32 kernels that sum in a different order differ by this, which noise runs do not
+show."""
 _MIN_BIAS = 2e-3
-"""Honest code has a bias below this in fp32, from rounded constants and from `finfo(dtype).eps`."""
+"""Correct fp32 code has a bias of up to this, from rounded constants and `finfo(dtype).eps`."""
 _NEGLIGIBLE = 1e-3
+"""A tensor may be negligible if it is this small, relative to the tensors around it."""
 _ZERO = 1e-7
 _NOISE_DOMINATES = 0.3
+"""It is negligible if its noise is also this share of its own norm."""
 _FEW_ELEMENTS = 64
 
 
 @dataclass(frozen=True)
 class TensorVerdict:
-    """Tolerances are distances, like the reading's."""
+    """One tensor's error and its tolerances, which are absolute L2 distances."""
 
     measured: TensorError
     tolerance: float
     factor_tolerance: float = math.inf
     negligible: bool = False
-    """The true tensor is zero, or as good as, so a relative error means nothing."""
+    """The reference's tensor is zero or nearly zero, so a relative error means nothing."""
     shared: bool = False
     """Plain eager has the same difference in every run."""
     if_shared: "TensorVerdict | None" = None
-    """The verdict that an error would face if plain eager had it too."""
+    """The tolerances that would apply to an error that plain eager had too."""
 
     @property
     def defect(self) -> str | None:
-        """Not where honest runs too lose the tensor, or overflow."""
+        """The measured defect. Only a non-finite tensor counts as one if the noise runs also lack
+        the tensor or overflow."""
         if self.measured.defect != "not finite" and math.isinf(self.tolerance):
             return None
         return self.measured.defect
 
     @property
     def excess(self) -> float:
-        """How many times its tolerance the error is. Above 1 it is a difference."""
+        """The error divided by its tolerance. Above 1, the tensor differs from the reference."""
         error = self.measured.error
         if self.defect or (error.size and not self.tolerance):
             return math.inf
@@ -66,13 +74,15 @@ class TensorVerdict:
 
     @property
     def is_wrong_factor(self) -> bool:
-        """The error lies along the reference, where a ReLU that changed sides does not put it."""
+        """Whether the error is parallel to the reference. One that comes from a ReLU's input
+        changing sign is not."""
         error = self.measured.error
         return self.measured.elements >= 16 and error.across < 0.1 * abs(error.along)
 
     @property
     def resolution(self) -> float:
-        """A relative error of any kind that is caught even if it cancels the noise there is."""
+        """The smallest relative error that would be caught, even if it cancelled the present
+        noise."""
         own = (self.tolerance + min(self.measured.error.size, self.tolerance)) / self.measured.scale
         return max(own, self.if_shared.resolution) if self.if_shared else own
 
@@ -108,7 +118,8 @@ def _verdicts(measurements: Sequence[TensorError], floor: float) -> list[TensorV
 
 
 def _without_bias(measured: TensorError) -> list[Deviation]:
-    """Noise that turns a gradient also shortens it along the true one, alike in every run."""
+    """The differences between noise runs. Noise that rotates a gradient also shortens its parallel
+    component, equally in every run, so that shortening is added back."""
     if not measured.scale:
         return measured.spread
     return [
@@ -138,7 +149,7 @@ def _plain_differs_too(measured: TensorError, unbiased: TensorVerdict) -> bool:
 
 
 class _TensorStatistics:
-    """What the tensors of one kind say about each other. A few runs tell little about one alone."""
+    """Statistics over all tensors of one kind, since four runs say little about a single tensor."""
 
     def __init__(self, measurements: list[TensorError]) -> None:
         self._largest: dict[tuple[int, str], float] = defaultdict(float)
@@ -151,7 +162,7 @@ class _TensorStatistics:
         self.along_share = _median(
             _along(r) / _noise(r) for r in significant if 0 < _noise(r) < math.inf
         )
-        """The usual share of noise that lies along the reference."""
+        """The median share of the noise that is parallel to the reference."""
         self.along: dict[str, float] = defaultdict(float)
         for measured in significant:
             self.along[measured.name] = max(
@@ -159,12 +170,14 @@ class _TensorStatistics:
             )
 
     def typical_norm(self, measured: TensorError) -> float:
-        """The norm that the tensor would have with elements like those around it."""
+        """The norm that the tensor would have if its elements were as large as those of the largest
+        tensor in its module, or of the median tensor if that is larger."""
         element = max(self._usual, self._largest[measured.step, measured.module])
         return element * math.sqrt(measured.elements)
 
     def is_negligible(self, measured: TensorError) -> bool:
-        """Tiny and also lost in noise, as a bias ahead of batch norm is."""
+        """Whether it is tiny and mostly noise, like the gradient of a bias that precedes batch
+        norm."""
         typical_norm, scale = self.typical_norm(measured), measured.scale
         noise = _noise(measured)
         if scale <= _ZERO * typical_norm and not noise:  # every run gave exactly the same
@@ -176,8 +189,10 @@ class _TensorStatistics:
 
 def _verdict(measured: TensorError, peers: _TensorStatistics, floor: float) -> TensorVerdict:
     noise, scale = _noise(measured), measured.scale
-    margin = _MARGIN * (1 + 3 / math.sqrt(max(1, measured.elements)))  # few elements, lucky runs
-    if measured.kind == "update":  # the gradients are given, so their precision plays no part
+    # A small tensor's noise runs can all be close by luck.
+    margin = _MARGIN * (1 + 3 / math.sqrt(max(1, measured.elements)))
+    # Both optimizers got the same gradients, so their noise is no factor.
+    if measured.kind == "update":
         return TensorVerdict(measured, max(margin * noise, _MIN_TOLERANCE * scale))
     if peers.is_negligible(measured):
         typical_norm = peers.typical_norm(measured) if measured.kind == "gradient" else 0.0
@@ -195,7 +210,8 @@ def _verdict(measured: TensorError, peers: _TensorStatistics, floor: float) -> T
 
 
 def _factor_tolerance_from_own_noise(measured: TensorError) -> float:
-    """The checked run may have had less noise than honest runs allow for, and shows how much."""
+    """A tighter factor tolerance for a checked run that had less noise than the noise runs. Its
+    orthogonal error shows how much noise it had."""
     along_ratios = [
         abs(run.along) / run.across if run.across else math.inf
         for run in measured.noise_runs

@@ -1,4 +1,7 @@
-"""Trials of one case: asking the workers for them, and telling a fault from a chance."""
+"""Asks the workers for trials, and repeats a trial to tell a fault from chance.
+
+A trial is a few steps of the setup, each measured against the reference.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,19 +25,20 @@ _MAX_TRIALS = 3
 
 @dataclass
 class VariantComparison:
-    """What one variant showed."""
+    """The judged trial of one variant, with what its repeats showed."""
 
     variant: Variant
     trial: CheckTrial
     verdicts: list[TensorVerdict]
     faults: list[TensorVerdict] = field(default_factory=list)
-    """Differences that came back, or are beyond any chance. In the order in which they arose."""
+    """Differences that repeated, or that chance cannot explain, in the order of computation."""
     unexplained: TensorVerdict | None = None
-    """A gross difference that did not come back."""
+    """A difference that did not repeat but cannot be put down to chance, because it was large or
+    because no trial was free of differences."""
     one_offs: list[TensorVerdict] = field(default_factory=list)
-    """All differences that did not come back."""
+    """All differences that did not repeat."""
     unmatched: bool = False
-    """The setup drew other random numbers than the reference, so this shows nothing."""
+    """The setup drew different random numbers from the reference, so the trial proves nothing."""
 
     @property
     def differences(self) -> list[TensorVerdict]:
@@ -43,15 +47,17 @@ class VariantComparison:
 
     @property
     def factors_only(self) -> bool:
-        """A model or a backend may round as fp32 does even in fp64. Its ReLUs then change sides,
-        for which an fp64 trial leaves no room, so only a wrong factor counts there."""
+        """Whether only a wrong constant factor counts as a difference. That is so in an fp64 trial
+        whose model or backend still rounds to fp32: the rounding can flip a ReLU, which fp64's
+        tolerances do not allow for."""
         losses = [measured for measured in self.trial.measurements if measured.kind == "loss"]
         exact = all(measured.error.size <= _EXACT * measured.scale for measured in losses)
         return self.variant.fp64 and not (exact and self.trial.loss_is_fp64)
 
 
 class TrialRunner:
-    """`start` gives prepared workers. It is called again whenever they have been closed."""
+    """Runs the trials of one case. `start` returns prepared workers, and is called again whenever
+    they have been closed."""
 
     def __init__(
         self,
@@ -61,10 +67,10 @@ class TrialRunner:
     ) -> None:
         self._start, self._setup, self._allowed = start, setup, allowed
         self.workload_results: list[WorkloadTestResult] | None = None
-        """The tests of the workload itself, which are made once, at the first trial's steps."""
+        """None until the workload has been tested, which is done once, after the first trial."""
         self._worker_group, self.model_facts = start()
         self.costs: list[tuple[Compilation | None, int, PipelinePlan | None]] = []
-        """Each rank's, in the first trial."""
+        """Each rank's compile statistics, peak memory and pipeline plan, from the first trial."""
 
     @property
     def worker_group(self) -> WorkerGroup:
@@ -81,12 +87,12 @@ class TrialRunner:
         return self.worker_group.call("compare", variant, tolerance)[0]
 
     def comparison(self, variant: Variant) -> VariantComparison:
-        """A difference counts when it comes back with every rounding falling anew. A ReLU that
-        changed sides by chance does not; a fault does."""
+        """Runs up to three trials. A difference is a fault if it repeats with perturbed weights: a
+        real fault does, and a ReLU whose input changed sign by rounding does not."""
         comparisons: list[VariantComparison] = []
         seen: Counter[tuple[str, str]] = Counter()
         for retry in range(_MAX_TRIALS):
-            if retry:  # a fault may belong to a process's first or second call
+            if retry:  # use new workers, as a fault may occur only in a process's first calls
                 self.close()
             comparison = self._compare_once(replace(variant, retry=retry))
             comparisons.append(comparison)
@@ -123,7 +129,7 @@ class TrialRunner:
     def _compare_once(self, variant: Variant) -> VariantComparison:
         trial = self.trial(variant)
         if self.workload_results is None:
-            self.workload_results = self.worker_group.call("audit", self._allowed)[0]
+            self.workload_results = self.worker_group.call("test_workload", self._allowed)[0]
         precision = "fp32" if variant.fp64 else self._setup.precision
         verdicts = judge(trial.measurements, precision, PRECISION_BIAS not in self._allowed)
         if any(verdict.shared for verdict in verdicts):
@@ -132,7 +138,8 @@ class TrialRunner:
         return VariantComparison(variant, trial, verdicts)
 
     def _is_certain(self, verdict: TensorVerdict, comparison: VariantComparison) -> bool:
-        """Other random numbers can explain a gradient that is missing, but no NaN."""
+        """Whether the difference is a fault without being repeated. Different random numbers can
+        explain a missing gradient, but not a NaN."""
         if verdict.defect == "not finite":
             return not comparison.variant.fp64
         if verdict.shared:  # a router may send no token to an expert in all of a few runs
@@ -144,8 +151,9 @@ class TrialRunner:
         )
 
     def _drew_other_numbers(self, comparison: VariantComparison) -> bool:
-        """Only a compiler may draw its own numbers. Where the loss agrees closely it drew ours,
-        and a gradient that differs then is a fault, such as another mask in the backward pass."""
+        """Whether the setup drew different random numbers from eager, which only a compiler may do.
+        If the loss agrees, the numbers were the same, and a gradient that differs is a fault, such
+        as a different mask in the backward pass."""
         if not comparison.trial.random or self._setup.compile == "none" or _agrees(comparison):
             return False
         loss_differs = any(v.measured.kind == "loss" and v.excess > 1 for v in comparison.verdicts)
@@ -161,7 +169,7 @@ def _key(verdict: TensorVerdict) -> tuple[str, str]:
 
 
 def _large_difference(comparisons: list[VariantComparison]) -> TensorVerdict | None:
-    """A difference that is too large for one ReLU to explain."""
+    """The first difference that is too large for one flipped ReLU to explain."""
     for verdict in (verdict for comparison in comparisons for verdict in comparison.differences):
         if (
             verdict.excess > 10

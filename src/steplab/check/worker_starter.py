@@ -1,4 +1,4 @@
-"""Starts workers as often as a check needs them, all within the case's one time limit."""
+"""Starts a check's workers. They may be started several times, and all starts share one timeout."""
 
 import dataclasses
 import time

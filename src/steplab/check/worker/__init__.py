@@ -1,1 +1,5 @@
-"""Runs a setup and a plain reference on the same weights and data, and measures the distance."""
+"""Runs the setup and the reference on the same weights and data, and measures the difference.
+
+`main` has the methods that the coordinator calls. `checked_setup` runs the setup, `reference`
+repeats its steps with `plain_loop`, and `workload_tests` looks for faults that both would have.
+"""

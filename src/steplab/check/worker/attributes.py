@@ -1,4 +1,5 @@
-"""What a model keeps outside its `state_dict`, so that a step can run twice from one start."""
+"""Saves and restores the state that is not in a model's `state_dict`, so that a step can be
+repeated."""
 
 import random
 from collections import deque
@@ -14,8 +15,8 @@ _MODULE_INTERNALS = set(vars(nn.Module())) - {"training"}
 
 
 class SavedAttributes:
-    """The modules' Python attributes, the contents of their plain tensors, containers and
-    generators, and which parameters are frozen."""
+    """A snapshot of the modules' Python attributes, including the contents of tensors, containers
+    and random generators, and of which parameters are frozen."""
 
     def __init__(self, model: nn.Module, with_buffers: bool = False) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -53,7 +54,7 @@ class SavedAttributes:
         elif type(value) is random.Random:
             self._undo.append(partial(value.setstate, value.getstate()))
         elif isinstance(value, Tensor):
-            # A view of a weight or a buffer follows the values that are loaded into that.
+            # A view of a weight or a buffer is restored when that tensor is loaded.
             if not value.requires_grad and _address(value) not in {None, *self._loaded}:
                 self._undo.append(partial(_overwrite, value, value.clone()))
         elif type(value) in (list, tuple, dict, set, deque):

@@ -1,4 +1,5 @@
-"""The setup that is being checked: Trainer's steps, with everything kept on rank 0."""
+"""Runs the setup that is being checked with `Trainer`, and gathers each step's tensors on rank
+0."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from steplab.check.worker.steps import (
 )
 from steplab.train.trainer import Trainer
 
-_MAX_OVERFLOWS = 20  # by then the loss scale is below 1, and the fault is not the scale's
+_MAX_OVERFLOWS = 20  # by then the loss scale is below 1, so it is not the cause
 
 
 @dataclass
@@ -40,11 +41,12 @@ class CheckedSetup:
 
     @property
     def held_bytes(self) -> int:
-        """The copy of the state that is kept here, which is no part of the setup's memory."""
+        """The size of the state's copy in this object, which must not count as the setup's
+        memory."""
         return sum(t.nbytes for t in (*self._state.weights.values(), *self._state.buffers.values()))
 
     def take_step(self, data: StepData) -> Tensor:
-        """Takes a step, and again for as long as loss scaling skips it."""
+        """Takes a step, and repeats it for as long as loss scaling skips the optimizer."""
         trainer = self.trainer
         for attempt in range(_MAX_OVERFLOWS):
             if attempt:
@@ -57,7 +59,7 @@ class CheckedSetup:
         return loss
 
     def collect_step(self, loss: Tensor) -> CheckedStep:
-        """The step that `take_step` has just taken."""
+        """The tensors of the step that `take_step` has just taken."""
         generator, outputs = self._of_last_stage(
             (generator_state(self.trainer.device), self._outputs.named())
         )
@@ -74,7 +76,8 @@ class CheckedSetup:
 
     @torch.no_grad()
     def randomize_zero_weights(self) -> None:
-        """Without an optimizer, what lies behind a layer of zeros never gets a gradient."""
+        """Gives all-zero weights small random values. Without an optimizer they would stay zero,
+        and the layers before them would never get a gradient."""
         generator = torch.Generator().manual_seed(0)
         state: list[Any] = [self.trainer.state_dict()]
         for name, weight in self._state.weights.items():
@@ -86,7 +89,7 @@ class CheckedSetup:
         self._state = self._read_state()
 
     def _of_last_stage(self, value: Any) -> Any:
-        """What the rank that ends replica 0's forward pass has."""
+        """The value on the rank that runs replica 0's last pipeline stage."""
         values = [value]
         if self.trainer.setup.pp > 1:
             dist.broadcast_object_list(values, self.trainer.setup.pp - 1)
@@ -99,7 +102,8 @@ class CheckedSetup:
         )
 
     def _gather(self, kind: str, named: Iterable[tuple[str, Tensor]]) -> NamedTensors:
-        """On rank 0, copies of what any rank holds. Of a replica's, only a summary travels."""
+        """Returns CPU copies of all ranks' tensors on rank 0, and nothing on other ranks. For a
+        tensor that rank 0 has too, the others send only a checksum, which is compared."""
         own = {name: tensor.detach() for name, tensor in named}
         if not dist.is_initialized():
             return _copies(own)
@@ -107,14 +111,14 @@ class CheckedSetup:
         dist.broadcast_object_list(first)
         mine = _copies({name: own[name] for name in own.keys() - first[0]})
         parts: Any = [None] * dist.get_world_size() if self.trainer.rank == 0 else None
-        dist.gather_object((mine, {name: _summary(tensor) for name, tensor in own.items()}), parts)
+        dist.gather_object((mine, {name: _checksum(tensor) for name, tensor in own.items()}), parts)
         if parts is None:
             return {}
         whole, seen = _copies(own), dict[str, Tensor]()
-        for extra, summaries in parts:
+        for extra, checksums in parts:
             whole = extra | whole
-            for name, summary in summaries.items():
-                if not _agree(seen.setdefault(name, summary), summary):
+            for name, checksum in checksums.items():
+                if not _agree(seen.setdefault(name, checksum), checksum):
                     self._disagreements.add((kind, name))
         return whole
 
@@ -123,7 +127,7 @@ def _copies(named: NamedTensors) -> NamedTensors:
     return {name: tensor.to("cpu", copy=True) for name, tensor in named.items()}
 
 
-def _summary(tensor: Tensor) -> Tensor:
+def _checksum(tensor: Tensor) -> Tensor:
     values = tensor.to_dense()
     values = (torch.view_as_real(values) if values.is_complex() else values).double()
     return torch.stack([values.abs().sum(), values.sum(), values.norm()]).cpu()
@@ -135,7 +139,7 @@ def _agree(first: Tensor, other: Tensor) -> bool:
 
 
 class _SeededBatches(Sequence[Any]):
-    """Seeds each micro-batch as the trainer reaches it, as the reference does."""
+    """Seeds the generators as the trainer fetches each micro-batch, just as the reference does."""
 
     def __init__(self, micro_batches: Sequence[SeededMicroBatch], retry: int) -> None:
         self._micro_batches, self._retry = micro_batches, retry

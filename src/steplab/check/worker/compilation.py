@@ -39,7 +39,7 @@ def _title(reason: str) -> str:
 def captured_share(
     loss: Callable[[Any, Any], Any], model: nn.Module, batch: Callable[[], Any]
 ) -> float:
-    """Of the operators that a forward pass calls, the share that it calls from inside a graph."""
+    """The share of a forward pass's operator calls that are made from inside a compiled graph."""
 
     def marking(graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:

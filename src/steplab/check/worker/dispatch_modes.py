@@ -1,7 +1,7 @@
-"""Runs a model truly in fp64, on the random numbers that it drew in its own precision.
+"""Dispatch modes that record, replay or fix a model's random numbers, and that force it into fp64.
 
-`model.double()` is not enough: models cast to fp32 by name, and random fp64 numbers are other
-numbers than random fp32 ones.
+`model.double()` with the same seed is not enough for a reference: models call `.float()`, and one
+seed gives different random numbers in fp64 and in fp32.
 """
 
 from collections import deque
@@ -34,11 +34,11 @@ _MASK_OPERATORS = {aten.bernoulli, aten.bernoulli_, aten.rand, aten.rand_like, a
 
 class RewindableMode(OperatorMode):
     def rewind(self) -> None:
-        """Starts a run."""
+        """Resets the mode before a run."""
 
 
 class RecordingDraws(RewindableMode):
-    """Keeps every random number that is drawn."""
+    """Records every random tensor that the model draws."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -47,13 +47,14 @@ class RecordingDraws(RewindableMode):
     def rewind(self) -> None:
         self.draws: Draws = []
         self.complete = True
-        """False once a kernel has drawn numbers inside itself, as fused attention does."""
+        """False once a kernel has drawn numbers that it does not return, as fused attention
+        does."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
             raise Unsupported(
-                "the model or its loss talks to other ranks, so one process cannot be its "
-                "reference; check it with dp 1"
+                "the model or its loss calls torch.distributed itself, so a single process "
+                "cannot compute its reference; check it with --dp 1"
             )
         known = func.overloadpacket in _RANDOM_OPERATORS
         may_draw = func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags
@@ -75,9 +76,9 @@ class ReplacingDraws(RewindableMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # The second reads the bits of the format that it names.
+        # `view(dtype)` reinterprets bits, so its dtype must stay as it is.
         if self._promote and func is not aten.view.dtype:
-            # A copy of a tensor that is written to, or viewed, would not be that tensor.
+            # Promoting makes a copy, which would break an in-place operator or a view.
             kept = args[:1] if func.is_view or func.__name__.split(".")[0].endswith("_") else ()
             if func is aten.lift_fresh.default:
                 kept = ()
@@ -117,7 +118,7 @@ class ReplayingDraws(ReplacingDraws):
 
 
 class ConstantDraws(ReplacingDraws):
-    """Gives every sample the same numbers in place of random ones, whatever batch it is in."""
+    """Replaces random numbers with constants, so that a sample gets the same ones in any batch."""
 
     drew_masks = False
 
@@ -138,8 +139,8 @@ class ConstantDraws(ReplacingDraws):
 
 
 class SharedMasks(ConstantDraws):
-    """Leaves random what masks are made from: it keeps those numbers, or else uses the given ones.
-    Other numbers stay constant, since they may be indices into the batch."""
+    """Keeps the numbers that masks are made from random: it records them, or replays the `given`
+    ones. Other random numbers stay constant, because they may be indices into the batch."""
 
     def __init__(self, given: list[Tensor] | None = None) -> None:
         super().__init__(promote=False)
@@ -161,7 +162,7 @@ class SharedMasks(ConstantDraws):
 
 
 class PerturbingResults(RewindableMode):
-    """Moves what each operator returns in these formats, so that its rounding falls anew."""
+    """Perturbs each operator's result in the given dtypes, so that every rounding error changes."""
 
     def __init__(self, perturbers: dict[torch.dtype, Callable[[Tensor], Tensor]]) -> None:
         super().__init__()

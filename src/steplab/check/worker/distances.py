@@ -11,7 +11,8 @@ from steplab.check.worker.steps import NamedTensors, StepOutcome
 
 
 class StepErrors:
-    """One step's tensors against the reference's. Honest runs are added one by one, and let go."""
+    """Measures one step's tensors against the reference. Noise runs are added one at a time, and
+    only their distances are kept, to save memory."""
 
     def __init__(
         self, step: int, reference: StepOutcome, checked: StepOutcome, plain: StepOutcome
@@ -30,14 +31,15 @@ class StepErrors:
             expected, value = self._reference[kind].get(name), outcome.by_kind()[kind].get(name)
             if expected is None or value is None or value.shape != expected.shape:
                 if (expected is None) != (value is None):
-                    # Rounding alone decides whether this tensor is reached, as in a routed model.
+                    # Rounding can decide whether this tensor is used at all, as for an expert.
                     measured.noise_runs.append(Deviation(0.0, math.inf))
                 continue
             found = deviation(value, expected)
             measured.noise_runs.append(Deviation(found.along * factor, found.across * factor))
 
     def add_spread(self, outcome: StepOutcome, share: float = 1.0) -> None:
-        """Measures a noise run from the first one, which leaves out an error that both have."""
+        """Measures a noise run against the unperturbed one, which cancels an error that both
+        have."""
         for (kind, name), measured in self._measurements.items():
             plain, value = self._plain[kind].get(name), outcome.by_kind()[kind].get(name)
             expected = self._reference[kind].get(name)
@@ -61,7 +63,7 @@ def measure_error(
     scale = 0.0 if expected is None else flat(expected).nan_to_num(0, 0, 0).norm().item()
     measured = TensorError(kind=kind, name=name, step=step, elements=known.numel(), scale=scale)
     if expected is None:
-        measured.defect = "there, though the reference has none"
+        measured.defect = "present, although the reference has none"
     elif value is None:
         measured.defect = "missing"
     elif value.shape != expected.shape:
@@ -74,12 +76,13 @@ def measure_error(
 
 
 def deviation(value: Tensor, expected: Tensor, direction: Tensor | None = None) -> Deviation:
-    """`along` is measured in this direction, by default that of the truth."""
+    """Splits `value - expected` into its part along `direction` (default: `expected`) and the
+    rest."""
     value, expected = flat(value), flat(expected)
     difference = value - expected
     size = difference.norm().item()
     if not math.isfinite(size):
-        # A mask of -inf that both sides hold is no difference.
+        # An infinity or a NaN that both sides have, as in an attention mask, is not a difference.
         same = (value == expected) | (value.isnan() & expected.isnan())
         difference, expected = difference.masked_fill(same, 0), expected.nan_to_num(0, 0, 0)
         size = difference.norm().item()

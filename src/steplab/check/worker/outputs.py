@@ -1,4 +1,4 @@
-"""What modules return, caught by hooks, which a compiler carries out too."""
+"""Records modules' outputs with forward hooks, which also run under `torch.compile`."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""The reference: one process, eager, written apart from Trainer so that they share no mistake."""
+"""The plain loop: one process in eager mode. It runs the reference and the noise runs.
+
+It repeats logic that `Trainer` has, on purpose: shared code would hide a mistake in that code.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -34,23 +37,24 @@ _LOSS_SCALED = {name for name, each in PRECISIONS.items() if each.first_loss_sca
 
 @dataclass(frozen=True)
 class StepDefinition:
-    """What a step is meant to compute. How the setup gets there is left out."""
+    """The parts of a setup that decide what a step computes, without those that decide how."""
 
     device: torch.device
     mode: str
     eval_mode: bool
     clip_norm: float | None
     channels_last: bool
-    """It decides which element gets which random number."""
+    """The memory format decides which element gets which random number."""
     precision: str
-    """The setup's, to which a pure 16-bit one rounds its inputs."""
+    """The setup's precision. If it is `fp16` or `bf16`, the reference's inputs are rounded to
+    it."""
     retry: int
 
 
 @dataclass(frozen=True)
 class Perturbation:
-    """Moves weights and inputs at random, by this share of each value, and scales the loss by a
-    little, which changes how everything in the backward pass is rounded."""
+    """Changes the rounding errors of a run. Each weight and input is moved at random by about `by`
+    times its value, and the loss is scaled slightly, which does the same for the backward pass."""
 
     by: float = 0.0
     seed: int = 0
@@ -93,8 +97,8 @@ class PlainLoop:
         self.next_step()
 
     def next_step(self) -> None:
-        """Goes to the next step. Each replica will start with the Python attributes, such as
-        counters, that it had after the first run of this one."""
+        """Moves to the next step. Each replica will start it with the Python attributes, such as
+        counters, that it had after the first run of the present step."""
         self._starts, self._ends = self._ends or {0: SavedAttributes(self.model)}, {}
 
     def run(
@@ -104,9 +108,9 @@ class PlainLoop:
         perturbation: Perturbation | None = None,
         mode: RewindableMode | None = None,
     ) -> StepOutcome:
-        """The loss and the mean gradient of all micro-batches, and replica 0's buffers."""
+        """Runs one step, and returns its loss, its mean gradients and replica 0's buffers."""
         first = not self._ends
-        while True:  # in fp16, until the loss scale is one at which nothing overflows
+        while True:  # in fp16, halve the loss scale until nothing overflows
             if mode:
                 mode.rewind()
             outcome = self._attempt(
@@ -134,7 +138,7 @@ class PlainLoop:
             torch.set_grad_enabled(self._definition.mode != "infer"),
             tf32_allowed(self._precision == "tf32"),
         ):
-            for replica in reversed(range(len(data))):  # replica 0 is last, and leaves its buffers
+            for replica in reversed(range(len(data))):  # replica 0 runs last, to keep its buffers
                 self._start_replica(start, replica)
                 for micro_batch in data[replica]:
                     batch = self.place_batch(micro_batch.begin(self._definition.retry), perturb)
@@ -180,7 +184,7 @@ class PlainLoop:
         return loss.to(torch.promote_types(loss.dtype, torch.float32)).sum(), float(count)
 
     def _add_gradients(self, sums: NamedTensors) -> None:
-        """Takes a replica's gradients out of the model, so that hooks see only their replica's."""
+        """Moves a replica's gradients into `sums`, so that hooks never see another replica's."""
         weights = dict(self.model.named_parameters())
         for name in self._order:
             if (grad := weights[name].grad) is not None:
@@ -208,7 +212,7 @@ class PlainLoop:
     def _on_gradient(self, name: str, weight: Tensor) -> None:
         self._order[name] = None
         if weight.dtype == torch.float16 and weight.grad is not None:
-            weight.grad = weight.grad.to_dense()  # a CPU cannot add two sparse ones in fp16
+            weight.grad = weight.grad.to_dense()  # a CPU cannot add sparse fp16 gradients
 
     def _start_replica(self, start: StepStart, replica: int) -> None:
         self._starts.get(replica, self._starts[0]).restore()
@@ -252,7 +256,8 @@ def _finite(tensor: Tensor) -> bool:
 
 
 def perturber(perturbation: Perturbation) -> Any:
-    """Its numbers come from numpy, so that they are not taken for the model's own."""
+    """A function that perturbs a tensor. It draws from numpy, so that the dispatch modes do not
+    mistake its random numbers for the model's."""
     generator = np.random.default_rng(perturbation.seed)
 
     def perturb(tensor: Tensor) -> Tensor:
@@ -260,7 +265,7 @@ def perturber(perturbation: Perturbation) -> Any:
             return tensor
         values = tensor.detach().double()
         moves = torch.from_numpy(np.asarray(generator.standard_normal(tensor.shape, np.float32)))
-        # Whole numbers are masks, labels and indices, which no rounding moves.
+        # Whole numbers are masks, labels or indices, which have no rounding error.
         moved = values + values * perturbation.by * moves.to(values) * (values != values.round())
         return moved.to(tensor.dtype)
 

@@ -1,16 +1,21 @@
-"""The rule by which PyTorch's dynamo benchmarks compare one tensor, for those who need parity."""
+"""How PyTorch's dynamo benchmarks compare one tensor, for `--rule pytorch`.
+
+This follows `torch._dynamo.utils.same`, which is private and so may change in any release.
+"""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steplab.check.worker.distances import flat
+from steplab.check.worker.inputs import CheckInputs
+from steplab.check.worker.steps import StepStart
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 
 
 def passes(
     value: Tensor | None, eager: Tensor | None, expected: Tensor | None, rule: PytorchTolerance
 ) -> bool:
-    """A tensor that is missing counts as zeros, as it does there."""
+    """A missing tensor counts as zeros, as it does in those benchmarks."""
     like = next(tensor for tensor in (eager, value, expected) if tensor is not None)
     value, eager, expected = (
         torch.zeros_like(like) if t is None else t for t in (value, eager, expected)
@@ -29,6 +34,20 @@ def passes(
         return False
     exact = flat(expected)
     return _rms(ours - exact) <= _multiplier(value, rule) * _rms(theirs - exact) + rule.value / 10
+
+
+def use_deterministic_kernels(inputs: CheckInputs, model: nn.Module) -> None:
+    """The rule needs two eager runs to agree bit for bit. `warn_only` would let fused attention
+    keep its atomic sums, so it is used only if the model cannot run otherwise."""
+    start = StepStart(dict(model.named_parameters()), dict(model.named_buffers()))
+    loop = inputs.plain_loop(inputs.setup.precision)
+    torch.use_deterministic_algorithms(True)
+    try:
+        loop.run(start, [inputs.data[0][0][:1]])
+    except RuntimeError as error:
+        if "deterministic" not in str(error):
+            raise
+        torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 def _multiplier(tensor: Tensor, rule: PytorchTolerance) -> float:

@@ -1,7 +1,7 @@
-"""Repeats the setup's steps plainly, and measures how far apart honest runs of them lie.
+"""Repeats the setup's steps with the plain loop, as the reference and as noise runs.
 
-Each step starts from the weights and buffers that the setup started it with, so a second step is
-judged as sharply as the first.
+Each step starts from the weights and buffers that the setup had at that step. Errors therefore do
+not accumulate, and a later step is held to the same tolerance as the first.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,15 +25,16 @@ from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 _FP32_PERTURBATION = 8 * ROUNDING["fp32"]
 _FP64_PERTURBATION = 1e-12
 _PERTURBED_NOISE_SCALE = 0.35
-"""A run with shaken results has about three times the noise of rounding itself."""
+"""Perturbing every result gives about three times the noise of rounding, so it is scaled down."""
 
 
 def perturbations(precision: str) -> list[Perturbation]:
-    """Moves that stand for the roundings of another honest implementation.
+    """The perturbations of the noise runs, which imitate another correct implementation.
 
-    In fp32 a ReLU that changes sides is rare, and costs a hundred times the usual error. Moves of
-    eight roundings, one of them in both directions, turn over every ReLU that such an
-    implementation could. In 16 bits so many turn over that any run is typical.
+    In fp32, rounding seldom changes the sign of a ReLU's input, but when it does, the error is a
+    hundred times the usual one. Perturbations of eight rounding errors, one of them applied with
+    both signs, flip every ReLU that another implementation could. In 16 bits so many flip that any
+    run is typical.
     """
     by = _FP32_PERTURBATION if precision == "fp32" else ROUNDING[precision]
     return [Perturbation(by, 1), Perturbation(-by, 1), Perturbation(by, 2)]
@@ -49,7 +50,7 @@ class ReferenceRuns:
         tolerance: PytorchTolerance | None,
         perturb_results: bool = False,
     ) -> None:
-        """`perturb_results` adds noise runs that are slow, and needed only to confirm a bias."""
+        """`perturb_results` adds slow noise runs, which are needed only to confirm a bias."""
         self._perturb_results = perturb_results
         self._workload, self._definition, self._variant = workload, definition, variant
         self._in_fp64, self._tolerance = in_fp64, tolerance
@@ -57,7 +58,7 @@ class ReferenceRuns:
         self._random = False
         self._rewritten: list[NamedTensors] = []
 
-    def judge(
+    def measure(
         self, steps: Sequence[CheckedStep], data: Sequence[StepData], optimizer: str | None
     ) -> CheckTrial:
         steps = until_first_nan(steps)
@@ -69,7 +70,7 @@ class ReferenceRuns:
             for measured in self._compare(number, step, batches)
         ]
         loss_is_fp64 = self._plain.loss_dtype == torch.float64
-        del self._plain, self._exact  # the optimizers need the room
+        del self._plain, self._exact  # free their memory for the optimizers
         if self._definition.mode == "train" and not any(
             measured.defect for measured in measurements
         ):
@@ -91,7 +92,7 @@ class ReferenceRuns:
         )
 
     def _exact_loop(self) -> PlainLoop | None:
-        """None where plain eager is itself as exact as the reference can be."""
+        """The reference's loop, or None if the plain loop already runs in that precision."""
         precision = "fp64" if self._in_fp64 else "fp32"
         if self._variant.fp64 or precision == self._definition.precision:
             return None
@@ -101,10 +102,12 @@ class ReferenceRuns:
         plain, recording = self._plain_run(number, step, data)
         expected = self._reference_run(step, data, recording) if self._exact else plain
         if not (self._replayed or self._variant.no_dropout or self._tolerance):
-            expected = plain  # the only run with these masks; a trial without dropout will follow
+            expected = plain  # only this run has these masks; a trial without dropout follows
         if not finite(expected):
             raise CaseFailed(
-                "error", f"the reference's loss or gradient is not finite at step {number}"
+                "error",
+                f"the loss or a gradient is not finite at step {number} even in the "
+                "reference, so the fault is in the workload, not in the setup",
             )
         self._plain_finite &= finite(plain)
         measurements = StepErrors(number, expected, step.outcome, plain)
@@ -112,7 +115,8 @@ class ReferenceRuns:
         if self._tolerance:
             self._apply_pytorch_rule(measurements, step.outcome, plain, expected, self._tolerance)
         if self._variant.fp64:
-            # So small a move turns nothing over. Scaled up, it leaves room for fp32 kernels.
+            # So small a perturbation flips no ReLU. Its effect is scaled up to fp32's size, to
+            # allow for kernels that still compute in fp32.
             moved = self._plain.run(step.start, data, Perturbation(_FP64_PERTURBATION))
             measurements.add_noise_run(moved, _FP32_PERTURBATION / _FP64_PERTURBATION)
         elif not self._tolerance:
@@ -126,8 +130,9 @@ class ReferenceRuns:
         return iter(measurements)
 
     def _with_perturbed_results(self, step: CheckedStep, data: StepData) -> Iterator[StepOutcome]:
-        """Moving the weights does not change every rounding. Where a sum cancels, as that of
-        0.5 - label over a batch does, the same rounding error can be most of what is left."""
+        """Noise runs in which every operator's result is perturbed. Perturbing the weights leaves
+        some rounding errors unchanged, and where a sum cancels (0.5 - label over a batch, say),
+        such an error can be most of the result and look like a bias."""
         precision = self._definition.precision
         # A model may cast to 16 bits, or turn autocast on, by itself.
         formats = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -145,7 +150,8 @@ class ReferenceRuns:
         data[0][-1].begin(self._definition.retry)
         self._random |= plain.generator != generator_state(self._definition.device)
         self._rewritten.append(plain.rewritten)
-        # The generator's state does not say which element got which number. Only where the loss
+        # Equal generator states do not prove that each element got the same number. In fp32 or fp64
+        # a mismatch would show in the loss, so only there are they enough.
         # is precise would that show.
         precise = self._definition.precision in ("fp32", "fp64")
         if self._random and not (precise and plain.generator == step.outcome.generator):
@@ -156,7 +162,8 @@ class ReferenceRuns:
         return plain, recording
 
     def _loss_proves_draws(self, step: CheckedStep, data: StepData, plain: StepOutcome) -> bool:
-        """Whether the setup's loss is far closer to plain eager's than other numbers leave it."""
+        """Whether the setup's loss is 100 times closer to plain eager's than a loss with different
+        random numbers is."""
         redrawn = [[micro_batch.redrawn() for micro_batch in replica] for replica in data]
         loss, other = plain.loss.item(), self._plain.run(step.start, redrawn).loss.item()
         rounding = torch.finfo(self._plain.loss_dtype).eps * abs(loss)
@@ -193,7 +200,7 @@ class ReferenceRuns:
 
 
 def until_first_nan(steps: Sequence[CheckedStep]) -> Sequence[CheckedStep]:
-    """After a step that leaves NaN in the weights there is nothing more to compare."""
+    """The steps up to the first that leaves NaN in the weights. Later ones cannot be compared."""
     for number, step in enumerate(steps, 1):
         if any(weight.isnan().any() for weight in step.weights_after.values()):
             return steps[:number]
@@ -202,7 +209,8 @@ def until_first_nan(steps: Sequence[CheckedStep]) -> Sequence[CheckedStep]:
 
 @contextmanager
 def _failing_as_unsupported() -> Iterator[None]:
-    """Plain eager has just run, so what fails now is fp64."""
+    """The same step has just run in the setup's precision, so fp64 must be the cause of a
+    failure."""
     try:
         yield
     except (RuntimeError, TypeError, AssertionError) as error:

@@ -1,4 +1,4 @@
-"""The data of a check, and what is kept of a step that ran on it."""
+"""A step's micro-batches, the state that it starts from, and the tensors that it computes."""
 
 import copy
 from collections.abc import Sequence
@@ -18,15 +18,17 @@ NamedTensors = dict[str, Tensor]
 class SeededMicroBatch:
     data: Any
     key: tuple[int, ...]
-    """Makes its random numbers its own, wherever and in whatever order it runs."""
+    """The seed, so that the micro-batch gets the same random numbers on any rank and in any
+    order."""
 
     def begin(self, retry: int) -> Any:
-        """Seeds every generator, and gives a copy of the data, which a model may overwrite."""
+        """Seeds every generator, and returns a copy of the data, because a model may overwrite
+        it."""
         seed_everything(int(np.random.SeedSequence([retry, *self.key]).generate_state(1)[0]))
         return copy.deepcopy(self.data)
 
     def redrawn(self) -> "SeededMicroBatch":
-        """The same data with other random numbers."""
+        """The same data with a different seed."""
         return SeededMicroBatch(self.data, (*self.key, 1))
 
 
@@ -36,7 +38,7 @@ StepData = Sequence[Sequence[SeededMicroBatch]]
 
 @dataclass
 class StepStart:
-    """Where a step starts."""
+    """The model's state before a step."""
 
     weights: NamedTensors
     buffers: NamedTensors
@@ -64,8 +66,8 @@ class StepOutcome:
 
 
 def set_eval_mode(model: nn.Module) -> None:
-    """Eval mode, in which a backward pass can still run. cuDNN refuses that of a recurrent layer,
-    which does the same in training once it has no dropout."""
+    """Sets eval mode, but so that a backward pass can still run. cuDNN refuses one for a recurrent
+    layer in eval mode, so such a layer stays in training mode with its dropout at 0."""
     for module in model.eval().modules():
         if isinstance(module, nn.RNNBase):
             module.training, module.dropout = True, 0.0

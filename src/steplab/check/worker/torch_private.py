@@ -11,17 +11,18 @@ OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 """The classes of `torch.ops.namespace.name` and of its overloads."""
 
 SAMPLERS = (torch.ops.aten._sample_dirichlet, torch.ops.aten._standard_gamma)
-"""What the Beta, Dirichlet and Gamma distributions draw with."""
+"""The operators that the Beta, Dirichlet and Gamma distributions sample with."""
 
 
 def operator_name(operator: Any) -> str:
-    """As in `namespace::name`."""
+    """The operator's name in the form `namespace::name`."""
     return getattr(operator, "overloadpacket", operator)._qualified_op_name
 
 
 @contextmanager
 def gradient_hooks_off(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Autograd reads a tensor's hooks from these dictionaries each time it needs them."""
+    """Removes the parameters' gradient hooks for a while. Autograd reads these dictionaries on
+    every backward pass, so emptying them is enough."""
     tables: list[Any] = [
         hooks
         for parameter in parameters

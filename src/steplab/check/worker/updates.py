@@ -1,8 +1,8 @@
-"""The weights after each optimizer step, given the gradients that the setup computed.
+"""Checks the weights after each optimizer step, using the gradients that the setup computed.
 
-Adam turns the noise in a gradient near zero into a full step either way, so two honest runs soon
-have unlike weights. With the gradients taken as given, and checked apart, a step can be held to
-the rounding of the weights themselves.
+Adam turns noise in a gradient near zero into a full step in either direction, so the weights of two
+correct runs soon differ. The gradients are checked separately, so here both optimizers get the same
+ones, and the weights must then agree to within their own rounding.
 """
 
 import math
@@ -29,10 +29,11 @@ _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.
 
 
 class PlainOptimizer:
-    """The workload's optimizer on a model of its own, so that it sees the parameters' attributes.
+    """The workload's optimizer, on its own copy of the model so that parameters keep their
+    attributes.
 
-    It steps the weights in `dtype` or wider. With None it steps them as a plain loop would: in the
-    setup's format, and fp16 ones in fp32.
+    It steps the weights in `dtype` or wider. If that is None, it steps them as a plain loop would:
+    in the setup's dtype, except that fp16 weights are stepped in fp32.
     """
 
     def __init__(
@@ -69,7 +70,8 @@ class PlainOptimizer:
         return weights | {name: weight.detach() for name, weight in self._weights.items()}
 
     def finish_warmup(self) -> None:
-        """After a step, moves the schedule on while its rate rises, and then holds that rate."""
+        """Advances the schedule for as long as the learning rate rises, and then holds that rate.
+        Call it after a step."""
         schedule, self._schedule = self._schedule, None
         if not schedule:
             return
@@ -107,8 +109,11 @@ def measure_updates(
     in_fp64: bool,
     tolerance: PytorchTolerance | None,
 ) -> list[TensorError]:
-    """`in_fp64` steps the reference in fp64, and a second copy in the setup's own format.
-    `rewritten` holds, for each step, the weights that the plain forward pass changed."""
+    """Measures each weight's change in each step against the reference optimizer's.
+
+    With `in_fp64` the reference steps in fp64, and a second optimizer in the setup's dtype gives
+    the noise. `rewritten` holds, for each step, the weights that the forward pass itself changed.
+    """
     exact = PlainOptimizer(workload, optimizer, steps, torch.float64 if in_fp64 else None)
     usual = PlainOptimizer(workload, optimizer, steps, None) if in_fp64 else None
     products, perturbed, measurements = _SixteenBitProducts(), None, []
@@ -117,7 +122,7 @@ def measure_updates(
         with products if number == 1 else nullcontext():
             all_expected = exact.step(before, gradients)
         noise_runs = [usual.step(before, gradients) if usual else all_expected]
-        if products.rounding:  # its result depends on the order of its sums, even for fp64 weights
+        if products.rounding:  # 16-bit products make the update noisy, even for fp64 weights
             perturbed = perturbed or PlainOptimizer(workload, optimizer, steps, None)
             perturb = perturber(Perturbation(products.rounding, number))
             noise_runs.append(perturbed.step(before, {n: perturb(g) for n, g in gradients.items()}))

@@ -1,4 +1,4 @@
-"""A workload changed in ways that let a check see more. Both sides get the same change."""
+"""Applies a `Variant` to a workload. The setup and the reference both get the changed workload."""
 
 import dataclasses
 import re
@@ -31,10 +31,10 @@ _DROPPING_LAYER = re.compile(r"drop|stochastic", re.IGNORECASE)
 
 
 def apply_variant(workload: Workload, setup: Setup, variant: Variant, sample: Any) -> Workload:
-    """`sample` is a batch, the same on every rank."""
+    """`sample` is a batch for calibrating frozen norms. It must be the same on every rank."""
 
     def build() -> nn.Module:
-        with default_dtype(torch.float32):  # so that the weights are those of every other variant
+        with default_dtype(torch.float32):  # so that every variant gets the same weights
             model = build_model(workload, setup.seed)
             if not model.training:
                 model.train()
@@ -52,11 +52,11 @@ def apply_variant(workload: Workload, setup: Setup, variant: Variant, sample: An
 
 @contextmanager
 def global_settings(variant: Variant) -> Iterator[None]:
-    """The part of a variant that is global to the process."""
+    """Applies the part of a variant that affects the whole process."""
     with ExitStack() as stack:
         if variant.fp64:
             stack.enter_context(default_dtype(torch.float64))
-        if variant.no_dropout:  # for rates that are written into the forward pass
+        if variant.no_dropout:  # for dropout rates that are hard-coded in a forward pass
             for name in _DROPOUTS:
                 stack.enter_context(patched(F, name, _no_dropout))
             stack.enter_context(
@@ -80,7 +80,7 @@ def batch_to_fp64(batch: Any) -> Any:
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
-    """Layers that normalise by the batch's statistics while they train, and can stop doing so."""
+    """The layers that now normalise by batch statistics, and have running ones to use instead."""
     return [
         module
         for module in model.modules()
@@ -124,10 +124,10 @@ def _move_weights(model: nn.Module, by: float, seed: int) -> None:
 
 @torch.no_grad()
 def _freeze_norms(model: nn.Module, workload: Workload, sample: Any) -> None:
-    """Each layer divides by its input's size, and subtracts nothing.
+    """Makes each batch norm divide by the RMS of its input on `sample`, and subtract nothing.
 
-    It is subtracting the mean that makes a deep random network chaotic, while default statistics
-    would let activations explode or vanish.
+    Subtracting the batch mean is what makes a deep untrained network amplify rounding errors. The
+    default running statistics would avoid that too, but would let activations explode or vanish.
     """
 
     def calibrate(layer: Any, inputs: tuple[Tensor, ...]) -> None:

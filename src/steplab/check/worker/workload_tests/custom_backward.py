@@ -1,5 +1,7 @@
-"""Tests the hand-written backward passes of a step. The reference runs the same ones, so comparing
-with it says nothing about them."""
+"""Tests that each custom backward pass in a step is the derivative of its forward pass.
+
+The reference runs the same backward passes as the setup, so comparing the two cannot show this.
+"""
 
 import dataclasses
 import math
@@ -28,7 +30,7 @@ from steplab.check.worker.workload_tests.backward.second_derivatives import back
 from steplab.check.worker.workload_tests.context import WorkloadTestContext
 
 _APPROXIMATION = 0.005
-"""A smaller error may be an approximation that is meant, such as a solver that stops early."""
+"""A smaller error is only a warning: it may be intended, as with a solver that stops early."""
 
 
 class _Untestable(Exception):
@@ -52,7 +54,7 @@ def find_wrong_backward(context: WorkloadTestContext) -> WorkloadTestResult:
     causes: dict[str, str] = {}
     for step, batches in zip(context.steps, inputs.data, strict=False):
         with calls.recording():
-            # Under an operator mode, parts that the model compiles itself run eagerly.
+            # The dispatch mode makes parts that the model compiles itself run eagerly.
             loop.run(step.start, batches, mode=RecordingDraws(definition.device))
         loop.next_step()
         for call in calls.take():
@@ -62,7 +64,7 @@ def find_wrong_backward(context: WorkloadTestContext) -> WorkloadTestResult:
                 causes[call.name] = str(error).partition("\n")[0] or type(error).__name__
             if call.differentiated_twice:
                 own = second[call.name]
-                with suppress(Exception):  # which leaves no test, and a note says so
+                with suppress(Exception):  # a note below says that it was not tested
                     own += _test(backward_as_call(call), loop.model, definition)
     causes = {name: cause for name, cause in causes.items() if not tests[name]}
     causes |= dict.fromkeys(calls.unreachable, "it is C++ code that is not a torch operator")
@@ -70,7 +72,9 @@ def find_wrong_backward(context: WorkloadTestContext) -> WorkloadTestResult:
     for name, own in second.items():
         result.findings += _second_order_findings(name, own)
         if not own:
-            result.notes.append(f"the step uses the second derivative of {name}, which is untested")
+            result.notes.append(
+                f"the step uses the second derivative of {name}, which could not be tested"
+            )
     return result
 
 
@@ -87,7 +91,7 @@ def _test(call: CustomCall, model: nn.Module, definition: StepDefinition) -> lis
         try:
             with repeated.in_fp64():
                 tests = _in_fp64(repeated, outputs, gradients, rounding)
-        except Exception:  # many kernels exist in some formats only
+        except Exception:  # many kernels have no fp64 version
             with repeated.restoring_inputs():
                 tests = list(Derivatives(repeated).tests())
     if any(math.isinf(test.resolution) for test in tests):
@@ -98,23 +102,25 @@ def _test(call: CustomCall, model: nn.Module, definition: StepDefinition) -> lis
 def _in_fp64(
     call: RepeatedCall, outputs: Tensor, gradients: list[Tensor], rounding: float
 ) -> list[DerivativeTest]:
-    """Once fp64's gradient is known to be right, the step's own is compared with it."""
+    """Tests the backward pass in fp64. If it is right there, compares the gradient in the step's
+    own precision with it."""
     distance, exact = _distance(outputs, call.outputs()), call.gradients()
     if distance > 0.3:
-        raise _Untestable("it computes something else in fp64")
+        raise _Untestable("its outputs in fp64 differ by over 30% from those in the step")
     tests = list(Derivatives(call).tests())
     if distance > max(1e-5, 4 * rounding):
         return tests
     return [
-        test if test.error else _in_step_precision(test, own, wide, rounding) or test
-        for test, own, wide in zip(tests, gradients, exact, strict=True)
+        test if test.error else _in_step_precision(test, own, in_fp64, rounding) or test
+        for test, own, in_fp64 in zip(tests, gradients, exact, strict=True)
     ]
 
 
 def _in_step_precision(
     test: DerivativeTest, own: Tensor, exact: Tensor, rounding: float
 ) -> DerivativeTest | None:
-    """Only a wrong factor counts here: rounding after a cancellation can cause any other error."""
+    """Reports only a wrong constant factor, because rounding after a cancellation can cause any
+    other error."""
     scale, found = exact.norm().item(), deviation(own, exact)
     smallest = torch.finfo(torch.float16).tiny if rounding == ROUNDING["fp16"] else 1e-12
     if len(exact) < 16 or scale < smallest * math.sqrt(len(exact)):
@@ -122,7 +128,7 @@ def _in_step_precision(
     if abs(found.along) <= max(_APPROXIMATION * scale, 4 * rounding * scale, found.across):
         return None
     share = found.along / scale
-    label = f"{test.label}, except in fp64,"
+    label = f"{test.label}, in the step's precision but not in fp64,"
     return dataclasses.replace(test, label=label, error=abs(share), factor=1 + share)
 
 
@@ -144,8 +150,9 @@ def _summary(tests: dict[str, list[DerivativeTest]], causes: dict[str, str]) -> 
             result.resolution = max(result.resolution, resolution)
         if resolution > _APPROXIMATION:
             result.notes.append(
-                f"{name} does not compute in fp64, so its backward pass was tested for a wrong "
-                f"factor of {percent(min(resolution, 1))} or more; other errors must be larger"
+                f"{name} does not compute in fp64, so the test of its backward pass catches only "
+                f"a gradient that is scaled wrongly by {percent(min(resolution, 1))} or more, or "
+                "a larger error of another kind"
             )
     for name, cause in causes.items():
         message = f"the backward pass of {name} could not be tested: {cause}"
@@ -159,8 +166,9 @@ def _findings(name: str, tests: list[DerivativeTest]) -> Iterator[CheckFinding]:
         return
     if worst.forward_is:
         message = (
-            f"the forward pass of {name} is {worst.forward_is}, and its backward pass gives "
-            f"{worst.label} another gradient than the true one, which is probably meant"
+            f"the backward pass of {name} does not give {worst.label} its true gradient; this is "
+            "probably intended (a straight-through estimator, say), because the forward pass is "
+            f"{worst.forward_is}"
         )
     else:
         message = (
@@ -168,16 +176,19 @@ def _findings(name: str, tests: list[DerivativeTest]) -> Iterator[CheckFinding]:
             f"the gradient of {worst.label} is {_describe_error(worst)}"
         )
         if worst.moved and not worst.label.startswith(worst.moved):
-            message += f"; for this test, {worst.moved} was moved from its initial value"
+            message += (
+                f"; the test changed {worst.moved} first, as all ones or zeros would hide this"
+            )
     yield CheckFinding(WRONG_BACKWARD, "error" if _is_error(worst) else "warning", message)
 
 
 def _second_order_findings(name: str, tests: list[DerivativeTest]) -> Iterator[CheckFinding]:
     if worst := max(filter(_is_error, tests), key=lambda test: test.error, default=None):
         message = (
-            f"the step differentiates the backward pass of {name} (create_graph), and its second "
-            f"derivative by {worst.label} is {_describe_error(worst)}; autograd follows a backward pass only "
-            "through the inputs and outputs that were saved, so recompute other values from those"
+            f"the step differentiates the backward pass of {name} (create_graph=True), and the "
+            f"second derivative with respect to {worst.label} is {_describe_error(worst)}; "
+            "autograd tracks only saved inputs and outputs there, so recompute any other value "
+            "from those"
         )
         yield CheckFinding(WRONG_BACKWARD, "error", message)
 

@@ -12,6 +12,7 @@ from steplab.check.worker.updates import PlainOptimizer
 from steplab.check.worker.workload_tests.context import WorkloadTestContext
 
 _LOST = 0.5
+"""A weight is reported if rounding removes more than this share of its update."""
 _CONFIRMING_STEPS = 32
 _MAX_CONFIRMED = 4
 
@@ -33,15 +34,15 @@ def find_lost_updates(context: WorkloadTestContext) -> WorkloadTestResult:
     suspects = sorted((n for n in shares if shares[n] > _LOST), key=shares.__getitem__)[::-1]
     if not suspects:
         return WorkloadTestResult()
-    # An optimizer may carry what was rounded away into later steps.
+    # Confirm it over more steps, because an optimizer may carry rounding errors over to later ones.
     longer = _lost_shares(build, steps, suspects[:_MAX_CONFIRMED], _CONFIRMING_STEPS)
     worst = max(longer, key=longer.__getitem__)
     if longer[worst] <= _LOST:
         return WorkloadTestResult()
     message = (
-        f"rounding to bf16 loses {percent(min(longer[worst], 1))} of the updates of {worst}, and "
-        f"over half of the update in {len(suspects)} of {len(shares)} weights, so these train "
-        "slowly or not at all; use amp-bf16, which keeps the weights in fp32"
+        f"rounding to bf16 loses over half of each update in {len(suspects)} of {len(shares)} "
+        f"weights ({percent(min(longer[worst], 1))} in {worst}), so they train slowly or not at "
+        "all; use --precision amp-bf16, which keeps the weights in fp32"
     )
     return WorkloadTestResult([CheckFinding(UPDATES_LOST, "warning", message)])
 
@@ -52,8 +53,8 @@ def _lost_shares(
     names: Sequence[str],
     count: int,
 ) -> dict[str, float]:
-    """How much of its movement in fp32 each weight lacks in bf16, after `count` optimizer steps
-    on the gradients that the setup computed, at the rate that a warm-up leads to."""
+    """For each weight, the share of its change in fp32 that is missing in bf16. Both take `count`
+    optimizer steps on the setup's gradients, with the learning rate at the end of its warm-up."""
     start, ends = steps[0].start.weights, []
     for dtype in (None, torch.float32):
         optimizer, weights = build(dtype), start

@@ -1,7 +1,8 @@
-"""Compares a step that `accum` or `dp` splits with the same samples as one batch.
+"""Finds a step whose gradient depends on how `accum` or `dp` splits its samples.
 
-The reference splits the step as the setup does, so it cannot see a loss that depends on the split.
-Random numbers and batch norm's statistics depend on it by design, and are held fixed here.
+The reference splits the step just as the setup does, so comparing the two cannot show this. Here
+the split step is compared with the same samples in one batch. Random numbers and batch norm's
+statistics are expected to depend on the split, so they are held fixed.
 """
 
 import dataclasses
@@ -18,9 +19,12 @@ from steplab.check.measurements import Variant, WorkloadTestResult
 from steplab.check.worker import variants
 from steplab.check.worker.dispatch_modes import ConstantDraws, RewindableMode, SharedMasks
 from steplab.check.worker.distances import deviation, finite, flat
+from steplab.check.worker.inputs import DEFAULT_STEPS
+from steplab.check.worker.memory import micro_batches_that_fit
 from steplab.check.worker.plain_loop import PlainLoop, StepDefinition
 from steplab.check.worker.steps import NamedTensors, SeededMicroBatch, StepOutcome, StepStart
-from steplab.check.worker.workload_tests.whole_batches import WholeBatch
+from steplab.check.worker.workload_tests.context import WorkloadTestContext
+from steplab.check.worker.workload_tests.whole_batches import WholeBatch, whole_batches
 from steplab.core.workload import Workload
 from steplab.train.patching import patched
 
@@ -36,22 +40,24 @@ class _Incomparable(Exception):
     pass
 
 
-def audit_split(
-    workload: Workload,
-    definition: StepDefinition,
-    start: StepStart,
-    batches: Iterator[WholeBatch],
-    in_fp64: bool,
-) -> WorkloadTestResult:
-    """`workload` has no dropout. `in_fp64` says whether fp64 fits."""
+def find_split_dependence(context: WorkloadTestContext) -> WorkloadTestResult:
+    inputs = context.inputs
+    parts = sum(map(len, inputs.data[0]))
+    if inputs.setup.mode == "infer" or parts <= 1:
+        return WorkloadTestResult()
+    count = micro_batches_that_fit(inputs, parts, context.peak_bytes)
+    data = inputs.data[: min(inputs.step_count, DEFAULT_STEPS)]
+    batches = whole_batches(inputs.workload, inputs.batch_size, count, data)
+    workload, start = inputs.workload_for(Variant(no_dropout=True)), context.steps[-1].start
+    definition = inputs.definition_for(Variant())
     definition = dataclasses.replace(definition, clip_norm=None, precision="fp32")
     try:
         with variants.global_settings(Variant(no_dropout=True)), _fixed_batch_statistics():
             in_fp32 = _SplitComparison(workload, definition, start, "fp32")
-            # In fp32, a ReLU that changed sides can look like a difference.
+            # In fp32 a flipped ReLU can look like a difference, so one is confirmed in fp64.
             exact = (
                 partial(_SplitComparison, workload, definition, start, "fp64")
-                if in_fp64
+                if context.fp64_fits
                 else lambda: in_fp32
             )
             for batch in batches:
@@ -62,7 +68,10 @@ def audit_split(
     except Exception as error:  # the user's code, on a batch of a size that it may not expect
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
         return WorkloadTestResult(
-            notes=[f"the step was not compared with its samples as one batch: {cause}"]
+            notes=[
+                "the test of whether splitting the batch changes the gradient could not run: "
+                f"{cause}"
+            ]
         )
     return WorkloadTestResult()
 
@@ -72,7 +81,7 @@ def _message(
 ) -> str | None:
     try:
         differs = in_fp32.difference(batch)[0] >= _MIN_DIFFERENCE["fp64"]
-    except _Incomparable:  # constant numbers may mask no token at all
+    except _Incomparable:  # constant random numbers may select no token, giving a NaN loss
         if message := in_fp32.with_shared_draws(batch):
             return message
         raise
@@ -107,15 +116,18 @@ class _SplitComparison:
         return _described(batch, size, name, self._cause(batch))
 
     def with_shared_draws(self, batch: WholeBatch) -> str | None:
-        """Constant numbers give every sample the same count of randomly masked tokens. So here each
-        micro-batch gets its rows of the whole batch's numbers. Those may be the wrong rows, so only
-        a difference counts that other weights for the micro-batches would remove."""
+        """Tests a loss that masks tokens at random, whose varying count constant numbers would
+        hide.
+
+        Each micro-batch gets its rows of the whole batch's random numbers. A mask's rows need not
+        be samples, so a difference counts only if reweighting the micro-batches would remove it.
+        """
         if not self._constant.drew_masks:
             return None
         count = len(batch.parts)
         whole = self._run([batch.whole], mode=(kept := SharedMasks()))
         rows = [[_rows(mask, index, count) for mask in kept.masks] for index in range(count)]
-        given = SharedMasks([mask for own in reversed(rows) for mask in own])  # the loop's order
+        given = SharedMasks([mask for own in reversed(rows) for mask in own])  # last replica first
         split = self._run(batch.parts, mode=given)
         if not (given.matched and finite(whole) and finite(split)):
             return None
@@ -131,8 +143,8 @@ class _SplitComparison:
         split = _sample(self._split.gradients, self._whole)
         if not self._loop.returns_count and (whole - count * split).norm() < 1e-3 * whole.norm():
             return (
-                "The loss is a sum over the samples, and micro-batches are averaged. Return the "
-                "mean, or (sum, count)."
+                "The loss is a sum over the samples, but steplab averages the micro-batches' "
+                "losses. Return the mean, or (sum, count)."
             )
         if _is_weighted_sum(self._whole, (self._run([part]) for part in batch.parts)):
             if self._loop.returns_count:
@@ -142,16 +154,17 @@ class _SplitComparison:
                 )
             return _VARYING_COUNT
         return (
-            "Either the loss adds several means over different counts, or samples affect one "
-            "another, as in a contrastive or load-balancing loss or a hand-written batch norm. "
-            "Return (sum, count) for the first; for the second, raise batch in place of accum and "
-            "dp, or accept it. A hook that clips gradients has this effect too."
+            "If the loss adds several means over different counts, return (sum, count). If "
+            "samples affect one another, as in a contrastive or load-balancing loss or a "
+            "hand-written batch norm, raise --batch instead of --accum or --dp, or accept the "
+            "difference. A hook that clips gradients also has this effect."
         )
 
     def _run(
         self, parts: Sequence[Any], seed: int = 0, mode: RewindableMode | None = None
     ) -> StepOutcome:
-        """Each part runs as a replica does, from the same buffers and attributes."""
+        """Runs each part as its own replica, so that all start from the same buffers and
+        attributes."""
         data = [[SeededMicroBatch(part, (seed,))] for part in parts]
         in_fp64 = self._precision == "fp64"
         with variants.default_dtype(torch.float64 if in_fp64 else torch.float32):
@@ -160,8 +173,8 @@ class _SplitComparison:
 
 def _described(batch: WholeBatch, size: float, name: str, cause: str) -> str:
     return (
-        f"split into {len(batch.parts)} micro-batches, the step's gradient of {name} is "
-        f"{percent(size)} off that of the same samples as one batch. {cause}"
+        f"split into {len(batch.parts)} micro-batches, the step gives {name} a gradient that "
+        f"differs by {percent(size)} from that of the same samples in one batch. {cause}"
     )
 
 
@@ -179,7 +192,8 @@ def _is_weighted_sum(whole: StepOutcome, parts: Iterator[StepOutcome]) -> bool:
 
 
 def _worst(values: NamedTensors, all_expected: NamedTensors) -> tuple[float, str]:
-    """A gradient that is zero but for rounding is held to the size of the others."""
+    """The largest relative difference in one gradient, and its name. A gradient that is nearly zero
+    is measured against a thousandth of the largest one's norm."""
     scales = {name: flat(expected).norm().item() for name, expected in all_expected.items()}
     least = 1e-3 * max(scales.values(), default=0.0)
     found = [(0.0, "")]
@@ -200,7 +214,8 @@ def _sample(gradients: NamedTensors, like: StepOutcome) -> Tensor:
 
 @contextmanager
 def _fixed_batch_statistics() -> Iterator[None]:
-    """For batch norm without running statistics, and for calls of the function itself."""
+    """Fixes the statistics where `eval()` does not: in layers without running statistics, and in
+    direct calls of `F.batch_norm`."""
     original = torch.batch_norm
 
     def batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any) -> Tensor:

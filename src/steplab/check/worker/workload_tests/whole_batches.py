@@ -24,7 +24,7 @@ class WholeBatch:
 def whole_batches(
     workload: Workload, size: int, count: int, data: Sequence[StepData]
 ) -> Iterator[WholeBatch]:
-    """One for each step of `data`, with `count` micro-batches of `size` samples."""
+    """Yields one batch for each step of `data`, with `count` micro-batches of `size` samples."""
     for number, step in enumerate(data):
         own = [each.data for replica in step for each in replica][:count]
         if workload.loader is None:
@@ -52,8 +52,8 @@ def _concatenated(workload: Workload, parts: Sequence[Any], size: int) -> Any:
         return torch.cat(column) if first.ndim else first
 
     whole = batches.map_tensors(join, parts[0])
-    # Lists and other values come from the first part alone, so they must be those of every part.
+    # Values other than tensors are taken from the first part, so all parts must have the same ones.
     rest = {repr(batches.map_tensors(lambda tensor: None, part)) for part in parts}
     if len(rest) > 1:
-        raise Unsupported("the loader's batches hold other things than tensors for each sample")
+        raise Unsupported("the loader's batches have per-sample values that are not tensors")
     return _cut(workload, whole, size, len(parts)).whole

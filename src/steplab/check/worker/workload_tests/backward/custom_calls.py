@@ -1,5 +1,7 @@
-"""Records the calls of custom autograd functions and custom operators in a step, each with the
-inputs and the output gradients that it got."""
+"""Records a step's calls of custom autograd functions and custom operators.
+
+Each call is kept with its inputs and its outputs' gradients, so that it can be repeated.
+"""
 
 import functools
 from collections import Counter
@@ -19,8 +21,7 @@ from steplab.train.rng import get_rng_state
 
 _BUILTIN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
 _MAX_ALIKE = 4
-"""Of the calls with the same function, shapes and options, so many are kept, and one more in each
-later step."""
+"""How many calls with the same function, shapes and options are kept. Each later step adds one."""
 
 
 @dataclass
@@ -45,17 +46,18 @@ class CustomCalls:
         self._inside = False
         self._behind_operators: set[str] = set()
         self.unreachable: set[str] = set()
-        """C++ autograd functions that are not behind an operator, and so cannot be called again."""
+        """C++ autograd functions that no torch operator wraps, so that Python cannot call them
+        again."""
 
     def take(self) -> list[CustomCall]:
-        """The calls that a gradient has reached since the last `take`."""
+        """Returns the calls that have received a gradient since the last `take`."""
         calls, self._calls = self._calls, []
         self._alike = Counter({key: min(n, _MAX_ALIKE - 1) for key, n in self._alike.items()})
         return calls
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        # `apply` itself is often kept under another name, but torch looks `forward` up each time.
+        # Patch `forward`, which torch looks up on every call. Code often keeps an alias of `apply`.
         with ExitStack() as stack:
 
             def watch(function: Any, **_: Any) -> None:
@@ -70,7 +72,7 @@ class CustomCalls:
             yield
 
     def find_cpp_functions(self, loss: Any) -> None:
-        """Looks through the graph of a loss for functions that could not be recorded."""
+        """Searches the loss's autograd graph for functions that could not be recorded."""
         self.unreachable |= _cpp_functions(tensors_in(loss), ()) - self._behind_operators
 
     def _wrappers(self, function: Any) -> dict[str, Callable[..., Any]]:
@@ -149,7 +151,8 @@ class CustomCalls:
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
-    """A parameter stays itself, since a function may also reach it through its module."""
+    """A copy of an argument. A parameter is not copied, because the function may also reach it
+    through its module."""
     if isinstance(tensor, nn.Parameter):
         return tensor
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
@@ -161,7 +164,7 @@ def _signature(call: CustomCall) -> str:
             return id(value)
         if isinstance(value, Tensor):
             return value.shape, value.dtype, value.requires_grad
-        if isinstance(value, tuple | list | dict):  # such as the two sizes of a window
+        if isinstance(value, tuple | list | dict):  # such as an attention window's (left, right)
             return [*map(describe, value.values() if isinstance(value, dict) else value)]
         return value if isinstance(value, int | float | str | torch.dtype | None) else type(value)
 

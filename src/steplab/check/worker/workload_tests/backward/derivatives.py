@@ -1,9 +1,10 @@
 """Compares a custom function's backward pass with central differences of its forward pass.
 
-`torch.autograd.gradcheck` needs a function that is smooth and computes in fp64, and it tests
-outputs whose gradient the step never uses. Real kernels round inside, have kinks exactly at their
-inputs, and ignore such gradients. So this tests the product with the step's own output gradient,
-along a few directions, with the smallest step at which the forward pass is smooth.
+`torch.autograd.gradcheck` needs a smooth function that computes in fp64, and it tests every output.
+Real kernels round internally, are often called exactly at a kink, and ignore the gradients of
+outputs that the step does not use. So this module tests only the product with the step's own output
+gradient, along a few directions, with the smallest step size at which the forward pass is smooth.
+In this file a "step" is always that of a finite difference.
 """
 
 import math
@@ -17,15 +18,19 @@ from steplab.check.worker.workload_tests.backward.repeated_call import RepeatedC
 
 MIN_TOLERANCE = 5e-5
 _STEPS = {1e-9: MIN_TOLERANCE, 1e-6: MIN_TOLERANCE, 1e-3: 1e-3, 3e-2: 2.0**-6}
-"""Relative steps for functions that compute in fp64, fp32 and 16 bits, each with the error that
-the backward pass may have from that format's rounding."""
+"""Relative step sizes for functions that compute in fp64 (two sizes), fp32 and 16 bits. Each maps
+to the error that rounding in that dtype may cause in the backward pass."""
 _OFF_TIES = 1e-5
+"""How far inputs are moved, relative to their size, to get away from ties and kinks."""
 _OFF_INITIAL = 0.2
+"""How far an input of all ones or all zeros is moved."""
 _ROUGH = 0.2
+"""The forward pass is not smooth if the slopes from two step sizes differ by this share."""
 _LARGE_ERROR = 0.25
 _RANDOM_DIRECTIONS = 6
 _JUMP = 1e-5
-"""Above the rounding of fp32, and below one step of a 16-bit quantiser."""
+"""The smallest relative change that counts as a jump: more than fp32's rounding error, and less
+than one level of a 16-bit quantiser."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,14 @@ class DerivativeTest:
 
     label: str
     resolution: float
-    """A wrong factor of this size would have shown. Infinite if no step was usable."""
+    """The smallest wrong factor that would have been caught. Infinite if no step size worked."""
     error: float = 0.0
     """Above 0 only for a difference beyond the test's own uncertainty."""
     factor: float | None = None
-    """The gradient over the true one, if that explains the difference."""
+    """The computed gradient divided by the true one, if a constant factor explains the error."""
     forward_is: str | None = None
-    """`an identity`, `a rounding` or `a rounding or a mask`, where another gradient than the true
-    one is plainly meant."""
+    """`an identity`, `a rounding` or `a rounding or a mask`. For such a forward pass, a gradient
+    that differs from the true one is probably intended."""
     moved: str | None = None
     """An input that was all ones or all zeros, and was moved from there for the test."""
 
@@ -60,7 +65,8 @@ class _Slope:
 
 
 class Derivatives:
-    """Tests a call as it runs now: in fp64, or in its own formats."""
+    """Tests a call in its present precision: fp64, or the dtypes that it had in the training
+    step."""
 
     def __init__(self, call: RepeatedCall) -> None:
         self._call, self._generator = call, torch.Generator().manual_seed(0)
@@ -86,18 +92,20 @@ class Derivatives:
         ]
         rounds = any(test.forward_is == "a rounding" for test in tests)
         for test in tests:
-            if rounds and test.factor == 0:  # a codebook or a scale that is trained otherwise
+            if rounds and test.factor == 0:  # a codebook or a scale that is not trained by gradient
                 test = replace(test, forward_is="a rounding")
             yield replace(test, moved=self._moved[0]) if self._moved else test
 
     def _move_off_initial_value(self, index: int) -> bool:
-        """A weight of all ones or all zeros hides a backward pass that leaves it out."""
+        """Moves an input of all ones or all zeros, which would hide a backward pass that ignores
+        it. Returns whether the input was moved."""
         call, given = self._call, self._call.values(index)
         if not len(given) or not ((given == 0).all() or (given == 1).all()):
             return False
         finite, shape = call.outputs().isfinite(), call.inputs[index].shape
         shares = 0.5 + torch.rand(len(given), generator=self._generator, dtype=given.dtype)
-        if len(shape) > 1 and not given.any():  # a matrix must not blow up its input
+        # Scale a matrix by its fan-in, to keep outputs small.
+        if len(shape) > 1 and not given.any():
             shares = (shares - 1) * 10 / math.sqrt(len(given) / shape[0])
         call.assign(index, given + _OFF_INITIAL * shares.to(given))
         if not (moved := torch.equal(call.outputs().isfinite(), finite)):
@@ -105,19 +113,22 @@ class Derivatives:
         return moved
 
     def _move_off_ties(self) -> Tensor:
-        """At a tie or at exactly 0, a maximum or a ReLU has no derivative to compare with."""
+        """Moves all inputs slightly and returns the outputs there, because a maximum has no
+        derivative at a tie, and a ReLU has none at 0."""
         call, given = self._call, [self._call.values(index) for index in self._indices]
         finite = call.outputs().isfinite()
         for index, scale in enumerate(self._scales):
             shares = 0.5 + torch.rand(len(scale), generator=self._generator, dtype=scale.dtype)
             call.assign(index, given[index] + _OFF_TIES * scale * shares.to(scale))
-        if not torch.equal(call.outputs().isfinite(), finite):  # that left the function's domain
+        # The move left the function's domain.
+        if not torch.equal(call.outputs().isfinite(), finite):
             for index, values in enumerate(given):
                 call.assign(index, values)
         return call.outputs()
 
     def _suspect_inputs(self, indices: list[int]) -> list[int]:
-        """Clears many inputs at once, which is all that a right function in fp64 costs."""
+        """The inputs that need a test of their own, found by bisection. For a correct function in
+        fp64, one joint test of all inputs is enough."""
         if not indices:
             return []
         if any(self._agrees(indices, step) for step in (1e-7, min(_STEPS))):
@@ -136,7 +147,7 @@ class Derivatives:
         label, usable = self._call.labels[index], []
         direction = {index: self._random(index)}
         moved = {step: self._slope(direction, step).of_outputs.count_nonzero() for step in _STEPS}
-        # A step is lost in rounding if most outputs stay as they are, though those near 0 move.
+        # If most outputs do not change, the step was lost in rounding. Those near 0 change anyway.
         effective_steps = [step for step in _STEPS if 2 * moved[step] > max(moved.values())]
         for step in effective_steps:
             rounding = _STEPS[step]
@@ -148,16 +159,14 @@ class Derivatives:
         if usable:
             return min(usable, key=lambda test: test.resolution)
         if not self._sizes[index]:
-            return DerivativeTest(
-                label, MIN_TOLERANCE
-            )  # no derivative was found, and none is claimed
+            return DerivativeTest(label, MIN_TOLERANCE)  # both methods give a zero gradient
         if min(_STEPS) not in effective_steps:
             forward_is = "an identity" if self._is_identity() else "a rounding"
             return DerivativeTest(label, MIN_TOLERANCE, 1.0, forward_is=forward_is)
         return DerivativeTest(label, math.inf)
 
     def _test_at(self, index: int, step: float, rounding: float) -> DerivativeTest | None:
-        """None if the forward pass is flat or rough at this step."""
+        """None if the forward pass is constant or not smooth at this step size."""
         label, size = self._call.labels[index], self._sizes[index]
         along = self._gradients[index].sign() * self._scales[index]
         if (first := self._estimate(index, along if size else self._random(index), step)) is None:
@@ -169,7 +178,7 @@ class Derivatives:
         slope, uncertainty = first
         typical = _rms([each.numeric for each, _ in randoms])
         residual = _rms([each.residual for each, _ in randoms])
-        # A random direction meets an error of any kind with about the size of its norm.
+        # Along a random direction, an error of any kind shows at about the size of its norm.
         differs = residual > _rms([each for _, each in randoms]) + rounding * max(size, typical)
         scaled = abs(slope.residual) > uncertainty + rounding * abs(slope.numeric)
         resolution = rounding + uncertainty / max(
@@ -183,13 +192,15 @@ class Derivatives:
         error = max(residual / true_size * differs, min(abs(factor - 1), 1e6) * scaled)
         left = _rms([each.analytic - factor * each.numeric for each, _ in randoms])
         is_factor = scaled and (left < 0.3 * residual or not differs)
-        # A multiple of the true gradient is no estimator, unless it is a single number.
+        # A multiple of the true gradient is a bug and not an estimator, unless the input is a
+        # scalar.
         is_multiple = is_factor and bool(factor) and len(along) > 1 and left < 0.03 * residual
         forward_is = self._intended_estimator(index, step, 0.0 if is_multiple else error)
         return DerivativeTest(label, resolution, error, factor if is_factor else None, forward_is)
 
     def _estimate(self, index: int, direction: Tensor, step: float) -> tuple[_Slope, float] | None:
-        """A slope and its uncertainty, which is judged from a longer step."""
+        """A slope, and its uncertainty, which comes from comparing it with that of a longer
+        step."""
         near, far = (self._slope({index: direction}, size) for size in (step, 2.3 * step))
         change = near.of_outputs - far.of_outputs
         if not _norm(change) < _ROUGH * _norm(near.of_outputs):
@@ -208,7 +219,8 @@ class Derivatives:
         coarse = step == max(_STEPS) and own.shape == outputs.shape
         if coarse and (outputs - own).abs().max() < 0.02 * own.abs().max():
             return "a rounding"
-        # In 16 bits every function jumps. A maximum or a saturated tanh is flat, but does not jump.
+        # An estimator needs a jump: a maximum or a saturated tanh is flat, but continuous. Jumps
+        # are looked for only in fp64, because rounding makes any function jump.
         if not error or step > 1e-6 or not self._jumps(index):
             return None
         if error > _LARGE_ERROR and self._is_flat_between_steps(index, step):
@@ -216,15 +228,15 @@ class Derivatives:
         return "a rounding or a mask" if self._rounds_or_masks_an_argument(index) else None
 
     def _is_flat_between_steps(self, index: int, step: float) -> bool:
-        """A quantiser follows a long move of its input and not a short one, except through its
-        scale. That comes from the extremes or from a mean, so only middling elements move here.
-        A router jumps too, but follows a short move as well."""
+        """Whether the outputs follow a long move of the input but not a short one, as a quantiser's
+        do. A router also jumps, but follows a short move too. Only mid-sized elements are moved, so
+        that a scale that comes from the extremes or from the mean stays as it is."""
         sizes = self._point[index].abs()
         ordered = sizes[sizes > 2 * _OFF_TIES * self._scales[index]].sort().values
         if len(ordered) < 4:
             return False
-        middling = (sizes >= ordered[len(ordered) // 4]) & (sizes <= ordered[len(ordered) // 2])
-        direction = {index: self._random(index) * middling}
+        mid_sized = (sizes >= ordered[len(ordered) // 4]) & (sizes <= ordered[len(ordered) // 2])
+        direction = {index: self._random(index) * mid_sized}
         short, *long = (
             _norm(self._slope(direction, size).of_outputs) for size in (step, 0.3, 1.05)
         )
@@ -240,8 +252,8 @@ class Derivatives:
         return any(_is_rounded_or_masked(output, each, is_scale) for each in alike)
 
     def _jumps(self, index: int) -> bool:
-        """Halves a long move of one input, keeping the half in which an output changes most. Only
-        at a jump does that change stay large."""
+        """Whether the forward pass is discontinuous. Bisects a long move of one input, keeping the
+        half in which an output changes most. Only at a jump does that change stay large."""
         call, direction = self._call, self._random(index)
 
         def at(step: float) -> tuple[float, Tensor]:
@@ -263,7 +275,7 @@ class Derivatives:
         for sign in (1, -1):
             for index, direction in directions.items():
                 call.assign(index, self._point[index] + sign * step * direction)
-                # The input's own format decides how far it really moved.
+                # Rounding to the input's dtype decides how far it really moved.
                 moved = (call.values(index) - self._point[index]).nan_to_num(0, 0, 0)
                 analytic += sign * torch.dot(self._gradients[index], moved).item()
             ends.append(call.outputs())
@@ -280,14 +292,16 @@ class Derivatives:
 
 
 def _scale(values: Tensor) -> Tensor:
-    """Each element moves in proportion to itself, and a small one as a typical one does."""
+    """The unit in which each element is moved: its own size, or the median size if that is
+    larger."""
     sizes = values.abs().nan_to_num(0, 0, 0)
-    ordinary = sizes[(sizes > 0) & (sizes < 1e4)]  # larger ones are masks
+    ordinary = sizes[(sizes > 0) & (sizes < 1e4)]  # larger values are additive masks
     return sizes.clamp(min=ordinary.median().item() if len(ordinary) else 1.0)
 
 
 def _is_rounded_or_masked(output: Tensor, argument: Tensor, has_scales: bool) -> bool:
-    """With a scale for each channel, a rounded tensor may have many different values."""
+    """Whether the output looks like the argument, rounded or masked. With a scale for each channel,
+    a rounded tensor can have many distinct values."""
     if ((output == 0) | torch.isclose(output, argument)).all():
         return True
     likeness = torch.cosine_similarity(output, argument, dim=0).item()

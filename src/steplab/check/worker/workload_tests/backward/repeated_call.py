@@ -17,8 +17,8 @@ from steplab.train.rng import set_rng_state
 
 
 class RepeatedCall:
-    """`inputs` are what the function is differentiated by: its arguments that need a gradient,
-    and the parameters to which its backward pass gives one by itself."""
+    """`inputs` are the tensors whose gradients are tested: the arguments that require a gradient,
+    and any parameters whose `.grad` the backward pass sets directly."""
 
     def __init__(self, call: CustomCall, model: nn.Module, device: torch.device) -> None:
         self._call, self._model, self._device = call, model, device
@@ -39,17 +39,17 @@ class RepeatedCall:
         self.output_gradients = _joined(list(call.output_gradients.values()))
 
     def hold_state(self) -> None:
-        """Starts each later call from the model's present buffers and attributes, which a function
-        may change through a module that it is given, as delayed scaling does."""
+        """Makes each later call start from the model's present buffers and attributes. A function
+        can change those through a module that it is given, as float8's delayed scaling does."""
         self._state = SavedAttributes(self._model, with_buffers=True)
 
     def arguments(self) -> Iterator[Tensor]:
-        """All its tensors, as vectors, also those that need no gradient."""
+        """All tensor arguments, flattened, including those that need no gradient."""
         return (_joined([each]) for each in tensors_in((self._call.args, self._call.kwargs)))
 
     @contextmanager
     def restoring_inputs(self) -> Iterator[None]:
-        """What is assigned to the inputs meanwhile is undone afterwards."""
+        """Undoes any change to the inputs when the block ends."""
         before = [each.data for each in self.inputs]
         try:
             for each in self.inputs:
@@ -61,7 +61,8 @@ class RepeatedCall:
 
     @contextmanager
     def in_fp64(self) -> Iterator[None]:
-        """Meanwhile, the function runs in fp64 on the random numbers that it drew before."""
+        """Inside this block the function runs in fp64, with the random numbers that it drew
+        before."""
         with self.restoring_inputs(), patched(self, "_draws", self._recording.draws):
             for each in self.inputs:
                 each.data = each.data.to(torch.promote_types(each.dtype, torch.float64))
@@ -76,13 +77,13 @@ class RepeatedCall:
         target.copy_(values.view(target.shape))
 
     def outputs(self) -> Tensor:
-        """Those that got a gradient in the step, as one vector."""
+        """The outputs that got a gradient in the training step, joined into one vector."""
         with self._call_context():
             outputs = self._forward()
         return _joined(outputs)
 
     def split(self, outputs: Tensor) -> Sequence[Tensor]:
-        """The vector of `outputs`, one output at a time."""
+        """Splits the vector that `outputs` returns into one part for each output."""
         return outputs.split([len(_joined([g])) for g in self._call.output_gradients.values()])
 
     def gradients(self) -> list[Tensor]:
@@ -118,7 +119,7 @@ class RepeatedCall:
 
 
 def _copy_unless_parameter(tensor: Tensor) -> Tensor:
-    """The function may overwrite its inputs."""
+    """A copy, because the function may overwrite its inputs."""
     return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
 
 

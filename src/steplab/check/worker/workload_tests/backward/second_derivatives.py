@@ -1,7 +1,8 @@
-"""A custom function's backward pass as a function of its own, for a step that differentiates it.
+"""Wraps a custom backward pass as a function of its own, to test its derivative.
 
-Autograd follows a backward pass only through the saved inputs and outputs. One that uses any other
-result of the forward pass has a right gradient, and a wrong second derivative.
+This matters for a step that uses `create_graph=True`. Autograd tracks only the inputs and outputs
+that the forward pass saved. A backward pass that uses any other saved value gives a correct
+gradient but a wrong second derivative.
 """
 
 from dataclasses import replace
@@ -15,7 +16,8 @@ from steplab.train.batches import tensors_in
 
 
 def backward_as_call(call: CustomCall) -> CustomCall:
-    """Its outputs are the gradients of the activations, or else those of the weights."""
+    """A call whose outputs are the gradients of the activations or, if there are none, of the
+    weights."""
     inputs = tensors_in((call.args, call.kwargs))
     places = [place for place, each in enumerate(inputs) if each.requires_grad]
     places = [place for place in places if not isinstance(inputs[place], nn.Parameter)] or places
@@ -26,7 +28,7 @@ def backward_as_call(call: CustomCall) -> CustomCall:
         used = [outputs[index] for index in call.output_gradients]
         given = [g.to(out) for g, out in zip(call.output_gradients.values(), used, strict=True)]
         found = torch.autograd.grad(used, wanted, given, create_graph=True, materialize_grads=True)
-        # A gradient that autograd takes for a constant must still be part of the graph.
+        # Adding zero keeps a gradient in the graph even if autograd treats it as a constant.
         return [grad + 0 * each.nan_to_num() for grad, each in zip(found, wanted, strict=True)]
 
     generator = torch.Generator().manual_seed(0)
