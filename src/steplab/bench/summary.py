@@ -159,11 +159,8 @@ def _stall_notes(samples: StepSamples, step: stats.Estimate) -> Iterator[str]:
 
 
 def _caveats(timed_case: TimedCase, environment: Environment) -> Iterator[str]:
-    setup, steps, timed = (
-        timed_case.case.setup,
-        timed_case.samples.steps,
-        _first_rank(timed_case.timed),
-    )
+    setup, steps = timed_case.case.setup, timed_case.samples.steps
+    timed = _first_rank(timed_case.timed)
     if timed_case.samples.composed:
         yield (
             f"composed: steps of {COMPOSED_FROM} or {COMPOSED_FROM + 1} micro-batches were timed, "
@@ -186,9 +183,9 @@ def _caveats(timed_case: TimedCase, environment: Environment) -> Iterator[str]:
         )
     if recordings := sum(block.recordings for block in timed):
         yield (
-            f"the pipeline traced the model again {plural(recordings, 'time')} during the timed "
-            "steps, for batches with new shapes or values; pad batches to a few shapes, and "
-            "raise --warmup"
+            f"the pipeline made {recordings} new recordings of the model during the timed steps, "
+            "for batches with new shapes or values; pad batches to a few shapes, and raise "
+            "--warmup"
         )
     if setup.compile != "none" and not any(
         b.graphs for b in _first_rank(timed_case.warmup) + timed

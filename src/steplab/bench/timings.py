@@ -48,7 +48,7 @@ class TimedSteps(msgspec.Struct, frozen=True, kw_only=True):
     graphs: int
     """How many graphs were compiled."""
     recordings: int = 0
-    """How often a pipeline traced the model again."""
+    """How often a pipeline recorded the model's forward pass again."""
     cache: str | None = None
     """The state of Inductor's cache for all compiling so far: `cold`, `cached` or `partly
     cached`."""
