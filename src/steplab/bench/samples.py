@@ -1,4 +1,4 @@
-"""Timed steps, and what a step of a long run takes by them."""
+"""The timed steps of a case, and the step time that they imply for a long run."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -10,25 +10,26 @@ if TYPE_CHECKING:
     from steplab.bench.recurring import RecurringCosts
 
 USUAL_PERIOD = 100
-"""Preconditioners and logging are seldom further apart."""
+"""Periodic work, such as updating a preconditioner or logging, is seldom rarer than this."""
 LONGEST_PERIOD = 200
-"""Sampling tries to meet a cost that comes once in so many steps."""
+"""Sampling tries to time this many consecutive steps, so that it catches a cost this rare."""
 
 
 @dataclass
 class StepSamples:
     """Times are in seconds.
 
-    A step's own work is summed up by its median, and by what recurs beyond that. Waits for data
-    come in bursts, and a composed step stands for a sum of many micro-batches: both take the mean.
+    A step's own work is estimated by its median plus the recurring costs. The mean is used for
+    waits for data, which come in bursts, and for composed steps, which stand for a sum of many
+    micro-batches.
     """
 
     steps: list[float] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
-    """Each step's place among those of its process, warm-up included."""
+    """Each step's number within its process, counting the warm-up steps."""
     queued: list[float] = field(default_factory=list)
-    """For each step, how long its whole block waited for a core."""
+    """For each step, how long the block of steps that it was timed in waited for a core."""
     composed: bool = False
     _recurring: "RecurringCosts | None" = None
 
@@ -36,32 +37,36 @@ class StepSamples:
         """The median step, which leaves out what only some steps pay."""
         if self.composed:
             return stats.mean(self.steps)
-        return _not_negative(_with(stats.median(self._own), self.waits))
+        return _not_negative(_plus_waits(stats.median(self._without_waits), self.waits))
 
     def long_run(self) -> stats.Estimate:
         """The mean step of a long run."""
         found = self.recurring
         centre = stats.mean if self.composed or found.irregular else stats.median
-        return _not_negative(_with(centre(found.usual), self.steady_waits()).plus(found.extra))
+        return _not_negative(
+            _plus_waits(centre(found.usual), self.steady_waits()).plus(found.extra)
+        )
 
     @property
     def recurring(self) -> "RecurringCosts":
-        from steplab.bench.recurring import take_apart
+        from steplab.bench.recurring import find_recurring_costs
 
         if self._recurring is None or len(self._recurring.usual) != len(self.steps):
             queued = [0.0] * len(self.steps) if self.composed else self.queued
-            self._recurring = take_apart(self.numbers, self._own, queued, self.composed)
+            self._recurring = find_recurring_costs(
+                self.numbers, self._without_waits, queued, self.composed
+            )
         return self._recurring
 
     def steady_waits(self) -> list[float]:
-        """The waits for data, less one stall that has had time to come again and has not."""
-        from steplab.bench.recurring import take_apart
+        """The waits for data, without a single stall that had time to recur and did not."""
+        from steplab.bench.recurring import find_recurring_costs
 
-        if self.in_a_row < USUAL_PERIOD or not any(self.waits):
+        if self.consecutive_steps < USUAL_PERIOD or not any(self.waits):
             return self.waits
-        own = statistics.median(self._own)
+        own = statistics.median(self._without_waits)
         steps = [own + wait for wait in self.waits]
-        found = take_apart(self.numbers, steps, [0.0] * len(steps), by_mean=True)
+        found = find_recurring_costs(self.numbers, steps, [0.0] * len(steps), by_mean=True)
         if len(found.left_out) != 1 or found.undecided:
             return self.waits
         stalled = range(found.left_out[0].first, found.left_out[0].last + 1)
@@ -70,8 +75,8 @@ class StepSamples:
         return [usual if number in stalled else wait for number, wait in waits]
 
     @property
-    def in_a_row(self) -> int:
-        """The most steps that one process has had timed."""
+    def consecutive_steps(self) -> int:
+        """The largest number of steps that were timed in one process."""
         return max(self.numbers) - min(self.numbers) + 1 if self.numbers else 0
 
     def since(self, index: int) -> "StepSamples":
@@ -79,11 +84,11 @@ class StepSamples:
         return StepSamples(steps, waits, numbers, self.queued[index:], self.composed)
 
     @property
-    def _own(self) -> list[float]:
+    def _without_waits(self) -> list[float]:
         return [step - wait for step, wait in zip(self.steps, self.waits, strict=True)]
 
 
-def _with(own: stats.Estimate, waits: list[float]) -> stats.Estimate:
+def _plus_waits(own: stats.Estimate, waits: list[float]) -> stats.Estimate:
     return own.plus(stats.mean(waits)) if any(waits) else own
 
 

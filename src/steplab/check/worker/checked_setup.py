@@ -1,4 +1,5 @@
-"""The setup that is being checked: Trainer's steps, with everything kept on rank 0."""
+"""Runs the setup that is being checked with `Trainer`, and gathers each step's tensors on rank
+0."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from steplab.check.worker.outputs import ModuleOutputs
 from steplab.check.worker.steps import (
-    Named,
+    NamedTensors,
     SeededMicroBatch,
     StepData,
     StepOutcome,
@@ -19,53 +20,54 @@ from steplab.check.worker.steps import (
 )
 from steplab.train.trainer import Trainer
 
-_MOST_OVERFLOWS = 20  # by then the loss scale is below 1, and the fault is not the scale's
+_MAX_OVERFLOWS = 20  # by then the loss scale is below 1, so it is not the cause
 
 
 @dataclass
 class CheckedStep:
     start: StepStart
     outcome: StepOutcome
-    weights_after: Named
+    weights_after: NamedTensors
     disagreements: set[tuple[str, str]] = field(default_factory=set)
     """The kind and name of tensors that are not the same on all ranks that hold them."""
 
 
 class CheckedSetup:
-    def __init__(self, trainer: Trainer, reroll: int) -> None:
-        self.trainer, self._reroll = trainer, reroll
+    def __init__(self, trainer: Trainer, retry: int) -> None:
+        self.trainer, self._retry = trainer, retry
         self._outputs = ModuleOutputs(trainer.model, wanted=trainer.setup.mode == "infer")
         self._disagreements: set[tuple[str, str]] = set()
         self._state = self._read_state()
 
     @property
     def held_bytes(self) -> int:
-        """The copy of the state that is kept here, which is no part of the setup's memory."""
+        """The size of the state's copy in this object, which must not count as the setup's
+        memory."""
         return sum(t.nbytes for t in (*self._state.weights.values(), *self._state.buffers.values()))
 
-    def advance(self, data: StepData) -> Tensor:
-        """Takes a step, and again for as long as loss scaling skips it."""
+    def take_step(self, data: StepData) -> Tensor:
+        """Takes a step, and repeats it for as long as loss scaling skips the optimizer."""
         trainer = self.trainer
-        for attempt in range(_MOST_OVERFLOWS):
+        for attempt in range(_MAX_OVERFLOWS):
             if attempt:
                 self._state = self._read_state()
             skipped = trainer.skipped_steps
             self._outputs.clear()
-            loss = trainer.step(micro_batches=_Seeded(data[trainer.replica], self._reroll))
+            loss = trainer.step(micro_batches=_SeededBatches(data[trainer.replica], self._retry))
             if trainer.skipped_steps == skipped:
                 break
         return loss
 
-    def observe(self, loss: Tensor) -> CheckedStep:
-        """The step that `advance` has just taken."""
+    def collect_step(self, loss: Tensor) -> CheckedStep:
+        """The tensors of the step that `take_step` has just taken."""
         generator, outputs = self._of_last_stage(
             (generator_state(self.trainer.device), self._outputs.named())
         )
         start, self._disagreements = self._state, set()
         self._state = self._read_state()
         outcome = StepOutcome(
-            loss=self._whole("loss", [("", loss)]).get("", loss),
-            gradients=self._whole("gradient", self.trainer.whole_gradients()),
+            loss=self._gather("loss", [("", loss)]).get("", loss),
+            gradients=self._gather("gradient", self.trainer.whole_gradients()),
             buffers=self._state.buffers,
             outputs=outputs,
             generator=generator,
@@ -73,8 +75,9 @@ class CheckedSetup:
         return CheckedStep(start, outcome, self._state.weights, self._disagreements)
 
     @torch.no_grad()
-    def wake_zero_weights(self) -> None:
-        """Without an optimizer, what lies behind a layer of zeros never gets a gradient."""
+    def randomize_zero_weights(self) -> None:
+        """Gives all-zero weights small random values. Without an optimizer they would stay zero,
+        and the layers before them would never get a gradient."""
         generator = torch.Generator().manual_seed(0)
         state: list[Any] = [self.trainer.state_dict()]
         for name, weight in self._state.weights.items():
@@ -86,7 +89,7 @@ class CheckedSetup:
         self._state = self._read_state()
 
     def _of_last_stage(self, value: Any) -> Any:
-        """What the rank that ends replica 0's forward pass has."""
+        """The value on the rank that runs replica 0's last pipeline stage."""
         values = [value]
         if self.trainer.setup.pp > 1:
             dist.broadcast_object_list(values, self.trainer.setup.pp - 1)
@@ -94,12 +97,13 @@ class CheckedSetup:
 
     def _read_state(self) -> StepStart:
         return StepStart(
-            weights=self._whole("update", self.trainer.whole_parameters()),
-            buffers=self._whole("buffer", self.trainer.named_buffers()),
+            weights=self._gather("update", self.trainer.whole_parameters()),
+            buffers=self._gather("buffer", self.trainer.named_buffers()),
         )
 
-    def _whole(self, kind: str, named: Iterable[tuple[str, Tensor]]) -> Named:
-        """On rank 0, copies of what any rank holds. Of a replica's, only a summary travels."""
+    def _gather(self, kind: str, named: Iterable[tuple[str, Tensor]]) -> NamedTensors:
+        """Returns CPU copies of all ranks' tensors on rank 0, and nothing on other ranks. For a
+        tensor that rank 0 has too, the others send only a checksum, which is compared."""
         own = {name: tensor.detach() for name, tensor in named}
         if not dist.is_initialized():
             return _copies(own)
@@ -107,23 +111,23 @@ class CheckedSetup:
         dist.broadcast_object_list(first)
         mine = _copies({name: own[name] for name in own.keys() - first[0]})
         parts: Any = [None] * dist.get_world_size() if self.trainer.rank == 0 else None
-        dist.gather_object((mine, {name: _summary(tensor) for name, tensor in own.items()}), parts)
+        dist.gather_object((mine, {name: _checksum(tensor) for name, tensor in own.items()}), parts)
         if parts is None:
             return {}
         whole, seen = _copies(own), dict[str, Tensor]()
-        for extra, summaries in parts:
+        for extra, checksums in parts:
             whole = extra | whole
-            for name, summary in summaries.items():
-                if not _agree(seen.setdefault(name, summary), summary):
+            for name, checksum in checksums.items():
+                if not _agree(seen.setdefault(name, checksum), checksum):
                     self._disagreements.add((kind, name))
         return whole
 
 
-def _copies(named: Named) -> Named:
+def _copies(named: NamedTensors) -> NamedTensors:
     return {name: tensor.to("cpu", copy=True) for name, tensor in named.items()}
 
 
-def _summary(tensor: Tensor) -> Tensor:
+def _checksum(tensor: Tensor) -> Tensor:
     values = tensor.to_dense()
     values = (torch.view_as_real(values) if values.is_complex() else values).double()
     return torch.stack([values.abs().sum(), values.sum(), values.norm()]).cpu()
@@ -134,14 +138,14 @@ def _agree(first: Tensor, other: Tensor) -> bool:
     return torch.allclose(first, other, rtol=1e-6, atol=slack, equal_nan=True)
 
 
-class _Seeded(Sequence[Any]):
-    """Seeds each micro-batch as the trainer reaches it, as the reference does."""
+class _SeededBatches(Sequence[Any]):
+    """Seeds the generators as the trainer fetches each micro-batch, just as the reference does."""
 
-    def __init__(self, micro_batches: Sequence[SeededMicroBatch], reroll: int) -> None:
-        self._micro_batches, self._reroll = micro_batches, reroll
+    def __init__(self, micro_batches: Sequence[SeededMicroBatch], retry: int) -> None:
+        self._micro_batches, self._retry = micro_batches, retry
 
     def __len__(self) -> int:
         return len(self._micro_batches)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._micro_batches[index].begin(self._reroll)
+        return self._micro_batches[index].begin(self._retry)

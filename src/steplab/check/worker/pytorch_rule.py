@@ -1,19 +1,24 @@
-"""The rule by which PyTorch's dynamo benchmarks compare one tensor, for those who need parity."""
+"""How PyTorch's dynamo benchmarks compare one tensor, for `--rule pytorch`.
+
+This follows `torch._dynamo.utils.same`, which is private and so may change in any release.
+"""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steplab.check.worker.distances import flat
+from steplab.check.worker.inputs import CheckInputs
+from steplab.check.worker.steps import StepStart
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 
 
 def passes(
-    value: Tensor | None, eager: Tensor | None, truth: Tensor | None, rule: PytorchTolerance
+    value: Tensor | None, eager: Tensor | None, expected: Tensor | None, rule: PytorchTolerance
 ) -> bool:
-    """A tensor that is missing counts as zeros, as it does there."""
-    like = next(tensor for tensor in (eager, value, truth) if tensor is not None)
-    value, eager, truth = (
-        torch.zeros_like(like) if t is None else t for t in (value, eager, truth)
+    """A missing tensor counts as zeros, as it does in those benchmarks."""
+    like = next(tensor for tensor in (eager, value, expected) if tensor is not None)
+    value, eager, expected = (
+        torch.zeros_like(like) if t is None else t for t in (value, eager, expected)
     )
     if value.shape != eager.shape:
         return False
@@ -25,10 +30,24 @@ def passes(
         return True
     if rule.cosine:
         return torch.cosine_similarity(ours, theirs, dim=0, eps=1e-6).item() >= 0.99
-    if truth.shape != value.shape or not value.is_floating_point():
+    if expected.shape != value.shape or not value.is_floating_point():
         return False
-    exact = flat(truth)
+    exact = flat(expected)
     return _rms(ours - exact) <= _multiplier(value, rule) * _rms(theirs - exact) + rule.value / 10
+
+
+def use_deterministic_kernels(inputs: CheckInputs, model: nn.Module) -> None:
+    """The rule needs two eager runs to agree bit for bit. `warn_only` would let fused attention
+    keep its atomic sums, so it is used only if the model cannot run otherwise."""
+    start = StepStart(dict(model.named_parameters()), dict(model.named_buffers()))
+    loop = inputs.plain_loop(inputs.setup.precision)
+    torch.use_deterministic_algorithms(True)
+    try:
+        loop.run(start, [inputs.data[0][0][:1]])
+    except RuntimeError as error:
+        if "deterministic" not in str(error):
+            raise
+        torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 def _multiplier(tensor: Tensor, rule: PytorchTolerance) -> float:

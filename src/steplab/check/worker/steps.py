@@ -1,4 +1,4 @@
-"""The data of a check, and what is kept of a step that ran on it."""
+"""A step's micro-batches, the state that it starts from, and the tensors that it computes."""
 
 import copy
 from collections.abc import Sequence
@@ -11,22 +11,24 @@ from torch import Tensor, nn
 
 from steplab.train.model import seed_everything
 
-Named = dict[str, Tensor]
+NamedTensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class SeededMicroBatch:
     data: Any
     key: tuple[int, ...]
-    """Makes its random numbers its own, wherever and in whatever order it runs."""
+    """The seed, so that the micro-batch gets the same random numbers on any rank and in any
+    order."""
 
-    def begin(self, reroll: int) -> Any:
-        """Seeds every generator, and gives a copy of the data, which a model may overwrite."""
-        seed_everything(int(np.random.SeedSequence([reroll, *self.key]).generate_state(1)[0]))
+    def begin(self, retry: int) -> Any:
+        """Seeds every generator, and returns a copy of the data, because a model may overwrite
+        it."""
+        seed_everything(int(np.random.SeedSequence([retry, *self.key]).generate_state(1)[0]))
         return copy.deepcopy(self.data)
 
     def redrawn(self) -> "SeededMicroBatch":
-        """The same data with other random numbers."""
+        """The same data with a different seed."""
         return SeededMicroBatch(self.data, (*self.key, 1))
 
 
@@ -36,10 +38,10 @@ StepData = Sequence[Sequence[SeededMicroBatch]]
 
 @dataclass
 class StepStart:
-    """Where a step starts."""
+    """The model's state before a step."""
 
-    weights: Named
-    buffers: Named
+    weights: NamedTensors
+    buffers: NamedTensors
 
 
 @dataclass
@@ -47,14 +49,14 @@ class StepOutcome:
     """What a step computed. A parameter without a gradient has no entry."""
 
     loss: Tensor
-    gradients: Named
-    buffers: Named
-    outputs: Named = field(default_factory=dict)
+    gradients: NamedTensors
+    buffers: NamedTensors
+    outputs: NamedTensors = field(default_factory=dict)
     generator: bytes = b""
-    rewritten: Named = field(default_factory=dict)
+    rewritten: NamedTensors = field(default_factory=dict)
     """Weights that the forward pass itself changed, as an embedding's `max_norm` does."""
 
-    def by_kind(self) -> dict[str, Named]:
+    def by_kind(self) -> dict[str, NamedTensors]:
         return {
             "loss": {"": self.loss},
             "output": self.outputs,
@@ -63,9 +65,9 @@ class StepOutcome:
         }
 
 
-def evaluate(model: nn.Module) -> None:
-    """Eval mode, in which a backward pass can still run. cuDNN refuses that of a recurrent layer,
-    which does the same in training once it has no dropout."""
+def set_eval_mode(model: nn.Module) -> None:
+    """Sets eval mode, but so that a backward pass can still run. cuDNN refuses one for a recurrent
+    layer in eval mode, so such a layer stays in training mode with its dropout at 0."""
     for module in model.eval().modules():
         if isinstance(module, nn.RNNBase):
             module.training, module.dropout = True, 0.0

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from steplab.check.worker.attributes import SavedAttributes
-from steplab.check.worker.custom_calls import CustomCall
-from steplab.check.worker.modes import Draws, RecordingDraws, ReplayingDraws
+from steplab.check.worker.dispatch_modes import Draws, RecordingDraws, ReplayingDraws
 from steplab.check.worker.variants import default_dtype
+from steplab.check.worker.workload_tests.backward.custom_calls import CustomCall
 from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.patching import patched
 from steplab.train.rng import set_rng_state
 
 
 class RepeatedCall:
-    """`inputs` are what the function is differentiated by: its arguments that need a gradient,
-    and the parameters to which its backward pass gives one by itself."""
+    """`inputs` are the tensors whose gradients are tested: the arguments that require a gradient,
+    and any parameters whose `.grad` the backward pass sets directly."""
 
     def __init__(self, call: CustomCall, model: nn.Module, device: torch.device) -> None:
         self._call, self._model, self._device = call, model, device
@@ -39,17 +39,17 @@ class RepeatedCall:
         self.output_gradients = _joined(list(call.output_gradients.values()))
 
     def hold_state(self) -> None:
-        """Starts each later call from the model's present buffers and attributes, which a function
-        may change through a module that it is given, as delayed scaling does."""
+        """Makes each later call start from the model's present buffers and attributes. A function
+        can change those through a module that it is given, as float8's delayed scaling does."""
         self._state = SavedAttributes(self._model, with_buffers=True)
 
     def arguments(self) -> Iterator[Tensor]:
-        """All its tensors, as vectors, also those that need no gradient."""
+        """All tensor arguments, flattened, including those that need no gradient."""
         return (_joined([each]) for each in tensors_in((self._call.args, self._call.kwargs)))
 
     @contextmanager
     def restoring_inputs(self) -> Iterator[None]:
-        """What is assigned to the inputs meanwhile is undone afterwards."""
+        """Undoes any change to the inputs when the block ends."""
         before = [each.data for each in self.inputs]
         try:
             for each in self.inputs:
@@ -61,7 +61,8 @@ class RepeatedCall:
 
     @contextmanager
     def in_fp64(self) -> Iterator[None]:
-        """Meanwhile, the function runs in fp64 on the random numbers that it drew before."""
+        """Inside this block the function runs in fp64, with the random numbers that it drew
+        before."""
         with self.restoring_inputs(), patched(self, "_draws", self._recording.draws):
             for each in self.inputs:
                 each.data = each.data.to(torch.promote_types(each.dtype, torch.float64))
@@ -76,20 +77,20 @@ class RepeatedCall:
         target.copy_(values.view(target.shape))
 
     def outputs(self) -> Tensor:
-        """Those that got a gradient in the step, as one vector."""
-        with self._surroundings():
+        """The outputs that got a gradient in the training step, joined into one vector."""
+        with self._call_context():
             outputs = self._forward()
         return _joined(outputs)
 
     def split(self, outputs: Tensor) -> Sequence[Tensor]:
-        """The vector of `outputs`, one output at a time."""
+        """Splits the vector that `outputs` returns into one part for each output."""
         return outputs.split([len(_joined([g])) for g in self._call.output_gradients.values()])
 
     def gradients(self) -> list[Tensor]:
         """What the backward pass gives for each input, as vectors. None counts as zeros."""
         for each in (*self._model.parameters(), *self.inputs):
             each.grad = None
-        with self._surroundings():
+        with self._call_context():
             outputs = self._forward()
             given = zip(self._call.output_gradients.values(), outputs, strict=True)
             torch.autograd.backward(outputs, [grad.to(out, copy=True) for grad, out in given])
@@ -98,13 +99,13 @@ class RepeatedCall:
     def _forward(self) -> list[Tensor]:
         call = self._call
         set_rng_state(call.rng_state, self._device)
-        args, kwargs = map_tensors(_disposable, (call.args, call.kwargs), fresh=True)
+        args, kwargs = map_tensors(_copy_unless_parameter, (call.args, call.kwargs), fresh=True)
         autocast = call.autocast if self._draws is None else None
         with torch.autocast(self._device.type, autocast, autocast is not None, cache_enabled=False):
             outputs = call.run(*args, **kwargs)
         return [outputs[index] for index in call.output_gradients]
 
-    def _surroundings(self) -> AbstractContextManager[Any]:
+    def _call_context(self) -> AbstractContextManager[Any]:
         if self._state:
             self._state.restore()
         stack = ExitStack()
@@ -117,8 +118,8 @@ class RepeatedCall:
         return stack
 
 
-def _disposable(tensor: Tensor) -> Tensor:
-    """The function may overwrite its inputs."""
+def _copy_unless_parameter(tensor: Tensor) -> Tensor:
+    """A copy, because the function may overwrite its inputs."""
     return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
 
 

@@ -1,5 +1,7 @@
-"""Records the calls of custom autograd functions and custom operators in a step, each with the
-inputs and the output gradients that it got."""
+"""Records a step's calls of custom autograd functions and custom operators.
+
+Each call is kept with its inputs and its outputs' gradients, so that it can be repeated.
+"""
 
 import functools
 from collections import Counter
@@ -17,10 +19,9 @@ from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.patching import patched
 from steplab.train.rng import get_rng_state
 
-_TORCH_S_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
-_MOST_ALIKE = 4
-"""Of the calls with the same function, shapes and options, so many are kept, and one more in each
-later step."""
+_BUILTIN_NAMESPACES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional")
+_MAX_ALIKE = 4
+"""How many calls with the same function, shapes and options are kept. Each later step adds one."""
 
 
 @dataclass
@@ -45,17 +46,18 @@ class CustomCalls:
         self._inside = False
         self._behind_operators: set[str] = set()
         self.unreachable: set[str] = set()
-        """C++ autograd functions that are not behind an operator, and so cannot be called again."""
+        """C++ autograd functions that no torch operator wraps, so that Python cannot call them
+        again."""
 
     def take(self) -> list[CustomCall]:
-        """The calls that a gradient has reached since the last `take`."""
+        """Returns the calls that have received a gradient since the last `take`."""
         calls, self._calls = self._calls, []
-        self._alike = Counter({key: min(n, _MOST_ALIKE - 1) for key, n in self._alike.items()})
+        self._alike = Counter({key: min(n, _MAX_ALIKE - 1) for key, n in self._alike.items()})
         return calls
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        # `apply` itself is often kept under another name, but torch looks `forward` up each time.
+        # Patch `forward`, which torch looks up on every call. Code often keeps an alias of `apply`.
         with ExitStack() as stack:
 
             def watch(function: Any, **_: Any) -> None:
@@ -69,8 +71,8 @@ class CustomCalls:
                 stack.enter_context(patched(kind, "__call__", self._operator_call(kind.__call__)))
             yield
 
-    def search(self, loss: Any) -> None:
-        """Looks through the graph of a loss for functions that could not be recorded."""
+    def find_cpp_functions(self, loss: Any) -> None:
+        """Searches the loss's autograd graph for functions that could not be recorded."""
         self.unreachable |= _cpp_functions(tensors_in(loss), ()) - self._behind_operators
 
     def _wrappers(self, function: Any) -> dict[str, Callable[..., Any]]:
@@ -102,20 +104,20 @@ class CustomCalls:
             return {"forward": new_forward}
         return {"forward": new_forward, "setup_context": new_setup_context}
 
-    def _operator_call(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _operator_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call_operator(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
             name = torch_private.operator_name(operator)
-            if self._inside or name.partition("::")[0] in _TORCH_S_NAMESPACES:
-                return stock(operator, *args, **kwargs)
+            if self._inside or name.partition("::")[0] in _BUILTIN_NAMESPACES:
+                return original(operator, *args, **kwargs)
             inputs = tensors_in((args, kwargs))
             if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
-                return stock(operator, *args, **kwargs)
+                return original(operator, *args, **kwargs)
             call = self._begin(name, lambda *a, **k: tensors_in(operator(*a, **k)), args, kwargs)
             with patched(self, "_inside", True):
-                result = stock(operator, *args, **kwargs)
+                result = original(operator, *args, **kwargs)
             for index, output in enumerate(tensors_in(result)):
                 if output.grad_fn is not None:
-                    output.register_hook(functools.partial(self._arrived, call, index))
+                    output.register_hook(functools.partial(self._on_gradient, call, index))
             self._behind_operators |= _cpp_functions(tensors_in(result), inputs)
             return result
 
@@ -124,17 +126,17 @@ class CustomCalls:
     def _begin(self, name: str, run: Any, args: Any, kwargs: Any) -> CustomCall:
         kind = self._device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        args, kwargs = map_tensors(_kept, (args, kwargs), fresh=True)
+        args, kwargs = map_tensors(_snapshot, (args, kwargs), fresh=True)
         return CustomCall(name, run, args, kwargs, get_rng_state(self._device), autocast)
 
     def _await_gradients(self, call: CustomCall, node: Any) -> None:
         def hook(gradients: Sequence[Tensor | None]) -> None:
             for index, gradient in enumerate(gradients):
-                self._arrived(call, index, gradient)
+                self._on_gradient(call, index, gradient)
 
         node.register_prehook(hook)
 
-    def _arrived(self, call: CustomCall, index: int, gradient: Tensor | None) -> None:
+    def _on_gradient(self, call: CustomCall, index: int, gradient: Tensor | None) -> None:
         if gradient is None or not (gradient := gradient.detach().to_dense()).any():
             return
         if not gradient.isfinite().all():  # fp16 overflowed, and the step will be run again
@@ -142,14 +144,15 @@ class CustomCalls:
         call.differentiated_twice |= torch.is_grad_enabled()
         if not call.output_gradients:
             self._alike[key := _signature(call)] += 1
-            if self._alike[key] > _MOST_ALIKE:
+            if self._alike[key] > _MAX_ALIKE:
                 return
             self._calls.append(call)
         call.output_gradients[index] = gradient.clone()
 
 
-def _kept(tensor: Tensor) -> Tensor:
-    """A parameter stays itself, since a function may also reach it through its module."""
+def _snapshot(tensor: Tensor) -> Tensor:
+    """A copy of an argument. A parameter is not copied, because the function may also reach it
+    through its module."""
     if isinstance(tensor, nn.Parameter):
         return tensor
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
@@ -161,7 +164,7 @@ def _signature(call: CustomCall) -> str:
             return id(value)
         if isinstance(value, Tensor):
             return value.shape, value.dtype, value.requires_grad
-        if isinstance(value, tuple | list | dict):  # such as the two sizes of a window
+        if isinstance(value, tuple | list | dict):  # such as an attention window's (left, right)
             return [*map(describe, value.values() if isinstance(value, dict) else value)]
         return value if isinstance(value, int | float | str | torch.dtype | None) else type(value)
 
