@@ -54,7 +54,7 @@ def fill(folder: Path) -> None:
 
 
 def keep(name: str, text: str, folder: Path) -> None:
-    """Without this machine's name and paths."""
+    """Writes one fixture, with this machine's host name and paths replaced."""
     text = text.replace(str(folder), "/project").replace(sys.prefix, "/venv")
     text = re.sub(rf'("host": ?)"{re.escape(socket.gethostname())}"', r'\1"host0"', text)
     KEPT.mkdir(exist_ok=True)

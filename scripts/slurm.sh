@@ -102,7 +102,7 @@ run)
     dir=$(mktemp -d)
     trap 'stop "$dir"; rm -rf "$dir"' EXIT
     start "$dir"
-    # Tests take nodes down, so they use no cluster but one that says it is theirs.
+    # The tests take nodes down, so they run only on the cluster that this variable names.
     STEPLAB_TEST_SLURM=$SLURM_CONF "${@:2}"
     ;;
 *) sed -n '2,7s/^# \?//p' "$0" >&2 && exit 2 ;;

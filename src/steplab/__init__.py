@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
+_MODULE_OF = {
     "BenchResult": "bench.result",
     "CheckResult": "check.result",
     "InputError": "core.errors",
@@ -58,13 +58,13 @@ _HOMES = {
     "predict": "api",
     "profile": "api",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'steplab' has no attribute {name!r}")
-    return getattr(import_module(f"steplab.{_HOMES[name]}"), name)
+    return getattr(import_module(f"steplab.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
@@ -76,7 +76,7 @@ class _Package(ModuleType):
     for a subpackage when it is imported, which would hide the function."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not (name in _HOMES and isinstance(value, ModuleType)):
+        if not (name in _MODULE_OF and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 
 

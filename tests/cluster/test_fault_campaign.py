@@ -25,7 +25,7 @@ dp = {dp}
 arg.label = {labels}
 arg.ms = 100
 """
-DEPTHS = {"server": 0, "keeper": 1, "worker": 2}
+DEPTHS = {"server": 0, "supervisor": 1, "worker": 2}
 
 
 class Campaign:

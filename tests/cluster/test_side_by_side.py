@@ -46,27 +46,27 @@ def on_gpus(count):
     return SimpleNamespace(cases=[SimpleNamespace(setup=Setup(device="cuda", dp=count, threads=1))])
 
 
-def test_seats_are_among_the_visible_gpus(monkeypatch):
+def test_cases_are_pinned_only_to_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-abc,2")
-    seats = AffinityPool([(core,) for core in range(8)], gpus=3)
-    pair, single = seats.take(on_gpus(2)), seats.take(on_gpus(1))
+    affinities = AffinityPool([(core,) for core in range(8)], gpus=3)
+    pair, single = affinities.take(on_gpus(2)), affinities.take(on_gpus(1))
     assert (pair.gpus, single.gpus) == (("5", "GPU-abc"), ("2",))
     assert not set(pair.cpus) & set(single.cpus)
-    assert seats.take(on_gpus(1)) is None
-    seats.give_back(pair)
-    assert seats.take(on_gpus(3)) is None
-    assert seats.take(on_gpus(1)).gpus == ("5",)
+    assert affinities.take(on_gpus(1)) is None
+    affinities.release(pair)
+    assert affinities.take(on_gpus(3)) is None
+    assert affinities.take(on_gpus(1)).gpus == ("5",)
 
 
-def test_more_lanes_than_cores_leave_each_case_one():
+def test_more_parallel_cases_than_cores_get_one_core_each():
     hardware = Hardware(cpu="", cores=4, cpus=4, memory_mb=1)
-    assert Resources(lanes=8).fit(Setup(), hardware)[1] == 1
+    assert Resources(parallel_cases=8).fit(Setup(), hardware)[1] == 1
 
 
-def test_a_limit_on_each_job_is_not_waited_out():
+def test_a_job_over_a_per_job_limit_counts_as_unable_to_start():
     never = ["QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob", "QOSMinGRES", "InvalidQOS"]
     in_time = ["QOSMaxJobsPerUserLimit", "QOSMaxNodePerUserLimit", "AssocGrpGRES", "Resources"]
-    assert [why for why in never + in_time if SlurmJob("1", "PENDING", why).hopeless] == never
+    assert [why for why in never + in_time if SlurmJob("1", "PENDING", why).cannot_start] == never
 
 
 def test_a_dry_run_needs_no_slurm_that_answers(cli):
@@ -89,5 +89,5 @@ def test_a_dry_run_needs_no_slurm_that_answers(cli):
         (["--launcher", "slurm", "--parallel", 2], "one machine"),
     ],
 )
-def test_bad_places_are_refused(cli, flags, cause):
+def test_bad_launcher_options_are_refused(cli, flags, cause):
     assert cause in cli.refusal("bench", "@toys.py:plain", *flags)

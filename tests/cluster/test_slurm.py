@@ -118,7 +118,7 @@ def test_a_cancelled_job_is_a_status_and_resumes(cli):
 
 
 def kill_the_job(worker):
-    """Its own process, the parent of the warm server."""
+    """Its own process, the parent of the fork server."""
     psutil.Process(worker).parents()[2].kill()
 
 

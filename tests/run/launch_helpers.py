@@ -21,9 +21,9 @@ def value(worker_group, expression):
     return worker_group.call("run", f"result = {expression}")[0]
 
 
-def breed(worker_group):
-    """The keeper, rank 0 and its three descendants."""
-    return [psutil.Process(pid) for pid in worker_group.call("breed")[0]]
+def spawn_descendants(worker_group):
+    """The supervisor, rank 0 and its three descendants."""
+    return [psutil.Process(pid) for pid in worker_group.call("spawn_descendants")[0]]
 
 
 def scratch(worker_group):
@@ -46,8 +46,8 @@ def eventually(condition):
     wait_until(condition, seconds=20)
 
 
-def ended(family):
-    """Whether all that ran the job are dead already. Waits for the keeper, which exits last."""
-    survivors = living(family[1:])
-    eventually(lambda: not living(family[:1]))
+def ended(processes):
+    """Whether all that ran the job are dead already. Waits for the supervisor, which exits last."""
+    survivors = living(processes[1:])
+    eventually(lambda: not living(processes[:1]))
     return not survivors

@@ -92,8 +92,8 @@ class Plain:
         ctypes.PyDLL(None).sleep(600)  # hang
         forever()
 
-    def breed(self):
-        """Start a child, and two orphans in sessions of their own. Returns the team's pids."""
+    def spawn_descendants(self):
+        """Start a child, and two orphans in sessions of their own. Returns the group's pids."""
         child = fork(forever)
         read, write = os.pipe()
 

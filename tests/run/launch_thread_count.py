@@ -1,4 +1,4 @@
-"""Imported by a warm server, this notes how many threads its earlier imports have left."""
+"""Imported by a fork server, this notes how many threads its earlier imports have left."""
 
 import psutil
 

@@ -1,4 +1,4 @@
-"""Calls, a rank's surroundings, and how failures are reported."""
+"""Calls, a rank's environment, and how failures are reported."""
 
 import os
 import random
@@ -6,7 +6,16 @@ import sys
 
 import psutil
 import pytest
-from launch_helpers import PLAIN, breed, ended, eventually, failure, living, scratch, value
+from launch_helpers import (
+    PLAIN,
+    ended,
+    eventually,
+    failure,
+    living,
+    scratch,
+    spawn_descendants,
+    value,
+)
 from launch_jobs import MB, place
 
 from steplab.core import machine
@@ -36,7 +45,7 @@ def test_a_huge_message(launcher):
         assert all(reply == data for _, reply in worker_group.call("echo", data))
 
 
-def test_teams_keep_their_own_state(launcher):
+def test_worker_groups_keep_their_own_state(launcher):
     with launcher.start(PLAIN) as one, launcher.start(PLAIN) as other:
         one.call("run", "self.name = 'one'; sys.leak = 1")
         assert value(other, "hasattr(sys, 'leak')") is False
@@ -44,7 +53,7 @@ def test_teams_keep_their_own_state(launcher):
         assert value(one, "self.name") == "one"
 
 
-def test_surroundings(launcher, monkeypatch, tmp_path):
+def test_a_ranks_environment(launcher, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path / "added")
     for stale in ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "RANK", "OMP_NUM_THREADS"):
@@ -86,9 +95,9 @@ def test_output_goes_to_the_log_and_survives_a_crash(launcher, tmp_path, capfd):
 )
 def test_an_exception_on_one_rank_ends_the_others(launcher, error, status, reason):
     with launcher.start(PLAIN, ranks=2) as worker_group:
-        family = breed(worker_group)
+        processes = spawn_descendants(worker_group)
         failed = failure(worker_group, "fail", error, 1)
-        assert ended(family)
+        assert ended(processes)
         assert (failed.status, failed.reason) == (status, reason)
         assert "Traceback" in failed.detail and "raise error" in failed.detail
         assert failure(worker_group, "echo").reason == reason
@@ -174,9 +183,9 @@ def test_bad_jobs_and_replies(launcher):
 
 def test_a_hang_that_holds_the_gil_gives_every_stack(launcher):
     with launcher.start(PLAIN, ranks=2, timeout=1) as worker_group:
-        family = breed(worker_group)
+        processes = spawn_descendants(worker_group)
         failed = failure(worker_group, "hang")
-        assert ended(family)
+        assert ended(processes)
     assert failed.status == "timeout"
     assert failed.reason == f"timed out after 1 s (rank 0 at {place('hang')})"
     assert failed.detail.count(" in hang\n") == failed.detail.count(" in forever\n") == 2
@@ -190,28 +199,28 @@ def test_a_rank_that_reads_nothing_still_times_out(launcher):
         assert not living([rank])
 
 
-def test_the_timeout_adds_up_this_teams_calls_only(launcher):
+def test_the_timeout_counts_only_this_groups_calls(launcher):
     with launcher.start(PLAIN, timeout=1) as worker_group, launcher.start(PLAIN) as other:
         other.call("sleep", 1.1)
         worker_group.call("sleep", 0.5)
         assert failure(worker_group, "sleep", 0.7).status == "timeout"
 
 
-def test_pause_stops_a_team_until_resume_or_a_call(launcher):
+def test_pause_stops_a_group_until_resume_or_a_call(launcher):
     with launcher.start(PLAIN) as worker_group, launcher.start(PLAIN) as other:
         worker_group.pause()
-        family, others = breed(worker_group), breed(other)
+        processes, others = spawn_descendants(worker_group), spawn_descendants(other)
 
         def stopped():
-            return [each for each in family + others if each.status() == psutil.STATUS_STOPPED]
+            return [each for each in processes + others if each.status() == psutil.STATUS_STOPPED]
 
         for wake in (worker_group.resume, lambda: worker_group.call("echo")):
             worker_group.pause()
-            eventually(lambda: stopped() == family[1:])
+            eventually(lambda: stopped() == processes[1:])
             wake()
             eventually(lambda: not stopped())
         worker_group.pause()
-    assert ended(family) and ended(others)
+    assert ended(processes) and ended(others)
 
 
 @pytest.mark.parametrize("call", [("hog", 400), ("spike", 160), ("children_hold", 3, 60)])
@@ -229,7 +238,7 @@ def test_the_memory_limit_is_per_rank_and_counts_shared_pages_once(launcher):
         assert worker_group.call("sleep", 0.2) == [None, None]
 
 
-def test_a_hog_is_stopped_before_the_machine_runs_out(launcher, monkeypatch):
+def test_runaway_memory_use_is_stopped_before_the_machine_runs_out(launcher, monkeypatch):
     ranks = []
     monkeypatch.setattr(
         machine, "available_memory", lambda: 300 * MB - sum(r.memory_info().rss for r in ranks)

@@ -10,7 +10,16 @@ from pathlib import Path
 
 import psutil
 import pytest
-from launch_helpers import PLAIN, breed, ended, eventually, failure, living, scratch, value
+from launch_helpers import (
+    PLAIN,
+    ended,
+    eventually,
+    failure,
+    living,
+    scratch,
+    spawn_descendants,
+    value,
+)
 
 from steplab.core.errors import CaseFailed
 from steplab.run.processes.launcher import Launcher
@@ -19,16 +28,16 @@ from steplab.run.processes.launcher import Launcher
 COORDINATOR = """
 import json, os, sys, time
 from steplab.run.processes.launcher import Launcher
-with Launcher() as launcher, launcher.start("launch_jobs:Plain", ranks=2) as team:
-    team.call("breed")
-    url = team.call("describe")[0]["env"]["STEPLAB_RENDEZVOUS"]
+with Launcher() as launcher, launcher.start("launch_jobs:Plain", ranks=2) as group:
+    group.call("spawn_descendants")
+    url = group.call("describe")[0]["env"]["STEPLAB_RENDEZVOUS"]
     assert "torch" not in sys.modules
     launcher.warm(["endless"])
     print(json.dumps(url), flush=True)
     if sys.argv[1] == "starting":
-        team.pause()
+        group.pause()
         launcher.start("launch_jobs:Plain")
-    team.call("hang")
+    group.call("hang")
 """
 
 
@@ -42,11 +51,15 @@ def server_of(worker_group):
     return psutil.Process(value(worker_group, "os.getppid()")).parent()
 
 
-def test_leaving_kills_the_team_and_only_the_team(launcher):
+def test_leaving_kills_the_group_and_only_the_group(launcher):
     with launcher.start(PLAIN) as other:
         with launcher.start(PLAIN) as worker_group:
-            family, others, folder = breed(worker_group), breed(other), scratch(worker_group)
-        assert ended(family) and not folder.exists()
+            processes, others, folder = (
+                spawn_descendants(worker_group),
+                spawn_descendants(other),
+                scratch(worker_group),
+            )
+        assert ended(processes) and not folder.exists()
         assert living(others) == others
         server = server_of(other)
         launcher.close()
@@ -68,23 +81,27 @@ def test_nothing_survives_the_coordinator(tmp_path, number, doing):
         try:
             url = json.loads(coordinator.stdout.readline())
             eventually((tmp_path / "importing").exists)
-            family = psutil.Process(coordinator.pid).children(recursive=True)
+            processes = psutil.Process(coordinator.pid).children(recursive=True)
         finally:
             coordinator.send_signal(number)
-    assert len(family) == 10 and url.startswith(f"file://{tmp_path}/steplab-")
+    assert len(processes) == 10 and url.startswith(f"file://{tmp_path}/steplab-")
     if number != signal.SIGINT:
-        eventually(lambda: not living(family))
-    assert ended(family)
+        eventually(lambda: not living(processes))
+    assert ended(processes)
     assert not list(tmp_path.glob("steplab-*"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_keeper_fails_its_own_case_only(launcher, number):
+def test_a_killed_supervisor_fails_its_own_case_only(launcher, number):
     with launcher.start(PLAIN) as worker_group, launcher.start(PLAIN) as other:
-        family, others, folder = breed(worker_group), breed(other), scratch(worker_group)
-        family[0].send_signal(number)
+        processes, others, folder = (
+            spawn_descendants(worker_group),
+            spawn_descendants(other),
+            scratch(worker_group),
+        )
+        processes[0].send_signal(number)
         assert failure(worker_group, "hang").status == "error"
-        assert ended(family) and not folder.exists()
+        assert ended(processes) and not folder.exists()
         assert living(others) == others
 
 
@@ -92,14 +109,18 @@ def test_a_killed_keeper_fails_its_own_case_only(launcher, number):
 def test_a_killed_server_is_replaced(launcher, keeper_too):
     launcher.warm(["colorsys"])
     with launcher.start(PLAIN) as worker_group:
-        family, server, folder = breed(worker_group), server_of(worker_group), scratch(worker_group)
+        processes, server, folder = (
+            spawn_descendants(worker_group),
+            server_of(worker_group),
+            scratch(worker_group),
+        )
         server.kill()
         with launcher.start(PLAIN) as later:
             assert value(later, "'colorsys' in sys.modules")
         assert worker_group.call("echo") == [(0, None)]
         if keeper_too:
-            family[0].kill()
-    eventually(lambda: not living(family))
+            processes[0].kill()
+    eventually(lambda: not living(processes))
     assert not folder.exists()
 
 

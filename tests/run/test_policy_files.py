@@ -51,9 +51,9 @@ def keys_by_model(path):
     return {name: [rule.key for rule in rules] for name, rules in PolicyFile(path).rules.items()}
 
 
-def remarks(path, checking=True, parity=True):
+def remarks(path, checking=True, pytorch_rule=True):
     said = []
-    Policy([str(path)], fast=False).review([], said.append, checking, parity)
+    Policy([str(path)], fast=False).review([], said.append, checking, pytorch_rule)
     return said
 
 
@@ -105,19 +105,19 @@ def test_refusals_name_the_cause_and_the_line(write, text, message):
         PolicyFile(write(text))
 
 
-def test_remarks(write):
+def test_warnings_about_unknown_and_unused_entries(write):
     text = "slow: [resnet81, zzzz, qqqq, yolov3]\nskip:\n  devices: []\n  control_flow: [sam]\n"
-    key, idle, typo, strangers = remarks(write(text))
+    key, idle, typo, unrelated = remarks(write(text))
     assert key.endswith("line 3: unknown key 'skip.devices'; did you mean 'skip.device'?")
-    assert "no effect here: skip.control_flow (no AOTInductor)" in idle
+    assert "no effect here: skip.control_flow (steplab does not run AOTInductor)" in idle
     assert typo.endswith("line 1: unknown model 'resnet81'; did you mean 'resnet18'?")
-    assert strangers.endswith("unknown models: zzzz, qqqq")
+    assert unrelated.endswith("unknown models: zzzz, qqqq")
 
 
-def test_tolerances_are_idle_under_the_default_rule(write):
+def test_tolerances_have_no_effect_under_the_default_rule(write):
     path = write("tolerance:\n  higher: [resnet18]\n")
     assert remarks(path) == []
-    assert "tolerance.higher (for check --rule pytorch)" in remarks(path, parity=False)[0]
+    assert "tolerance.higher (for check --rule pytorch)" in remarks(path, pytorch_rule=False)[0]
 
 
 def test_the_kind_is_told_by_name_and_else_by_keys(write):

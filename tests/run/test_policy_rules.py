@@ -19,10 +19,10 @@ TUNED = INDUCTOR | {"compile_mode": "max-autotune"}
 
 
 @pytest.fixture
-def ruled(tmp_path):
-    """The model's standing under a policy with these keys, as in `slow batch_size.training=3`."""
+def with_rules(tmp_path):
+    """The model's rules under a policy with these keys, as in `slow batch_size.training=3`."""
 
-    def ruled(keys, model=TB, file=None, fast=False):
+    def with_rules(keys, model=TB, file=None, fast=False):
         document = {}
         for key, _, number in (word.partition("=") for word in keys.split()):
             *sections, last = key.split(".")
@@ -36,7 +36,7 @@ def ruled(tmp_path):
         ((case, _),) = request.read("check", lambda text: None)[0].cases
         return case.standing
 
-    return ruled
+    return with_rules
 
 
 def setup(keys):
@@ -55,14 +55,14 @@ def setup(keys):
         ("accuracy.skip.eager_not_deterministic", {}, INFER),
     ],
 )
-def test_skips(ruled, key, skipped, kept):
-    assert PolicyEffects(ruled(key), setup(skipped), checking=True).skip().key == key
-    assert PolicyEffects(ruled(key), setup(kept), checking=True).skip() is None
+def test_skips(with_rules, key, skipped, kept):
+    assert PolicyEffects(with_rules(key), setup(skipped), checking=True).skip().key == key
+    assert PolicyEffects(with_rules(key), setup(kept), checking=True).skip() is None
 
 
-def test_skips_that_depend_on_the_command(ruled):
+def test_skips_that_depend_on_the_command(with_rules):
     def skips(key, checking=False, **flags):
-        return bool(PolicyEffects(ruled(key, **flags), setup({}), checking=checking).skip())
+        return bool(PolicyEffects(with_rules(key, **flags), setup({}), checking=checking).skip())
 
     assert skips("skip.all")
     assert skips("slow", fast=True) and not skips("slow") and not skips("very_slow", fast=True)
@@ -108,8 +108,8 @@ def test_skips_that_depend_on_the_command(ruled):
         ("emulate_precision_casts", {"compile": "aot_eager"}, False, {}),
     ],
 )
-def test_changes_come_with_a_note(ruled, keys, given, checking, resolved):
-    effects = PolicyEffects(ruled(keys), setup(given), checking=checking)
+def test_changes_come_with_a_note(with_rules, keys, given, checking, resolved):
+    effects = PolicyEffects(with_rules(keys), setup(given), checking=checking)
     usual = {"batch": 4 if checking else 16}
     assert effects.apply(16, 4 if checking else None) == setup(usual | given | resolved)
     assert bool(effects.notes) == bool(resolved)
@@ -144,23 +144,23 @@ def test_changes_come_with_a_note(ruled, keys, given, checking, resolved):
         (TIMM, "freezing", INFER, 0.001),
     ],
 )
-def test_tolerances(ruled, model, keys, given, value):
-    standing = ruled(" ".join(f"tolerance.{key}" for key in keys.split()), model)
-    assert tolerance_of(standing, setup(given)).value == value
+def test_tolerances(with_rules, model, keys, given, value):
+    rules = with_rules(" ".join(f"tolerance.{key}" for key in keys.split()), model)
+    assert tolerance_of(rules, setup(given)).value == value
 
 
-def test_a_file_s_rules_reach_any_suite_but_its_defaults_do_not(ruled):
-    standing = ruled("tolerance.higher_training", TB, file="timm_models.yaml")
-    assert tolerance_of(standing, setup({})).value == 0.04
-    assert tolerance_of(standing, setup(INFER)).value == 0.0001
+def test_a_file_s_rules_reach_any_suite_but_its_defaults_do_not(with_rules):
+    rules = with_rules("tolerance.higher_training", TB, file="timm_models.yaml")
+    assert tolerance_of(rules, setup({})).value == 0.04
+    assert tolerance_of(rules, setup(INFER)).value == 0.0001
     for model, value in ((HF, 0.02), (TIMM, 0.04)):
-        either = ruled("tolerance.higher_training", model, file="mine.yaml")
+        either = with_rules("tolerance.higher_training", model, file="mine.yaml")
         assert tolerance_of(either, setup({})).value == value
 
 
-def test_the_rest_of_a_tolerance(ruled):
+def test_the_rest_of_a_tolerance(with_rules):
     def of(keys, model=TB, **given):
-        return tolerance_of(ruled(keys, model), setup(given))
+        return tolerance_of(with_rules(keys, model), setup(given))
 
     assert of("tolerance.cosine", device="cuda").cosine
     assert not of("tolerance.cosine").cosine

@@ -1,4 +1,4 @@
-"""The commands as functions. They take what the commands take, and Workload objects."""
+"""The commands as Python functions. Keywords match the flags, and a workload may be an object."""
 
 import os
 import tempfile
@@ -62,10 +62,10 @@ def bench(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
 
     `keys` are the command's flags: setup keys, controls, `arg`, `size`, `against`, `sweep`,
     `suite`, `models`, `include`, `exclude`, `part`, `policy`, `fast`, `dry_run`, `resume` and
-    `store` (None keeps nothing). A list multiplies.
+    `store` (None stores nothing). A list of values runs one case for each value.
 
-    Returns one result, or a list of them when any list, sweep, suite or models file was given.
-    A case that fails is a result with that status; bad input raises InputError.
+    Returns one result, or a list of them when any list, sweep, suite or models file was given. A
+    case that fails is returned with that status; bad input raises InputError.
     """
     return _run(BENCH, workload, **keys)
 
@@ -75,13 +75,13 @@ def check(workload: One, **keys: Plain) -> CheckResult: ...
 @overload
 def check(workload: One | Sequence[One] | None = None, **keys: Any) -> CheckResults: ...
 def check(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
-    """Checks a training step against a plain eager loop in fp64.
+    """Checks that a training step computes the same as a plain eager loop in fp64.
 
-    It takes and returns what `bench` does, with the controls of `check` and without `against`.
-    Nothing is kept unless `store` names a folder.
+    Arguments and return values are as for `bench`, with the controls of `check` and without
+    `against`. Nothing is stored unless `store` names a folder.
     """
     if keys.pop("against", None) is not None:
-        raise InputError("check takes no `against`: its baseline is always the plain eager loop")
+        raise InputError("check takes no `against`: it always compares with a plain eager loop")
     if keys.get("resume") and keys.get("store") is None:
         raise InputError("resume needs the `store` that holds the run")
     keys.setdefault("store", None)
@@ -96,8 +96,8 @@ def profile(workload: One | Sequence[One] | None = None, **keys: Any) -> list[Pr
 def profile(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
     """Records a training step with the PyTorch profiler, and says where its time goes.
 
-    It takes and returns what `bench` does, without `against`. `html` and `overheads` name files
-    to write. With `store=None` the traces are not kept.
+    Arguments and return values are as for `bench`, without `against`. `html` and `overheads` name
+    files to write. With `store=None` the traces are deleted afterwards.
     """
     if keys.pop("against", None) is not None:
         raise InputError("profile takes no `against`; profile both, and call diff_traces")
@@ -122,12 +122,15 @@ def predict(workload: One | Sequence[One] | None = None, **keys: Any) -> list[Pr
 def predict(workload: One | Sequence[One] | None = None, **keys: Any) -> Any:
     """Predicts a training step's time and memory, without running it.
 
-    It takes and returns what `bench` does, without `against`. `hardware` names a GPU or a file,
-    `overheads` a trace or a file of host overheads, and `explain` keeps each operator's cost.
-    `validate` also measures each case, and puts the errors in its `validation`.
+    Arguments and return values are as for `bench`, without `against`. `hardware` names a GPU or a
+    file, `overheads` names a trace or a file of CPU overheads, and `explain` keeps each operator's
+    cost. `validate` also measures each case, and puts the prediction's errors in the result's
+    `validation`.
     """
     if keys.pop("against", None) is not None:
-        raise InputError("predict takes no `against`; give a list of values, and compare")
+        raise InputError(
+            "predict takes no `against`; to compare setups, give a list of values for a key"
+        )
     return _run(predict_command(_Warnings().notice), workload, **keys)
 
 
@@ -140,10 +143,11 @@ def plan(
     store: File | None = DEFAULT_FOLDER,
     **keys: Any,
 ) -> Ranking:
-    """Finds the fastest setup for a global batch on so many devices.
+    """Finds the fastest setup for a global batch on a given number of devices.
 
-    `keys` are `hardware`, `arg`, `size`, controls and setup keys: one value holds a key fixed, and
-    a list is searched. `confirm` checks and times so many of the best on this machine.
+    `keys` are `hardware`, `arg`, `size`, controls and setup keys. A single value fixes a setup key,
+    and a list gives the values to search. `confirm=K` checks and times the best K setups on this
+    machine.
     """
     with at("devices"):
         devices = values.whole(1)(devices)
@@ -161,7 +165,7 @@ def plan(
 
 
 def nightly(sweep: File | None = None, **keys: Any) -> "NightOutcome":
-    """Runs one night of a sweep, or of the `workload` among the keys.
+    """Does one nightly run of a sweep, or of the `workload` given as a keyword.
 
     `keys` are the command's flags, such as `build` or `coverage`.
     """
@@ -180,7 +184,7 @@ def compare(
     min_effect: float | str = 0.01,
     repo: File | None = None,
 ) -> Comparison:
-    """Compares two stored runs, by default the last two. It is false if a case got worse."""
+    """Compares two stored runs, by default the last two. False if a case got worse."""
     from steplab.track.compare.command import compare as compare_runs
     from steplab.ui.cases import labels
 
@@ -200,7 +204,7 @@ def changes(
     keep_order: bool = False,
     columns: Mapping[str, str] | None = None,
 ) -> "list[SeriesChange]":
-    """The shifts and drifts in a CSV of `series,time,value`. Keywords are the command's flags."""
+    """Finds the shifts and drifts in a CSV of `series,time,value`. Keywords match the flags."""
     from steplab.track.changes.in_file import changes_in
     from steplab.track.changes.series_file import CsvConventions, read_series
 
@@ -208,10 +212,10 @@ def changes(
         least = values.share(min_effect)
     higher = higher_is_better
     patterns = ["*"] * higher if isinstance(higher, bool) else higher
-    spelling = CsvConventions(
+    conventions = CsvConventions(
         decimal=decimal, dates=dates, keep_order=keep_order, columns=columns or {}
     )
-    measured = read_series(Path(file), spelling, warnings.warn)
+    measured = read_series(Path(file), conventions, warnings.warn)
     patterns = [patterns] if isinstance(patterns, str) else patterns
     return changes_in(measured, least, patterns, warnings.warn)
 
@@ -229,9 +233,10 @@ def bisect(
     min_effect: float | str = 0.01,
     **keys: Any,
 ) -> Bisection:
-    """Finds the commit that made one case `slow`, `wrong` or `fail`, which is the `symptom`.
+    """Finds the commit at which one case became slow, became wrong or began to fail.
 
-    `keys` are as for `bench`. The id of a stored regression may stand in place of the workload.
+    `symptom` is `slow`, `wrong` or `fail`, and `keys` are as for `bench`. You can pass the id of a
+    stored regression instead of a workload.
     """
     from steplab.track.bisect.command import bisect
     from steplab.track.bisect.target import BisectOptions
@@ -262,8 +267,8 @@ def analyse_trace(
 ) -> Analysis:
     """Says where the time goes in profiler traces: files or folders, with one file for each rank.
 
-    `steps` is as `--steps` takes it, or a range. `comm_pattern` is a regular expression for more
-    names of communication. What was repaired or lost comes as a warning.
+    `steps` is a range, or text as for `--steps`. Events whose names match the regular expression
+    `comm_pattern` also count as communication. Warns if a trace had to be repaired or lost events.
     """
     several = [traces] if isinstance(traces, str | os.PathLike) else traces
     with at("steps"):
@@ -277,7 +282,7 @@ def analyse_trace(
 def diff_traces(
     this: Traces | Analysis | ProfileResult, other: Traces | Analysis | ProfileResult
 ) -> Diff:
-    """Explains the change from `other` to `this`: positive where `this` takes longer."""
+    """Explains the change from `other` to `this`. Positive means that `this` is slower."""
     from steplab.trace.analysis import diff
 
     return diff(_analysed(this), _analysed(other))
@@ -287,7 +292,9 @@ def _analysed(given: Traces | Analysis | ProfileResult) -> Analysis | TraceDiges
     if not isinstance(given, ProfileResult):
         return given if isinstance(given, Analysis) else analyse_trace(given)
     if given.digest is None:
-        raise InputError(f"the profile of {given.workload} has no analysis: it is {given.status}")
+        raise InputError(
+            f"the profile of {given.workload} has no analysis, because its status is {given.status}"
+        )
     return given.digest
 
 
@@ -298,7 +305,10 @@ class _Warnings(RunObserver):
 
 def _run(command: CaseCommandSpec, workload: One | Sequence[One] | None, **keys: Any) -> Any:
     if keys.get("hardware") is not None and command.aim is None:
-        raise InputError(f"{command.name} takes no `hardware`: it runs here. See predict")
+        raise InputError(
+            f"{command.name} takes no `hardware`: it runs on this machine. To estimate other "
+            "hardware, use predict"
+        )
     with request_of(command.name, workload, **keys) as request:
         results = run_sweep(command, request, _Warnings()).results
     chosen = request.given.selection

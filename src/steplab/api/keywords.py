@@ -1,4 +1,4 @@
-"""A function's keywords as the request that the same flags would make."""
+"""Turns the keywords of a Python function into the same Request that the flags would make."""
 
 import os
 import tempfile
@@ -65,7 +65,7 @@ def request_of(
 
 
 def take_controls(command: str, keys: dict[str, Any]) -> dict[str, Any]:
-    """Takes them out of the keys."""
+    """Removes the controls from `keys`, and returns them validated."""
     controls = {name: keys.pop(name) for name in keys_of(Controls) if name in keys}
     for name, value in controls.items():
         if value is not None and name not in keys_for(command):
@@ -76,7 +76,7 @@ def take_controls(command: str, keys: dict[str, Any]) -> dict[str, Any]:
 def matrix_of(
     workload: One | Sequence[One] | None, keys: Mapping[str, Any]
 ) -> tuple[Matrix, dict[str, bytes]]:
-    """With the pickled Workload objects, by name."""
+    """Returns the matrix, and the pickled Workload objects by name."""
     given = {name: value for name, value in keys.items() if value is not None}
     objects: dict[str, bytes] = {}
     if workload is not None:
@@ -97,7 +97,7 @@ def has_list(items: Any) -> bool:
 
 
 def _name(workload: object, objects: dict[str, bytes]) -> str:
-    """The name that its cases carry. An object is pickled into `objects` under that name."""
+    """The workload's name in results. A Workload object is pickled into `objects` under it."""
     if isinstance(workload, str):
         return workload
     if not isinstance(workload, Workload):
@@ -110,7 +110,7 @@ def _name(workload: object, objects: dict[str, bytes]) -> str:
         objects[name] = cloudpickle.dumps(workload)
     except Exception as error:
         raise InputError(
-            f"{name} cannot be sent to a worker: {error}. Make that object inside the workload's "
-            "functions, not outside them"
+            f"{name} cannot be sent to a worker: {error}. Create the object that cannot be "
+            "pickled inside the workload's functions, not outside them"
         ) from None
     return name

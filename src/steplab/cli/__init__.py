@@ -1,1 +1,1 @@
-"""The command line: each file parses, calls and prints. Never imports torch."""
+"""The command line. Each command's file parses flags, calls and prints. Never imports torch."""

@@ -1,12 +1,16 @@
-"""Under torchrun or srun the same command starts many times, and one of them reports."""
+"""torchrun and srun start the same command many times. Only the first process coordinates."""
 
 import click
 
 from steplab.run.processes.allocation import Allocation, find_allocation
 
 
-def lead_or_serve(alone: bool = False) -> Allocation | None:
-    """Returns in the first process only. The others serve it, unless it works `alone`, and exit."""
+def join_allocation(alone: bool = False) -> Allocation | None:
+    """Returns only in the first process, which becomes the coordinator.
+
+    The other processes start ranks for it until it is done, and then exit. With `alone`, the
+    command needs no other machine, so they exit at once.
+    """
     allocation = find_allocation()
     if allocation is None or allocation.leads:
         return None if alone else allocation

@@ -14,7 +14,8 @@ from steplab.cli.flags import CaseCommand
     "--against",
     multiple=True,
     metavar="KEY=VALUE",
-    help="Alternate with a baseline that differs in this, and give the speed-up; repeatable.",
+    help="Also time a baseline with this key changed, alternating between the two, and report the "
+    "speed-up; repeatable.",
 )
 def command(**flags: Any) -> int:
     """Measure how fast a training step is.

@@ -21,34 +21,41 @@ _PATH = click.Path(path_type=Path)
 
 @click.command("bisect", cls=CaseCommand, without=("part", "fast", "dry_run", "resume"))
 @click.option("--good", metavar="COMMIT", help="A commit at which the case was fine.")
-@click.option("--bad", metavar="COMMIT", help="A later one at which it is not (default HEAD).")
+@click.option("--bad", metavar="COMMIT", help="A later commit with the problem (default HEAD).")
 @click.option(
     "--for",
     "symptom",
     type=click.Choice(SYMPTOMS),
-    help="What to look for (default: whatever the bad commit shows).",
+    help="The problem to look for (default: the one that the bad commit has).",
 )
-@click.option("--repo", "repository", type=_PATH, metavar="DIR", help="Default: this folder's.")
+@click.option(
+    "--repo",
+    "repository",
+    type=_PATH,
+    metavar="DIR",
+    help="The git repository (default: the one that holds the working folder).",
+)
 @click.option("--build", metavar="COMMAND", help="A shell command that builds a fresh checkout.")
 @click.option(
     "--build-timeout",
     default="3600",
     callback=read_by(values.positive),
     metavar="SECONDS",
-    help="Default 3600.",
+    help="Stop a build after this long (default 3600).",
 )
 @click.option(
     "--carry",
     multiple=True,
     type=_PATH,
-    help="Give every commit this file or folder of the work tree, such as data; repeatable.",
+    help="Make this file or folder of your work tree, such as a data set, available at every "
+    "commit; repeatable.",
 )
 @min_effect_option
 def command(build_timeout: float, min_effect: float, carry: tuple[Path, ...], **flags: Any) -> int:
-    """Find the commit that made a case slow, wrong or fail.
+    """Find the commit at which a case became slow, became wrong or began to fail.
 
-    It takes one case as `bench` does, or the id of a regression from `steplab changes`. Commits
-    are tested in scratch clones, so the work tree stays as it is.
+    Name one case as for `bench`, or give the id of a regression from `steplab changes`. Commits are
+    tested in temporary clones, so your work tree is not touched.
 
     \b
       steplab bisect model.py:workload --good v1.2
@@ -56,7 +63,7 @@ def command(build_timeout: float, min_effect: float, carry: tuple[Path, ...], **
       steplab bisect 3fa9c2d1
     """
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # not under nohup
-        signal.signal(signal.SIGHUP, signal.default_int_handler)  # so that it cleans up
+        signal.signal(signal.SIGHUP, signal.default_int_handler)  # so that the clones are removed
     own = {name: flags.pop(name) for name in ("good", "bad", "symptom", "repository", "build")}
     options = BisectOptions(
         **own, build_timeout=build_timeout, carry=list(carry), min_effect=min_effect

@@ -14,18 +14,20 @@ from steplab.predict.calibrate.command import calibrate
 
 @click.command("calibrate")
 @click.option("--quick", is_flag=True, help="Take about 20 s instead of a few minutes.")
-@device_option("Default: the GPU if there is one.")
+@device_option("The device to measure (default: the GPU if there is one).")
 @click.option(
     "-o",
     "--output",
     "file",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Write the profile there, instead of where predict finds it.",
+    help="Write the hardware profile to this file (default: where predict looks for it).",
 )
 @output.json_option
 def command(quick: bool, device: str | None, file: Path | None, as_json: bool) -> int:
-    """Measure this machine for predict and plan. Nothing else should run meanwhile.
+    """Measure this machine's speed, and save it as a hardware profile for predict and plan.
+
+    Keep the machine otherwise idle while this runs.
 
     \b
       steplab calibrate

@@ -1,4 +1,4 @@
-"""What every case command does with its flags: run, print, and give the exit status."""
+"""Shared by the commands that run cases: run them, print the results, set the exit status."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import click
 from rich.text import Text
 
 from steplab.cli import output, result_tables
-from steplab.cli.allocation import lead_or_serve
+from steplab.cli.allocation import join_allocation
 from steplab.cli.flags import read_request
 from steplab.cli.progress import Progress
 from steplab.core.result import succeeded
@@ -36,37 +36,40 @@ def exit_status(outcome: SweepOutcome, flags: dict[str, Any]) -> int:
 def run(command: CaseCommandSpec, flags: dict[str, Any]) -> SweepOutcome:
     request = read_request(flags)
     if "launcher" not in request.controls:
-        request = replace(request, allocation=lead_or_serve(alone=bool(command.aim)))
-    with watched("run", flags) as progress:
+        request = replace(request, allocation=join_allocation(alone=bool(command.aim)))
+    with with_progress("run", flags) as progress:
         return run_sweep(command, request, progress)
 
 
 @contextmanager
-def watched(noun: str, flags: dict[str, Any]) -> Iterator[Progress]:
-    """Shows the progress of a run, and says how to come back to one that is left unfinished."""
+def with_progress(noun: str, flags: dict[str, Any]) -> Iterator[Progress]:
+    """Shows a run's progress. If the run is left unfinished, says how to resume it."""
     with Progress() as progress:
         try:
             yield progress
         except JobsDetached as detached:
-            raise _leave(detached, flags) from None
+            raise _report_detached(detached, flags) from None
         except KeyboardInterrupt:
             if progress.run:
                 progress.notice(f"{noun} {progress.run} keeps its results; --resume runs the rest")
             raise
 
 
-def _leave(detached: JobsDetached, flags: dict[str, Any]) -> Exception:
-    """Says how to come back. Returns the exception that ends the command."""
+def _report_detached(detached: JobsDetached, flags: dict[str, Any]) -> Exception:
+    """Says how to resume a detached run. Returns the exception that ends the command."""
     if flags["as_json"]:
         output.print_json({"run": detached.run, "results": [], "pending": detached.pending})
     else:
         left = plural(detached.pending, "case")
-        click.echo(f"Run {detached.run} has {left} pending. To attach, repeat this with --resume.")
+        click.echo(
+            f"Run {detached.run} has {left} pending. To collect the results, repeat this command "
+            "with --resume."
+        )
     return click.exceptions.Exit(0)
 
 
 def print_outcome(outcome: SweepOutcome, flags: dict[str, Any], **more: object) -> None:
-    """`more` goes into the JSON document."""
+    """With --json, the keywords in `more` become further keys of the document."""
     if flags["as_json"]:
         output.print_json({"run": outcome.run, "results": outcome.results, **more})
     else:

@@ -15,8 +15,8 @@ from steplab.track.changes import file_tables
 from steplab.track.changes.in_file import changes_in
 from steplab.track.changes.series_file import CsvConventions, read_series
 
-_OF_FILES = ("higher_is_better", "decimal", "dates", "keep_order", "column")
-_OF_STORES = ("store", *(option.name for option in stored_changes.STORE_OPTIONS))
+_CSV_ONLY = ("higher_is_better", "decimal", "dates", "keep_order", "column")
+_STORE_ONLY = ("store", *(option.name for option in stored_changes.STORE_OPTIONS))
 
 
 @click.command("changes", params=list(stored_changes.STORE_OPTIONS))
@@ -28,34 +28,37 @@ _OF_STORES = ("store", *(option.name for option in stored_changes.STORE_OPTIONS)
     flag_value="*",
     multiple=True,
     metavar="[PATTERN]",
-    help="In FILE a fall is the regression: in every series, or those that match; repeatable.",
+    help="Count a fall as the regression, in every series of FILE or in those that match PATTERN; "
+    "repeatable.",
 )
 @decimal_option
 @click.option(
     "--dates",
     type=click.Choice(DATE_ORDERS, case_sensitive=False),
-    help="The order of day, month and year, where FILE's dates could have several.",
+    help="The order of day, month and year, if FILE's dates are ambiguous.",
 )
-@click.option("--keep-order", is_flag=True, help="Take FILE's rows as they come, not by time.")
+@click.option(
+    "--keep-order", is_flag=True, help="Use FILE's rows in file order; do not sort them by time."
+)
 @click.option(
     "--column",
     multiple=True,
     metavar="ROLE=TITLE",
-    help="FILE's column for series, time or value; repeatable.",
+    help="Which column of FILE holds the series, time or value, as in value=latency; repeatable.",
 )
 @output.store_option
 @output.json_option
 def command(file: Path | None, min_effect: float, store: Path, as_json: bool, **flags: Any) -> int:
-    """Find level shifts and drifts, and cases that newly fail, recover or vanish.
+    """Find sudden shifts and slow drifts, and cases that began to fail, recovered or disappeared.
 
-    FILE is a CSV with the columns series,time,value. Without it the store is read. The exit
-    status is 1 if there is a regression.
+    FILE is a CSV with the columns series,time,value. Without FILE, the stored runs are analysed.
+    The exit status is 1 if there is a regression.
     """
     if file is None:
-        _refuse(_OF_FILES, "goes with a CSV file, named before it")
+        _refuse(_CSV_ONLY, "goes with a CSV file; name the file before this flag")
         return stored_changes.run(store, min_effect, as_json, flags)
-    _refuse(_OF_STORES, "is for the store, not for a CSV file")
-    return _of_file(file, min_effect, as_json, flags)
+    _refuse(_STORE_ONLY, "is for the store, not for a CSV file")
+    return _run_on_csv(file, min_effect, as_json, flags)
 
 
 def _refuse(names: tuple[str | None, ...], why: str) -> None:
@@ -66,17 +69,17 @@ def _refuse(names: tuple[str | None, ...], why: str) -> None:
             raise InputError(f"{option.opts[0]} {why}")
 
 
-def _of_file(file: Path, min_effect: float, as_json: bool, flags: dict[str, Any]) -> int:
+def _run_on_csv(file: Path, min_effect: float, as_json: bool, flags: dict[str, Any]) -> int:
     with at("--column"):
         columns = dict(map(values.pair, flags["column"]))
-    spelling = CsvConventions(
+    conventions = CsvConventions(
         decimal=flags["decimal"],
         dates=flags["dates"],
         keep_order=flags["keep_order"],
         columns=columns,
     )
-    notices: list[str] = []  # a refusal is the only message
-    measured = read_series(file, spelling, notices.append)
+    notices: list[str] = []  # held back, so that an error is printed alone
+    measured = read_series(file, conventions, notices.append)
     found = changes_in(measured, min_effect, flags["higher_is_better"], notices.append)
     for text in notices:
         output.notice(text)

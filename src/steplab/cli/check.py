@@ -19,11 +19,12 @@ from steplab.core.errors import InputError
     "--expect",
     type=click.Path(path_type=Path),
     metavar="FILE.csv",
-    help="Fail where statuses or graph breaks differ from this expected-accuracy file.",
+    help="Fail if a status or a count of graph breaks differs from this file, which has the "
+    "columns name,accuracy,graph_breaks.",
 )
-@click.option("--update-expect", is_flag=True, help="Write the results into that file.")
+@click.option("--update-expect", is_flag=True, help="Write the results into the --expect file.")
 def command(expect: Path | None, update_expect: bool, **flags: Any) -> int:
-    """Check a training step against a plain eager loop in fp64.
+    """Check that a training step computes the same as a plain eager loop in fp64.
 
     {workloads}
 

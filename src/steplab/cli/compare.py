@@ -20,7 +20,7 @@ from steplab.ui.cases import labels
     "--repo",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Where to look up the commits between the runs.",
+    help="The git repository in which to look up the commits between the two runs.",
 )
 @output.store_option
 @output.json_option
@@ -34,9 +34,9 @@ def command(
 ) -> int:
     """Say which cases are faster or slower in one run than in another.
 
-    A run is `latest`, an id, or the start or end of one. AFTER is by default the latest, and
-    BEFORE the one before it. The exit status is 1 if a case is slower, newly fails or is
-    missing.
+    Name a run by `latest`, by its id, or by the start or end of its id. By default AFTER is the
+    latest run, and BEFORE is the run before AFTER. The exit status is 1 if a case is slower, has
+    begun to fail or is missing.
     """
     with Store(store, notice=output.notice) as stored:
         found = compare(stored, before, after, labels, min_effect, repo)

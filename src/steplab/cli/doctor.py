@@ -3,7 +3,7 @@
 import click
 
 from steplab.cli import output
-from steplab.cli.allocation import lead_or_serve
+from steplab.cli.allocation import join_allocation
 from steplab.cli.options import read_by
 from steplab.core import values
 from steplab.run.doctor import tables as report
@@ -17,15 +17,16 @@ from steplab.run.processes.multi_node import lead
     default="60",
     callback=read_by(values.positive),
     metavar="SECONDS",
-    help="Give up on ranks that have not met after this long (default 60).",
+    help="Fail if the ranks have not connected after this long (default 60).",
 )
 @output.json_option
 def command(timeout: float, as_json: bool) -> int:
-    """Say what this machine offers, what will make timings noisy, and whether ranks can meet.
+    """List this machine's hardware, warn of what makes timings noisy, and test an all-reduce.
 
-    Under torchrun or srun it examines every machine of the allocation, and the links between them.
+    Under torchrun or srun it examines every machine of the allocation, and the network between
+    them.
     """
-    with lead(lead_or_serve()) as launcher:
+    with lead(join_allocation()) as launcher:
         diagnosis = diagnose(launcher, timeout)
     if as_json:
         output.print_json(diagnosis)

@@ -16,16 +16,21 @@ from steplab.ui.numbers import plural
 
 @click.command("export")
 @click.argument("run", required=False)
-@click.option("--all", "everything", is_flag=True, help="Every run, the oldest first.")
+@click.option("--all", "everything", is_flag=True, help="Export every run, the oldest first.")
 @click.option(
     "--format",
     "form",
     type=click.Choice(["csv", "json", "dynamo"], case_sensitive=False),
-    help="Default: by the output's ending, else csv. dynamo writes a folder of the harness's CSVs.",
+    help="Default: json if the output ends in .json, else csv. dynamo writes a folder of CSVs in "
+    "the format of PyTorch's benchmarks/dynamo scripts.",
 )
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
 @click.option(
-    "-o", "--output", type=click.Path(path_type=Path), metavar="PATH", help="Default: print it."
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="Where to write (default: standard output).",
 )
 @store_option
 def command(
@@ -38,7 +43,8 @@ def command(
 ) -> None:
     """Write a run's results (by default the latest run's) as CSV or JSON.
 
-    With --format dynamo, --all writes an archive of the runs on the latest run's hardware.
+    With --format dynamo, --all writes an archive of all runs that used the same hardware as the
+    latest one.
     """
     if everything and run:
         raise InputError("give a run or --all, not both")
@@ -72,7 +78,7 @@ def _dynamo_files(runs: list[tuple[StoredRun, list[Result]]], everything: bool) 
 
 
 def _write_folder(files: dict[str, str], folder: Path) -> None:
-    """Older files would be overwritten, or read as part of this run."""
+    """Refuses a folder with CSVs: they would be overwritten, or read as part of this run."""
     if stale := min(folder.glob("*.csv"), default=None):
         raise InputError(f"{folder} holds {stale.name} already; name an empty folder")
     for name, text in files.items():

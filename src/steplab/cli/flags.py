@@ -1,4 +1,4 @@
-"""The flags that all case commands share, made from the keys of Setup and Controls."""
+"""The flags that all case commands share, generated from the fields of Setup and Controls."""
 
 import json
 from collections.abc import Collection, Iterator, Sequence
@@ -18,8 +18,10 @@ from steplab.run.cases.selection_keys import SELECTION_KEYS, SUITES, ModelShard,
 
 _KEYS = keys_of(Setup) | keys_of(Controls)
 _WORKLOADS = (
-    "A workload is a name from `steplab models`, file.py:function, package.module:function, "
-    "torchvision:NAME, timm:NAME, or hf: and a hub id, a folder or a config.json."
+    "A workload is the model to train, with its data and loss. Give a name from `steplab "
+    "models`, file.py:function, package.module:function, torchvision:NAME, timm:NAME, or hf: "
+    "followed by a Hugging Face Hub id, a folder or a config.json. A case is one workload with "
+    "one setup."
 )
 
 
@@ -31,7 +33,7 @@ class CaseCommand(click.Command):
     """A command that takes workloads, setup keys and controls."""
 
     def __init__(self, *args: Any, without: Collection[str] = (), **kwargs: Any) -> None:
-        """`without` are the shared flags that it does not take. They read as not given."""
+        """`without` names shared flags that this command lacks. Their values are passed as None."""
         super().__init__(*args, **kwargs)
         self._without = without
         self.help = self.help and self.help.replace("{workloads}", _WORKLOADS)
@@ -40,7 +42,7 @@ class CaseCommand(click.Command):
         self.params += [_option(name, _KEYS[name]) for name in own]
         self.params += _run_options()
         if "launcher" in own:
-            detach = "Submit the Slurm jobs and exit; --resume attaches again."
+            detach = "Submit the Slurm jobs and exit. Collect their results later with --resume."
             self.params.append(click.Option(["--detach"], is_flag=True, help=detach))
         json_option(store_option(self))
         self.params = [each for each in self.params if each.name not in without]
@@ -58,7 +60,9 @@ class CaseCommand(click.Command):
         for parameter in self.get_params(ctx):
             if parameter.name in _KEYS:
                 in_setup = parameter.name in keys_of(Setup)
-                section = "Setup (a comma list multiplies)" if in_setup else "Controls"
+                section = (
+                    "Setup (a comma list runs a case for each value)" if in_setup else "Controls"
+                )
             if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
                 sections.setdefault(section, []).append(record)
         for title, records in sections.items():
@@ -108,10 +112,16 @@ def read_part(flags: dict[str, Any]) -> ModelShard:
 
 def selection_options() -> list[click.Option]:
     repeatable = {
-        "suite": ("NAME", f"The zoo's models of: {', '.join(SUITES)}."),
-        "models": ("FILE", "A list with a name and a batch on each line."),
-        "include": ("PATTERN", "Only the models that match, as in 'hf_*'; repeatable."),
-        "exclude": ("PATTERN", "Not the models that match; repeatable."),
+        "suite": (
+            "NAME",
+            f"Add the built-in models of a PyTorch benchmark suite: {', '.join(SUITES)}.",
+        ),
+        "models": (
+            "FILE",
+            "Add the models in this file: on each line a name and an optional batch size.",
+        ),
+        "include": ("PATTERN", "Keep only the models that match, as in 'hf_*'; repeatable."),
+        "exclude": ("PATTERN", "Drop the models that match; repeatable."),
     }
     options = [
         click.Option([flag(name)], multiple=True, metavar=metavar, help=help)
@@ -119,35 +129,53 @@ def selection_options() -> list[click.Option]:
     ]
     return [
         *options,
-        click.Option(["--part"], metavar="K/N", help="One of N shares of the models."),
+        click.Option(
+            ["--part"], metavar="K/N", help="Split the models into N parts, and keep the K-th."
+        ),
     ]
 
 
 def _case_options() -> list[click.Option]:
     return [
-        click.Option(["--sweep"], metavar="FILE|NAME", help="A TOML file, or a bundled sweep."),
+        click.Option(
+            ["--sweep"],
+            metavar="FILE|NAME",
+            help="Take the cases from a TOML file, or from a bundled sweep such as demo.",
+        ),
         click.Option(
             ["--arg"],
             multiple=True,
             metavar="KEY=VALUE",
             help="An argument of the workload, such as seq_len=128,512; repeatable.",
         ),
-        click.Option(["--size"], multiple=True, metavar="NAME", help="full (default) or tiny."),
+        click.Option(
+            ["--size"],
+            multiple=True,
+            metavar="NAME",
+            help="The model's size: full (default), or tiny for quick tests.",
+        ),
         *selection_options(),
         click.Option(
             ["--policy"],
             multiple=True,
             metavar="FILE.yaml",
-            help="Skips, batches and dtypes for each model, in PyTorch's format; repeatable.",
+            help="Per-model skips, batch sizes and dtypes, in the format of PyTorch's "
+            "torchbench.yaml; repeatable.",
         ),
-        click.Option(["--fast"], is_flag=True, help="Skip the models that the policy calls slow."),
+        click.Option(
+            ["--fast"], is_flag=True, help="Skip the models that the --policy file lists as slow."
+        ),
     ]
 
 
 def _run_options() -> list[click.Option]:
     return [
         click.Option(["--dry-run"], is_flag=True, help="Show the cases and run none."),
-        click.Option(["--resume"], is_flag=True, help="Run only what a stored run is missing."),
+        click.Option(
+            ["--resume"],
+            is_flag=True,
+            help="Continue a stored run: run only the cases that it has no result for.",
+        ),
     ]
 
 
@@ -157,7 +185,8 @@ def _option(name: str, key: Key) -> click.Option:
 
 
 def _with_switch_values(args: Sequence[str]) -> Iterator[str]:
-    """Lets `--recompute` stand alone, even before a workload, or take `false,true`."""
+    """Rewrites switches so that click accepts both a bare `--recompute`, even before a workload,
+    and `--recompute false,true`."""
     switches = {flag(name) for name, key in _KEYS.items() if key.is_switch}
     for arg, following in zip(args, [*args[1:], ""], strict=False):
         if arg in switches and not _are_booleans(following):
@@ -183,7 +212,7 @@ def _value(name: str, typed: Sequence[str]) -> Any:
     if name == "against":
         return dict(against_pair(text) for text in typed)
     if name == "env":
-        return dict(values.pair(text) for text in typed)  # its commas are the value's own
+        return dict(values.pair(text) for text in typed)  # commas are part of the value
     if name == "arg" or (name in _KEYS and _KEYS[name].is_table):
         table: dict[str, list[Any]] = {}
         for entry, items in (pair for text in typed for pair in _entries(text)):
@@ -212,7 +241,7 @@ def _slurm_table(typed: Sequence[str]) -> dict[str, Any]:
 
 
 def _entries(text: str) -> list[tuple[str, list[Any]]]:
-    """From `width=64,128`, `sizes=[8,8]` (one value), `a=1,b=2` or a JSON object."""
+    """Parses `width=64,128`, `sizes=[8,8]` (one value), `a=1,b=2` or a JSON object."""
     if text.lstrip().startswith("{"):
         return [(entry, [item]) for entry, item in _json(text).items()]
     entry, rest = values.pair(text)

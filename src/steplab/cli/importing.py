@@ -17,18 +17,27 @@ from steplab.readers.times import read_date
 
 @click.command("import")
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--machine", metavar="NAME", help="Where it was measured. One name, one history.")
-@click.option("--date", metavar="YYYY-MM-DD", help="When, with a time if you like.")
-@click.option("--compile", metavar="NAME", help="The backend. These five override a file's name.")
-@click.option("--suite", type=click.Choice(list(SUITES)))
-@click.option("--precision", type=click.Choice([*DTYPES, "amp"]))
-@click.option("--mode", type=click.Choice(list(MODES)))
-@device_option("For rows without one.")
+@click.option(
+    "--machine",
+    metavar="NAME",
+    help="The machine that the results were measured on. Each name has its own history.",
+)
+@click.option("--date", metavar="YYYY-MM-DD", help="When they were measured. You may add a time.")
+@click.option(
+    "--compile", metavar="NAME", help="The compiler backend (default: from the file's name)."
+)
+@click.option("--suite", type=click.Choice(list(SUITES)), help="Default: from the file's name.")
+@click.option(
+    "--precision", type=click.Choice([*DTYPES, "amp"]), help="Default: from the file's name."
+)
+@click.option("--mode", type=click.Choice(list(MODES)), help="Default: from the file's name.")
+@device_option("The device of rows that name none (default: from the file's name).")
 @click.option(
     "--accum",
     type=click.IntRange(1, 10**6),
     metavar="N",
-    help="The BERT scan's accumulation: 1 for a fixed scan (default: the recipe's).",
+    help="Gradient accumulation steps in a BERT scan's logs; 1 if it used none (default: as in "
+    "the BERT pretraining recipe).",
 )
 @decimal_option
 @output.store_option
@@ -43,10 +52,12 @@ def command(
     as_json: bool,
     **labels: str | None,
 ) -> None:
-    """Store the results of PyTorch's dynamo harness, or of the BERT scan.
+    """Import results from PyTorch's dynamo benchmarks, or from the logs of a BERT scan.
 
-    PATHS are the accuracy and performance CSVs of one run, a run's folder, an archive with its
-    lookup.csv, or files with the scan's throughput lines. Importing twice adds nothing.
+    PATHS are one of: the accuracy and performance CSVs of one run of PyTorch's benchmarks/dynamo
+    scripts, that run's folder, an archive with its lookup.csv, or the logs of a BERT scan
+    (BERT-large pretraining, timed over GPU counts and batch sizes). Importing the same results
+    again changes nothing.
     """
     options = ImportOptions(
         machine=(machine or "").strip() or None,
@@ -55,7 +66,7 @@ def command(
         accum=accum,
         decimal=decimal,
     )
-    notices: list[str] = []  # a refusal is the only message
+    notices: list[str] = []  # held back, so that an error is printed alone
     done = import_files(paths, options, store, notices.append)
     for text in dict.fromkeys(notices):
         output.notice(text)

@@ -17,25 +17,25 @@ _COMMANDS = {
     "bench": "Measure how fast a training step is.",
     "profile": "Record a training step, and say where its time goes.",
     "trace": "Say where the time goes in any PyTorch profiler trace.",
-    "calibrate": "Measure this machine, for predict and plan.",
+    "calibrate": "Measure this machine's speed, for predict and plan.",
     "predict": "Predict a step's time and memory, on any hardware.",
-    "plan": "Find the fastest setup for a global batch on so many devices.",
+    "plan": "Find the fastest setup for a global batch on N devices.",
     "compare": "Say which cases are faster or slower in one run than in another.",
-    "bisect": "Find the commit that made a case slow, wrong or fail.",
+    "bisect": "Find the commit that made a case slow or wrong, or broke it.",
     "report": "Write a run's report: a page, Markdown and charts.",
     "publish": "Post a run's report to a GitHub issue or pull request.",
     "nightly": "Check, time and track a sweep, and say what changed.",
-    "changes": "Find shifts and drifts in the store or in a CSV, and explain them.",
-    "models": "List the models of the zoo.",
+    "changes": "Find and explain regressions in stored runs or in a CSV.",
+    "models": "List the built-in models (the zoo).",
     "runs": "List the stored runs, or show one.",
     "merge": "Copy the runs of other stores into this one.",
-    "prune": "Delete the traces of old nights.",
-    "import": "Store the results of PyTorch's dynamo harness, or of the BERT scan.",
-    "export": "Write stored results as CSV or JSON, or as the dynamo harness's files.",
-    "doctor": "Say what this machine offers, and what will disturb its timings.",
+    "prune": "Delete the profiler traces of old nightly runs.",
+    "import": "Import PyTorch's dynamo benchmark CSVs, or BERT scan logs.",
+    "export": "Write stored results as CSV, JSON or dynamo benchmark CSVs.",
+    "doctor": "List this machine's hardware, and what makes timings noisy.",
 }
-_MODULES = {"import": "importing"}  # a keyword cannot name a module
-# What other tools call it, where the nearest spelling would mislead.
+_MODULES = {"import": "importing"}  # `import` is a Python keyword
+# Flags of other tools, with ours for the same thing. Suggesting the nearest spelling would mislead.
 _INSTEAD = {
     **dict.fromkeys(
         ("--gpus", "--num-gpus", "--devices", "--world-size", "--nproc", "--nproc-per-node"),
@@ -64,7 +64,10 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="steplab")
 def steplab() -> None:
-    """Check and measure a PyTorch training step from one description of it."""
+    """Check, time, profile and predict a PyTorch training step.
+
+    Run `steplab COMMAND --help` for a command's flags and examples.
+    """
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from steplab.ui.numbers import plural
 def command(sources: tuple[Path, ...], store: Path, as_json: bool) -> None:
     """Copy the runs of other stores into this one, with their logs and traces.
 
-    Each result keeps the hardware that it ran on. Merging twice adds nothing.
+    Each result keeps the hardware that it ran on. Merging the same store again changes nothing.
 
     \b
       steplab merge a100/steplab-results h100/steplab-results --store all-results

@@ -13,7 +13,7 @@ _NARROWEST_SOURCE = 20
 
 
 def lines(models: list[dict[str, Any]], width: int) -> Iterator[Text]:
-    """One table with one row for each model, so a source gets the room that is left."""
+    """One row for each model. The source column is cut to the width that the others leave."""
     sizes = [magnitude(model["parameters"]) if model["parameters"] else "" for model in models]
     suites = [",".join(_SHORT_SUITES.get(s, s) for s in model["suites"]) for model in models]
     columns = [
@@ -21,17 +21,22 @@ def lines(models: list[dict[str, Any]], width: int) -> Iterator[Text]:
         Column("params", sizes),
         Column("suite", suites, left=True),
     ]
-    room = max(_NARROWEST_SOURCE, width - sum(column.width + 2 for column in columns))
-    sources = [_source(model, room) for model in models]
+    source_width = max(_NARROWEST_SOURCE, width - sum(column.width + 2 for column in columns))
+    sources = [_source(model, source_width) for model in models]
     yield from table([*columns, Column("source", sources, left=True)], [], width)
     yield Text()
-    legend = "tb: torchbench; hf: huggingface; near: only resembles the model of that name there."
-    cut = " --json has the sources in full." * any(source.endswith("…") for source in sources)
+    legend = (
+        "tb: torchbench; hf: huggingface; near: similar to the suite's model of that name, but "
+        "not identical."
+    )
+    cut = " Use --json to see the sources in full." * any(
+        source.endswith("…") for source in sources
+    )
     yield paragraph(f"{len(models):,} in all. {legend}{cut}", width, "dim")
 
 
-def _source(model: dict[str, Any], room: int) -> str:
+def _source(model: dict[str, Any], source_width: int) -> str:
     source: str = "near: " * model["near"] + model["source"]
-    if len(source) > room:
+    if len(source) > source_width:
         source = source.removesuffix(f" {model['name']}")
-    return source if len(source) <= room else source[: room - 1].rstrip() + "…"
+    return source if len(source) <= source_width else source[: source_width - 1].rstrip() + "…"

@@ -15,7 +15,7 @@ from steplab.zoo import catalogue
 @click.command("models", params=[*selection_options()])
 @output.json_option
 def command(as_json: bool, **flags: Any) -> None:
-    """List the models of the zoo, or those of a selection."""
+    """List the built-in models (the zoo), or those that the flags select."""
     selection = select([read_matrix(flags)], read_part(flags), output.notice)
     models = [_describe(case) for case, _ in selection.cases]
     if as_json:

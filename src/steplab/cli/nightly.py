@@ -9,7 +9,7 @@ import click
 from rich.text import Text
 
 from steplab.cli import output, result_tables
-from steplab.cli.cases import watched
+from steplab.cli.cases import with_progress
 from steplab.cli.flags import CaseCommand, flag, read_request
 from steplab.core.errors import InputError
 from steplab.core.keys import at, keys_of, read_key
@@ -40,9 +40,9 @@ class _Command(CaseCommand):
 def command(**flags: Any) -> int:
     """Check, time and profile each case of a sweep, find what changed, and write the report.
 
-    SWEEP is a TOML file or a bundled sweep; flags override it. Workloads and flags will do too, as
-    for `bench`. The status is 1 while a case fails or a regression stands, unless it was
-    acknowledged with `steplab changes --acknowledge`.
+    SWEEP is a TOML file or a bundled sweep; flags override it. You can also name workloads and
+    flags, as for `bench`. The exit status is 1 for as long as a case fails or a regression remains,
+    unless you accept it with `steplab changes --acknowledge`.
 
     \b
       steplab nightly nightly-quick
@@ -55,7 +55,7 @@ def command(**flags: Any) -> int:
         if flags[name] is not None:
             with at(flag(name)):
                 given[name] = read_key(NightOptions, name, flags[name])
-    with watched("night", flags) as progress:
+    with with_progress("night", flags) as progress:
         outcome = run_night(request, given, progress)
     if flags["as_json"]:
         output.print_json(outcome)
@@ -65,7 +65,7 @@ def command(**flags: Any) -> int:
 
 
 def _cases(flags: dict[str, Any]) -> dict[str, Any]:
-    """Tells a sweep from workloads, since either may stand as the argument."""
+    """Sorts the positional arguments into a sweep and workloads, since both are accepted there."""
     names = flags["workloads"]
     sweeps = [name for name in names if not all(map(_is_workload, name.split(",")))]
     workloads = [name for name in names if name not in sweeps]

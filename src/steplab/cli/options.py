@@ -1,4 +1,4 @@
-"""Flags outside the case commands' own, read by the same readers as keys are."""
+"""Flags that several commands share and that are not fields of Setup or Controls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from steplab.readers.numbers import DECIMALS
 
 
 def read_by(read: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    """An option's callback. A refusal names the flag, and a flag that is not given stays None."""
+    """Makes a click callback of a reader. Errors name the flag, and an absent flag stays None."""
 
     def callback(context: click.Context, option: click.Parameter, text: Any) -> Any:
         with at(option.opts[0]):
@@ -29,12 +29,12 @@ def device_option(help: str) -> Callable[[Any], Any]:
 decimal_option = click.option(
     "--decimal",
     type=click.Choice(DECIMALS, case_sensitive=False),
-    help="The decimal mark, where a file's numbers could have either.",
+    help="The decimal mark, if the file's numbers are ambiguous.",
 )
 min_effect_option = click.option(
     "--min-effect",
     default="1%",
     callback=read_by(values.share),
     metavar="SHARE",
-    help="The smallest change that counts (default 1%).",
+    help="Ignore changes smaller than this (default 1%).",
 )

@@ -19,9 +19,9 @@ store_option = click.option(
     type=click.Path(path_type=Path),
     default=DEFAULT_FOLDER,
     metavar="DIR",
-    help=f"The folder of results (default {DEFAULT_FOLDER}).",
+    help=f"The folder where results are stored (default {DEFAULT_FOLDER}).",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 
 
 def width() -> int:
@@ -43,11 +43,11 @@ def to_json(document: object) -> str:
 
 
 def print_json(document: object) -> None:
-    click.echo(to_json(document).encode())  # UTF-8, whatever the terminal takes
+    click.echo(to_json(document).encode())  # always UTF-8, whatever the terminal's encoding
 
 
 def notice(text: str) -> None:
-    """Wrapped on a terminal only: in a log, one line is one notice."""
+    """Prints to standard error. Wraps only on a terminal, so that a log has one line for each."""
     from steplab.ui.layout import paragraph, printable
 
     wrapped = sys.stderr.isatty()

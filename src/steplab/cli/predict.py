@@ -16,7 +16,8 @@ hardware_option = click.option(
     "--hardware",
     multiple=True,
     metavar="NAME|FILE",
-    help=f"A profile, a datasheet, or one of: {', '.join(builtin_names())}. Default: this machine.",
+    help="The hardware to predict for: a profile from `steplab calibrate`, a GPU datasheet in "
+    f"TOML, or one of: {', '.join(builtin_names())}. Default: this machine.",
 )
 
 

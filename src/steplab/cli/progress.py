@@ -1,6 +1,6 @@
-"""Says on standard error how a run is going: a bar on a terminal, else a line for each case.
+"""Shows a run's progress on standard error: a bar on a terminal, else a line for each case.
 
-Without a bar, a long silence is broken by a line that says what is being waited for.
+Without a bar, it also prints what is still running whenever nothing has been printed for a while.
 """
 
 import math
@@ -25,12 +25,12 @@ _LONGEST_QUIET_S = 600
 
 class Progress(RunObserver):
     def __init__(self, bar: bool = True, quiet_s: float = 60) -> None:
-        """A silence is first broken after `quiet_s`, and then ever more rarely."""
+        """The first "still running" line comes after `quiet_s`; the wait then doubles each time."""
         self.run: str | None = None
         self._wants_bar, self._quiet_s = bar and sys.stderr.isatty(), quiet_s
-        self._news = threading.Event()
-        self._watcher = threading.Thread(target=self._break_silences, daemon=True)
-        self._over = False
+        self._printed = threading.Event()
+        self._heartbeat = threading.Thread(target=self._print_heartbeats, daemon=True)
+        self._stopped = False
         self._names: dict[str, str] = {}
         self._bar: Bar | None = None
         self._total = self._done = self._ran = 0
@@ -43,23 +43,23 @@ class Progress(RunObserver):
             self._bar.start()
             self._row = self._bar.add_task("loading torch", total=None, left="")
         else:
-            self._watcher.start()
+            self._heartbeat.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
             self._bar.stop()
         else:
-            self._over = True
-            self._news.set()
-            self._watcher.join()
+            self._stopped = True
+            self._printed.set()
+            self._heartbeat.join()
 
     def notice(self, text: str) -> None:
         if self._bar:
             self._bar.console.print(printable(text), markup=False, highlight=False)
         else:
             output.notice(text)
-            self._news.set()
+            self._printed.set()
 
     doing = notice
 
@@ -77,7 +77,7 @@ class Progress(RunObserver):
                 description=name,
                 total=self._total,
                 completed=self._done,
-                left=self._left(),
+                left=self._time_left(),
             )
 
     def finished(self, task: Task, result: Result) -> None:
@@ -86,17 +86,17 @@ class Progress(RunObserver):
         self._ran += result.status != "skipped"
         took = time.monotonic() - self._starts.pop(task.key, math.inf)
         if self._bar:
-            self._bar.update(self._row, completed=self._done, left=self._left())
+            self._bar.update(self._row, completed=self._done, left=self._time_left())
         if not self._bar or result.status not in ("ok", "skipped"):
             line = f"[{self._done}/{self._total}] {result.workload}: {result.status}"
             line += f" in {took:.1f} s" if took >= 0.05 else ""
-            self.notice(", ".join(filter(None, (line, self._left()))))
+            self.notice(", ".join(filter(None, (line, self._time_left()))))
 
-    def _break_silences(self) -> None:
+    def _print_heartbeats(self) -> None:
         quiet_s, since = self._quiet_s, time.monotonic()
-        while not self._over:
-            if self._news.wait(quiet_s):
-                self._news.clear()
+        while not self._stopped:
+            if self._printed.wait(quiet_s):
+                self._printed.clear()
                 quiet_s, since = self._quiet_s, time.monotonic()
                 continue
             names = ", ".join(dict.fromkeys(self._names.copy().values()))
@@ -104,7 +104,7 @@ class Progress(RunObserver):
             output.notice(f"still {f'running {names}' if names else 'at work'} after {waited}")
             quiet_s = min(2 * quiet_s, _LONGEST_QUIET_S)
 
-    def _left(self) -> str:
+    def _time_left(self) -> str:
         if not self._ran or self._done == self._total:
             return ""
         seconds = (time.monotonic() - self._start) / self._ran * (self._total - self._done)
@@ -122,6 +122,6 @@ def _bar() -> "Bar":
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.fields[left]}"),
         console=Console(stderr=True),
-        refresh_per_second=1,  # drawing takes a core from the step that is being timed
+        refresh_per_second=1,  # drawing competes with the timed step for a core
         transient=True,
     )

@@ -16,12 +16,15 @@ from steplab.ui.numbers import memory
     type=click.IntRange(0),
     required=True,
     metavar="N",
-    help="Keep those of each sweep's last N nights.",
+    help="Keep the traces of each sweep's last N nightly runs.",
 )
 @output.store_option
 @output.json_option
 def command(keep_traces: int, store: Path, as_json: bool) -> None:
-    """Delete the profiler traces of old nights. Figures and explanations do not need them."""
+    """Delete the profiler traces of old nightly runs.
+
+    Their results stay, and `steplab changes` can still explain a regression without the traces.
+    """
     with Store(store, notice=output.notice) as stored:
         freed_mb = prune(stored, keep_traces) / 1e6
     if as_json:

@@ -20,32 +20,33 @@ from steplab.ui.layout import printable
     "--issue",
     "--pr",
     metavar="WHERE",
-    help="The issue or pull request: OWNER/NAME#12, its address, or its number.",
+    help="The issue or pull request: OWNER/NAME#12, its URL, or its number.",
 )
 @click.option(
     "--repo",
     envvar="GITHUB_REPOSITORY",
     metavar="OWNER/NAME",
-    help="For a bare number (default: GITHUB_REPOSITORY).",
+    help="The repository, if --issue is only a number (default: GITHUB_REPOSITORY).",
 )
 @click.option(
     "--charts-url",
     metavar="URL",
-    help="Where you host the folder that `report` wrote; {run} stands for the run's id.",
+    help="The URL at which you host the folder that `report` wrote, so that the comment can show "
+    "its charts. {run} is replaced by the run's id.",
 )
 @click.option(
     "--api-url",
     envvar="GITHUB_API_URL",
     default=DEFAULT_API,
     metavar="URL",
-    help="For GitHub Enterprise (default: GITHUB_API_URL, else GitHub's own).",
+    help="The API's URL, for GitHub Enterprise (default: GITHUB_API_URL, else github.com's).",
 )
 @click.option(
     "--max-wait",
     type=click.IntRange(0, 86_400),
     default=300,
     metavar="SECONDS",
-    help="For rate limits and retries, in all (default 300).",
+    help="The longest total wait for rate limits and retries (default 300).",
 )
 @click.option("--dry-run", is_flag=True, help="Print the comment, and send nothing.")
 @last_option
@@ -65,7 +66,7 @@ def command(
 ) -> int:
     """Post a run's report (by default the latest run's) to a GitHub issue or pull request.
 
-    A second call for the same run updates its comment. The token is read from GITHUB_TOKEN or
+    Publishing the same run again updates its comment. The token is read from GITHUB_TOKEN or
     GH_TOKEN.
     """
     api = api_address(api_url)

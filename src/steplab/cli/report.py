@@ -26,7 +26,7 @@ last_option = click.option(
     type=click.Path(path_type=Path),
     metavar="PATH",
     help="A folder for the page, Markdown and PNG charts (default: reports/RUN in the store), "
-    "or FILE.html or FILE.md for that alone.",
+    "or FILE.html or FILE.md to write only that file.",
 )
 @last_option
 @output.store_option

@@ -1,4 +1,4 @@
-"""A run's results for the terminal: what its cases share, a row for each, then the remarks."""
+"""Prints a run's results: the keys that all cases share, a row for each case, then the notes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -47,7 +47,7 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
     predicted = isinstance(results[0], PredictResult)
     columns = [
         *(key_column(key, keys) for key in varying),
-        *(statuses if _statuses_tell(results) else []),
+        *(statuses if _needs_status_column(results) else []),
         *columns_of(results),
         *(pipeline.columns(results) if len(plans) > _MOST_PLANS and not predicted else []),
     ]
@@ -77,18 +77,18 @@ def _labels(results: Sequence[Result]) -> list[Column]:
 
 
 def _remarks(results: Sequence[Result]) -> Iterator[str]:
-    """Each reason and note once, after the numbers of the cases that it is about."""
+    """Each distinct reason or note once, preceded by the numbers of the cases that have it."""
     cases: dict[str, list[int]] = defaultdict(list)
     for number, result in enumerate(results, 1):
-        said = [f"{result.status}: {result.reason}"] * bool(result.reason)
-        said += validation_tables.remark(result) if isinstance(result, PredictResult) else []
-        for text in said + result.notes:
+        texts = [f"{result.status}: {result.reason}"] * bool(result.reason)
+        texts += validation_tables.remark(result) if isinstance(result, PredictResult) else []
+        for text in texts + result.notes:
             cases[text].append(number)
     for text, numbers in cases.items():
-        yield f"#{_runs_of(numbers)} {text}" if len(results) > 1 else text
+        yield f"#{_as_ranges(numbers)} {text}" if len(results) > 1 else text
 
 
-def _statuses_tell(results: Sequence[Result]) -> bool:
+def _needs_status_column(results: Sequence[Result]) -> bool:
     return isinstance(results[0], CheckResult | NightlyResult) or not all(
         result.ok for result in results
     )
@@ -104,7 +104,7 @@ def _details(results: Sequence[Result], width: int) -> Iterator[Text]:
                 yield Text(printable(f"{label}again: {result.reproduce}"))
 
 
-def _runs_of(numbers: list[int]) -> str:
+def _as_ranges(numbers: list[int]) -> str:
     spans: list[list[int]] = []
     for number in numbers:
         if spans and spans[-1][1] == number - 1:

@@ -23,13 +23,15 @@ _LOG_TAIL = 20_000
 
 @click.command("runs")
 @click.argument("run", required=False)
-@click.option("--case", type=int, metavar="N", help="Show that case with its traceback and log.")
+@click.option(
+    "--case", type=int, metavar="N", help="Show only case number N, with its traceback and log."
+)
 @output.store_option
 @output.json_option
 def command(run: str | None, case: int | None, store: Path, as_json: bool) -> None:
     """List the stored runs, or show one.
 
-    RUN is `latest`, an id, or the start or end of one.
+    RUN is `latest`, a run's id, or the start or end of an id.
     """
     with Store(store, notice=output.notice) as stored:
         if run is None and case is None:

@@ -18,15 +18,20 @@ STORE_OPTIONS = [
         ["--acknowledge", "--ack"],
         multiple=True,
         metavar="ID",
-        help="Stop this regression or failure from failing the job; repeatable, or `all`.",
+        help="Accept this regression or failure as known, so that it no longer causes exit status "
+        "1. Give an id or `all`; repeatable.",
     ),
-    click.Option(["--note"], default="", metavar="TEXT", help="Why it is acknowledged."),
-    click.Option(["--unacknowledge"], multiple=True, metavar="ID", help="Undo that; repeatable."),
+    click.Option(
+        ["--note"], default="", metavar="TEXT", help="The reason to store with --acknowledge."
+    ),
+    click.Option(
+        ["--unacknowledge"], multiple=True, metavar="ID", help="Undo an --acknowledge; repeatable."
+    ),
     click.Option(
         ["--repo"],
         type=click.Path(path_type=Path),
         metavar="DIR",
-        help="A clone of the code under test, for the commits' subjects.",
+        help="A git clone of the code under test, in which to look up commit messages.",
     ),
     click.Option(
         ["--all", "everything"],

@@ -28,7 +28,8 @@ _TOP = 10
     "--steps",
     callback=read_by(read_steps),
     metavar="A:B",
-    help="Only ProfilerStep#A to #B, both included; `file` ignores the steps' marks.",
+    help="Analyse only ProfilerStep#A to #B, both included. `file` ignores the ProfilerStep marks "
+    "and analyses the whole file.",
 )
 @click.option(
     "--diff",
@@ -36,7 +37,8 @@ _TOP = 10
     type=_PATH,
     multiple=True,
     metavar="OTHER",
-    help="Explain the change from this file or folder to the given ones; repeatable.",
+    help="Compare with this baseline trace (a file or folder), and explain the difference; "
+    "repeatable.",
 )
 @click.option(
     "--diff-steps",
@@ -45,19 +47,25 @@ _TOP = 10
     help="The steps of OTHER (default: --steps).",
 )
 @click.option(
-    "--rank", type=int, metavar="N", help="Whose tables to show (default: the straggler or first)."
+    "--rank",
+    type=int,
+    metavar="N",
+    help="Show this rank's tables (default: the straggler if there is one, else the first rank).",
 )
 @click.option(
     "--top", type=click.IntRange(min=1), metavar="N", help=f"Rows in each table (default {_TOP})."
 )
 @click.option(
-    "--peak-tflops", callback=read_by(values.positive), metavar="X", help="One device's peak."
+    "--peak-tflops",
+    callback=read_by(values.positive),
+    metavar="X",
+    help="One device's peak TFLOP/s, used to compute utilisation.",
 )
 @click.option(
     "--peak-gbps",
     callback=read_by(values.positive),
     metavar="X",
-    help="Its memory's peak, in GB/s.",
+    help="One device's peak memory bandwidth, in GB/s.",
 )
 @click.option(
     "--comm-pattern", callback=read_by(name_pattern), metavar="REGEX", help=COMM_PATTERN_HELP
@@ -86,7 +94,7 @@ def command(
       steplab trace after.json.gz --diff before.json.gz
       steplab trace rank0.json --steps 10:12 --json
     """
-    _spare_the_processor()
+    _reduce_cpu_use()
     if diff_steps is not None and not others:
         raise InputError("--diff-steps needs the other trace, as --diff OTHER")
     outputs = OutputFiles(html, overheads)
@@ -98,7 +106,10 @@ def command(
         output.notice(note)
     if overheads:
         if all(each.cpu_only for each in analysis.ranks):
-            output.notice("Without a GPU nothing is launched, so the overheads have only T1.")
+            output.notice(
+                "These traces launch no GPU kernels, so the overheads have only T1, the gap "
+                "between operators."
+            )
         outputs.write_overheads(analysis.overheads)
     if html:
         from steplab.trace.views.page import trace_page
@@ -107,10 +118,10 @@ def command(
     _print(without_lanes(analysis), change, rank, top, as_json)
 
 
-def _spare_the_processor() -> None:
+def _reduce_cpu_use() -> None:
     # NumPy would start BLAS threads, which spin for a while and are never used here.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # The collector finds next to nothing here, while importing, reading or exiting.
+    # The garbage collector would cost time on a large trace, and find almost nothing to free.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

@@ -8,11 +8,11 @@ html_option = click.option(
     "--html",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Write one self-contained page with a timeline and the tables.",
+    help="Write a self-contained HTML page with a timeline and the tables.",
 )
 overheads_option = click.option(
     "--overheads",
     type=click.Path(path_type=Path),
     metavar="FILE.json",
-    help="Save each operator's host overheads, pooled over the traces.",
+    help="Save each operator's CPU overheads, over all the traces, for `predict --overheads`.",
 )

@@ -1,1 +1,1 @@
-"""What every question needs: Workload, Setup, Case, the base result, errors, statistics."""
+"""What every command needs: Workload, Setup, Case, the base result, errors and statistics."""

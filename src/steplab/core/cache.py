@@ -1,4 +1,4 @@
-"""What steplab has timed of this machine, kept between runs. Deleting the folder is harmless."""
+"""A cache of timings taken on this machine, shared by all runs. The folder is safe to delete."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ def path_of(key: str, kind: str = f"timings-{_VERSION}") -> Path:
 
 
 def read(key: str, kind: Any) -> Any:
-    """None when there is no entry, or none that can be read."""
+    """The cached value, or None if it is missing or unreadable."""
     with suppress(OSError, RuntimeError, msgspec.DecodeError):
         return msgspec.json.decode(path_of(key).read_bytes(), type=kind)
     return None
@@ -33,7 +33,7 @@ def write(key: str, record: object) -> None:
 
 
 def store(path: Path, data: bytes) -> None:
-    """Whoever reads the file meanwhile gets the old one or the new one. Raises OSError."""
+    """Writes atomically: a concurrent reader gets the old file or the new one. Raises OSError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     fresh = path.with_suffix(f".{os.getpid()}")
     fresh.write_bytes(data)

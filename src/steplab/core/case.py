@@ -12,8 +12,8 @@ from steplab.core.setup import Setup
 TABLES = ("arg", "env", "compile_options")
 """Keys that hold a table. One entry of a table is named like `arg.seq_len`."""
 
-RIVALS = {"accum": "global_batch", "global_batch": "accum"}
-"""Two ways to say one thing: overriding with one clears the other."""
+ALTERNATIVE_KEYS = {"accum": "global_batch", "global_batch": "accum"}
+"""Pairs of keys that set the same thing. Overriding one clears the other."""
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,20 +28,21 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     against: dict[str, Any] = {}
     """The keys in which a baseline differs. Empty when there is no baseline."""
     hardware: str | None = None
-    """The profile, by name or file, that `predict` answers for. None is this machine."""
+    """The hardware to predict for, as a name or a file. None means this machine."""
     source: str | None = None
-    """The name to load, where that is not `workload`: a file that lies beside its sweep."""
+    """The name to load, if it differs from `workload`, as for a file beside the sweep file."""
     standing: ModelRules = ModelRules()
-    """What lists and policies say of the model. Resolving a case turns it into setup keys."""
+    """The model's rules from model lists and policy files. The resolver applies them to `setup`."""
 
     @property
     def loads(self) -> str:
+        """The name under which a worker loads the workload."""
         return self.source or self.workload
 
     def changed(self, keys: Mapping[str, Any]) -> "Case":
-        """This case with other values for some keys. The values must be clean already."""
+        """A copy of this case with some keys changed. The values must already be validated."""
         fields = asdict(self) | asdict(self.setup)
-        fields |= {RIVALS[key]: None for key in keys if key in RIVALS}
+        fields |= {ALTERNATIVE_KEYS[key]: None for key in keys if key in ALTERNATIVE_KEYS}
         if "workload" in keys:
             fields |= {"source": None, "standing": ModelRules()}
         fields |= {key: value for key, value in keys.items() if "." not in key}
@@ -60,6 +61,6 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         """Equal for equal cases, whatever the order of their tables."""
         fields = asdict(self)
         del fields["standing"]
-        if self.hardware is None:  # stored runs know their cases by this
+        if self.hardware is None:  # stored runs have keys that were computed without this field
             del fields["hardware"]
         return msgspec.json.encode(fields, order="deterministic")

@@ -1,4 +1,4 @@
-"""How cases are run, as opposed to what they are."""
+"""Controls: settings such as `timeout` that say how a run goes, and are not part of any case."""
 
 from collections.abc import Mapping
 from pkgutil import resolve_name
@@ -12,14 +12,16 @@ from steplab.core.slurm_options import read_slurm
 from steplab.core.values import name_pattern
 
 COMPOSE_ABOVE = 32
-COMM_PATTERN_HELP = "Count kernels, operators and annotations that match as communication too."
+COMM_PATTERN_HELP = (
+    "Also count kernels, operators and annotations whose names match as communication."
+)
 LAUNCHERS = {"local": "steplab.run.executors.local", "slurm": "steplab.run.executors.slurm"}
-"""Each value of `--launcher`, and the module whose `site` function sets it up. Only the chosen one
-is imported, so that a plain run starts fast."""
+"""For each value of `--launcher`, the module whose `make_executor` creates its executor. Only
+the chosen module is imported, so that a local run starts fast."""
 
 
 def _finding_kinds(value: Any) -> tuple[str, ...]:
-    """The kinds are listed beside the code that finds them."""
+    """Validates `allow`. The kinds are defined in `check`, so they are imported only on use."""
     return resolve_name("steplab.check.findings:read_kinds")(value)
 
 
@@ -29,29 +31,40 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
     steps: Annotated[
         int | None,
         Key(
-            values.whole(1), "Steps to time (until the interval is tight), check (2) or record (5)."
+            values.whole(1),
+            "Steps to run (default: check 2, profile 5; timing goes on until --interval is met).",
         ),
     ] = None
     warmup: Annotated[
-        int | None, Key(values.whole(0), "Untimed steps first (default: until they settle).")
+        int | None,
+        Key(values.whole(0), "Untimed warm-up steps (default: until step times settle)."),
     ] = None
     budget: Annotated[
         float | None,
         Key(
             values.positive,
-            "Sample a case for at most this long (10; 60 in a comparison).",
+            "Time a case for at most this long (default 10, or 60 against a baseline).",
             "SECONDS",
         ),
     ] = None
     interval: Annotated[
-        float, Key(values.positive, "The ± that counts as tight (default 2).", "PERCENT")
+        float,
+        Key(
+            values.positive,
+            "Stop timing once the 95% confidence interval is within ± this (default 2).",
+            "PERCENT",
+        ),
     ] = 2.0
     compose: Annotated[
         bool | None,
-        switch(f"Compose a step from a few micro-batches (default: above {COMPOSE_ABOVE})."),
+        switch(
+            "Time only a few micro-batches, and compute the whole step's time from them "
+            f"(default: when accum is above {COMPOSE_ABOVE})."
+        ),
     ] = None
     peak_tflops: Annotated[
-        float | None, Key(values.positive, "One device's peak, for utilisation.", "X")
+        float | None,
+        Key(values.positive, "One device's peak TFLOP/s, used to compute utilisation.", "X"),
     ] = None
     timeout: Annotated[
         float, Key(values.positive, "End a case after this long (default 3600).", "SECONDS")
@@ -60,51 +73,74 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
         int | None, Key(values.byte_size, "Memory allowed to each rank, such as 4GB.", "SIZE")
     ] = None
     oversubscribe: Annotated[
-        bool, switch("Run cases that want more cores or GPUs than there are.")
+        bool,
+        switch("Run cases that need more cores or GPUs than there are, instead of skipping them."),
     ] = False
     launcher: Annotated[
         str | None,
         one_of(
-            " ".join(LAUNCHERS), "Where cases run (default: here, or in the allocation around us)."
+            " ".join(LAUNCHERS),
+            "Where cases run (default: on this machine, or in the torchrun or srun allocation "
+            "that started steplab).",
         ),
     ] = None
     slurm: Annotated[
         dict[str, Any],
-        Key(read_slurm, "An option of the jobs, such as partition=gpu; repeatable.", "KEY=VALUE"),
+        Key(
+            read_slurm,
+            "An option for the Slurm jobs, such as partition=gpu; repeatable.",
+            "KEY=VALUE",
+        ),
     ] = {}
     parallel: Annotated[
-        int, Key(values.whole(1), "Run so many cases at once, each on its own GPUs and cores.")
+        int, Key(values.whole(1), "Run N cases at once, each on its own GPUs and cores.")
     ] = 1
     with_stack: Annotated[
-        bool, switch("Also record Python's calls, which slows the step much more.")
+        bool, switch("Also record Python stacks. This slows the profiled step much more.")
     ] = False
     comm_pattern: Annotated[str | None, Key(name_pattern, COMM_PATTERN_HELP, "REGEX")] = None
     rule: Annotated[
-        str, one_of("steplab pytorch", "Whose rule gives the verdict (default steplab).")
+        str,
+        one_of(
+            "steplab pytorch",
+            "The accuracy rule: steplab's (default), or that of PyTorch's benchmarks.",
+        ),
     ] = "steplab"
     reference: Annotated[
-        str | None, one_of("fp64 fp32", "The reference's precision (default: fp64 if it fits).")
+        str | None,
+        one_of("fp64 fp32", "The reference run's precision (default: fp64 if it fits in memory)."),
     ] = None
     second_shape: Annotated[
         bool, switch("Also check a step with one more sample, and count recompiles.")
     ] = False
-    strict: Annotated[bool, switch("Count a warning as wrong.")] = False
+    strict: Annotated[bool, switch("Give a case the status wrong if it has any warning.")] = False
     allow: Annotated[
         tuple[str, ...],
-        Key(_finding_kinds, "Drop a kind of finding, such as updates-lost; repeatable.", "KIND"),
+        Key(_finding_kinds, "Ignore a kind of finding, such as updates-lost; repeatable.", "KIND"),
     ] = ()
     overheads: Annotated[
         str | None,
-        Key(values.path_or_name, "Take the host's overheads from a trace or a saved file.", "FILE"),
+        Key(
+            values.path_or_name,
+            "Take each operator's CPU overheads from a trace, or from a file that `trace "
+            "--overheads` saved.",
+            "FILE",
+        ),
     ] = None
     time_operators: Annotated[
-        bool, switch("On this machine, time the operators that are new (default: yes).")
+        bool,
+        switch(
+            "When predicting for this machine, time the operators that have not been timed yet "
+            "(default: yes)."
+        ),
     ] = True
     explain: Annotated[bool, switch("List the cost of each operator.")] = False
-    validate: Annotated[bool, switch("Also measure each case here, and give the errors.")] = False
+    validate: Annotated[
+        bool, switch("Also measure each case on this machine, and report the prediction's error.")
+    ] = False
 
     def public(self) -> "Controls":
-        """As they may be stored."""
+        """A copy without secrets, which is safe to store."""
         table = secrets.hide(self.slurm)
         if "setup" in table:
             table["setup"] = list(map(secrets.hide_in_shell, table["setup"]))
@@ -112,28 +148,30 @@ class Controls(msgspec.Struct, frozen=True, kw_only=True):
 
 
 _TIMING = ("warmup", "budget", "interval", "compose", "peak_tflops")
-_PLACES = ("launcher", "slurm", "parallel")
+_PLACEMENT = ("launcher", "slurm", "parallel")
 CHECKING = ("rule", "reference", "second_shape", "strict", "allow")
-"""The controls that set the standard of a check."""
-_ONLY = {
-    "bench": (*_TIMING, *_PLACES),
-    "profile": ("warmup", "with_stack", "comm_pattern", *_PLACES),
+"""The controls that decide how strict a check is."""
+_BY_COMMAND = {
+    "bench": (*_TIMING, *_PLACEMENT),
+    "profile": ("warmup", "with_stack", "comm_pattern", *_PLACEMENT),
     "predict": (*_TIMING, "overheads", "time_operators", "explain", "validate"),
     "plan": (*_TIMING, "overheads", "time_operators"),
     "nightly": (*_TIMING, *CHECKING, "launcher", "slurm"),
-    "check": (*CHECKING, *_PLACES),
+    "check": (*CHECKING, *_PLACEMENT),
     "bisect": ("warmup", "budget", "compose", *CHECKING),
 }
 
 
 def layered(command: str, under: Mapping[str, Any], over: Mapping[str, Any]) -> Controls:
-    """The controls of `over`, then those of `under`. A table is overridden entry by entry."""
+    """Merges two sets of controls; `over` wins. The `slurm` table is merged entry by entry."""
     keys = {**under, **over, "slurm": under.get("slurm", {}) | over.get("slurm", {})}
-    elsewhere = set(_PLACES) - set(keys_for(command))
+    elsewhere = set(_PLACEMENT) - set(keys_for(command))
     return Controls(**{name: value for name, value in keys.items() if name not in elsewhere})
 
 
 def keys_for(command: str) -> dict[str, Key]:
     """The controls that a command takes. A sweep file may hold those of any command."""
-    others = {key for keys in _ONLY.values() for key in keys} - set(_ONLY.get(command, ()))
+    others = {key for keys in _BY_COMMAND.values() for key in keys} - set(
+        _BY_COMMAND.get(command, ())
+    )
     return {name: key for name, key in keys_of(Controls).items() if name not in others}

@@ -52,7 +52,7 @@ class Environment(msgspec.Struct, frozen=True, kw_only=True):
     """Environment variables and settings of torch and of the kernel that affect speed."""
     git: Git | None = None
     described: bool = False
-    """The hardware is as a scheduler describes its nodes. Nothing was measured on it."""
+    """Whether `hardware` is Slurm's description of a node, not read from the node itself."""
 
     @property
     def default_device(self) -> str:

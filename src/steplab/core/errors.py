@@ -23,12 +23,12 @@ class CaseFailed(Exception):
         return self.reason
 
     def of_baseline(self) -> "CaseFailed":
-        """The same failure, said of the baseline that a case is measured against."""
+        """The same failure, marked as that of the case's baseline."""
         return type(self)(self.status, f"the baseline: {self.reason}", self.detail)
 
 
 class Disrupted(CaseFailed):
-    """A failure that is not the case's own: a kill from outside, a lost machine, a full disk."""
+    """A failure caused from outside the case: an external kill, a lost machine or a full disk."""
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
@@ -39,7 +39,7 @@ def nearest(name: str, valid: Iterable[str]) -> str | None:
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
-    """An error for a misspelt name, with the nearest valid one and, if they are few, all."""
+    """An error for a misspelt name. It suggests the nearest valid one, and lists up to ten."""
     options = list(valid)
     message = f"unknown {kind} {name!r}"
     if guess := nearest(name, options):

@@ -1,6 +1,7 @@
 """Typed records whose fields double as flags, sweep-file keys and keyword arguments.
 
-A field is declared once, with its reader and its help, and the three ways in derive from that.
+A field is declared once, with its reader and its help text. The flag, the sweep-file key and the
+keyword argument are all derived from that declaration.
 """
 
 from collections.abc import Iterator, Mapping
@@ -48,13 +49,13 @@ def keys_of(record: type) -> dict[str, Key]:
 
 
 def key_name(name: str) -> str:
-    """A key as typed (`Global-Batch`) in its one spelling (`global_batch`)."""
+    """Normalises a key as typed (`Global-Batch`) to its field's name (`global_batch`)."""
     return name.strip().lower().replace("-", "_")
 
 
 @contextmanager
 def at(place: str) -> Iterator[None]:
-    """Puts the place in front of any input error raised inside."""
+    """Prefixes any InputError raised inside with `place`, such as a flag or a file and line."""
     try:
         yield
     except InputError as error:
@@ -62,7 +63,8 @@ def at(place: str) -> Iterator[None]:
 
 
 def read_key(record: type, name: str, value: Any) -> Any:
-    """A clean value for one field. None, or `none` or `auto` where it may be unset, resets it."""
+    """Validates one field's value. None gives the default, as do `none` and `auto` for a field
+    whose default is None."""
     keys = keys_of(record)
     if name not in keys:
         raise unknown("key", name, keys)
@@ -73,7 +75,7 @@ def read_key(record: type, name: str, value: Any) -> Any:
 
 
 def read_keys(record: type, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Clean values for the record's fields. None stands for a key that was not given."""
+    """Validates values for the record's fields. A key whose value is None is left out."""
     clean = {}
     for name, value in given.items():
         with at(name if name in keys_of(record) else ""):

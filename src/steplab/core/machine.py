@@ -1,4 +1,4 @@
-"""What this process may use of the machine. Containers and Slurm allow less than there is."""
+"""The CPUs and memory that this process may use, within any limits of a container or Slurm."""
 
 import math
 import os
@@ -33,12 +33,12 @@ def core_cpus() -> list[tuple[int, ...]]:
 
 
 def has_cpu_quota() -> bool:
-    """Whether time is rationed to less than the CPUs that this process may run on."""
+    """Whether a cgroup quota allows less CPU time than this process's CPUs could provide."""
     return cpus() < len(_allowed_cpus())
 
 
 def name() -> str:
-    """Slurm's name for this machine, or else its own."""
+    """This machine's node name in Slurm, or else its host name."""
     return os.environ.get("SLURMD_NODENAME") or platform.node()
 
 
@@ -95,7 +95,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def setting(path: Path) -> str:
-    """What a file of the kernel's says, or nothing if it is not there."""
+    """The text of a file in /proc or /sys, or "" if it cannot be read."""
     try:
         return path.read_text().strip()
     except OSError:

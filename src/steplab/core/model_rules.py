@@ -1,6 +1,6 @@
 """What model lists and policy files say about one model.
 
-It travels with the case and is stored with it, so a resumed run needs none of those files again.
+The rules are stored with the case, so a resumed run does not need those files again.
 """
 
 import msgspec
@@ -13,7 +13,7 @@ class PolicyRule(msgspec.Struct, frozen=True):
     key: str
     """Dotted, as in `skip.device.cpu`."""
     kinds: tuple[str, ...]
-    """The suites whose kind of file this may be. Some keys mean something else in each."""
+    """The suites that the file may belong to. Some keys have a different meaning in each suite."""
     value: float | None = None
 
     def __str__(self) -> str:
@@ -28,5 +28,5 @@ class ModelRules(msgspec.Struct, frozen=True, kw_only=True):
     rules: tuple[PolicyRule, ...] = ()
 
     def rule(self, key: str) -> PolicyRule | None:
-        """Of several files that give this key, the last wins."""
+        """The rule with this key, if any. If several files give it, the last wins."""
         return next((rule for rule in reversed(self.rules) if rule.key == key), None)

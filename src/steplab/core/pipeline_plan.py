@@ -16,7 +16,7 @@ class PlannedStage(msgspec.Struct, frozen=True, kw_only=True):
     memory_mb: float
     """Weights, gradients, optimizer state, activations and messages, at the stage's peak."""
     splits_backward: bool = False
-    """Whether it puts off its weight gradients, under zero-bubble."""
+    """Whether it defers its weight gradients, as the zero-bubble schedule allows."""
 
 
 class ScheduledAction(msgspec.Struct, frozen=True, array_like=True):
@@ -38,9 +38,9 @@ class PipelinePlan(msgspec.Struct, frozen=True, kw_only=True):
     cuts: list[str]
     """Where each stage after the first begins, as `--cuts` takes it."""
     step_ms: float
-    """The schedule, then the sum of shared gradients and the optimizer."""
+    """The time of the schedule, plus reducing shared gradients and the optimizer step."""
     bubble: float
-    """The share of the ranks' time in the schedule that they spend waiting."""
+    """The fraction of the schedule's time that the ranks spend idle."""
     rank_memory_mb: list[float]
     stages: list[PlannedStage]
     timeline: list[list[ScheduledAction]] = []

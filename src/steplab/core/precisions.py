@@ -1,4 +1,4 @@
-"""The values of the `precision` key. The flag, the Trainer, `check` and the peak rates follow."""
+"""The values of the `precision` key. The flag, Trainer, `check` and peak rates all read this."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ PRECISIONS = {
     "tf32": PrecisionTraits(2.0**-11),
     "amp-fp16": PrecisionTraits(2.0**-11, autocast="float16", first_loss_scale=2.0**16),
     "amp-bf16": PrecisionTraits(2.0**-8, autocast="bfloat16"),
-    # GradScaler's first scale is not finite in fp16, where a pure fp16 backward pass begins.
+    # GradScaler's initial scale, 2**16, overflows fp16, in which a pure fp16 backward pass starts.
     "fp16": PrecisionTraits(2.0**-11, cast="float16", first_loss_scale=2.0**15),
     "bf16": PrecisionTraits(2.0**-8, cast="bfloat16"),
 }

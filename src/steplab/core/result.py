@@ -1,7 +1,7 @@
-"""What came of a case. These records are the JSON output and the stored form alike.
+"""The base class of all results. A result is stored exactly as `--json` prints it.
 
-A field may be added, with a default. None may be removed or change its meaning.
-Times are in the unit that ends their name; a megabyte is 10**6 bytes.
+A field may be added, with a default. No field may be removed or change its meaning. A time's unit
+is the suffix of its name, and a megabyte is 10**6 bytes.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Result(msgspec.Struct, kw_only=True):
     _names_baseline: ClassVar[bool] = True
     """Whether tables show `against`."""
     _has_history: ClassVar[bool] = False
-    """Whether the store keeps its figures as a series."""
+    """Whether the store also records its figures in a history across runs."""
 
     workload: str
     setup: Setup
@@ -37,7 +37,7 @@ class Result(msgspec.Struct, kw_only=True):
     notes: list[str] = []
     """What to know before trusting the figures."""
     log: str | None = None
-    """The file with the workload's own output, within the store."""
+    """The path of the workload's own output, relative to the store."""
     plan: PipelinePlan | None = None
     """The pipeline's stages and schedule, when `pp` is above 1."""
     ran_on: list[Host] = []
@@ -72,7 +72,7 @@ class Result(msgspec.Struct, kw_only=True):
         return self.status == "ok"
 
     def adopt(self, plan: PipelinePlan | None) -> None:
-        """Takes a pipeline's plan, and with it the setup keys that were left to the planner."""
+        """Records a pipeline's plan, and copies the keys that the planner chose into `setup`."""
         self.plan = plan
         if plan is not None:
             self.setup = self.setup.following(plan)

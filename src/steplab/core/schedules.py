@@ -1,17 +1,17 @@
-"""The pipeline schedules, by their traits. The planners and the runner go by these."""
+"""The pipeline schedules and their properties, which the planners and the runtime both read."""
 
 from typing import NamedTuple
 
 
 class Schedule(NamedTuple):
     fewest_loops: int = 1
-    """Stages on each rank, unless the user says how many."""
+    """The default number of stages on each rank."""
     may_loop: bool = True
     """Whether a rank may hold several stages."""
     forwards_first: bool = False
     """Every forward runs before the first backward, so all activations are held at once."""
     splits_backward: bool = False
-    """Weight gradients are put off, to fill the time in which a rank would wait."""
+    """Weight gradients are deferred, to fill time in which a rank would otherwise be idle."""
 
     @property
     def is_plain(self) -> bool:
@@ -28,5 +28,5 @@ SCHEDULES = {
 
 
 def plain_schedule(looped: bool) -> str:
-    """The one that alternates forwards with whole backwards."""
+    """The schedule that alternates forward passes with unsplit backward passes."""
     return "interleaved" if looped else "1f1b"

@@ -28,7 +28,7 @@ _SHORTEST = 6  # scrubbing a shorter value from text would mangle ordinary words
 
 
 def hide(table: Mapping[str, Any]) -> dict[str, Any]:
-    """The table without values that are, by their name or their look, credentials."""
+    """A copy that hides each value whose name or form suggests a credential."""
     return {name: _hidden(name, value) for name, value in table.items()}
 
 
@@ -61,7 +61,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def public(case: Case) -> Case:
-    """The case as it may be stored and shown."""
+    """A copy of the case without secrets, which is safe to store and print."""
     if not (case.arg or case.against or case.setup.env or case.setup.compile_options):
         return case
     setup = replace(
@@ -88,14 +88,14 @@ def known_secrets(case: Case) -> list[str]:
 
 
 def scrub(text: str, known: Sequence[str]) -> str:
-    """Text without secret values, which exceptions and logs like to quote."""
+    """Hides secret values in text. Exceptions and logs often quote them."""
     for value in known:
         text = text.replace(value, HIDDEN)
     return _SECRET_VALUE.sub(HIDDEN, text)
 
 
 def scrub_file(path: Path, known: Sequence[str]) -> None:
-    """Rewrites a log line by line. On a full disk it stays as it is."""
+    """Hides secret values in a log, line by line. If the disk is full, it is left unchanged."""
     clean = path.with_suffix(".clean")
     verbatim: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
     try:

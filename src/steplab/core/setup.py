@@ -18,13 +18,13 @@ _COUNT = values.whole(1)
 
 
 def _backend(value: Any) -> str:
-    """Backends are checked where torch is loaded; a file's or module's name keeps its case."""
+    """Only normalises the name. The backend is validated later, in a process that has torch."""
     name = values.text(value)
     return name if ":" in name or name.lower() not in _USUAL_BACKENDS else name.lower()
 
 
 def _cuts(value: Any) -> str:
-    """With `/` between them, because a comma would multiply."""
+    """Joins module names with `/`, because a comma would make one case for each name."""
     names = value if isinstance(value, list | tuple) else str(value).split("/")
     return "/".join(values.text(str(name)) for name in names)
 
@@ -36,7 +36,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     """Every choice about a training step. None means: decided by `resolve`, or not in use."""
 
     device: Annotated[
-        str | None, one_of("cpu cuda", "Default: the accelerator if there is one.")
+        str | None, one_of("cpu cuda", "The device to run on (default: the GPU if there is one).")
     ] = None
     precision: Annotated[str, one_of(" ".join(PRECISIONS), "Number format (default fp32).")] = (
         "fp32"
@@ -55,9 +55,13 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         dict[str, Any], Key(values.options, "An option of the compiler; repeatable.", "KEY=VALUE")
     ] = {}
     dynamic: Annotated[bool | None, switch("Compile for dynamic shapes.")] = None
-    freezing: Annotated[bool, switch("Let Inductor fold the weights (mode infer).")] = False
-    recompute: Annotated[bool, switch("Activation checkpointing.")] = False
-    channels_last: Annotated[bool, switch("Keep images and filters channels-last.")] = False
+    freezing: Annotated[
+        bool, switch("Let Inductor treat the weights as constants; needs --mode infer.")
+    ] = False
+    recompute: Annotated[bool, switch("Use activation checkpointing.")] = False
+    channels_last: Annotated[
+        bool, switch("Use the channels_last memory format for images and filters.")
+    ] = False
     clip_norm: Annotated[
         float | None, Key(values.positive, "Clip the gradient to this global norm.", "X")
     ] = None
@@ -77,37 +81,59 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         int | None, Key(_COUNT, "Samples in a step; accum is derived from it, rounded down.")
     ] = None
     dp: Annotated[int, Key(_COUNT, "Data-parallel replicas (default 1).")] = 1
-    shard: Annotated[str, one_of("none fsdp", "How replicas hold weights (none is DDP).")] = "none"
+    shard: Annotated[
+        str,
+        one_of("none fsdp", "Whether to shard weights over the replicas; none (default) is DDP."),
+    ] = "none"
     bucket_mb: Annotated[
         float, Key(values.positive, "DDP's bucket size in MiB (default 25).", "X")
     ] = 25.0
     allreduce: Annotated[
-        str, one_of("buckets single", "Reduce during backward (default), or once after it.")
+        str,
+        one_of(
+            "buckets single",
+            "All-reduce gradients in buckets during backward (default), or all at once after it.",
+        ),
     ] = "buckets"
-    barrier: Annotated[bool, switch("A barrier at the start of each step.")] = False
+    barrier: Annotated[bool, switch("Run a barrier at the start of each step.")] = False
     sharder: Annotated[
         str | None,
-        one_of(" ".join(SHARDERS), "Which replica holds each table of DLRM (default round-robin)."),
+        one_of(
+            " ".join(SHARDERS),
+            "How embedding tables, such as DLRM's, are assigned to replicas (default round-robin).",
+        ),
     ] = None
-    pp: Annotated[int, Key(_COUNT, "Pipeline width (default 1).")] = 1
-    schedule: Annotated[str | None, one_of(" ".join(SCHEDULES), "Pipeline order.")] = None
+    pp: Annotated[int, Key(_COUNT, "Pipeline-parallel ranks (default 1).")] = 1
+    schedule: Annotated[
+        str | None,
+        one_of(" ".join(SCHEDULES), "The pipeline schedule (default: the planner chooses)."),
+    ] = None
     loops: Annotated[int | None, Key(_COUNT, "Pipeline stages on each device.")] = None
     loop_batch: Annotated[
-        int | None, Key(_COUNT, "Micro-batches a stage runs before its device's next stage.")
+        int | None,
+        Key(
+            _COUNT, "Micro-batches that a stage runs before its device moves on to its next stage."
+        ),
     ] = None
     prefetch: Annotated[
-        int | None, Key(values.whole(0), "Extra warm-up forwards of a pipeline.")
+        int | None,
+        Key(
+            values.whole(0),
+            "Extra forward passes that a pipeline runs before its first backward pass.",
+        ),
     ] = None
     cuts: Annotated[
         str | None,
-        Key(_cuts, "Start a stage at each of these modules, as in layer2/layer3.1.", "A/B"),
+        Key(
+            _cuts, "Start a pipeline stage at each of these modules, as in layer2/layer3.1.", "A/B"
+        ),
     ] = None
     nodes: Annotated[
         int | None, Key(_COUNT, "Machines to spread the ranks over (default: as few as hold them).")
     ] = None
     env: Annotated[
         dict[str, str],
-        Key(values.variables, "A variable for the workers; repeatable.", "KEY=VALUE"),
+        Key(values.variables, "An environment variable for the workers; repeatable.", "KEY=VALUE"),
     ] = {}
     threads: Annotated[
         int | None, Key(_COUNT, "Threads in each process (default: the cores, shared evenly).")
@@ -121,7 +147,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def ranks(self) -> int:
-        """The processes that a step runs on."""
+        """The number of processes that a step runs on."""
         return self.dp * self.pp
 
     @property
@@ -130,7 +156,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def ranks_per_node(self) -> int:
-        """On the fullest machine."""
+        """The number of ranks on the machine that has the most."""
         return -(-self.ranks // self.machines)
 
     @property
@@ -138,7 +164,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return self.cuts.split("/") if self.cuts else []
 
     def following(self, plan: PipelinePlan) -> "Setup":
-        """With the keys that a pipeline's planner chose, so that it would choose them again."""
+        """A copy with the keys that the pipeline planner chose, so the plan can be repeated."""
         keys = {key: getattr(plan, key) for key in ("schedule", "loops", "loop_batch", "prefetch")}
         return replace(self, **keys, cuts="/".join(plan.cuts))
 
@@ -156,14 +182,14 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return setup if setup.dp > 1 else replace(setup, sharder=None)
 
     def with_sharder(self, has_sharders: bool) -> "Setup":
-        """With the sharder that takes effect, given whether the workload offers any."""
+        """A copy with the `sharder` in effect: None unless the workload and `dp` use one."""
         used = has_sharders and self.dp > 1
         return replace(self, sharder=(self.sharder or SHARDERS[0]) if used else None)
 
     def resolve(self, *, usual_batch: int, device: str, cores: int) -> "Setup":
-        """Fills in what depends on the workload and on a machine with so many cores.
+        """Fills in the defaults that depend on the workload and on the machine's number of cores.
 
-        Its `global_batch` is the true one.
+        The result's `global_batch` is the real one, after `accum` has been rounded down.
         """
         batch = self.batch or usual_batch
         accum = self._accumulation(batch)
@@ -198,4 +224,4 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
 
 USUAL = asdict(Setup(accum=1, nodes=1))
-"""The values that go without saying, in a resolved setup."""
+"""The default values of a resolved setup, which tables and labels leave out."""

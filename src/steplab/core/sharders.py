@@ -14,7 +14,7 @@ class EmbeddingTable(NamedTuple):
     rows: int
     width: int
     lookups: int
-    """Its pooling: the rows that one sample reads."""
+    """The pooling factor: how many rows one sample reads."""
 
 
 def place_tables(
@@ -28,8 +28,8 @@ def place_tables(
             each, spare = divmod(len(tables), ranks)
             return [rank for rank in range(ranks) for _ in range(each + (rank < spare))]
         case "random":
-            dice = random.Random(seed)
-            return [dice.randrange(ranks) for _ in tables]
+            rng = random.Random(seed)
+            return [rng.randrange(ranks) for _ in tables]
         case "greedy-bytes":
             return _greedy([table.rows * table.width for table in tables], ranks)
         case "greedy-lookups":
@@ -38,7 +38,7 @@ def place_tables(
 
 
 def _greedy(costs: Sequence[int], ranks: int) -> list[int]:
-    """The costliest table that is left goes to the least loaded rank."""
+    """Assigns the tables from the costliest down, each to the rank with the least load so far."""
     loads, places = [0] * ranks, [0] * len(costs)
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         places[index] = loads.index(min(loads))

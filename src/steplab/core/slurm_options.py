@@ -13,7 +13,8 @@ from steplab.core.keys import Key, key_name, read_keys, switch
 _TIME = re.compile(r"(?:(\d{1,4})-)?(\d{1,7})(?::(\d\d?))?(?::(\d\d?))?", re.ASCII)
 _WITH_UNIT = re.compile(r"(\d{1,7}(?:\.\d+)?) ?(m|min|h|d)", re.ASCII)
 _OPTION = re.compile(r"[a-z][a-z-]*")
-# steplab finds its jobs by their name, reads their output, and decides their shape and retries.
+# The sbatch options that steplab sets itself, to find its jobs, read their output, size them and
+# retry them.
 RESERVED = {
     *("job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task"),
     *("array", "requeue", "wait", "wrap", "chdir", "time", "clusters", "partition"),
@@ -21,7 +22,7 @@ RESERVED = {
 
 
 def minutes(value: Any) -> int:
-    """From minutes, `2h`, or Slurm's own forms, such as `1:30:00` and `2-12`."""
+    """Parses minutes, `2h`, or one of Slurm's time formats, such as `1:30:00` and `2-12`."""
     text = str(value).strip().lower()
     total = 0.0
     if match := _WITH_UNIT.fullmatch(text):
@@ -38,7 +39,7 @@ def minutes(value: Any) -> int:
 
 
 def _word(value: Any) -> str:
-    """It goes on one line of a batch script."""
+    """Text without line breaks, since it goes on one line of a batch script."""
     text = values.text(str(value) if type(value) is int else value)
     if not text.isprintable():
         raise InputError(f"expected one line of text, not {value!r}")
@@ -60,7 +61,7 @@ def _sbatch_options(value: Any) -> dict[str, str | bool]:
             instead = f"; give {name} outside options" * (name in SlurmOptions.__struct_fields__)
             raise InputError(f"steplab sets sbatch's --{name} itself{instead}")
         if not _OPTION.fullmatch(name):
-            raise InputError(f"{name!r} is no long option of sbatch")
+            raise InputError(f"{name!r} is not the name of a long sbatch option, such as mail-type")
     return {name: item for name, item in options.items() if item is not False}
 
 
@@ -80,11 +81,11 @@ class SlurmOptions(msgspec.Struct, frozen=True, kw_only=True):
     gpus_per_node: Annotated[int | None, Key(values.whole(0), "Default: all of a node.")] = None
     cases_per_job: Annotated[int, Key(values.whole(1), "Cases that share a job.")] = 8
     max_jobs: Annotated[int, Key(values.whole(1), "Jobs in the queue at once.")] = 64
-    retries: Annotated[int, Key(values.whole(0), "Further tries of a disrupted case.")] = 2
+    retries: Annotated[int, Key(values.whole(0), "Retries of a case whose job was lost.")] = 2
 
 
 def read_slurm(value: Any) -> dict[str, Any]:
-    """The keys of SlurmOptions that were given, clean."""
+    """Validates the keys of SlurmOptions that were given."""
     if not isinstance(value, Mapping):
         raise InputError(f"expected a [slurm] table, not {value!r}")
     return read_keys(SlurmOptions, {key_name(str(name)): item for name, item in value.items()})

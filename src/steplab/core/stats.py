@@ -1,4 +1,8 @@
-"""Estimates with 95% intervals, for timings: skewed, with spikes, and slow to forget."""
+"""Estimates with 95% confidence intervals, for timings.
+
+Timings are skewed, have spikes and are autocorrelated. The intervals in scipy.stats assume
+independent samples, and would be too narrow.
+"""
 
 import math
 import statistics
@@ -7,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 FEWEST_FOR_INTERVAL = 6
-"""Below this even the range of the samples holds the median less than 95% of the time."""
+"""With fewer samples, even their full range contains the true median less than 95% of the time."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Estimate:
 
 
 def median(samples: Sequence[float]) -> Estimate:
-    """The median, between two order statistics: no distribution is assumed."""
+    """The median. Its interval is a pair of order statistics, so no distribution is assumed."""
     ordered, middle = sorted(samples), statistics.median(samples)
     inflation = _variance_inflation([float(sample > middle) for sample in samples])
     reach = 1.96 * math.sqrt(len(samples) * inflation) / 2
@@ -38,7 +42,7 @@ def median(samples: Sequence[float]) -> Estimate:
 
 
 def mean(samples: Sequence[float]) -> Estimate:
-    """The mean. Its interval comes from ten consecutive groups, which absorb bursts."""
+    """The mean. Its interval uses the means of ten consecutive batches, to allow for bursts."""
     count = min(10, len(samples))
     edges = [len(samples) * i // count for i in range(count + 1)]
     groups = [statistics.fmean(samples[start:end]) for start, end in pairwise(edges)]
@@ -52,7 +56,7 @@ def mean(samples: Sequence[float]) -> Estimate:
 def ratio(tops: Sequence[float], bottoms: Sequence[float], groups: Sequence[int] = ()) -> Estimate:
     """The typical ratio of two or more pairs: a 20% trimmed mean of logs, with Yuen's interval.
 
-    `groups` are the indices at which runs of pairs begin that share a bias of their own.
+    `groups` holds the first index of each group of consecutive pairs that may share a bias.
     """
     logs = [math.log(top / bottom) for top, bottom in zip(tops, bottoms, strict=True)]
     cut = len(logs) // 5
@@ -62,7 +66,7 @@ def ratio(tops: Sequence[float], bottoms: Sequence[float], groups: Sequence[int]
     error = math.sqrt(variance * (len(logs) - 1) / (len(kept) * (len(kept) - 1)))
     centre, half = statistics.fmean(kept), student(len(kept) - 1) * error
     runs = [clipped[a:b] for a, b in pairwise([*groups, len(logs)]) if b > a]
-    if len(runs) > 1:  # a long run brings more of its bias into the mean
+    if len(runs) > 1:  # a large group brings more of its bias into the mean
         weight = math.hypot(*map(len, runs)) / len(kept)
         between = statistics.stdev(map(statistics.fmean, runs)) * weight
         half = max(half, student(len(runs) - 1) * between)
@@ -88,7 +92,7 @@ def _variance_inflation(series: Sequence[float]) -> float:
 
 
 def student(freedom: int) -> float:
-    """The factor from a standard error to half a 95% interval."""
+    """Student's t quantile: multiplies a standard error into half of a 95% interval."""
     from scipy.special import stdtrit  # slow to import, and most runs never get here
 
     return float(stdtrit(freedom, 0.975))

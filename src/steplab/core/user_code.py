@@ -12,7 +12,8 @@ from steplab.core.errors import InputError, unknown
 
 
 def load_object(text: str) -> Any:
-    """The named object. An exception in the user's code, other than of syntax, passes through."""
+    """Imports the named object. A syntax error in the user's code becomes an InputError; other
+    exceptions propagate."""
     where, _, name = text.rpartition(":")
     if not where or not name:
         raise InputError(f"expected file.py:name or package.module:name, not {text!r}")
@@ -65,7 +66,8 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _module_name(path: Path) -> str:
-    """The file's own name where `import` finds it by that, as spawned loader workers need."""
+    """The file's stem if `import` finds it by that name, since spawned DataLoader workers must
+    import it. Otherwise a unique name."""
     if path.stem.isidentifier() and path.stem != "__main__":
         found = importlib.util.find_spec(path.stem)
         if found and found.origin and Path(found.origin).resolve() == path:

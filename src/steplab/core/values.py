@@ -1,4 +1,4 @@
-"""Reads one value, typed in a flag or a file or passed from Python, into its clean form."""
+"""Readers: each validates and normalises one value from a flag, a file or a Python call."""
 
 import json
 import math
@@ -53,7 +53,7 @@ def whole(minimum: int) -> Reader:
     """A reader of whole numbers from `minimum` up."""
 
     def read(value: Any) -> int:
-        wanted = f"a whole number from {minimum}"
+        wanted = f"a whole number from {minimum} up"
         number = _number(value, wanted)
         if number != int(number) or number < minimum:
             raise InputError(f"expected {wanted}, not {value!r}")
@@ -71,7 +71,7 @@ def positive(value: Any) -> float:
 
 
 def share(value: Any) -> float:
-    """From `5%` or `0.05`. A bare `5` could be either, and is refused."""
+    """Parses `5%` or `0.05`. A bare `5` is ambiguous, and is refused."""
     wanted = "a share such as 2% or 0.02"
     if isinstance(value, str) and value.strip().endswith("%"):
         number, most = _number(value.strip()[:-1], wanted) / 100, math.inf
@@ -114,7 +114,7 @@ def pair(value: str) -> tuple[str, str]:
 
 
 def plain(value: Any) -> Any:
-    """The value, if JSON can hold it unchanged. What is stored has to read back the same."""
+    """The value, if JSON can represent it, since it must read back the same from the store."""
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):
@@ -173,7 +173,7 @@ def byte_size(value: Any) -> int:
 
 
 def name_pattern(given: Any) -> str:
-    """A regular expression. One that matches the empty name would match every name."""
+    """Validates a regular expression. One that matches "" is refused: it would match every name."""
     if not isinstance(given, str):
         raise InputError(f"expected a regular expression as text, not {given!r}")
     try:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
-IGNORES_SIZE = "the workload's batch(n) ignores n, so samples/s counts samples that are not there"
+IGNORES_SIZE = "the workload's batch(n) ignores n, so samples/s is based on the wrong batch size"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Workload:
     default_batch: int | None = None
     """Samples in a micro-batch when the setup names none; else the loader's batch size, else 8."""
     tokens: Callable[[Any], int | Tensor] | None = None
-    """Counts the tokens in a batch, for tokens a second."""
+    """Counts the tokens in a batch, so that results can report tokens/s."""
     lr_schedule: Callable[[Optimizer], LRScheduler] | None = None
     """Builds a scheduler, which advances once per optimizer step."""
     init: Callable[[nn.Module], object] | None = None
@@ -47,7 +47,7 @@ class Workload:
     name: str = "workload"
     """Labels the results of a workload that is passed as an object."""
     notes: tuple[str, ...] = ()
-    """How an `hf:` workload differs from the model that was named. Its results repeat them."""
+    """How an `hf:` workload differs from the original model. These are added to its results."""
 
     def __post_init__(self) -> None:
         for field in ("model", "batch", "loss"):
@@ -62,7 +62,7 @@ class Workload:
 
     @property
     def usual_batch(self) -> int:
-        """The micro-batch size of a setup that names none."""
+        """The micro-batch size to use when the setup gives none."""
         return self.default_batch or getattr(self.loader, "batch_size", None) or 8
 
     @property

@@ -1,4 +1,4 @@
-"""What a case command is: its work on one task, its workers, and what it needs of a machine."""
+"""Defines a case command, such as `bench`: what it does to a task, and what hardware it needs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -36,13 +36,13 @@ class TaskWorkers:
             threads=setup.threads or 1,
             env=setup.env,
             log=self.log,
-            # On a GPU the limit is the device's, and the job sets it.
+            # On a GPU the limit applies to device memory, and the worker sets it.
             memory_limit=self.controls.memory_limit if setup.device == "cpu" else None,
             timeout=self.controls.timeout,
         )
 
     def perform(self, command: "CaseCommandSpec", task: Task) -> Result:
-        """Does another command's work within this one's. Raises CaseFailed."""
+        """Runs another command on the task, as `nightly` runs `check`. Raises CaseFailed."""
         self.launcher.warm([command.job.partition(":")[0]], task.case.setup.env)
         return command.perform(task, replace(self, job=command.job))
 
@@ -55,11 +55,12 @@ class CaseCommandSpec:
     job: str
     """The class that its workers run, as `module:Class`."""
     perform: Callable[[Task, TaskWorkers], Result]
-    """Raises CaseFailed."""
+    """Runs one task in the coordinator, by calling its workers. Raises CaseFailed."""
     needs_own_cores: bool
     """Whether sharing cores among ranks would falsify its results."""
     aim: Targeting | None = None
-    """For a command that runs no case, and so lacks no device: fits a case to its hardware."""
+    """Adapts a case to the hardware it is predicted for. Set only by commands that do not run
+    the case, and so need no device."""
     compiles_cold: bool = False
     """Whether each task starts with an empty cache of compiled code."""
     across_cases: Callable[[list[StoredResult]], list[StoredResult]] = list
@@ -67,12 +68,12 @@ class CaseCommandSpec:
 
 
 class RunObserver:
-    """Is told how a run is going. This one ignores it."""
+    """Receives a run's progress. This base class ignores it."""
 
     def notice(self, text: str) -> None: ...
 
     def doing(self, text: str) -> None:
-        """Progress of work that has no list of tasks."""
+        """Reports the progress of work that is not a list of tasks."""
 
     def began(self, run: str, tasks: list[Task]) -> None: ...
 
@@ -82,12 +83,14 @@ class RunObserver:
 
 
 def planned(command: CaseCommandSpec, task: Task) -> Result:
+    """A task's result in a dry run."""
     if task.failure:
         return failed(command, task, task.failure)
     return result_type(command.name).of(secrets.public(task.case), "planned", notes=task.notes)
 
 
 def failed(command: CaseCommandSpec, task: Task, failure: CaseFailed) -> Result:
+    """The result of a failed task, with secrets hidden."""
     case = task.case
     known = secrets.known_secrets(case)
     return result_type(command.name).of(
@@ -107,7 +110,7 @@ def what_is_lacking(
     controls: Controls,
     machines: int = 1,
 ) -> str | None:
-    """What so many machines like this one lack for the case, if anything."""
+    """Why `machines` machines like this one cannot run the case, or None if they can."""
     setup, hardware = case.setup, environment.hardware
     if command.aim:
         absent = case.hardware is None and setup.device == "cuda" and not hardware.gpus

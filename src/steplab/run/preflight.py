@@ -1,4 +1,7 @@
-"""Asks workers what only torch or the user's code can tell, once for each distinct question."""
+"""Before a run, asks a worker for what needs torch or the user's code, such as a default batch.
+
+The coordinator imports neither. Each distinct question is asked only once.
+"""
 
 import os
 import subprocess
@@ -21,7 +24,7 @@ _TRIES = 3
 
 
 class Preflight:
-    """Its worker lives until the `with` block ends."""
+    """Asks one reusable worker, which is stopped when the `with` block ends."""
 
     def __init__(
         self,
@@ -32,9 +35,9 @@ class Preflight:
         timeout: float,
         described: Hardware | None,
     ) -> None:
-        """`described` stands for this machine's hardware, where cases will run elsewhere."""
+        """If cases will run elsewhere, `described` replaces this machine's hardware."""
         self.libraries: list[str] = []
-        """What the workloads turned out to import that is slow to import."""
+        """The slow-to-import libraries that the workloads were seen to import."""
         self._launcher, self._job, self._objects, self._log = launcher, job, objects, log
         self._timeout, self._described = timeout, described
         self._answers: dict[bytes, Any] = {}
@@ -49,11 +52,11 @@ class Preflight:
         self._open.__exit__(*error)
 
     def warm(self, case: Case) -> None:
-        """Has the server import what this case needs, so that no case pays for it twice."""
+        """Has the fork server import what this case needs, so that its workers need not."""
         warm_for(self._launcher, self._job, case, self._objects)
 
     def warm_early(self, case: Case) -> None:
-        """Until the device is known, a rule may yet skip the case, which then needs no imports."""
+        """Like `warm`, but leaves out the imports of a workload that a policy may still skip."""
         if case.standing.rules:
             self._launcher.warm(_modules(self._job), case.setup.env)
         else:
@@ -83,7 +86,7 @@ class Preflight:
         return self._ask(case, keys, "usual_batch", case, self._objects.get(case.workload))
 
     def notes(self, case: Case) -> list[str]:
-        """Of a workload that has been seen to load."""
+        """The workload's notes. Call this only for a workload that is known to load."""
         if case.loads.startswith("hf:") and case.workload not in self._objects:
             with suppress(CaseFailed):
                 return self._ask(case, (case.loads, case.arg), "notes", case)
@@ -99,7 +102,7 @@ class Preflight:
         return bool(case.setup.sharder) if known is None else known
 
     def keep_imports(self) -> None:
-        """The user's file may import transformers, which the server can then do once for all."""
+        """Has the fork server preload what the workloads imported, such as transformers."""
         if self._worker_group is not None:
             env, worker_group = self._worker_group
             with suppress(CaseFailed):
@@ -110,7 +113,9 @@ class Preflight:
         question = _question(method, case.setup.env, keys)
         if question not in self._answers:
             try:
-                self._answers[question] = _undisturbed(lambda: self._call(case, method, *arguments))
+                self._answers[question] = _with_retries(
+                    lambda: self._call(case, method, *arguments)
+                )
             except CaseFailed as error:
                 self._answers[question] = error
         answer = self._answers[question]
@@ -119,7 +124,8 @@ class Preflight:
         return answer
 
     def _call(self, case: Case, method: str, *arguments: object) -> Any:
-        """One worker answers many questions. If it fails, a fresh one shows whose fault it was."""
+        """Reuses one worker. A failure is retried in a fresh one, in case an earlier call caused
+        it."""
         self.warm(case)
         if self._worker_group is not None and self._worker_group[0] == case.setup.env:
             with suppress(CaseFailed):
@@ -152,7 +158,7 @@ def _modules(job: str) -> list[str]:
 def describe_machines(
     launcher: Launcher, env: Mapping[str, str], nodes: int, timeout: float | None = None
 ) -> list[Environment]:
-    """The first so many of the launcher's machines. Raises CaseFailed."""
+    """The environments of the launcher's first `nodes` machines. Raises CaseFailed."""
 
     def ask() -> list[Environment]:
         with launcher.start(
@@ -160,11 +166,11 @@ def describe_machines(
         ) as worker_group:
             return worker_group.call("environment", speed_variables({**os.environ, **env}))
 
-    return _undisturbed(ask)
+    return _with_retries(ask)
 
 
-def _undisturbed(ask: Callable[[], Any]) -> Any:
-    """A kill from outside is no answer. Taken for one, it would resolve the case wrongly."""
+def _with_retries(ask: Callable[[], Any]) -> Any:
+    """Retries after an external kill, which says nothing about the case and must not be cached."""
     for _ in range(_TRIES - 1):
         with suppress(Disrupted):
             return ask()

@@ -1,4 +1,4 @@
-"""The machines that cases are fitted to, and what a case needs of them."""
+"""The machines available to a run, and how a case's ranks are placed on them."""
 
 from dataclasses import dataclass
 
@@ -14,25 +14,25 @@ class Resources:
 
     machines: int = 1
     described: Hardware | None = None
-    """One of the machines, where this is not one of them."""
+    """The hardware of one machine, if cases run elsewhere than here, as on Slurm."""
     cpu_ranks: int | None = None
-    """The ranks without a GPU that go on one machine. Default: as many as have cores."""
-    lanes: int = 1
+    """How many CPU ranks go on one machine. Default: as many as it has cores for."""
+    parallel_cases: int = 1
     """Cases that run at once on one machine."""
 
     def fit(self, setup: Setup, hardware: Hardware) -> tuple[Setup, int]:
-        """The setup with its `nodes`, and the cores that its ranks share on each."""
+        """Returns the setup with `nodes` set, and the cores its ranks share on each machine."""
         gpus = len(hardware.gpus) if (setup.device or "cuda") == "cuda" else 0
         holds = gpus or self.cpu_ranks or max(1, hardware.cpus // (setup.threads or 1))
         fewest = min(-(-setup.ranks // holds), self.machines)
         setup = replace(setup, nodes=min(setup.nodes or fewest, setup.ranks))
-        if gpus and (self.described or self.lanes > 1):  # other cases have the other GPUs
+        if gpus and (self.described or self.parallel_cases > 1):  # other cases have the other GPUs
             return setup, max(1, hardware.cores * min(setup.ranks_per_node, gpus) // gpus)
-        return setup, max(1, hardware.cores // self.lanes)
+        return setup, max(1, hardware.cores // self.parallel_cases)
 
 
 def shortage(setup: Setup, hardware: Hardware) -> str | None:
-    """What a machine has too few of, to give each of its ranks devices of its own."""
+    """A message if a machine has too few GPUs or cores to give each rank its own, else None."""
     ranks = setup.ranks_per_node
     if setup.device == "cuda" and ranks > len(hardware.gpus):
         wanted, kind, there = ranks, "GPUs", len(hardware.gpus)

@@ -31,6 +31,7 @@ class OutdatedResults(NamedTuple):
 
 
 def outdated(store: Store, run: str, tasks: Sequence[Task]) -> OutdatedResults:
+    """The run's results whose code has changed since they were measured."""
     stored, folder = store.run(run), store.run_folder(run)
     records = [each for each in store.records(stored) if each.result.status != "skipped"]
     loading = {secrets.public(task.request).identity() for task in tasks if not task.failure}
@@ -47,7 +48,7 @@ def outdated(store: Store, run: str, tasks: Sequence[Task]) -> OutdatedResults:
 
 
 def _may_be_outdated(record: StoredResult, loading: set[bytes]) -> bool:
-    """Of a result without a record. `loading` has the cases whose workload loads today."""
+    """Whether to rerun a result that has no digests. `loading` has the cases that load now."""
     request, result = record.request, record.result
     if result.disrupted or record.damaged:  # these run again anyway
         return False
@@ -62,5 +63,5 @@ def _is_users(case: Case) -> bool:
 
 
 def other_versions(then: Environment, now: Environment) -> list[str]:
-    """Those that both know: a machine without a GPU has no version of CUDA."""
+    """The packages whose version changed. One that either side lacks, such as CUDA, is ignored."""
     return [name for name, was in then.versions.items() if now.versions.get(name, was) != was]

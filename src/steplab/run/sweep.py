@@ -1,4 +1,4 @@
-"""A run of a case command: plans its cases, has a site run them, and commits each result."""
+"""Runs a case command: resolves its cases, passes them to an executor, and stores each result."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from steplab.run.cases.resolver import Resolver
 from steplab.run.cases.selection import CaseSelection
 from steplab.run.command import CaseCommandSpec, RunObserver, planned
 from steplab.run.executors.choose import executor_for
-from steplab.run.executors.sequential import Executor, has_jobs_out
+from steplab.run.executors.sequential import Executor, has_slurm_jobs
 from steplab.run.executors.work import FinishedTask, RunContext
 from steplab.run.processes.launcher import Launcher
 from steplab.run.resuming import other_versions, outdated
@@ -36,7 +36,7 @@ def run_sweep(command: CaseCommandSpec, request: Request, observer: RunObserver)
     """Raises InputError before any case starts, or when the store cannot be written."""
     with _launcher(request) as launcher, tempfile.NamedTemporaryFile(prefix="steplab-") as log:
         selection, controls = request.read(command.name, observer.notice)
-        site = executor_for(request, controls, launcher, observer.notice)
+        executor = executor_for(request, controls, launcher, observer.notice)
         resolver = Resolver(
             launcher,
             command.job,
@@ -45,14 +45,14 @@ def run_sweep(command: CaseCommandSpec, request: Request, observer: RunObserver)
             controls,
             checking=command.name == "check",
             aim=command.aim,
-            room=site.room,
+            room=executor.room,
         )
         tasks = resolver.tasks(selection.cases)
         if request.dry_run:
             return SweepOutcome(None, [planned(command, task) for task in tasks], selection)
         with Store(request.store, create=True, notice=observer.notice) as store:
             run = _open_run(store, command, request, controls, tasks, observer)
-            work = RunContext(
+            context = RunContext(
                 command=command,
                 controls=controls,
                 objects=request.objects,
@@ -60,7 +60,7 @@ def run_sweep(command: CaseCommandSpec, request: Request, observer: RunObserver)
                 folder=store.run_folder(run),
             )
             with store.holding(run):
-                complete(store, run, site, work, tasks, observer)
+                complete(store, run, executor, context, tasks, observer)
             records = command.across_cases(store.records(store.run(run)))
     by_key = {record.key: record.result for record in records}
     return SweepOutcome(run, [by_key[task.key] for task in tasks], selection)
@@ -69,16 +69,16 @@ def run_sweep(command: CaseCommandSpec, request: Request, observer: RunObserver)
 def complete(
     store: Store,
     run: str,
-    site: Executor,
-    work: RunContext,
+    executor: Executor,
+    context: RunContext,
     tasks: Sequence[Task],
     observer: RunObserver,
     annotated: Callable[[Result, Task], Result] = lambda result, _: result,
 ) -> None:
     """Runs the tasks that the run is missing, and those whose results are of older code."""
     own = {task.key for task in tasks}
-    # Jobs that an earlier coordinator sent may bring more such results.
-    for again in [False, True] if has_jobs_out(work) else [False]:
+    # An earlier coordinator's Slurm jobs may deliver more outdated results, so check twice.
+    for again in [False, True] if has_slurm_jobs(context) else [False]:
         old = outdated(store, run, tasks)
         if keys := old.keys & own:
             observer.notice(
@@ -86,20 +86,20 @@ def complete(
             )
             store.discard(run, keys, tasks[0].environment.git)
         if keys or not again:
-            _run_missing(store, run, site, work, tasks, observer, annotated)
+            _run_missing(store, run, executor, context, tasks, observer, annotated)
 
 
 def _run_missing(
     store: Store,
     run: str,
-    site: Executor,
-    work: RunContext,
+    executor: Executor,
+    context: RunContext,
     tasks: Sequence[Task],
     observer: RunObserver,
     annotated: Callable[[Result, Task], Result],
 ) -> None:
     gaps, then = store.gaps(run), store.run(run).controls
-    left = {task.key: task for task in _missing(gaps, tasks, then, work)}
+    left = {task.key: task for task in _missing(gaps, tasks, then, context)}
 
     def keep(done: FinishedTask) -> None:
         if task := left.get(done.key):
@@ -109,11 +109,11 @@ def _run_missing(
             store.add(run, done.key, done.result, done.environment)
 
     observer.began(run, list(left.values()))
-    site.run(work, list(left.values()), observer, keep)
+    executor.run(context, list(left.values()), observer, keep)
 
 
 def _launcher(request: Request) -> Launcher:
-    """The others are met before anything can be refused, so that they are not left waiting."""
+    """Connects to the other machines first, so that bad input does not leave them waiting."""
     if request.allocation is None:
         return Launcher()
     from steplab.run.processes.multi_node import lead
@@ -133,7 +133,11 @@ def _open_run(
     environment = tasks[0].environment
     run = store.closest_run(command.name, list(cases)) if request.resume else None
     if request.resume:
-        why = _obstacle(store, run, controls, tasks) if run else "no stored run has these cases"
+        why = (
+            _why_not_resumable(store, run, controls, tasks)
+            if run
+            else "no stored run has these cases"
+        )
         if why:
             observer.notice(f"{why}, so this is a new run")
             run = None
@@ -145,16 +149,22 @@ def _open_run(
     return run
 
 
-def _obstacle(store: Store, name: str, controls: Controls, tasks: list[Task]) -> str | None:
-    """Why the run cannot go on."""
+def _why_not_resumable(
+    store: Store, name: str, controls: Controls, tasks: list[Task]
+) -> str | None:
+    """Why the stored run cannot be resumed, or None if it can."""
     run, now = store.run(name), tasks[0].environment
     if run.command == "check" and standard(run.controls) != standard(controls):
-        return f"run {name} was checked to another standard"
+        return (
+            f"run {name} was checked to another standard (--rule, --reference, --second-shape, "
+            "--strict, --allow or --steps differs)"
+        )
     if run.command == "predict" and controls.validate and not run.controls.validate:
-        return f"run {name} measured nothing"
+        return f"run {name} measured nothing, as it had no --validate"
     if packages := other_versions(run.environment, now):
         return f"since run {name} began, the version of {' and '.join(packages)} changed"
-    # Results are replaced only where others can be kept. Those of another commit are history.
+    # Replace outdated results only if others remain valid and the commit is the same. Otherwise the
+    # old run is kept as history.
     old, commits = (
         outdated(store, name, tasks),
         {e.git and e.git.commit for e in (run.environment, now)},
@@ -164,27 +174,30 @@ def _obstacle(store: Store, name: str, controls: Controls, tasks: list[Task]) ->
 
 
 def standard(controls: Controls) -> tuple[object, ...]:
-    """What a verdict depends on: a pass under one of these is none under another."""
+    """The controls that a check's verdict depends on. A pass is valid only for the same values."""
     return tuple(getattr(controls, key) for key in (*CHECKING, "steps"))
 
 
 def differences(then: Environment, now: Environment) -> list[str]:
+    """The parts of the environment that differ between the two."""
     parts = ("hardware", "versions", "flags", "git")
     return [part for part in parts if getattr(then, part) != getattr(now, part)]
 
 
 def _missing(
-    gaps: MissingResults, tasks: Sequence[Task], then: Controls, work: RunContext
+    gaps: MissingResults, tasks: Sequence[Task], then: Controls, context: RunContext
 ) -> list[Task]:
-    """Those that have had no fair try, and those that met a limit and may fit a new one."""
-    now = work.controls
+    """The tasks without a usable result, and those that hit a limit which has since changed."""
+    now = context.controls
     again = {"timeout"} if now.timeout > then.timeout else set()
     again |= {"oom"} if now.memory_limit != then.memory_limit else set()
 
     def is_missing(task: Task) -> bool:
         if (status := gaps.tried.get(task.key)) is None or status in again:
             return True
-        # One that still does not load costs nothing, and may fail for another reason now.
-        return bool(task.failure) and status != "ok" and not sources.recorded(work.folder, task.key)
+        # A case that still fails to load is free to redo, and its reason may have changed.
+        return (
+            bool(task.failure) and status != "ok" and not sources.recorded(context.folder, task.key)
+        )
 
     return list(filter(is_missing, tasks))

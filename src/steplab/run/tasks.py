@@ -17,7 +17,7 @@ UNBUILT = "this model of PyTorch's suites is not built in steplab's zoo"
 @dataclass(frozen=True)
 class Task:
     key: str
-    """Names the task within a run, so that a resumed run knows it again."""
+    """Identifies the task within a run, so that `--resume` can match it to its result."""
     request: Case
     case: Case
     """The request with every setup key resolved."""
@@ -26,7 +26,7 @@ class Task:
     failure: CaseFailed | None
     """Set when it is already known that the case cannot run."""
     tolerance: PytorchTolerance
-    """What PyTorch's harness would allow this model in this setup."""
+    """The tolerance that PyTorch's benchmark scripts would use for this model and setup."""
     notes: list[str]
     """What a policy changed in the setup."""
 
@@ -36,12 +36,12 @@ class Task:
 
 
 class TargetedCase(NamedTuple):
-    """A case as it would be on the machine that it is about."""
+    """A case adapted to the hardware that it is predicted for."""
 
     case: Case
     cores: int | None
-    """Those of a node there. None if it is this machine."""
+    """The cores of one node of that hardware. None means this machine."""
 
 
 Targeting = Callable[[Case, Matrix, Controls], TargetedCase]
-"""Raises InputError, or Unsupported for keys that do not go together."""
+"""Adapts a case to its hardware. Raises InputError, or Unsupported for incompatible keys."""

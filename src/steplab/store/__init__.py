@@ -4,5 +4,5 @@ DEFAULT_FOLDER = "steplab-results"
 
 
 def file_stem(key: str) -> str:
-    """How the names of a case's logs and traces begin, in its run's folder."""
+    """The prefix of the names of a case's logs and traces, in its run's folder."""
     return key[:12]

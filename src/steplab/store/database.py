@@ -9,16 +9,16 @@ from typing import Any
 from steplab.core.errors import InputError
 from steplab.store import schema
 
-_PATIENCE_S = 60
+_BUSY_TIMEOUT_S = 60
 
 
 class Database:
-    """Keeps SQLite's rollback journal: its write-ahead log fails on network file systems."""
+    """Uses SQLite's rollback journal, because its write-ahead log fails on network file systems."""
 
     def __init__(self, path: Path) -> None:
         self._folder = path.parent
-        with self._explained():
-            self._connection = sqlite3.connect(path, timeout=_PATIENCE_S, isolation_level=None)
+        with self._as_input_error():
+            self._connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
             self._connection.execute("PRAGMA foreign_keys = ON")
             current = schema.is_current(self._connection)
         if not current:
@@ -29,18 +29,18 @@ class Database:
         self._connection.close()
 
     def rows(self, query: str, *parameters: object) -> list[Any]:
-        with self._explained():
+        with self._as_input_error():
             return self._connection.execute(query, parameters).fetchall()
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """One transaction. It takes the write lock first, so that two runs queue, not deadlock."""
-        with self._explained(), self._connection:
+        """One transaction. It takes the write lock first, so that two runs cannot deadlock."""
+        with self._as_input_error(), self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             yield self._connection
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_input_error(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.DatabaseError, InputError) as error:

@@ -19,7 +19,7 @@ class DamagedStore(InputError):
 
 
 def decoded(text: bytes | str, kind: type[T], what: str) -> T:
-    """Raises Damaged."""
+    """Decodes a record. Raises DamagedStore, which names it as `what`."""
     try:
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeError, TypeError, RecursionError) as error:
@@ -27,6 +27,7 @@ def decoded(text: bytes | str, kind: type[T], what: str) -> T:
 
 
 def readable(text: bytes | None, kind: type[T]) -> T | None:
+    """The decoded record, or None if it is damaged."""
     try:
         found = decoded(text or b"", kind, "")
     except DamagedStore:
@@ -34,8 +35,8 @@ def readable(text: bytes | None, kind: type[T]) -> T | None:
     return None if isinstance(found, Result) and found.status not in STATUSES[1:] else found
 
 
-def stand_in(kind: type[Result], request: Case) -> Result:
-    """Takes a damaged result's place, so that it is neither overlooked nor counted as a pass."""
+def placeholder_result(kind: type[Result], request: Case) -> Result:
+    """An `error` to show for a damaged result, so that it is neither overlooked nor passed."""
     return kind.of(request, "error", reason="its stored result is damaged")
 
 

@@ -1,6 +1,7 @@
-"""Notes, inside a worker, the files of code and configuration that it has loaded.
+"""Records, inside a worker, which code and configuration files it has loaded.
 
-Nothing here runs during a step: an audit hook would see more, but would be timed and compiled.
+`--resume` uses the list to detect edits. Nothing here runs during a step. An audit hook would see
+more files, but it would slow the timed step and be traced by torch.compile.
 """
 
 import builtins
@@ -33,20 +34,20 @@ class _Recorder:
         self._target = target
         self._seen: set[str] = set()
         self._listed: set[str] = set()
-        self._sought: list[tuple[str, Sequence[str] | None]] = []
+        self._attempted: list[tuple[str, Sequence[str] | None]] = []
         self.read: set[str] = set()
         self.written: set[str] = set()
-        # The warm server's libraries are known by their versions, unless they are not installed.
+        # Installed libraries that the fork server imported are tracked by version, not by file.
         self._known = {"steplab", "__main__", *sys.stdlib_module_names}
         self._known |= {n for n in list(sys.modules) if "." not in n and _is_installed(_file_of(n))}
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> None:
-        """Finds nothing. A module whose import fails would otherwise leave no trace."""
-        self._sought.append((name, None if path is None else list(path)))
+        """Only records the attempt, because a module whose import fails is not in sys.modules."""
+        self._attempted.append((name, None if path is None else list(path)))
 
     def flush(self) -> None:
-        sought, self._sought = self._sought, []
-        for name, path in sought:
+        attempted, self._attempted = self._attempted, []
+        for name, path in attempted:
             own_name = name.rpartition(".")[2]  # its package may have failed too
             spec = None if name in sys.modules else PathFinder.find_spec(own_name, path)
             if spec and spec.origin and not _is_installed(spec.origin):
@@ -77,7 +78,7 @@ _recorder: _Recorder | None = None
 
 
 def begin(log: Path) -> None:
-    """Does nothing unless the coordinator has put an empty list beside this log."""
+    """Starts recording, if the coordinator has asked for it by creating a list beside this log."""
     global _recorder
     target = log.with_suffix(LIST_SUFFIX)
     _recorder = _Recorder(target) if target.exists() else None
@@ -87,23 +88,23 @@ def begin(log: Path) -> None:
 
 def flush() -> None:
     if _recorder:
-        with suppress(OSError):  # as when the workload has removed its working folder
+        with suppress(OSError):  # the workload may have removed its working folder
             _recorder.flush()
 
 
 def watched(function: Callable[..., T], *args: Any) -> T:
-    """Calls it, and also notes the files that it opens: configs, and modules run by their path."""
+    """Calls the function and records the files it opens, such as configs and scripts."""
     if _recorder is None:
         return function(*args)
-    homes: list[Any] = [builtins, io, sys.modules["_io"]]  # the import system uses the last
-    real = [home.open for home in homes]
-    for home, own in zip(homes, real, strict=True):
-        home.open = partial(_recorder.opening, own)
+    modules: list[Any] = [builtins, io, sys.modules["_io"]]  # the import system uses the last
+    real = [module.open for module in modules]
+    for module, own in zip(modules, real, strict=True):
+        module.open = partial(_recorder.opening, own)
     try:
         return function(*args)
     finally:
-        for home, own in zip(homes, real, strict=True):
-            home.open = own
+        for module, own in zip(modules, real, strict=True):
+            module.open = own
         flush()  # now, since a worker that hangs or crashes gets no later chance
 
 
@@ -120,7 +121,7 @@ def _is_installed(file: str) -> bool:
 
 
 def _native_libraries(files: set[str]) -> set[str]:
-    """Those that lie with the user's code. A rebuild changes them, and no module."""
+    """Loaded .so files beside the user's code. A rebuild changes these and no Python module."""
     folders = {Path.cwd(), *(Path(f).parent for f in files if f and not _is_installed(f))}
     within = tuple(f"{folder}{os.sep}" for folder in folders)
     try:

@@ -1,4 +1,4 @@
-"""Copies into one store what another has and it lacks. Results keep their own environments."""
+"""Copies the runs and results that one store lacks from another, with their environments."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ import msgspec
 from steplab.core.errors import InputError
 from steplab.store import file_stem
 from steplab.store.points import StoredCase, add_points
-from steplab.store.store import Store, StoredResult, StoredRun, add_cases, intern
+from steplab.store.store import Store, StoredResult, StoredRun, add_cases, environment_id
 
 _PLAIN_ID = re.compile(r"\w[\w.+-]*")
 _NOT_COPIED = ("lock", "slurm")
@@ -20,14 +20,14 @@ _NOT_COPIED = ("lock", "slurm")
 
 class MergeCounts(msgspec.Struct, kw_only=True):
     runs: int = 0
-    """Those that are new to the target."""
+    """Runs that the target did not have."""
     results: int = 0
     known: int = 0
     """Results that the target had already."""
 
 
 class _Row(NamedTuple):
-    """A result as it is stored, so that nothing in it is lost on the way."""
+    """A result's raw columns. Copying them undecoded keeps fields of newer versions."""
 
     recorded: str
     environment: str
@@ -35,11 +35,11 @@ class _Row(NamedTuple):
 
 
 def merge(source: Store, target: Store) -> MergeCounts:
-    """Each run is one transaction, after its files. Raises InputError."""
+    """Copies each run's files, then commits its rows in one transaction. Raises InputError."""
     merged = MergeCounts()
     for run in reversed(source.runs()):
         if not _PLAIN_ID.fullmatch(run.id):
-            raise InputError(f"{source.folder} has a run with the impossible id {run.id!r}")
+            raise InputError(f"{source.folder} has a run with the invalid id {run.id!r}")
         is_new = not target.database.rows("SELECT 1 FROM runs WHERE id = ?", run.id)
         records = [record for record in source.records(run) if not record.damaged]
         wanted = records if is_new else _lacking(target, run, records)
@@ -57,13 +57,14 @@ def merge(source: Store, target: Store) -> MergeCounts:
 
 
 def _lacking(target: Store, run: StoredRun, records: list[StoredResult]) -> list[StoredResult]:
-    """A copy of a store may have been resumed elsewhere. A real result is never replaced."""
+    """The results to copy for a run that both stores have, as when a copy was resumed elsewhere.
+    A result that ran to its end is never replaced."""
     stored, gaps = target.statuses(run.id), target.gaps(run.id)
     return [r for r in records if r.key not in stored or gaps.filled_by(r.key, r.result)]
 
 
 def _copy_files(source: Path, target: Path, prefixes: tuple[str, ...]) -> None:
-    """Links are left out: in a store from elsewhere they could lead anywhere."""
+    """Skips symbolic links, because in someone else's store they could point anywhere."""
     try:
         for path in source.rglob("*") if prefixes and not source.is_symlink() else ():
             within = path.relative_to(source)
@@ -77,13 +78,13 @@ def _copy_files(source: Path, target: Path, prefixes: tuple[str, ...]) -> None:
 
 
 def _copy_run(source: Store, database: sqlite3.Connection, run: str) -> int:
-    """With its cases. Returns its number in the target."""
+    """Copies a run's row and its cases. Returns the run's number in the target."""
     ((theirs, *fields, environment),) = source.database.rows(
         "SELECT number, runs.id, command, started, controls, document "
         "FROM runs JOIN environments ON environment = environments.id WHERE runs.id = ?",
         run,
     )
-    row = (*fields, intern(database, environment))
+    row = (*fields, environment_id(database, environment))
     database.execute("INSERT OR IGNORE INTO runs VALUES (NULL, ?, ?, ?, ?, ?)", row)
     (number,) = database.execute("SELECT number FROM runs WHERE id = ?", (run,)).fetchone()
     for (night,) in source.database.rows("SELECT document FROM nights WHERE run = ?", theirs):
@@ -115,7 +116,7 @@ def _copy_results(
             run,
         )
         row, position = _Row(*found), positions[record.key]
-        place = intern(database, row.environment)
+        place = environment_id(database, row.environment)
         database.execute(
             "REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)",
             (number, position, record.result.status, row.recorded, place, row.document),

@@ -1,4 +1,4 @@
-"""What is stored about a night itself, beside its results."""
+"""What is stored about a nightly run as a whole, apart from its results."""
 
 import msgspec
 
@@ -10,21 +10,22 @@ class Build(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float
     failure: str | None = None
     output: str = ""
-    """Its last lines."""
+    """The last lines that it printed."""
 
 
 class NightInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """What makes a run a night."""
+    """The extra record that a nightly run has."""
 
     sweep: str = ""
-    """The sweep's name, with the flags that narrowed it. A case vanishes only within one."""
+    """The sweep's name, with the flags that narrowed it. A case is reported as missing only
+    between runs that have the same value here."""
     coverage: bool = False
     finished: bool = True
     repository: str | None = None
-    """The folder of the code under test, where its commits' subjects are looked up."""
+    """The folder of the code under test, where commit messages are looked up."""
     build: Build | None = None
     min_effect: float = 0.01
-    """What it was judged by, so that its report says the same whenever it is written."""
+    """The run's `--min-effect`, so that its report is the same whenever it is written."""
 
     @property
     def failure(self) -> str | None:

@@ -15,7 +15,7 @@ STATUSES = ("", "ok", "wrong", "inconclusive", "skipped", "unsupported", "oom", 
 """A status is stored as its index here. 0 stands for no result."""
 CACHES = ("", "cold", "cached", "partly cached")
 UNSETTLED = 2
-"""In `retests.confirmed`, beside 0 and 1."""
+"""The value of `retests.confirmed` for a retest with no verdict. The others are 0 and 1."""
 FIGURES = (
     *("step_ms", "control_ms", "speedup", "speedup_low", "speedup_high", "memory_mb"),
     *("memory_ratio", "compile_s", "graphs", "graph_breaks"),
@@ -32,7 +32,7 @@ class StoredCase(NamedTuple):
 def add_points(
     database: sqlite3.Connection, run: int, environment: int, entries: Iterable[StoredCase]
 ) -> None:
-    """Results of other commands than `nightly` and `bench` have no history."""
+    """Adds the results' figures to their series. Only `nightly` and `bench` results have any."""
     points, retests = [], []
     for position, request, result in entries:
         if not result._has_history:
@@ -50,7 +50,7 @@ def add_points(
 
 
 def _numbers(result: Any) -> tuple[float | None, ...]:
-    """Of a result of `bench` or `nightly`. Only the second has a check."""
+    """The columns from `status` on, for a `bench` or `nightly` result. Only `nightly` checks."""
     night = result if hasattr(result, "checked") else None
     checked = bool(night and night.checked)
     counts = result.ok and (checked or not night)
@@ -72,7 +72,7 @@ def _numbers(result: Any) -> tuple[float | None, ...]:
 
 def _series(database: sqlite3.Connection, request: Case, result: Result) -> int:
     key, asked, document = _names(msgspec.json.encode((request, result.case())))
-    if not result.ok:  # a workload that does not load cannot say what its batch is
+    if not result.ok:  # a workload that fails to load has no resolved batch, so match the request
         query = "SELECT id FROM series WHERE asked = ? ORDER BY id DESC"
         if known := database.execute(query, (asked,)).fetchone():
             return int(known[0])
@@ -88,9 +88,9 @@ def _series(database: sqlite3.Connection, request: Case, result: Result) -> int:
 @lru_cache(maxsize=8192)  # an import has the same cases on every night
 def _names(encoded: bytes) -> tuple[str, str, str]:
     request, resolved = msgspec.json.decode(encoded, type=tuple[Case, Case])
-    subject, place = (
+    series_case, place = (
         SeriesCase.of(request, resolved),
         (resolved.setup.device, resolved.setup.threads),
     )
     asked = fingerprint((SeriesCase.of(request, request), place))
-    return subject.key, asked, msgspec.json.encode(subject).decode()
+    return series_case.key, asked, msgspec.json.encode(series_case).decode()

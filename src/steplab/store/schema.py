@@ -1,4 +1,4 @@
-"""The store's tables, as the steps that made them. Add a step; never edit one."""
+"""The store's tables, as a list of migrations. Add a new migration; never edit an old one."""
 
 import sqlite3
 

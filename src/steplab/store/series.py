@@ -1,4 +1,4 @@
-"""What makes the results of different runs measurements of one thing."""
+"""Decides which results of different runs belong to one series: the same case and hardware."""
 
 import hashlib
 from typing import Any
@@ -11,17 +11,18 @@ from steplab.core.environment import Hardware
 from steplab.core.result import Result
 from steplab.core.setup import USUAL
 
-# Taken as they were resolved. Every other key counts as it was asked for, and only where it is
-# not at its default: so neither a planner's choices nor a key of a later release ends a series.
+# These keys identify a series by their resolved values. Every other key counts as it was requested,
+# and only if it is not at its default. So a series survives a planner's choices and new keys.
 _RESOLVED = (
     *("device", "precision", "mode", "optimizer", "batch", "accum"),
     *("nodes", "threads", "sharder"),
 )
-_MEMORY_SLACK = 1.05  # two runners of one type differ by what their kernels reserve
+# Identical machines report slightly different totals, as their kernels reserve some.
+_MEMORY_SLACK = 1.05
 
 
 class SeriesCase(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A case, as far as it decides which series a result belongs to."""
+    """The parts of a case that decide which series its result belongs to."""
 
     workload: str
     size: str = "full"
@@ -49,7 +50,7 @@ class SeriesCase(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def backend(self) -> str:
-        """With its mode, if it has one. `none` is eager."""
+        """The compiler backend, with its mode if it has one. `none` is eager."""
         name, mode = self.setup.get("compile", "none"), self.setup.get("compile_mode")
         return f"{name} {mode}" if mode else name
 
@@ -63,7 +64,7 @@ def fingerprint(value: object) -> str:
 
 
 def same_hardware(one: Hardware, other: Hardware) -> bool:
-    """Whether timings carry over. The host's name plays no part."""
+    """Whether timings on the two are comparable. The host name does not matter."""
     if hardware_name(one) != hardware_name(other):
         return False
     sizes = [(one.memory_mb, other.memory_mb)]

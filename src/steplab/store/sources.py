@@ -1,4 +1,4 @@
-"""The files that a result came from, with a digest of each. They are kept beside its log."""
+"""Digests of the files that a case loaded, stored beside its log so `--resume` can see edits."""
 
 import hashlib
 import os
@@ -20,9 +20,9 @@ _EDITED_MEANWHILE, _UNREADABLE = "edited", "unreadable"
 
 class SourceDigests(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, str]
-    """Those in the working folder are named from there, so that a project can move."""
+    """Digests by path. Paths in the working folder are relative, so that a project can be moved."""
     python_path: str
-    """Another may find other files."""
+    """A digest of PYTHONPATH, since a different value could import different files."""
 
     def changed(self) -> list[str]:
         edited = [name for name, digest in self.files.items() if _digest(Path(name)) != digest]
@@ -30,7 +30,7 @@ class SourceDigests(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RunStart(NamedTuple):
-    """Of a run, as its coordinator saw it."""
+    """The time and PYTHONPATH at the start of a run, as its coordinator saw them."""
 
     time: float
     python_path: str
@@ -41,14 +41,14 @@ def python_path() -> str:
 
 
 def ask_workers(folder: Path, key: str) -> None:
-    """Has the case's workers list what they load."""
+    """Creates the empty list in which the case's workers will record the files that they load."""
     with suppress(OSError):  # the case itself will say that the store cannot be written
         _path(folder, key).unlink(missing_ok=True)
         _path(folder, key).with_suffix(LIST_SUFFIX).write_bytes(b"")
 
 
 def record(folder: Path, key: str, cases: Iterable[Case], start: RunStart) -> None:
-    """Turns that list into the record. Without a record, a resumed run does the case again."""
+    """Replaces the workers' list with digests. Without digests, `--resume` reruns the case."""
     with suppress(OSError):
         listed = _path(folder, key).with_suffix(LIST_SUFFIX)
         loaded = [Path(os.fsdecode(name)) for name in listed.read_bytes().split(b"\0") if name]
@@ -56,7 +56,7 @@ def record(folder: Path, key: str, cases: Iterable[Case], start: RunStart) -> No
         named = {path for case in cases for path in _named_files(case)}
         files = {
             str(path): _EDITED_MEANWHILE if path.stat().st_ctime > start.time else _digest(path)
-            for path in sorted({*map(_from_here, loaded), *named})
+            for path in sorted({*map(_relative_to_cwd, loaded), *named})
             if path.is_file() and str(path).isprintable()
         }
         sources = SourceDigests(files=files, python_path=start.python_path)
@@ -64,13 +64,14 @@ def record(folder: Path, key: str, cases: Iterable[Case], start: RunStart) -> No
 
 
 def recorded(folder: Path, key: str) -> SourceDigests | None:
+    """The case's stored digests, or None if they are missing or damaged."""
     with suppress(OSError):
         return readable(_path(folder, key).read_bytes(), SourceDigests)
     return None
 
 
 def _named_files(case: Case) -> list[Path]:
-    """What the case itself names, which may be a link, or another file in another folder."""
+    """The paths as the case names them. One may be a link that later points to another file."""
     files = (name.rpartition(":")[0] for name in (case.loads, case.setup.compile))
     names = [name for name in files if name.endswith(".py")]
     if case.loads.startswith("hf:"):
@@ -83,7 +84,7 @@ def _path(folder: Path, key: str) -> Path:
     return folder / f"{file_stem(key)}.sources"
 
 
-def _from_here(path: Path) -> Path:
+def _relative_to_cwd(path: Path) -> Path:
     here = Path.cwd()
     return path.relative_to(here) if path.is_relative_to(here) else path
 

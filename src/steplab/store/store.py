@@ -20,7 +20,13 @@ from steplab.core.errors import InputError, unknown
 from steplab.core.result import Result
 from steplab.core.result_types import RESULT_TYPES, result_type
 from steplab.store.database import Database
-from steplab.store.documents import DamagedStore, damage_notice, decoded, readable, stand_in
+from steplab.store.documents import (
+    DamagedStore,
+    damage_notice,
+    decoded,
+    placeholder_result,
+    readable,
+)
 from steplab.store.nights import NightInfo
 from steplab.store.points import StoredCase, add_points
 
@@ -50,17 +56,17 @@ class StoredResult(msgspec.Struct, frozen=True):
     request: Case
     result: Result
     damaged: bool = False
-    """Whether it cannot be read, and an `error` stands in its place."""
+    """Whether the stored result is unreadable, in which case `result` is a placeholder `error`."""
 
 
 class MissingResults(msgspec.Struct, frozen=True):
-    """What a run still wants of results that reach it late, from a job or from a copy of it."""
+    """Decides whether a run needs a late result, from a Slurm job or a merged store."""
 
     tried: dict[str, str]
-    """The status of each case that has had a fair try, by key."""
+    """By key, the status of each case with a result that is not skipped, disrupted or damaged."""
 
     def filled_by(self, key: str, result: Result) -> bool:
-        """A case that met a limit may since have run to its end under a higher one."""
+        """Whether to store this result. A finished one replaces a `timeout` or an `oom`."""
         if result.status == "skipped" or result.disrupted:
             return False
         return key not in self.tried or (
@@ -72,7 +78,7 @@ class Store:
     def __init__(
         self, folder: Path, *, create: bool = False, notice: Callable[[str], None] = warnings.warn
     ) -> None:
-        """`notice` is told once, on leaving the `with` block, of all that could not be read."""
+        """If records were unreadable, `notice` is called once, at the end of the `with` block."""
         self.folder, self._notice = folder.expanduser(), notice
         self._damaged: dict[str, None] = {}
         if create:
@@ -152,14 +158,14 @@ class Store:
             _add_results(database, number, [entry], environment, datetime.now(UTC))
 
     def discard(self, run: str, keys: Iterable[str], git: Git | None) -> None:
-        """Deletes these cases' results. `git` is the state of the code that the rest are of."""
+        """Deletes these cases' results, and records `git` as the run's commit."""
         own = f"(run, position) IN (SELECT run, position FROM cases WHERE run = {_RUN} AND key = ?)"
         rows = [(run, key) for key in keys]
         environment = _json(msgspec.structs.replace(self.run(run).environment, git=git))
         with self.database.writing() as database:
             for table in ("retests", "points", "results"):
                 database.executemany(f"DELETE FROM {table} WHERE {own}", rows)
-            place = intern(database, environment)
+            place = environment_id(database, environment)
             database.execute("UPDATE runs SET environment = ? WHERE id = ?", (place, run))
 
     def night(self, run: str) -> NightInfo | None:
@@ -167,7 +173,7 @@ class Store:
         return decoded(rows[0][0], NightInfo, f"night {run}") if rows else None
 
     def nights(self) -> dict[str, NightInfo]:
-        """By run, the oldest first."""
+        """The record of each nightly run, by the run's id, the oldest first."""
         rows = self.database.rows(
             "SELECT id, document FROM nights JOIN runs ON run = number ORDER BY started, number"
         )
@@ -182,7 +188,7 @@ class Store:
 
     @contextmanager
     def holding(self, run: str) -> Iterator[None]:
-        """Keeps others from resuming the run. The system lets go if this process dies."""
+        """Locks the run, so that no other process resumes it. Freed if this one dies."""
         self._make_folder(folder := self.run_folder(run))
         with self._writable():
             lock = (folder / "lock").open("w")
@@ -192,7 +198,8 @@ class Store:
             except BlockingIOError:
                 raise InputError(f"run {run} is still going in another process") from None
             except OSError:
-                pass  # a file system without locks: a result still cannot be stored twice
+                # No locks on this file system; the primary key still prevents duplicate results.
+                pass
             yield
 
     def run(self, name: str | None = None, command: str | None = None) -> StoredRun:
@@ -249,11 +256,11 @@ class Store:
         return dict(self.database.rows(query, run))
 
     def gaps(self, run: str) -> "MissingResults":
-        """A case that was skipped, or disrupted from outside, has had no fair try."""
+        """Which cases still need a result. Skipped, disrupted and damaged ones do."""
         records = self.records(self.run(run))
-        fair = (r for r in records if not (r.damaged or (r.result.disrupted and not r.result.ok)))
+        usable = (r for r in records if not (r.damaged or (r.result.disrupted and not r.result.ok)))
         return MissingResults(
-            {r.key: r.result.status for r in fair if r.result.status != "skipped"}
+            {r.key: r.result.status for r in usable if r.result.status != "skipped"}
         )
 
     def keys(self, run: str) -> dict[int, str]:
@@ -261,7 +268,7 @@ class Store:
         return dict(self.database.rows(f"SELECT position, key FROM cases WHERE run = {_RUN}", run))
 
     def forget_traces(self, run: str) -> None:
-        """Of a night, whose files are about to be deleted."""
+        """Removes the trace paths from a nightly run's results, before the files are deleted."""
         with self.database.writing() as database:
             database.execute(
                 "UPDATE results SET document = json_replace(document, '$.profile.traces', "
@@ -290,7 +297,7 @@ class Store:
             self._damaged[f"{what} {position + 1} of run {run}"] = None
         request = request or (Case(workload="?") if result is None else result.case())
         if result is None:
-            return StoredResult(key, request, stand_in(kind, request), damaged=True)
+            return StoredResult(key, request, placeholder_result(kind, request), damaged=True)
         return StoredResult(key, request, result)
 
     def environment(self, run: str, position: int) -> Environment:
@@ -333,7 +340,7 @@ class Store:
 
 
 _RUN = "(SELECT number FROM runs WHERE id = ?)"
-# As bytes, since one text that is no UTF-8 would fail the whole query.
+# Read as bytes, because one value that is not valid UTF-8 would fail the whole query.
 _RECORDS = (
     "SELECT position, key, CAST(request AS BLOB), CAST(document AS BLOB) "
     "FROM cases JOIN results USING (run, position)"
@@ -349,7 +356,7 @@ def _add_run(
     environment: Environment,
     night: NightInfo | None,
 ) -> int:
-    place = intern(database, _json(environment))
+    place = environment_id(database, _json(environment))
     number = database.execute(
         "INSERT INTO runs VALUES (NULL, ?, ?, ?, ?, ?)",
         (run, command, _stamp(started), _json(controls.public()), place),
@@ -366,7 +373,7 @@ def _add_results(
     environment: Environment,
     recorded: datetime,
 ) -> None:
-    place, stamp = intern(database, _json(environment)), _stamp(recorded)
+    place, stamp = environment_id(database, _json(environment)), _stamp(recorded)
     database.executemany(
         "INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)",
         ((run, at, result.status, stamp, place, _json(result)) for at, _, result in entries),
@@ -379,7 +386,7 @@ def _add_cases(database: sqlite3.Connection, run: str, cases: Mapping[str, Case]
 
 
 def add_cases(database: sqlite3.Connection, run: str, cases: Mapping[str, str]) -> None:
-    """Those that the run lacks. Each is given as JSON, by its key."""
+    """Adds the cases that the run lacks. `cases` holds each one's JSON, by its key."""
     number, first = database.execute(
         "SELECT number, (SELECT coalesce(max(position) + 1, 0) FROM cases WHERE run = number) "
         "FROM runs WHERE id = ?",
@@ -391,8 +398,8 @@ def add_cases(database: sqlite3.Connection, run: str, cases: Mapping[str, str]) 
     )
 
 
-def intern(database: sqlite3.Connection, environment: str) -> int:
-    """The id of an environment, which is given as JSON."""
+def environment_id(database: sqlite3.Connection, environment: str) -> int:
+    """The id of an environment, given as JSON. It is inserted if it is new."""
     database.execute("INSERT OR IGNORE INTO environments (document) VALUES (?)", (environment,))
     query = "SELECT id FROM environments WHERE document = ?"
     return int(database.execute(query, (environment,)).fetchone()[0])

@@ -10,7 +10,7 @@ from steplab.core.result import Result
 from steplab.core.setup import USUAL
 from steplab.ui.layout import Column, end_of
 
-_ALWAYS_SAID = ("device", "precision", "batch", "threads")
+_ALWAYS_SHOWN = ("device", "precision", "batch", "threads")
 _SHORT_TITLES = {"global_batch": "global"}
 
 
@@ -20,17 +20,17 @@ def labels(results: Sequence[Result]) -> list[str]:
     varying = varying_keys(keys)
     usual = USUAL | {"size": "full"}
 
-    def telling(own: dict[str, Any]) -> Iterator[str]:
+    def distinguishing(own: dict[str, Any]) -> Iterator[str]:
         for key in varying:
             if key != "global_batch" and own.get(key) not in (None, usual.get(key)):
                 yield f"{key.removeprefix('arg.')}={show(own[key])}"
 
     names = [end_of(result.workload) for result in results]
-    return [" ".join([name, *telling(own)]) for name, own in zip(names, keys, strict=True)]
+    return [" ".join([name, *distinguishing(own)]) for name, own in zip(names, keys, strict=True)]
 
 
 def flat_keys(result: Result) -> dict[str, Any]:
-    """Everything that says which case this is, but for the workload, by its name in a sweep."""
+    """Every key that identifies the case, except the workload, named as in a sweep file."""
     keys: dict[str, Any] = {"size": result.size, "arg": result.arg, **asdict(result.setup)}
     flat: dict[str, Any] = {}
     if hardware := getattr(result, "hardware", None):  # only a prediction names its hardware
@@ -67,7 +67,7 @@ def shared_keys(first: dict[str, Any], varying: list[str]) -> str:
         for key, value in first.items()
         if key not in varying
         and value is not None
-        and (key in _ALWAYS_SAID or value != usual.get(key))
+        and (key in _ALWAYS_SHOWN or value != usual.get(key))
     )
 
 

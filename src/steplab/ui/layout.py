@@ -1,4 +1,7 @@
-"""Plain tables that never wrap a cell: columns that do not fit go on in a table below."""
+"""Plain-text tables. Columns that do not fit continue in a second table below.
+
+rich's Table would wrap or cut cells instead, which makes numbers and names hard to read or copy.
+"""
 
 import re
 import textwrap
@@ -51,12 +54,12 @@ def clipped(text: str, room: int, kept_at_end: int = 0) -> str:
 
 
 def end_of(name: str, room: int = 28) -> str:
-    """The end of a path says more than its start."""
+    """Shortens a name from the left, since the end of a path says more than its start."""
     return clipped(name, room, room - 1)
 
 
 def printable(text: str) -> str:
-    """A name or an error message must not be able to steer the terminal."""
+    """Replaces control characters, so that a name or message cannot send terminal escape codes."""
     return _CONTROL.sub("?", text)
 
 
@@ -78,7 +81,7 @@ def fits(labels: Sequence[Column], columns: Sequence[Column], width: int) -> boo
 
 
 def _parts(labels: Sequence[Column], columns: Sequence[Column], width: int) -> list[list[Column]]:
-    """Empty columns are left out."""
+    """Splits the columns into groups that each fit the width. Empty columns are left out."""
     room = width - sum(label.width + len(_GAP) for label in labels) + len(_GAP)
     parts: list[list[Column]] = [[]]
     left = room

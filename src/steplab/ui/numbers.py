@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats numbers for people to read."""
 
 import math
 
@@ -28,7 +28,7 @@ def times(ratio: float, interval: tuple[float, float] | None = None, digits: int
 
 
 def share(part: float) -> str:
-    """In whole percent. Only all is 100%, and only nothing is 0%."""
+    """A fraction in whole percent. It never rounds to 0% or 100% unless it is exactly that."""
     return f"{min(max(part, 0.01), 0.99) if 0 < part < 1 else part:.0%}"
 
 

@@ -69,36 +69,36 @@ def _stages(plan: PipelinePlan, width: int) -> Iterator[Text]:
         Column("backward", [milliseconds(stage.backward_ms) for stage in stages]),
         Column("memory", [memory(stage.memory_mb) for stage in stages]),
     ]
-    room = width - sum(column.width + 2 for column in (numbers, *figures))
+    available = width - sum(column.width + 2 for column in (numbers, *figures))
     ends = [stage.modules[:1] + stage.modules[1:][-1:] for stage in stages]
-    if room < max(_NARROWEST_MODULES, *(len(" … ".join(names)) for names in ends)):
-        room = max(_NARROWEST_MODULES, width - numbers.width - 2)
-    modules = Column("modules", [_modules(stage.modules, room) for stage in stages], left=True)
+    if available < max(_NARROWEST_MODULES, *(len(" … ".join(names)) for names in ends)):
+        available = max(_NARROWEST_MODULES, width - numbers.width - 2)
+    modules = Column("modules", [_modules(stage.modules, available) for stage in stages], left=True)
     return table([numbers], [*figures, modules], width)
 
 
-def _modules(names: list[str], room: int) -> str:
-    """All of them if they fit, else as many from each end as do."""
+def _modules(names: list[str], available: int) -> str:
+    """All the names if they fit, else as many from each end as fit."""
     options = itertools.chain(
         [", ".join(names) or "-"],
         (
             f"{', '.join(names[:kept])} … {', '.join(names[-kept:])}"
-            for kept in range(min(room, (len(names) - 1) // 2), 0, -1)
+            for kept in range(min(available, (len(names) - 1) // 2), 0, -1)
         ),
     )
-    if fitting := next((option for option in options if len(option) <= room), None):
+    if fitting := next((option for option in options if len(option) <= available), None):
         return fitting
     if len(names) == 1:
-        return end_of(names[0], room)
+        return end_of(names[0], available)
     between = ", " if len(names) == 2 else " … "
-    room -= len(between)
-    first = end_of(names[0], max(room // 2, room - len(names[-1])))
-    return first + between + end_of(names[-1], room - len(first))
+    available -= len(between)
+    first = end_of(names[0], max(available // 2, available - len(names[-1])))
+    return first + between + end_of(names[-1], available - len(first))
 
 
 def _picture(plan: PipelinePlan, width: int) -> Iterator[Text]:
     spans = [span for row in plan.timeline for span in row]
-    # Where the timeline stops short, a rank would seem idle after the last start that it holds.
+    # A truncated timeline is drawn only up to its last start, after which ranks would look idle.
     end = max((span.start_ms if plan.truncated else span.end_ms for span in spans), default=0)
     if not end:
         return

@@ -19,7 +19,7 @@ def stored_as(store: Path, run: str | None) -> str:
 
 
 def command_on(store: Path, words: str) -> str:
-    """A command to be copied, which finds this store."""
+    """A command for the user to copy, with `--store` if this is not the default store."""
     elsewhere = store != Path(DEFAULT_FOLDER)
     return f"steplab {words}" + f" --store {shlex.quote(str(store.expanduser()))}" * elsewhere
 

@@ -1,4 +1,4 @@
-"""A case as a user would type it."""
+"""Writes the command line, or Python call, that runs one case again."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""Matrices: keys with lists of values, which multiply into cases.
+"""A matrix gives each key a list of values; every combination of them is one case.
 
 Flags, keyword arguments and sweep files all become matrices, so they follow the same rules.
 """
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from steplab.core import values
-from steplab.core.case import RIVALS, TABLES, Case
+from steplab.core.case import ALTERNATIVE_KEYS, TABLES, Case
 from steplab.core.controls import Controls
 from steplab.core.errors import InputError, unknown
 from steplab.core.keys import at, key_name, keys_of, read_key
@@ -33,7 +33,7 @@ RUN_KEYS = ("policy", "fast", *keys_of(Controls), *keys_of(NightOptions))
 
 @dataclass(frozen=True)
 class Axis:
-    """The values of one key, and where they were written."""
+    """The values of one key, and the flag or line that gave them, for error messages."""
 
     values: list[Any]
     place: str
@@ -49,7 +49,7 @@ class Matrix:
 
     @classmethod
     def read(cls, given: Mapping[str, Any], place_of: Callable[[str], str]) -> "Matrix":
-        """Checks every key and value. `place_of(key)` says where a key stands, for messages."""
+        """Validates every key and value. `place_of(key)` gives a key's flag or line."""
         axes: dict[str, Axis] = {}
         selection: dict[str, list[str]] = {}
         for typed, value in given.items():
@@ -70,7 +70,7 @@ class Matrix:
 
     def overridden(self, other: "Matrix") -> "Matrix":
         """This matrix with the other's keys in place of its own."""
-        cleared = [RIVALS[key] for key in other.axes if key in RIVALS]
+        cleared = [ALTERNATIVE_KEYS[key] for key in other.axes if key in ALTERNATIVE_KEYS]
         for table in TABLES:  # a list of whole tables overrides single entries too
             tables = other.axes[table].values if table in other.axes else []
             cleared += [f"{table}.{entry}" for entries in tables for entry in entries]
@@ -109,7 +109,7 @@ def expand(matrices: Sequence[Matrix]) -> list[tuple[Case, Matrix]]:
 
 
 def _spelling(typed: str) -> str:
-    """Entries of a table keep their case: they are Python names and environment variables."""
+    """Normalises a key. A table's entries keep their case: they are Python or variable names."""
     key, dot, entry = typed.strip().partition(".")
     return key_name(key) + dot + entry
 
@@ -161,7 +161,9 @@ def _read_against(value: Any) -> dict[str, Any]:
         raise InputError(f"expected KEY=VALUE or a table, not {value!r}")
     pairs = [pair for typed, item in value.items() for pair in _entries(typed, item)]
     if any(key in ("against", "hardware", *SELECTION_KEYS, *RUN_KEYS) for key, _ in pairs):
-        raise InputError("a baseline differs in setup keys, workload, size or arg.NAME")
+        raise InputError(
+            "a baseline differs in setup keys, workload, size or arg.NAME, and in nothing else"
+        )
     return {key: _read_value(key, item) for key, item in pairs}
 
 

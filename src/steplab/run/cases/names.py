@@ -1,4 +1,4 @@
-"""What a model's name in one of PyTorch's files stands for here. Imports neither torch nor timm."""
+"""Maps model names in PyTorch's benchmark files to workloads. Imports neither torch nor timm."""
 
 import difflib
 import functools
@@ -29,7 +29,7 @@ def is_known(name: str) -> bool:
 
 
 def source_of(name: str) -> str | None:
-    """The workload for a listed name that is not the zoo's, if timm or the hub may have it."""
+    """For a listed name that is not in the zoo: the `timm:` or `hf:` workload to try, if any."""
     if name in catalogue.entries() or ":" in name:
         return None
     if _HUB_ID.fullmatch(name) and not name.endswith(".py"):
@@ -38,7 +38,7 @@ def source_of(name: str) -> str | None:
 
 
 def suite_of(name: str, selected: list[str]) -> str | None:
-    """The suite whose defaults apply. Of several, one that was selected comes first."""
+    """The suite whose defaults apply. For a model in several, a selected suite is preferred."""
     if entry := catalogue.entries().get(name):
         return min(entry.suites, key=lambda suite: suite not in selected, default=None)
     prefix, colon, _ = name.partition(":")

@@ -51,4 +51,4 @@ SUITE_OF = {
     **dict.fromkeys(_HUGGINGFACE.split(), "huggingface"),
     "ViT-B-16-SigLIP-i18n-256": "timm",
 }
-"""Of the timm suite, only the name that timm itself does not know."""
+"""Each model's suite. timm's models are read from timm, so only the one it lacks is listed."""

@@ -19,7 +19,7 @@ from steplab.run.processes.allocation import Allocation
 from steplab.store import DEFAULT_FOLDER
 from steplab.store.store import Store
 
-_OWNERS = {"against": "bench", "hardware": "predict"}
+_COMMAND_OF_KEY = {"against": "bench", "hardware": "predict"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class Request:
     resume: bool = False
     detach: bool = False
     allocation: Allocation | None = None
-    """The machines to join, of which this is the first."""
+    """The torchrun or srun allocation to run in. This process is on its first machine."""
 
     def read(self, command: str, notice: Notice) -> tuple[CaseSelection, Controls]:
         """The cases, each with its policy's rules, and the controls. Raises InputError."""
@@ -51,14 +51,17 @@ class Request:
         files, fast = self.policy or sweep.policy, self.fast or sweep.fast
         if not files:
             if fast:
-                notice("--fast leaves out the models that a --policy calls slow, and none is given")
+                notice(
+                    "--fast has no effect without --policy: it skips the models that a policy "
+                    "lists as slow"
+                )
             return selection, controls
         from steplab.run.policy.policies import Policy
 
         policy, checking = Policy(files, fast=fast), command == "check"
-        parity = checking and controls.rule == "pytorch"
-        policy.review([case for case, _ in selection.cases], notice, checking, parity)
-        cases = [(policy.ruled(case), matrix) for case, matrix in selection.cases]
+        pytorch_rule = checking and controls.rule == "pytorch"
+        policy.review([case for case, _ in selection.cases], notice, checking, pytorch_rule)
+        cases = [(policy.with_rules(case), matrix) for case, matrix in selection.cases]
         return dataclasses.replace(selection, cases=cases), controls
 
     def _matrices(self, sweep: Sweep, command: str) -> list[Matrix]:
@@ -71,9 +74,9 @@ class Request:
             raise InputError(
                 "name a workload, such as resnet18 or model.py:workload, a --suite or a --sweep"
             )
-        # A command drops the keys of the others, so that one sweep serves every command.
-        foreign = [key for key, owner in _OWNERS.items() if owner != command]
-        return [matrix.without(*foreign) for matrix in matrices]
+        # Each command ignores keys that only other commands use, so one sweep serves them all.
+        unused = [key for key, used_by in _COMMAND_OF_KEY.items() if used_by != command]
+        return [matrix.without(*unused) for matrix in matrices]
 
     def _stored(self, command: str, notice: Notice) -> tuple[CaseSelection, Controls]:
         with Store(self.store) as store:

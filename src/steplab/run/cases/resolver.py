@@ -1,7 +1,7 @@
-"""Turns cases as they were asked for into tasks: checked, resolved and each there once.
+"""Turns requested cases into tasks: validated, with defaults filled in, and without duplicates.
 
-Bad input is refused here, before any case starts. A workload whose own code fails is not bad
-input: its cases get that failure as their status, and the others run.
+Bad input is refused here, before any case starts. A workload whose own code fails is not bad input:
+its cases get that failure as their status, and the other cases run.
 """
 
 import dataclasses
@@ -40,9 +40,9 @@ class Resolver:
         aim: Targeting | None = None,
         room: Resources | None = None,
     ) -> None:
-        self._aim, self._room = aim, room or Resources()
+        self._targeting, self._resources = aim, room or Resources()
         self._objects, self._controls, self._checking = objects, controls, checking
-        described = self._room.described
+        described = self._resources.described
         self._preflight = Preflight(launcher, job, objects, log, controls.timeout, described)
 
     @property
@@ -50,20 +50,20 @@ class Resolver:
         return self._preflight.libraries
 
     def tasks(self, asked: Sequence[tuple[Case, Matrix]]) -> list[Task]:
-        """Raises InputError."""
+        """One task for each distinct case, in the order given. Raises InputError."""
         self._check_names(asked)
         for case, matrix in asked:  # bad files are refused before torch is loaded
-            self._aimed(case, matrix)
+            self._targeted(case, matrix)
         self._preflight.warm_early(asked[0][0])
         resolved = {}
         with self._preflight:
-            # By `env`, because each has a server of its own, which takes seconds to start.
+            # Grouped by `env`: each environment needs its own fork server, which is slow to start.
             for index in sorted(range(len(asked)), key=lambda i: _env_order(asked, i)):
                 resolved[index] = self._task(*asked[index])
             if len(asked) > 1:
                 self._preflight.keep_imports()
         tasks = _distinct([resolved[index] for index in range(len(asked))], self._objects)
-        if all(isinstance(task.failure, _Impossible) for task in tasks):
+        if all(isinstance(task.failure, _IncompatibleKeys) for task in tasks):
             raise InputError(str(tasks[0].failure))
         return tasks
 
@@ -87,33 +87,33 @@ class Resolver:
             notes += [f"the baseline: {note}" for note in its_notes if note not in notes]
             if its_failure and not failure:
                 failure = its_failure.of_baseline()
-        notes += _idle_keys(request, matrix)
+        notes += _unused_key_notes(request, matrix)
         if not failure:
-            notes += _idle_sharder(request, [case, baseline], matrix)
+            notes += _unused_sharder_notes(request, [case, baseline], matrix)
         tolerance = tolerance_of(request.standing, case.setup)
         return Task("", request, case, baseline, environment, failure, tolerance, notes)
 
     def _resolve(self, case: Case, matrix: Matrix) -> tuple[Case, CaseFailed | None, list[str]]:
         environment = self._preflight.environment(case)
-        (case, cores), misfit = self._aimed(replace(case, setup=case.setup.tidy()), matrix)
+        (case, cores), unsupported = self._targeted(replace(case, setup=case.setup.tidy()), matrix)
         device = case.setup.device or environment.default_device
         effects = PolicyEffects(
             case.standing, replace(case.setup, device=device), checking=self._checking
         )
-        own_batch, failure = self._survey(case, matrix, effects)
-        failure = failure or misfit
+        own_batch, failure = self._usual_batch(case, matrix, effects)
+        failure = failure or unsupported
         in_zoo = case.workload not in self._objects and case.loads in catalogue.entries()
         accuracy = accuracy_batch(case.standing.suite, case.size, own_batch)
         setup = effects.apply(own_batch, accuracy if self._checking and in_zoo else None)
-        if not self._aim:
-            setup, cores = self._room.fit(setup, environment.hardware)
+        if not self._targeting:
+            setup, cores = self._resources.fit(setup, environment.hardware)
         try:
             with at(matrix.place("global_batch")):
                 setup = setup.resolve(
                     usual_batch=own_batch, device=device, cores=cores or environment.hardware.cores
                 )
         except Unsupported as error:
-            failure = failure or _Impossible("unsupported", str(error))
+            failure = failure or _IncompatibleKeys("unsupported", str(error))
         if setup.dp > 1:
             setup = setup.with_sharder(self._preflight.has_sharders(case, loads=failure is None))
         loadable = case.workload not in self._objects and not case.standing.unbuilt
@@ -125,18 +125,19 @@ class Resolver:
             return case, failure, [] if failure.status == "skipped" else effects.notes
         return case, None, [*self._preflight.notes(case), *effects.notes]
 
-    def _aimed(self, case: Case, matrix: Matrix) -> tuple[TargetedCase, CaseFailed | None]:
+    def _targeted(self, case: Case, matrix: Matrix) -> tuple[TargetedCase, CaseFailed | None]:
         try:
-            return self._aim(case, matrix, self._controls) if self._aim else TargetedCase(
-                case, None
-            ), None
+            return self._targeting(
+                case, matrix, self._controls
+            ) if self._targeting else TargetedCase(case, None), None
         except Unsupported as error:
-            return TargetedCase(case, None), _Impossible("unsupported", str(error))
+            return TargetedCase(case, None), _IncompatibleKeys("unsupported", str(error))
 
-    def _survey(
+    def _usual_batch(
         self, case: Case, matrix: Matrix, effects: PolicyEffects
     ) -> tuple[int, CaseFailed | None]:
-        """The workload's own batch, and why the case cannot run. A skipped one is not loaded."""
+        """The workload's default batch, and a failure if the case cannot run. A skipped case's
+        workload is never loaded."""
         try:
             if rule := effects.skip():
                 raise CaseFailed("skipped", f"{rule}{', under --fast' * (rule.key == 'slow')}")
@@ -151,29 +152,31 @@ class Resolver:
             return (entry.arguments(case.size) if entry else {}).get("default_batch", 8), failure
 
 
-class _Impossible(CaseFailed):
-    """Sizes that do not go together: one hole in a sweep, but bad input if there is no more."""
+class _IncompatibleKeys(CaseFailed):
+    """Keys that cannot be combined. The case is `unsupported`; if all are, the input is bad."""
 
 
-def _idle_keys(request: Case, matrix: Matrix) -> list[str]:
-    """Keys that were given for a compiler or a pipeline, where neither side of any case has one."""
+def _unused_key_notes(request: Case, matrix: Matrix) -> list[str]:
+    """Notes on compiler or pipeline keys that were given although no case uses one."""
     setups = [case.setup for case in (request, request.baseline()) if case]
-    idle = [
+    unused = [
         {key for key, value in asdict(setup).items() if value != getattr(setup.tidy(), key)}
         for setup in setups
     ]
     if any(key in matrix.axes or key in request.against for key in ("compile", "pp")):
         return []
-    keys = set().union(*idle) - {"sharder"}
+    keys = set().union(*unused) - {"sharder"}
     return [f"{key} has no effect without compile or pp" for key in sorted(keys)]
 
 
-def _idle_sharder(request: Case, resolved: Sequence[Case | None], matrix: Matrix) -> list[str]:
-    """In a matrix over `dp`, the cases on one replica are expected to have none."""
+def _unused_sharder_notes(
+    request: Case, resolved: Sequence[Case | None], matrix: Matrix
+) -> list[str]:
+    """A note if `sharder` was given in vain. In a sweep over `dp`, that is expected at dp=1."""
     if not request.setup.sharder or any(case and case.setup.sharder for case in resolved):
         return []
     if request.setup.dp > 1:
-        return ["sharder has no effect on a workload that does not place tables"]
+        return ["sharder has no effect on a workload that does not place tables on ranks"]
     return [] if "dp" in matrix.axes else ["sharder has no effect without dp"]
 
 
@@ -185,16 +188,16 @@ def _env_order(
 
 
 def _distinct(tasks: list[Task], objects: Mapping[str, bytes]) -> list[Task]:
-    """Each task once, with its key. A secret is no part of the key, which is stored."""
+    """Drops duplicates and gives each task its key. Keys are stored, so secrets are left out."""
     keyed: dict[bytes, Task] = {}
-    twins: Counter[bytes] = Counter()
+    repeats: Counter[bytes] = Counter()
     for task in tasks:
         identity = task.case.identity() + (task.baseline.identity() if task.baseline else b"")
         if identity in keyed:
             continue
         public = secrets.public(task.case).identity()
-        twins[public] += 1
-        content = public + str(twins[public]).encode() + objects.get(task.case.workload, b"")
+        repeats[public] += 1
+        content = public + str(repeats[public]).encode() + objects.get(task.case.workload, b"")
         key = hashlib.sha256(content).hexdigest()[:24]
         keyed[identity] = dataclasses.replace(task, key=key)
     return list(keyed.values())

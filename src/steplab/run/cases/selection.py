@@ -1,4 +1,4 @@
-"""From workloads, suites, list files and patterns to the cases that they choose."""
+"""Selects cases by workload names, suites, model lists and patterns."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -22,22 +22,22 @@ Notice = Callable[[str], None]
 @dataclass(frozen=True)
 class CaseSelection:
     cases: list[tuple[Case, Matrix]] = field(default_factory=list)
-    """Each with the matrix that knows its place."""
+    """Each case with its matrix, which knows the flag or line that gave each key."""
     matrices: Sequence[Matrix] = ()
     in_other_parts: frozenset[str] = frozenset()
 
     def leaves_out(self, name: str) -> bool:
-        """Whether a pattern or the part keeps this model out, so that its absence is no loss."""
+        """Whether `--include`, `--exclude` or `--part` leaves this model out on purpose."""
         by_pattern = bool(self.matrices) and not any(_admits(m, name) for m in self.matrices)
         return by_pattern or name in self.in_other_parts
 
 
 def select(matrices: Sequence[Matrix], part: ModelShard, notice: Notice) -> CaseSelection:
     """The cases of the matrices. Raises InputError, also when there are none."""
-    filled = [_filled(matrix) for matrix in matrices]
-    standings = {id(matrix): standing for matrix, standing in filled}
+    filled = [_with_models(matrix) for matrix in matrices]
+    model_rules = {id(matrix): rules for matrix, rules in filled}
     cases = [
-        (replace(case, standing=standings[id(matrix)][case.workload]), matrix)
+        (replace(case, standing=model_rules[id(matrix)][case.workload]), matrix)
         for case, matrix in expand([matrix for matrix, _ in filled])
     ]
     return narrow(cases, part, notice)
@@ -46,23 +46,25 @@ def select(matrices: Sequence[Matrix], part: ModelShard, notice: Notice) -> Case
 def narrow(cases: list[tuple[Case, Matrix]], part: ModelShard, notice: Notice) -> CaseSelection:
     """The cases that their matrices' patterns admit, and that fall in the part."""
     matrices = list({id(matrix): matrix for _, matrix in cases}.values())
-    offered = {case.workload for case, _ in cases}
+    available = {case.workload for case, _ in cases}
     admitted = [(case, matrix) for case, matrix in cases if _admits(matrix, case.workload)]
-    idle = _idle_patterns(matrices, offered)
+    unmatched = _unmatched_patterns(matrices, available)
     if not admitted:
-        raise InputError("; ".join(["the selection matches no model", *idle]))
-    for remark in idle:
+        raise InputError("; ".join(["the selection matches no model", *unmatched]))
+    for remark in unmatched:
         notice(remark)
     models = {case.workload for case, _ in admitted}
     if not (mine := part.take(models)):
-        raise InputError(f"part {part.number}/{part.of} is empty: {len(models)} selected in all")
+        raise InputError(
+            f"part {part.number}/{part.of} is empty: only {len(models)} selected in all"
+        )
     others = {spelt for name in models - mine for spelt in (name, names.bare(name))}
     kept = [(case, matrix) for case, matrix in admitted if case.workload in mine]
     return CaseSelection(kept, matrices, frozenset(others))
 
 
-def _filled(matrix: Matrix) -> tuple[Matrix, dict[str, ModelRules]]:
-    """The matrix with all its models on the workload axis, and the standing of each."""
+def _with_models(matrix: Matrix) -> tuple[Matrix, dict[str, ModelRules]]:
+    """The matrix with all selected models on its workload axis, and each model's ModelRules."""
     suites, zoo = matrix.chosen("suite"), catalogue.entries()
     listed = {one.name: one for path in matrix.chosen("models") for one in read_model_list(path)}
     sources = {name: found for name, one in listed.items() if (found := _source(one))}
@@ -70,7 +72,7 @@ def _filled(matrix: Matrix) -> tuple[Matrix, dict[str, ModelRules]]:
     named = matrix.axes["workload"].values if "workload" in matrix.axes else []
     of_suites = [name for suite in suites for name in zoo if suite in zoo[name].suites]
     models = [*named, *of_suites, *listed] if matrix.names_models else list(zoo)
-    standings = {
+    model_rules = {
         name: ModelRules(
             suite=names.suite_of(sources.get(name, name), suites),
             listed_batch=listed[name].batch if name in listed else None,
@@ -78,8 +80,8 @@ def _filled(matrix: Matrix) -> tuple[Matrix, dict[str, ModelRules]]:
         )
         for name in models
     }
-    axes = matrix.axes | {"workload": Axis(list(standings), matrix.place("workload"))}
-    return dataclasses.replace(matrix, axes=axes, sources=sources), standings
+    axes = matrix.axes | {"workload": Axis(list(model_rules), matrix.place("workload"))}
+    return dataclasses.replace(matrix, axes=axes, sources=sources), model_rules
 
 
 def _source(listed: ListedModel) -> str | None:
@@ -104,13 +106,13 @@ def _matches(name: str, pattern: str) -> bool:
     return matches(name, pattern) or matches(names.bare(name), pattern)
 
 
-def _idle_patterns(matrices: Sequence[Matrix], offered: set[str]) -> list[str]:
-    """A remark for each pattern that matches nothing, which is likely a slip."""
+def _unmatched_patterns(matrices: Sequence[Matrix], available: set[str]) -> list[str]:
+    """A warning for each pattern that matches no model, since that is probably a typo."""
     patterns = [(key, p) for m in matrices for key in ("include", "exclude") for p in m.chosen(key)]
     remarks = []
     for key, pattern in dict.fromkeys(patterns):
-        if not any(_matches(name, pattern) for name in offered):
-            inside = any(pattern.lower() in name.lower() for name in offered)
+        if not any(_matches(name, pattern) for name in available):
+            inside = any(pattern.lower() in name.lower() for name in available)
             hint = f" (a glob covers the whole name: try '*{pattern}*')" if inside else ""
-            remarks.append(f"{key} {pattern!r} matches none of the models on offer{hint}")
+            remarks.append(f"{key} {pattern!r} matches none of the models{hint}")
     return remarks

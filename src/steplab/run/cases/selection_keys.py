@@ -12,7 +12,7 @@ from steplab.core.errors import InputError
 
 SUITES = ("torchbench", "huggingface", "timm")
 
-_REGULAR = re.compile(r"[$|()+\\{]|\.\*|^\^")
+_REGEX_SIGNS = re.compile(r"[$|()+\\{]|\.\*|^\^")
 
 
 def paths(value: Any) -> list[str]:
@@ -23,14 +23,14 @@ def paths(value: Any) -> list[str]:
 
 def _suites(value: Any) -> list[str]:
     words = [word for item in _several(value) for word in values.text(item).lower().split(",")]
-    # PyTorch's harness calls the third timm_models.
+    # PyTorch's benchmark scripts call the timm suite timm_models.
     return [values.choice(*SUITES)(word.strip().removesuffix("_models")) for word in words]
 
 
 def _patterns(value: Any) -> list[str]:
     patterns: list[str] = []
     for text in map(values.text, _several(value)):
-        if not _REGULAR.search(text):
+        if not _REGEX_SIGNS.search(text):
             patterns += map(values.text, text.split(","))
             continue
         try:
@@ -58,19 +58,21 @@ SELECTION_KEYS: dict[str, Callable[[Any], list[str]]] = {
 
 def matches(name: str, pattern: str) -> bool:
     """A glob must cover the whole name; a regular expression is searched for in it."""
-    if _REGULAR.search(pattern):
+    if _REGEX_SIGNS.search(pattern):
         return bool(re.search(pattern, name, re.IGNORECASE))
     return name == pattern or fnmatch.fnmatchcase(name.lower(), pattern.lower())
 
 
 @dataclass(frozen=True)
 class ModelShard:
+    """`--part K/N`: the K-th of N disjoint parts of the selected models."""
+
     number: int = 1
     of: int = 1
 
     @classmethod
     def read(cls, value: Any) -> "ModelShard":
-        """From `2/5`. None is the whole."""
+        """Parses `2/5`. None means all models."""
         if value is None:
             return cls()
         found = re.fullmatch(r"\s*(\d{1,9})\s*(?:/|of)\s*(\d{1,9})\s*", str(value))
@@ -79,5 +81,5 @@ class ModelShard:
         return cls(int(found[1]), int(found[2]))
 
     def take(self, names: Iterable[str]) -> set[str]:
-        """Dealt out in turn, so that a family of large models is spread over the parts."""
+        """Round-robin over the sorted names, so that a family of large models is spread out."""
         return set(sorted(set(names))[self.number - 1 :: self.of])

@@ -68,7 +68,7 @@ def read_sweep(name: str) -> Sweep:
         raise InputError(f"{name} has no [[matrix]]")
     common = Matrix.read(shared, places.within(0))
     own = [Matrix.read(table, places.within(n)) for n, table in enumerate(tables or [{}], 1)]
-    matrices = [_anchored(common.overridden(matrix), path.parent) for matrix in own]
+    matrices = [_with_paths_resolved(common.overridden(matrix), path.parent) for matrix in own]
     return Sweep(matrices, controls, policy, fast, night)
 
 
@@ -79,7 +79,7 @@ def _find(name: str) -> Path:
     if name.lower() in bundled_sweeps():
         return _BUNDLED / f"{name.lower()}.toml"
     if path.suffix or len(path.parts) > 1:
-        return path  # reading it gives the reason
+        return path  # reading it will raise the right error
     raise unknown("sweep", name, bundled_sweeps())
 
 
@@ -98,7 +98,7 @@ class _Places:
     lines: list[str]
 
     def within(self, matrix: int) -> Callable[[str], str]:
-        """Places in the n-th matrix; 0 is the top of the file."""
+        """A function from a key to its file and line, in the n-th matrix. 0 is the file's top."""
         return lambda key: self._place(matrix, key)
 
     def _place(self, matrix: int, key: str) -> str:
@@ -117,8 +117,8 @@ class _Places:
         return [0, *headers, len(self.lines)]
 
 
-def _anchored(matrix: Matrix, folder: Path) -> Matrix:
-    """Lets a sweep name the files beside it, wherever it is run from."""
+def _with_paths_resolved(matrix: Matrix, folder: Path) -> Matrix:
+    """Resolves file names against the sweep's folder, so that it runs from any working folder."""
     axes = dict(matrix.axes)
     if backends := axes.get("compile"):
         axes["compile"] = Axis([_beside(name, folder) for name in backends.values], backends.place)

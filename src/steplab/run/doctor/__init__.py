@@ -1,1 +1,1 @@
-"""`steplab doctor`: what a machine offers, and what will disturb its timings."""
+"""`steplab doctor`: a machine's hardware, and what will make its timings noisy."""

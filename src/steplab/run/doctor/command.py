@@ -1,4 +1,4 @@
-"""What the machines offer, what will disturb timings there, and whether ranks can meet."""
+"""Describes each machine, finds sources of timing noise, and tests that ranks can all-reduce."""
 
 from collections.abc import Iterator, Sequence
 
@@ -33,7 +33,7 @@ def diagnose(launcher: Launcher, timeout: float) -> Diagnosis:
     ]
     if any(machine.versions != machines[0].versions for machine in machines):
         findings.append(
-            DoctorFinding("tools", "warning", "the machines' packages differ in version")
+            DoctorFinding("tools", "warning", "the machines have different package versions")
         )
     return Diagnosis(machines, [*findings, *_links(launcher, machines, timeout), *_slurm()])
 
@@ -42,12 +42,12 @@ def _links(
     launcher: Launcher, machines: Sequence[Environment], timeout: float
 ) -> Iterator[DoctorFinding]:
     gpus = min(len(machine.hardware.gpus) for machine in machines) * len(machines)
-    yield _reach(launcher, "cpu", max(2, len(machines)), timeout)
+    yield _test_all_reduce(launcher, "cpu", max(2, len(machines)), timeout)
     if gpus > 1:
-        yield _reach(launcher, "cuda", gpus, timeout)
+        yield _test_all_reduce(launcher, "cuda", gpus, timeout)
 
 
-def _reach(launcher: Launcher, device: str, ranks: int, timeout: float) -> DoctorFinding:
+def _test_all_reduce(launcher: Launcher, device: str, ranks: int, timeout: float) -> DoctorFinding:
     nodes = launcher.machines
     who = f"{ranks} {device} ranks" + f" on {nodes} machines" * (nodes > 1)
     try:
@@ -55,7 +55,7 @@ def _reach(launcher: Launcher, device: str, ranks: int, timeout: float) -> Docto
             backend, small, large = worker_group.call("reach", device)[0]
     except CaseFailed as failure:
         variable = "NCCL_SOCKET_IFNAME" if device == "cuda" else "GLOO_SOCKET_IFNAME"
-        advice = f"; check the firewall, and {variable}" * (nodes > 1)
+        advice = f"; check the firewall and the setting of {variable}" * (nodes > 1)
         return DoctorFinding("ranks", "failure", f"{who} cannot meet: {failure.reason}{advice}")
     times = f"{duration(small)} for one number and "
     times += f"{duration(large)} for {LARGE_BYTES / 1e6:g} MB"
@@ -68,11 +68,11 @@ def _slurm() -> Iterator[DoctorFinding]:
     if not slurm_commands.is_installed():
         return
     try:
-        where = slurm_commands.partition(SlurmOptions())
+        chosen = slurm_commands.partition(SlurmOptions())
     except InputError as error:
         yield DoctorFinding("slurm", "warning", str(error))
         return
-    each = f"{where.node.cpus} CPUs and {len(where.node.gpus)} GPUs"
+    each = f"{chosen.node.cpus} CPUs and {len(chosen.node.gpus)} GPUs"
     yield DoctorFinding(
-        "slurm", "ok", f"partition {where.name} has {where.nodes} nodes, with {each} each"
+        "slurm", "ok", f"partition {chosen.name} has {chosen.nodes} nodes, with {each} each"
     )

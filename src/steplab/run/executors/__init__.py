@@ -1,1 +1,1 @@
-"""Where a run's cases are run: here in turn, here in parallel, or on Slurm."""
+"""Executors decide where cases run: here one at a time, here in parallel, or on Slurm."""

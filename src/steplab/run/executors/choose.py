@@ -1,4 +1,4 @@
-"""The site that a request asks for."""
+"""Chooses the executor that `--launcher` names."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -14,5 +14,5 @@ def executor_for(
 ) -> Executor:
     """Raises InputError."""
     module = import_module(LAUNCHERS[controls.launcher or "local"])
-    site: Executor = module.site(request, controls, launcher, notice)
-    return site
+    executor: Executor = module.make_executor(request, controls, launcher, notice)
+    return executor

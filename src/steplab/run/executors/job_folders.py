@@ -1,7 +1,7 @@
-"""The folder through which a Slurm job and the coordinator talk. Each file is written whole.
+"""The folder through which a Slurm job and the coordinator exchange files, each atomically.
 
-job.json     the job's id, and the keys of its tasks; from the coordinator
-KEY.began    from the job, when it starts on a task
+job.json     from the coordinator: the job's id, and the keys of its tasks
+KEY.began    from the job, when it starts a task
 KEY.json     from the job: the task's result
 """
 
@@ -17,7 +17,7 @@ from steplab.core.environment import Environment
 from steplab.core.result_types import result_type
 from steplab.run.executors.work import FinishedTask
 
-_TICKET = "job.json"
+_SPEC_FILE = "job.json"
 _LOG_TAIL = 4000
 
 
@@ -26,7 +26,7 @@ class JobSpec(msgspec.Struct, frozen=True):
     keys: list[str]
 
 
-class _Answer(msgspec.Struct, frozen=True):
+class _ResultFile(msgspec.Struct, frozen=True):
     result: msgspec.Raw
     environment: Environment
 
@@ -42,39 +42,39 @@ class JobFolder:
         folder.mkdir(mode=0o700, parents=True)
         return cls(folder)
 
-    def issue(self, ticket: JobSpec) -> None:
-        self._write(_TICKET, msgspec.json.encode(ticket))
+    def write_spec(self, spec: JobSpec) -> None:
+        self._write(_SPEC_FILE, msgspec.json.encode(spec))
 
-    def ticket(self) -> JobSpec | None:
+    def read_spec(self) -> JobSpec | None:
         """None if the coordinator died while it submitted the job."""
         with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode((self.folder / _TICKET).read_bytes(), type=JobSpec)
+            return msgspec.json.decode((self.folder / _SPEC_FILE).read_bytes(), type=JobSpec)
         return None
 
-    def begin(self, key: str) -> None:
+    def mark_started(self, key: str) -> None:
         (self.folder / f"{key}.began").touch()
 
-    def begun(self) -> set[str]:
+    def started(self) -> set[str]:
         return {path.stem for path in self.folder.glob("*.began")}
 
-    def answer(self, done: FinishedTask) -> None:
+    def write_result(self, done: FinishedTask) -> None:
         result = msgspec.Raw(msgspec.json.encode(done.result))
-        self._write(f"{done.key}.json", msgspec.json.encode(_Answer(result, done.environment)))
+        self._write(f"{done.key}.json", msgspec.json.encode(_ResultFile(result, done.environment)))
 
-    def answers(self, command: str, known: Container[str]) -> Iterator[FinishedTask]:
-        """All but those with `known` keys. One that cannot be read counts as not yet come."""
+    def results(self, command: str, known: Container[str]) -> Iterator[FinishedTask]:
+        """The results whose keys are not `known`. An unreadable file counts as not yet written."""
         for path in sorted(self.folder.glob("*.json")):
-            if path.name == _TICKET or path.stem in known:
+            if path.name == _SPEC_FILE or path.stem in known:
                 continue
             try:
-                found = msgspec.json.decode(path.read_bytes(), type=_Answer)
+                found = msgspec.json.decode(path.read_bytes(), type=_ResultFile)
                 result = msgspec.json.decode(found.result, type=result_type(command))
             except (OSError, msgspec.DecodeError):
                 continue
             yield FinishedTask(path.stem, result, found.environment)
 
     def output(self) -> str:
-        """The end of what the job printed on each node, without submitit's own remarks."""
+        """The end of what the job printed on each node, without submitit's own log lines."""
         lines = []
         for path in sorted(self.folder.glob("*_log.out"), reverse=True):
             with suppress(OSError), path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""`--launcher local`: on this machine, or on those of the allocation around us."""
+"""`--launcher local`: on this machine, or in the torchrun or srun allocation that started us."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from steplab.run.processes.launcher import Launcher
 from steplab.run.resources import Resources
 
 
-def site(
+def make_executor(
     request: Request, controls: Controls, launcher: Launcher, notice: Callable[[str], None]
 ) -> Executor:
     """Raises InputError."""
@@ -19,16 +19,19 @@ def site(
     if "slurm" in request.controls:
         raise InputError("--slurm needs --launcher slurm")
     if controls.slurm and controls.launcher is None and request.allocation is None:
-        notice("the sweep has a [slurm] table, but runs here; --launcher slurm sends it")
+        notice(
+            "the sweep has a [slurm] table, but it will run on this machine; add --launcher "
+            "slurm to submit it"
+        )
     if controls.parallel == 1:
-        return one_by_one(request, launcher)
+        return sequential(request, launcher)
     if launcher.machines > 1:
         raise InputError("--parallel is for one machine, and this allocation has several")
     from steplab.run.executors.parallel import ParallelExecutor
 
-    return ParallelExecutor(launcher, Resources(lanes=controls.parallel))
+    return ParallelExecutor(launcher, Resources(parallel_cases=controls.parallel))
 
 
-def one_by_one(request: Request, launcher: Launcher) -> Executor:
+def sequential(request: Request, launcher: Launcher) -> Executor:
     per_node = request.allocation.per_node if request.allocation else None
     return Executor(launcher, Resources(machines=launcher.machines, cpu_ranks=per_node))

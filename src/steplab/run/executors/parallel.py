@@ -1,4 +1,4 @@
-"""Several cases at once on one machine, each kept to GPUs and cores of its own."""
+"""Runs several cases at once on one machine, each pinned to its own GPUs and cores."""
 
 import dataclasses
 import os
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from steplab.core import machine
 from steplab.run.command import RunObserver
-from steplab.run.executors.sequential import Executor, Keep, refuse_if_jobs_are_out
+from steplab.run.executors.sequential import Executor, Keep, refuse_if_slurm_jobs
 from steplab.run.executors.work import FinishedTask, RunContext, TaskRunner
 from steplab.run.processes.launch_config import Affinity
 from steplab.run.processes.launcher import Launcher
@@ -32,7 +32,10 @@ class AffinityPool:
         self._taken: list[Affinity] = []
 
     def take(self, task: Task) -> Affinity | None:
-        """None while too little is free. A case that no seat holds has the machine to itself."""
+        """Reserves cores and GPUs for the task, or returns None while too few are free.
+
+        A case that needs more than the pool has, or sets CUDA_VISIBLE_DEVICES itself, runs alone.
+        """
         setups = [case.setup for case in task.cases]
         cores = max(setup.ranks * (setup.threads or 1) for setup in setups)
         gpus = max(setup.ranks * (setup.device == "cuda") for setup in setups)
@@ -40,7 +43,7 @@ class AffinityPool:
         whole |= any(_VISIBLE in setup.env for setup in setups)
         if Affinity() in self._taken or (whole and self._taken):
             return None
-        busy = {each for seat in self._taken for each in (*seat.cpus, *seat.gpus)}
+        busy = {each for affinity in self._taken for each in (*affinity.cpus, *affinity.gpus)}
         free_cores = [core for core in self._cores if core[0] not in busy][:cores]
         free_gpus = [gpu for gpu in self.gpus if gpu not in busy][:gpus]
         if not whole and (len(free_cores) < cores or len(free_gpus) < gpus):
@@ -49,53 +52,53 @@ class AffinityPool:
         self._taken.append(Affinity() if whole else Affinity(cpus, tuple(free_gpus)))
         return self._taken[-1]
 
-    def give_back(self, seat: Affinity) -> None:
-        self._taken.remove(seat)
+    def release(self, affinity: Affinity) -> None:
+        self._taken.remove(affinity)
 
 
 class ParallelExecutor(Executor):
-    """Cases start in their order. Each lane is a thread with a warm server of its own."""
+    """Starts cases in order. Each running case has a thread and a Launcher of its own."""
 
     def run(
-        self, work: RunContext, tasks: Sequence[Task], observer: RunObserver, keep: Keep
+        self, context: RunContext, tasks: Sequence[Task], observer: RunObserver, keep: Keep
     ) -> None:
-        refuse_if_jobs_are_out(work)
+        refuse_if_slurm_jobs(context)
         plain = (task for task in tasks if _VISIBLE not in task.case.setup.env)
         gpus = next((len(task.environment.hardware.gpus) for task in plain), 0)
-        seats, waiting = AffinityPool(machine.core_cpus(), gpus), deque(tasks)
+        affinities, waiting = AffinityPool(machine.core_cpus(), gpus), deque(tasks)
         running: dict[Future[FinishedTask], Launcher] = {}
         with ExitStack() as stack:
-            idle, pool = self._open_lanes(stack)
+            idle, pool = self._open_launchers(stack)
             while waiting or running:
-                while waiting and idle and (seat := seats.take(waiting[0])) is not None:
-                    task, lane = _seated(waiting.popleft(), seat, seats), idle.pop()
-                    lane.seat = seat
+                while waiting and idle and (affinity := affinities.take(waiting[0])) is not None:
+                    task, launcher = _pinned(waiting.popleft(), affinity, affinities), idle.pop()
+                    launcher.affinity = affinity
                     observer.started(task)
-                    running[pool.submit(TaskRunner(work, lane), task)] = lane
+                    running[pool.submit(TaskRunner(context, launcher), task)] = launcher
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     idle.append(running.pop(future))
-                    seats.give_back(idle[-1].seat)
+                    affinities.release(idle[-1].affinity)
                     keep(future.result())
 
-    def _open_lanes(self, stack: ExitStack) -> tuple[list[Launcher], ThreadPoolExecutor]:
-        """On the way out the alarm comes first, then the threads end, then their processes."""
-        others = [stack.enter_context(Launcher()) for _ in range(self.room.lanes - 1)]
-        alarm, trigger = socket.socketpair()
-        stack.enter_context(alarm)
-        stack.callback(setattr, self.launcher, "alarm", None)
-        pool = stack.enter_context(ThreadPoolExecutor(self.room.lanes))
+    def _open_launchers(self, stack: ExitStack) -> tuple[list[Launcher], ThreadPoolExecutor]:
+        """On exit the stack cancels the calls, joins the threads, then kills the workers."""
+        others = [stack.enter_context(Launcher()) for _ in range(self.room.parallel_cases - 1)]
+        cancel_socket, trigger = socket.socketpair()
+        stack.enter_context(cancel_socket)
+        stack.callback(setattr, self.launcher, "cancel_socket", None)
+        pool = stack.enter_context(ThreadPoolExecutor(self.room.parallel_cases))
         stack.callback(trigger.close)
-        for lane in (lanes := [*others, self.launcher]):
-            lane.alarm = alarm
-        return lanes, pool
+        for launcher in (launchers := [*others, self.launcher]):
+            launcher.cancel_socket = cancel_socket
+        return launchers, pool
 
 
-def _seated(task: Task, seat: Affinity, seats: AffinityPool) -> Task:
-    if seat == Affinity() or task.failure:
+def _pinned(task: Task, affinity: Affinity, affinities: AffinityPool) -> Task:
+    if affinity == Affinity() or task.failure:
         return task
     hardware = task.environment.hardware
-    if seat.gpus:
-        own = [hardware.gpus[seats.gpus.index(name)] for name in seat.gpus]
+    if affinity.gpus:
+        own = [hardware.gpus[affinities.gpus.index(name)] for name in affinity.gpus]
         hardware = replace(hardware, gpus=own)
     environment = replace(task.environment, hardware=hardware)
     return dataclasses.replace(task, environment=environment, notes=[*task.notes, _NOTE])

@@ -1,4 +1,4 @@
-"""The plainest site: one case after another, on the machines that the launcher has."""
+"""The base executor: runs one case after another, on the launcher's machines."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,13 +10,13 @@ from steplab.run.resources import Resources
 from steplab.run.tasks import Task
 
 Keep = Callable[[FinishedTask], None]
-"""Commits a result, which may be of a task that an earlier coordinator sent out. Only the main
+"""Stores a result, possibly of a task that an earlier coordinator submitted. Only the main
 thread calls it."""
 JOBS_FOLDER = "slurm"
 
 
 class JobsDetached(Exception):
-    """The jobs are on their way, and nobody waits for them."""
+    """Raised under `--detach` once the jobs are submitted, to leave without waiting for them."""
 
     def __init__(self, run: str, pending: int) -> None:
         self.run, self.pending = run, pending
@@ -27,20 +27,20 @@ class Executor:
         self.launcher, self.room = launcher, room
 
     def run(
-        self, work: RunContext, tasks: Sequence[Task], observer: RunObserver, keep: Keep
+        self, context: RunContext, tasks: Sequence[Task], observer: RunObserver, keep: Keep
     ) -> None:
-        """Returns when each task's result has been kept. Raises InputError."""
-        refuse_if_jobs_are_out(work)
-        perform = TaskRunner(work, self.launcher)
+        """Runs the tasks, and passes each result to `keep`. Raises InputError."""
+        refuse_if_slurm_jobs(context)
+        perform = TaskRunner(context, self.launcher)
         for task in tasks:
             observer.started(task)
             keep(perform(task))
 
 
-def has_jobs_out(work: RunContext) -> bool:
-    return any((work.folder / JOBS_FOLDER).glob("*"))
+def has_slurm_jobs(context: RunContext) -> bool:
+    return any((context.folder / JOBS_FOLDER).glob("*"))
 
 
-def refuse_if_jobs_are_out(work: RunContext) -> None:
-    if has_jobs_out(work):
-        raise InputError(f"run {work.folder.name} has jobs on Slurm; add --launcher slurm")
+def refuse_if_slurm_jobs(context: RunContext) -> None:
+    if has_slurm_jobs(context):
+        raise InputError(f"run {context.folder.name} has jobs on Slurm; add --launcher slurm")

@@ -1,7 +1,7 @@
-"""Sends tasks to Slurm in packs, and gathers their results from files.
+"""Submits tasks to Slurm, several to a job, and collects their results from files.
 
-All that a later coordinator needs to attach is in the packs' folders and in Slurm's queue, where
-the jobs carry the run's name.
+A later coordinator can take over with `--resume`: all that it needs is in the jobs' folders and in
+Slurm's queue, where the jobs are named after the run.
 """
 
 import sys
@@ -27,13 +27,13 @@ from steplab.run.processes.launcher import Launcher
 from steplab.run.resources import Resources
 from steplab.run.tasks import Task
 
-_FIRST_LOOK_S, _LONGEST_WAIT_S = 0.5, 10.0
-_FILES_LAG_S = 60  # NFS shows another machine's files up to this much later
-_SILENT_SLURM_S = 600
+_FIRST_POLL_S, _LONGEST_POLL_S = 0.5, 10.0
+_NFS_DELAY_S = 60  # NFS may show another machine's files this much later
+_SLURM_TIMEOUT_S = 600
 _WAIT_FOR_CANCEL_S = 10
 
 
-def site(
+def make_executor(
     request: Request, controls: Controls, launcher: Launcher, notice: Callable[[str], None]
 ) -> Executor:
     """Raises InputError."""
@@ -45,107 +45,110 @@ def site(
         if not request.dry_run:
             raise
         notice(f"{error}; the cases are planned for this machine")
-        return local.one_by_one(request, launcher)
+        return local.sequential(request, launcher)
 
 
 class SlurmExecutor(Executor):
     def __init__(self, launcher: Launcher, options: SlurmOptions, detach: bool) -> None:
         self._options, self._detach = options, detach
-        self._partition = where = slurm_commands.partition(options)
-        super().__init__(launcher, Resources(machines=where.nodes, described=where.node))
+        self._partition = partition = slurm_commands.partition(options)
+        super().__init__(launcher, Resources(machines=partition.nodes, described=partition.node))
 
     def run(
-        self, work: RunContext, tasks: Sequence[Task], observer: RunObserver, keep: Keep
+        self, context: RunContext, tasks: Sequence[Task], observer: RunObserver, keep: Keep
     ) -> None:
-        """Raises Detached too. Only an interrupt cancels jobs: after a failure they go on."""
-        if any(sign in str(work.folder) for sign in "%\\\n"):
-            raise InputError(f"Slurm cannot write to {work.folder}, whose name has a % or a \\")
-        self.launcher.close()  # the planning is over, and a login node's memory is everyone's
-        dispatch = _Dispatch(work, self._partition, self._options, observer, keep)
+        """Also raises JobsDetached. An interrupt cancels the jobs; an error does not."""
+        if any(sign in str(context.folder) for sign in "%\\\n"):
+            raise InputError(f"Slurm cannot write to {context.folder}, whose name has a % or a \\")
+        self.launcher.close()  # planning is done, so free the shared login node's memory
+        dispatcher = _JobDispatcher(context, self._partition, self._options, observer, keep)
         try:
-            dispatch.attach(tasks)
-            dispatch.until_done(self._detach)
+            dispatcher.attach(tasks)
+            dispatcher.until_done(self._detach)
         except KeyboardInterrupt:
-            dispatch.cancel()
+            dispatcher.cancel()
             raise
         except OSError as error:
-            raise InputError(f"cannot write in {work.folder}: {error.strerror}") from None
+            raise InputError(f"cannot write in {context.folder}: {error.strerror}") from None
 
 
 @dataclass
-class _Flight:
-    """A job that has not been settled."""
+class _SubmittedJob:
+    """A submitted job whose end has not been handled yet."""
 
-    pack: JobFolder
-    ticket: JobSpec
-    begun: set[str] = field(default_factory=set)
+    job_folder: JobFolder
+    job_spec: JobSpec
+    started: set[str] = field(default_factory=set)
     kept: set[str] = field(default_factory=set)
     completed_at: float | None = None
 
 
-class _Dispatch:
+class _JobDispatcher:
     def __init__(
         self,
-        work: RunContext,
-        where: Partition,
+        context: RunContext,
+        partition: Partition,
         options: SlurmOptions,
         observer: RunObserver,
         keep: Keep,
     ) -> None:
-        self._work, self._where, self._options = work, where, options
+        self._context, self._partition, self._options = context, partition, options
         self._observer, self._keep = observer, keep
-        self._name, self._folder = f"steplab-{work.folder.name}", work.folder / JOBS_FOLDER
-        self._open: dict[str, Task] = {}
+        self._name, self._folder = f"steplab-{context.folder.name}", context.folder / JOBS_FOLDER
+        self._unfinished: dict[str, Task] = {}
         self._queue: dict[JobResources, deque[Task]] = {}
-        self._flights: list[_Flight] = []
-        self._losses: Counter[str] = Counter()
-        self._said: set[str] = set()
-        self._news = 0
+        self._submitted: list[_SubmittedJob] = []
+        self._failed_tries: Counter[str] = Counter()
+        self._reported: set[str] = set()
+        self._events = 0
         self._any_accepted = False
 
     def attach(self, tasks: Sequence[Task]) -> None:
-        """Takes over the jobs of an earlier coordinator, and queues the tasks that none has."""
-        self._open = {task.key: task for task in tasks}
-        for pack in map(JobFolder, sorted(self._folder.glob("*"))):
-            if ticket := pack.ticket():
-                self._flights.append(_Flight(pack, ticket))
+        """Takes over an earlier coordinator's jobs, and queues the remaining tasks."""
+        self._unfinished = {task.key: task for task in tasks}
+        for job_folder in map(JobFolder, sorted(self._folder.glob("*"))):
+            if job_spec := job_folder.read_spec():
+                self._submitted.append(_SubmittedJob(job_folder, job_spec))
             else:
-                self._collect(_Flight(pack, JobSpec("", [])))
-                pack.remove()
-        ours = {flight.ticket.job for flight in self._flights}
-        if strays := [
+                self._collect(_SubmittedJob(job_folder, JobSpec("", [])))
+                job_folder.remove()
+        ours = {submitted.job_spec.job for submitted in self._submitted}
+        if untracked := [
             j.id for j in slurm_commands.jobs(self._name).values() if not (j.ended or j.id in ours)
         ]:
-            slurm_commands.cancel(self._name, *strays)
+            slurm_commands.cancel(self._name, *untracked)
         if ours:
             self._any_accepted = True
             self._observer.notice(f"attached to {len(ours)} Slurm job{'s' * (len(ours) > 1)}")
-        sent = {key for flight in self._flights for key in flight.ticket.keys}
-        for task in [task for key, task in self._open.items() if key not in sent]:
-            if failure := task.failure or self._lack(task):
-                self._finish(self._work.failure(task, failure))
+        sent = {key for submitted in self._submitted for key in submitted.job_spec.keys}
+        for task in [task for key, task in self._unfinished.items() if key not in sent]:
+            if failure := task.failure or self._skip_if_too_large(task):
+                self._finish(self._context.failure(task, failure))
             else:
                 self._enqueue(task)
 
     def until_done(self, detach: bool) -> None:
-        wait, heard = _FIRST_LOOK_S, time.monotonic()
-        while self._flights or self._queue:
-            news = self._news
+        wait, last_reply = _FIRST_POLL_S, time.monotonic()
+        while self._submitted or self._queue:
+            events = self._events
             with suppress(SlurmUnreachable):
-                self._look()
-                heard = time.monotonic()
-            if time.monotonic() - heard > _SILENT_SLURM_S:
-                raise InputError("Slurm does not answer; its jobs go on, and --resume attaches")
+                self._poll()
+                last_reply = time.monotonic()
+            if time.monotonic() - last_reply > _SLURM_TIMEOUT_S:
+                raise InputError(
+                    "Slurm does not answer; the jobs keep running, so collect their results "
+                    "later with --resume"
+                )
             self._submit_more()
-            if detach and self._open:
-                raise JobsDetached(self._work.folder.name, len(self._open))
-            wait = _FIRST_LOOK_S if self._news > news else min(wait * 1.2, _LONGEST_WAIT_S)
-            time.sleep(wait if self._flights else 0)
+            if detach and self._unfinished:
+                raise JobsDetached(self._context.folder.name, len(self._unfinished))
+            wait = _FIRST_POLL_S if self._events > events else min(wait * 1.2, _LONGEST_POLL_S)
+            time.sleep(wait if self._submitted else 0)
         with suppress(OSError):
             self._folder.rmdir()
 
     def cancel(self) -> None:
-        """Keeps what has been finished."""
+        """Cancels the run's jobs, and stores the results that they had finished."""
         try:
             slurm_commands.cancel(self._name)
             deadline = time.monotonic() + _WAIT_FOR_CANCEL_S
@@ -154,168 +157,182 @@ class _Dispatch:
         except SlurmUnreachable as error:
             self._observer.notice(f"{error}; run scancel --name={self._name}")
             return
-        flights = {flight.pack.folder: flight for flight in self._flights}
-        for pack in map(JobFolder, sorted(self._folder.glob("*"))):
-            self._collect(flights.get(pack.folder) or _Flight(pack, JobSpec("", [])))
-            pack.remove()
+        by_folder = {submitted.job_folder.folder: submitted for submitted in self._submitted}
+        for job_folder in map(JobFolder, sorted(self._folder.glob("*"))):
+            self._collect(
+                by_folder.get(job_folder.folder) or _SubmittedJob(job_folder, JobSpec("", []))
+            )
+            job_folder.remove()
 
     def _all_ended(self) -> bool:
         return all(job.ended for job in slurm_commands.jobs(self._name).values())
 
-    def _lack(self, task: Task) -> CaseFailed | None:
-        work, where = self._work, self._where
+    def _skip_if_too_large(self, task: Task) -> CaseFailed | None:
+        context, partition = self._context, self._partition
         for case in task.cases:
             if lack := what_is_lacking(
-                case, task.environment, work.command, work.controls, where.nodes
+                case, task.environment, context.command, context.controls, partition.nodes
             ):
                 lack = lack.replace("this machine", "a node").replace("this run", "it")
-                return CaseFailed("skipped", f"in partition {where.name}: {lack}")
+                return CaseFailed("skipped", f"in partition {partition.name}: {lack}")
         return None
 
     def _enqueue(self, task: Task) -> None:
-        node, setups = self._where.node, [case.setup for case in task.cases]
+        node, setups = self._partition.node, [case.setup for case in task.cases]
         threads = max(setup.ranks_per_node * (setup.threads or 1) for setup in setups)
         gpus = max(setup.ranks_per_node * (setup.device == "cuda") for setup in setups)
         cpus = threads * (node.cpus // node.cores)
         nodes = max(setup.machines for setup in setups)
-        shape = JobResources(nodes, min(cpus, node.cpus), min(gpus, len(node.gpus)))
-        self._queue.setdefault(shape, deque()).append(task)
+        resources = JobResources(nodes, min(cpus, node.cpus), min(gpus, len(node.gpus)))
+        self._queue.setdefault(resources, deque()).append(task)
 
     def _submit_more(self) -> None:
-        """A refusal may be of one shape, or of any job while too many are queued."""
+        """Tries every job size, since sbatch may refuse one size, or all if the queue is full."""
         refusals = {}
-        for shape in list(self._queue):
+        for resources in list(self._queue):
             try:
-                self._submit_all(shape)
+                self._submit_all(resources)
             except SlurmUnreachable as refusal:
-                refusals[shape] = refusal
-        for shape, why in refusals.items():
-            if self._flights:
-                self._say_once(f"{why}; trying again later")
-            elif not self._any_accepted:  # so the options are at fault, and no case is
+                refusals[resources] = refusal
+        for resources, why in refusals.items():
+            if self._submitted:
+                self._report_once(f"{why}; trying again later")
+            elif not self._any_accepted:  # no job was ever accepted, so blame the options
                 raise why
             else:
-                for task in self._queue.pop(shape):
-                    self._finish(self._work.failure(task, Disrupted("error", str(why))))
+                for task in self._queue.pop(resources):
+                    self._finish(self._context.failure(task, Disrupted("error", str(why))))
 
-    def _submit_all(self, shape: JobResources) -> None:
-        waiting = self._queue[shape]
-        while waiting and len(self._flights) < self._options.max_jobs:
+    def _submit_all(self, resources: JobResources) -> None:
+        waiting = self._queue[resources]
+        while waiting and len(self._submitted) < self._options.max_jobs:
             tasks = list(islice(waiting, self._options.cases_per_job))
-            self._submit(shape, tasks)
+            self._submit(resources, tasks)
             self._any_accepted = True
             for _ in tasks:
                 waiting.popleft()
         if not waiting:
-            del self._queue[shape]
+            del self._queue[resources]
 
-    def _submit(self, shape: JobResources, tasks: list[Task]) -> None:
-        pack = JobFolder.make(self._folder)
-        serve = partial(slurm_job.serve, self._work, tasks, pack.folder, list(sys.path))
+    def _submit(self, resources: JobResources, tasks: list[Task]) -> None:
+        job_folder = JobFolder.make(self._folder)
+        serve = partial(slurm_job.serve, self._context, tasks, job_folder.folder, list(sys.path))
         try:
             job = slurm_commands.submit(
-                self._name, pack.folder, shape, self._where, self._options, serve
+                self._name, job_folder.folder, resources, self._partition, self._options, serve
             )
         except InputError:
-            pack.remove()
+            job_folder.remove()
             raise
-        pack.issue(ticket := JobSpec(job, [task.key for task in tasks]))
-        self._flights.append(_Flight(pack, ticket))
+        job_folder.write_spec(job_spec := JobSpec(job, [task.key for task in tasks]))
+        self._submitted.append(_SubmittedJob(job_folder, job_spec))
         self._observer.doing(f"sent Slurm job {job}")
 
-    def _look(self) -> None:
-        """States come before files, so that a job that has ended has written all that it will."""
-        jobs = slurm_commands.jobs(self._name) if self._flights else {}
-        for flight in list(self._flights):
-            job = jobs.get(flight.ticket.job, SlurmJob(flight.ticket.job, "", ""))
-            if job.hopeless:
+    def _poll(self) -> None:
+        """Reads job states before result files, so that no file of an ended job is missed."""
+        jobs = slurm_commands.jobs(self._name) if self._submitted else {}
+        for submitted in list(self._submitted):
+            job = jobs.get(submitted.job_spec.job, SlurmJob(submitted.job_spec.job, "", ""))
+            if job.cannot_start:
                 slurm_commands.cancel(self._name, job.id)
             elif job.state == "PENDING":
                 if job.reason != "None":
-                    self._say_once(f"a Slurm job is waiting: {job.reason}")
+                    self._report_once(f"a Slurm job is waiting: {job.reason}")
                 continue
-            disrupted = self._collect(flight)
-            if (job.hopeless or job.ended or not job.state) and not self._lags(
-                flight, job, disrupted
+            disrupted = self._collect(submitted)
+            if (job.cannot_start or job.ended or not job.state) and not self._awaits_files(
+                submitted, job, disrupted
             ):
-                self._settle(flight, job, disrupted)
+                self._handle_end(submitted, job, disrupted)
 
-    def _collect(self, flight: _Flight) -> dict[str, FinishedTask]:
-        """Keeps the new results, also of tasks that this coordinator was not asked for.
+    def _collect(self, submitted: _SubmittedJob) -> dict[str, FinishedTask]:
+        """Stores the job's new results, including those that an earlier coordinator asked for.
 
-        Returns the disrupted ones, which await their job's fate.
+        Disrupted results are returned instead: whether they are retried depends on how the job
+        ends.
         """
-        for key in flight.pack.begun() - flight.begun:
-            flight.begun.add(key)
-            if key in self._open:
-                self._observer.started(self._open[key])
+        for key in submitted.job_folder.started() - submitted.started:
+            submitted.started.add(key)
+            if key in self._unfinished:
+                self._observer.started(self._unfinished[key])
         disrupted = {}
-        for done in flight.pack.answers(self._work.command.name, flight.kept):
+        for done in submitted.job_folder.results(self._context.command.name, submitted.kept):
             if done.result.disrupted:
                 disrupted[done.key] = done
             else:
                 self._finish(done)
-                flight.kept.add(done.key)
+                submitted.kept.add(done.key)
         return disrupted
 
-    def _left(self, flight: _Flight) -> list[str]:
-        return [key for key in flight.ticket.keys if key in self._open]
+    def _left(self, submitted: _SubmittedJob) -> list[str]:
+        return [key for key in submitted.job_spec.keys if key in self._unfinished]
 
-    def _lags(self, flight: _Flight, job: SlurmJob, disrupted: dict[str, FinishedTask]) -> bool:
-        if job.state != "COMPLETED" or {*flight.kept, *disrupted} >= set(flight.ticket.keys):
+    def _awaits_files(
+        self, submitted: _SubmittedJob, job: SlurmJob, disrupted: dict[str, FinishedTask]
+    ) -> bool:
+        if job.state != "COMPLETED" or {*submitted.kept, *disrupted} >= set(
+            submitted.job_spec.keys
+        ):
             return False
-        flight.completed_at = flight.completed_at or time.monotonic()
-        return time.monotonic() - flight.completed_at < _FILES_LAG_S
+        submitted.completed_at = submitted.completed_at or time.monotonic()
+        return time.monotonic() - submitted.completed_at < _NFS_DELAY_S
 
-    def _settle(self, flight: _Flight, job: SlurmJob, disrupted: dict[str, FinishedTask]) -> None:
-        """A loss counts against the task that was under way, or against all if none had begun."""
-        left, output = self._left(flight), flight.pack.output()
-        final = job.hopeless or job.state == "CANCELLED"
+    def _handle_end(
+        self, submitted: _SubmittedJob, job: SlurmJob, disrupted: dict[str, FinishedTask]
+    ) -> None:
+        """Requeues or fails the ended job's unfinished tasks.
+
+        This uses up a retry of the task that was running, or of every task if none had started.
+        """
+        left, output = self._left(submitted), submitted.job_folder.output()
+        final = job.cannot_start or job.state == "CANCELLED"
         for key in left:
-            task = self._open[key]
-            self._losses[key] += key in flight.begun or not flight.begun
-            if not final and self._losses[key] <= self._options.retries:
+            task = self._unfinished[key]
+            self._failed_tries[key] += key in submitted.started or not submitted.started
+            if not final and self._failed_tries[key] <= self._options.retries:
                 self._enqueue(task)
             elif key in disrupted and not final:
                 self._finish(disrupted[key])
             else:
-                failure = _failure(job, output, self._losses[key], bool(flight.begun))
-                self._finish(self._work.failure(task, failure))
-        if again := self._left(flight):
-            self._observer.notice(f"{_fate(job)}; {len(again)} of its cases will run again")
-        self._news += 1
-        self._flights.remove(flight)
-        flight.pack.remove()
+                failure = _failure(job, output, self._failed_tries[key], bool(submitted.started))
+                self._finish(self._context.failure(task, failure))
+        if again := self._left(submitted):
+            self._observer.notice(f"{_how_it_ended(job)}; {len(again)} of its cases will run again")
+        self._events += 1
+        self._submitted.remove(submitted)
+        submitted.job_folder.remove()
 
     def _finish(self, done: FinishedTask) -> None:
-        if (tries := self._losses.pop(done.key, 0)) and not done.result.disrupted:
+        if (tries := self._failed_tries.pop(done.key, 0)) and not done.result.disrupted:
             done.result.notes.append(
                 f"ran again after {tries} disrupted tr{'y' if tries == 1 else 'ies'}"
             )
         self._keep(done)
-        self._open.pop(done.key, None)
-        self._news += 1
+        self._unfinished.pop(done.key, None)
+        self._events += 1
 
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _report_once(self, text: str) -> None:
+        if text not in self._reported:
+            self._reported.add(text)
             self._observer.notice(text)
 
 
-def _fate(job: SlurmJob) -> str:
-    if job.hopeless:
+def _how_it_ended(job: SlurmJob) -> str:
+    if job.cannot_start:
         return f"Slurm job {job.id} could never start ({job.reason})"
     if not job.state:
         return f"Slurm job {job.id} ended, and Slurm no longer knows how"
     return f"Slurm job {job.id} ended as {job.state}"
 
 
-def _failure(job: SlurmJob, output: str, tries: int, had_begun: bool) -> Disrupted:
+def _failure(job: SlurmJob, output: str, tries: int, had_started: bool) -> Disrupted:
     status = {"TIMEOUT": "timeout", "OUT_OF_MEMORY": "oom"}.get(job.state, "error")
     advice = {"TIMEOUT": "; raise time in [slurm]", "OUT_OF_MEMORY": "; raise mem in [slurm]"}
-    reason = _fate(job) + f" (try {tries})" * (tries > 1) + advice.get(job.state, "")
-    if job.state == "FAILED" and not had_begun:
-        unseen = "it wrote nothing; check its set-up lines, and that the nodes can see the store"
+    reason = _how_it_ended(job) + f" (try {tries})" * (tries > 1) + advice.get(job.state, "")
+    if job.state == "FAILED" and not had_started:
+        no_output = (
+            "it wrote nothing; check the `setup` lines, and that the nodes can see the store"
+        )
         own = [line for line in output.splitlines() if not line.startswith(("srun:", "slurmstepd"))]
-        reason += f" before any case began: {own[-1] if own else unseen}"
+        reason += f" before any case began: {own[-1] if own else no_output}"
     return Disrupted(status, reason, output or None)

@@ -1,4 +1,7 @@
-"""What steplab asks of Slurm. Jobs are followed with squeue, which needs no accounting."""
+"""Wraps Slurm's commands. submitit submits the jobs.
+
+Jobs are followed with squeue and not through submitit, which uses sacct and so needs accounting.
+"""
 
 import os
 import re
@@ -17,10 +20,11 @@ _ENDED = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
     *("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"),
 }
-_HOPELESS = re.compile(
+_PERMANENT_REASONS = re.compile(
     r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|DependencyNeverSatisfied"
     r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|QOSMin\w+"
-    r"|(Assoc|QOS)Max\w+Per(Job|Node)(Limit)?"  # limits per user lift as other jobs end
+    # Per-user limits are left out: they lift as jobs end.
+    r"|(Assoc|QOS)Max\w+Per(Job|Node)(Limit)?"
 )
 # The variables of sbatch that are not named after their options.
 _VARIABLES = {
@@ -30,8 +34,8 @@ _VARIABLES = {
     "array": "ARRAY_INX",
 }
 _GPUS = re.compile(r"\bgpu:(?:([^:,(]+):)?(\d+)")
-_USUAL_MINUTES = 240
-_PATIENCE_S = 60
+_DEFAULT_MINUTES = 240
+_COMMAND_TIMEOUT_S = 60
 
 
 class SlurmUnreachable(InputError):
@@ -42,7 +46,7 @@ class Partition(NamedTuple):
     name: str
     nodes: int
     node: Hardware
-    """The least that each of its nodes has."""
+    """The resources that every one of its nodes has."""
     minutes: int
     """The time limit of our jobs."""
 
@@ -66,9 +70,9 @@ class SlurmJob(NamedTuple):
         return self.state in _ENDED
 
     @property
-    def hopeless(self) -> bool:
+    def cannot_start(self) -> bool:
         """Whether it waits for something that only an administrator could change."""
-        return self.state == "PENDING" and bool(_HOPELESS.fullmatch(self.reason))
+        return self.state == "PENDING" and bool(_PERMANENT_REASONS.fullmatch(self.reason))
 
 
 def is_installed() -> bool:
@@ -76,7 +80,7 @@ def is_installed() -> bool:
 
 
 def partition(options: SlurmOptions) -> Partition:
-    """Raises InputError."""
+    """Describes the partition that the options choose, from sinfo. Raises InputError."""
     if not is_installed():
         raise SlurmUnreachable("--launcher slurm needs Slurm's commands, and sbatch is not on PATH")
     listing = _run("sinfo", "--noheader", "--all", "--Node", "--format=%P|%l|%c|%Z|%m|%G|%N|%f")
@@ -94,19 +98,19 @@ def partition(options: SlurmOptions) -> Partition:
     limits = [minutes(row[1]) for row in own if row[1][0].isdigit()]
     if options.time and len(limits) == len(own) and options.time > max(limits):
         raise InputError(f"partition {name} allows {max(limits)} minutes, not {options.time}")
-    limit = options.time or min([_USUAL_MINUTES, *limits])
+    limit = options.time or min([_DEFAULT_MINUTES, *limits])
     own = [row for row in own if _GPUS.search(row[5])] or own
-    return Partition(name, len({row[6] for row in own}), _least(name, own, options), limit)
+    return Partition(name, len({row[6] for row in own}), _smallest_node(name, own, options), limit)
 
 
 def _has_features(features: str, constraint: str | None) -> bool:
-    """Only a plain `a&b` narrows the nodes here. Slurm itself applies any constraint."""
+    """Applies only a plain `a&b` constraint. Any other kind is left for Slurm to apply."""
     wanted = re.split("[&,]", constraint or "")
     plain = all(re.fullmatch(r"[\w.-]+", each) for each in wanted)
     return not plain or set(wanted) <= set(features.split(","))
 
 
-def _least(name: str, rows: Sequence[Sequence[str]], options: SlurmOptions) -> Hardware:
+def _smallest_node(name: str, rows: Sequence[Sequence[str]], options: SlurmOptions) -> Hardware:
     cpus, threads, memory = (min(int(row[at].rstrip("+")) for row in rows) for at in (2, 3, 4))
     cpus = options.cpus_per_node or cpus
     found = min(
@@ -126,56 +130,59 @@ def _least(name: str, rows: Sequence[Sequence[str]], options: SlurmOptions) -> H
 def submit(
     name: str,
     folder: Path,
-    shape: JobResources,
-    where: Partition,
+    resources: JobResources,
+    chosen: Partition,
     options: SlurmOptions,
     work: Callable[[], None],
 ) -> str:
-    """Has one process on each node call `work`. Returns the job's id. Raises Unreachable."""
+    """Submits a job in which one process on each node calls `work`, and returns its id. Raises
+    SlurmUnreachable."""
     try:
         import submitit
     except ImportError:
         raise InputError('--launcher slurm needs submitit: pip install ".[slurm]"') from None
     executor = submitit.SlurmExecutor(folder)
-    parameters = _parameters(shape, where, options)
+    parameters = _parameters(resources, chosen, options)
     executor.update_parameters(job_name=name, **parameters)
     try:
-        with _without([*_of_own_job(), *_overriding(parameters)]):
+        with _without([*_own_job_variables(), *_overriding_variables(parameters)]):
             return str(executor.submit(work).job_id)
     except submitit.core.utils.FailedJobError as error:
-        raise SlurmUnreachable(f"Slurm refused a job: {_last_words(str(error))}") from None
+        raise SlurmUnreachable(f"Slurm refused a job: {_last_errors(str(error))}") from None
 
 
-def _parameters(shape: JobResources, where: Partition, options: SlurmOptions) -> dict[str, Any]:
+def _parameters(
+    resources: JobResources, chosen: Partition, options: SlurmOptions
+) -> dict[str, Any]:
     named = {key: getattr(options, key) for key in ("account", "qos", "constraint", "mem")}
-    # A failing line of the set-up ends the job, which would else measure the wrong software.
+    # A failing `setup` line must end the job, or the job would measure the wrong software.
     setup = ["set -e", *options.setup, "set +e"]
     return named | {
-        "partition": where.name,
-        "time": where.minutes,
-        "nodes": shape.nodes,
+        "partition": chosen.name,
+        "time": chosen.minutes,
+        "nodes": resources.nodes,
         "ntasks_per_node": 1,
-        "cpus_per_task": shape.cpus,
-        "gres": f"gpu:{shape.gpus}" if shape.gpus else None,
+        "cpus_per_task": resources.cpus,
+        "gres": f"gpu:{resources.gpus}" if resources.gpus else None,
         "exclusive": options.exclusive or None,
         "setup": setup,
         "wckey": None,
         "stderr_to_stdout": True,
-        # submitit's warning, SIGUSR2, kills any rank that it reaches. SIGURG is ignored.
+        # submitit's time-limit warning, SIGUSR2, would kill the ranks. They ignore SIGURG.
         "additional_parameters": {"no-requeue": True, "signal": "URG@0", **options.options},
         # Since Slurm 22.05 srun does not inherit the CPUs of a task from sbatch.
-        "srun_args": [f"--cpus-per-task={shape.cpus}", "--kill-on-bad-exit=1"],
+        "srun_args": [f"--cpus-per-task={resources.cpus}", "--kill-on-bad-exit=1"],
     }
 
 
-def _of_own_job() -> list[str]:
-    """A coordinator that is itself a job must not pass its own allocation on."""
+def _own_job_variables() -> list[str]:
+    """Variables to unset if the coordinator is itself a job, so new jobs do not inherit them."""
     ours = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if "SLURM_JOB_ID" in os.environ else ()
     return [name for name in os.environ if name.startswith(ours) and name != "SLURM_CONF"]
 
 
-def _overriding(parameters: dict[str, Any]) -> list[str]:
-    """sbatch obeys its variables before a script's options, and shells often export some."""
+def _overriding_variables(parameters: dict[str, Any]) -> list[str]:
+    """The SBATCH_* variables to unset, because they would override the script's options."""
     given = [name for name, value in parameters.items() if value is not None]
     names = {*given, *parameters["additional_parameters"], *RESERVED}
     return [f"SBATCH_{_VARIABLES.get(name, name.upper().replace('-', '_'))}" for name in names]
@@ -199,7 +206,7 @@ def jobs(name: str) -> dict[str, SlurmJob]:
 
 
 def cancel(name: str, *ids: str) -> None:
-    """This user's jobs of that name: those with these ids, or else all."""
+    """Cancels this user's jobs of that name: those with these ids, or else all of them."""
     _run("scancel", "--quiet", f"--name={name}", f"--user={os.getuid()}", *ids)
 
 
@@ -209,15 +216,20 @@ def _run(*command: str) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith(own)}
     try:
         done = subprocess.run(
-            command, env=env, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_S
+            command,
+            env=env,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_COMMAND_TIMEOUT_S,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmUnreachable(f"{command[0]} failed: {error}") from None
     if done.returncode:
-        raise SlurmUnreachable(f"{command[0]} failed: {_last_words(done.stderr)}")
+        raise SlurmUnreachable(f"{command[0]} failed: {_last_errors(done.stderr)}")
     return done.stdout
 
 
-def _last_words(text: str) -> str:
+def _last_errors(text: str) -> str:
     lines = [line.rpartition("error: ")[2].strip() for line in text.splitlines() if line.strip()]
     return "; ".join(lines[-2:]) or "it gave no reason"

@@ -1,4 +1,4 @@
-"""What one Slurm job does: its first node performs the tasks, and the others serve it."""
+"""What runs inside a Slurm job: its first node coordinates, and the others start ranks for it."""
 
 import os
 import signal
@@ -14,34 +14,37 @@ from steplab.run.processes.rendezvous_stores import FileRendezvousStore
 from steplab.run.tasks import Task
 
 
-def serve(work: RunContext, tasks: Sequence[Task], folder: Path, path: Sequence[str]) -> None:
+def serve(context: RunContext, tasks: Sequence[Task], folder: Path, path: Sequence[str]) -> None:
     """`path` is the coordinator's import path, on which a Workload object may depend."""
-    # submitit would sit out a cancellation, and give up some time before the time limit.
+    # submitit's own handlers would ignore scancel, and stop the job before its time limit.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGUSR2, lambda *_: None)
     sys.path += [entry for entry in path if entry not in sys.path]
     nodes, node = (int(os.environ[f"SLURM_{name}"]) for name in ("JOB_NUM_NODES", "NODEID"))
-    allocation, board = Allocation("srun", nodes, node, 1, 0), FileRendezvousStore(folder)
+    allocation, rendezvous_store = (
+        Allocation("srun", nodes, node, 1, 0),
+        FileRendezvousStore(folder),
+    )
     try:
         if allocation.leads:
-            _perform(work, tasks, JobFolder(folder), allocation, board)
+            _perform(context, tasks, JobFolder(folder), allocation, rendezvous_store)
         else:
-            multi_node.follow(allocation, board)
+            multi_node.follow(allocation, rendezvous_store)
     except KeyboardInterrupt:
-        sys.exit("steplab: told to stop")
+        sys.exit("steplab: the job was told to stop")
 
 
 def _perform(
-    work: RunContext,
+    context: RunContext,
     tasks: Sequence[Task],
-    pack: JobFolder,
+    job_folder: JobFolder,
     allocation: Allocation,
-    board: FileRendezvousStore,
+    rendezvous_store: FileRendezvousStore,
 ) -> None:
-    with multi_node.lead(allocation, board) as launcher:
-        perform = TaskRunner(work, launcher)
+    with multi_node.lead(allocation, rendezvous_store) as launcher:
+        perform = TaskRunner(context, launcher)
         for task in tasks:
-            pack.begin(task.key)
-            pack.answer(perform(task))
-            if launcher.lost:  # the rest do better in another job
+            job_folder.mark_started(task.key)
+            job_folder.write_result(perform(task))
+            if launcher.lost:  # a node is lost, so leave the remaining tasks to another job
                 sys.exit(f"steplab: {launcher.lost}")

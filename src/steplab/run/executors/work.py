@@ -1,4 +1,4 @@
-"""A run's work on one task, wherever that happens."""
+"""Runs one task. Every executor uses this, whether here or inside a Slurm job."""
 
 import dataclasses
 import os
@@ -27,7 +27,7 @@ class FinishedTask(NamedTuple):
     key: str
     result: Result
     environment: Environment
-    """Of the first machine that it ran on."""
+    """The environment of the first machine that it ran on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +38,11 @@ class RunContext:
     controls: Controls
     objects: Mapping[str, bytes]
     libraries: Sequence[str]
-    """What the user's workloads import that is worth importing once."""
+    """Slow imports of the user's workloads, which the fork server should preload."""
     folder: Path
-    """The run's own, in the store."""
+    """The run's folder in the store."""
     attempt: int = 1
-    """Above 1 for tasks that are measured again, whose earlier files must stay."""
+    """Above 1 when tasks are measured again, so that their earlier logs are not overwritten."""
     start: sources.RunStart = field(
         default_factory=lambda: sources.RunStart(time.time(), sources.python_path())
     )
@@ -63,71 +63,71 @@ class RunContext:
 class TaskRunner:
     """Does tasks one after another, with one launcher."""
 
-    def __init__(self, work: RunContext, launcher: Launcher) -> None:
-        self._work, self._launcher = work, launcher
-        self._surveys: dict[object, list[Environment]] = {}
+    def __init__(self, context: RunContext, launcher: Launcher) -> None:
+        self._context, self._launcher = context, launcher
+        self._described: dict[object, list[Environment]] = {}
 
     def __call__(self, task: Task) -> FinishedTask:
-        work, hosts = self._work, list[Host]()
+        context, hosts = self._context, list[Host]()
         try:
             if task.failure:
                 raise task.failure
             machines = self._machines(task)
             task = dataclasses.replace(task, environment=machines[0])
-            self._check_room(task, machines)
-            if not work.command.aim:
+            self._check_resources(task, machines)
+            if not context.command.aim:
                 hosts = [Host(each.host, each.hardware) for each in machines]
             with self._recording(task):
                 result = self._perform(task)
             result.notes = [*task.notes, *result.notes, *_mismatches(machines)]
         except CaseFailed as failure:
-            result = failed(work.command, task, failure)
+            result = failed(context.command, task, failure)
         finally:
-            secrets.scrub_file(work.log(task), secrets.known_secrets(task.case))
+            secrets.scrub_file(context.log(task), secrets.known_secrets(task.case))
         result.ran_on = hosts[: task.case.setup.machines]
-        return work.done(task, result)
+        return context.done(task, result)
 
     @contextmanager
     def _recording(self, task: Task) -> Iterator[None]:
-        """Keeps which files the task ran, so that a resumed run can tell if they were edited."""
-        work = self._work
-        if work.attempt > 1:
+        """Records which files the task loaded, so that `--resume` can tell if they were edited."""
+        context = self._context
+        if context.attempt > 1:
             yield
             return
-        sources.ask_workers(work.folder, task.key)
+        sources.ask_workers(context.folder, task.key)
         try:
             yield
         finally:
-            sources.record(work.folder, task.key, task.cases, work.start)
+            sources.record(context.folder, task.key, task.cases, context.start)
 
     def _perform(self, task: Task) -> Result:
-        work, launcher = self._work, self._launcher
+        context, launcher = self._context, self._launcher
         for case in task.cases:
-            warm_for(launcher, work.command.job, case, work.objects, work.libraries)
-        launcher.compile_cache = os.urandom(6).hex() if work.command.compiles_cold else None
+            warm_for(launcher, context.command.job, case, context.objects, context.libraries)
+        launcher.compile_cache = os.urandom(6).hex() if context.command.compiles_cold else None
         workers = TaskWorkers(
-            launcher, work.command.job, work.controls, work.objects, work.log(task)
+            launcher, context.command.job, context.controls, context.objects, context.log(task)
         )
-        return work.command.perform(task, workers)
+        return context.command.perform(task, workers)
 
-    def _check_room(self, task: Task, machines: Sequence[Environment]) -> None:
-        work, count = self._work, self._launcher.machines
+    def _check_resources(self, task: Task, machines: Sequence[Environment]) -> None:
+        context, count = self._context, self._launcher.machines
         for case in task.cases:
             for machine in machines[: case.setup.machines]:
-                if lack := what_is_lacking(case, machine, work.command, work.controls, count):
+                if lack := what_is_lacking(case, machine, context.command, context.controls, count):
                     failure = CaseFailed("skipped", lack)
                     raise failure if case is task.case else failure.of_baseline()
 
     def _machines(self, task: Task) -> list[Environment]:
-        """What the planner saw holds for the machine that it was on, and no other."""
+        """The environments of the task's machines. Its own holds only where it was resolved."""
         nodes = min(max(case.setup.machines for case in task.cases), self._launcher.machines)
         if nodes == 1 and not task.environment.described:
             return [task.environment]
         env = task.case.setup.env
-        if (question := (nodes, *env.items())) not in self._surveys:
-            warm_for(self._launcher, self._work.command.job, task.case, self._work.objects)
-            self._surveys[question] = describe_machines(self._launcher, env, nodes)
-        return [replace(each, git=task.environment.git) for each in self._surveys[question]]
+        if (cache_key := (nodes, *env.items())) not in self._described:
+            warm_for(self._launcher, self._context.command.job, task.case, self._context.objects)
+            self._described[cache_key] = describe_machines(self._launcher, env, nodes)
+        return [replace(each, git=task.environment.git) for each in self._described[cache_key]]
 
 
 def _mismatches(machines: Sequence[Environment]) -> list[str]:

@@ -1,4 +1,8 @@
-"""A policy file as YAML nodes, which keep their lines and build no Python objects."""
+"""Parses a policy file into YAML nodes.
+
+Unlike `yaml.safe_load`, nodes keep their line numbers for messages, show duplicate keys, and let us
+measure aliases before they are expanded.
+"""
 
 import itertools
 import re
@@ -22,7 +26,7 @@ _KEY_LINE = re.compile(r"( *)([\w./-]+) *:(?: +([^#\s]*).*)?")
 
 
 class PolicyDocument:
-    """Reading one raises InputError, with the line, unless it is plain YAML of a sane size."""
+    """The constructor raises InputError, with the line, unless the file is plain, small YAML."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -52,7 +56,7 @@ class PolicyDocument:
                 continue
             for other in value.value if isinstance(value, SequenceNode) else [value]:
                 if not isinstance(other, MappingNode):
-                    raise self.error(key, "<< merges keys, so it needs an alias of some")
+                    raise self.error(key, "<< merges keys, so it needs an alias of a mapping")
                 merged = {pair[0].value: pair for pair in self.items(other)} | merged
         return list(merged.values())
 
@@ -77,7 +81,7 @@ class PolicyDocument:
             raise InputError(f"{self.name} is not valid YAML: {error}") from None
 
     def _size(self, node: Node, depth: int) -> int:
-        """Entries once aliases are expanded. Each node is seen once, so a bomb never goes off."""
+        """Counts the entries as if aliases were expanded, but visits each node only once."""
         if id(node) in self._sizes:
             if (known := self._sizes[id(node)]) is None:
                 raise self.error(node, "an alias refers to itself")
@@ -109,7 +113,7 @@ class PolicyDocument:
                 yield from (key, value)
 
     def _check_indentation(self, lines: list[str]) -> None:
-        """Flattened YAML often still parses, into something else, so look at the text first."""
+        """YAML that has lost its indentation often parses wrongly, so check the text."""
         content = [
             (number, _KEY_LINE.fullmatch(line))
             for number, line in enumerate(lines, 1)
@@ -122,7 +126,7 @@ class PolicyDocument:
                 raise InputError(
                     f"{self.name}, line {number}: the file has lost its indentation, as pasted "
                     f"text does ({below[2]!r} belongs under {above[2]!r}). PyTorch keeps the "
-                    "original in benchmarks/dynamo/ of github.com/pytorch/pytorch; take that"
+                    "original in benchmarks/dynamo/ of github.com/pytorch/pytorch; use that file"
                 )
 
 

@@ -24,14 +24,14 @@ _MODES_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 class PolicyEffects:
     """Applies the rules to one setup, whose device is known. `notes` say what each changed."""
 
-    def __init__(self, standing: ModelRules, setup: Setup, *, checking: bool) -> None:
+    def __init__(self, rules: ModelRules, setup: Setup, *, checking: bool) -> None:
         self.setup = setup
         self.notes: list[str] = []
-        self._standing, self._checking = standing, checking
+        self._rules, self._checking = rules, checking
         self._training = setup.mode != "infer"
 
     def skip(self) -> PolicyRule | None:
-        """The rule that leaves the case out."""
+        """The rule that skips the case, if any."""
         setup = self.setup
         on_arm = setup.device == "cpu" and platform.machine().lower() in ("aarch64", "arm64")
         applies = {
@@ -45,13 +45,14 @@ class PolicyEffects:
             "accuracy.skip.large_models": self._checking,
             "accuracy.skip.eager_not_deterministic": self._checking and self._training,
         }
-        rules = (self._standing.rule(key) for key, holds in applies.items() if holds)
-        return next(filter(None, rules), None)
+        found = (self._rules.rule(key) for key, holds in applies.items() if holds)
+        return next(filter(None, found), None)
 
     def apply(self, own_batch: int, accuracy_batch: int | None) -> Setup:
-        """`own_batch` is the workload's, and `accuracy_batch` the default of `check`, if any."""
+        """Returns the changed setup. `own_batch` is the workload's default batch, and
+        `accuracy_batch` is the default under `check`, if there is one."""
         for key, changes in _PRECISIONS.items():
-            if (rule := self._standing.rule(key)) and self.setup.precision in changes:
+            if (rule := self._rules.rule(key)) and self.setup.precision in changes:
                 self._change(rule, "precision", changes[self.setup.precision])
         self._compiler()
         self._batch(own_batch, accuracy_batch)
@@ -59,18 +60,18 @@ class PolicyEffects:
 
     def _compiler(self) -> None:
         setup, inductor = self.setup, self.setup.compile == "inductor"
-        if rule := self._standing.rule("disable_cudagraph"):
+        if rule := self._rules.rule("disable_cudagraph"):
             by_mode = setup.compile_mode in _MODES_WITH_CUDA_GRAPHS
             if setup.compile == "cudagraphs":
                 self._change(rule, "compile", "aot_eager")
             elif inductor and setup.compile_options.get("triton.cudagraphs", by_mode):
                 self._option(rule, "triton.cudagraphs", False)
-        rule = self._standing.rule("emulate_precision_casts")
+        rule = self._rules.rule("emulate_precision_casts")
         if rule and inductor and rule.key not in setup.compile_options:
             self._option(rule, rule.key, True)
 
     def _batch(self, own: int, accuracy: int | None) -> None:
-        find, listed = self._standing.rule, self._standing.listed_batch
+        find, listed = self._rules.rule, self._rules.listed_batch
         given = self.setup.batch
         if (rule := find("dont_change_batch_size")) and (given or listed):
             self.notes.append(f"batch {given or listed} was discarded: {rule}")
@@ -87,7 +88,7 @@ class PolicyEffects:
             self._cap(rule, _whole(rule))
 
     def _default_batch_rule(self) -> PolicyRule | None:
-        find = self._standing.rule
+        find = self._rules.rule
         if not self._training:
             return find("batch_size.inference")
         as_in_ci = self._checking and (self.setup.device, self.setup.compile) == (

@@ -17,12 +17,12 @@ _MOST_UNKNOWN_KEYS = 20
 
 
 class PolicyFile:
-    """Reading one raises InputError."""
+    """The constructor reads the file, and raises InputError if it is malformed."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.rules: dict[str, list[PolicyRule]] = {}
-        """By the model's name."""
+        """The rules for each model, by its name."""
         self.places: dict[str, str] = {}
         """Where each model is first named."""
         self._document = PolicyDocument(name)
@@ -35,19 +35,19 @@ class PolicyFile:
         for key, node in self._keys.items():
             self._add(key, node)
 
-    def remarks(self, *, checking: bool, parity: bool) -> Iterator[str]:
-        """What in the file will have no effect."""
+    def remarks(self, *, checking: bool, pytorch_rule: bool) -> Iterator[str]:
+        """Warnings about keys that are unknown, or that have no effect in this run."""
         yield from self._unknown[:_MOST_UNKNOWN_KEYS]
         if (more := len(self._unknown) - _MOST_UNKNOWN_KEYS) > 0:
             yield f"{self.name} has {more:,} more unknown keys"
         if not self._keys:
             yield f"{self.name} has no rules"
-        idle: dict[str, list[str]] = defaultdict(list)
+        unused: dict[str, list[str]] = defaultdict(list)
         for key in self._keys:
-            if why := why_no_effect(key, self.kinds, checking=checking, parity=parity):
-                idle[why].append(key)
-        if idle:
-            groups = (f"{', '.join(keys)} ({why})" for why, keys in idle.items())
+            if why := why_no_effect(key, self.kinds, checking=checking, pytorch_rule=pytorch_rule):
+                unused[why].append(key)
+        if unused:
+            groups = (f"{', '.join(keys)} ({why})" for why, keys in unused.items())
             yield f"{self.name}: no effect here: {'; '.join(groups)}"
 
     def _section(self, section: str, node: Node) -> Iterator[tuple[str, Node]]:
@@ -123,7 +123,7 @@ def _nearest_key(key: str) -> str:
 
 
 def _kinds(name: str, keys: set[str]) -> tuple[str, ...]:
-    """Which suite's file this is: by its name, or else all those that its keys fit best."""
+    """The suites that the file may belong to: the one in its name, else those its keys fit best."""
     named = tuple(kind for kind in KEYS_OF if kind in Path(name).name.lower())
     if len(named) == 1:
         return named

@@ -2,7 +2,7 @@
 
 from steplab.core import values
 
-_EVERYWHERE = "skip.all skip.device.cpu skip.device.cuda skip.device.xpu skip.device.cpu_aarch64"
+_COMMON = "skip.all skip.device.cpu skip.device.cuda skip.device.xpu skip.device.cpu_aarch64"
 _OWN = {
     "torchbench": """
         batch_size.training batch_size.inference dont_change_batch_size
@@ -32,7 +32,7 @@ _OWN = {
     """,
 }
 
-KEYS_OF = {kind: frozenset(f"{_EVERYWHERE} {own}".split()) for kind, own in _OWN.items()}
+KEYS_OF = {kind: frozenset(f"{_COMMON} {own}".split()) for kind, own in _OWN.items()}
 """For each suite, the keys of its file."""
 KEYS = frozenset().union(*KEYS_OF.values())
 SECTIONS = frozenset(key.rsplit(".", cut)[0] for key in KEYS for cut in (1, 2) if "." in key)
@@ -49,14 +49,18 @@ NUMBERS: dict[str, values.Reader] = {
 """The keys that give a number for each model. The others hold a list of models."""
 
 _NO_EFFECT = {
-    "through aliases only": ("very_slow", "detectron2_models"),
+    "used only through YAML aliases": ("very_slow", "detectron2_models"),
     "unused by PyTorch too": ("trt_not_yet_working",),
-    "no XPU": ("skip.device.xpu", "tolerance.higher_bf16_xpu", "tolerance.higher_fp16_xpu"),
-    "no AOTInductor": ("skip.control_flow", "skip.export_not_supported"),
-    "suites are fixed": ("canary_models",),
-    "a workload has its own loss": ("scaled_compute_loss",),
+    "steplab has no XPU support": (
+        "skip.device.xpu",
+        "tolerance.higher_bf16_xpu",
+        "tolerance.higher_fp16_xpu",
+    ),
+    "steplab does not run AOTInductor": ("skip.control_flow", "skip.export_not_supported"),
+    "steplab's suites are fixed": ("canary_models",),
+    "each workload defines its own loss": ("scaled_compute_loss",),
 }
-_OF_PYTORCH_S_RULE = (
+_PYTORCH_RULE_ONLY = (
     "require_larger_multiplier_for_smaller_tensor",
     "non_deterministic",
     "only_training",
@@ -64,14 +68,16 @@ _OF_PYTORCH_S_RULE = (
 )
 
 
-def why_no_effect(key: str, kinds: tuple[str, ...], *, checking: bool, parity: bool) -> str | None:
-    """Why the key does nothing in such a run, if so. `parity` is `check --rule pytorch`."""
+def why_no_effect(
+    key: str, kinds: tuple[str, ...], *, checking: bool, pytorch_rule: bool
+) -> str | None:
+    """Why the key has no effect in this run, or None. `pytorch_rule` is `check --rule pytorch`."""
     if key == "tolerance.cosine" and "torchbench" not in kinds:
         return "unused by PyTorch too"
     for why, keys in _NO_EFFECT.items():
         if key in keys:
             return why
-    if not parity and (key.startswith("tolerance.") or key in _OF_PYTORCH_S_RULE):
+    if not pytorch_rule and (key.startswith("tolerance.") or key in _PYTORCH_RULE_ONLY):
         return "for check --rule pytorch"
     if not checking and (key.startswith("accuracy.") or key == "batch_size.ci_accuracy"):
         return "for check"

@@ -12,5 +12,5 @@ class PytorchTolerance(msgspec.Struct, frozen=True):
     runs: int = 1
     """The majority of this many runs decides."""
     iou: float | None = None
-    """The overlap that boolean outputs need, where they need not be equal."""
+    """The intersection over union that boolean outputs must reach. None if they must be equal."""
     eval_mode: bool = False

@@ -1,18 +1,18 @@
-"""The tolerance that PyTorch's harness would use. Only `--rule pytorch` reads it."""
+"""The tolerance that PyTorch's benchmark scripts would use. Only `--rule pytorch` reads it."""
 
 from steplab.core.model_rules import ModelRules, PolicyRule
 from steplab.core.setup import Setup
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 
-Ladder = tuple[dict[str, float], float]
-"""The keys under `tolerance` that count for a setup, first match first, and the default."""
+Tolerances = tuple[dict[str, float], float]
+"""The `tolerance` keys that apply to a setup, in order of priority, and the default value."""
 
 
-def tolerance_of(standing: ModelRules, setup: Setup) -> PytorchTolerance:
+def tolerance_of(rules: ModelRules, setup: Setup) -> PytorchTolerance:
     """A model of no suite gets TorchBench's values, and stays in train mode."""
-    suite, find = standing.suite or "torchbench", standing.rule
-    value, rule = _first_match(standing, setup, suite)
-    in_eval = standing.suite == "torchbench" and not find("only_training")
+    suite, find = rules.suite or "torchbench", rules.rule
+    value, rule = _first_match(rules, setup, suite)
+    in_eval = rules.suite == "torchbench" and not find("only_training")
     masks = find("tolerance.use_iou_for_bool_masks")
     return PytorchTolerance(
         value=value,
@@ -25,29 +25,29 @@ def tolerance_of(standing: ModelRules, setup: Setup) -> PytorchTolerance:
     )
 
 
-def _first_match(standing: ModelRules, setup: Setup, suite: str) -> tuple[float, PolicyRule | None]:
+def _first_match(rules: ModelRules, setup: Setup, suite: str) -> tuple[float, PolicyRule | None]:
     """Any file may name the model, but the default is that of the model's own suite."""
-    for kind in sorted(_LADDERS, key=lambda kind: kind != suite):
-        for key, value in _LADDERS[kind](setup)[0].items():
-            for rule in standing.rules:
+    for kind in sorted(_BY_SUITE, key=lambda kind: kind != suite):
+        for key, value in _BY_SUITE[kind](setup)[0].items():
+            for rule in rules.rules:
                 read_as = suite if suite in rule.kinds else rule.kinds[0]
                 if (rule.key, read_as) == (f"tolerance.{key}", kind):
                     return value, rule
-    return _LADDERS[suite](setup)[1], None
+    return _BY_SUITE[suite](setup)[1], None
 
 
-def _torchbench(setup: Setup) -> Ladder:
+def _torchbench(setup: Setup) -> Tolerances:
     if setup.precision in ("fp16", "amp-fp16", "amp-bf16"):
-        steps = {"higher_fp16": 0.01, "even_higher": 0.08}
-        frozen = {f"freezing.{key}": value for key, value in steps.items() if setup.freezing}
-        return frozen | steps, 0.001
-    steps = {"higher_bf16": 0.01} if setup.precision == "bf16" else {}
+        by_key = {"higher_fp16": 0.01, "even_higher": 0.08}
+        frozen = {f"freezing.{key}": value for key, value in by_key.items() if setup.freezing}
+        return frozen | by_key, 0.001
+    by_key = {"higher_bf16": 0.01} if setup.precision == "bf16" else {}
     if setup.device == "cuda" and setup.mode != "infer":
-        return steps | {"cosine": 0.001, "higher": 0.001, "even_higher": 0.08}, 0.001
-    return steps, 0.0001
+        return by_key | {"cosine": 0.001, "higher": 0.001, "even_higher": 0.08}, 0.001
+    return by_key, 0.0001
 
 
-def _huggingface(setup: Setup) -> Ladder:
+def _huggingface(setup: Setup) -> Tolerances:
     if setup.mode == "infer":
         on_cpu = {"higher_inference_cpu": 0.005} if setup.device == "cpu" else {}
         return on_cpu | {"higher_inference": 0.004}, 0.001
@@ -55,7 +55,7 @@ def _huggingface(setup: Setup) -> Ladder:
     return {"higher_training": 0.02} | tuned, 0.01
 
 
-def _timm(setup: Setup) -> Ladder:
+def _timm(setup: Setup) -> Tolerances:
     if setup.mode == "infer":
         return {"freezing": 0.08} if setup.freezing else {}, 0.001
     tuned = {"even_higher_max_autotune": 0.08} if _autotunes(setup) else {}
@@ -64,7 +64,7 @@ def _timm(setup: Setup) -> Ladder:
     return highest | tuned | {"higher_training": 0.04} | amp, 0.01
 
 
-_LADDERS = {"torchbench": _torchbench, "huggingface": _huggingface, "timm": _timm}
+_BY_SUITE = {"torchbench": _torchbench, "huggingface": _huggingface, "timm": _timm}
 
 
 def _autotunes(setup: Setup) -> bool:

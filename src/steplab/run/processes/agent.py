@@ -1,6 +1,6 @@
-"""Runs one machine's part of each team, at the word of the allocation's first machine.
+"""The agent on each machine: starts and calls its ranks for the allocation's first machine.
 
-Every request but `warm` gets one reply. A request that comes during a call abandons that call.
+Every request except `warm` gets one reply. A request that arrives during a call cancels that call.
 """
 
 import socket
@@ -13,39 +13,39 @@ from typing import Any, NamedTuple
 from steplab.core import machine
 from steplab.core.errors import CaseFailed
 from steplab.run.processes.channel import Channel
+from steplab.run.processes.worker_group import CallAbandoned, LocalWorkerGroup
 from steplab.run.processes.launch_config import NodeShare, WorkerGroupSpec
 from steplab.run.processes.launcher import Launcher
-from steplab.run.processes.worker_group import CallAbandoned, LocalWorkerGroup
 
 _LOG_TAIL = 1 << 20
 
 
 class AgentFailure(NamedTuple):
     error: CaseFailed
-    echo: bool = False
-    """It looks like the effect of a failure on another machine."""
+    secondary: bool = False
+    """Whether it looks like a consequence of a failure on another machine."""
 
 
 class NodeAgent:
     def __init__(self, sock: socket.socket, launcher: Launcher, interface: str | None) -> None:
-        self._line, self._launcher, self._interface = Channel(sock), launcher, interface
+        self._channel, self._launcher, self._interface = Channel(sock), launcher, interface
         self._worker_groups: dict[int, LocalWorkerGroup] = {}
         self._logs: dict[int, Path] = {}
-        launcher.alarm = sock
+        launcher.cancel_socket = sock
 
     def serve(self) -> bool:
-        """Returns whether the first machine said goodbye. If not, the link to it was lost."""
+        """Serves requests. Returns True after a clean shutdown, False if the link was lost."""
         with (
-            closing(self._line),
+            closing(self._channel),
             tempfile.TemporaryDirectory(prefix="steplab-") as self._scratch,
             self._launcher,
             suppress(EOFError),
         ):
-            while request := self._line.receive():
-                verb, *arguments = request
-                reply = getattr(self, verb)(*arguments)
-                if verb != "warm":
-                    self._line.send(reply)
+            while request := self._channel.receive():
+                method, *arguments = request
+                reply = getattr(self, method)(*arguments)
+                if method != "warm":
+                    self._channel.send(reply)
             return True
         return False
 
@@ -56,38 +56,38 @@ class NodeAgent:
         self._launcher.warm(modules, env)
 
     def start(
-        self, worker_group: int, order: WorkerGroupSpec, span: NodeShare | None, cache: str | None
+        self, group_id: int, spec: WorkerGroupSpec, share: NodeShare | None, cache: str | None
     ) -> AgentFailure | None:
         self._launcher.compile_cache = cache
-        if span and span.node:  # the log's folder may not exist here
-            self._logs[worker_group] = Path(self._scratch, f"{worker_group}.log")
-            order = order._replace(log=self._logs[worker_group])
+        if share and share.node:  # the log's folder may not exist here
+            self._logs[group_id] = Path(self._scratch, f"{group_id}.log")
+            spec = spec._replace(log=self._logs[group_id])
         try:
-            span = span and span._replace(interface=self._interface)
-            self._worker_groups[worker_group] = self._launcher.start_here(order, span)
+            share = share and share._replace(interface=self._interface)
+            self._worker_groups[group_id] = self._launcher.start_local(spec, share)
         except CaseFailed as error:
             return AgentFailure(error)
         return None
 
-    def call(self, worker_group: int, spent: float, request: bytes) -> Any:
-        own = self._worker_groups[worker_group]
+    def call(self, group_id: int, spent: float, request: bytes) -> Any:
+        own = self._worker_groups[group_id]
         own.spent = spent  # all machines have one deadline, though some answered earlier
         try:
             return own.exchange(request)
         except CaseFailed as error:
-            return AgentFailure(error, own.only_echoed)
+            return AgentFailure(error, own.is_secondary_failure)
         except CallAbandoned:
             return None
 
-    def pause(self, worker_group: int) -> None:
-        self._worker_groups[worker_group].pause()
+    def pause(self, group_id: int) -> None:
+        self._worker_groups[group_id].pause()
 
-    def close(self, worker_group: int) -> bytes:
-        """Returns the end of what the ranks printed, where the first machine does not have it."""
-        if own := self._worker_groups.pop(worker_group, None):
+    def close(self, group_id: int) -> bytes:
+        """Stops the group. Returns the end of its log, unless the first machine has it."""
+        if own := self._worker_groups.pop(group_id, None):
             own.close()
         text = b""
-        if log := self._logs.pop(worker_group, None):
+        if log := self._logs.pop(group_id, None):
             with suppress(OSError), log.open("rb") as file:
                 file.seek(max(0, log.stat().st_size - _LOG_TAIL))
                 text = file.read()

@@ -9,9 +9,9 @@ class Allocation(NamedTuple):
     """`torchrun` or `srun`."""
     nodes: int
     node: int
-    """This machine's place among them."""
+    """This machine's index, from 0."""
     per_node: int
-    """The processes that were started on each."""
+    """The number of processes that were started on each machine."""
     local_rank: int
 
     @property
@@ -21,7 +21,7 @@ class Allocation(NamedTuple):
 
 
 def find_allocation() -> Allocation | None:
-    """None for a process that was started alone. torchrun counts first: srun often starts it."""
+    """The allocation, or None if this process is alone. torchrun wins, as srun often starts it."""
     try:
         found = _of_torchrun() or _of_srun()
     except (KeyError, ValueError):

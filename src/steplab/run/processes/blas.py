@@ -1,7 +1,8 @@
-"""Gives OpenBLAS its threads back in a rank.
+"""Sets OpenBLAS's thread count in a rank.
 
-The server loads it with one thread, since it starts its pool on loading, and by the time of the
-fork it no longer reads the environment.
+The fork server loads OpenBLAS with one thread, because loading starts its thread pool and threads
+do not survive a fork. OpenBLAS reads the environment only when it is loaded, so a rank must call
+its setter. These two calls are too little to depend on threadpoolctl for.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ _loaded: dict[str, Callable[[int], object]] = {}
 
 
 def find_libraries() -> None:
-    """Note each copy that is loaded by now: numpy and scipy bring one each."""
+    """Finds each copy of OpenBLAS that is loaded: numpy and scipy bring one each."""
     with contextlib.suppress(OSError):
         lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
         for path in {line.split(maxsplit=5)[-1] for line in lines if "openblas" in line}:

@@ -1,7 +1,8 @@
 """Pickled messages over a connection that only our own processes hold.
 
-Workers block on their end. The coordinator never does: it moves what the socket takes and goes
-back to its deadline, so a rank that stops in the middle of a large message cannot hang it.
+Workers block on their end. The coordinator never does: it transfers what the socket allows and then
+checks its deadline, so a rank that stops halfway through a large message cannot hang it.
+`multiprocessing.Connection` would block until the whole message had arrived.
 """
 
 import contextlib
@@ -44,7 +45,7 @@ class Channel:
         self.flush()
 
     def flush(self) -> None:
-        """Send what the socket takes. A peer that has gone shows when reading, not here."""
+        """Sends what the socket accepts now. A closed peer is reported by `read`, not here."""
         try:
             while self._outbox:
                 sent = self.socket.send(self._outbox[0], _NO_SIGPIPE)

@@ -1,7 +1,7 @@
-"""Starts ranks that see a scratch checkout in place of the user's work tree.
+"""For `bisect`: starts ranks that import from a temporary checkout, not the user's work tree.
 
-All checkouts share the first one's warm server, unless that has imported any of the code under
-test, as when the repository is torch's own. Then each has a server to itself.
+All checkouts share the first one's fork server, unless that server has imported code under test, as
+when the repository is torch itself. Then each checkout gets its own server.
 """
 
 import importlib
@@ -17,7 +17,8 @@ from steplab.run.processes import environment, redirect
 from steplab.run.processes.launcher import Launcher, WorkerGroup
 from steplab.run.processes.redirect import CheckoutPaths
 
-# Their keys do not cover all of a user's code, so one commit could get another's kernels.
+# Each checkout gets its own compile caches. Their keys do not cover all of a user's code, so one
+# commit could otherwise load another's kernels.
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 
 
@@ -29,10 +30,10 @@ class CheckoutLocation:
     """A folder with `redirect.py` as `sitecustomize.py`."""
     caches: Path
     has_packages: bool = False
-    """Whether its build has installed any."""
+    """Whether its build has installed any packages."""
 
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """A case's own, with those that redirect a fresh interpreter."""
+        """The case's variables, plus those that redirect a new interpreter's imports."""
         paths = [str(self.startup), self.move.packages, env.get("PYTHONPATH")]
         paths.append(os.environ.get("PYTHONPATH"))
         return {
@@ -52,59 +53,61 @@ class SharedServers:
         self.shareable = True
         self._first: CheckoutLocation | None = None
 
-    def host(self, place: CheckoutLocation) -> CheckoutLocation:
+    def host(self, location: CheckoutLocation) -> CheckoutLocation:
         """The checkout whose server forks the ranks of this one."""
-        first = self._first = self._first or place
-        shared = self.shareable and not (first.has_packages or place.has_packages)
-        return first if shared else place
+        first = self._first = self._first or location
+        shared = self.shareable and not (first.has_packages or location.has_packages)
+        return first if shared else location
 
 
 class CheckoutLauncher(Launcher):
-    """It owns no process: they all end with the launcher of `servers`."""
+    """Starts ranks in one checkout. Their processes belong to the shared launcher in `servers`."""
 
-    def __init__(self, servers: SharedServers, place: CheckoutLocation) -> None:
+    def __init__(self, servers: SharedServers, location: CheckoutLocation) -> None:
         super().__init__()
-        self._shared, self._place = servers, place
+        self._shared, self._location = servers, location
 
     def warm(self, modules: Sequence[str], env: Mapping[str, str] = {}) -> None:
         shared = self._shared
         shared.modules |= dict.fromkeys(modules)
-        shared.launcher.warm([__name__, *shared.modules], shared.host(self._place).variables(env))
+        shared.launcher.warm(
+            [__name__, *shared.modules], shared.host(self._location).variables(env)
+        )
 
-    def start(self, job: str, *, env: Mapping[str, str] = {}, **team_keys: Any) -> WorkerGroup:
-        shared, place = self._shared, self._place
+    def start(self, job: str, *, env: Mapping[str, str] = {}, **options: Any) -> WorkerGroup:
+        shared, location = self._shared, self._location
         while True:
-            host = shared.host(place)
+            host = shared.host(location)
             self.warm([], env)
             worker_group = shared.launcher.start(
-                f"{__name__}:InCheckout", env=host.variables(env), **team_keys
+                f"{__name__}:InCheckout", env=host.variables(env), **options
             )
-            variables, path = place.variables(env), environment.team_path(env)
-            foreign = None if host == place else host.move.checkout
-            if all(worker_group.call("enter", place, variables, path, foreign, job)):
+            variables, path = location.variables(env), environment.worker_path(env)
+            foreign = None if host == location else host.move.checkout
+            if all(worker_group.call("enter", location, variables, path, foreign, job)):
                 return worker_group
             worker_group.close()
             shared.shareable = False
 
 
 class InCheckout:
-    """A job that moves its rank into a checkout, and then stands for another job."""
+    """A job that moves its rank into a checkout, and then forwards every call to the real job."""
 
     def enter(
         self,
-        place: CheckoutLocation,
+        location: CheckoutLocation,
         variables: dict[str, str],
         path: list[str],
         foreign: str | None,
         job: str,
     ) -> bool:
-        """False if the server has imported code from the `foreign` checkout."""
+        """Returns False if the server has imported code from the `foreign` checkout."""
         if foreign and _has_imported(foreign + os.sep):
             return False
-        os.chdir(place.cwd)
+        os.chdir(location.cwd)
         os.environ.update(variables)
         sys.path[:] = path
-        redirect.install(place.move)
+        redirect.install(location.move)
         importlib.invalidate_caches()
         module, _, name = job.partition(":")
         self._job = getattr(importlib.import_module(module), name)()

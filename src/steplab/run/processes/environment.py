@@ -1,4 +1,4 @@
-"""The variables and import paths of the warm server and of the ranks."""
+"""The environment variables and import paths of the fork server and of the ranks."""
 
 import os
 import sys
@@ -29,19 +29,19 @@ def for_server(env: Mapping[str, str]) -> dict[str, str]:
     return {**_inherited(), **env, **safe_to_fork}
 
 
-def for_team(
-    env: Mapping[str, str], ranks: int, threads: int, scratch: Path, span: NodeShare | None
+def for_worker_group(
+    env: Mapping[str, str], ranks: int, threads: int, scratch: Path, share: NodeShare | None
 ) -> dict[str, str]:
     """Our defaults override what the shell had; what the case itself sets overrides those."""
     alone = NodeShare(0, 1, 0, ranks, f"file://{scratch / 'rendezvous'}", _LOOPBACK)
-    node, nodes, _, everyone, rendezvous, _ = span or alone
+    node, nodes, _, world_size, rendezvous, _ = share or alone
     return {
         **_inherited(),
         **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)),
         "OPENBLAS_NUM_THREADS": str(threads),
-        **_interfaces(span),
+        **_interfaces(share),
         **env,
-        "WORLD_SIZE": str(everyone),
+        "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(ranks),
         "GROUP_RANK": str(node),
         "GROUP_WORLD_SIZE": str(nodes),
@@ -50,24 +50,24 @@ def for_team(
     }
 
 
-def _interfaces(span: NodeShare | None) -> dict[str, str]:
-    """Left alone, gloo goes by the host's name, which often resolves to the loopback address."""
-    if span is None:
+def _interfaces(share: NodeShare | None) -> dict[str, str]:
+    """Chooses the interface. gloo would use the host name, which often means loopback."""
+    if share is None:
         return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
-    if span.interface and "GLOO_SOCKET_IFNAME" not in os.environ:
-        return {"GLOO_SOCKET_IFNAME": span.interface}
+    if share.interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+        return {"GLOO_SOCKET_IFNAME": share.interface}
     return {}
 
 
-def team_path(env: Mapping[str, str]) -> list[str]:
+def worker_path(env: Mapping[str, str]) -> list[str]:
     """Our own import path, after any PYTHONPATH that the case sets."""
     extra = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
     return [*extra, *map(str, sys.path)]
 
 
 def server_path(env: Mapping[str, str]) -> list[str]:
-    """The same with the user's folders last, where a stray `torch.py` shadows nothing."""
+    """`worker_path` with the user's folders last, so a stray `torch.py` shadows nothing."""
     users = {Path.cwd()}
     if script := getattr(sys.modules.get("__main__"), "__file__", None):
         users.add(Path(script).resolve().parent)
-    return sorted(team_path(env), key=lambda entry: Path(entry).resolve() in users)
+    return sorted(worker_path(env), key=lambda entry: Path(entry).resolve() in users)

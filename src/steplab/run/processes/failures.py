@@ -1,4 +1,4 @@
-"""Turns an exception, a death or a hang into a status and its cause."""
+"""Turns a rank's exception, crash or hang into a status and a one-line reason."""
 
 import re
 import signal
@@ -39,17 +39,18 @@ class Failure(NamedTuple):
     reason: str
     detail: str | None = None
     time: float = 0.0
-    """When it happened, on the clock that all processes share. A death counts as earliest."""
-    echo: bool = False
-    """It looks like the effect of another rank's failure."""
+    """When it happened, on the monotonic clock. A crash has 0, so it counts as the earliest."""
+    secondary: bool = False
+    """Whether it looks like a consequence of another rank's failure."""
     general: bool = False
-    """The reason is about the case, so it names no rank."""
+    """Whether the reason applies to the whole case, and so should name no rank."""
     outside: bool = False
-    """Its cause is not the case's own."""
+    """Whether it was caused from outside the case, as by an external kill."""
 
 
 def root_cause(failures: Mapping[int, Failure], ranks: int) -> CaseFailed:
-    rank = min(failures, key=lambda rank: (failures[rank].echo, failures[rank].time, rank))
+    """The failure to report: the earliest that is not just a consequence of another."""
+    rank = min(failures, key=lambda rank: (failures[rank].secondary, failures[rank].time, rank))
     failure = failures[rank]
     prefix = f"rank {rank}: " if ranks > 1 and not failure.general else ""
     kind = Disrupted if failure.outside or _FULL_DISK.search(failure.reason) else CaseFailed
@@ -61,15 +62,17 @@ def from_exception(error: BaseException) -> Failure:
     detail = _printable("".join(traceback.format_exception(error)))
     if isinstance(error, Unsupported | InputError):
         status = "unsupported" if isinstance(error, Unsupported) else "error"
-        shortage = next(filter(_is_out_of_memory, _chain(error.__cause__)), None)
-        if status == "unsupported" or shortage is None:
+        oom_error = next(filter(_is_out_of_memory, _chain(error.__cause__)), None)
+        if status == "unsupported" or oom_error is None:
             return Failure(status, _printable(_message(error)), detail, now, general=True)
-    shortage = next(filter(_is_out_of_memory, reversed(list(_chain(error)))), None)
-    cause = error if shortage is None else shortage
+    oom_error = next(filter(_is_out_of_memory, reversed(list(_chain(error)))), None)
+    cause = error if oom_error is None else oom_error
     places = (stacks.user_line(_frames(each)) for each in (cause, *_chain(error)))
     reason = _printable(_headline(cause) + _at(next(filter(None, places), None)))
-    echo = shortage is None and any(_LOST_PEER.search(_message(each)) for each in _chain(error))
-    return Failure("error" if shortage is None else "oom", reason, detail, now, echo)
+    secondary = oom_error is None and any(
+        _LOST_PEER.search(_message(each)) for each in _chain(error)
+    )
+    return Failure("error" if oom_error is None else "oom", reason, detail, now, secondary)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -138,10 +141,12 @@ def from_death(code: int, dump: str, output: str, kernel_killed: bool) -> Failur
     reason = f"killed by {_signal_name(-code)}{_at(stacks.crashed_at(dump))}"
     # An uncaught C++ exception aborts, and says why only in the output.
     aborted = code == -signal.SIGABRT and "terminate called" in output
-    last_words = output.rpartition("terminate called")[2] if aborted else ""
-    status = "oom" if _OUT_OF_MEMORY.search(last_words) else "error"
-    echo = bool(_LOST_PEER.search(last_words))
-    return Failure(status, reason, detail or None, echo=echo, outside=-code in _FROM_OUTSIDE)
+    abort_message = output.rpartition("terminate called")[2] if aborted else ""
+    status = "oom" if _OUT_OF_MEMORY.search(abort_message) else "error"
+    secondary = bool(_LOST_PEER.search(abort_message))
+    return Failure(
+        status, reason, detail or None, secondary=secondary, outside=-code in _FROM_OUTSIDE
+    )
 
 
 def _signal_name(number: int) -> str:
@@ -152,7 +157,7 @@ def _signal_name(number: int) -> str:
 
 
 def from_hang(timeout: float, dumps: Mapping[int, str], busy: Iterable[int], ranks: int) -> Failure:
-    """Names each place where busy ranks are, those that only wait for other ranks last."""
+    """Says where the unfinished ranks are stuck. Ranks that only wait for others come last."""
     threads = {rank: stacks.main_thread(dumps[rank]) for rank in sorted(busy)}
     places: dict[str, int] = {}
     for rank in sorted(threads, key=lambda rank: _waits_for_peers(threads[rank])):
@@ -163,8 +168,8 @@ def from_hang(timeout: float, dumps: Mapping[int, str], busy: Iterable[int], ran
     detail = "\n\n".join(
         f"Rank {rank}:\n{dump.strip() or 'gave no stacks'}" for rank, dump in dumps.items()
     )
-    echo = all(map(_waits_for_peers, threads.values()))
-    return Failure("timeout", reason, detail, echo=echo, general=True)
+    secondary = all(map(_waits_for_peers, threads.values()))
+    return Failure("timeout", reason, detail, secondary=secondary, general=True)
 
 
 def _waits_for_peers(frames: list[stacks.Frame]) -> bool:

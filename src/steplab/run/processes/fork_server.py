@@ -1,7 +1,7 @@
-"""The warm server: imports the heavy modules once, then forks a keeper for each team.
+"""The fork server: imports the slow modules once, then forks a supervisor for each worker group.
 
-It also stands behind the keepers: when one is killed, its processes fall to the server, which
-ends them. That work is done in signal handlers, so that it does not wait for a long import.
+If a supervisor is killed, the server adopts its processes and kills them. It does that in signal
+handlers, so that the clean-up does not wait for a long import.
 """
 
 import contextlib
@@ -23,24 +23,24 @@ from steplab.run.processes.launch_config import LaunchConfig
 class ForkServer:
     def __init__(self, control: Channel, coordinator: int) -> None:
         self._control, self._coordinator = control, coordinator
-        # Our copy of a keeper's socket stays open until all of its team is gone, so the end of
-        # that stream tells the coordinator just that, however the keeper ended.
+        # We keep a copy of each supervisor's socket open until all of its processes are gone. So
+        # end-of-file tells the coordinator that they are, even if the supervisor was killed.
         self._supervisors: dict[int, tuple[LaunchConfig, socket.socket]] = {}
 
     def serve(self) -> NoReturn:
         process_tree.adopt_orphans()
         for number in supervisor.STOP_SIGNALS:
             signal.signal(number, lambda *_: self._quit())
-        signal.signal(signal.SIGCHLD, lambda *_: self._look_around())
+        signal.signal(signal.SIGCHLD, lambda *_: self._check_processes())
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        # Not a deadly signal: it also comes when only the thread that started us has ended.
+        # Not a fatal signal, because it also arrives when only the thread that started us ends.
         process_tree.signal_when_parent_dies(signal.SIGCHLD)
-        self._look_around()
+        self._check_processes()
         try:
             while True:
                 request = self._control.receive()
                 if isinstance(request, LaunchConfig):
-                    self._fork_keeper(request)
+                    self._fork_supervisor(request)
                 else:
                     _import(request)
         except EOFError:
@@ -49,46 +49,48 @@ class ForkServer:
             traceback.print_exc()
         self._quit()
 
-    def _fork_keeper(self, plan: LaunchConfig) -> None:
-        line, *rank_sockets = (self._control.take_socket() for _ in range(plan.ranks + 1))
+    def _fork_supervisor(self, config: LaunchConfig) -> None:
+        coordinator_socket, *rank_sockets = (
+            self._control.take_socket() for _ in range(config.ranks + 1)
+        )
         signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.SIGNALS)
         pid = os.fork()
         if pid == 0:
             self._control.close()
             for _, other in self._supervisors.values():
                 other.close()
-            supervisor.main(plan, Channel(line), rank_sockets)
-        self._supervisors[pid] = plan, line
+            supervisor.main(config, Channel(coordinator_socket), rank_sockets)
+        self._supervisors[pid] = config, coordinator_socket
         for sock in rank_sockets:
             sock.close()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, supervisor.SIGNALS)
 
-    def _look_around(self) -> None:
+    def _check_processes(self) -> None:
         if os.getppid() != self._coordinator:
             self._quit()
         for pid in list(self._supervisors):
-            # This handler can interrupt itself, and the inner call may have reaped the keeper.
+            # This handler can interrupt itself, and the inner call may have reaped the pid.
             with contextlib.suppress(ChildProcessError):
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
-                    self._bury(pid, tidy=status == 0)
+                    self._clean_up_after(pid, exited_cleanly=status == 0)
 
-    def _bury(self, pid: int, tidy: bool) -> None:
-        plan, line = self._supervisors.pop(pid)
-        if not tidy:
+    def _clean_up_after(self, pid: int, exited_cleanly: bool) -> None:
+        config, coordinator_socket = self._supervisors.pop(pid)
+        if not exited_cleanly:
             # A child in our own session belongs to an import that is under way.
             process_tree.kill_descendants(
                 spare=lambda child: child.pid in self._supervisors or child.session == os.getpid()
             )
-            plan.remove_scratch()
-        line.close()
+            config.remove_scratch()
+        coordinator_socket.close()
 
     def _quit(self) -> NoReturn:
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.SIGNALS)
             process_tree.kill_descendants()
-            for plan, _ in self._supervisors.values():
-                plan.remove_scratch()
+            for config, _ in self._supervisors.values():
+                config.remove_scratch()
         finally:
             os._exit(0)
 
@@ -108,8 +110,9 @@ def _import(modules: list[str]) -> None:
 
 
 def _has_started_cuda() -> bool:
-    """Counting GPUs through the driver is enough, and torch does so where NVML cannot, as with
-    MIG. The driver then answers, while torch still says that it has not started."""
+    """Whether CUDA is initialised. Counting GPUs through the driver initialises it, and torch
+    does that where NVML fails, as with MIG. torch does not report this, so we ask the driver
+    too."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is not None and cuda.is_initialized():
         return True

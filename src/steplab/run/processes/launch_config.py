@@ -1,4 +1,4 @@
-"""What the coordinator tells a team's processes when they start."""
+"""The settings that the coordinator sends to a worker group's processes when they start."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ STACKS_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.S
 
 
 class WorkerGroupSpec(NamedTuple):
-    """A team as it was asked for. See `Launcher.start`."""
+    """A requested worker group. The fields are the arguments of `Launcher.start`."""
 
     job: str
     ranks: int
@@ -25,20 +25,20 @@ class WorkerGroupSpec(NamedTuple):
 
 
 class NodeShare(NamedTuple):
-    """One machine's part in a team that has ranks on several."""
+    """One machine's part of a worker group that has ranks on several machines."""
 
     node: int
     nodes: int
     first_rank: int
     ranks: int
-    """On all machines."""
+    """The number of ranks on all machines together."""
     rendezvous: str
     interface: str | None
-    """The network interface that leads to the others."""
+    """The network interface that reaches the other machines."""
 
 
 class Affinity(NamedTuple):
-    """The part of a machine that a team is kept to. What is empty is not restricted."""
+    """The CPUs and GPUs that a worker group is pinned to. An empty tuple means no restriction."""
 
     cpus: tuple[int, ...] = ()
     gpus: tuple[str, ...] = ()
@@ -49,25 +49,25 @@ class LaunchConfig(NamedTuple):
     job: str
     """The class that each rank builds, as `module:Class`."""
     ranks: int
-    """On this machine."""
+    """The number of ranks on this machine."""
     threads: int
     env: dict[str, str]
-    """The whole environment of a rank, but for its rank."""
+    """A rank's whole environment, except RANK and LOCAL_RANK."""
     path: list[str]
     cwd: str
     log: Path
     scratch: Path
-    """A private folder. The keeper makes it, and whoever outlives the team removes it."""
-    span: NodeShare | None = None
+    """A private temporary folder. The supervisor creates it, and it is removed with the group."""
+    share: NodeShare | None = None
     cpus: tuple[int, ...] = ()
 
     @property
     def first_rank(self) -> int:
-        return self.span.first_rank if self.span else 0
+        return self.share.first_rank if self.share else 0
 
     @property
     def all_ranks(self) -> int:
-        return self.span.ranks if self.span else self.ranks
+        return self.share.ranks if self.share else self.ranks
 
     def stacks_file(self, rank: int) -> Path:
         return self.scratch / f"stacks-{rank}"

@@ -1,10 +1,14 @@
 """Runs jobs on this machine, each in processes of its own.
 
-    coordinator → warm server → keeper → ranks → whatever they start
+    coordinator → fork server → supervisor → ranks → whatever they start
 
-Forking from a server that has already imported torch makes a case cost milliseconds instead of
-seconds. The server is a fresh interpreter that never imports the user's script, which therefore
-needs no `__main__` guard. There is one for each environment, as libraries read theirs on loading.
+Forking from a server that has already imported torch starts a case in a fraction of a second. The
+server is a fresh interpreter that never imports the user's script, so that script needs no
+`__main__` guard. Each set of environment variables has its own server, because libraries read
+theirs when they are loaded.
+
+torchrun would import torch again for every case. The forkserver of `multiprocessing` allows one
+environment only, and does not clean up the processes that a worker starts.
 """
 
 import contextlib
@@ -31,21 +35,21 @@ _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 class Launcher:
-    """Starts teams of ranks. Leaving its `with` ends every process. For one thread at a time."""
+    """Starts worker groups. Leaving its `with` block kills every process. Not thread-safe."""
 
     machines = 1
 
     def __init__(self) -> None:
         self.compile_cache: str | None = None
-        """Later teams share a fresh cache of compiled code for as long as this name stays."""
+        """If set, new groups share a compile cache, which is emptied when this name changes."""
         self._cache: Path | None = None
-        self.seat = Affinity()
-        """Where later teams are kept."""
-        self.alarm: socket.socket | None = None
-        """When this has something to read, the calls of later teams raise Abandoned."""
+        self.affinity = Affinity()
+        """The CPUs and GPUs that new groups are pinned to."""
+        self.cancel_socket: socket.socket | None = None
+        """Once this socket is readable, calls to groups started with it raise CallAbandoned."""
         self._servers: dict[_Key, ForkServerClient] = {}  # the most recently used comes last
         self._modules: dict[_Key, dict[str, None]] = {}
-        self._cold: set[_Key] = set()
+        self._no_preload: set[_Key] = set()
         self._worker_groups: dict[LocalWorkerGroup, _Key] = {}
         self._latest: LocalWorkerGroup | None = None
 
@@ -78,36 +82,38 @@ class Launcher:
         memory_limit: int | None = None,
         timeout: float | None = None,
     ) -> WorkerGroup:
-        """Fork ranks that serve the class `job` (`module:Class`), once the servers are ready.
+        """Forks ranks that each serve an instance of the class `job`, given as `module:Class`.
 
-        `memory_limit` is in bytes for each rank with its descendants, and `timeout` in seconds
-        for all calls together. Raises CaseFailed if no server can be started.
+        `memory_limit` is in bytes, for each rank with its descendants. `timeout` is in seconds, for
+        all calls together. Raises CaseFailed if no fork server can be started.
         """
         if nodes > self.machines:
             raise CaseFailed("skipped", f"needs {nodes} machines; this run has {self.machines}")
-        return self._spread(
+        return self._start_group(
             WorkerGroupSpec(job, ranks, threads, env, log, memory_limit, timeout), nodes
         )
 
-    def _spread(self, order: WorkerGroupSpec, nodes: int) -> WorkerGroup:
-        return self.start_here(order)
+    def _start_group(self, spec: WorkerGroupSpec, nodes: int) -> WorkerGroup:
+        return self.start_local(spec)
 
-    def start_here(self, order: WorkerGroupSpec, span: NodeShare | None = None) -> LocalWorkerGroup:
-        env, log = order.env, order.log
+    def start_local(
+        self, spec: WorkerGroupSpec, share: NodeShare | None = None
+    ) -> LocalWorkerGroup:
+        env, log = spec.env, spec.log
         key = frozenset(env.items())
-        strangers = self._latest.family.strangers if self._latest else {}
+        unrelated = self._latest.tree.unrelated if self._latest else {}
         try:
             log.parent.mkdir(parents=True, exist_ok=True)
             log.open("ab").close()
             for attempt in range(1, _ATTEMPTS + 1):
                 if attempt == _ATTEMPTS:
-                    self._cold.add(key)  # An import may be what kills it: leave them to the ranks.
+                    self._no_preload.add(key)  # a preloaded import may be what kills the server
                 server = self._server(key)
-                plan = self._plan(order, span)
+                config = self._launch_config(spec, share)
                 worker_group = self._latest = LocalWorkerGroup(
-                    plan, server.fork(plan), order.memory_limit, order.timeout, self.alarm
+                    config, server.fork(config), spec.memory_limit, spec.timeout, self.cancel_socket
                 )
-                if worker_group.wait_until_started(strangers):
+                if worker_group.wait_until_started(unrelated):
                     self._worker_groups[worker_group] = key
                     return worker_group
                 worker_group.close()
@@ -115,8 +121,8 @@ class Launcher:
                 self._servers.pop(key).stop()
         except OSError as error:
             raise Disrupted("error", f"could not start the workers: {error}") from error
-        self._cold.discard(key)
-        cause = output.splitlines()[-1] if output else "the warm server died"
+        self._no_preload.discard(key)
+        cause = output.splitlines()[-1] if output else "the fork server died"
         raise Disrupted("error", f"could not start the workers: {cause}", output or None)
 
     def close(self) -> None:
@@ -139,7 +145,7 @@ class Launcher:
             server = None
         self._servers.pop(key, None)
         self._servers[key] = server = server or ForkServerClient(dict(key))
-        if key not in self._cold:
+        if key not in self._no_preload:
             server.load(self._modules.get(key, ()))
         self._retire_servers(keep=key)
         return server
@@ -156,26 +162,26 @@ class Launcher:
         for key in idle[: max(len(self._servers) - _MOST_SERVERS, 0)]:
             self._servers.pop(key).stop()
 
-    def _plan(self, order: WorkerGroupSpec, span: NodeShare | None) -> LaunchConfig:
-        scratch, env = _temporary(os.urandom(6).hex()), dict(order.env)
+    def _launch_config(self, spec: WorkerGroupSpec, share: NodeShare | None) -> LaunchConfig:
+        scratch, env = _temporary(os.urandom(6).hex()), dict(spec.env)
         self._use_cache(
             _temporary(f"{self.compile_cache}-{os.getpid()}") if self.compile_cache else None
         )
         if self._cache and not _user_chose_a_cache():
             env.setdefault(_CACHE_VARIABLE, str(self._cache))
-        if self.seat.gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(self.seat.gpus)
+        if self.affinity.gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(self.affinity.gpus)
         return LaunchConfig(
-            job=order.job,
-            ranks=order.ranks,
-            threads=order.threads,
-            env=environment.for_team(env, order.ranks, order.threads, scratch, span),
-            path=environment.team_path(env),
+            job=spec.job,
+            ranks=spec.ranks,
+            threads=spec.threads,
+            env=environment.for_worker_group(env, spec.ranks, spec.threads, scratch, share),
+            path=environment.worker_path(env),
             cwd=str(Path.cwd()),
-            log=order.log.absolute(),
+            log=spec.log.absolute(),
             scratch=scratch,
-            span=span,
-            cpus=self.seat.cpus,
+            share=share,
+            cpus=self.affinity.cpus,
         )
 
     def _use_cache(self, folder: Path | None) -> None:
@@ -185,7 +191,7 @@ class Launcher:
 
 
 def _user_chose_a_cache() -> bool:
-    """Once torch has compiled, or only imported its compiler, it exports its own default."""
+    """Whether the user set the variable. Importing torch's compiler sets it too."""
     folder = os.environ.get(_CACHE_VARIABLE)
     return folder is not None and not Path(folder).match(f"{tempfile.gettempdir()}/torchinductor_*")
 

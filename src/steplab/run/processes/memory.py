@@ -1,7 +1,7 @@
-"""Stops a team that passes its memory limit, or is about to exhaust the machine.
+"""Detects a worker group that exceeds its memory limit, or is about to exhaust the machine.
 
-This runs while steps are timed, so it reads counters that the kernel already has, and asks it
-to walk page tables only when those cannot settle the matter.
+This runs while steps are timed, so it reads counters that the kernel already has. It makes the
+kernel walk page tables only when those counters are not enough to decide.
 """
 
 import contextlib
@@ -28,8 +28,8 @@ class _Count(NamedTuple):
 
 
 class MemoryWatch:
-    def __init__(self, limit: int | None, ranks: list[Process], family: ProcessTree) -> None:
-        self._limit, self._ranks, self._family = limit, ranks, family
+    def __init__(self, limit: int | None, ranks: list[Process], tree: ProcessTree) -> None:
+        self._limit, self._ranks, self._tree = limit, ranks, tree
         self._counts: dict[int, _Count] = {}
         self._at_start = machine.available_memory()
         self._reserve = max(min(512 << 20, self._at_start // 10), self._at_start // 50)
@@ -58,22 +58,22 @@ class MemoryWatch:
             return {}
         used, rank = max((sum(map(_resident, pids)), i) for i, pids in enumerate(self._groups()))
         if used * len(self._ranks) < self._reserve:
-            return {}  # Someone else has the memory, and ending this team would not bring it back.
+            return {}  # another program holds the memory, so stopping this group would not help
         reason = f"stopped at {_text(used)} of memory, with {_text(available)} left on the machine"
         return {rank: Failure("oom", reason)}
 
     def _groups(self) -> list[list[int]]:
-        """For each rank its pid, then its descendants'. One that left no trace goes to rank 0."""
+        """For each rank, its pid and then its descendants'. Orphans count for rank 0."""
         groups = [[rank.pid] for rank in self._ranks]
         owners = {rank.pid: index for index, rank in enumerate(self._ranks)}
-        for process in self._family.members():
+        for process in self._tree.members():
             if process.pid not in owners:
                 owners[process.pid] = owners.get(process.parent, owners.get(process.session, 0))
                 groups[owners[process.pid]].append(process.pid)
         return groups
 
     def _together(self, rank: int, pids: list[int], limit: int) -> int:
-        """What these processes hold between them, or 0 if that is plainly within the limit."""
+        """The memory that these processes use together, or 0 if it is clearly within the limit."""
         if len(pids) == 1 or (bound := sum(map(_resident, pids))) <= limit:
             return 0
         last, now = self._counts.get(rank), time.monotonic()
@@ -86,7 +86,8 @@ class MemoryWatch:
 
 
 def _count_shared_once(pids: list[int]) -> int:
-    """The first sum misses pages that only descendants share; the second, the server's share."""
+    """Memory use with shared pages counted once. It takes the larger of two underestimates: one
+    misses pages that only descendants share, and PSS misses the fork server's share."""
     rank, *others = tables = [_sizes(f"/proc/{pid}/smaps_rollup") for pid in pids]
     private = sum(t.get(b"Private_Dirty", 0) + t.get(b"Private_Clean", 0) for t in others)
     return max(rank.get(b"Rss", 0) + private, sum(table.get(b"Pss", 0) for table in tables))

@@ -1,7 +1,7 @@
 """Connects the other machines of an allocation to the first.
 
-The first posts its address and a fresh key. Each end proves that it has the key before any message
-is read, since messages are pickles. The port closes once everyone has joined.
+The first machine publishes its address and a new random key. Messages are pickles, so each end must
+prove that it has the key before any message is read. The port closes once all have joined.
 """
 
 import hmac
@@ -18,61 +18,65 @@ import psutil
 from steplab.core.errors import InputError
 from steplab.run.processes.rendezvous_stores import RendezvousStore
 
-PATIENCE_S = 300
-SILENCE_S = 15
-"""A link that has carried no answer for so long counts as lost."""
+JOIN_TIMEOUT_S = 300
+LINK_TIMEOUT_S = 15
+"""A link with no reply to keep-alive probes for this long counts as lost."""
 _HANDSHAKE_S = 5
 _NONCE = 32
 _NODE = struct.Struct("!I")
 
 
-class _Invitation(msgspec.Struct, frozen=True):
+class _JoinAddress(msgspec.Struct, frozen=True):
     host: str
     port: int
     key: bytes
 
 
-def receive(board: RendezvousStore, nodes: int) -> list[socket.socket]:
+def accept_nodes(rendezvous_store: RendezvousStore, nodes: int) -> list[socket.socket]:
     """On the first machine: a connection to each other one, in order. Raises InputError."""
-    host, key = board.own_address(), os.urandom(_NONCE)
+    host, key = rendezvous_store.own_address(), os.urandom(_NONCE)
     joined: dict[int, socket.socket] = {}
-    deadline = time.monotonic() + PATIENCE_S
-    with closing(board), listen(host) as server, ExitStack() as on_failure:
-        board.post(msgspec.json.encode(_Invitation(host, server.getsockname()[1], key)))
+    deadline = time.monotonic() + JOIN_TIMEOUT_S
+    with closing(rendezvous_store), listen(host) as server, ExitStack() as on_failure:
+        rendezvous_store.post(msgspec.json.encode(_JoinAddress(host, server.getsockname()[1], key)))
         server.settimeout(1)
         while absent := sorted(set(range(1, nodes)) - set(joined)):
             if time.monotonic() > deadline:
                 who = ", ".join(map(str, absent))
-                raise InputError(f"machine {who} did not join in {PATIENCE_S} s; {board.advice}")
+                raise InputError(
+                    f"machine {who} did not join in {JOIN_TIMEOUT_S} s; {rendezvous_store.advice}"
+                )
             with suppress(OSError), ExitStack() as unless_known:
                 sock = unless_known.enter_context(server.accept()[0])
-                if (node := _admit(sock, key)) in absent:
-                    joined[node] = _tuned(sock)
+                if (node := _authenticate(sock, key)) in absent:
+                    joined[node] = _with_keepalive(sock)
                     on_failure.push(unless_known.pop_all())
         on_failure.pop_all()
     return [joined[node] for node in sorted(joined)]
 
 
-def attend(board: RendezvousStore, node: int) -> socket.socket:
+def connect_to_first(rendezvous_store: RendezvousStore, node: int) -> socket.socket:
     """On any other machine: the connection to the first. Raises InputError."""
-    deadline, why = time.monotonic() + PATIENCE_S, "it left no word"
-    with closing(board):
+    deadline, why = time.monotonic() + JOIN_TIMEOUT_S, "it has not published its address"
+    with closing(rendezvous_store):
         while time.monotonic() < deadline:
-            # The notice may be half written, or that of an earlier command in this allocation.
+            # The address may be half written, or left by an earlier command in this allocation.
             try:
-                invitation = msgspec.json.decode(board.read() or b"", type=_Invitation)
-                return _tuned(_knock(invitation, node))
+                address = msgspec.json.decode(rendezvous_store.read() or b"", type=_JoinAddress)
+                return _with_keepalive(_connect(address, node))
             except msgspec.DecodeError:
                 pass
             except OSError as error:
-                why = f"{invitation.host}, port {invitation.port}: {error.strerror or error}"
+                why = f"{address.host}, port {address.port}: {error.strerror or error}"
             time.sleep(0.25)
-    raise InputError(f"could not join the first machine in {PATIENCE_S} s ({why}); {board.advice}")
+    raise InputError(
+        f"could not join the first machine in {JOIN_TIMEOUT_S} s ({why}); {rendezvous_store.advice}"
+    )
 
 
 def listen(host: str) -> socket.socket:
-    """On a free port. A host's name may mean another address here than elsewhere, so unless it
-    is the loopback address itself, every interface listens."""
+    """Listens on a free port, on every interface unless `host` is loopback, because a host name
+    may resolve differently here than on the other machines."""
     try:
         private = ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -94,23 +98,23 @@ def interface_of(sock: socket.socket) -> str | None:
     return None
 
 
-def _admit(sock: socket.socket, key: bytes) -> int:
-    """The caller's place among the machines, or -1 for a stranger."""
+def _authenticate(sock: socket.socket, key: bytes) -> int:
+    """The index of the connecting machine, or -1 if it does not have the key."""
     sock.settimeout(_HANDSHAKE_S)
     sock.sendall(challenge := os.urandom(_NONCE))
-    place, theirs, proof = (_read(sock, size) for size in (_NODE.size, _NONCE, _NONCE))
-    if not hmac.compare_digest(proof, _proof(key, b"guest" + challenge + place)):
+    index, theirs, proof = (_read(sock, size) for size in (_NODE.size, _NONCE, _NONCE))
+    if not hmac.compare_digest(proof, _proof(key, b"guest" + challenge + index)):
         return -1
     sock.sendall(_proof(key, b"host" + theirs))
-    return int(_NODE.unpack(place)[0])
+    return int(_NODE.unpack(index)[0])
 
 
-def _knock(invitation: _Invitation, node: int) -> socket.socket:
-    host, port, key = msgspec.structs.astuple(invitation)
+def _connect(address: _JoinAddress, node: int) -> socket.socket:
+    host, port, key = msgspec.structs.astuple(address)
     with ExitStack() as on_failure:
         sock = on_failure.enter_context(socket.create_connection((host, port), _HANDSHAKE_S))
-        place, challenge = _NODE.pack(node), os.urandom(_NONCE)
-        sock.sendall(place + challenge + _proof(key, b"guest" + _read(sock, _NONCE) + place))
+        index, challenge = _NODE.pack(node), os.urandom(_NONCE)
+        sock.sendall(index + challenge + _proof(key, b"guest" + _read(sock, _NONCE) + index))
         if not hmac.compare_digest(_read(sock, _NONCE), _proof(key, b"host" + challenge)):
             raise ConnectionError("another program answered")
         on_failure.pop_all()
@@ -130,11 +134,11 @@ def _read(sock: socket.socket, size: int) -> bytes:
     return data
 
 
-def _tuned(sock: socket.socket) -> socket.socket:
-    """The kernels probe the link, so a cut shows however busy the processes are."""
+def _with_keepalive(sock: socket.socket) -> socket.socket:
+    """Turns on TCP keep-alive, so that a broken link is noticed however busy the processes are."""
     sock.settimeout(None)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {"NODELAY": 1, "KEEPIDLE": 3, "KEEPINTVL": 2, "USER_TIMEOUT": SILENCE_S * 1000}
+    options = {"NODELAY": 1, "KEEPIDLE": 3, "KEEPINTVL": 2, "USER_TIMEOUT": LINK_TIMEOUT_S * 1000}
     for name, value in options.items():
         if option := getattr(socket, f"TCP_{name}", None):
             sock.setsockopt(socket.IPPROTO_TCP, option, value)

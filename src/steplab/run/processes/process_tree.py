@@ -21,7 +21,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 class Process(NamedTuple):
     pid: int
     started: float
-    """With `pid`, this names the process for good: a pid alone may be used again."""
+    """The start time. With `pid` it identifies the process, since a pid alone may be reused."""
     parent: int
     session: int
 
@@ -56,12 +56,12 @@ def _listing() -> dict[int, int]:
 
 
 class ProcessTree:
-    """The descendants of a process. Remembers who is not one, so that asking again is cheap."""
+    """The descendants of a process. It remembers unrelated pids, so that asking again is cheap."""
 
-    def __init__(self, root: Process | None, strangers: Mapping[int, int] = {}) -> None:
-        """`strangers` may be those that another family had found before `root` was born."""
+    def __init__(self, root: Process | None, unrelated: Mapping[int, int] = {}) -> None:
+        """`unrelated` may be taken from another tree, if it found them before `root` started."""
         self._root = root
-        self.strangers = strangers
+        self.unrelated = unrelated
 
     def members(self) -> list[Process]:
         """Parents come before their children."""
@@ -69,11 +69,11 @@ class ProcessTree:
         if root is None or not _exists(root):
             return []
         listing = _listing()
-        self.strangers = strangers = dict(self.strangers.items() & listing.items())
+        self.unrelated = unrelated = dict(self.unrelated.items() & listing.items())
         children: dict[int, list[Process]] = {}
-        for process in filter(None, map(look_up, listing.keys() - strangers - {root.pid})):
-            if process.started < root.started or process.parent in strangers:
-                strangers[process.pid] = listing[process.pid]
+        for process in filter(None, map(look_up, listing.keys() - unrelated - {root.pid})):
+            if process.started < root.started or process.parent in unrelated:
+                unrelated[process.pid] = listing[process.pid]
             else:
                 children.setdefault(process.parent, []).append(process)
         found = [root]
@@ -88,9 +88,10 @@ def _exists(process: Process) -> bool:
 
 
 def send_signal(process: Process, number: int) -> None:
-    """Signal this very process, if it is still there."""
+    """Signals the process if it still exists, and never another that has reused its pid."""
     try:
-        # Taken before the check, the handle cannot come to mean another process after it.
+        # Opened before the check, so that the pid cannot be reused between the check and the
+        # signal.
         handle = os.pidfd_open(process.pid)
     except (AttributeError, OSError):
         handle = None
@@ -108,7 +109,7 @@ def send_signal(process: Process, number: int) -> None:
 
 
 def kill_descendants(spare: Callable[[Process], bool] = lambda child: False) -> None:
-    """Kill and reap all below this process, but for spared children and all below those."""
+    """Kills and reaps all descendants, except the children that `spare` accepts and theirs."""
     me = os.getpid()
     while True:
         members = ProcessTree(look_up(me)).members()
@@ -116,18 +117,19 @@ def kill_descendants(spare: Callable[[Process], bool] = lambda child: False) -> 
         for process in members:
             if process.parent in spared:
                 spared.add(process.pid)
-        doomed = [process for process in members if process.pid not in spared]
-        if not doomed:
+        to_kill = [process for process in members if process.pid not in spared]
+        if not to_kill:
             return
-        for process in doomed:
+        for process in to_kill:
             send_signal(process, signal.SIGKILL)
-        reap(process.pid for process in doomed if process.parent == me)
+        reap(process.pid for process in to_kill if process.parent == me)
 
 
 def kill_marked(folder: Path) -> None:
-    """Kill what has a rank's marks: its variable, kept over exec, or its file, kept over fork.
+    """Kills processes marked with a group's scratch folder, by a variable or by an open file.
 
-    The last resort, for when the keeper and the server have both died and ancestry is lost.
+    The variable survives exec, and the file survives fork. This is the last resort, for when the
+    supervisor and the fork server have both died and parent pids no longer lead to the ranks.
     """
     deadline = time.monotonic() + 10
     while LINUX and time.monotonic() < deadline:
@@ -165,7 +167,7 @@ def has_children() -> bool:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of any descendant that loses its own, so that none can slip away."""
+    """Becomes a subreaper, so that orphaned descendants stay below this process."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 

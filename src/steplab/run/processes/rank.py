@@ -21,16 +21,16 @@ from steplab.store import loaded_files
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
-def main(plan: LaunchConfig, index: int, channel: Channel, supervisor: int) -> NoReturn:
+def main(config: LaunchConfig, index: int, channel: Channel, supervisor: int) -> NoReturn:
     me = os.getpid()
     try:
         _detach(supervisor)
-        _settle(plan, index)
-        loaded_files.begin(plan.log)
-        _serve(plan, channel, me)
+        _set_up_process(config, index)
+        loaded_files.begin(config.log)
+        _serve(config, channel, me)
     except BaseException as error:
         if os.getpid() != me:
-            _end_stray_fork(error)
+            _exit_forked_child(error)
         failure = failures.from_exception(error)
         loaded_files.flush()
         with contextlib.suppress(OSError):
@@ -50,48 +50,48 @@ def _detach(supervisor: int) -> None:
         os._exit(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    # If memory runs out before the coordinator sees it, the kernel should pick the case.
+    # If memory runs out before the coordinator notices, the OOM killer should pick this rank.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_bytes(b"1000")
 
 
-def _settle(plan: LaunchConfig, index: int) -> None:
+def _set_up_process(config: LaunchConfig, index: int) -> None:
     """Make the fork look like a process that the coordinator has just started."""
-    log = os.open(plan.log, _APPEND, 0o666)
+    log = os.open(config.log, _APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    stacks = os.open(plan.stacks_file(index), _APPEND, 0o600)
+    stacks = os.open(config.stacks_file(index), _APPEND, 0o600)
     faulthandler.enable(stacks)
     faulthandler.register(STACKS_SIGNAL, stacks)
-    os.chdir(plan.cwd)
-    if plan.cpus and process_tree.LINUX:
-        os.sched_setaffinity(0, plan.cpus)
-    sys.path[:] = plan.path
+    os.chdir(config.cwd)
+    if config.cpus and process_tree.LINUX:
+        os.sched_setaffinity(0, config.cpus)
+    sys.path[:] = config.path
     importlib.invalidate_caches()
-    _set_variables({**plan.env, "RANK": str(plan.first_rank + index), "LOCAL_RANK": str(index)})
+    _set_variables({**config.env, "RANK": str(config.first_rank + index), "LOCAL_RANK": str(index)})
     asked = os.environ["OPENBLAS_NUM_THREADS"]
-    blas.set_threads(int(asked) if asked.isdecimal() else plan.threads)
-    # Killed, `multiprocessing` cannot remove its sockets and semaphores: put them where we can.
+    blas.set_threads(int(asked) if asked.isdecimal() else config.threads)
+    # After SIGKILL, `multiprocessing` leaves sockets and semaphores. Put them where we clean up.
     getattr(multiprocessing.current_process(), "_config", {}).update(
-        tempdir=str(plan.scratch), semprefix=f"/{plan.semaphore_prefix}"
+        tempdir=str(config.scratch), semprefix=f"/{config.semaphore_prefix}"
     )
     gc.enable()
 
 
 def _set_variables(env: dict[str, str]) -> None:
-    """What the server's imports have set stays, as it would in a process that ran them itself."""
+    """Variables that the fork server's imports have set are kept, as if this rank had run them."""
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     os.environ.update(env)
 
 
-def _serve(plan: LaunchConfig, channel: Channel, me: int) -> NoReturn:
+def _serve(config: LaunchConfig, channel: Channel, me: int) -> NoReturn:
     job = None
     while True:
         request = channel.read() or b""
         # Built within the first call, so that the deadline covers it.
         if job is None:
-            job = _build(plan.job)
+            job = _build(config.job)
         method, args = pickle.loads(request)
         del request
         reply = getattr(job, method)(*args)
@@ -107,8 +107,8 @@ def _build(job: str) -> Any:
     return getattr(importlib.import_module(module), name)()
 
 
-def _end_stray_fork(error: BaseException) -> NoReturn:
-    """A child that the job forked has unwound to here. It must not answer for the rank."""
+def _exit_forked_child(error: BaseException) -> NoReturn:
+    """Exits a child that the job forked, so that it does not reply in the rank's place."""
     if isinstance(error, SystemExit) and isinstance(error.code, int | None):
         os._exit(error.code or 0)
     traceback.print_exception(error)

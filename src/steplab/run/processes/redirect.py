@@ -1,11 +1,11 @@
-"""Makes a process import from a scratch checkout whatever it would take from the user's work tree.
+"""Redirects imports from the user's work tree to a temporary checkout, for `bisect`.
 
-Changing the import path is not enough: an editable install may bring a finder of its own, and a
-workload may add an absolute path. So every finder's answer is looked at. A module that the
-checkout lacks is missing, and is never taken from the work tree instead.
+Changing `sys.path` is not enough: an editable install may have its own finder, and a workload may
+add an absolute path. So the result of every finder is checked. A module that the checkout lacks
+raises an error, and is never taken from the work tree instead.
 
-A copy of this file is the `sitecustomize` of each interpreter that a build or a case starts, so
-it imports only the standard library.
+A copy of this file is the `sitecustomize` of each interpreter that a build or a case starts, so it
+imports only the standard library.
 """
 
 import json
@@ -22,16 +22,16 @@ VARIABLE = "STEPLAB_CHECKOUT"
 
 
 class CheckoutPaths(NamedTuple):
-    """All are real paths."""
+    """The folders of a redirection, with symbolic links resolved."""
 
     work_tree: str
     checkout: str
     packages: str
     """Where the checkout's build installs. It comes before the user's environment."""
     spared: list[str]
-    """Folders in the work tree that are no part of it, such as a virtual environment."""
+    """Folders in the work tree that are not redirected, such as a virtual environment."""
     steplab: str
-    """The folder that the coordinator has steplab from. Its workers must have the same."""
+    """The folder that the coordinator imported steplab from. Workers must use the same one."""
 
     def moved(self, path: str) -> str | None:
         """The checkout's form of a path in the work tree. None for any other."""
@@ -46,15 +46,15 @@ class CheckoutPaths(NamedTuple):
 class _CheckoutFinder:
     steplab_redirect = True
 
-    def __init__(self, move: CheckoutPaths) -> None:
-        self._move = move
+    def __init__(self, paths: CheckoutPaths) -> None:
+        self._paths = paths
         self._path: list[str] = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
     ) -> ModuleSpec | None:
         if name.partition(".")[0] == "steplab":
-            return PathFinder.find_spec(name, path or [self._move.steplab])
+            return PathFinder.find_spec(name, path or [self._paths.steplab])
         self.move_path()
         for finder in list(sys.meta_path):
             find = finder is not self and getattr(finder, "find_spec", None)
@@ -67,7 +67,7 @@ class _CheckoutFinder:
             sys.path[:] = self._path = self._moved(sys.path)
 
     def _moved(self, places: Sequence[str]) -> list[str]:
-        return [self._move.moved(str(place)) or place for place in places]
+        return [self._paths.moved(str(place)) or place for place in places]
 
     def _in_checkout(self, spec: ModuleSpec) -> ModuleSpec:
         if not spec.has_location or spec.origin is None:
@@ -76,28 +76,28 @@ class _CheckoutFinder:
                 spec = ModuleSpec(spec.name, None, is_package=True)
                 spec.submodule_search_locations = self._moved(places)
             return spec
-        if (moved := self._move.moved(spec.origin)) is None:
+        if (moved := self._paths.moved(spec.origin)) is None:
             return spec
         file = Path(moved)
         if file.is_file() and (same := util.spec_from_file_location(spec.name, file)):
             return same
-        # The module may have been a package then, or the reverse.
+        # At this commit the module may have been a package, or the reverse.
         folder = file.parents[spec.submodule_search_locations is not None]
         other = PathFinder.find_spec(spec.name, [str(folder)])
         if other is None:
-            lacking = file.relative_to(self._move.checkout)
+            lacking = file.relative_to(self._paths.checkout)
             raise ModuleNotFoundError(f"this commit has no {lacking}", name=spec.name)
         return other
 
 
-def install(move: CheckoutPaths) -> None:
+def install(paths: CheckoutPaths) -> None:
     """Replaces an earlier redirection. What is imported already stays as it is."""
-    finder = _CheckoutFinder(move)
+    finder = _CheckoutFinder(paths)
     others = [each for each in sys.meta_path if not hasattr(each, "steplab_redirect")]
     sys.meta_path[:] = [finder, *others]
-    usual = [entry for entry in sys.path if entry != move.packages]
+    usual = [entry for entry in sys.path if entry != paths.packages]
     sys.path[:] = usual
-    site.addsitedir(move.packages)  # it appends, and runs the .pth files of editable installs
+    site.addsitedir(paths.packages)  # it appends, and runs the .pth files of editable installs
     sys.path[:] = [*(entry for entry in sys.path if entry not in usual), *usual]
     finder.move_path()
 

@@ -1,4 +1,4 @@
-"""Where the first machine of an allocation leaves word for the others."""
+"""Where the first machine of an allocation publishes its address for the others."""
 
 import os
 import re
@@ -19,10 +19,10 @@ class RendezvousStore(ABC):
 
     @abstractmethod
     def own_address(self) -> str:
-        """The first machine's, as the others reach it."""
+        """The first machine's address, as the other machines reach it."""
 
     @abstractmethod
-    def post(self, notice: bytes) -> None: ...
+    def post(self, address: bytes) -> None: ...
 
     @abstractmethod
     def read(self) -> bytes | None: ...
@@ -32,7 +32,7 @@ class RendezvousStore(ABC):
 
 
 class FileRendezvousStore(RendezvousStore):
-    """Under srun, which has no store of its own. Only this user can read the file."""
+    """A shared file, for srun, which has no key-value store. Only this user can read it."""
 
     def __init__(self, folder: Path | None = None) -> None:
         step = ".".join(os.environ.get(f"SLURM_{part}_ID", "0") for part in ("JOB", "STEP"))
@@ -43,19 +43,20 @@ class FileRendezvousStore(RendezvousStore):
     def own_address(self) -> str:
         return os.environ.get("MASTER_ADDR") or _slurm_address() or socket.gethostname()
 
-    def post(self, notice: bytes) -> None:
+    def post(self, address: bytes) -> None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.unlink(missing_ok=True)
             self._path.touch(mode=0o600, exist_ok=False)
             self._posted = True
-            self._path.write_bytes(notice)
+            self._path.write_bytes(address)
         except OSError as error:
             raise InputError(f"cannot write {self._path}: {error.strerror}") from None
 
     def read(self) -> bytes | None:
         with suppress(OSError):
-            list(self._path.parent.iterdir())  # NFS remembers that a file was missing, until then
+            # Listing the folder clears NFS's cached "no such file".
+            list(self._path.parent.iterdir())
             return self._path.read_bytes()
         return None
 
@@ -65,9 +66,9 @@ class FileRendezvousStore(RendezvousStore):
 
 
 class TorchrunRendezvousStore(RendezvousStore):
-    """A worker talks to the store, because that takes torch."""
+    """Uses torchrun's TCPStore, through a worker, because the coordinator does not import torch."""
 
-    advice = "they must reach one another's ports, not only torchrun's"
+    advice = "the machines must be able to connect to any port of one another, not only torchrun's"
 
     def __init__(self, launcher: Launcher, leads: bool) -> None:
         hosts = leads and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -79,8 +80,8 @@ class TorchrunRendezvousStore(RendezvousStore):
     def own_address(self) -> str:
         return os.environ["MASTER_ADDR"]
 
-    def post(self, notice: bytes) -> None:
-        self._call("post", notice)
+    def post(self, address: bytes) -> None:
+        self._call("post", address)
 
     def read(self) -> bytes | None:
         return self._call("read")
@@ -96,7 +97,7 @@ class TorchrunRendezvousStore(RendezvousStore):
 
 
 def _slurm_address() -> str | None:
-    """A node's name in Slurm need not be one that resolves."""
+    """This node's address from scontrol, since its name in Slurm may not resolve."""
     command = ["scontrol", "show", "node", os.environ.get("SLURMD_NODENAME", "")]
     with suppress(OSError, subprocess.SubprocessError):
         shown = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout

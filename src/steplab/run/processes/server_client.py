@@ -1,4 +1,4 @@
-"""The coordinator's handle on one warm server."""
+"""The coordinator's handle on one fork server."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from steplab.run.processes import environment
 from steplab.run.processes.channel import Channel
 from steplab.run.processes.launch_config import LaunchConfig
 
-# Loads the very steplab that the coordinator runs, whatever else the path holds.
+# Imports the same copy of steplab as the coordinator, whatever else is on the path.
 _BOOT = """\
 import sys
 control, coordinator, home, *path = sys.argv[1:]
@@ -57,13 +57,13 @@ class ForkServerClient:
             self._imported.update(new)
             self._control.send(new)
 
-    def fork(self, plan: LaunchConfig) -> list[socket.socket]:
-        """Ask for a team. Returns the socket to its keeper, then those to its ranks."""
+    def fork(self, config: LaunchConfig) -> list[socket.socket]:
+        """Starts a worker group. Returns the socket to its supervisor, then those to its ranks."""
         try:
-            self._control.send(plan)
-            return [self._control.give_socket() for _ in range(plan.ranks + 1)]
+            self._control.send(config)
+            return [self._control.give_socket() for _ in range(config.ranks + 1)]
         except BaseException:
-            self.stop()  # It holds half a request.
+            self.stop()  # the server has received half a request, and cannot be used again
             raise
 
     def output(self) -> str:
@@ -72,7 +72,7 @@ class ForkServerClient:
         return os.pread(self._output.fileno(), 4000, max(size - 4000, 0)).decode(errors="replace")
 
     def stop(self) -> None:
-        """Kill the server and whatever an import has started. Its keepers are not touched."""
+        """Kills the server and anything that an import started. Running worker groups go on."""
         if self.alive:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)

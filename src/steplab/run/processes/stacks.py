@@ -16,7 +16,7 @@ _STANDARD_LIBRARY = f"{Path(re.__file__).parents[1]}/"
 _STEPLAB = f"{Path(__file__).parents[2]}/"
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _FRAMEWORK = re.compile(r"-packages/torch/|/torchinductor_|^<(?!ipython|stdin)")
-_PATIENCE_S = 1.5
+_DUMP_TIMEOUT_S = 1.5
 
 
 def user_line(frames: Iterable[Frame]) -> str | None:
@@ -39,7 +39,7 @@ def crashed_at(dump: str) -> str | None:
 
 
 def main_thread(dump: str) -> list[Frame]:
-    """The oldest thread is written last."""
+    """The main thread's frames, which faulthandler writes last."""
     return parse(dump.rpartition("(most recent call first)")[2])
 
 
@@ -50,29 +50,29 @@ def parse(text: str) -> list[Frame]:
     ]
 
 
-def _read(plan: LaunchConfig, rank: int) -> str:
+def _read(config: LaunchConfig, rank: int) -> str:
     try:
-        return plan.stacks_file(rank).read_text(errors="replace")
+        return config.stacks_file(rank).read_text(errors="replace")
     except OSError:
         return ""
 
 
-def of_crash(plan: LaunchConfig, rank: int) -> str:
+def of_crash(config: LaunchConfig, rank: int) -> str:
     """What a rank wrote as it died. Its forks write to the same file, so take the last."""
-    _, start, rest = _read(plan, rank).rpartition("Fatal Python error")
+    _, start, rest = _read(config, rank).rpartition("Fatal Python error")
     return start + rest.partition("\nExtension modules:")[0] if start else ""
 
 
-def of_living(plan: LaunchConfig, ranks: Mapping[int, process_tree.Process]) -> dict[int, str]:
+def of_living(config: LaunchConfig, ranks: Mapping[int, process_tree.Process]) -> dict[int, str]:
     """Ask the ranks where they are. One that is stopped or blocks signals gives nothing."""
-    known = {rank: len(_read(plan, rank)) for rank in ranks}
+    known = {rank: len(_read(config, rank)) for rank in ranks}
     for process in ranks.values():
         process_tree.send_signal(process, STACKS_SIGNAL)
     dumps = dict.fromkeys(ranks, "")
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _DUMP_TIMEOUT_S
     while time.monotonic() < deadline:
         time.sleep(0.03)
-        earlier, dumps = dumps, {rank: _read(plan, rank)[known[rank] :] for rank in ranks}
+        earlier, dumps = dumps, {rank: _read(config, rank)[known[rank] :] for rank in ranks}
         if dumps == earlier and all(dumps.values()):
             break
     return dumps

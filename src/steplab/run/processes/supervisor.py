@@ -1,7 +1,7 @@
-"""A team's keeper: forks the ranks, reports their deaths, and leaves no process behind.
+"""A worker group's supervisor: forks the ranks, reports their exits, and kills what is left.
 
-It runs none of the user's code, and adopts every orphan below it. It sends the coordinator its
-own `Process` with those of the ranks, and then a rank and an exit code for each death.
+It runs none of the user's code, and adopts every orphan below it. It first sends the coordinator
+its own `Process` and those of the ranks, and then a rank and an exit code for each rank that ends.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD)
 
 
-def main(plan: LaunchConfig, line: Channel, sockets: list[socket.socket]) -> NoReturn:
+def main(config: LaunchConfig, coordinator: Channel, sockets: list[socket.socket]) -> NoReturn:
     """Starts with `SIGNALS` blocked. Exits with 0 only when it has cleaned up."""
     code = 1
     ranks: dict[int, int] = {}
@@ -28,17 +28,17 @@ def main(plan: LaunchConfig, line: Channel, sockets: list[socket.socket]) -> NoR
         try:
             os.setsid()
             process_tree.adopt_orphans()
-            plan.scratch.mkdir(mode=0o700)
-            _fork_ranks(plan, line, sockets, ranks)
-            line.send([process_tree.look_up(pid) for pid in (os.getpid(), *ranks)])
-            _watch(line, ranks)
+            config.scratch.mkdir(mode=0o700)
+            _fork_ranks(config, coordinator, sockets, ranks)
+            coordinator.send([process_tree.look_up(pid) for pid in (os.getpid(), *ranks)])
+            _watch(coordinator, ranks)
         finally:
             _kill_all(ranks)
-            plan.remove_scratch()
+            config.remove_scratch()
         code = 0
-        # Unmapping torch takes as long as forking it: the next team need not wait for our exit.
+        # Exiting is slow with torch mapped, so tell the coordinator now that we are done.
         with contextlib.suppress(OSError):
-            line.socket.shutdown(socket.SHUT_RDWR)
+            coordinator.socket.shutdown(socket.SHUT_RDWR)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -46,22 +46,22 @@ def main(plan: LaunchConfig, line: Channel, sockets: list[socket.socket]) -> NoR
 
 
 def _fork_ranks(
-    plan: LaunchConfig, line: Channel, sockets: list[socket.socket], ranks: dict[int, int]
+    config: LaunchConfig, coordinator: Channel, sockets: list[socket.socket], ranks: dict[int, int]
 ) -> None:
     me = os.getpid()
     for index, sock in enumerate(sockets):
         pid = os.fork()
         if pid == 0:
-            for other in (line.socket, *sockets[index + 1 :]):
+            for other in (coordinator.socket, *sockets[index + 1 :]):
                 other.close()
             for number in SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
-            rank.main(plan, index, Channel(sock), supervisor=me)
+            rank.main(config, index, Channel(sock), supervisor=me)
         ranks[pid] = index
         sock.close()
 
 
-def _watch(line: Channel, ranks: dict[int, int]) -> None:
+def _watch(coordinator: Channel, ranks: dict[int, int]) -> None:
     """Returns when the coordinator hangs up or dies, or we are told to stop."""
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
@@ -71,21 +71,21 @@ def _watch(line: Channel, ranks: dict[int, int]) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     selector = selectors.PollSelector()
     selector.register(signals, selectors.EVENT_READ)
-    selector.register(line.socket, selectors.EVENT_READ)
+    selector.register(coordinator.socket, selectors.EVENT_READ)
     while all(key.fd == signals for key, _ in selector.select()):
         if set(os.read(signals, 4096)).intersection(STOP_SIGNALS):
             return
-        _report_deaths(line, ranks)
+        _report_deaths(coordinator, ranks)
 
 
-def _report_deaths(line: Channel, ranks: dict[int, int]) -> None:
+def _report_deaths(coordinator: Channel, ranks: dict[int, int]) -> None:
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             pid, status = ended
             if pid in ranks:
                 if not process_tree.LINUX:
-                    _kill_group(pid)  # Its children did not fall to us: this is the last chance.
-                line.send((ranks.pop(pid), os.waitstatus_to_exitcode(status)))
+                    _kill_group(pid)  # without a subreaper we cannot find its children later
+                coordinator.send((ranks.pop(pid), os.waitstatus_to_exitcode(status)))
 
 
 def _kill_all(ranks: dict[int, int]) -> None:

@@ -1,4 +1,4 @@
-"""The coordinator's side of one case's ranks: calls, the deadline, and the verdict on a failure."""
+"""The coordinator's side of one case's ranks: calls, the deadline, and the cause of a failure."""
 
 import contextlib
 import math
@@ -25,7 +25,7 @@ _LOG_TAIL = 4000
 
 
 class CallAbandoned(BaseException):
-    """Whoever wanted a call's replies has gone. Like an interrupt, it is no result."""
+    """The caller cancelled the call. Like KeyboardInterrupt, it does not become a case's status."""
 
 
 class WorkerGroup(ABC):
@@ -41,9 +41,9 @@ class WorkerGroup(ABC):
 
     @abstractmethod
     def call(self, method: str, *args: Any) -> list[Any]:
-        """Call a method of the job on every rank, and return the replies in rank order.
+        """Calls a method of the job on every rank, and returns the replies in rank order.
 
-        Raises CaseFailed once every process of the team is dead.
+        On a failure it kills every process of the group, and then raises CaseFailed.
         """
 
     @abstractmethod
@@ -56,37 +56,37 @@ class WorkerGroup(ABC):
 
 
 class LocalWorkerGroup(WorkerGroup):
-    """Ranks on this machine. A call is abandoned as soon as `alarm` has something to read."""
+    """Ranks on this machine. A call is cancelled as soon as `cancel_socket` is readable."""
 
     def __init__(
         self,
-        plan: LaunchConfig,
+        config: LaunchConfig,
         sockets: list[socket.socket],
         memory_limit: int | None,
         timeout: float | None,
-        alarm: socket.socket | None = None,
+        cancel_socket: socket.socket | None = None,
     ) -> None:
-        self._plan, self._memory_limit, self._alarm = plan, memory_limit, alarm
+        self._config, self._memory_limit, self._cancel_socket = config, memory_limit, cancel_socket
         self._timeout = math.inf if timeout is None else timeout
         self.spent = 0.0
         """Seconds of the time limit that calls have used."""
         self._supervisor = Channel(sockets[0])
         self._channels = [Channel(sock, blocking=False) for sock in sockets[1:]]
         self._oom_kills = memory.oom_kills()
-        self._log_start = plan.log.stat().st_size
+        self._log_start = config.log.stat().st_size
         self._replies: dict[int, Any] = {}
         self._failures: dict[int, Failure] = {}
         self._paused: dict[int, process_tree.Process] = {}
-        self._verdict: CaseFailed | None = None
-        self.family = process_tree.ProcessTree(None)
+        self._failure: CaseFailed | None = None
+        self.tree = process_tree.ProcessTree(None)
 
     @property
-    def only_echoed(self) -> bool:
-        """Whether its failure looks like the effect of one on another machine."""
-        return all(failure.echo for failure in self._failures.values())
+    def is_secondary_failure(self) -> bool:
+        """Whether its failure looks like a consequence of one on another machine."""
+        return all(failure.secondary for failure in self._failures.values())
 
-    def wait_until_started(self, strangers: Mapping[int, int]) -> bool:
-        """False if the server or the keeper died first. `strangers` is as for `Family`."""
+    def wait_until_started(self, unrelated: Mapping[int, int]) -> bool:
+        """False if the fork server or supervisor died first. `unrelated` is as for ProcessTree."""
         try:
             supervisor, *self._ranks = self._supervisor.receive()
         except EOFError:
@@ -95,29 +95,29 @@ class LocalWorkerGroup(WorkerGroup):
             self._supervisor.hang_up()
             raise
         self._supervisor.socket.setblocking(False)
-        self.family = process_tree.ProcessTree(supervisor, strangers)
-        self._memory = memory.MemoryWatch(self._memory_limit, self._ranks, self.family)
+        self.tree = process_tree.ProcessTree(supervisor, unrelated)
+        self._memory = memory.MemoryWatch(self._memory_limit, self._ranks, self.tree)
         self._selector = selectors.PollSelector()
         for rank, channel in enumerate(self._channels):
             self._selector.register(channel.socket, selectors.EVENT_READ, rank)
         self._selector.register(self._supervisor.socket, selectors.EVENT_READ, None)
-        if self._alarm:
-            self._selector.register(self._alarm, selectors.EVENT_READ, None)
+        if self._cancel_socket:
+            self._selector.register(self._cancel_socket, selectors.EVENT_READ, None)
         return True
 
     def call(self, method: str, *args: Any) -> list[Any]:
         if self.closed:
-            raise self._verdict or CaseFailed("error", "the workers have been stopped")
+            raise self._failure or CaseFailed("error", "the workers have been stopped")
         request = encode((method, args))
         try:
             return self.exchange(request)
         except BaseException as error:
-            self._verdict = error if isinstance(error, CaseFailed) else None
+            self._failure = error if isinstance(error, CaseFailed) else None
             self.close()
             raise
 
     def exchange(self, request: bytes) -> list[Any]:
-        """A call, after whose failure the team is still to be closed."""
+        """Sends an encoded call. Unlike `call`, it leaves the group open after a failure."""
         started = time.monotonic()
         try:
             self.resume()
@@ -130,7 +130,7 @@ class LocalWorkerGroup(WorkerGroup):
             return
         # One of them may fork before it stops, so look again until nobody is new.
         while fresh := [
-            process for process in self.family.members() if process.pid not in self._paused
+            process for process in self.tree.members() if process.pid not in self._paused
         ]:
             for process in fresh:
                 self._paused[process.pid] = process
@@ -141,7 +141,7 @@ class LocalWorkerGroup(WorkerGroup):
             process_tree.send_signal(self._paused.popitem()[1], signal.SIGCONT)
 
     def close(self) -> None:
-        """Have the keeper kill every process, and wait until it has. It then exits by itself."""
+        """Has the supervisor kill every process, waits until it has, and lets it exit."""
         if self.closed:
             return
         self._supervisor.hang_up()
@@ -153,9 +153,10 @@ class LocalWorkerGroup(WorkerGroup):
         self._paused.clear()
         for channel in (self._supervisor, *self._channels):
             channel.close()
-        if self._plan.scratch.exists():  # Neither the keeper nor the server lived to clean up.
-            process_tree.kill_marked(self._plan.scratch)
-            self._plan.remove_scratch()
+        # The supervisor and the server both died before cleaning up.
+        if self._config.scratch.exists():
+            process_tree.kill_marked(self._config.scratch)
+            self._config.remove_scratch()
 
     def _exchange(self, request: bytes, deadline: float) -> list[Any]:
         everyone = set(range(len(self._ranks)))
@@ -176,22 +177,22 @@ class LocalWorkerGroup(WorkerGroup):
         return [self._replies.pop(rank) for rank in sorted(everyone)]
 
     def _root_cause(self) -> CaseFailed:
-        by_rank = {self._plan.first_rank + own: each for own, each in self._failures.items()}
-        return failures.root_cause(by_rank, self._plan.all_ranks)
+        by_rank = {self._config.first_rank + own: each for own, each in self._failures.items()}
+        return failures.root_cause(by_rank, self._config.all_ranks)
 
     def _hang(self, busy: set[int]) -> Failure:
-        first = self._plan.first_rank
-        dumps = stacks.of_living(self._plan, dict(enumerate(self._ranks)))
+        first = self._config.first_rank
+        dumps = stacks.of_living(self._config, dict(enumerate(self._ranks)))
         by_rank = {first + own: dump for own, dump in dumps.items()}
         waiting = [first + own for own in busy]
-        return failures.from_hang(self._timeout, by_rank, waiting, self._plan.all_ranks)
+        return failures.from_hang(self._timeout, by_rank, waiting, self._config.all_ranks)
 
     def _wait_for_cause(self) -> None:
         """A rank can notice that its peer has gone before we hear what happened to the peer."""
         deadline = time.monotonic() + WAIT_FOR_CAUSE_S
         self._listen(0)
         while (
-            all(failure.echo for failure in self._failures.values())
+            all(failure.secondary for failure in self._failures.values())
             and len(self._failures) < len(self._ranks)
             and time.monotonic() < deadline
         ):
@@ -204,22 +205,22 @@ class LocalWorkerGroup(WorkerGroup):
                 writing = selectors.EVENT_WRITE if self._channels[key.data].sending else 0
                 self._selector.modify(key.fileobj, selectors.EVENT_READ | writing, key.data)
         for key, _ in self._selector.select(max(until - time.monotonic(), 0)):
-            if key.fileobj is self._alarm:
+            if key.fileobj is self._cancel_socket:
                 raise CallAbandoned
             try:
                 if key.data is None:
-                    self._hear_keeper()
+                    self._read_supervisor()
                 else:
-                    self._hear_rank(key.data)
+                    self._read_rank(key.data)
             except EOFError:
-                # For a rank this tells nothing: the keeper knows whether it died, and how.
+                # A rank's closed socket is ignored: the supervisor reports if and how it died.
                 self._selector.unregister(key.fileobj)
                 if key.data is None:
-                    reason = "the process that kept the workers was killed"
+                    reason = "the workers' supervisor process was killed"
                     failure = Failure("error", reason, general=True, outside=True)
                     self._failures.setdefault(0, failure)
 
-    def _hear_rank(self, rank: int) -> None:
+    def _read_rank(self, rank: int) -> None:
         channel = self._channels[rank]
         channel.flush()
         if (payload := channel.read()) is None:
@@ -233,18 +234,18 @@ class LocalWorkerGroup(WorkerGroup):
         else:
             (self._replies[rank],) = message
 
-    def _hear_keeper(self) -> None:
+    def _read_supervisor(self) -> None:
         while (payload := self._supervisor.read()) is not None:
             rank, code = pickle.loads(payload)
             with contextlib.suppress(EOFError):
-                self._hear_rank(rank)  # What it said before it died is the better account.
-            dump = stacks.of_crash(self._plan, rank)
+                self._read_rank(rank)  # its own report, if it sent one, says more than an exit code
+            dump = stacks.of_crash(self._config, rank)
             kernel_killed = memory.oom_kills() > self._oom_kills
             death = failures.from_death(code, dump, self._log_tail(), kernel_killed)
             self._failures.setdefault(rank, death)
 
     def _log_tail(self) -> str:
-        with contextlib.suppress(OSError), self._plan.log.open("rb") as log:
+        with contextlib.suppress(OSError), self._config.log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_TAIL))
             return log.read(_LOG_TAIL).decode(errors="replace").strip()
         return ""

@@ -1,4 +1,4 @@
-"""Where a timed step's micro-batches come from: made up beforehand, or from a real loader."""
+"""Supplies a timed step's micro-batches: synthetic ones made beforehand, or a real loader's."""
 
 import statistics
 import time
@@ -10,27 +10,29 @@ from torch.utils.data import BatchSampler
 
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.workload import Workload
-from steplab.run.worker.reused_batches import ReusedBatches, left_unchanged
+from steplab.run.worker.reused_batches import ReusedBatches, copied_if_mutated
 from steplab.train.batches import ignores_size, rows_of, shapes_of
 from steplab.train.model import seed_replica
 from steplab.train.rng import get_rng_state, rng_state_kept, set_rng_state
 from steplab.train.trainer import Trainer
 
 _DISTINCT = 4
-_MOST_PASSED_OVER = 50
+_MOST_SKIPPED = 50
 
 
 class Feed:
     queued: int | None = None
     """How many batches are read ahead. None without a loader."""
     ignores_size = False
+    """Whether the workload's `batch(n)` returns the same size whatever `n` is."""
     waited = 0.0
+    """Seconds spent waiting for the loader."""
     tokens: float | None = None
-    """The mean count in the micro-batches since `begin`."""
+    """The mean number of tokens in a micro-batch since `begin`."""
 
     def __init__(self) -> None:
         self.shapes: set[tuple[Any, ...]] = set()
-        """Up to two of those that the batches had."""
+        """The distinct shapes that batches had: at least two of them, if they vary."""
 
     def begin(self) -> None:
         """Starts a block of steps."""
@@ -43,7 +45,7 @@ class SyntheticFeed(Feed):
     """A few micro-batches, already on the device, so that making them is never timed."""
 
     def __init__(self, workload: Workload, trainer: Trainer, size: int) -> None:
-        dice, count = get_rng_state(), min(trainer.setup.accum or 1, _DISTINCT)
+        rng_state, count = get_rng_state(), min(trainer.setup.accum or 1, _DISTINCT)
         made = [workload.batch(size) for _ in range(count)]
         self.shapes = {shapes_of(batch) for batch in made}
         if workload.tokens:
@@ -52,7 +54,7 @@ class SyntheticFeed(Feed):
 
         def remake() -> list[Any]:
             with rng_state_kept():
-                set_rng_state(dice)
+                set_rng_state(rng_state)
                 return [trainer.place(workload.batch(size)) for _ in range(count)]
 
         self._batches = ReusedBatches([trainer.place(batch) for batch in made], remake)
@@ -67,17 +69,17 @@ class SyntheticFeed(Feed):
 class LoaderFeed(Feed):
     """The workload's loader, epoch after epoch. Copying to the device is part of the step."""
 
-    def __init__(self, workload: Workload, size: int, dice: Tensor | None = None) -> None:
-        """With `dice` the loader shuffles by generators of its own, which dropout does not move."""
+    def __init__(self, workload: Workload, size: int, rng_state: Tensor | None = None) -> None:
+        """With `rng_state`, the loader shuffles with its own RNG, unaffected by dropout."""
         super().__init__()
-        self._dice = dice
+        self._rng_state = rng_state
         loader = _loader(workload, size)
         workers = getattr(loader, "num_workers", 0)
         self.queued = workers * (getattr(loader, "prefetch_factor", None) or 0)
         self._count = workload.tokens
         self._batches = _epochs(workload, loader, size)
         if getattr(loader, "batch_sampler", None) is None:  # else it collates new tensors
-            self._batches = left_unchanged(self._batches)
+            self._batches = copied_if_mutated(self._batches)
         self.begin()
 
     def begin(self) -> None:
@@ -85,7 +87,7 @@ class LoaderFeed(Feed):
 
     def next(self) -> Any:
         start = time.perf_counter()
-        batch = next(self._batches) if self._dice is None else self._next_by(self._dice)
+        batch = next(self._batches) if self._rng_state is None else self._next_with(self._rng_state)
         self.waited += time.perf_counter() - start
         if len(self.shapes) < 2:
             self.shapes.add(shapes_of(batch))
@@ -95,15 +97,15 @@ class LoaderFeed(Feed):
             self.tokens = self._counted / self._batches_counted
         return batch
 
-    def _next_by(self, dice: Tensor) -> Any:
+    def _next_with(self, rng_state: Tensor) -> Any:
         with rng_state_kept():
-            set_rng_state(dice)
-            batch, self._dice = next(self._batches), get_rng_state()
+            set_rng_state(rng_state)
+            batch, self._rng_state = next(self._batches), get_rng_state()
         return batch
 
 
 def feed_for(workload: Workload, trainer: Trainer) -> Feed:
-    """Each replica's data is its own, and the same on all stages of its pipeline."""
+    """Each replica gets different data, and all stages of one pipeline get the same."""
     size = trainer.setup.batch or workload.usual_batch
     with rng_state_kept():
         seed_replica(trainer.setup.seed, trainer.replica)
@@ -126,14 +128,14 @@ def _epochs(workload: Workload, loader: Iterable[Any], size: int) -> Iterator[An
     """Full batches only: a short one would be timed as if it held `size` samples."""
     # Graphs and ragged lookups do not lay their samples along dimension 0.
     by_rows = all(rows_of(workload.batch(n)) == n for n in (size, size + 1))
-    passed_over = 0
+    skipped = 0
     while True:
         used = False
         for batch in loader:
             if not by_rows or (found := rows_of(batch)) in (size, None):
-                used, passed_over = True, 0
+                used, skipped = True, 0
                 yield batch
-            elif (passed_over := passed_over + 1) > _MOST_PASSED_OVER:
+            elif (skipped := skipped + 1) > _MOST_SKIPPED:
                 raise _wrong_size(found, size)
         if not used:
             raise Unsupported(

@@ -1,4 +1,4 @@
-"""Brings a case to life inside a worker."""
+"""Loads a case's workload and selects its device, inside a worker."""
 
 import dataclasses
 import os
@@ -34,7 +34,7 @@ def _loaded(case: Case, pickled: bytes | None) -> Workload:
 
 
 def claim_device(case: Case, memory_limit: int | None) -> None:
-    """Takes this rank's threads and GPU, before any user code can allocate on the wrong one."""
+    """Sets this rank's threads and GPU, before any user code can allocate on the wrong GPU."""
     torch.set_num_threads(case.setup.threads or 1)
     if case.setup.device != "cuda":
         return
@@ -46,7 +46,7 @@ def claim_device(case: Case, memory_limit: int | None) -> None:
 
 
 def room_for_tensors(case: Case, memory_limit: int | None) -> int | None:
-    """On a CPU the limit also covers what the process holds already."""
+    """The bytes left for tensors. On a CPU, the process's own memory counts too."""
     if memory_limit is None or case.setup.device == "cuda":
         return memory_limit
     return max(1_000_000, memory_limit - meter_for("cpu").held_bytes())

@@ -30,7 +30,7 @@ class PreflightWorker:
     """Bad input is returned, not raised: a raised error would mean that a case failed."""
 
     def environment(self, variables: dict[str, str]) -> Environment:
-        """`variables` are the user's own: this process also has those that the launcher set."""
+        """`variables` are the user's. `os.environ` also has what the launcher added."""
         return Environment(
             host=machine.name(),
             platform=f"{platform.system()} {platform.release()} {platform.machine()}",

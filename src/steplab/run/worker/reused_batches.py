@@ -1,4 +1,4 @@
-"""Batches that serve many steps, though a model may change its input in place."""
+"""Reuses batches over many steps, safely even if the model changes its input in place."""
 
 import copy
 import io
@@ -18,11 +18,11 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ReusedBatches:
-    """Hands out the same batches in turn, at no cost, until one is found changed. Then it makes
-    them again, and from there on hands out copies.
+    """Cycles through the same batches without copying, until one is found to have been changed. It
+    then remakes them, and returns copies from there on.
 
-    Versions show most changes, and are read at every turn. Values, which show the rest, are
-    compared after a batch's first use and in `verify`.
+    Tensor version counters show most changes, and are read at every use. Checksums show the rest,
+    and are compared after a batch's first use and in `verify`.
     """
 
     def __init__(self, batches: list[Any], remake: Callable[[], list[Any]]) -> None:
@@ -54,9 +54,9 @@ class ReusedBatches:
         self._batches = self._remake()
 
 
-def left_unchanged(batches: Iterator[Any]) -> Iterator[Any]:
-    """For a loader that may give the same tensors in every epoch. The first batch is a copy, and
-    so are all others if that has been changed by the time that the second is wanted."""
+def copied_if_mutated(batches: Iterator[Any]) -> Iterator[Any]:
+    """Protects a loader that yields the same tensors in every epoch. The first batch is a copy.
+    If the model changes that copy, all later batches are copied too."""
     contents = _Contents(first := _copy_of(next(batches)))
     yield first
     copies = contents.changed()
@@ -69,22 +69,22 @@ class _Contents:
 
     def __init__(self, batch: Any) -> None:
         self._batch = batch
-        self._frame, self._tensors = _taken_apart(batch)
+        self._frame, self._tensors = _checksum_and_tensors(batch)
         self._versions, self._sums = self._read_versions(), _sums(self._tensors)
 
     def has_new_version(self) -> bool:
         return self._read_versions() != self._versions
 
     def changed(self) -> bool:
-        frame, tensors = _taken_apart(self._batch)
+        frame, tensors = _checksum_and_tensors(self._batch)
         return self.has_new_version() or (frame, _sums(tensors)) != (self._frame, self._sums)
 
     def _read_versions(self) -> list[int]:
         return [torch_private.version(t) for t in self._tensors if not t.is_inference()]
 
 
-def _taken_apart(batch: Any) -> tuple[int, list[Tensor]]:
-    """A checksum of all but its tensors, and those, also from inside objects such as graphs."""
+def _checksum_and_tensors(batch: Any) -> tuple[int, list[Tensor]]:
+    """Returns a checksum of everything but the tensors, and the tensors, even those in objects."""
     tensors: list[Tensor] = []
 
     class Pickler(pickle.Pickler):
@@ -106,14 +106,14 @@ def _sums(tensors: list[Tensor]) -> list[int]:
 
 
 def _sum_of_bits(tensor: Tensor) -> int:
-    """A sum of floats may overflow, or round a change away. This one wraps round."""
+    """Sums the bits as wrapping integers, as a float sum may overflow or hide a change."""
     real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     integer = _INTEGERS[real.element_size()]
     return int(real.view(integer).sum(dtype=integer))
 
 
 def _copy_of(batch: Any) -> Any:
-    """A tensor that is in it twice is so in the copy too."""
+    """Copies a batch. A tensor that appears twice in it is still one tensor in the copy."""
     copies: dict[int, Any] = {}
 
     def copied(leaf: Any) -> Any:

@@ -4,15 +4,15 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-_PATIENCE = timedelta(seconds=120)
+_TIMEOUT = timedelta(seconds=120)
 
 
 class TorchrunStoreWorker:
-    def post(self, host: str, port: int, hosts: bool, key: str, notice: bytes) -> None:
-        # Kept, because the store ends with it where this is its host.
-        self._store = dist.TCPStore(host, port, is_master=hosts, timeout=_PATIENCE)
-        self._store.set(key, notice.decode())
+    def post(self, host: str, port: int, hosts: bool, key: str, address: bytes) -> None:
+        # Keep a reference: if this process hosts the store, it closes when the object is freed.
+        self._store = dist.TCPStore(host, port, is_master=hosts, timeout=_TIMEOUT)
+        self._store.set(key, address.decode())
 
     def read(self, host: str, port: int, _: bool, key: str) -> bytes | None:
-        store = dist.TCPStore(host, port, timeout=_PATIENCE)
+        store = dist.TCPStore(host, port, timeout=_TIMEOUT)
         return store.get(key) if store.check([key]) else None

@@ -1,4 +1,4 @@
-"""A table before it is laid out. The macro in `table.html` makes a sortable one of it."""
+"""A table's data, before layout. The macro in `table.html` renders it as a sortable table."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ class DisplayColumn:
     write: Callable[[Any], str] = str
     is_text: bool = False
     detail: bool = False
-    """Whether a terminal or a comment goes without it."""
+    """Whether only the HTML page shows it; the terminal and GitHub comments leave it out."""
     links: Sequence[str | None] = ()
-    """Where each cell of text leads, within the page."""
+    """The link target of each text cell, within the page."""
     tones: Sequence[str] = ()
     """For a column of statuses: the colour of each, as the dashboard names them."""
 
@@ -29,7 +29,7 @@ class DisplayColumn:
 class DisplayTable:
     title: str
     fields: Sequence[DisplayColumn]
-    """The first names the rows."""
+    """The columns. The first one labels the rows."""
     note: str = ""
 
     @property

@@ -21,7 +21,7 @@ class DoctorWorker:
         return [*_tools(), *noise.find()]
 
     def reach(self, kind: str) -> tuple[str, float, float]:
-        """The backend, and the seconds of an all-reduce of one number and of many."""
+        """Returns the backend's name, and the seconds of a small and of a large all-reduce."""
         device = group.join(kind)
         total = torch.tensor(dist.get_rank() + 1.0, device=device)
         dist.all_reduce(total)
@@ -43,10 +43,14 @@ def _seconds(tensor: torch.Tensor) -> float:
 def _tools() -> list[DoctorFinding]:
     found = []
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
-        found.append(DoctorFinding("tools", "warning", f"no {compiler}, which Inductor needs"))
+        found.append(
+            DoctorFinding(
+                "tools", "warning", f"{compiler} is not on PATH, and Inductor needs it to compile"
+            )
+        )
     if shutil.which("nvidia-smi") and not torch.cuda.is_available():
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
-        why = "see CUDA_VISIBLE_DEVICES" if hidden else "its build may not suit the driver"
+        why = "see CUDA_VISIBLE_DEVICES" if hidden else "torch's build may not match the driver"
         found.append(
             DoctorFinding("tools", "warning", f"nvidia-smi is here, but torch sees no GPU; {why}")
         )

@@ -20,19 +20,21 @@ _BUSY, _STOLEN, _JITTER = 0.15, 0.02, 0.05
 
 
 def find() -> list[DoctorFinding]:
-    return [*_others(), *_settings(), *_gpus(), _jitter()]
+    return [*_other_programs(), *_settings(), *_gpus(), _jitter()]
 
 
 def _warning(text: str) -> DoctorFinding:
     return DoctorFinding("noise", "warning", text)
 
 
-def _others() -> Iterator[DoctorFinding]:
+def _other_programs() -> Iterator[DoctorFinding]:
     times = psutil.cpu_times_percent(_WATCH_S, percpu=True)
     own = [times[cpu] for core in machine.core_cpus() for cpu in core if cpu < len(times)] or times
     busy = statistics.fmean(each.user + each.nice + each.system for each in own) / 100
     if busy > _BUSY:
-        yield _warning(f"other programs keep its cores {busy:.0%} busy; stop them, or use others")
+        yield _warning(
+            f"other programs keep its cores {busy:.0%} busy; stop them, or run on other cores"
+        )
     stolen = statistics.fmean(getattr(each, "steal", 0.0) for each in own) / 100
     if stolen > _STOLEN:
         yield _warning(f"its hypervisor gives {stolen:.0%} of the cores' time to other guests")
@@ -44,18 +46,29 @@ def _others() -> Iterator[DoctorFinding]:
 def _settings() -> Iterator[DoctorFinding]:
     governor = machine.setting(machine.GOVERNOR)
     if governor not in ("", "performance"):
-        yield _warning(f"the CPU's governor is {governor}; `cpupower frequency-set -g performance`")
+        yield _warning(
+            f"the CPU's governor is {governor}, so its clock varies; run `cpupower frequency-set "
+            "-g performance`"
+        )
     boosts = machine.setting(_CPU / "cpufreq/boost") == "1"
     if boosts or machine.setting(_CPU / "intel_pstate/no_turbo") == "0":
-        yield _warning("turbo is on, so the clock follows heat and the number of busy cores")
+        yield _warning(
+            "turbo boost is on, so the clock varies with temperature and the number of busy cores"
+        )
     if machine.has_cpu_quota():
-        yield _warning("a CPU quota stops threads in mid-step; give the container whole cores")
+        yield _warning(
+            "a CPU quota can throttle threads in the middle of a step; give the container whole "
+            "cores"
+        )
     if " hypervisor" in machine.setting(Path("/proc/cpuinfo")):
-        yield _warning("it is a virtual machine, whose neighbours cannot be seen; use --against")
+        yield _warning(
+            "this is a virtual machine, so other guests may slow it unseen; compare setups with "
+            "--against, which alternates them"
+        )
 
 
 def _gpus() -> Iterator[DoctorFinding]:
-    """Memory in use tells of other programs even where a container hides their processes."""
+    """Checks used memory too: it reveals other programs even when a container hides them."""
     if not shutil.which("nvidia-smi") or not torch.cuda.is_available():
         return
     cards = (torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count()))
