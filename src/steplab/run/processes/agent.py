@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from steplab.core import machine
 from steplab.core.errors import CaseFailed
 from steplab.run.processes.channel import Channel
-from steplab.run.processes.worker_group import CallAbandoned, LocalWorkerGroup
 from steplab.run.processes.launch_config import NodeShare, WorkerGroupSpec
 from steplab.run.processes.launcher import Launcher
+from steplab.run.processes.worker_group import CallAbandoned, LocalWorkerGroup
 
 _LOG_TAIL = 1 << 20
 
