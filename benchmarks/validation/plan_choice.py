@@ -1,7 +1,7 @@
-"""How near `plan`'s first choice is to the best of all candidates, as measured on this machine.
+"""How much slower `plan`'s first choice is than the fastest setup, as measured on this machine.
 
-Prints its section of docs/validation.md, and puts it there with --write. It needs `steplab
-calibrate`, two quiet cores and about three minutes. Workloads as arguments choose among the three.
+With --write it also updates docs/validation.md and its CSV file. It needs `steplab calibrate`, two
+idle cores and about three minutes. Name workloads as arguments to run only some of the three.
 """
 
 import itertools
@@ -11,6 +11,8 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+
+from results import Output, table
 
 import steplab
 from steplab.bench.command import BENCH
@@ -26,25 +28,16 @@ from steplab.run.command import TaskWorkers
 from steplab.run.processes.launcher import Launcher
 from steplab.zoo import catalogue
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "validation.md"
-START, END = "<!-- plan_choice.py -->", "<!-- end of plan_choice.py -->"
 MODELS = {  # arguments, global batch, and the micro-batches: every divisor, but for DLRM
     "resnet18": ({"image_size": 96}, 8, None),
     "ElectraForCausalLM": ({"layers": 4, "seq_len": 64}, 4, None),
     "DLRM_DDP": ({"max_rows": 20_000}, 4096, [1024, 2048]),
 }
 SECONDS, FEWEST_ROUNDS = 10, 6
-HEAD = """## The plan's first choice
-
-`python benchmarks/validation/plan_choice.py --write` plans for two cores, then measures what was
-ranked and every split and micro-batch that the search passed over. All candidates of a model take
-turns step by step, and the last column is the typical ratio within a round. DLRM is held to
-micro-batches of 1,024 and 2,048. The aim is a first choice within 5% of the best.
-"""
 
 
 def candidates(name, ranking, total, batches):
-    """All that the plan ranked, then the splits and sizes that its search passed over."""
+    """The setups that the plan ranked, then the splits and sizes that its search skipped."""
     setups = {label(result): result.setup for result in ranking.results}
     sharded = catalogue.has_sharders(name)
     splits = [{"dp": 2, "sharder": each} for each in SHARDERS] if sharded else [{"dp": 2}]
@@ -58,7 +51,7 @@ def candidates(name, ranking, total, batches):
 
 
 def alternate(name, arg, setups, launcher):
-    """Each one's steps. All stay in memory and take turns, forwards and then backwards."""
+    """Each setup's step times. All stay in memory and alternate, one step each in a round."""
     workers = TaskWorkers(launcher, BENCH.job, Controls(warmup=2), {}, Path(os.devnull))
     launcher.warm([BENCH.job.partition(":")[0], "torch._dynamo", *catalogue.modules_for(name)])
     sides, failed = {}, {}
@@ -80,7 +73,8 @@ def alternate(name, arg, setups, launcher):
     return {title: side.samples.steps for title, side in sides.items()}, failed
 
 
-def section(name, launcher):
+def measure(name, launcher):
+    """The row of the summary table for one workload, and a row for each of its setups."""
     arg, total, batches = MODELS[name]
     ranking = steplab.plan(
         name, arg=arg, devices=2, global_batch=total, batch=batches, device="cpu", store=None
@@ -92,37 +86,30 @@ def section(name, launcher):
     order = sorted(over, key=lambda title: over[title].value)
     loss = stats.ratio(chosen, steps[order[0]])
     given = ", ".join(f"{key} {value}" for key, value in arg.items())
-    yield (
-        f"**{name}** ({given}; global batch {total}; {len(chosen)} rounds): the first choice takes "
-        f"{loss.value - 1:.1%} longer than the best measured"
-        + (
-            f" ({loss.low - 1:+.1%} to {loss.high - 1:+.1%})."
-            if loss.value > 1
-            else ": it is the best."
-        )
-    )
-    yield "\n| Candidate | Place | Predicted ms | Measured ms | Over the first choice |"
-    yield "|---|--:|--:|--:|--:|"
+    interval = f" ({loss.low - 1:+.1%} to {loss.high - 1:+.1%})" if loss.value > 1 else ""
+    slower = f"{loss.value - 1:.1%}{interval}".replace("-", "−")
+    rows = []
     for title in order:
         found = predicted.get(title)
-        ranked = f"{found.place} | {found.step_ms:.1f}" if found else "passed over | "
-        measured = statistics.median(steps[title]) * 1000
-        yield f"| {title} | {ranked} | {measured:.1f} | {over[title].value - 1:+.1%} |"
-    yield from (f"| {title} | | | {reason} | |" for title, reason in failed.items())
-    yield ""
+        ranked = [found.place, f"{found.step_ms:.1f}"] if found else ["", ""]
+        times = [
+            f"{statistics.median(steps[title]) * 1000:.1f}",
+            f"{100 * over[title].value - 100:.1f}",
+        ]
+        rows.append([name, title, *ranked, *times, ""])
+    rows += [[name, title, "", "", "", "", reason] for title, reason in failed.items()]
+    return [f"`{name}` ({given})", total, len(order), len(chosen), slower], rows
 
 
 def main():
-    lines = [HEAD]
-    print(HEAD, flush=True)
+    names = [word for word in sys.argv[1:] if word in MODELS] or MODELS
     with Launcher() as launcher:
-        for name in [word for word in sys.argv[1:] if word in MODELS] or MODELS:
-            lines += (own := list(section(name, launcher)))
-            print(*own, sep="\n", flush=True)
-    text = "\n".join(lines)
-    if "--write" in sys.argv:
-        before, _, rest = PAGE.read_text("utf-8").partition(START)
-        PAGE.write_text(f"{before}{START}\n{text}{END}{rest.partition(END)[2]}", "utf-8")
+        found = [measure(name, launcher) for name in names]
+    output = Output("--write" in sys.argv)
+    columns = "workload setup place predicted_ms measured_ms slower_than_first_percent failure"
+    output.cases("plan", columns, [row for _, rows in found for row in rows])
+    header = ["Workload", "Global batch", "Setups", "Rounds", "First choice is slower by"]
+    output.summary("plan", table(header, [summary for summary, _ in found]))
 
 
 if __name__ == "__main__":

@@ -1,36 +1,31 @@
-"""Prints the sections of docs/validation.md on one GPU's steps, on kernels and on collectives.
+"""Scores predictions against public timings of one GPU's steps, of kernels and of collectives.
 
-With --write it puts them there, and the error ranges into src/steplab/sim/hardware/data/errors.json.
+With --write it also updates docs/validation.md, its CSV files and the error ranges.
 """
 
-# ruff: noqa: E402
-import re
+import argparse
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "scripts"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts"))
 
 import fit_hardware as fit
-import msgspec
 import neusight_steps as neusight
 import numpy as np
 import timm_steps as timm
 from fit_links import typical_links, usable_collectives
 from gpu_timings import AICONFIGURATOR, DATA, kernel_timings, read_csv
 from recorded import recorded
+from results import Output, mean, percent, table
 
 from steplab.core.setup import Setup
 from steplab.predict.collectives import fastest, sent_share
-from steplab.predict.kernels import HardwareCosts, errors, fitting
+from steplab.predict.kernels import HardwareCosts, fitting
 from steplab.predict.step import simulate_step
 from steplab.sim.hardware.datasheet import datasheets
 from steplab.sim.hardware.files import from_datasheet, load_profile
-from steplab.sim.hardware.profile import ErrorRange, TypicalGpu
-
-PAGE = ROOT / "docs" / "validation.md"
-RANGES: dict[str, ErrorRange] = {}
+from steplab.sim.hardware.profile import TypicalGpu
 
 
 def step_ms(recording, costs, **keys):
@@ -39,108 +34,49 @@ def step_ms(recording, costs, **keys):
     return simulate_step(recording, setup, costs).step_ms
 
 
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
-def signed(error):
-    return f"{error:+.0%}".replace("-", "−") if abs(error) >= 0.005 else "0%"
-
-
-def mean(misses):
-    return f"{np.mean(np.abs(misses)):.1%}"
-
-
-def keep_range(kind, misses, basis):
-    """From the 5th to the 95th percentile of measured over predicted, rounded outwards."""
-    ratios = 1 / (1 + np.array(misses))
-    low, high = (
-        np.quantile(ratios, 0.05, method="lower"),
-        np.quantile(ratios, 0.95, method="higher"),
-    )
-    low, high = min(np.floor(low * 100) / 100, 1), max(np.ceil(high * 100) / 100, 1)
-    RANGES[kind] = ErrorRange(float(low), float(high), len(misses), basis.format(len(misses)))
-
-
 def without_chip(name, sheet):
-    """Nothing that was timed on any board of this chip enters."""
+    """The GPU's costs from its datasheet, with every timing of its chip left out of the fit."""
     left_out = (*fit.relatives(name), *("l40s",) * (name == "l4"))
     return HardwareCosts(from_datasheet(name, sheet), fit.typical_of_kernels(left_out))
 
 
-def neusight_section():
-    groups = defaultdict(list)
+def neusight_steps(output):
+    rows, groups = [], defaultdict(list)
     for row in neusight.rows():
         name, sheet = neusight.hardware(row)
         keys = {"mode": neusight.MODES[row["mode"]]}
         measured, recording = float(row["measured_ms"]), neusight.recording(row)
-        alone = step_ms(recording, without_chip(name, sheet), **keys)
+        by_datasheet = step_ms(recording, without_chip(name, sheet), **keys)
         timed = name in datasheets() and load_profile(name).parts
         fitted = step_ms(recording, HardwareCosts(load_profile(name)), **keys) if timed else None
-        group = ("AMD" if "AMD" in row["gpu"] else "NVIDIA", row["mode"])
-        times = (fitted, alone, float(row["neusight_ms"]))
-        groups[group].append((name, row, measured, fitted, [t and t / measured - 1 for t in times]))
+        found = [t and t / measured - 1 for t in (fitted, by_datasheet, float(row["neusight_ms"]))]
+        groups["AMD" if "AMD" in row["gpu"] else "NVIDIA", row["mode"]].append(found)
+        case = [name, row["mode"], row["model"], row["batch"], f"{measured:.0f}"]
+        rows.append([*case, *map(percent, found)])
+    header = "gpu mode model batch measured_ms error_percent datasheet_error_percent"
+    output.cases("neusight", f"{header} neusight_error_percent", sorted(rows, key=lambda r: r[:3]))
 
-    main = groups["NVIDIA", "train"]
-    fitted, alone, theirs = zip(*(misses for *_, misses in main), strict=True)
-    keep_range("fp32", fitted, "{} fp32 transformer steps on 4 GPUs")
-    unseen = [each[-1][1] for (_, mode), rows in groups.items() if mode == "train" for each in rows]
-    keep_range("datasheet", unseen, "{} fp32 steps on GPUs known by their datasheets alone")
-    rows = [
-        [name, row["model"], row["batch"], f"{ms:.0f}", f"{ours:.0f}", *map(signed, misses)]
-        for name, row, ms, ours, misses in main
+    fitted, by_datasheet, theirs = zip(*groups["NVIDIA", "train"], strict=True)
+    amd = [found[1] for found in groups["AMD", "train"]]
+    inference = [found[0] for found in groups["NVIDIA", "inf"] if found[0] is not None]
+    output.error_range("fp32", fitted, "{} fp32 transformer steps on 4 GPUs")
+    basis = "{} fp32 steps on GPUs known by their datasheets alone"
+    output.error_range("datasheet", [*by_datasheet, *amd], basis)
+    lines = [
+        ("Training, NVIDIA", "The built-in profile", fitted),
+        ("Training, NVIDIA", "The datasheet", by_datasheet),
+        ("Training, NVIDIA", "NeuSight's own predictor", theirs),
+        ("Training, AMD", "The datasheet", amd),
+        ("Inference, NVIDIA", "The built-in profile", inference),
     ]
-    rows.append(["**mean**", "", "", "", "", f"**{mean(fitted)}**", mean(alone), mean(theirs)])
-    header = ["GPU", "Model", "Batch", "Measured ms", "Predicted ms", "Error"]
-    return f"""## Training steps on one GPU, in fp32
-
-NeuSight timed the forward and backward passes of BERT-large (512 tokens) and GPT-2-large (1,024),
-with eager attention. The profiles are fitted on kernel timings only, and no step of these models
-sets a coefficient. "Datasheet" leaves out every timing from that GPU's chip, on whatever board.
-The target is a mean error of at most 7%.
-
-{table([*header, "Datasheet", "NeuSight's own"], rows)}
-
-A row is `steplab predict hf:CONFIG --hardware GPU --batch N --mode forward-backward --arg
-attention=eager --arg seq_len=N`, with `--arg task=masked-lm` for BERT. The measured steps differ
-a little from that: they leave out the loss's forward pass, add to gradients that exist already,
-ran an older transformers, and freed the allocator's cache first. Small batches are predicted too
-fast on the larger GPUs, which those fixed costs may explain.
-
-The figure is not blind. Two rules were added after studying the misses of these steps, whose mean
-is 9.8% without them. Neither takes its size from them: the shared host overheads are scaled to
-NeuSight's launch times without a profiler, and a card that its power limit throttles (T4, L4) runs
-products faster between other kernels than back to back.
-
-{_other_rows(groups)}"""
+    cells = [[steps, source, len(found), mean(found)] for steps, source, found in lines]
+    output.summary("neusight", table(["Steps", "Predicted from", "Cases", "Mean error"], cells))
 
 
-def _other_rows(groups):
-    rows = []
-    for (maker, mode), cases in groups.items():
-        by_gpu = defaultdict(list)
-        for name, _, _, _, misses in cases:
-            by_gpu[name].append(misses)
-        for name, misses in by_gpu.items() if (maker, mode) != ("NVIDIA", "train") else ():
-            cells = (
-                " ".join(map(signed, column)) if column[0] is not None else ""
-                for column in zip(*misses, strict=True)
-            )
-            rows.append([name, {"inf": "inference", "train": "training"}[mode], *cells])
-    fitted = [each[-1][0] for each in groups["NVIDIA", "inf"] if each[-1][0] is not None]
-    amd = [each[-1][1] for each in groups["AMD", "train"]]
-    return f"""NeuSight's other single-GPU rows are further checks. Inference on fitted GPUs
-is off by {mean(fitted)} on average, and training on AMD's, from the datasheet, by {mean(amd)}.
-Each cell has BERT's batches, then GPT-2's, from small to large.
-
-{table(["GPU", "Step", "Error", "Datasheet", "NeuSight's own"], rows)}"""
-
-
-def timm_section():
+def timm_steps(output):
     steps, typical = timm.timm_steps(), fit.typical_of_kernels()
-    sheet = datasheets()["rtx3090"]
-    unfitted, misses, before = HardwareCosts(from_datasheet("rtx3090", sheet), typical), {}, []
+    unfitted = HardwareCosts(from_datasheet("rtx3090", datasheets()["rtx3090"]), typical)
+    families, by_datasheet = defaultdict(dict), []
     for family in sorted({step.family for step in steps}):
         others = [step for step in steps if step.family != family]
         device = fit.fit_steps(typical, others)
@@ -149,45 +85,30 @@ def timm_section():
         )
         for step in (step for step in steps if step.family == family):
             recording, ms = step.recording(), step.seconds * 1e3
-            misses[step] = step_ms(recording, costs, **timm.KEYS) / ms - 1
-            before.append(step_ms(recording, unfitted, **timm.KEYS) / ms - 1)
-    keep_range("amp", list(misses.values()), "{} vision steps under AMP on an RTX 3090")
-    families = defaultdict(dict)
-    for step, miss in misses.items():
-        families[step.family][step.model] = miss
-    rows = []
-    for name, own in families.items():
-        least, median, most = map(signed, np.quantile(values := list(own.values()), [0, 0.5, 1]))
-        rows.append([name, len(own), mean(values), median, f"{least} to {most}"])
-    every = "\n".join(
-        f"- **{name}:** " + ", ".join(f"{model} {signed(own[model])}" for model in sorted(own))
-        for name, own in families.items()
-    )
-    unusable = [step for step in timm.sample() if timm.problem(step)]
-    left = ", ".join(f"{step.model} ({timm.problem(step)})" for step in unusable) or "none"
-    by_family = np.mean([np.mean(np.abs(list(own.values()))) for own in families.values()])
-    return f"""## Vision steps on an RTX 3090, under AMP
+            families[family][step.model] = step_ms(recording, costs, **timm.KEYS) / ms - 1
+            by_datasheet.append(step_ms(recording, unfitted, **timm.KEYS) / ms - 1)
+    rows = [
+        [f, model, percent(own[model]), ""] for f, own in families.items() for model in sorted(own)
+    ]
+    rows += [[s.family, s.model, "", why] for s in timm.sample() if (why := timm.problem(s))]
+    output.cases("timm", "family model error_percent left_out_because", rows)
 
-timm's table has whole steps in fp16 with SGD and NCHW images. Each family is predicted by a profile
-fitted on all the other families. The mean error over {len(steps)} models is \
-**{mean(list(misses.values()))}**, and {by_family:.1%} with
-equal weight for each family; the target is at most 20%. From the datasheet, with no timm step in
-any fit, it is {mean(before)}. The table is from torch 1.12, so the models are recorded with timm's
-fused attention off (`TIMM_FUSED_ATTN=0`). Of its 390 rows, the 250 fastest are taken, and of the
-rest a seeded three from each family.
-
-{table(["Family left out", "Models", "Mean error", "Median", "Range"], rows)}
-
-<details><summary>Every model</summary>
-
-{every}
-
-Rows that cannot be used: {left}.
-
-</details>"""
+    found = [error for own in families.values() for error in own.values()]
+    output.error_range("amp", found, "{} vision steps under AMP on an RTX 3090")
+    by_family = [np.mean(np.abs(list(own.values()))) for own in families.values()]
+    cells = [
+        ["A profile fitted to the other families", f"{len(found)} models", mean(found)],
+        [
+            "The same, with equal weight for each family",
+            f"{len(families)} families",
+            mean(by_family),
+        ],
+        ["The datasheet, with no timm step in any fit", f"{len(found)} models", mean(by_datasheet)],
+    ]
+    output.summary("timm", table(["Predicted from", "Cases", "Mean error"], cells))
 
 
-def sanity_section():
+def resnet50(output):
     rows = []
     resnets = [
         ("a100-sxm-80", "resnet50_1*", "tf32", 256, "Throughput - TF32"),
@@ -204,21 +125,10 @@ def sanity_section():
             rates.append(1e3 * batch / step_ms(recording, HardwareCosts(load_profile(gpu)), **keys))
         rows.append([gpu, precision, batch, f"{stated:.0f}", *(f"{rate:.0f}" for rate in rates)])
     header = ["GPU", "Precision", "Batch", "NVIDIA's images/s", "Predicted, NCHW", "Channels last"]
-    return f"""## Checks without a matching measurement
-
-NVIDIA's ResNet-50 table gives neither batch nor layout, and its code is tuned. It is in no fit.
-
-{table(header, rows)}
-
-No step above is of a decoder in bf16, or uses fused attention. As a rule of thumb, eager training
-of a 7B Llama reaches 50 to 60% of an A100's peak and 35 to 50% of an H100's, with communication.
-For 8 of its layers on one GPU, with 8 × 2,048 tokens and fused AdamW, the prediction is at the top
-of that, or a little over:
-
-{_decoder()}"""
+    output.summary("resnet50", table(header, rows))
 
 
-def _decoder():
+def decoder(output):
     gpus, rows = ("a100-sxm-80", "h100-sxm", "h200", "b200", "l40s"), []
     for precision in ("bf16", "amp-bf16"):
         keys = {"precision": precision, "optimizer": "adamw-fused"}
@@ -229,11 +139,11 @@ def _decoder():
             rows[-1].append(
                 f"{recording.model_flops / seconds / datasheets()[gpu].flops('half'):.0%}"
             )
-    return table(["Share of the peak", *gpus], rows)
+    output.summary("decoder", table(["Share of peak FLOP/s", *gpus], rows))
 
 
-def kernel_section():
-    cells = defaultdict(dict)
+def kernels(output):
+    rows, by_part = [], defaultdict(list)
     for (gpu, part), (_, unseen) in sorted(kernel_timings().items()):
         found, launches = fit.measured(gpu)
         values = {(part, name): value for part in found for name, value in found[part].items()}
@@ -241,75 +151,72 @@ def kernel_section():
         timings = fitting.Timings([([row.kernel], row.seconds) for row in unseen])
         predicted = timings.predict(device)
         predicted += [launches.get(row.operator, 0) for row in unseen]
-        cells[gpu][part] = mean(predicted / timings.seconds - 1)
-    rows = [[gpu, *(own.get(part, "") for part in fit.FREE)] for gpu, own in cells.items()]
-    header = [
-        "GPU",
-        "Element-wise, norm, softmax",
-        "fp32 products",
-        "bf16 products",
-        "Convolutions",
+        by_part[part].append(error := np.mean(np.abs(predicted / timings.seconds - 1)))
+        rows.append([gpu, part, f"{100 * error:.1f}"])
+    output.cases("kernels", "gpu kernels mean_error_percent", rows)
+    titles = {
+        "memory": "Element-wise, norm, softmax",
+        "matmul_fp32": "fp32 matrix products",
+        "matmul_half": "bf16 matrix products",
+        "convolution_fp32": "Convolutions",
+    }
+    cells = [
+        [title, len(by_part[part]), f"{min(by_part[part]):.1%}", f"{max(by_part[part]):.1%}"]
+        for part, title in titles.items()
     ]
-    return f"""## Single kernels
-
-The mean error on sampled rows that the fit did not see. A step sums many kernels, so much of this
-cancels. The convolutions are all fp32, 3×3 and forward.
-
-{table(header, rows)}"""
+    header = ["Kernels", "GPUs", "Mean error on the best GPU", "On the worst"]
+    output.summary("kernels", table(header, cells))
 
 
-def collective_section():
-    kinds = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-    rows, every, alone = [], [], []
+def collectives(output):
+    rows, fitted, by_datasheet = [], [], []
     for gpu in AICONFIGURATOR:
         timings = usable_collectives(gpu)
-        misses = {key: _held_out(*key, sorted(timed)) for key, timed in timings.items()}
-        every += [miss for own in misses.values() for miss in own]
-        counts = sorted({ranks for _, ranks in timings})
-        rows.append([gpu, *(" / ".join(mean(misses[k, n]) for n in counts) for k in kinds)])
+        for (kind, ranks), timed in sorted(timings.items()):
+            fitted += (found := _held_out(kind, ranks, sorted(timed)))
+            rows.append([gpu, kind, ranks, mean(found).removesuffix("%")])
         if datasheets()[gpu].link_gbps:
             links = typical_links(fit.relatives(gpu))
             costs = HardwareCosts(fit.bare(gpu), TypicalGpu(links=links))
             for (kind, ranks), timed in timings.items():
-                alone += [costs.collective(kind, size, ranks) / took - 1 for size, took in timed]
-    return f"""## Collectives within a node
-
-aiconfigurator timed NCCL at 21 sizes, from 512 B to 512 MiB. Every other size is predicted from the
-rest, in turn. The mean error over {len(every):,} timings is **{mean(every)}**; the target is
-at most 10%. From the datasheet's NVLink rate, with that chip left out, it is {mean(alone)}. Cells
-are for 2 / 4 / 8 ranks. Eight L40S are left out of the profile and of this table: that server moved
-about 1 GB/s.
-No timing of a collective between nodes, of a broadcast or of a send was available.
-
-{table(["GPU", *kinds], rows)}"""
+                by_datasheet += [
+                    costs.collective(kind, size, ranks) / took - 1 for size, took in timed
+                ]
+    output.cases("collectives", "gpu collective ranks mean_error_percent", rows)
+    cells = [
+        [f"A fit to the other sizes ({len(fitted):,} timings)", mean(fitted)],
+        ["The datasheet's NVLink rate, with that chip left out of the fit", mean(by_datasheet)],
+    ]
+    output.summary("collectives", table(["Predicted from", "Mean error"], cells))
 
 
 def _held_out(kind, ranks, timed):
-    misses = []
+    """The errors of every second size, when it is predicted from the sizes between."""
+    found = []
     for half in (0, 1):
         lines = fitting.fit_collective(kind, ranks, timed[half::2])
         share = sent_share(kind, ranks)
-        misses += [fastest(lines, size * share) / took - 1 for size, took in timed[1 - half :: 2]]
-    return misses
+        found += [fastest(lines, size * share) / took - 1 for size, took in timed[1 - half :: 2]]
+    return found
 
 
-def publish(script, text, write):
-    """Prints a script's section. With `write` it goes into the page, and its ranges are shipped."""
-    print(text)
-    if write:
-        start, end = f"<!-- {script} -->", f"<!-- end of {script} -->"
-        page = PAGE.read_text("utf-8")
-        page = re.sub(f"{start}.*{end}", lambda _: f"{start}\n{text}\n{end}", page, flags=re.S)
-        PAGE.write_text(page, "utf-8")
-        ranges = msgspec.json.decode(errors.FILE.read_bytes()) | RANGES
-        encoded = msgspec.json.encode(ranges, order="deterministic")
-        errors.FILE.write_bytes(msgspec.json.format(encoded, indent=1) + b"\n")
+PARTS = {
+    "neusight": neusight_steps,
+    "timm": timm_steps,
+    "resnet50": resnet50,
+    "decoder": decoder,
+    "kernels": kernels,
+    "collectives": collectives,
+}
 
 
 def main():
-    sections = (neusight_section, timm_section, sanity_section, kernel_section, collective_section)
-    text = "\n\n".join(section() for section in sections)
-    publish("single_gpu.py", text, "--write" in sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    options = parser.parse_args()
+    for name in options.only:
+        PARTS[name](Output(options.write))
 
 
 if __name__ == "__main__":
