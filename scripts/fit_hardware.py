@@ -16,8 +16,8 @@ from timm_steps import Step, timm_steps
 
 from steplab.predict.kernels import HardwareCosts, fitting
 from steplab.predict.kernels.coefficients import watts_per_tflops
+from steplab.predict.kernels.decompose import kernels
 from steplab.predict.kernels.device import ModelledDevice
-from steplab.predict.kernels.work import kernels
 from steplab.sim.hardware.datasheet import FOLDER, datasheets
 from steplab.sim.hardware.files import from_datasheet
 from steplab.sim.hardware.profile import HardwareProfile, KernelFit, TypicalGpu
@@ -49,7 +49,7 @@ _PRODUCT = (
     "traffic",
     "overlap",
 )
-# What the timings can tell. In this order, because each part builds on those before it.
+# The coefficients that kernel timings determine. Each part builds on those before it.
 FREE = {
     "memory": (
         *("efficiency", "rows_in_flight", "block_cycles", "transcendental_cycles"),
@@ -59,7 +59,8 @@ FREE = {
     "matmul_half": (*_PRODUCT, "latency_us"),
     "convolution_fp32": ("fused_winograd", "winograd"),  # every row is 3×3 at stride 1
 }
-# What timm's steps teach about every GPU. No transformer for text runs any of these kernels.
+# The coefficients that are fitted to timm's steps and then used for every GPU. No transformer for
+# text runs any of these kernels.
 CARRIED = {
     "convolution_half": (
         *("pointwise", "spatial", "grouped", "traffic", "transposes", "pointwise_transposes"),
@@ -92,7 +93,7 @@ def relatives(gpu: str) -> tuple[str, ...]:
 def fit_rows(
     device: ModelledDevice, part: str, rows: list[Row]
 ) -> tuple[ModelledDevice, dict[str, float]]:
-    """Also the host's seconds to launch each operator, which are not the GPU's."""
+    """Returns the fitted device, and the host's seconds to launch each operator."""
     operators = sorted({row.operator for row in rows} - {""})
     launches = [operators.index(row.operator) for row in rows] if operators else None
     timings = fitting.Timings([([row.kernel], row.seconds) for row in rows])
@@ -103,7 +104,7 @@ def fit_rows(
 
 @cache
 def measured(gpu: str) -> tuple[Coefficients, dict[str, float]]:
-    """What a GPU's own kernel timings say, and the launches of its host."""
+    """The coefficients fitted to a GPU's own kernel timings, and its host's launch times."""
     device, timings = HardwareCosts(bare(gpu), TypicalGpu()).device, kernel_timings()
     found: Coefficients = {}
     launches: dict[str, float] = {}
@@ -125,8 +126,9 @@ def is_throttled(gpu: str) -> bool:
 
 @cache
 def in_steps(gpu: str) -> Coefficients:
-    """A benchmark runs products back to back. A step has other kernels between them, which draw
-    little, so a throttled card holds a higher clock. Power goes with the clock's cube."""
+    """The coefficients that hold within a step. A benchmark runs products back to back, but a step
+    has low-power kernels between them, so a throttled GPU keeps a higher clock. Power grows with
+    the cube of the clock."""
     found = {part: dict(values) for part, values in measured(gpu)[0].items()}
     if is_throttled(gpu):
         found["matmul_fp32"]["efficiency"] *= _duty() ** (-1 / 3)

@@ -13,7 +13,7 @@ from steplab.sim.hardware.profile import LatencyAndBandwidth, NodeLinks
 
 
 def usable_collectives(gpu: str) -> dict[tuple[str, int], list[tuple[int, float]]]:
-    """Eight L40S move about 1 GB/s, a fault of that server which no other should inherit."""
+    """Leaves out eight L40S, which moved only about 1 GB/s because of a fault in that server."""
     timings = collective_timings(gpu)
     return {key: rows for key, rows in timings.items() if (gpu, key[1]) != ("l40s", 8)}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steplab.predict.kernels import convolution, matmul, memory
-from steplab.predict.kernels.work import KernelModel, ModelledKernel
+from steplab.predict.kernels.decompose import KernelModel, ModelledKernel
 from steplab.predict.operators import Convolution
 from steplab.sim.hardware.peaks import gpu_named
 
@@ -43,7 +43,7 @@ def kernel_timings(sample: int = 400) -> dict[tuple[str, str], tuple[list[Row], 
     """By GPU and part: rows to fit on, and as many others to score on, from each file."""
     found: dict[tuple[str, str], tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
 
-    def deal(gpu: str, rows: list, read, most: int) -> None:
+    def add_sample(gpu: str, rows: list, read, most: int) -> None:
         rows = random.Random(0).sample(rows, min(len(rows), 2 * most))
         for number, row in enumerate(map(read, rows)):
             found[gpu, row.kernel.model.part][number % 2].append(row)
@@ -56,12 +56,12 @@ def kernel_timings(sample: int = 400) -> dict[tuple[str, str], tuple[list[Row], 
             if (gpu := gpu_named(device)) is None:  # Pascal says little of a GPU bought today
                 continue
             plentiful = "train" in path.parts and "H" in rows[0]
-            deal(gpu, rows, _neusight, sample // 8 if plentiful else sample)
+            add_sample(gpu, rows, _neusight, sample // 8 if plentiful else sample)
     for gpu, stem in AICONFIGURATOR.items():
         rows = read_csv(next((DATA / "aiconfigurator").glob(f"{stem}_gemm16*")))
         # Most rows have the few tokens of inference. Training has thousands.
-        deal(gpu, [row for row in rows if int(row["m"]) < 512], _bf16_product, sample)
-        deal(gpu, [row for row in rows if int(row["m"]) >= 512], _bf16_product, 3 * sample)
+        add_sample(gpu, [row for row in rows if int(row["m"]) < 512], _bf16_product, sample)
+        add_sample(gpu, [row for row in rows if int(row["m"]) >= 512], _bf16_product, 3 * sample)
     return dict(found)
 
 

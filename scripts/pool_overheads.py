@@ -1,9 +1,9 @@
-"""Pools the shared host overheads from public traces: python scripts/pool_overheads.py [FOLDER].
+"""Computes the shared host overheads from public traces: pool_overheads.py [FOLDER].
 
-Hosts and profilers differ several times over, and a long trace says no more of other hosts than a
-short one. So each job has one vote, and an operator's overhead is the median of the jobs that ran
-it. A job that lacks the operator votes too, with its own pace times what the operator usually
-costs beside the others; else an operator would look slow because only a slow host had it.
+Hosts and profilers differ in speed by several times, and a long trace says no more about other
+hosts than a short one. So all jobs have equal weight, and an operator's overhead is the median over
+the jobs. For a job that lacks the operator, its overhead is estimated from that job's general
+speed. Otherwise an operator would look slow merely because only a slow host ran it.
 """
 
 import sys

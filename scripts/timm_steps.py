@@ -15,7 +15,8 @@ from steplab.predict.operators import Operator
 from steplab.predict.recorded_step import Recording
 
 KEYS = {"precision": "amp-fp16", "optimizer": "sgd"}
-# The first pattern that matches. They are broad, so that no near twin of a model is fitted on.
+# The first pattern that matches decides. Families are broad, so that a model is never predicted
+# from a fit to a nearly identical one.
 _FAMILIES = {
     "mixer": "mixer|mlp",
     "swin": "swin|nest",
@@ -70,8 +71,8 @@ def table() -> list[Step]:
 
 
 def sample() -> list[Step]:
-    """The table starts with the fastest models. Its deep ones take minutes to record in all, so
-    of those each family gives a seeded few."""
+    """The table starts with the fastest models, which are all used. The slow ones take minutes to
+    record, so a seeded sample of each family is used."""
     steps = table()
     slow = random.Random(0).sample(steps[_FASTEST:], len(steps) - _FASTEST)
     few = ([step for step in slow if step.family == name][:_SLOW_PER_FAMILY] for name in _FAMILIES)
@@ -86,13 +87,13 @@ def timm_steps() -> list[Step]:
 
 def problem(step: Step) -> str:
     """Why the step cannot be used; empty if it can."""
-    verdict = CACHE / f"{step.model}.verdict"
-    if not verdict.exists():
+    saved = CACHE / f"{step.model}.verdict"
+    if not saved.exists():
         found = _problem(step)
         print(f"{step.model}: {found or 'recorded'}", file=sys.stderr, flush=True)
         CACHE.mkdir(exist_ok=True)
-        verdict.write_text(found)
-    return verdict.read_text()
+        saved.write_text(found)
+    return saved.read_text()
 
 
 def _problem(step: Step) -> str:

@@ -1,7 +1,8 @@
-"""A GPT that runs the kernels of Megatron-LM before flash attention.
+"""A GPT whose kernels resemble those of Megatron-LM before it had flash attention.
 
-Each of Megatron's fused kernels has a stand-in of about its traffic: the bias goes with its
-product and the causal mask with the scores, so that GELU and softmax are one kernel each.
+Each of Megatron's fused kernels is imitated by one with about the same memory traffic. The bias is
+added in its matrix product, and the causal mask in the product for the scores, so that GELU and
+softmax are one kernel each.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Public steps on several GPUs, each as the case that steplab would be asked."""
+"""Reads public timings of steps on several GPUs, and predicts each one."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -44,7 +44,7 @@ def _simulator(hardware: str, changes: tuple[tuple[str, Any], ...]) -> StepSimul
 def predicted(
     recording: Recording, hardware: str, sheet: dict[str, Any] | None = None, **keys: Any
 ) -> Prediction:
-    """No limit on memory: the steps did run, and their frameworks keep fewer buffers."""
+    """Ignores memory: these steps did run, and their frameworks keep fewer buffers than steplab."""
     simulator = _simulator(hardware, tuple((sheet or {}).items()))
     setup = Setup.read(keys)
     setup = msgspec.structs.replace(setup, nodes=nodes_for(simulator.costs.profile, setup.ranks))
@@ -52,7 +52,7 @@ def predicted(
 
 
 def _even(prefix: str, layers: int, pp: int) -> dict[str, Any]:
-    """Megatron gives each stage as many layers."""
+    """Megatron gives every stage the same number of layers."""
     cuts = [f"{prefix}.{layers // pp * stage}" for stage in range(1, pp)]
     return {"pp": pp, "schedule": "1f1b", "prefetch": 0, "cuts": cuts} if cuts else {}
 
@@ -154,7 +154,7 @@ def _bert_runs() -> Iterator[_Run]:
 
 
 def _batch_and_accum(row: dict[str, str], mixed: bool) -> tuple[int, int]:
-    """The tables' typos (126 for 128, 18 for 8) are met by trusting the accumulated batch."""
+    """The tables have typos (126 for 128, 18 for 8), so only their accumulated batch is trusted."""
 
     def value(start: str) -> int | None:
         cells = [cell for title, cell in row.items() if title.startswith(start)]

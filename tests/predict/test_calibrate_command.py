@@ -64,7 +64,7 @@ def test_operators_are_timed_here_even_of_a_model_that_cannot_run(predicted):
     assert any("aten.embedding.default" in path.read_text() for path in kept)
 
 
-def test_a_carried_profile_answers_alone(predicted):
+def test_a_profile_given_as_a_file_times_no_operator(predicted):
     one, two = predicted[2:]
     assert "timed" not in sources(one) | sources(two) and "measured" in sources(one)
     assert one["setup"]["threads"] == machine.cores()

@@ -42,7 +42,7 @@ def true_seconds(op):
 @pytest.fixture(scope="module")
 def profile():
     timed = [(op, true_seconds(op)) for op in works(dense(100, 32))]
-    rates = {"gflops": 100, "gbps": 10, "fresh_gbps": 1, "yardstick_us": 1}
+    rates = {"gflops": 100, "gbps": 10, "fresh_gbps": 1, "reference_us": 1}
     rates = CpuRates(**rates, pass_call_us=5, update_call_us=1, samples=samples_of(timed, 100, 10))
     sheet = Datasheet(memory_gib=8, memory_gbps=10, fp32_tflops=0.1, multiprocessors=4)
     processor = CpuProfile(rates={4: rates}, library_bytes=0)
@@ -80,7 +80,7 @@ def test_large_tensors_are_faulted_in_each_time(profile):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_shrunk_operator_runs_and_stands_for_the_whole(seed):
+def test_a_shrunk_operator_runs_and_scales_to_the_whole(seed):
     dice = random.Random(seed)
     width, batch = dice.randrange(16, 40), dice.randrange(3000, 90_000)
 

@@ -34,7 +34,7 @@ def test_other_numbers_of_ranks_lie_between_the_measured_ones():
         assert times == sorted(set(times))
 
 
-def test_between_nodes_the_adapters_set_the_pace():
+def test_between_nodes_the_adapters_are_the_bottleneck():
     assert H100.send(GB, between_nodes=True) == approx(1 / 45, rel=0.02)
     assert H100.send(GB) < H100.send(GB, between_nodes=True) / 4
     # Eight ranks of a node each carry an eighth across; one rank on each node carries it all.

@@ -120,7 +120,7 @@ def test_copies_run_at_the_memory_s_rate_unless_they_transpose():
     assert 1e-6 < seconds("h100-sxm", copy(2)) < 4e-6
 
 
-def test_each_cost_names_what_it_rests_on():
+def test_each_cost_names_its_source():
     def source(gpu, op):
         return HardwareCosts(load_profile(gpu)).operator(op).source
 

@@ -1,4 +1,4 @@
-"""What a prediction says of its own doubts."""
+"""The notes that say why a prediction may be inaccurate."""
 
 import msgspec
 import pytest

@@ -36,7 +36,7 @@ def test_a_wait_for_the_device_exposes_the_next_launch():
     assert parts(waited) == (200, 0, 20, 0)
 
 
-def test_runs_of_calls_end_as_if_each_kernel_were_played():
+def test_runs_of_calls_end_as_if_each_kernel_were_simulated():
     dice = random.Random(0)
     for _ in range(20):
         ops = [
@@ -61,9 +61,9 @@ def test_the_host_cannot_run_far_ahead():
 def test_on_a_cpu_the_host_is_the_device_and_ranks_slow_each_other():
     ops, overheads = straight([kernel(100)] * 3), host(t1=10_000, t2=999_000)
     assert step(ops, Hardware("cpu"), overheads).step_ms == 330
-    crowded = Hardware("cpu", slowdown={2: 1.5})
-    assert step(ops, crowded, overheads, dp=2).step_ms == near(495)
-    assert step(ops, crowded, overheads, dp=4).step_ms == near(990)  # on two cores
+    contended = Hardware("cpu", slowdown={2: 1.5})
+    assert step(ops, contended, overheads, dp=2).step_ms == near(495)
+    assert step(ops, contended, overheads, dp=4).step_ms == near(990)  # on two cores
 
 
 @pytest.mark.parametrize("accum", [1, 2, 3, 11, 10**9])

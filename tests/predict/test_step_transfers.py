@@ -12,8 +12,8 @@ from steplab.predict.step import simulate_step, simulator
 from steplab.predict.step.timeline import StartTransfer
 
 
-class Telling(Hardware):
-    """A transfer's time spells its size and its kind."""
+class EncodingHardware(Hardware):
+    """A transfer's time encodes its size and its kind, so the test can read both back."""
 
     KINDS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 
@@ -31,12 +31,16 @@ def test_every_large_collective_in_its_order(monkeypatch):
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run([*torchrun, real.__file__], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    recording, programs, play = record(real.WORKLOAD, "cpu", batch=4), [], simulator.play
-    monkeypatch.setattr(simulator, "play", lambda p, rules: programs.extend(p) or play(p, rules))
+    recording, programs, run = record(real.WORKLOAD, "cpu", batch=4), [], simulator.run_programs
+    monkeypatch.setattr(
+        simulator, "run_programs", lambda p, rules: programs.extend(p) or run(p, rules)
+    )
     for keys, sent in zip(real.SETUPS, json.loads(done.stdout), strict=True):
-        simulate_step(recording, Setup(dp=2, **keys), Telling("cpu"))
+        simulate_step(recording, Setup(dp=2, **keys), EncodingHardware("cpu"))
         starts = (
             divmod(each.seconds, 4) for each in programs[-1] if isinstance(each, StartTransfer)
         )
-        simulated = [[Telling.KINDS[kind], size] for size, kind in starts if size > real.LARGE]
+        simulated = [
+            [EncodingHardware.KINDS[kind], size] for size, kind in starts if size > real.LARGE
+        ]
         assert simulated == sent, (keys, simulated, sent)

@@ -30,9 +30,9 @@ def test_tasks_wait_for_their_resource_and_their_dependencies():
 
 
 def test_a_worker_is_faster_while_it_is_alone():
-    crowd, starts, ends = Contention(2, 2.0), np.array([0.0, 2, 7]), np.array([4.0, 6, 9])
-    assert [each.tolist() for each in crowd.real_times(starts, ends)] == [[0, 1, 5], [3, 4, 6]]
-    assert crowd.span(starts[:, None], ends[:, None]) == [6]
+    contention, starts, ends = Contention(2, 2.0), np.array([0.0, 2, 7]), np.array([4.0, 6, 9])
+    assert [each.tolist() for each in contention.real_times(starts, ends)] == [[0, 1, 5], [3, 4, 6]]
+    assert contention.span(starts[:, None], ends[:, None]) == [6]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_time_and_memory_match_a_plain_replay():
         assert (choice.step, choice.rank_memory) == (pytest.approx(step), memory)
 
 
-def test_two_short_schedules_stand_for_a_long_one():
+def test_two_short_schedules_extrapolate_to_a_long_one():
     random = Random(0)
     for _ in range(40):
         ranks, micro_batches = random.randint(2, 4), random.randint(70, 120)

@@ -1,6 +1,6 @@
-"""What would it do elsewhere? Records a step, and simulates it on a hardware profile.
+"""Predicts a step on other hardware: records its operators, and simulates them on a profile.
 
-The other questions use only the names below.
+Other packages import only the names below.
 """
 
 from typing import TYPE_CHECKING

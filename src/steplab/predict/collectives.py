@@ -5,24 +5,25 @@ from bisect import bisect_left
 
 from steplab.sim.hardware.profile import HardwareProfile, LatencyAndBandwidth, TypicalGpu
 
-# Between nodes nothing was measured: these are usual for NCCL over InfiniBand.
+# Nothing was measured between nodes. These values are typical of NCCL over InfiniBand.
 _NETWORK_EFFICIENCY = 0.9
 _NETWORK_HOP = 6e-6
-_NETWORK_HALF_RATE = 250_000  # bytes through one adapter at which it reaches half of its rate
+_NETWORK_HALF_RATE = 250_000  # the message size at which an adapter reaches half its rate
 _LOCAL_HOP = 0.8e-6
 
 Lines = dict[int, list[LatencyAndBandwidth]]
 
 
 def sent_share(kind: str, ranks: int) -> float:
-    """The bytes that each rank sends, over the bytes of the whole buffer."""
+    """The bytes that each rank sends, divided by the size of the whole buffer."""
     if kind in ("broadcast", "send"):
         return 1.0
     return (2 if kind == "all_reduce" else 1) * (ranks - 1) / ranks
 
 
 def fastest(lines: list[LatencyAndBandwidth], sent: float) -> float:
-    """Seconds with the best protocol."""
+    """The seconds to send these bytes with the fastest protocol. Each line describes one
+    protocol."""
     return min(line.us * 1e-6 + sent / (line.gbps * 1e9) for line in lines)
 
 
@@ -48,10 +49,10 @@ class Network:
         return self._between(kind, size, ranks, nodes)
 
     def _within(self, kind: str, sent: float, ranks: int) -> float:
-        """Numbers of ranks that were not measured lie between their neighbours."""
+        """Within one node. A number of ranks that was not measured is interpolated."""
         if ranks <= 1:
             return 0.0
-        # An exchange between two ranks is a send each way, and a broadcast runs round the ring.
+        # Without timings of its own, a send counts as an all-to-all, and the rest as an all-gather.
         alike = {"send": "all_to_all", "broadcast": "all_gather"}.get(kind, "all_gather")
         choices = (self._lines.get(name) for name in (kind, alike, "all_reduce"))
         by_ranks = next(filter(None, choices), self._plain)
@@ -74,8 +75,8 @@ class Network:
         return (ranks - 1) / max(measured - 1, 1) - 1
 
     def _between(self, kind: str, size: float, ranks: int, nodes: int) -> float:
-        """The ranks of a node share the crossing, each through its own adapter. The transfers
-        within the nodes run meanwhile, so the slower of the two sets the pace."""
+        """Across nodes. Each rank sends its share of the node's data through its own adapter. The
+        transfers within a node overlap with that, so the slower of the two decides the time."""
         local = 1 if kind == "send" else math.ceil(ranks / nodes)
         inside = size * sent_share(kind, ranks)
         if kind == "all_reduce":  # a tree over the nodes

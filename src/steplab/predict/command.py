@@ -1,4 +1,4 @@
-"""What `predict` does to one task."""
+"""The `predict` command: predicts each case, and with --validate also measures it."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from steplab.run.tasks import Task
 
 
 def predict_command(notice: Callable[[str], None]) -> CaseCommandSpec:
-    """For one run, whose cases share recordings."""
+    """The command for one run. Its cases share one Predictor, and so share recordings."""
     predictor = Predictor(notice)
 
     def perform(task: Task, workers: TaskWorkers) -> PredictResult:
@@ -19,4 +19,6 @@ def predict_command(notice: Callable[[str], None]) -> CaseCommandSpec:
             validate(result, task, predictor, workers)
         return result
 
-    return CaseCommandSpec("predict", JOB, perform, needs_own_cores=False, aim=predictor.aim)
+    return CaseCommandSpec(
+        "predict", JOB, perform, needs_own_cores=False, aim=predictor.apply_hardware
+    )

@@ -1,4 +1,4 @@
-"""The machine that steplab runs on: its profile, and the times of single operators on it."""
+"""Predicts for the machine that steplab runs on: loads its profile, and times operators on it."""
 
 import json
 from collections import Counter
@@ -19,39 +19,43 @@ from steplab.predict.recorded_step import Recording
 from steplab.run.command import TaskWorkers
 from steplab.run.processes.launcher import Launcher
 from steplab.sim.hardware.files import load_profile
-from steplab.sim.hardware.processor import STEADY, TimedOperators
+from steplab.sim.hardware.processor import NOISE_FACTOR, TimedOperators
 from steplab.sim.hardware.profile import HardwareProfile
 
 _BUDGET_S = 20.0
-_RUNS, _LONGEST_RUN_S = 5, 0.08  # what timing an operator takes, for choosing among them
-_MOST_KEPT = 100_000
+_RUNS, _LONGEST_RUN_S = 5, 0.08
+"""To fit the budget, timing an operator is assumed to take 5 runs of at most 0.08 s."""
+_MOST_CACHED = 100_000
 
 
-class _Kept(msgspec.Struct):
-    """Microseconds at the pace that the machine had when its yardstick took `yardstick_us`."""
+class _CachedTimes(msgspec.Struct):
+    """Operators' microseconds, at the speed at which the reference computation took
+    `reference_us`."""
 
-    yardstick_us: float | None
+    reference_us: float | None = msgspec.field(name="yardstick_us")
     operators: dict[str, float | None] = {}
     """None for one that cannot be timed."""
 
     def add(self, operators: list[Operator], found: TimedOperators) -> list[str]:
-        """Returns what the user should know."""
-        if found.crowded:
-            return ["noisy: other work took the cores, so new operators are modelled, not timed"]
-        known_us = self.yardstick_us = self.yardstick_us or found.yardstick_us
-        if (
-            drift := found.yardstick_us / known_us
-        ) < 1 / STEADY:  # those were taken in a slow spell
-            self.yardstick_us = found.yardstick_us
+        """Adds new timings, and returns notes for the user."""
+        if found.disturbed:
+            return [
+                ("noisy: other processes used the cores, so new operators are estimated, not timed")
+            ]
+        known_us = self.reference_us = self.reference_us or found.reference_us
+        drift = found.reference_us / known_us
+        if drift < 1 / NOISE_FACTOR:  # the machine was slow when the cached times were taken
+            self.reference_us = found.reference_us
             self.operators = {name: us and us * drift for name, us in self.operators.items()}
         for op, seconds in zip(operators, found.seconds, strict=False):
             self.operators[signature(op)] = seconds and round(seconds * 1e6, 2)
-        self.operators = dict(list(self.operators.items())[-_MOST_KEPT:])
-        if 1 / STEADY <= (pace := found.usual_us / known_us) <= STEADY:
+        self.operators = dict(list(self.operators.items())[-_MOST_CACHED:])
+        if 1 / NOISE_FACTOR <= (slowdown := found.median_reference_us / known_us) <= NOISE_FACTOR:
             return []
         return [
-            f"this machine now takes {pace:.2f} times as long as it did, and the prediction is "
-            "for the faster pace; if the change lasts, run `steplab calibrate` again"
+            f"this machine now takes {slowdown:.2f} times as long as in earlier timings, and the "
+            "prediction assumes the faster speed; if the change lasts, run `steplab calibrate` "
+            "again"
         ]
 
 
@@ -59,7 +63,7 @@ class LocalMachine:
     def __init__(self, notice: Callable[[str], None]) -> None:
         self._notice = notice
         self._profiles: dict[str, HardwareProfile] = {}
-        self._kept: dict[str, _Kept] = {}
+        self._cached: dict[str, _CachedTimes] = {}
         self._idle: dict[bytes, int] = {}
 
     def costs(
@@ -69,7 +73,8 @@ class LocalMachine:
         recordings: Sequence[Recording],
         workers: TaskWorkers,
     ) -> tuple[HardwareCosts, list[str]]:
-        """Of one case on a calibrated machine, this one or another, and notes on them."""
+        """The costs of one case on a calibrated machine (this one or another), and notes
+        on them."""
         idle = self._idle_bytes(case, workers) if profile.processor else 0
 
         def with_times(timed: dict[str, float]) -> HardwareCosts:
@@ -83,11 +88,14 @@ class LocalMachine:
             timed, more = self._timed(case, recordings, costs, workers)
             return with_times(timed), notes + more
         if profile.processor and case.setup.threads not in profile.processor.rates:
-            notes.append(f"it was not calibrated with {case.setup.threads} threads, so is scaled")
+            notes.append(
+                f"the profile has no timings with {case.setup.threads} threads, so its times are "
+                "scaled from the nearest number of threads"
+            )
         return costs, notes
 
     def _idle_bytes(self, case: Case, workers: TaskWorkers) -> int:
-        """What a worker holds before it builds the model. Libraries differ by hundreds of MB."""
+        """A worker's memory before it builds the model. Libraries differ by hundreds of MB."""
         pickled = workers.objects.get(case.workload)
         key = msgspec.json.encode([case.loads, case.arg, case.size, case.setup.env, pickled])
         if key not in self._idle:
@@ -98,33 +106,38 @@ class LocalMachine:
         return self._idle[key]
 
     def profile(self, case: Case, workers: TaskWorkers) -> HardwareProfile:
-        """The saved one; without one, that of a quick calibration. Raises CaseFailed."""
+        """The saved profile. If there is none, a quick calibration makes it. Raises CaseFailed."""
         key = json.dumps([case.setup.device, sorted(case.setup.env.items())])
         if key not in self._profiles:
-            rig = _rig(case, workers)
-            machine = rig.machines()[rig.device]
+            calibrators = _calibrators(case, workers)
+            machine = calibrators.machines()[calibrators.device]
             try:
                 self._profiles[key] = load_profile(saved.default_path(machine))
             except InputError:
-                self._profiles[key] = self._calibrate(rig, machine)
+                self._profiles[key] = self._calibrate(calibrators, machine)
         return self._profiles[key]
 
-    def _calibrate(self, rig: CalibrationWorkers, machine: dict[str, str]) -> HardwareProfile:
+    def _calibrate(
+        self, calibrators: CalibrationWorkers, machine: dict[str, str]
+    ) -> HardwareProfile:
         from steplab.predict.calibrate.measure import QUICK, Calibration
 
         self._notice(
-            "this machine has no profile yet, so it is measured for about 20 s; "
-            "`steplab calibrate` makes a better one"
+            "this machine has no profile yet, so steplab measures it now for about 20 s; run "
+            "`steplab calibrate` for a more accurate one"
         )
-        # A case's variables may change the kernels, and the profile is for all cases.
-        chosen = {key: value for key, value in rig.env.items() if key.endswith("_VISIBLE_DEVICES")}
+        # The profile serves all cases, so it ignores a case's variables, which may change the
+        # kernels.
+        chosen = {
+            key: value for key, value in calibrators.env.items() if key.endswith("_VISIBLE_DEVICES")
+        }
         with Launcher() as launcher:  # without the libraries that the cases have imported
-            plain = CalibrationWorkers(launcher, rig.device, chosen)
+            plain = CalibrationWorkers(launcher, calibrators.device, chosen)
             profile = Calibration(plain, machine, QUICK, lambda _: None).run()
         try:
             saved.save(profile, saved.default_path(machine))
         except InputError as error:
-            self._notice(f"{error}; set STEPLAB_CACHE to a folder that can keep the profile")
+            self._notice(f"{error}; set STEPLAB_CACHE to a writable folder to save the profile")
         return profile
 
     def _timed(
@@ -134,36 +147,41 @@ class LocalMachine:
         costs: HardwareCosts,
         workers: TaskWorkers,
     ) -> tuple[dict[str, float], list[str]]:
-        """Microseconds by signature, and notes. `costs` tell which operators matter most."""
+        """Microseconds by signature, and notes. `costs` decide which operators are timed first."""
         setup, profile = case.setup, costs.profile
         threads = (setup.threads or 1) if profile.device == "cpu" else 1
         key = json.dumps(["operators", profile.machine, threads, setup.env], sort_keys=True)
-        if key not in self._kept:
+        if key not in self._cached:
             rates = profile.processor and not setup.env and profile.processor.rates.get(threads)
-            self._kept[key] = cache.read(key, _Kept) or _Kept(rates.yardstick_us if rates else None)
-        kept, notes = self._kept[key], []
-        if wanted := _worth_timing(recordings, costs, kept.operators):
+            self._cached[key] = cache.read(key, _CachedTimes) or _CachedTimes(
+                rates.reference_us if rates else None
+            )
+        cached, notes = self._cached[key], []
+        if wanted := _worth_timing(recordings, costs, cached.operators):
             try:
-                with _rig(case, workers).worker_group(threads) as worker_group:
+                with _calibrators(case, workers).worker_group(threads) as worker_group:
                     (found,) = worker_group.call(
-                        "time_operators", wanted, _BUDGET_S, kept.yardstick_us
+                        "time_operators", wanted, _BUDGET_S, cached.reference_us
                     )
             except CaseFailed as failure:
-                notes.append(f"its operators could not be timed ({failure}), so they are modelled")
+                notes.append(
+                    f"the operators could not be timed ({failure}), so their times are estimated "
+                    "from the profile"
+                )
             else:
-                notes += kept.add(wanted, found)
-                cache.write(key, kept)
-        return {name: us for name, us in kept.operators.items() if us is not None}, notes
+                notes += cached.add(wanted, found)
+                cache.write(key, cached)
+        return {name: us for name, us in cached.operators.items() if us is not None}, notes
 
 
-def _rig(case: Case, workers: TaskWorkers) -> CalibrationWorkers:
+def _calibrators(case: Case, workers: TaskWorkers) -> CalibrationWorkers:
     return CalibrationWorkers(workers.launcher, case.setup.device or "cpu", case.setup.env)
 
 
 def _worth_timing(
     recordings: Sequence[Recording], costs: HardwareCosts, known: dict[str, float | None]
 ) -> list[Operator]:
-    """As many of the costliest as the budget allows, in the order in which the step runs them."""
+    """The slowest operators that fit the budget, in the order in which the step runs them."""
     runs = Counter(each.operators[call.operator] for each in recordings for call in each.step(2))
     works = {signature(op): op for op in runs if op.is_work}
     chosen, left = set(), _BUDGET_S

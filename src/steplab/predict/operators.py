@@ -1,4 +1,7 @@
-"""An operator with its arguments' shapes: enough to cost it, or to build and time it."""
+"""Describes an operator and its arguments' shapes, without torch.
+
+The description is enough to estimate the operator's time, or to rebuild the call and time it.
+"""
 
 import math
 from typing import Literal
@@ -33,8 +36,9 @@ Kind = Literal[
     "collective",
     "unknown",
 ]
-"""`view` is all that runs no kernel, `empty` too. `index` is gathers and scatters. `copy` includes
-casts and `cat`. `elementwise` includes optimizers' list operators (`_foreach_`, `_fused_`)."""
+"""`view` covers every operator that runs no kernel, including `empty`. `index` covers gathers and
+scatters. `copy` includes casts and `cat`. `elementwise` includes the optimizers' `_foreach_` and
+`_fused_` operators."""
 
 
 class Array(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
@@ -53,7 +57,7 @@ class Array(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
 
     @property
     def bytes(self) -> int:
-        """Those of its distinct elements: a broadcast dimension counts once."""
+        """The bytes of its distinct elements, so a broadcast dimension counts once."""
         item = ITEM_BYTES.get(self.dtype, 1)
         if self.stored is not None:
             return self.stored * (8 + item * math.prod(self.shape[1:]))
@@ -109,8 +113,8 @@ class Convolution(msgspec.Struct, frozen=True, tag=True):
 
 
 class Attention(msgspec.Struct, frozen=True, tag=True):
-    """A fused kernel. `Operator.flops` is that of all the scores, causal or not: 4·b·h·q·k·d
-    forward, and 2.5 times that backward, which computes the scores again."""
+    """A fused attention kernel. `Operator.flops` counts all scores, even under a causal mask:
+    4·b·h·q·k·d forward, and 2.5 times that backward, where the scores are computed again."""
 
     kernel: Literal["flash", "efficient", "cudnn", "cpu"]
     batch: int
@@ -139,9 +143,9 @@ class Lookup(msgspec.Struct, frozen=True, tag=True):
     width: int
     lookups: int
     bags: int | None
-    """The sums that an embedding bag makes of them."""
+    """The number of bags, if it is an embedding bag."""
     sparse: bool = False
-    """In the backward pass: no gradient of the table's size is filled."""
+    """Whether the backward pass makes a sparse gradient, and not one as large as the table."""
 
 
 class Recurrent(msgspec.Struct, frozen=True, tag=True):
@@ -167,15 +171,15 @@ Sizes = Matmul | Convolution | Attention | Rows | Lookup | Recurrent | Collectiv
 
 
 class Operator(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Hashable, and equal where the work is equal."""
+    """One operator with its arguments. It is hashable, and two that do the same work are equal."""
 
     name: str
     """With its overload: `aten.addmm.default`."""
     kind: Kind
     dtype: str
-    """What it computes in. `tf32` for products and convolutions of float32 under that precision."""
+    """The dtype that it computes in; `tf32` for float32 products and convolutions under TF32."""
     sizes: Sizes | None = None
-    """Kinds matmul, convolution, attention, rnn and collective always have theirs."""
+    """Always set for the kinds matmul, convolution, attention, rnn and collective."""
     backward: bool = False
     """Whether it is a backward kernel, such as `native_layer_norm_backward`."""
     flops: int = 0
@@ -191,16 +195,16 @@ class Operator(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kwargs: tuple[tuple[str, Argument], ...] = ()
     outputs: tuple[Array, ...] = ()
     index_limit: int | None = None
-    """Values of its integer inputs, if they are indices, lie below this."""
+    """If its integer inputs are indices, they are below this limit."""
 
     @property
     def short_name(self) -> str:
-        """`addmm`."""
+        """Without its namespace and overload, such as `addmm`."""
         return self.name.split(".")[1]
 
     @property
     def is_work(self) -> bool:
-        """Whether it takes a device's time, other than by waiting for other ranks."""
+        """Whether it computes or moves data on the device. Views and collectives do not."""
         moves = self.read or self.written or self.flops
         return bool(moves) and self.kind not in ("view", "collective")
 

@@ -1,4 +1,4 @@
-"""The host overheads that a user names: a saved file of them, or traces."""
+"""Reads the host overheads that --overheads names: a file of overheads, or traces."""
 
 import re
 from collections.abc import Callable
@@ -15,13 +15,16 @@ def load_overheads(name: str, notice: Callable[[str], None]) -> Overheads:
     path = Path(name).expanduser()
     found = read_overheads(path) if _is_saved(path) else analyse_files([path], notice).overheads
     if not found.operators:
-        raise InputError(f"{path} has no operators on the host, so it gives no overheads")
+        raise InputError(
+            f"{path} has no CPU operators to take overheads from; record the trace with "
+            "ProfilerActivity.CPU"
+        )
     return found
 
 
 def _is_saved(path: Path) -> bool:
     try:
         text = read_text(path)
-    except InputError:  # a folder, or packed or large, as traces are
+    except InputError:  # a folder, or a compressed or very large file: these are traces
         return False
     return bool(re.search(r'"(operators|traces)"\s*:', text)) and '"ph"' not in text

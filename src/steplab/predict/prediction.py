@@ -1,4 +1,4 @@
-"""What a simulated step comes to. These records are the JSON output and the stored form alike."""
+"""The result of simulating a step. These records are both printed as JSON and stored."""
 
 import msgspec
 
@@ -6,15 +6,15 @@ from steplab.core.pipeline_plan import PipelinePlan
 
 
 class PredictedBreakdown(msgspec.Struct, frozen=True, kw_only=True):
-    """Of the mean rank's step. The first four fields add up to the step."""
+    """Where the step's time goes, averaged over the ranks. The first four fields add up to it."""
 
     compute_ms: float
     exposed_comm_ms: float
-    """What the step would lose if communication took no time."""
+    """How much shorter the step would be if communication took no time."""
     host_ms: float
-    """What it would then lose if the host took none: Python, dispatch and launches."""
+    """How much shorter again, if the host (Python, dispatch and launches) took no time either."""
     bubble_ms: float
-    """The wait for other ranks that would still be left: a pipeline's, or that of uneven shards."""
+    """The remaining wait for other ranks, caused by a pipeline or by uneven shards."""
     by_phase_ms: dict[str, float]
     """`compute_ms` by data, forward, backward, gradients (copies for communication), optimizer."""
     by_kind_ms: dict[str, float]
@@ -24,7 +24,7 @@ class PredictedBreakdown(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class OperatorCost(msgspec.Struct, frozen=True, kw_only=True):
-    """The calls of one operator on equal arguments, in one phase of the mean rank's step."""
+    """All calls of one operator with the same arguments in one phase, averaged over the ranks."""
 
     name: str
     kind: str
@@ -35,7 +35,7 @@ class OperatorCost(msgspec.Struct, frozen=True, kw_only=True):
     each_us: float
     total_ms: float
     source: str
-    """What the cost rests on."""
+    """Where its time comes from: see `KernelCost.source`."""
     fallback: bool
 
 
@@ -43,11 +43,11 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
     step_ms: float
     breakdown: PredictedBreakdown
     rank_memory_mb: list[float]
-    """Of each rank that was simulated: one for all replicas, else one for each stage or shard."""
+    """The peak of each simulated rank: one for all replicas, or one for each stage or shard."""
     memory_limit_mb: float
-    """What a rank may use: the given limit, or the device's memory less what it cannot fill."""
+    """What a rank may use: --memory-limit, or else the usable part of the device's memory."""
     fallback_share: float
-    """Of the compute time."""
+    """The share of the compute time that is only a rough estimate."""
     operators: list[OperatorCost]
     """The costliest first."""
     plan: PipelinePlan | None = None

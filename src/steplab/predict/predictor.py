@@ -1,4 +1,4 @@
-"""Answers for many cases, with each profile loaded and each step recorded once."""
+"""Predicts many cases. It loads each profile once, and records each distinct step once."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -29,8 +29,8 @@ _RECORDED_KEYS = (
     *("device", "precision", "recompute", "channels_last", "clip_norm", "mode", "optimizer"),
     *("batch", "env", "seed"),
 )
-"""The setup keys that change a rank's operators. The others only change how they are played."""
-_MOST_KEPT = 64
+"""The setup keys that change a rank's operators. The other keys affect only the simulation."""
+_MOST_CACHED = 64
 _MOST_RECORDED = 1024
 
 
@@ -42,7 +42,7 @@ class Predictor:
         self._simulators: dict[tuple[int, str | None], StepSimulator] = {}
         self._recordings: dict[bytes, list[Recording] | CaseFailed] = {}
 
-    def aim(self, case: Case, matrix: Matrix, controls: Controls) -> TargetedCase:
+    def apply_hardware(self, case: Case, matrix: Matrix, controls: Controls) -> TargetedCase:
         """Gives the case the device and the nodes of its hardware. Raises InputError."""
         from steplab.predict.step.cluster import nodes_for
 
@@ -50,7 +50,8 @@ class Predictor:
         setup = case.setup
         if setup.machines > setup.ranks:
             raise Unsupported(
-                f"{setup.nodes} nodes are more than the {setup.ranks} ranks (dp × pp)"
+                f"{setup.nodes} nodes are more than the {setup.ranks} ranks (dp × pp); lower "
+                "--nodes"
             )
         if case.hardware is None:
             return TargetedCase(case, None)
@@ -59,7 +60,7 @@ class Predictor:
         if setup.device not in (None, profile.device):
             raise Unsupported(
                 f"hardware {case.hardware} is a {profile.device} device, not {setup.device}; "
-                "leave device unset"
+                "leave out --device"
             )
         setup = replace(
             setup,
@@ -76,7 +77,7 @@ class Predictor:
         return self._profiles[hardware]
 
     def predict(self, case: Case, workers: TaskWorkers) -> PredictResult:
-        """Of a case whose setup is resolved. Raises CaseFailed."""
+        """The case's setup must be resolved. Raises CaseFailed."""
         from steplab.predict.summary import summarise
 
         controls = workers.controls
@@ -91,12 +92,12 @@ class Predictor:
         return result
 
     def recordings(self, case: Case, workers: TaskWorkers) -> list[Recording]:
-        """One, or one for each rank of a workload that shards itself. Raises CaseFailed."""
+        """One recording, or one for each rank if the workload shards itself. Raises CaseFailed."""
         alone = _recorded(case, dp=1)
         recordings = self._record(alone, workers)
         if case.setup.dp > 1 and recordings[0].shards_itself:
             if case.setup.dp > _MOST_RECORDED:
-                reason = f"its ranks differ, so each is recorded; the limit is {_MOST_RECORDED:,}"
+                reason = f"each rank must be recorded, so dp can be at most {_MOST_RECORDED:,}"
                 raise CaseFailed("unsupported", f"this workload shards itself: {reason}")
             return self._record(_recorded(case, case.setup.dp), workers)
         return recordings
@@ -105,11 +106,11 @@ class Predictor:
         pickled = workers.objects.get(case.workload)
         key = case.identity() + (pickled or b"")
         if key not in self._recordings:
-            if len(self._recordings) == _MOST_KEPT:
+            if len(self._recordings) == _MOST_CACHED:
                 self._recordings.clear()
                 self._simulators.clear()
             try:
-                self._recordings[key] = _ask(case, pickled, workers)
+                self._recordings[key] = _record_in_worker(case, pickled, workers)
             except CaseFailed as failure:
                 self._recordings[key] = failure
         found = self._recordings[key]
@@ -118,7 +119,7 @@ class Predictor:
         return found
 
     def profile(self, case: Case, workers: TaskWorkers) -> HardwareProfile:
-        """Of the case's hardware, or else of this machine. Raises CaseFailed."""
+        """The profile of the case's hardware, or else of this machine. Raises CaseFailed."""
         if case.hardware is not None:
             return self.named_profile(case.hardware)
         return self._local.profile(case, workers)
@@ -143,7 +144,7 @@ class Predictor:
     def _simulator(
         self, case: Case, recordings: list[Recording], workers: TaskWorkers
     ) -> tuple["StepSimulator", list[str]]:
-        """With notes on its costs, which on a calibrated machine are the case's own."""
+        """The simulator, and notes on its costs. On a calibrated machine each case has its own."""
         from steplab.predict.kernels import HardwareCosts
         from steplab.predict.step import StepSimulator
 
@@ -166,8 +167,8 @@ def _recorded(case: Case, dp: int) -> Case:
     return replace(case, setup=setup, hardware=None)
 
 
-def _ask(case: Case, pickled: bytes | None, workers: TaskWorkers) -> list[Recording]:
-    """One worker, whatever the ranks. The memory limit is the predicted machine's, not its."""
+def _record_in_worker(case: Case, pickled: bytes | None, workers: TaskWorkers) -> list[Recording]:
+    """One worker records all ranks. --memory-limit is for the predicted machine, not for it."""
     setup, timeout = case.setup, workers.controls.timeout
     with workers.launcher.start(
         JOB, env=setup.env, log=workers.log, timeout=timeout

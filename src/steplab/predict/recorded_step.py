@@ -1,9 +1,11 @@
-"""One rank's training step as a list of operators, recorded on tensors that have no storage.
+"""One rank's training step as a list of operators, recorded on tensors that use no memory.
 
-Equal operators are stored once, in `Recording.operators`; a `RecordedCall` names one by its index. A step
-of n micro-batches is `first`, then n − 1 times `later`, then `update`. The gradients' reduction
-over replicas (DDP, FSDP) and a pipeline's messages are not among the calls: they follow from
-`parameters`, `units` and `segments`, so one recording serves every `dp`, `shard`, `pp` and `accum`.
+Equal operators are stored once, in `Recording.operators`, and a `RecordedCall` refers to one by its
+index. A step of n micro-batches is `first`, then n − 1 times `later`, then `update`.
+
+The calls leave out the reduction of gradients over replicas (DDP, FSDP) and a pipeline's messages.
+The simulator derives those from `parameters`, `units` and `segments`, so one recording serves every
+`dp`, `shard`, `pp` and `accum`.
 """
 
 from collections.abc import Iterator
@@ -34,14 +36,14 @@ class RecordedCall(msgspec.Struct, frozen=True, array_like=True):
     segment: int
     """An index into `Recording.segments`; -1 in the update."""
     peak: int
-    """Bytes in live tensors while it runs, over `Recording.resident_bytes`. It includes the
-    gradients and the batch."""
+    """The bytes of live tensors during the call, on top of `Recording.resident_bytes`. It includes
+    the gradients and the batch."""
     after: int
-    """The same, once what it was the last to need has been freed."""
+    """The same after the call, once the tensors that only it still needed are freed."""
     allocated: int = 0
     """Bytes of the new tensors that it returns."""
     weights_only: bool = False
-    """In the backward pass: only parameters' gradients need it, so zero-bubble can put it off."""
+    """A backward call that only weight gradients need, so zero-bubble can defer it."""
     repeated: bool = False
     """A forward call that a checkpoint runs again."""
 
@@ -55,7 +57,7 @@ class RecordedParameter(msgspec.Struct, frozen=True):
     gradient_bytes: int
     """After one micro-batch: 0 without a gradient, and the rows touched for a sparse one."""
     state_bytes: int
-    """The optimizer's state, and an fp32 master."""
+    """The optimizer's state, and the fp32 master weight if there is one."""
     ready: int
     """The index in `first.calls` of the call that completes its gradient; -1 if none does."""
     ready_later: int
@@ -70,8 +72,8 @@ class RecordedParameter(msgspec.Struct, frozen=True):
 
 
 class RecordedUnit(msgspec.Struct, frozen=True):
-    """Parameters that FSDP gathers and scatters together. Unit 0 is the root, which has those of
-    no block and stays gathered from the start of a forward pass to the end of the backward."""
+    """Parameters that FSDP gathers and scatters together. Unit 0 is the root. It has those outside
+    all blocks, and stays gathered from the start of the forward pass to the end of the backward."""
 
     name: str
     parameters: tuple[int, ...]
@@ -79,7 +81,7 @@ class RecordedUnit(msgspec.Struct, frozen=True):
 
 
 class UnitSpan(msgspec.Struct, frozen=True, array_like=True):
-    """The calls `start` to `stop`, without `stop`, need a unit's whole parameters."""
+    """The calls in `range(start, stop)` need a unit's parameters gathered."""
 
     unit: int
     start: int
@@ -93,7 +95,7 @@ class RecordedMicroBatch(msgspec.Struct, frozen=True):
     spans: list[UnitSpan]
     """In the order of their starts."""
     awaited: dict[int, int] = {}
-    """For the call of a collective that runs beside later calls: the first to need its result."""
+    """For the call of each asynchronous collective, the first call that needs its result."""
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -105,9 +107,9 @@ class Segment(msgspec.Struct, frozen=True):
     """What crosses a cut after this segment in the forward pass, without the batch itself."""
     sent_tensors: int
     activation_bytes: int
-    """Made by its forward calls, and alive when the backward pass begins."""
+    """The bytes that its forward calls allocate and that live until the backward pass."""
     working_bytes: int
-    """The most that it holds besides, while it runs."""
+    """The peak of its temporary memory."""
     aliases: tuple[str, ...] = ()
     """The modules inside `name` that start at the same place."""
 
@@ -124,9 +126,9 @@ class Recording(msgspec.Struct, frozen=True, kw_only=True):
     modules: list[str]
     """Names as in `named_modules`. The first is empty: the model itself, or the loss."""
     first: RecordedMicroBatch
-    """The micro-batch that finds no gradients."""
+    """The first micro-batch of a step, which creates the gradients."""
     later: RecordedMicroBatch
-    """One that adds to the gradients."""
+    """Any later micro-batch, which adds to the gradients."""
     update: list[RecordedCall]
     """Unscaling, clipping and the optimizer, in a step after the first."""
     accumulated_update: list[RecordedCall] | None = None
@@ -136,18 +138,18 @@ class Recording(msgspec.Struct, frozen=True, kw_only=True):
     """In the order of `model.parameters()`."""
     buffer_bytes: int
     resident_bytes: int
-    """What outlives a step, without the gradients: weights, buffers, masters, optimizer state."""
+    """The memory that lasts between steps: weights, buffers, master weights and optimizer state."""
     units: list[RecordedUnit]
     segments: list[Segment]
     model_flops: int
-    """Of one micro-batch, counted as `bench` counts them: useful work only."""
+    """The FLOPs of one micro-batch, counted as in `bench`: useful work only."""
     rank: int = 0
     ranks: int = 1
     """Over 1 only for a workload that shards itself, whose collectives are among the calls."""
     shards_itself: bool = False
     """Whether the workload has `parallelize`, so that another `dp` needs other recordings."""
     notes: list[str] = []
-    """What had to be guessed, in sentences for the user."""
+    """Sentences for the user about what the recorder had to guess."""
 
     def step(self, micro_batches: int = 1) -> Iterator[RecordedCall]:
         """The calls of a step on one device."""

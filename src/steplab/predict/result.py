@@ -1,4 +1,4 @@
-"""What `predict` gives for a case, in its JSON and in the store."""
+"""The result of `predict` for one case, as it is printed in JSON and stored."""
 
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ class PredictResult(Result, kw_only=True):
     """The profile as it was named. None for this machine."""
     step_ms: float | None = None
     step_range_ms: Range | None = None
-    """Where 9 of 10 measured steps lay, in the validation of this kind of case."""
+    """The range that covered 9 of 10 measured steps, in the validation of similar cases."""
     range_basis: str | None = None
     """Which validation that is."""
     samples_per_s: float | None = None
@@ -30,12 +30,12 @@ class PredictResult(Result, kw_only=True):
     active_ms: float | None = None
     """The mean rank's time in operators, without communication."""
     fallback_share: float | None = None
-    """The part of `active_ms` that rests on a fallback model."""
+    """The share of `active_ms` that is only a rough estimate."""
     breakdown: PredictedBreakdown | None = None
     operators: list[OperatorCost] = []
-    """With `explain`."""
+    """Filled only with `explain`."""
     validation: Validation | None = None
-    """With `validate`."""
+    """Filled only with `validate`."""
 
     @classmethod
     def of(cls, case: Case, status: str, **fields: Any) -> Self:

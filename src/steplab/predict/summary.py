@@ -1,4 +1,4 @@
-"""From a prediction to its result, with what a reader should know before trusting it."""
+"""Turns a prediction into a result, with notes on what may make it inaccurate."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -78,30 +78,40 @@ def _peak(profile: HardwareProfile, setup: Setup, controls: Controls) -> float |
 
 
 def _of_memory(prediction: Prediction) -> Iterator[str]:
-    need, room = prediction.peak_memory_mb, prediction.memory_limit_mb
+    need, available = prediction.peak_memory_mb, prediction.memory_limit_mb
     if not prediction.fits:
         yield (
-            f"does not fit: a rank needs {memory(need)} and has {memory(room)}; the time is as if "
-            "it did. Try a smaller batch with more accum, recompute, shard fsdp or pp"
+            f"does not fit: a rank needs {memory(need)} but has {memory(available)}. The predicted "
+            "time ignores that. Try a smaller --batch with a larger --accum, or --recompute, "
+            "--shard fsdp or --pp"
         )
-    elif need > _TIGHT * room:
-        yield f"only just fits in a rank's {memory(room)}, without libraries' workspaces"
+    elif need > _TIGHT * available:
+        yield (
+            f"only just fits in a rank's {memory(available)}, and libraries' workspaces are not "
+            "counted, so it may still run out of memory"
+        )
 
 
 def _not_modelled(setup: Setup, profile: HardwareProfile) -> Iterator[str]:
     if setup.compile != "none":
-        yield "a compiler's fusion and CUDA graphs are not modelled: these are the eager figures"
+        yield (
+            "the prediction is for eager mode: steplab does not model a compiler's fusion or CUDA "
+            "graphs"
+        )
     sheet = profile.datasheet
     if profile.device == "cuda" and setup.ranks_per_node > sheet.per_node:
         yield (
-            f"{profile.name} has {sheet.per_node} GPUs in a node, and this puts "
-            f"{setup.ranks_per_node} on the same links"
+            f"{profile.name} has {sheet.per_node} GPUs in a node, but this setup puts "
+            f"{setup.ranks_per_node} in each and assumes the same links; raise --nodes"
         )
     if profile.device == "cuda" and (lack := _lacking_units(setup.precision, sheet)):
-        yield f"products run at the rate of fp32, because {profile.name} has {lack}"
+        yield f"matrix products run at the rate of fp32, because {profile.name} has {lack}"
     threads, cores = setup.ranks_per_node * (setup.threads or 1), sheet.multiprocessors
     if profile.device == "cpu" and threads > cores:
-        yield f"{threads} threads take turns on {plural(cores, 'core')}; --hardware names a GPU"
+        yield (
+            f"{threads} threads take turns on {plural(cores, 'core')}; to predict for GPUs, name "
+            "one with --hardware"
+        )
 
 
 def _lacking_units(precision: str, sheet: Datasheet) -> str | None:
@@ -115,12 +125,15 @@ def _lacking_units(precision: str, sheet: Datasheet) -> str | None:
 
 def _of_fallbacks(prediction: Prediction) -> Iterator[str]:
     rough = [each for each in prediction.operators if each.fallback]
-    # The share is itself the rough rule's, and hides an operator that computes much on few bytes.
+    # An operator without a model is estimated from its bytes alone. Its share can look small
+    # although it computes a lot, so it is always named.
     unknown = [each for each in rough if each.kind == "unknown"]
     if prediction.fallback_share >= _NOTABLE:
-        yield f"a rough fallback model gives the time of {_listed(rough)}"
+        yield f"the time of {_listed(rough)} is only a rough estimate"
     elif unknown:
-        yield f"there is no model of {_listed(unknown)}, which may take far longer than predicted"
+        yield (
+            f"steplab has no model of {_listed(unknown)}, which may take far longer than predicted"
+        )
 
 
 def _listed(operators: Sequence[OperatorCost]) -> str:
@@ -135,26 +148,33 @@ def _not_validated(
     gpu = profile.device == "cuda"
     untimed = (each for each in prediction.operators if each.source != "timed")
     if gpu and any(each.kind == "attention" for each in untimed):
-        yield "fused attention is not validated on a GPU; --arg attention=eager is, for hf models"
+        yield (
+            "the time of fused attention is not validated on a GPU; for hf models, --arg "
+            "attention=eager uses operators that are"
+        )
     yield from _of_fallbacks(prediction)
     guessed = sum(each.total_ms for each in prediction.operators if each.source == "datasheet")
     if guessed > parts.compute_ms / 2:
-        yield f"most kernels rest on the datasheet: {profile.name} has no timings of their kind"
+        yield (
+            f"most of the compute time is estimated from the datasheet, because {profile.name} has "
+            "no timings of these kinds of kernel"
+        )
     if gpu and parts.host_ms > _HOST_BOUND * step and not (controls.overheads or profile.overheads):
         yield (
-            "bound by the host, and hosts differ by a factor of two or more; "
-            "--overheads TRACE takes those of yours"
+            "the GPU often waits for the host, and hosts differ in speed by a factor of two or "
+            "more; pass a trace from your machine as --overheads TRACE"
         )
     if gpu and setup.shard == "fsdp" and setup.dp > 1:
-        yield "FSDP is not validated against steps measured on GPUs"
+        yield "the prediction of FSDP is not validated against steps measured on GPUs"
     untimed_links = gpu and setup.ranks_per_node > 1 and profile.links.source == "datasheet"
     if untimed_links and parts.exposed_comm_ms > _NOTABLE * step:
         yield (
-            f"no collective was timed on {profile.name}, so links in a node are scaled from other "
-            "servers; yours may differ greatly, and `steplab calibrate` on it measures them"
+            f"no collective was timed on {profile.name}, so transfers within a node are scaled "
+            "from other servers and may be far off; run `steplab calibrate` on yours to measure "
+            "them"
         )
     if setup.machines > 1 and parts.exposed_comm_ms > _NOTABLE * step:
         yield (
-            f"links between nodes are taken from the datasheet, at "
-            f"{profile.datasheet.network_gbps:g} GB/s for each device"
+            f"transfers between nodes assume the datasheet's {profile.datasheet.network_gbps:g} "
+            "GB/s for each device"
         )

@@ -17,7 +17,7 @@ _PARTS = {
     "bubble": "bubble_ms",
 }
 _MOST_OPERATORS = 40
-_SEEN = 0.005
+_SMALLEST_SHOWN = 0.005
 """A smaller share would print as 0%."""
 
 
@@ -39,20 +39,20 @@ def columns(results: Sequence[PredictResult]) -> list[Column]:
 
 def legend(results: Sequence[PredictResult]) -> Iterator[str]:
     if any(result.validation and result.validation.step_ms for result in results):
-        yield "The first table is predicted, with the data ready in time."
+        yield "The first table is predicted. It assumes that no step waits for data."
     elif any(result.ok for result in results):
-        yield "Predicted, not measured, with the data ready in time."
+        yield "Predicted, not measured. It assumes that no step waits for data."
     bases = dict.fromkeys(result.range_basis for result in results if result.range_basis)
     if len(bases) == 1:
-        yield f"The range is that of 9 in 10 measured steps: {next(iter(bases))}."
+        yield f"The range covered 9 in 10 measured steps, in a validation on {next(iter(bases))}."
     elif bases:
-        yield "A range is that of 9 in 10 measured steps of its kind; --json says which."
+        yield "Each range covered 9 in 10 similar measured steps; range_basis in --json says which."
     if any(result.ok and not result.step_range_ms for result in results):
-        yield "There is no range for hardware that has no validation."
+        yield "No range is given for hardware on which predictions were not validated."
 
 
 def details(results: Sequence[PredictResult], width: int) -> Iterator[Text]:
-    """One case's breakdown; several have theirs as columns. Then any operators."""
+    """The breakdown of a single case (several get columns instead), then any operators."""
     for number, result in enumerate(results, 1):
         if len(results) == 1 and result.breakdown:
             yield Text()
@@ -75,8 +75,8 @@ def _breakdown(result: PredictResult, width: int) -> Iterator[Text]:
     times = {title: ms for title, field in _PARTS.items() if (ms := getattr(parts, field))}
     remarks = {
         "compute": _listed(parts.by_phase_ms, parts.compute_ms, 3),
-        "exposed comm": f"a rank's own transfers take {milliseconds(parts.comm_ms)}",
-        "host": "no operator is running",
+        "exposed comm": f"not overlapped; all transfers take {milliseconds(parts.comm_ms)}",
+        "host": "Python and dispatch between operators",
         "bubble": "waiting for other ranks",
     }
     figures = [
@@ -87,16 +87,16 @@ def _breakdown(result: PredictResult, width: int) -> Iterator[Text]:
     yield from table([Column("part", list(times), left=True)], figures, width)
     facts = [
         f"Compute: {_listed(parts.by_kind_ms, parts.compute_ms, 6)}",
-        f"{result.fallback_share or 0:.0%} of it rests on a fallback model",
+        f"{result.fallback_share or 0:.0%} of it is a rough estimate (fallback)",
     ]
     sizes = f"{magnitude(result.parameters or 0)} parameters"
-    room = f"a rank has room for {memory(result.memory_limit_mb or 0)}"
-    yield paragraph(f"{'; '.join(facts)}. {sizes}; {room}.", width)
+    available = f"a rank may use {memory(result.memory_limit_mb or 0)}"
+    yield paragraph(f"{'; '.join(facts)}. {sizes}; {available}.", width)
 
 
 def _listed(times: Mapping[str, float], total: float, most: int) -> str:
     largest = sorted(times, key=lambda name: -times[name])[:most]
-    shown = (name for name in times if name in largest and times[name] >= _SEEN * total)
+    shown = (name for name in times if name in largest and times[name] >= _SMALLEST_SHOWN * total)
     return ", ".join(f"{name} {times[name] / total:.0%}" for name in shown)
 
 
@@ -110,8 +110,8 @@ def _operators(operators: Sequence[OperatorCost], width: int) -> Iterator[Text]:
         Column("total", [milliseconds(each.total_ms) for each in shown]),
         Column("from", [each.source for each in shown], left=True),
     ]
-    room = max(16, width - sum(column.width + 2 for column in (names, *figures)))
-    shapes = Column("shapes", [clipped(each.shapes, room) for each in shown], left=True)
+    available = max(16, width - sum(column.width + 2 for column in (names, *figures)))
+    shapes = Column("shapes", [clipped(each.shapes, available) for each in shown], left=True)
     yield from table([names], [*figures, shapes], width)
     if rest:
         total = milliseconds(sum(each.total_ms for each in rest))
@@ -135,4 +135,4 @@ def _range(ends: tuple[float, float]) -> str:
 
 
 def _percent(share: float) -> str:
-    return f"{share:.0%}" if share >= _SEEN else ""
+    return f"{share:.0%}" if share >= _SMALLEST_SHOWN else ""

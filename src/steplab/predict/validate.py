@@ -1,4 +1,4 @@
-"""Measures a case that was predicted, where this machine is the one that it was predicted for."""
+"""`predict --validate`: measures a predicted case, if it was predicted for this machine."""
 
 import dataclasses
 import shutil
@@ -19,19 +19,19 @@ from steplab.trace import PROFILE, ProfileResult
 from steplab.ui.numbers import memory
 
 _PROFILED_STEPS = 3
-_HOPELESS = 1.5
-"""A case that needs so many times a rank's memory is not started only to see it fail."""
+_FAR_TOO_LARGE = 1.5
+"""A case that needs over this many times a rank's memory is not run, as it would only fail."""
 
 
 def validate(result: PredictResult, task: Task, predictor: Predictor, workers: TaskWorkers) -> None:
-    """Fills in `result.validation`. The prediction stands, whatever becomes of the measurement."""
+    """Fills in `result.validation`. A failed measurement does not change the result's status."""
     case = task.case
-    why = why_elsewhere(task, predictor, workers)
+    why = why_not_this_machine(task, predictor, workers)
     why = why or what_is_lacking(case, task.environment, BENCH, workers.controls)
     if why := why or _too_large(result):
         result.validation = Validation(status="skipped", reason=why)
         return
-    if result.plan:  # the same stages, not those that the Trainer would choose
+    if result.plan:  # run the predicted stages, not those that the Trainer would choose
         case = replace(case, setup=case.setup.following(result.plan))
     try:
         result.validation = _measure(result, dataclasses.replace(task, case=case), workers)
@@ -40,8 +40,8 @@ def validate(result: PredictResult, task: Task, predictor: Predictor, workers: T
         result.validation = Validation(status=failure.status, reason=reason)
 
 
-def why_elsewhere(task: Task, predictor: Predictor, workers: TaskWorkers) -> str | None:
-    """None if the case's hardware is this machine."""
+def why_not_this_machine(task: Task, predictor: Predictor, workers: TaskWorkers) -> str | None:
+    """The reason why the case's hardware is not this machine, or None if it is."""
     case = task.case
     if case.hardware is None:
         return None
@@ -59,9 +59,11 @@ def why_elsewhere(task: Task, predictor: Predictor, workers: TaskWorkers) -> str
 
 
 def _too_large(result: PredictResult) -> str | None:
-    need, room = result.peak_memory_mb or 0, result.memory_limit_mb or 0
+    need, available = result.peak_memory_mb or 0, result.memory_limit_mb or 0
     return (
-        f"a rank needs {memory(need)} and has {memory(room)}" if need > _HOPELESS * room else None
+        f"a rank needs {memory(need)} but has {memory(available)}"
+        if need > _FAR_TOO_LARGE * available
+        else None
     )
 
 
@@ -70,7 +72,10 @@ def _measure(result: PredictResult, task: Task, workers: TaskWorkers) -> Validat
     timed = workers.perform(BENCH, task)
     assert isinstance(timed, BenchResult) and timed.step_ms
     if timed.noisy:
-        result.notes.append("its measurement was noisy, so its errors say little")
+        result.notes.append(
+            "the measurement was noisy, so the errors are unreliable; stop other work on the "
+            "machine"
+        )
     step_ms = timed.step_ms - (timed.data_wait_ms or 0)
     active_ms = _active_ms(result, task, workers)
     return Validation(
@@ -85,17 +90,19 @@ def _measure(result: PredictResult, task: Task, workers: TaskWorkers) -> Validat
 
 
 def _active_ms(result: PredictResult, task: Task, workers: TaskWorkers) -> float | None:
-    """In processes of their own, so that the profiler touches neither the step nor the memory."""
+    """Profiles in new processes, so the profiler cannot affect the measured time or memory."""
     controls = replace(workers.controls, steps=_PROFILED_STEPS)
     try:
         found = dataclasses.replace(workers, controls=controls).perform(PROFILE, task)
     except CaseFailed as failure:
-        result.notes.append(f"profiling ended in {failure.status}, so active time is not measured")
+        result.notes.append(
+            f"active time was not measured, because the profile ended with status {failure.status}"
+        )
         return None
     finally:
         shutil.rmtree(workers.log.with_suffix(""), ignore_errors=True)
     assert isinstance(found, ProfileResult)
-    # On a CPU the profiler's own work falls within the operators. A GPU's kernels are spared.
+    # On a CPU the profiler slows the operators themselves. It does not slow a GPU's kernels.
     slowed = max(0.0, found.profiler_overhead or 0) if task.case.setup.device == "cpu" else 0
     return found.compute_ms and found.compute_ms / (1 + slowed)
 

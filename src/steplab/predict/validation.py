@@ -6,10 +6,10 @@ FIGURES = ("step", "active", "memory")
 
 
 class Validation(msgspec.Struct, frozen=True, kw_only=True):
-    """An error is the prediction over the measurement, less one."""
+    """An error is the predicted value divided by the measured one, minus one."""
 
     status: str
-    """Of the measurement. Anything but `ok` has a reason and no figures."""
+    """The measurement's status. Any but `ok` comes with a reason and without figures."""
     reason: str | None = None
     step_ms: float | None = None
     """As `bench` gives it, less any wait for data."""
@@ -22,7 +22,7 @@ class Validation(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ErrorSummary(msgspec.Struct, frozen=True, kw_only=True):
-    """The sizes of one figure's errors over several cases."""
+    """The absolute errors of one figure over several cases."""
 
     cases: int
     geometric_mean: float

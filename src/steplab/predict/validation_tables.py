@@ -12,7 +12,7 @@ from steplab.ui.layout import Column, paragraph, table
 from steplab.ui.numbers import duration, memory, milliseconds
 
 _LEAST = 0.001
-"""A smaller error is luck, and one of zero would make the geometric mean zero."""
+"""Smaller errors count as this much, since one error of zero would make the geometric mean zero."""
 _SCALINGS = ("one device", "strong scaling", "weak scaling", "several devices")
 
 Summary = dict[str, ErrorSummary]
@@ -37,8 +37,8 @@ def lines(results: Sequence[PredictResult], width: int) -> Iterator[Text]:
         yield Text()
         yield from _means(results, width)
     yield paragraph(
-        "These are measured. An error is the prediction over the measurement, less one. Active "
-        "time is that in operators, under the profiler.",
+        "An error is the predicted value divided by the measured one, minus one. Active time is "
+        "the time spent in operators, as the profiler measured it.",
         width,
         "dim",
     )
@@ -116,8 +116,8 @@ def _by_scaling(results: Sequence[PredictResult]) -> dict[str, Summary]:
 
 
 def scalings(results: Sequence[PredictResult]) -> list[str]:
-    """A case scales strongly if its model has that global batch on one device too, and weakly if
-    it has a replica's share of it there."""
+    """Strong scaling if the run also has the same global batch on one device. Weak scaling if it
+    has one replica's share of that batch on one device."""
     single = {
         (r.workload, repr(r.arg), r.setup.global_batch) for r in results if r.setup.ranks == 1
     }

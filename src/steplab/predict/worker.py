@@ -16,7 +16,7 @@ from steplab.run.worker.loading import workload_of
 
 
 class PredictWorker:
-    """Runs on one rank. It keeps the last model, so that other batch sizes are quick."""
+    """Runs in one process. It keeps the last model, so other batch sizes are quick to record."""
 
     def __init__(self) -> None:
         self._loaded: tuple[object, Workload] | None = None

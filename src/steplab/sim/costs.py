@@ -1,4 +1,4 @@
-"""What a model's parts and a machine cost, in seconds and bytes."""
+"""The pipeline planner's inputs: the times and sizes of a model's parts and of the machine."""
 
 import itertools
 from collections import defaultdict
@@ -18,7 +18,7 @@ class OperatorGroup(msgspec.Struct, frozen=True):
     backward: float
     """The whole backward pass."""
     backward_weights: float
-    """The part of `backward` that zero-bubble can put off."""
+    """The part of `backward` that zero-bubble can defer."""
     optimizer: float
     resident_bytes: int
     """Weights, gradients and optimizer state of the parameters that only this group uses."""
@@ -56,14 +56,14 @@ class MachineCosts(msgspec.Struct, frozen=True):
     memory_limit: int | None = None
     """For each rank."""
     cores_copy: bool = False
-    """Whether a message takes its time from the cores of both ends too, as with gloo."""
+    """Whether a message also uses the cores of its sender and receiver, as with Gloo."""
 
 
 def fit_link(samples: Sequence[tuple[int, float]]) -> LinkCost:
-    """The link nearest to timings of (bytes, seconds).
+    """Fits a link to timings of (bytes, seconds).
 
-    Errors are relative, since sizes span decades, and absolute rather than squared, so that a
-    disturbed timing does not bend the line.
+    It minimises relative errors, because the sizes span orders of magnitude. The errors are not
+    squared, so that one disturbed timing does not move the line.
     """
     by_size: dict[int, list[float]] = defaultdict(list)
     for size, seconds in samples:
@@ -78,7 +78,7 @@ def fit_link(samples: Sequence[tuple[int, float]]) -> LinkCost:
 
 
 def _links_through(points: list[tuple[int, float]]) -> Iterator[LinkCost]:
-    """A best fit in absolute error passes through some of the points. Simple ones come first."""
+    """The candidates, simplest first. A best fit in absolute error passes through some points."""
     yield from (LinkCost(seconds, 0.0) for _, seconds in points)
     yield from (LinkCost(0.0, seconds / size) for size, seconds in points if size)
     for (small, quick), (large, slow) in itertools.combinations(points, 2):

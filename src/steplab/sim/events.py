@@ -1,8 +1,8 @@
-"""The event simulator: tasks on resources, with dependencies.
+"""The event simulator: tasks that run on resources and depend on each other.
 
 A resource (a device, a stream, a link) runs its tasks one at a time, in the order in which they
-were added. Durations are given apart from the graph, so a search builds one graph and times
-hundreds of candidates in a single pass.
+were added. Durations are separate from the graph, so a search builds one graph and times hundreds
+of candidates in one numpy pass. A general simulator such as SimPy would run each one separately.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -48,7 +48,8 @@ class TaskGraph:
         return ends[:-1]
 
     def _sort_into_waves(self) -> list[tuple[Array, Array]]:
-        """Sets of tasks that wait only for earlier sets, each with a table of what they await."""
+        """Groups the tasks so that each group depends only on earlier groups, with their
+        dependencies."""
         depth = np.array(self.ends([1] * len(self)))
         width = max(map(len, self._after))
         after = np.array([each + [-1] * (width - len(each)) for each in self._after])
@@ -59,11 +60,12 @@ class TaskGraph:
 
 
 class Contention:
-    """Workers that slow each other, as ranks on shared cores or memory do.
+    """Models workers that slow each other, as ranks on shared cores or memory do.
 
-    Durations are those with every worker busy. A worker alone is `alone_speed` times faster, and
-    each further one adds the same delay. All that are busy go at one pace, so the order of events
-    stays as simulated and only the clock is bent. A message in flight follows that clock too.
+    The given durations are those with every worker busy. A worker alone is `alone_speed` times
+    faster, and each further busy worker adds the same delay. All busy workers run at the same
+    speed, so the order of events stays as simulated, and only the time axis is stretched. Messages
+    are stretched with it.
     """
 
     def __init__(self, workers: int, alone_speed: float) -> None:
@@ -81,7 +83,8 @@ class Contention:
         return idle + self.together(last - idle, work)
 
     def together(self, busy: Array, work: Array) -> Array:
-        """The real length of a time `busy` without a pause, in which `work` is done."""
+        """The real length of a period `busy` in which some worker always runs, and which holds
+        `work` seconds of tasks in total."""
         return self.alone * busy + self.further * (work - busy)
 
     def real_times(self, starts: Array, ends: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""The orders worth trying, given what the user asked for."""
+"""Lists the schedules, with their loops and prefetch, that the planner tries for a request."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -19,7 +19,7 @@ def candidates(
     prefetch: int | None,
     cuts: Sequence[int] | None,
 ) -> list[ScheduleOrder]:
-    """The simplest first. Raises Unsupported when the wishes contradict each other."""
+    """The simplest first. Raises Unsupported when the options contradict each other."""
     if schedule is not None and schedule not in SCHEDULES:
         raise Unsupported(f"there is no schedule {schedule!r}; try {', '.join(SCHEDULES)}")
     if cuts is not None:
@@ -84,7 +84,8 @@ def _schedules(loops: int, prefetch: int | None, trains: bool) -> Iterator[str]:
 
 
 def _loop_batches(model: GroupSums, loops: int) -> list[int]:
-    """A round needs as many micro-batches as ranks to keep them busy; more hide slow links."""
+    """The values of `loop_batch` to try. At least as many as there are ranks keep them all busy,
+    and more can hide slow links."""
     ranks, count = model.machine.ranks, model.micro_batches
     tight = model.machine.memory_limit is not None  # smaller rounds hold fewer activations
     if loops == 1:

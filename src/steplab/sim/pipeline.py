@@ -16,16 +16,16 @@ _MESSAGES = 3
 
 
 class SimulatedSchedule:
-    """An order's actions and messages as tasks. It serves any cuts.
+    """A schedule's actions and messages as a task graph, which serves any choice of cuts.
 
-    Under zero-bubble every stage but the first has I and W here. One that does not split spends
-    its whole backward in I and nothing in W, which takes the same time as B.
+    Under zero-bubble, every stage but the first has an I and a W task (see `Action`). A stage that
+    cannot split its backward pass spends all of it in I and no time in W, which is the same as B.
     """
 
     def __init__(self, model: GroupSums, order: ScheduleOrder, micro_batches: int) -> None:
         self.ranks = ranks = model.machine.ranks
         self.stages = stages = ranks * order.loops
-        self.crowd = Contention(ranks, model.machine.alone_speed)
+        self.contention = Contention(ranks, model.machine.alone_speed)
         split = [stage > 0 for stage in range(stages)]
         self.actions = sequence(order, ranks, micro_batches, split, trains=model.trains)
 
@@ -48,7 +48,7 @@ class SimulatedSchedule:
         return graph, np.array(rows), np.array(work)
 
     def times(self, stages: StageCosts) -> tuple[Array, Array]:
-        """Each action's start and end, if ranks ran no faster alone."""
+        """Each action's start and end, before the correction for `Contention`."""
         graph, rows, work = self._tasks
         table = np.concatenate([stages.forward, stages.inputs, stages.weights, stages.sending])
         durations = table[rows]
@@ -59,36 +59,37 @@ class SimulatedSchedule:
         return ends - durations[work], ends
 
     def span(self, stages: StageCosts) -> Array:
-        return self.crowd.span(*self.times(stages))
+        return self.contention.span(*self.times(stages))
 
     def after(self, stages: StageCosts) -> Array:
         """The time from the end of the schedule to the end of the step."""
         optimizer = stages.optimizer()
-        return stages.all_reduce() + self.crowd.together(optimizer.max(0), optimizer.sum(0))
+        return stages.all_reduce() + self.contention.together(optimizer.max(0), optimizer.sum(0))
 
     @cached_property
-    def _crests(self) -> Array:
-        """Micro-batches in flight whenever a rank may peak, as [until I or W, crest, stage]."""
+    def _peaks_in_flight(self) -> Array:
+        """The micro-batches in flight at each moment at which a rank's memory may peak. The axes
+        are [held until I or until W, moment, stage]."""
         held = [[0] * 2 * (self.stages // self.ranks) for _ in range(self.ranks)]
-        crests: list[set[tuple[int, ...]]] = [{tuple(each)} for each in held]
+        peaks: list[set[tuple[int, ...]]] = [{tuple(each)} for each in held]
         rising = [False] * self.ranks
         for kind, stage, _ in self.actions:
             loop, rank = divmod(stage, self.ranks)
             if kind != "F" and rising[rank]:
-                crests[rank].add(tuple(held[rank]))
+                peaks[rank].add(tuple(held[rank]))
             rising[rank] = kind == "F"
             change = 1 if kind == "F" else -1
             held[rank][2 * loop] += change * (kind != "W")
             held[rank][2 * loop + 1] += change * (kind != "I")
-        table = np.zeros((max(map(len, crests)), self.ranks, len(held[0])))
-        for rank, each in enumerate(crests):
+        table = np.zeros((max(map(len, peaks)), self.ranks, len(held[0])))
+        for rank, each in enumerate(peaks):
             table[: len(each), rank] = sorted(each)
         by_loop = table.reshape(len(table), self.ranks, -1, 2).transpose(3, 0, 2, 1)
         return by_loop.reshape(2, len(table), self.stages)
 
     def _activation_bytes(self, stages: StageCosts) -> Array:
-        """As [stage, candidate, crest]."""
-        until_inputs, until_weights = self._crests.transpose(0, 2, 1)[:, :, None]
+        """The bytes of activations, with the axes [stage, candidate, moment]."""
+        until_inputs, until_weights = self._peaks_in_flight.transpose(0, 2, 1)[:, :, None]
         in_flight = np.where(stages.split[:, :, None], until_weights, until_inputs)
         return in_flight * stages.activations[:, :, None]
 
@@ -109,7 +110,7 @@ class SimulatedSchedule:
 
     def timeline(self, stages: StageCosts) -> list[tuple[Action, float, float]]:
         """The first candidate's actions as they are really run, with their starts and ends."""
-        starts, ends = self.crowd.real_times(*(times[:, 0] for times in self.times(stages)))
+        starts, ends = self.contention.real_times(*(times[:, 0] for times in self.times(stages)))
         split = stages.split[:, 0].tolist()
         return [
             (action._replace(kind="B") if whole and action.kind == "I" else action, start, end)
@@ -119,9 +120,9 @@ class SimulatedSchedule:
 
 
 class PipelineEstimate:
-    """An order's step time and memory, at a cost that does not grow with the micro-batches.
+    """Estimates a schedule's step time and memory, in a time independent of the micro-batches.
 
-    A long schedule soon repeats itself, so two short ones give its length.
+    A long schedule soon repeats itself, so its length is extrapolated from two short ones.
     """
 
     def __init__(self, model: GroupSums, order: ScheduleOrder) -> None:
@@ -131,19 +132,21 @@ class PipelineEstimate:
         extra = -(-max(ranks, 8) // period) * period
         short = -(-max(2 * ranks, 8) // period) * period + count % period
         if count <= 1.5 * (2 * short + extra):
-            self.runs, self.reach = [SimulatedSchedule(model, order, count)], 0.0
+            self.runs, self.repeats = [SimulatedSchedule(model, order, count)], 0.0
         else:
             self.runs = [
                 SimulatedSchedule(model, order, short),
                 SimulatedSchedule(model, order, short + extra),
             ]
-            self.reach = (count - short) / extra
+            self.repeats = (count - short) / extra
         # Only GPipe holds more as the micro-batches grow.
-        self._growth = count / (short + extra) if self.reach and order.traits.forwards_first else 1
+        self._growth = (
+            count / (short + extra) if self.repeats and order.traits.forwards_first else 1
+        )
 
     def __call__(self, bounds: Array) -> tuple[Array, Array]:
         stages = StageCosts(self.model, bounds, self.order.traits.splits_backward)
         stages.activations = stages.activations * self._growth
         spans = [run.span(stages) for run in self.runs]
-        span = spans[0] + (spans[-1] - spans[0]) * self.reach
+        span = spans[0] + (spans[-1] - spans[0]) * self.repeats
         return span + self.runs[-1].after(stages), self.runs[-1].rank_bytes(stages)

@@ -15,11 +15,11 @@ from steplab.sim.schedules import Action, ScheduleOrder
 from steplab.sim.search import OrderCandidate, search
 from steplab.sim.stages import GroupSums, StageCosts
 
-_WORTH = 0.03
-"""How much faster a schedule must be than a simpler one."""
+_LEAST_GAIN = 0.03
+"""A more complex schedule is chosen only if it is at least this much faster."""
 _MOST_SPANS = 200
-_MOST_PLAYED = 256
-"""Micro-batches beyond these are not played, but follow from the steady state."""
+_MOST_SIMULATED = 256
+"""At most this many micro-batches are simulated. More are extrapolated."""
 
 
 class StageCost(msgspec.Struct, frozen=True):
@@ -62,36 +62,36 @@ def plan(
     can_split: Callable[[int, int], bool] = lambda start, end: True,
     must_fit: bool = True,
 ) -> PlannerChoice:
-    """Searches what is None. A cut c means that a stage begins with group c.
+    """Searches over the options that are None. A cut c means that a stage begins with group c.
 
-    `can_split(start, end)` says whether the stage of groups[start:end] may split its backward.
-    Raises Unsupported when the wishes contradict each other or nothing fits in memory; without
-    `must_fit`, the pipeline that comes nearest to fitting is then returned.
+    `can_split(start, end)` says whether the stage of groups[start:end] may split its backward pass.
+    Raises Unsupported if the options contradict each other, or if nothing fits in memory. With
+    `must_fit=False`, it returns the pipeline that comes closest to fitting instead.
     """
     model = GroupSums(groups, machine, micro_batches, trains, can_split)
     orders = candidates(model, schedule, loops, loop_batch, prefetch, cuts)
-    trials = search(model, orders, None if cuts is None else list(cuts))
-    best = min(trials, key=lambda trial: trial.score)
+    searched = search(model, orders, None if cuts is None else list(cuts))
+    best = min(searched, key=lambda candidate: candidate.score)
     if best.score[0]:
         if not must_fit:
             return _choice(best)
-        fixed = any(wish is not None for wish in (schedule, loops, loop_batch, prefetch, cuts))
+        fixed = any(option is not None for option in (schedule, loops, loop_batch, prefetch, cuts))
         raise Unsupported(_too_large(_choice(best), machine, fixed))
-    enough = (0, best.score[1] / (1 - _WORTH))
-    return _choice(next(trial for trial in trials if trial.score < enough))
+    enough = (0, best.score[1] / (1 - _LEAST_GAIN))
+    return _choice(next(candidate for candidate in searched if candidate.score < enough))
 
 
-def _choice(trial: OrderCandidate) -> PlannerChoice:
-    model, order, bounds = trial.model, trial.order, trial.kept[:, :1]
+def _choice(candidate: OrderCandidate) -> PlannerChoice:
+    model, order, bounds = candidate.model, candidate.order, candidate.kept[:, :1]
     ranks = model.machine.ranks
-    played = min(model.micro_batches, max(_MOST_PLAYED, 4 * ranks))
-    run = SimulatedSchedule(model, order, played)
+    simulated = min(model.micro_batches, max(_MOST_SIMULATED, 4 * ranks))
+    run = SimulatedSchedule(model, order, simulated)
     stages = StageCosts(model, bounds, order.traits.splits_backward)
     timeline = run.timeline(stages)
     span = max(end for _, _, end in timeline)
     busy = sum(end - start for _, start, end in timeline)
-    if played < model.micro_batches:
-        growth = model.micro_batches / played
+    if simulated < model.micro_batches:
+        growth = model.micro_batches / simulated
         span = (PipelineEstimate(model, order)(bounds)[0] - run.after(stages)).item()
         busy *= growth
         stages.activations = stages.activations * (growth if order.traits.forwards_first else 1)
@@ -133,7 +133,7 @@ def describe(
     parameters_per_stage: Sequence[int],
     notes: Sequence[str] = (),
 ) -> PipelinePlan:
-    """The stored form. `cut_names` has a name for each of `choice.cuts`."""
+    """The plan as it is printed and stored. `cut_names` has a name for each of `choice.cuts`."""
     order = choice.order
     stages = [
         PlannedStage(
@@ -152,9 +152,7 @@ def describe(
     notes, timeline = list(notes), _timeline(choice)
     if order.traits.splits_backward and not any(choice.split):
         same = plain_schedule(looped=order.loops > 1)
-        notes.append(
-            f"no stage can put off its weight gradients, so {order.schedule} runs as {same}"
-        )
+        notes.append(f"no stage can defer its weight gradients, so {order.schedule} runs as {same}")
     return PipelinePlan(
         schedule=order.schedule,
         loops=order.loops,
@@ -172,7 +170,7 @@ def describe(
 
 
 def _timeline(choice: PlannerChoice) -> list[list[ScheduledAction]]:
-    """Up to the moment when some rank has started too many actions to store."""
+    """Each rank's actions, cut off when the first rank reaches `_MOST_SPANS` of them."""
     rows: list[list[ScheduledAction]] = [[] for _ in choice.rank_memory]
     for (kind, stage, micro_batch), start, end in sorted(choice.timeline, key=lambda each: each[1]):
         row = rows[stage % len(rows)]

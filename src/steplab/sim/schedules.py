@@ -1,7 +1,11 @@
 """The order in which each rank of a pipeline works. Stage i runs on rank i mod ranks.
 
-Every schedule is a merge of the same two sequences, a rank's forwards and its backwards. They
-differ in how far the forwards run ahead, and in whether weight gradients are put off.
+Every schedule merges the same two sequences, a rank's forwards and its backwards. Schedules differ
+in how far the forwards run ahead, and in whether weight gradients are deferred.
+
+The Trainer runs these orders on the runtime of `torch.distributed.pipelining`. They are not taken
+from its schedule classes, because the planner needs them without torch, and searches over
+`loop_batch` and `prefetch`, which those classes do not take.
 """
 
 from collections.abc import Sequence
@@ -58,14 +62,14 @@ def sequence(
 ) -> list[Action]:
     """All ranks' actions in one order in which each comes after those that it needs."""
     merged = _Merge(order, ranks, micro_batches, trains).run()
-    halved = {stage for stage, splits in enumerate(split) if splits}
-    if not order.traits.splits_backward or not halved:
+    splitting = {stage for stage, splits in enumerate(split) if splits}
+    if not order.traits.splits_backward or not splitting:
         return merged
-    return _put_off_weights(merged, ranks, halved)
+    return _defer_weight_gradients(merged, ranks, splitting)
 
 
 class _Merge:
-    """Plays the schedule through, so that what it returns cannot deadlock."""
+    """Builds the order by stepping through all ranks, so that the result cannot deadlock."""
 
     def __init__(self, order: ScheduleOrder, ranks: int, micro_batches: int, trains: bool) -> None:
         self.ranks, self.stages = ranks, ranks * order.loops
@@ -75,7 +79,7 @@ class _Merge:
             for loop in range(order.loops)
             for micro_batch in range(first, min(first + order.loop_batch, micro_batches))
         ]
-        self.lead = [_lead(order, ranks - 1 - rank, micro_batches) for rank in range(ranks)]
+        self.warmup = [_warmup(order, ranks - 1 - rank, micro_batches) for rank in range(ranks)]
         self.forwards = [0] * ranks
         self.backwards = [0 if trains else len(self.turns)] * ranks
         self.total = len(self.turns) * ranks * (2 if trains else 1)
@@ -99,7 +103,7 @@ class _Merge:
 
     def _wants_forward(self, rank: int) -> bool:
         forwards = self.forwards[rank]
-        return forwards < len(self.turns) and forwards - self.backwards[rank] <= self.lead[rank]
+        return forwards < len(self.turns) and forwards - self.backwards[rank] <= self.warmup[rank]
 
     def _forward(self, rank: int) -> bool:
         if self.forwards[rank] == len(self.turns):
@@ -127,7 +131,7 @@ class _Merge:
         return True
 
 
-def _lead(order: ScheduleOrder, ranks_after: int, micro_batches: int) -> int:
+def _warmup(order: ScheduleOrder, ranks_after: int, micro_batches: int) -> int:
     """The warm-up: how many forwards a rank runs before it alternates with backwards."""
     if order.traits.forwards_first:
         return order.loops * micro_batches
@@ -135,8 +139,9 @@ def _lead(order: ScheduleOrder, ranks_after: int, micro_batches: int) -> int:
     return earlier_loops + ranks_after + min(order.prefetch, ranks_after)
 
 
-def _put_off_weights(merged: list[Action], ranks: int, halved: set[int]) -> list[Action]:
-    """Rank r runs each W after r further backwards, so none holds more than rank 0 does."""
+def _defer_weight_gradients(merged: list[Action], ranks: int, splitting: set[int]) -> list[Action]:
+    """Rank r runs each W after r further backwards, so no rank holds more activations
+    than rank 0."""
     result = []
     backwards: list[list[Action]] = [[] for _ in range(ranks)]
     for action in merged:
@@ -144,10 +149,10 @@ def _put_off_weights(merged: list[Action], ranks: int, halved: set[int]) -> list
             result.append(action)
             continue
         _, stage, micro_batch = action
-        result.append(Action("I", stage, micro_batch) if stage in halved else action)
+        result.append(Action("I", stage, micro_batch) if stage in splitting else action)
         rank = stage % ranks
         backwards[rank].append(action)
-        if len(backwards[rank]) > rank and (due := backwards[rank].pop(0)).stage in halved:
+        if len(backwards[rank]) > rank and (due := backwards[rank].pop(0)).stage in splitting:
             result.append(Action("W", due.stage, due.micro_batch))
-    left = (due for waiting in backwards for due in waiting if due.stage in halved)
+    left = (due for waiting in backwards for due in waiting if due.stage in splitting)
     return result + [Action("W", due.stage, due.micro_batch) for due in left]

@@ -1,8 +1,8 @@
-"""The search for each order's best cuts.
+"""Searches for the best cuts for each schedule.
 
-Few enough ways to cut are all tried. Otherwise the search starts from balanced cuts and keeps the
-best of many random changes. The generator is seeded and the effort is counted, not timed, so the
-same costs always give the same plan.
+If there are few ways to cut the model, it tries them all. Otherwise it starts from balanced cuts,
+and keeps the best of many random changes. The generator is seeded and there is no time limit, so
+the same costs always give the same plan.
 """
 
 import itertools
@@ -18,11 +18,11 @@ from steplab.sim.schedules import ScheduleOrder
 from steplab.sim.stages import GroupSums
 
 _EXHAUSTIVE = 400
-_BROOD = 128
+_POPULATION = 128
 _KEPT = 8
-_RESCUE_EFFORT = 150_000
+_EXTRA_EFFORT = 150_000
 _TIE = 1e-3
-"""The share of the step time that perfectly even memory is worth."""
+"""Breaks ties in favour of even memory, which may cost at most this share of the step time."""
 
 
 class OrderCandidate:
@@ -41,7 +41,8 @@ class OrderCandidate:
         return self._scores[0, 0], self._scores[1, 0]
 
     def may_beat(self, other: "OrderCandidate") -> bool:
-        """Whether cuts that do not fit were faster than the other's best, or that does not fit."""
+        """Whether more search could beat `other`: some cuts were faster but did not fit
+        in memory."""
         return (0, self._fastest) < min(self.score, other.score)
 
     def offer(self, bounds: Array) -> None:
@@ -64,7 +65,7 @@ class OrderCandidate:
         failures = done = 0
         while done < rounds and failures < patience:
             before = self.score
-            self.offer(_changed(self.model, self.kept, random))
+            self.offer(_mutated(self.model, self.kept, random))
             gained = self.score < (before[0], before[1] * (1 - 1e-4))
             failures = 0 if gained else failures + 1
             done += 1
@@ -74,10 +75,10 @@ class OrderCandidate:
 def search(
     model: GroupSums, orders: list[ScheduleOrder], cuts: list[int] | None
 ) -> list[OrderCandidate]:
-    trials = [OrderCandidate(model, order) for order in orders]
+    candidates = [OrderCandidate(model, order) for order in orders]
     random = np.random.default_rng(0)
     unsettled: list[OrderCandidate] = []
-    for loops, same in itertools.groupby(trials, lambda trial: trial.order.loops):
+    for loops, same in itertools.groupby(candidates, lambda candidate: candidate.order.loops):
         stages = loops * model.machine.ranks
         if cuts is not None:
             ways = [tuple(cuts)]
@@ -87,39 +88,47 @@ def search(
             unsettled += (evolved := list(same))
             _evolve(model, evolved, random)
             continue
-        for trial in same:
-            trial.offer(np.array([(0, *way, model.size) for way in ways]).T)
+        for candidate in same:
+            candidate.offer(np.array([(0, *way, model.size) for way in ways]).T)
     # Near the memory limit each order needs cuts of its own.
-    effort = _RESCUE_EFFORT
-    for trial in sorted(unsettled, key=lambda trial: trial.score):
-        if effort > 0 and trial.may_beat(min(trials, key=lambda trial: trial.score)):
-            effort -= trial.improve(random, rounds=12, patience=3)
-    return trials
+    effort = _EXTRA_EFFORT
+    for candidate in sorted(unsettled, key=lambda candidate: candidate.score):
+        if effort > 0 and candidate.may_beat(
+            min(candidates, key=lambda candidate: candidate.score)
+        ):
+            effort -= candidate.improve(random, rounds=12, patience=3)
+    return candidates
 
 
-def _evolve(model: GroupSums, trials: list[OrderCandidate], random: np.random.Generator) -> None:
-    """Orders with as many stages like much the same cuts: the leaders search, and all may copy."""
-    found = _seeds(model, len(trials[0].kept) - 1)
+def _evolve(
+    model: GroupSums, candidates: list[OrderCandidate], random: np.random.Generator
+) -> None:
+    """Searches for orders with the same number of stages, whose best cuts are similar. Only the
+    best order of each schedule searches, and all the others try the cuts that it finds."""
+    found = _seeds(model, len(candidates[0].kept) - 1)
     families: dict[str, list[OrderCandidate]] = defaultdict(list)
-    for trial in trials:
-        families[trial.order.schedule].append(trial)
+    for candidate in candidates:
+        families[candidate.order.schedule].append(candidate)
     for _ in range(2):
-        for trial in trials:
-            trial.offer(found)
-        leaders = [min(family, key=lambda trial: trial.score) for family in families.values()]
+        for candidate in candidates:
+            candidate.offer(found)
+        leaders = [
+            min(family, key=lambda candidate: candidate.score) for family in families.values()
+        ]
         for leader in leaders:
             leader.improve(random, rounds=8, patience=2)
         found = np.hstack([leader.kept for leader in leaders])
-    for trial in trials:
-        trial.offer(found)
-    best = min(trials, key=lambda trial: trial.score)
+    for candidate in candidates:
+        candidate.offer(found)
+    best = min(candidates, key=lambda candidate: candidate.score)
     best.improve(random, rounds=24, patience=4)
-    trials[0].offer(best.kept)
-    trials[0].improve(random, rounds=8, patience=2)
+    candidates[0].offer(best.kept)
+    candidates[0].improve(random, rounds=8, patience=2)
 
 
 def _seeds(model: GroupSums, stages: int) -> Array:
-    """Cuts that balance time, memory or a blend, anywhere or only where little is sent."""
+    """Starting points: cuts that balance time, memory or both, placed anywhere or only where little
+    data is sent."""
     time = _shares(model.forward + model.backward)
     in_flight = min(model.machine.ranks, model.micro_batches)
     memory = _shares(model.resident + model.activations * in_flight)
@@ -146,16 +155,16 @@ def _nearest(sums: Array, targets: Array) -> Array:
 def _packed(sums: list[float], stages: int) -> list[int]:
     """The bounds whose largest stage is smallest."""
 
-    def fill(room: float) -> list[int]:
+    def fill(capacity: float) -> list[int]:
         bounds = [0]
         for _ in range(stages):
-            bounds.append(bisect_right(sums, sums[bounds[-1]] + room) - 1)
+            bounds.append(bisect_right(sums, sums[bounds[-1]] + capacity) - 1)
         return bounds
 
     low, high = 0.0, 1.0
     for _ in range(16):
-        room = (low + high) / 2
-        low, high = (low, room) if fill(room)[-1] == len(sums) - 1 else (room, high)
+        capacity = (low + high) / 2
+        low, high = (low, capacity) if fill(capacity)[-1] == len(sums) - 1 else (capacity, high)
     return fill(high)
 
 
@@ -168,21 +177,21 @@ def _legal(model: GroupSums, bounds: Array) -> Array:
     return slack + steps
 
 
-def _changed(model: GroupSums, kept: Array, random: np.random.Generator) -> Array:
+def _mutated(model: GroupSums, kept: Array, random: np.random.Generator) -> Array:
     """New candidates, each a kept one with one or two changes."""
     stages, rows = len(kept) - 1, np.arange(len(kept))[:, None]
     time = _shares(model.forward + model.backward)
 
     def pick(bias: int) -> Array:
-        return kept[:, (random.random(_BROOD) ** bias * kept.shape[1]).astype(int)]
+        return kept[:, (random.random(_POPULATION) ** bias * kept.shape[1]).astype(int)]
 
     bounds = pick(3)
     for chance in (1.0, 0.4):
-        kind, size, stretch, where = random.random((4, _BROOD))
-        first, last = np.sort(random.integers(1, stages, (2, _BROOD)), 0)
-        # Moving a run of cuts hands work from one stage to another, past those between.
+        kind, size, stretch, where = random.random((4, _POPULATION))
+        first, last = np.sort(random.integers(1, stages, (2, _POPULATION)), 0)
+        # Moving consecutive cuts together shifts work between two stages that are not neighbours.
         run = (rows >= first) & (rows <= last)
-        one = rows == random.integers(1, stages, _BROOD)
+        one = rows == random.integers(1, stages, _POPULATION)
         moved = np.where(stretch < 0.5, run, one)
         sign = np.where(where < 0.5, -1, 1)
         groups = (sign * (1 + model.size / stages) ** size).astype(int)
@@ -195,5 +204,5 @@ def _changed(model: GroupSums, kept: Array, random: np.random.Generator) -> Arra
             ],
             bounds + pick(1) - pick(1),
         )
-        bounds = _legal(model, np.where(random.random(_BROOD) < chance, changed, bounds))
+        bounds = _legal(model, np.where(random.random(_POPULATION) < chance, changed, bounds))
     return bounds

@@ -42,7 +42,8 @@ class GroupSums:
         self._tabulate_shared(groups)
 
     def _tabulate_shared(self, groups: Sequence[OperatorGroup]) -> None:
-        """Parameters with the same users go everywhere together, so they count as one."""
+        """Parameters that the same groups use are always on the same ranks, so they count
+        as one."""
         users: dict[str, list[int]] = defaultdict(list)
         for index, group in enumerate(groups):
             for name in group.shared:
@@ -115,7 +116,8 @@ class StageCosts:
         return at[1:] - at[:-1]
 
     def _split(self, weights: Array) -> Array:
-        """Stage 0 has no input gradient to hurry, and some stages have nothing to put off."""
+        """Which stages split their backward pass. Stage 0 does not, as it has no input gradient to
+        send early. Nor does a stage that has no weight gradients to defer."""
         split = weights > 0
         split[0] = False
         base = self.model.size + 1

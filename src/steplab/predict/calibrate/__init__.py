@@ -1,1 +1,1 @@
-"""Measures this machine into a hardware profile, and keeps it where `predict` looks."""
+"""Measures this machine, and saves the result as the hardware profile that `predict` uses."""

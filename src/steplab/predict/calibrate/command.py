@@ -1,4 +1,4 @@
-"""What `calibrate` does."""
+"""The `calibrate` command: chooses the device, measures it and saves the profile."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +21,7 @@ def calibrate(
         machines = CalibrationWorkers(launcher, "cpu").machines()
         device = device or ("cuda" if "cuda" in machines else "cpu")
         if device not in machines:
-            raise InputError("device cuda needs a GPU, and torch finds none here; try device cpu")
+            raise InputError("device cuda needs a GPU, but torch finds none here; try --device cpu")
         path = output or saved.default_path(machines[device])
         saved.check_writable(path)
         from steplab.predict.calibrate.measure import FULL, QUICK, Calibration

@@ -1,4 +1,4 @@
-"""Where this machine's profile is kept."""
+"""Where this machine's profile is saved."""
 
 import json
 import tempfile
@@ -12,12 +12,13 @@ from steplab.sim.hardware.profile import VERSION, HardwareProfile
 
 
 def default_path(machine: Mapping[str, str]) -> Path:
-    """Machines that share a home folder each have their own, as has each version of torch."""
+    """The path depends on the machine and on torch's version, as machines may share a
+    home folder."""
     return cache.path_of(json.dumps(machine, sort_keys=True), f"profiles-{VERSION}")
 
 
 def is_profile(path: Path) -> bool:
-    """Whether `calibrate` wrote the file. A datasheet that someone typed is not to be replaced."""
+    """Whether `calibrate` wrote the file. It must not overwrite a datasheet that a user wrote."""
     try:
         return "date" in load_profile(path).machine
     except InputError:
@@ -33,11 +34,11 @@ def save(profile: HardwareProfile, path: Path) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Before minutes are spent on what could not be kept. Raises InputError."""
+    """Raises InputError now, so that the user does not wait minutes for a profile that is lost."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is not a plain file")
+        raise InputError(f"cannot write {path}: it is not a regular file")

@@ -22,14 +22,14 @@ def lines(profile: HardwareProfile, width: int) -> Iterator[Text]:
 
 def _of_cpu(processor: CpuProfile, width: int) -> Iterator[Text]:
     rates = list(processor.rates.values())
-    crowds = [max(each.slowdown.items(), default=(1, 1.0)) for each in rates]
+    slowdowns = [max(each.slowdown.items(), default=(1, 1.0)) for each in rates]
     columns = [
         Column("GFLOP/s", [figure(each.gflops) for each in rates]),
         Column("GB/s", [figure(each.gbps) for each in rates]),
-        Column("fresh GB/s", [figure(each.fresh_gbps) for each in rates]),
+        Column("new pages GB/s", [figure(each.fresh_gbps) for each in rates]),
         Column("host µs/op", [figure(each.pass_call_us) for each in rates]),
         Column("operators", [f"{sum(map(len, each.samples.values())):,}" for each in rates]),
-        Column("slowdown", [f"{by:.2f}× with {n} ranks" if n > 1 else "" for n, by in crowds]),
+        Column("slowdown", [f"{by:.2f}× with {n} ranks" if n > 1 else "" for n, by in slowdowns]),
     ]
     return table([Column("threads", list(map(str, processor.rates)))], columns, width)
 

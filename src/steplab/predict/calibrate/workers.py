@@ -23,10 +23,10 @@ class CalibrationWorkers:
         with self.launcher.start(
             f"{JOB}:CalibrateWorker", ranks=ranks, threads=threads, env=self.env, timeout=_TIMEOUT_S
         ) as worker_group:
-            worker_group.call("claim", self.device, threads)
+            worker_group.call("set_up", self.device, threads)
             yield worker_group
 
     def machines(self) -> dict[str, dict[str, str]]:
-        """For each kind of device here, what tells its profile from another machine's."""
+        """For each kind of device here, the facts that identify this machine's profile."""
         with CalibrationWorkers(self.launcher, "cpu", self.env).worker_group() as worker_group:
             return worker_group.call("machines")[0]

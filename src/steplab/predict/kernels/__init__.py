@@ -1,8 +1,9 @@
-"""The time of each operator on the device of a hardware profile.
+"""Estimates the time of each operator on the device of a hardware profile.
 
-`work.py` breaks an operator into kernels. `matmul.py`, `convolution.py`, `attention.py` and
-`memory.py` each model one family of them, and `fitting.py` fits those models to timings.
-`error_range` gives the range that a prediction quotes.
+For a GPU, `decompose.py` breaks an operator into kernels. `matmul.py`, `convolution.py`,
+`attention.py` and `memory.py` each model one family of kernels, and `fitting.py` fits those models
+to timings. For a CPU, `calibrated.py` interpolates between timed operators. `error_range` gives the
+range that is printed with a prediction.
 """
 
 from steplab.predict.kernels.costs import HardwareCosts, KernelCost, signature

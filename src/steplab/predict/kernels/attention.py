@@ -1,5 +1,8 @@
-"""Fused attention. No public timings back it: the starting values give the rates that
-FlashAttention-2 is known for, near 200 TFLOP/s on an A100 and 340 on an H100."""
+"""The time of fused attention on a GPU.
+
+No public timings exist to fit it to. The starting values give FlashAttention-2's known rates: about
+200 TFLOP/s on an A100 and 340 on an H100.
+"""
 
 from typing import NamedTuple
 
@@ -11,16 +14,16 @@ from steplab.predict.operators import Attention
 START = {
     "latency_us": 6.0,
     "efficiency": 0.9,  # of the rate of large matrix products
-    # FLOPs a cycle that a multiprocessor reaches, whatever its tensor cores could do.
+    # For each kernel, the most FLOPs that a multiprocessor does in a cycle.
     "flash": 1750.0,
     "efficient": 1000.0,
     "cudnn": 4500.0,
     "cpu": 1000.0,
-    "softmax": 20.0,  # the work on each score, as so many more elements of a head
-    "prologue": 64.0,  # starting a block of queries, as so many more keys
+    "softmax": 20.0,  # the softmax costs as much as this many more elements in a head
+    "prologue": 64.0,  # starting a block of queries costs as much as this many more keys
     "masked": 1.25,
     "dropout": 1.25,
-    "backward": 1.15,  # for each FLOP, over the forward pass
+    "backward": 1.15,  # the time of a backward FLOP, relative to a forward one
     "traffic": 1.3,
 }
 _BLOCK = 64
@@ -28,9 +31,9 @@ _BLOCK = 64
 
 class AttentionScores(NamedTuple):
     blocks: Number
-    """Of queries, over all heads. Each goes to one multiprocessor."""
+    """Blocks of queries, over all heads. Each runs on one multiprocessor."""
     keys: Number
-    """That a query meets on average."""
+    """The mean number of keys that a query attends to."""
     head_size: Number
     masked: Number
     dropout: Number

@@ -15,12 +15,14 @@ from steplab.sim.hardware import overheads
 from steplab.sim.hardware.processor import CpuRates
 from steplab.sim.hardware.profile import HardwareProfile, KernelFit
 
-_PARALLEL = 0.85  # of an operator's time, where the profile has only other numbers of threads
+_PARALLEL = 0.85
+"""The share of an operator's time that scales with the threads. It is used for numbers of threads
+that were not calibrated."""
 
 
 class CpuCosts(HardwareCosts):
-    """`timed` has the microseconds of operators that were timed with the case's threads, and
-    `idle_bytes` what a worker holds once it has imported the workload's libraries."""
+    """`timed` has the microseconds of operators that were timed with the case's threads.
+    `idle_bytes` is the memory of a worker that has only imported the workload's libraries."""
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class CpuCosts(HardwareCosts):
 
 
 def _overheads(rates: CpuRates, recordings: Sequence[Recording]) -> overheads.Overheads:
-    """The host's time for each call, gathered by the top-level operators that they run under."""
+    """Turns the host's time for each call into an overhead for each top-level operator."""
     spent: dict[str, float] = defaultdict(float)
     opened: Counter[str] = Counter()
     for call in recordings[0].step(2):

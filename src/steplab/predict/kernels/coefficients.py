@@ -1,4 +1,4 @@
-"""Completes a profile's coefficients with those that are typical of a GPU."""
+"""Fills in the coefficients that a profile lacks with those of a typical GPU."""
 
 from steplab.core.errors import InputError
 from steplab.predict.kernels import attention, convolution, matmul, memory
@@ -20,7 +20,9 @@ def device_of(profile: HardwareProfile, typical: TypicalGpu) -> ModelledDevice:
         start = _START[name.partition("_")[0]]
         own = profile.parts[name].coefficients if name in profile.parts else {}
         if zero := [key for key, value in own.items() if key in start and value <= 0]:
-            raise InputError(f"hardware {profile.name}: {name}'s {zero[0]} must be above 0")
+            raise InputError(
+                f"hardware {profile.name}: coefficient {zero[0]} of {name} must be above 0"
+            )
         parts[name] = start | (_typical(name, profile, typical) if gpu else {}) | own
     return ModelledDevice(profile.datasheet, parts, gpu)
 
@@ -34,5 +36,5 @@ def _typical(part: str, profile: HardwareProfile, typical: TypicalGpu) -> dict[s
 
 
 def watts_per_tflops(sheet: Datasheet, part: str) -> float:
-    """TF32 keeps the tensor cores as busy as 16 bits do, at half the rate."""
+    """TF32 counts as 16 bits here, because it keeps the tensor cores just as busy."""
     return (sheet.watts or 0) * 1e12 / sheet.flops("fp32" if part.endswith("fp32") else "half")

@@ -1,4 +1,4 @@
-"""Convolutions, a pass at a time: implicit matrix products, or direct loops if depthwise."""
+"""The time of one pass of a convolution: an implicit matrix product, or a loop if depthwise."""
 
 import math
 from typing import NamedTuple
@@ -14,14 +14,14 @@ START = {
     # Factors on the time of the equivalent product.
     "pointwise": 1.1,
     "spatial": 1.2,
-    "thin": 1.0,  # further, for the few channels of an image
+    "thin": 1.0,  # an extra factor for a layer with few input channels, such as RGB
     "grouped": 1.0,
     "dgrad": 1.05,
     "strided_dgrad": 1.3,
     "wgrad": 1.15,
     # Passes over the three tensors.
     "traffic": 1.2,
-    "transposes": 1.0,  # tensor cores want channels last, so NCHW is turned there and back
+    "transposes": 1.0,  # tensor cores need channels last, so NCHW tensors are transposed
     "pointwise_transposes": 0.7,
     # Without tensor cores, 3×3 at stride 1 has Winograd's algorithms: in one kernel with tiles of
     # 2×2, or with tiles of 4×4 as 36 products between two transforms.
@@ -40,10 +40,10 @@ _WINOGRAD_PRODUCTS = 36
 class ConvolutionPass(NamedTuple):
     product: matmul.MatmulSizes
     taps: Number
-    """The size of the kernel."""
+    """The number of elements in the filter, such as 9 for 3×3."""
     strided: Number
     winograd: Number
-    """The pixels for each of its tiles, or 0 where that algorithm does not apply."""
+    """The pixels in a tile of Winograd's algorithm, or 0 where it does not apply."""
     thin: Number
     transposes: Number
     """1 if the tensors have to change their layout."""
@@ -67,9 +67,11 @@ def seconds(device: ModelledDevice, units: str, variant: str, sizes: Convolution
     if variant != "wgrad":
         factor = factor * np.where(sizes.winograd > 0, c["fused_winograd"], 1)
     busy = matmul.arithmetic(device, units, product) * factor
-    turns = sizes.transposes * np.where(pointwise, c["pointwise_transposes"], c["transposes"])
+    layout_passes = sizes.transposes * np.where(
+        pointwise, c["pointwise_transposes"], c["transposes"]
+    )
     latency = c["latency_us"] * 1e-6 * (1 + sizes.transposes)
-    direct = latency + slower_of(busy, moving * c["traffic"], 3) + 2 * moving * turns
+    direct = latency + slower_of(busy, moving * c["traffic"], 3) + 2 * moving * layout_passes
     if not np.any(sizes.winograd):
         return direct
     return np.where(sizes.winograd, np.minimum(direct, _winograd(device, variant, sizes)), direct)
@@ -93,7 +95,7 @@ def describe(
     tensor_cores = gpu and units != "fp32"
     inputs, outputs = conv.in_channels // conv.groups, conv.out_channels // conv.groups
     wide, narrow = (conv.batch * math.prod(size) for size in (conv.in_size, conv.out_size))
-    if conv.transposed:  # the data's gradient of an ordinary one, with the two ends swapped
+    if conv.transposed:  # equal to an ordinary convolution's input gradient
         inputs, outputs, wide, narrow = outputs, inputs, narrow, wide
         name = {"forward": "dgrad", "dgrad": "forward"}.get(name, name)
     taps, strided = math.prod(conv.kernel), max(conv.stride) > 1
@@ -102,7 +104,7 @@ def describe(
     plain = conv.kernel == (3, 3) and not strided and max(conv.dilation) == 1 and conv.groups == 1
     tiles = conv.batch * math.prod(-(-size // 4) for size in conv.out_size)
     winograd = narrow / tiles if plain and gpu and not (tensor_cores or thin) else 0
-    if tensor_cores and not depthwise:  # cuDNN pads the channels to a whole load
+    if tensor_cores and not depthwise:  # cuDNN pads the channels to fill a vector load
         inputs, outputs = (
             _round_up(size, 4 if size <= 4 else 16 // item) for size in (inputs, outputs)
         )
@@ -112,10 +114,10 @@ def describe(
         "wgrad": (outputs, inputs * taps, narrow),
     }[name]
     # A single pixel, as in squeeze-and-excitation, is the same in both layouts.
-    turned = tensor_cores and not conv.channels_last and wide > conv.batch
+    changes_layout = tensor_cores and not conv.channels_last and wide > conv.batch
     product = matmul.MatmulSizes(conv.groups, m, n, k, moved)
     return "depthwise_" * depthwise + name, ConvolutionPass(
-        product, taps, strided, winograd, thin, turned
+        product, taps, strided, winograd, thin, changes_layout
     )
 
 

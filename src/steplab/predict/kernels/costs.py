@@ -8,7 +8,7 @@ import numpy as np
 
 from steplab.predict.collectives import Network
 from steplab.predict.kernels.coefficients import device_of
-from steplab.predict.kernels.work import is_fallback, kernels
+from steplab.predict.kernels.decompose import is_fallback, kernels
 from steplab.predict.operators import Operator
 from steplab.sim.hardware.files import typical as shipped
 from steplab.sim.hardware.profile import HardwareProfile, TypicalGpu
@@ -18,7 +18,8 @@ class KernelCost(NamedTuple):
     seconds: float
     """On the device, without the host's overheads."""
     source: Literal["timed", "measured", "borrowed", "datasheet", "fallback"]
-    """`timed` if this very operator was; `fallback` for a rough rule; else `hardware.Source`."""
+    """`timed` if this exact operator was timed, `fallback` for a rough estimate, else a `Source`.
+    """
     model: str
     """Such as `matmul_half` or `layer_norm`. Empty for an operator that does no work."""
 
@@ -34,7 +35,7 @@ def signature(op: Operator) -> str:
 
 
 class HardwareCosts:
-    """`typical` replaces the shipped efficiencies, so that a validation can leave a GPU out."""
+    """`typical` replaces the shipped typical GPU, so that a validation can leave one GPU out."""
 
     def __init__(self, profile: HardwareProfile, typical: TypicalGpu | None = None) -> None:
         self.profile, self.typical = profile, typical or shipped()
@@ -43,16 +44,18 @@ class HardwareCosts:
         self._known: dict[Operator, KernelCost] = {}
 
     def operator(self, op: Operator) -> KernelCost:
-        """Of a rank that computes alone. A collective costs nothing here: see `collective`."""
+        """The cost while no other rank computes. A collective costs 0 here; see `collective`."""
         if op not in self._known:
             self._known[op] = self._cost(op)
         return self._known[op]
 
     def collective(self, kind: str, size: float, ranks: int, nodes: int = 1) -> float:
-        """Seconds, once all ranks are there. `kind` is one of `hardware.COLLECTIVES`, or `barrier`.
+        """The seconds of a collective, from the moment that the last rank joins it.
 
-        `size` is in bytes, of the larger of a rank's input and output: the whole gathered tensor.
-        The ranks are spread evenly over `nodes`."""
+        `kind` is one of `COLLECTIVES`, or `barrier`. `size` is the larger of a rank's input and
+        output, in bytes: for an all-gather, the whole gathered tensor. The ranks are spread evenly
+        over `nodes`.
+        """
         return self.network.seconds(kind, size, ranks, nodes)
 
     def send(self, size: float, between_nodes: bool = False) -> float:
@@ -60,11 +63,11 @@ class HardwareCosts:
         return self.network.seconds("send", size, 2, 1 + between_nodes)
 
     def stream(self, moved: float) -> float:
-        """Seconds of one plain kernel that reads and writes so many bytes in all."""
+        """The seconds of one simple kernel that reads and writes `moved` bytes in total."""
         return self.device.parts["memory"]["latency_us"] * 1e-6 + self.device.stream(moved)
 
     def slowdown(self, ranks: int) -> float:
-        """The factor on an operator's time when so many ranks compute at once on a node."""
+        """How many times longer an operator takes while this many ranks compute on one node."""
         counts, factors = zip(*sorted(({1: 1.0} | self.profile.slowdown).items()), strict=True)
         return float(np.interp(ranks, counts, factors))
 

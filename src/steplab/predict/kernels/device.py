@@ -1,4 +1,4 @@
-"""What every kernel model works from: a datasheet, and the coefficients of each part."""
+"""The input of every kernel model: a datasheet, and the coefficients of each family of kernels."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from steplab.sim.hardware.datasheet import Datasheet
 
 Number = Any
-"""A float, or an array of them: the models cost one kernel, or a column of them while fitting."""
+"""A float or an array. While fitting, the models compute the times of many kernels at once."""
 
 
 class ModelledDevice(NamedTuple):
@@ -20,7 +20,8 @@ class ModelledDevice(NamedTuple):
         return self.sheet.multiprocessors * self.sheet.clock_mhz * 1e6
 
     def stream(self, moved: Number) -> Number:
-        """Seconds to read and write these bytes in order, partly from the cache if they are few."""
+        """The seconds to read and write these bytes in order. Small sizes come partly from the
+        cache."""
         memory = self.parts["memory"]
         cached = self.sheet.cache_mb * 1e6 * memory["cache_share"] + 1
         hits = 1 / (1 + (moved / cached) ** 3)
@@ -29,5 +30,5 @@ class ModelledDevice(NamedTuple):
 
 
 def slower_of(first: Number, second: Number, overlap: float = 4) -> Number:
-    """The time of two activities that overlap, fully only if `overlap` is infinite."""
+    """A smooth maximum, for two activities that overlap. A larger `overlap` is nearer to `max`."""
     return (first**overlap + second**overlap) ** (1 / overlap)

@@ -10,25 +10,28 @@ from steplab.sim.hardware.datasheet import FOLDER
 from steplab.sim.hardware.profile import ErrorRange, HardwareProfile
 
 FILE = FOLDER / "errors.json"
-_MATTERS = 0.25  # the share of the compute time from which a kind of work sets the range
+_SIGNIFICANT_SHARE = 0.25
+"""A kind of work decides the range if it takes more than this share of the compute time."""
 
 
 @cache
 def validated() -> dict[str, ErrorRange]:
-    """`fp32` and `amp` are of GPUs that were measured, `datasheet` of those that were not, and
-    `several` of steps on more than one. `cpu_timed` and `cpu_modelled` are of a calibrated CPU.
-    The scripts in benchmarks/validation write them."""
+    """The error ranges that the scripts in benchmarks/validation found.
+
+    `fp32` and `amp` are for GPUs with timings, `datasheet` is for GPUs without, and `several` is
+    for steps on more than one GPU. `cpu_timed` and `cpu_modelled` are for a calibrated CPU.
+    """
     return msgspec.json.decode(FILE.read_bytes(), type=dict[str, ErrorRange])
 
 
 def error_range(
     profile: HardwareProfile, operators: Iterable[OperatorCost], ranks: int = 1
 ) -> ErrorRange | None:
-    """The span of all the validations that are like this step. None if there is none."""
+    """The range that covers all validations similar to this step. None if there is none."""
     if "step" in profile.errors or not (profile.device == "cuda" or profile.processor):
         return profile.errors.get("step")
     operators = list(operators)
-    least = _MATTERS * sum(op.total_ms for op in operators)
+    least = _SIGNIFICANT_SHARE * sum(op.total_ms for op in operators)
     if profile.processor:
         modelled = sum(op.total_ms for op in operators if op.source != "timed")
         return validated().get("cpu_modelled" if modelled > least else "cpu_timed")

@@ -1,7 +1,7 @@
-"""Fits the models' coefficients to timings: of single operators, whole steps, or collectives.
+"""Fits the models' coefficients to timings of single operators, whole steps or collectives.
 
-Errors are ratios, and outliers count less than their square. Each coefficient is pulled a little
-towards its starting value, so one that the timings say nothing about stays there.
+The fit minimises relative errors, with a loss that is robust to outliers. A small penalty keeps
+each coefficient near its starting value, so one that the timings say nothing about stays there.
 """
 
 from collections import defaultdict
@@ -15,22 +15,23 @@ from scipy.sparse import csr_array
 
 from steplab.predict.collectives import sent_share
 from steplab.predict.kernels.costs import HardwareCosts
+from steplab.predict.kernels.decompose import KernelModel, ModelledKernel, is_fallback, kernels
 from steplab.predict.kernels.device import ModelledDevice
-from steplab.predict.kernels.work import KernelModel, ModelledKernel, is_fallback, kernels
 from steplab.predict.operators import Operator
 from steplab.sim.hardware.profile import HardwareProfile, KernelFit, LatencyAndBandwidth
 
 Key = tuple[str, str]
-"""A part, and one of its coefficients."""
+"""The name of a family of kernels (one of `PARTS`), and of one of its coefficients."""
 
 _NOISE = 0.08  # the error beyond which a timing counts as an outlier
-_REACH = np.log(1000)  # how far a coefficient may move
+_LARGEST_MOVE = np.log(1000)  # how far a coefficient may move
 _STEP = 1e-3
 _LAUNCH = 30e-6
 
 
 class Timings:
-    """Measured times, each the sum of some kernels, as columns that a model costs at once."""
+    """Measured times, each the sum of some kernels. The kernels' sizes are stored as arrays, so a
+    model computes all its kernels in one call."""
 
     def __init__(self, timed: Sequence[tuple[Iterable[ModelledKernel], float]]) -> None:
         self.seconds = np.array([seconds for _, seconds in timed])
@@ -61,7 +62,7 @@ class Timings:
         """The coefficients that matter here, each with the models that read it."""
         readers = defaultdict(list)
         for model in self._groups:
-            parts = {name: _Watched(part) for name, part in device.parts.items()}
+            parts = {name: _ReadTracker(part) for name, part in device.parts.items()}
             self.sum(device._replace(parts=parts), [model])
             for name, part in parts.items():
                 for coefficient in sorted(part.read):
@@ -69,7 +70,7 @@ class Timings:
         return readers
 
 
-class _Watched(dict[str, float]):
+class _ReadTracker(dict[str, float]):
     def __init__(self, values: Any) -> None:
         super().__init__(values)
         self.read: set[str] = set()
@@ -90,15 +91,17 @@ def fit(
     device: ModelledDevice,
     timings: Timings,
     free: Iterable[Key],
-    pull: float = 0.05,
+    regularization: float = 0.05,
     launches: Sequence[int] | None = None,
     limits: Mapping[Key, tuple[float, float]] | None = None,
 ) -> tuple[ModelledDevice, np.ndarray]:
-    """The device with its `free` coefficients fitted, and the seconds of each kind of launch.
+    """Returns the device with its `free` coefficients fitted, and the seconds of each kind of
+    launch.
 
-    Moving a coefficient by a factor of e costs as much as an error of `pull` in one timing.
-    If the timings include the host's launch, `launches` numbers each one's kind of launch.
-    `limits` has the least and the most that some coefficients can physically be."""
+    Moving a coefficient by a factor of e is penalised like an error of `regularization` in one
+    timing. If the timings include the host's launch, `launches` has the kind of launch of each one,
+    as a number. `limits` has the physical bounds of some coefficients.
+    """
     readers = timings.readers(device)
     keys = [key for key in free if key in readers]
     kinds = np.zeros((len(timings.seconds), 0))
@@ -106,7 +109,7 @@ def fit(
         kinds = np.eye(max(launches) + 1)[list(launches)]
     start = np.array([device.parts[part][name] for part, name in keys] + [_LAUNCH] * kinds.shape[1])
 
-    bounds = np.array([[-_REACH, _REACH]] * len(start))
+    bounds = np.array([[-_LARGEST_MOVE, _LARGEST_MOVE]] * len(start))
     for place, key in enumerate(keys):
         if limits and key in limits:
             bounds[place] = np.log(np.array(limits[key]) / start[place])
@@ -117,10 +120,12 @@ def fit(
 
     def residuals(x: np.ndarray) -> np.ndarray:
         moved, launch = at(x)
-        return np.r_[np.log((timings.predict(moved) + kinds @ launch) / timings.seconds), pull * x]
+        return np.r_[
+            np.log((timings.predict(moved) + kinds @ launch) / timings.seconds), regularization * x
+        ]
 
     def jacobian(x: np.ndarray) -> np.ndarray:
-        # A coefficient moves few models, and only those are costed again.
+        # A coefficient affects few models, so only those are computed again.
         here, launch = at(x)
         base = {model: timings.sum(here, [model]) for key in keys for model in readers[key]}
         slopes = [
@@ -130,13 +135,17 @@ def fit(
         ]
         total = timings.predict(here) + kinds @ launch
         relative = np.column_stack([*slopes, kinds * launch]) / total[:, None]
-        return np.vstack([relative, pull * np.eye(len(x))])
+        return np.vstack([relative, regularization * np.eye(len(x))])
 
     def loss(squares: np.ndarray) -> np.ndarray:
         root = np.sqrt(1 + squares)
         robust = np.array([2 * (root - 1), 1 / root, -0.5 / root**3])
-        pulls = squares[len(timings.seconds) :]  # these are no outliers, however large
-        robust[:, len(timings.seconds) :] = pulls, np.ones_like(pulls), np.zeros_like(pulls)
+        penalties = squares[len(timings.seconds) :]  # penalties stay quadratic
+        robust[:, len(timings.seconds) :] = (
+            penalties,
+            np.ones_like(penalties),
+            np.zeros_like(penalties),
+        )
         return robust
 
     best = least_squares(
@@ -162,13 +171,13 @@ def changed(device: ModelledDevice, values: dict[Key, float]) -> ModelledDevice:
 def fit_operators(
     profile: HardwareProfile, timed: Iterable[tuple[Operator, float]]
 ) -> HardwareProfile:
-    """The profile with every part that these operators run fitted to their device seconds."""
+    """Fits each family of kernels that these operators use to their measured seconds."""
     device = HardwareCosts(profile).device
     usable = ((op, seconds) for op, seconds in timed if seconds > 0 and not is_fallback(op))
     rows = [(kernels(op, device.sheet, device.gpu), seconds) for op, seconds in usable]
     rows = [(found, seconds) for found, seconds in rows if found]
     parts = dict(profile.parts)
-    # Each family builds on those before it, and must not bend them to suit itself.
+    # Each family uses the coefficients of those before it, and must not change them.
     for family in ("memory", "matmul", "convolution", "attention"):
         own = [row for row in rows if row[0][0].model.family == family]
         names = sorted({found[0].model.part for found, _ in own})
@@ -191,13 +200,13 @@ def rounded(values: Any) -> dict[str, float]:
 def fit_collective(
     kind: str, ranks: int, timed: Iterable[tuple[float, float]], protocols: int = 3
 ) -> list[LatencyAndBandwidth]:
-    """An entry of `Links.lines`, from pairs of bytes (as in `HardwareCosts.collective`) and seconds."""
+    """An entry of `NodeLinks.lines`, from (bytes, seconds) as in `HardwareCosts.collective`."""
     sizes, seconds = np.array(sorted(timed)).T
     return fit_lines(sizes * sent_share(kind, ranks), seconds, protocols)
 
 
 def fit_lines(sent: np.ndarray, seconds: np.ndarray, count: int) -> list[LatencyAndBandwidth]:
-    """The lines whose lower envelope is closest to these times, which are in order of size."""
+    """The `count` lines whose minimum is closest to these times, which must be sorted by size."""
     least, rate = seconds[:3].min(), sent[-1] / seconds[-1]
 
     def solve(spread: float) -> Any:
@@ -208,7 +217,7 @@ def fit_lines(sent: np.ndarray, seconds: np.ndarray, count: int) -> list[Latency
             times = np.exp(x[:count]) + sent[:, None] / np.exp(x[count:])
             return np.r_[np.log(times.min(axis=1) / seconds), 0.01 * (x - start)]
 
-        # No line may promise much more than the largest message achieved.
+        # No line may have a much higher bandwidth than the largest message reached.
         most = np.r_[np.full(count, np.inf), np.full(count, np.log(1.25 * rate))]
         return least_squares(
             residuals, start, bounds=(-np.inf, most), loss="soft_l1", f_scale=0.05, ftol=1e-4

@@ -1,8 +1,9 @@
 """What glibc's allocator adds to a step on a CPU: page faults, and memory beyond the tensors.
 
-A block of 32 MiB or more is mapped afresh each time. Smaller ones come from the heap, whose free
-top goes back to the system, and is faulted in again by the next step. Which blocks pin the top
-differs from step to step, so that part is an average over many models.
+A block of 32 MiB or more gets new pages from `mmap` each time. Smaller blocks come from the heap.
+When the top of the heap is free, glibc returns it to the system, and the next step faults it in
+again. How much is returned differs from step to step, so this model uses an average over many
+models.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,35 +13,40 @@ from steplab.predict.operators import Convolution, Operator
 from steplab.predict.recorded_step import RecordedCall, Recording
 
 _MAPPED = 32 * 2**20
-_REFAULTED = 0.5  # of the heap's rise and fall in a step
-_GAPS = 0.25  # likewise: what stays resident between live blocks
+_REFAULTED = 0.5
+"""The share of the heap's growth during a step that is faulted in again in every step."""
+_GAPS = 0.25
+"""The share of that growth that stays resident as gaps between live blocks."""
 _MOST_GAPS = 400e6
-_STRANDED = 2  # blocks of the largest size, which seldom fit a gap again
+_UNREUSED = 2
+"""This many blocks of the largest size are wasted too, as they seldom fit into a gap."""
 
 
 class Heap:
     def __init__(self, recordings: Sequence[Recording], setup: Setup) -> None:
         recording, accum = recordings[0], setup.accum or 1
-        self._maps, trims = _habits(setup.env)
+        self._maps, trims = _malloc_settings(setup.env)
         ops = recording.operators
         levels = list(self._levels(recording, _in_buckets(recording, setup))) or [(0, 0)]
         swing, mapped = map(max, zip(*levels, strict=True))
         # The heap is often still at its highest when the mapped blocks reach theirs.
         lingering = swing + mapped - max(map(sum, levels))
         working = max(map(_copies, ops), key=sum, default=[])
-        small = [size for op in ops for size in _made(op) if not self._is_mapped(size)]
-        gaps = min(_GAPS * swing, _MOST_GAPS) + _STRANDED * max(small, default=0)
+        small = [size for op in ops for size in _allocations(op) if not self._is_mapped(size)]
+        gaps = min(_GAPS * swing, _MOST_GAPS) + _UNREUSED * max(small, default=0)
         self.slack_bytes = gaps + lingering + max(0, sum(working) - max(small, default=0))
-        """The most by which the process holds more than its tensors."""
-        each = [sum(size for size in _made(op) if not self._is_mapped(size)) for op in ops]
+        """The largest amount of memory that the process holds beyond its tensors."""
+        each = [sum(size for size in _allocations(op) if not self._is_mapped(size)) for op in ops]
         taken = sum(each[call.operator] for call in recording.first.calls) * accum
         taken += sum(each[call.operator] for call in recording.update)
         top = swing + sum(size for size in working if not self._is_mapped(size))
         self._refaulted = trims * min(1.0, _REFAULTED * top * accum / max(1, taken))
 
     def fresh_bytes(self, op: Operator) -> float:
-        """The bytes that one run of it faults in."""
-        return sum(size * (1 if self._is_mapped(size) else self._refaulted) for size in _made(op))
+        """The bytes that one call of the operator faults in."""
+        return sum(
+            size * (1 if self._is_mapped(size) else self._refaulted) for size in _allocations(op)
+        )
 
     def _is_mapped(self, size: int) -> bool:
         return self._maps and size >= _MAPPED
@@ -48,8 +54,8 @@ class Heap:
     def _levels(
         self, recording: Recording, leaving: Mapping[int, int]
     ) -> Iterator[tuple[int, int]]:
-        """During each call, the bytes in the heap and the mapped ones. `leaving` has those that
-        leave the heap after a call."""
+        """For each call, the bytes in the heap and the bytes in mapped blocks. `leaving` has the
+        bytes that DDP moves out of the heap after a call."""
         mapped: list[int] = []
         gone = 0
         calls: list[RecordedCall] = [*recording.first.calls, *recording.update]
@@ -66,15 +72,15 @@ class Heap:
                     mapped.remove(size)
 
 
-def _habits(env: Mapping[str, str]) -> tuple[bool, bool]:
-    """Whether large blocks are mapped, and the heap is trimmed. `bench` advises against both."""
+def _malloc_settings(env: Mapping[str, str]) -> tuple[bool, bool]:
+    """Whether glibc maps large blocks and trims the heap. `bench` suggests turning both off."""
     threshold = env.get("MALLOC_TRIM_THRESHOLD_", "")
     keeps = threshold == "-1" or (threshold.isdecimal() and int(threshold) >= 2**30)
     return env.get("MALLOC_MMAP_MAX_") != "0", not keeps
 
 
 def _in_buckets(recording: Recording, setup: Setup) -> dict[int, int]:
-    """By call, the gradients that DDP then moves to its buckets, which it never frees."""
+    """For each call, the bytes of gradients that DDP then moves into its permanent buckets."""
     moved: dict[int, int] = {}
     if setup.dp > 1 and setup.allreduce == "buckets" and setup.shard == "none":
         for each in recording.parameters:
@@ -83,14 +89,14 @@ def _in_buckets(recording: Recording, setup: Setup) -> dict[int, int]:
     return moved
 
 
-def _made(op: Operator) -> list[int]:
+def _allocations(op: Operator) -> list[int]:
     """The sizes of the blocks that it allocates and writes."""
     in_place = op.short_name.endswith("_") or any(name == "out" for name, _ in op.kwargs)
     return [] if in_place or not op.is_work else [each.bytes for each in op.outputs] + _copies(op)
 
 
 def _copies(op: Operator) -> list[int]:
-    """oneDNN convolves in a layout of its own, into and out of which everything is copied."""
+    """oneDNN copies a convolution's inputs and outputs to and from a memory format of its own."""
     if not isinstance(op.sizes, Convolution) or op.sizes.channels_last:
         return []
     return [each.bytes for each in (*op.inputs, *op.outputs)]

@@ -1,4 +1,4 @@
-"""Matrix products: tiles of the output, dealt to the multiprocessors in waves."""
+"""The time of a matrix product. The multiprocessors compute tiles of the output, in waves."""
 
 from typing import NamedTuple
 
@@ -8,22 +8,22 @@ from steplab.predict.kernels.device import ModelledDevice, Number, slower_of
 
 START = {
     "latency_us": 2.5,
-    "efficiency": 0.85,  # of the peak, in the main loop of a large tile
-    "prologue": 40.0,  # filling the pipeline and storing the tile, as so many steps of k
+    "efficiency": 0.85,  # the share of the peak that the main loop of a large tile reaches
+    "prologue": 40.0,  # starting and storing a tile costs as much as this many steps of k
     "small_tile": 0.2,  # the slowdown of a tile that loads twice as much for each product
-    "waves": 1.0,  # w / (1 + w) of the last wave's idle part is lost
-    "padding": 3.0,  # likewise of the part of a tile that hangs over the edge
+    "waves": 1.0,  # for a value w, w / (1 + w) of the last wave's idle time is lost
+    "padding": 3.0,  # the same for the part of a tile that lies outside the matrix
     "split": 1.0,  # passes over the partial sums when k is split among multiprocessors
-    "traffic": 1.1,  # bytes moved over the bytes of the matrices
-    "overlap": 2.0,  # of arithmetic with those moves: 0 is none
-    "batched": 1.0,  # the slowdown of the kernels for several products
-    "batched_small_tile": 1.0,  # and their factor on `small_tile`: they come in fewer shapes
+    "traffic": 1.1,  # the bytes moved, divided by the size of the matrices
+    "overlap": 2.0,  # how well arithmetic overlaps with that traffic: 0 is not at all
+    "batched": 1.0,  # the slowdown of batched kernels
+    "batched_small_tile": 1.0,  # their factor on `small_tile`, as they have fewer tile shapes
     "misaligned": 8e-4,  # more cycles for each FLOP when loads are of 2 bytes instead of 16
 }
 
 _LONG = np.array([256.0, 128, 128, 64, 128, 32])
 _SHORT = np.array([128.0, 128, 64, 64, 32, 32])
-_LOADS = 64 / _LONG + 64 / _SHORT  # for each product, over those of a tile of 128×128
+_LOADS = 64 / _LONG + 64 / _SHORT  # loads per multiplication, relative to a 128×128 tile
 _LEAST_DEPTH = 128
 
 

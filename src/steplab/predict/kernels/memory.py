@@ -1,4 +1,4 @@
-"""Kernels that mostly move memory: each is as slow as its bytes, or as its instructions."""
+"""The time of memory-bound kernels: that of their bytes or their instructions, if longer."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ _VARIANTS = {
     "softmax_backward": (1.1, 0.4),
     "layer_norm": (1.1, 0.4),
     "layer_norm_backward": (1.8, 1.0),  # the weight's gradient reads both inputs again
-    "batch_norm": (1.5, 0.6),  # statistics first
+    "batch_norm": (1.5, 0.6),  # one more read, for the statistics
     "batch_norm_backward": (1.7, 0.9),
     "group_norm": (1.6, 1.2),
     "group_norm_backward": (1.8, 1.5),
@@ -39,12 +39,12 @@ _VARIANTS = {
 }
 START = {
     "latency_us": 2.2,
-    "efficiency": 0.87,  # of the memory's peak
-    "cache_share": 0.5,  # of the cache, up to which a kernel's bytes are found there
+    "efficiency": 0.87,  # the share of the peak bandwidth that a kernel reaches
+    "cache_share": 0.5,  # a kernel that moves less than this share of the cache hits it
     "cache_speedup": 2.0,
     "row_cycles": 30.0,  # to reduce a row across threads
     "block_cycles": 200.0,  # the same where a whole block of threads shares the row
-    "rows_in_flight": 4.0,  # on a multiprocessor: a row is read again if these overflow the cache
+    "rows_in_flight": 4.0,  # per multiprocessor; if they overflow the cache, rows are reread
     "few_rows": 0.5,  # the exponent of the slowdown when rows are fewer than multiprocessors
     **{f"{name}_passes": passes for name, (passes, _) in _VARIANTS.items()},
     **{f"{name}_cycles": cycles for name, (_, cycles) in _VARIANTS.items()},

@@ -1,7 +1,7 @@
-"""A CPU operator's time, from the timed ones that are most like it.
+"""Estimates a CPU operator's time from the most similar operators that were timed.
 
-What is interpolated is the factor by which a kernel is slower than the machine's best rates. That
-changes little from one size to the next, and stays sensible far beyond the sizes that were timed.
+It interpolates the factor by which a kernel is slower than the machine's best rates. That factor
+changes little from one size to the next, and stays sensible far beyond the timed sizes.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from steplab.predict.kernels import streams
+from steplab.predict.kernels import memory_variants
 from steplab.predict.operators import (
     Attention,
     Convolution,
@@ -25,7 +25,7 @@ from steplab.sim.hardware.processor import CpuRates, OperatorSample
 _CALL_SECONDS = 4e-6
 _CONVOLUTION_SECONDS = 40e-6  # oneDNN looks up its kernel, and reorders three tensors
 _NEIGHBOURS = 4
-_CLOSE = 0.15  # samples within this distance count about alike, which evens out their noise
+_CLOSE = 0.15  # nearer samples get about equal weight, which averages out their noise
 _UNKNOWN_FACTOR = 2.0
 
 
@@ -41,7 +41,7 @@ def samples_of(
     samples = defaultdict(list)
     for op, seconds in timed:
         factor = float(f"{seconds / ideal(op, gflops, gbps):.3g}")
-        samples[" ".join(_kernel(op))].append(OperatorSample(factor, _place(op)))
+        samples[" ".join(_kernel(op))].append(OperatorSample(factor, _log_sizes(op)))
     return dict(sorted(samples.items()))
 
 
@@ -51,22 +51,22 @@ class NearestTimings:
         self._groups: dict[tuple[object, ...], list[OperatorSample]] = defaultdict(list)
         for kernel, samples in rates.samples.items():
             for sample in samples:
-                for group in _groups(kernel.split(), len(sample.place)):
+                for group in _groups(kernel.split(), len(sample.log_sizes)):
                     self._groups[group].append(sample)
 
     def seconds(self, op: Operator) -> tuple[float, bool]:
-        """Also whether that is a guess from other operators of its kind, or from none."""
-        best, place = ideal(op, self._rates.gflops, self._rates.gbps), _place(op)
-        for rank, group in enumerate(_groups(_kernel(op), len(place))):
+        """The time, and whether it is only a guess because this kernel was never timed."""
+        best, log_sizes = ideal(op, self._rates.gflops, self._rates.gbps), _log_sizes(op)
+        for level, group in enumerate(_groups(_kernel(op), len(log_sizes))):
             if samples := self._groups.get(group):
                 # A plain loop over memory takes much the same time whatever it computes.
-                alike = rank < 2 or (rank == 2 and op.kind in ("elementwise", "copy", "fill"))
-                return best * _factor(samples, place), not alike
+                alike = level < 2 or (level == 2 and op.kind in ("elementwise", "copy", "fill"))
+                return best * _factor(samples, log_sizes), not alike
         return best * _UNKNOWN_FACTOR, True
 
 
 def _groups(kernel: list[str], sizes: int) -> list[tuple[object, ...]]:
-    """From the narrowest to the widest."""
+    """The keys of the groups that a kernel belongs to, from the most specific to the least."""
     kind, dtype, name, variant, *_ = [*kernel, "", "", ""]
     return [
         (sizes, dtype, name, variant),
@@ -76,8 +76,8 @@ def _groups(kernel: list[str], sizes: int) -> list[tuple[object, ...]]:
     ]
 
 
-def _factor(samples: list[OperatorSample], place: tuple[float, ...]) -> float:
-    distances = np.linalg.norm(np.array([each.place for each in samples]) - place, axis=1)
+def _factor(samples: list[OperatorSample], log_sizes: tuple[float, ...]) -> float:
+    distances = np.linalg.norm(np.array([each.log_sizes for each in samples]) - log_sizes, axis=1)
     nearest = np.argsort(distances, kind="stable")[:_NEIGHBOURS]
     logs = np.log([samples[index].factor for index in nearest])
     return math.exp(np.average(logs, weights=(distances[nearest] + _CLOSE) ** -2))
@@ -91,7 +91,7 @@ def _kernel(op: Operator) -> list[str]:
 
 
 def _variant(op: Operator) -> str:
-    """What sends an operator to other code."""
+    """The properties for which torch chooses another implementation."""
     if any(array.stored is not None for array in (*op.inputs, *op.outputs)):
         return "sparse"
     match op.sizes:
@@ -107,11 +107,11 @@ def _variant(op: Operator) -> str:
                 "last": conv.channels_last,
             }
             return "-".join([form, *(name for name, holds in traits.items() if holds)])
-    return streams.describe(op)[0]
+    return memory_variants.describe(op)[0]
 
 
-def _place(op: Operator) -> tuple[float, ...]:
-    """Weighted by how much each size bears on the kernel's efficiency."""
+def _log_sizes(op: Operator) -> tuple[float, ...]:
+    """The logarithms of its sizes, each weighted by its effect on the kernel's efficiency."""
     moved = op.read + op.written
     sizes: list[tuple[float, float]]
     match op.sizes:

@@ -1,4 +1,4 @@
-"""What `plan` does, from its request to the stored ranking."""
+"""The `plan` command: searches, confirms the best setups if asked to, and stores the ranking."""
 
 import os
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from steplab.predict.plan.search import PlanCandidate, PlanSearch
 from steplab.predict.plan.space import SearchSpace
 from steplab.predict.plan.tables import progress
 from steplab.predict.predictor import JOB, Predictor
-from steplab.predict.validate import why_elsewhere
+from steplab.predict.validate import why_not_this_machine
 from steplab.run.cases.command_line import command_line
 from steplab.run.cases.request import Request
 from steplab.run.cases.resolver import Resolver
@@ -26,20 +26,27 @@ from steplab.run.processes.launcher import Launcher
 from steplab.run.tasks import Task
 from steplab.store.store import Store
 
-_KEPT = 5
-_BATCH_NORM = "batch norm sees one micro-batch at a time, so its size changes what is learnt"
+_KEEP_BEST = 5
+_BATCH_NORM = (
+    "the model has batch norm, whose statistics come from one micro-batch, so changing --batch "
+    "changes what it learns"
+)
 
 
 def plan(request: Request, devices: int, confirmed: int, observer: RunObserver) -> Ranking:
-    """`confirmed` is how many of the best are run. Raises InputError."""
+    """`confirmed` is how many of the best setups are checked and timed. Raises InputError."""
     space, controls = SearchSpace(request.given, devices), Controls(**request.controls)
     asked = select(space.matrices(), request.part, observer.notice).cases
     predictor = Predictor(observer.notice)
     with Launcher() as launcher:
         module, nowhere = JOB.partition(":")[0], Path(os.devnull)
-        resolver = Resolver(launcher, module, request.objects, nowhere, controls, aim=predictor.aim)
+        resolver = Resolver(
+            launcher, module, request.objects, nowhere, controls, aim=predictor.apply_hardware
+        )
         tasks = resolver.tasks(asked)
-        _refuse(tasks, confirmed, predictor, TaskWorkers(launcher, JOB, controls, {}, nowhere))
+        _check_machine(
+            tasks, confirmed, predictor, TaskWorkers(launcher, JOB, controls, {}, nowhere)
+        )
         with Store(request.store, create=True) as store:
             run = store.begin("plan", controls, tasks[0].environment, {})
             with store.holding(run):
@@ -49,23 +56,25 @@ def plan(request: Request, devices: int, confirmed: int, observer: RunObserver) 
                     found = _search(space, tasks, predictor, workers, confirmed, observer)
                 finally:
                     secrets.scrub_file(log, secrets.known_secrets(tasks[0].case))
-                _keep(found, store, run, log)
+                _store(found, store, run, log)
     return Ranking.of(run, [each.result for each in found])
 
 
-def _refuse(
+def _check_machine(
     tasks: Sequence[Task], confirmed: int, predictor: Predictor, workers: TaskWorkers
 ) -> None:
-    """Before the search, what would make it useless. Raises InputError."""
+    """Raises InputError, before the search, if this machine cannot do what was asked."""
     for task in (task for task in tasks if not task.failure):
         case, here = task.case, task.environment
         if case.hardware is None and case.setup.device == "cuda" and not here.hardware.gpus:
-            raise InputError("this machine has no CUDA device; name one with --hardware")
+            raise InputError(
+                "this machine has no CUDA device; name the GPU to plan for with --hardware"
+            )
         if confirmed and (
-            why := why_elsewhere(task, predictor, workers)
+            why := why_not_this_machine(task, predictor, workers)
             or what_is_lacking(case, here, BENCH, workers.controls)
         ):
-            raise InputError(f"--confirm runs the best setups here, and cannot: {why}")
+            raise InputError(f"--confirm cannot run the best setups on this machine: {why}")
 
 
 def _search(
@@ -81,7 +90,7 @@ def _search(
     def tried(candidate: PlanCandidate) -> None:
         observer.doing(f"[{len(search.candidates)}] {progress(candidate.result)}")
 
-    search = PlanSearch(space, predictor, workers, max(_KEPT, confirmed), tried)
+    search = PlanSearch(space, predictor, workers, max(_KEEP_BEST, confirmed), tried)
     search.run(space.layouts(tasks))
     ranked = search.ranked()
     passed = confirm(ranked[:confirmed], workers, observer.doing)
@@ -89,7 +98,7 @@ def _search(
     for place, candidate in enumerate(ranked, 1):
         result = candidate.result
         result.place, result.command = place, _command(candidate, workers)
-        # What failed the best may well fail the rest, so none is chosen unchecked.
+        # If all checked setups failed, the rest may fail too, so none is recommended.
         result.recommended = place == 1 and (bool(passed) or not confirmed)
     if ranked and _has_batch_norm(ranked[0], predictor, workers):
         ranked[0].result.notes.append(_BATCH_NORM)
@@ -108,7 +117,7 @@ def _has_batch_norm(candidate: PlanCandidate, predictor: Predictor, workers: Tas
     return any("batch_norm" in op.name and op.backward for op in operators)
 
 
-def _keep(found: Sequence[PlanCandidate], store: Store, run: str, log: Path) -> None:
+def _store(found: Sequence[PlanCandidate], store: Store, run: str, log: Path) -> None:
     keyed = {str(number): each for number, each in enumerate(found, 1)}
     store.extend(run, {key: secrets.public(each.case) for key, each in keyed.items()})
     for key, each in keyed.items():

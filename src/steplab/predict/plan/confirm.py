@@ -1,4 +1,4 @@
-"""Runs the first few candidates on this machine: a check each, then their times by alternation."""
+"""`plan --confirm`: checks the first few candidates on this machine, and times them in turns."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from steplab.run.command import TaskWorkers
 def confirm(
     candidates: list[PlanCandidate], workers: TaskWorkers, doing: Callable[[str], None]
 ) -> list[PlanCandidate]:
-    """Those that pass, the fastest as measured first. The others get their failure as status."""
+    """Returns those that pass, the fastest first. The others get the status of their failure."""
     passed: list[PlanCandidate] = []
     for candidate in candidates:
         try:
@@ -31,13 +31,13 @@ def confirm(
 
 
 def _check(candidate: PlanCandidate, workers: TaskWorkers) -> None:
-    """An inconclusive check is no pass. Raises CaseFailed."""
+    """Raises CaseFailed unless the check passes. An inconclusive check does not."""
     task = dataclasses.replace(candidate.layout.task, case=candidate.case)
-    controls = replace(workers.controls, steps=None)  # those are the steps to time
+    controls = replace(workers.controls, steps=None)  # --steps is for the timing only
     candidate.result.confirmed = False
     found = dataclasses.replace(workers, controls=controls).perform(CHECK, task)
     if not found.ok:
-        raise CaseFailed(found.status, f"its check: {found.reason}", found.detail)
+        raise CaseFailed(found.status, f"its check did not pass: {found.reason}", found.detail)
 
 
 def _time(candidate: PlanCandidate, first: PlanCandidate | None, workers: TaskWorkers) -> None:
@@ -50,4 +50,6 @@ def _time(candidate: PlanCandidate, first: PlanCandidate | None, workers: TaskWo
     result.measured_ms, result.measured_memory_mb = found.step_ms, found.peak_memory_mb
     result.speedup, result.speedup_ci = found.speedup, found.speedup_ci
     if found.noisy:
-        result.notes.append("its timing was noisy; quieten the machine, or raise --budget")
+        result.notes.append(
+            "its timing was noisy; stop other work on the machine, or raise --budget"
+        )

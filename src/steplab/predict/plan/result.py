@@ -1,4 +1,4 @@
-"""What `plan` gives, in its JSON and in the store."""
+"""The results of `plan`, as they are printed in JSON and stored."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -13,16 +13,16 @@ class PlanResult(PredictResult, kw_only=True):
     """One of a plan's candidates. If it is predicted not to fit, its status is `oom`."""
 
     place: int | None = None
-    """In the ranking, from 1. None for one that was dropped."""
+    """Its place in the ranking, from 1. None if it was dropped."""
     recommended: bool = False
     command: str | None = None
-    """It times this very setup."""
+    """The `steplab bench` command that times this setup."""
     confirmed: bool | None = None
     """Whether it passed its check and was timed. None if it was not run."""
     measured_ms: float | None = None
     measured_memory_mb: float | None = None
     speedup: float | None = None
-    """By alternation with the first confirmed candidate, which has none itself."""
+    """Measured against the first confirmed candidate, for which it is None."""
     speedup_ci: Range | None = None
 
 
@@ -46,7 +46,7 @@ class Ranking(msgspec.Struct, frozen=True):
 
     @property
     def nearest(self) -> PlanResult | None:
-        """When nothing fits, the candidate that lacks least."""
+        """If nothing fits, the candidate that exceeds the memory limit by the least."""
         if any(each.fits for each in (*self.results, *self.dropped)):
             return None
         sized = [each for each in self.dropped if each.fits is False]

@@ -1,9 +1,11 @@
-"""Predicts the candidates that could be among the best.
+"""Searches for the fastest setups, and predicts only those that could be among them.
 
-A recording takes seconds for each micro-batch size, and the search for a deep pipeline's cuts and
-order can take a minute. So each layout climbs from a good size only while the step gets no slower,
-pipelines deepen only while that pays, and only the best of them try every schedule. Values that
-the user lists are all tried. Effort is counted, not timed, so a plan does not depend on the load.
+Recording takes seconds for each micro-batch size, and choosing a deep pipeline's cuts and schedule
+can take a minute. So the search is greedy. For each layout it starts at a likely size, and moves on
+only while the step does not get much slower. It tries deeper pipelines only while they get faster,
+and tries every schedule only on the best pipelines. Values that the user lists are all tried.
+
+The search has no time limit, so its result does not depend on the machine's load.
 """
 
 import itertools
@@ -26,14 +28,17 @@ from steplab.predict.recorded_step import Recording
 from steplab.run.command import TaskWorkers
 
 _SLOWER = 1.1
-_RECOMPUTING = 1.15  # it repeats the forward pass, which is at least this much of a step
-_LEAST_BUBBLE = 1 / 6  # of 1f1b's, under zero-bubble with two loops
+"""The search stops in a direction once the step takes this many times as long as the best."""
+_RECOMPUTING = 1.15
+"""Recomputation repeats the forward pass, so a step takes at least this many times as long."""
+_LEAST_BUBBLE = 1 / 6
+"""The smallest bubble of any schedule (zero-bubble with two loops), as a share of 1f1b's."""
 _FREE_DEPTH = 4
-"""Up to this `pp`, the pipeline planner tries all its loops and rounds."""
+"""Up to this `pp`, the pipeline planner tries every `loops` and `loop_batch`."""
 _MOST_REFINED, _MOST_REFINED_RANKS = 4, 32
 _OTHER_SCHEDULES = sorted(
     (name for name in SCHEDULES if name != plain_schedule(looped=False)),
-    key=lambda name: SCHEDULES[name].forwards_first,  # they hold the most, so lose a tie
+    key=lambda name: SCHEDULES[name].forwards_first,  # these need the most memory, so lose ties
 )
 
 
@@ -54,127 +59,141 @@ class PlanCandidate:
         self.result.detail = failure.detail and secrets.scrub(failure.detail, known)
 
 
-class _Seen(NamedTuple):
-    """What became of one size: `ok`, `oom` or `failed`. The time may be only a lower bound."""
+class _SizeOutcome(NamedTuple):
+    """The outcome of one micro-batch size: `ok`, `oom` or `failed`. `ms` may be a lower bound."""
 
     status: str
     ms: float = math.inf
-    nearly: bool = False
+    nearly_fits: bool = False
 
 
 class PlanSearch:
-    """`kept` is how many of the best must not be lost to a bound."""
+    """A candidate is skipped only if a lower bound shows that it is not among the
+    `keep_best` best."""
 
     def __init__(
         self,
         space: SearchSpace,
         predictor: Predictor,
         workers: TaskWorkers,
-        kept: int,
+        keep_best: int,
         tried: Callable[[PlanCandidate], None],
     ) -> None:
         self._space, self._predictor, self._workers = space, predictor, workers
-        self._kept, self._tried = kept, tried
+        self._keep_best, self._tried = keep_best, tried
         self.candidates: list[PlanCandidate] = []
         self._passes: dict[bytes, float] = {}
-        self._rooms: dict[str | None, float] = {}
+        self._memory_limits: dict[str | None, float] = {}
 
     def run(self, layouts: Sequence[DeviceLayout]) -> None:
-        too_large = self._deepen(layouts)
+        too_large = self._try_layouts(layouts)
         if not self._space.fixes("recompute"):
-            hopeful = (each for each, ms in too_large if _RECOMPUTING * ms <= self._bar(1))
-            self._deepen([each.changed(recompute=True) for each in hopeful])
+            promising = (
+                each for each, ms in too_large if _RECOMPUTING * ms <= self._ms_at_place(1)
+            )
+            self._try_layouts([each.changed(recompute=True) for each in promising])
         if not self._space.fixes("schedule"):
             self._vary_schedules()
 
     def ranked(self) -> list[PlanCandidate]:
-        """Those that fit, the fastest first; of equals, the simplest."""
+        """The candidates that fit, the fastest first. Among equally fast ones, the simplest is
+        first."""
         return sorted((each for each in self.candidates if each.result.ok), key=lambda c: c.ms)
 
-    def _bar(self, place: int) -> float:
+    def _ms_at_place(self, place: int) -> float:
         ranked = self.ranked()
         return ranked[place - 1].ms if len(ranked) >= place else math.inf
 
-    def _deepen(self, layouts: Sequence[DeviceLayout]) -> list[tuple[DeviceLayout, float]]:
-        """Returns the layouts that fit at no size, each with the step that it would have."""
+    def _try_layouts(self, layouts: Sequence[DeviceLayout]) -> list[tuple[DeviceLayout, float]]:
+        """Tries ever deeper pipelines. Returns the layouts that fit at no micro-batch size, each
+        with the step time that it would have if it did."""
         too_large, shallower = [], math.inf
         for pp, same in itertools.groupby(layouts, lambda layout: layout.case.setup.pp):
             best = math.inf
             for layout in same:
-                seen = self._walk(layout)
-                best = min(best, _fastest(seen, "ok"))
-                if _fastest(seen, "ok") == math.inf > _fastest(seen, "oom"):
-                    too_large.append((layout, _fastest(seen, "oom")))
-            enough = min(_SLOWER * shallower, max(shallower, self._bar(self._kept)))
+                outcomes = self._try_sizes(layout)
+                best = min(best, _fastest(outcomes, "ok"))
+                if _fastest(outcomes, "ok") == math.inf > _fastest(outcomes, "oom"):
+                    too_large.append((layout, _fastest(outcomes, "oom")))
+            enough = min(_SLOWER * shallower, max(shallower, self._ms_at_place(self._keep_best)))
             if best > enough and not self._space.fixes("dp", "pp"):
                 break
             shallower = min(shallower, best) if pp > 1 else shallower
         return too_large
 
-    def _walk(self, layout: DeviceLayout) -> list[_Seen]:
+    def _try_sizes(self, layout: DeviceLayout) -> list[_SizeOutcome]:
         if self._space.fixes("batch", "accum"):
             return [self._try(layout, size) for size in layout.sizes]
         sizes, setup, ranked = layout.sizes, layout.case.setup, self.ranked()
         other_sharder = ranked and setup.sharder not in (None, SHARDERS[0])
-        if other_sharder and not self._space.fixes("sharder") and self._tables_apart(ranked[0]):
+        if (
+            other_sharder
+            and not self._space.fixes("sharder")
+            and self._has_rank_without_table(ranked[0])
+        ):
             return []
-        # Tables' exchanges favour one large micro-batch, and each rank costs a recording.
+        # Sharded embedding tables exchange least with one large micro-batch, so the search starts
+        # there. Each size that it tries costs a recording for every rank.
         usual = sizes[-1] if setup.sharder else setup.batch
         known = (ranked[0].case.setup.batch if ranked else usual) or 1
         start = min(range(len(sizes)), key=lambda i: abs(math.log(sizes[i] / known)))
-        seen = [self._try(layout, sizes[start])]
-        if other_sharder and seen[0].status == "ok":
-            return seen
+        outcomes = [self._try(layout, sizes[start])]
+        if other_sharder and outcomes[0].status == "ok":
+            return outcomes
         for onward, rising in ((sizes[start + 1 :], True), (sizes[:start][::-1], False)):
-            path = seen[:1]
+            path = outcomes[:1]
             for size in onward:
                 alone = size == layout.share and setup.pp == 1
-                if not _goes_on(path, _fastest(seen, "ok"), rising, alone):
+                if not _worth_next_size(path, _fastest(outcomes, "ok"), rising, alone):
                     break
                 path.append(self._try(layout, size))
-                seen.append(path[-1])
-        return seen
+                outcomes.append(path[-1])
+        return outcomes
 
-    def _tables_apart(self, candidate: PlanCandidate) -> bool:
-        """Whether round robin left a rank without a table, so that none has two to part."""
+    def _has_rank_without_table(self, candidate: PlanCandidate) -> bool:
+        """Whether round robin left a rank without an embedding table. No rank then has two tables,
+        so another sharder cannot do better."""
         if candidate.case.setup.sharder != SHARDERS[0]:
             return False
         ranks = self._predictor.recordings(candidate.case, self._workers)
         return not all(any(p.local for p in each.parameters) for each in ranks)
 
     def _vary_schedules(self) -> None:
-        """Another schedule can win back the bubble, but no more."""
+        """Tries other schedules on the best pipelines. At best they remove the time spent
+        waiting."""
         ranks = 0
         pipelines = [each for each in self.ranked() if each.result.plan]
         for base in pipelines[:_MOST_REFINED]:
             plan, parts = base.result.plan, base.result.breakdown
             assert plan and parts
-            hope = base.ms - parts.bubble_ms - parts.exposed_comm_ms
-            if ranks >= _MOST_REFINED_RANKS or hope > self._bar(self._kept):
+            best_possible_ms = base.ms - parts.bubble_ms - parts.exposed_comm_ms
+            if ranks >= _MOST_REFINED_RANKS or best_possible_ms > self._ms_at_place(
+                self._keep_best
+            ):
                 continue
             ranks += base.case.setup.pp
             for schedule in _OTHER_SCHEDULES:
                 # One micro-batch leaves nothing to reorder.
-                twin = SCHEDULES[schedule].forwards_first and base.case.setup.accum == 1
-                if schedule != plan.schedule and not twin:
+                redundant = SCHEDULES[schedule].forwards_first and base.case.setup.accum == 1
+                if schedule != plan.schedule and not redundant:
                     layout = base.layout.changed(schedule=schedule)
                     other = self._predict(layout, self._case(layout, base.case.setup.batch or 1))
                     if _differs(other.result):
                         self._add(other)
 
-    def _try(self, layout: DeviceLayout, size: int) -> _Seen:
+    def _try(self, layout: DeviceLayout, size: int) -> _SizeOutcome:
         case = self._case(layout, size)
         if not layout.task.failure and (bound := self._ruled_out(case)):
             return bound
         self._add(candidate := self._predict(layout, case))
         result = candidate.result
         if result.fits is None:
-            return _Seen("failed")
-        nearly = (result.peak_memory_mb or 0) < 1.5 * (result.memory_limit_mb or 0)
-        return _Seen(result.status, candidate.ms, nearly)
+            return _SizeOutcome("failed")
+        nearly_fits = (result.peak_memory_mb or 0) < 1.5 * (result.memory_limit_mb or 0)
+        return _SizeOutcome(result.status, candidate.ms, nearly_fits)
 
     def _case(self, layout: DeviceLayout, size: int) -> Case:
-        """With few orders left for the pipeline planner, which needs long for each."""
+        """The case at this size, with its schedule mostly fixed, as each choice is slow to plan."""
         case = layout.at(size)
         setup = case.setup
         if setup.pp == 1:
@@ -188,23 +207,25 @@ class PlanSearch:
                 keys["loop_batch"] = setup.loop_batch or min(setup.pp, setup.accum or 1)
         return case.changed(keys)
 
-    def _ruled_out(self, case: Case) -> _Seen | None:
-        """Without a simulation, from what other candidates have shown."""
+    def _ruled_out(self, case: Case) -> _SizeOutcome | None:
+        """The outcome, if earlier candidates already show it without a simulation."""
         setup = case.setup
         if not self.candidates or (setup.pp == 1 and setup.shard == "none"):
             return None
         if setup.pp > 1 and (passes := self._passes.get(_work(case))):
             least = passes / setup.pp * ((setup.accum or 1) + (setup.pp - 1) * _LEAST_BUBBLE)
-            if least > self._bar(self._kept):
-                return _Seen("ok", least)
+            if least > self._ms_at_place(self._keep_best):
+                return _SizeOutcome("ok", least)
         try:
             (recording,) = self._predictor.recordings(case.changed({"dp": 1}), self._workers)
         except CaseFailed:
             return None
         if recording.shards_itself and setup.dp > 1:
-            return _Seen("failed")
-        room = self._rooms.get(case.hardware, math.inf)
-        return _Seen("oom") if setup.pp > 1 and _least_mb(recording, case) > room else None
+            return _SizeOutcome("failed")
+        limit_mb = self._memory_limits.get(case.hardware, math.inf)
+        return (
+            _SizeOutcome("oom") if setup.pp > 1 and _least_mb(recording, case) > limit_mb else None
+        )
 
     def _predict(self, layout: DeviceLayout, case: Case) -> PlanCandidate:
         candidate = PlanCandidate(layout, case, PlanResult.of(secrets.public(case), "ok"))
@@ -220,7 +241,7 @@ class PlanSearch:
         if result.plan:
             candidate.case = case.changed(asdict(case.setup.following(result.plan)))
         if not result.fits:
-            result.status, result.reason = "oom", "it is predicted not to fit"
+            result.status, result.reason = "oom", "it is predicted not to fit in memory"
         return candidate
 
     def _add(self, candidate: PlanCandidate) -> None:
@@ -230,40 +251,45 @@ class PlanSearch:
             phases = result.breakdown.by_phase_ms
             passes = phases.get("forward", 0) + phases.get("backward", 0)
             self._passes.setdefault(_work(case), passes * case.setup.pp / (case.setup.accum or 1))
-            self._rooms[case.hardware] = result.memory_limit_mb
+            self._memory_limits[case.hardware] = result.memory_limit_mb
         self._tried(candidate)
 
 
-def _goes_on(path: list[_Seen], best: float, rising: bool, alone: bool) -> bool:
-    """Whether the next size is worth a try. `alone` if it is the step's only micro-batch, which
-    holds no gradients beside its activations and so may fit where a smaller one does not."""
+def _worth_next_size(path: list[_SizeOutcome], best: float, rising: bool, alone: bool) -> bool:
+    """Whether the next size is worth trying.
+
+    `alone` says that it would be the step's only micro-batch. No earlier gradients are then held
+    beside the activations, so it may fit where a smaller size does not.
+    """
     last = path[-1]
-    if last.status == "failed":  # perhaps of this size only, as a batch norm fails on one sample
+    if last.status == "failed":  # perhaps only at this size: batch norm fails on one sample
         return len(path) < 2 or path[-2].status != "failed"
     if last.status == "oom":
-        return (alone and last.nearly) if rising else True
+        return (alone and last.nearly_fits) if rising else True
     return last.ms <= _SLOWER * best
 
 
-def _fastest(seen: Iterable[_Seen], status: str) -> float:
-    return min((each.ms for each in seen if each.status == status), default=math.inf)
+def _fastest(outcomes: Iterable[_SizeOutcome], status: str) -> float:
+    return min((each.ms for each in outcomes if each.status == status), default=math.inf)
 
 
 def _work(case: Case) -> bytes:
-    """Equal for cases whose micro-batches do the same work at the same pace."""
+    """A key that is equal for cases in which one micro-batch takes the same time."""
     orders = dict.fromkeys(("accum", "schedule", "loops", "loop_batch", "prefetch", "cuts"))
     return case.changed(orders | {"dp": 1, "pp": 1, "shard": "none"}).identity()
 
 
 def _least_mb(recording: Recording, case: Case) -> float:
-    """Of a pipeline's mean rank, before any activation."""
-    kept = 1 / case.setup.dp if case.setup.shard == "fsdp" else 1
-    held = (p.bytes + p.gradient_bytes + kept * p.state_bytes for p in recording.parameters)
+    """A lower bound on a pipeline rank's memory: its mean weights, gradients and
+    optimizer state."""
+    state_share = 1 / case.setup.dp if case.setup.shard == "fsdp" else 1
+    held = (p.bytes + p.gradient_bytes + state_share * p.state_bytes for p in recording.parameters)
     return sum(held) / case.setup.pp / 1e6
 
 
 def _differs(result: PlanResult) -> bool:
-    """Whether a schedule is one of its own here. Without a split, zero-bubble is another's twin."""
+    """False for zero-bubble when no stage splits its backward pass: it then equals another
+    schedule."""
     if result.plan is None:
         return False
     splits = any(stage.splits_backward for stage in result.plan.stages)

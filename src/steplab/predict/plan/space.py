@@ -1,4 +1,4 @@
-"""What a plan may choose among. A key that the user gave keeps to the values given."""
+"""The setups that a plan chooses among. A key that the user gave takes only the given values."""
 
 import dataclasses
 import math
@@ -14,13 +14,13 @@ from steplab.run.tasks import Task
 
 MOST_DEVICES, MOST_SAMPLES, _MOST_GIVEN = 10**6, 10**10, 1000
 _APART = 1.5
-"""Micro-batch sizes closer than this factor are not both worth a recording."""
+"""Of two micro-batch sizes that differ by less than this factor, only one is recorded."""
 _PIPELINE_KEYS = ("schedule", "loops", "loop_batch", "prefetch", "cuts")
 
 
 @dataclass(frozen=True)
 class DeviceLayout:
-    """A way to use the devices, with everything settled but the micro-batch."""
+    """A way to use the devices. Everything is fixed except the micro-batch size."""
 
     task: Task
     case: Case
@@ -28,7 +28,7 @@ class DeviceLayout:
     share: int
     """The samples of a step on each replica."""
     sizes: list[int]
-    """The micro-batches worth trying, rising. Each divides the share."""
+    """The micro-batch sizes worth trying, in rising order. Each divides `share`."""
 
     def at(self, batch: int) -> Case:
         total = self.share * self.case.setup.dp
@@ -111,24 +111,35 @@ class SearchSpace:
         given = " and ".join(f"{key} {','.join(map(str, self._values(key)))}" for key in keys)
         return (
             f"no setup with {given} has dp × pp = {self.devices} devices and batch × accum × dp = "
-            f"{self.global_batch} samples; change those keys, or leave them to the plan"
+            f"{self.global_batch} samples; change those flags, or leave them out"
         )
 
 
 def _check(given: Matrix, devices: int) -> None:
     for key, what in (("workload", "a workload"), ("global_batch", "a global batch")):
         if key not in given.axes or None in given.axes[key].values:
-            raise InputError(f"plan needs {what}: plan resnet18 --devices 8 --global-batch 256")
+            raise InputError(
+                f"plan needs {what}, as in: steplab plan resnet18 --devices 8 --global-batch 256"
+            )
     if given.selection or "against" in given.axes:
         raise InputError(f"plan takes one workload and no `{[*given.selection, 'against'][0]}`")
     for key, axis in given.axes.items():
         unlike = key.partition(".")[0] in ("workload", "global_batch", "size", "arg", "mode")
         if unlike and len(axis.values) > 1:
-            raise InputError(f"plan ranks ways to do the same work, so it takes one {key}")
+            raise InputError(
+                f"plan compares ways to do the same work, so it takes one {key}; run it once for "
+                "each"
+            )
     if devices > MOST_DEVICES or given.axes["global_batch"].values[0] > MOST_SAMPLES:
-        raise InputError(f"the limits are {MOST_DEVICES:,} devices and {MOST_SAMPLES:,} samples")
+        raise InputError(
+            f"too large to plan: the limits are {MOST_DEVICES:,} devices and a global batch of "
+            f"{MOST_SAMPLES:,}"
+        )
     if given.count() > _MOST_GIVEN:
-        raise InputError(f"the lists make {given.count():,} setups; the limit is {_MOST_GIVEN:,}")
+        raise InputError(
+            f"the comma lists make {given.count():,} setups, but plan takes at most "
+            f"{_MOST_GIVEN:,}; shorten them"
+        )
 
 
 def _divisors(number: int) -> list[int]:
@@ -137,7 +148,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def _thinned(sizes: list[int], elsewhere: set[int]) -> list[int]:
-    """Those that other layouts have come first, because their recordings can be used again."""
+    """Drops sizes that are too close. Prefers those of other layouts, to reuse their recordings."""
     kept: list[int] = []
     for size in sorted(sizes, key=lambda size: (size not in elsewhere, -size)):
         if all(max(size, other) >= _APART * min(size, other) for other in kept):

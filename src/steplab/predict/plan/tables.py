@@ -21,8 +21,8 @@ _TIGHT = 0.95
 def label(result: PlanResult) -> str:
     values = {key: getattr(result.setup, key) for key in _SEARCHED}
     values["pp"] = result.setup.pp if result.setup.pp > 1 else None
-    said = {key: value for key, value in values.items() if value not in (None, False, "none")}
-    return ", ".join(key if value is True else f"{key} {value}" for key, value in said.items())
+    shown = {key: value for key, value in values.items() if value not in (None, False, "none")}
+    return ", ".join(key if value is True else f"{key} {value}" for key, value in shown.items())
 
 
 def progress(result: PlanResult) -> str:
@@ -45,17 +45,26 @@ def lines(ranking: Ranking, width: int) -> Iterator[Text]:
     yield from (paragraph(text, width, "dim") for text in _legend(shown))
     if best and best.command:
         yield Text()
-        yield Text("The best, checked and timed here:" if best.confirmed else "The best:", "bold")
+        yield Text(
+            "Best setup (checked and timed on this machine):"
+            if best.confirmed
+            else ("Best setup:"),
+            "bold",
+        )
         yield Text(printable(best.command))  # on one line, to be copied
-        roomy = next((each for each in ranking.results if _has_room(each)), best)
-        if roomy is not best and not best.confirmed:
-            yield Text(f"If that runs out of memory, #{roomy.place} has more room:", "bold")
-            yield Text(printable(roomy.command or ""))
+        safer = next((each for each in ranking.results if _has_spare_memory(each)), best)
+        if safer is not best and not best.confirmed:
+            yield Text(
+                f"If that runs out of memory, try #{safer.place}, which has more to spare:", "bold"
+            )
+            yield Text(printable(safer.command or ""))
     elif any(result.confirmed is False for result in ranking.dropped):
-        yield paragraph("None is recommended, because none that was run passed.", width, "bold")
+        yield paragraph(
+            "No setup is recommended, because every one that was run failed.", width, "bold"
+        )
 
 
-def _has_room(result: PlanResult) -> bool:
+def _has_spare_memory(result: PlanResult) -> bool:
     return (result.peak_memory_mb or 0) <= _TIGHT * (result.memory_limit_mb or 0)
 
 
@@ -86,12 +95,12 @@ def _speedup(result: PlanResult, results: Sequence[PlanResult]) -> str:
 def _dropped(ranking: Ranking) -> Iterator[str]:
     too_large = [result for result in ranking.dropped if result.fits is False]
     if too_large and any(result.fits for result in (*ranking.results, *ranking.dropped)):
-        yield f"{plural(len(too_large), 'setup')} would not fit."
+        yield f"{plural(len(too_large), 'setup')} would not fit in memory."
     elif nearest := ranking.nearest:
         yield (
             f"Nothing fits. The nearest is {label(nearest)}: a rank needs "
             f"{memory(nearest.peak_memory_mb or 0)} and has {memory(nearest.memory_limit_mb or 0)}."
-            " Try more devices, a narrower precision, or an optimizer with less state."
+            " Try more devices, a lower precision, or an optimizer with less state."
         )
     failed = [result for result in ranking.dropped if result.fits is None]
     reasons = Counter(f"{result.status}: {result.reason}" for result in failed)
@@ -104,12 +113,14 @@ def _dropped(ranking: Ranking) -> Iterator[str]:
 def _legend(results: Sequence[PlanResult]) -> Iterator[str]:
     if any(result.confirmed for result in results):
         yield (
-            "Measured setups passed their check, and are ranked by the speed-up, which comes from "
-            "alternation with the baseline. The other figures are predicted."
+            "The setups with a measured time passed their check. They are ranked by speed-up, "
+            "which was measured in turns with the baseline. All other figures are predicted."
         )
         return
     yield from predict.legend(results)
-    reach = results[0].step_range_ms if results else None
-    if reach and (close := sum((each.step_ms or 0) <= reach[1] for each in results[1:])):
-        how = "measure them to tell" if results[0].hardware else f"--confirm {close + 1} runs them"
-        yield f"The first {close + 1} lie within the range of #1; {how}."
+    best_range = results[0].step_range_ms if results else None
+    if best_range and (close := sum((each.step_ms or 0) <= best_range[1] for each in results[1:])):
+        advice = f"Run with --confirm {close + 1} to time them."
+        if results[0].hardware:
+            advice = "Time them on that hardware to choose."
+        yield f"Setups 1 to {close + 1} are too close to rank. {advice}"

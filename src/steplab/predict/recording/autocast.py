@@ -1,20 +1,21 @@
-"""CUDA's autocast rules, in place of the CPU's.
+"""Applies CUDA's autocast rules on a machine without a GPU.
 
-Without a GPU, CUDA's autocast turns itself off. The CPU's is therefore switched on, and its kernels
-are replaced. Models that pause autocast, and checkpoints that restore it, then work unchanged.
+Without a GPU, `torch.autocast("cuda")` turns itself off. So the CPU's autocast is turned on, and
+its kernels are replaced with ones that follow CUDA's rules. Models that pause autocast, and
+checkpoints that restore it, then work unchanged.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from steplab.predict.recording import torch_private
 from steplab.predict.recording.trees import leaves, mapped
+from steplab.train.patching import patched
 from steplab.train.torch_private import in_backward
 
 LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
@@ -42,7 +43,7 @@ class Autocast:
     def __init__(self) -> None:
         self._weights: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Drops the copies of weights, as leaving an autocast region does."""
         self._weights.clear()
 
@@ -70,8 +71,8 @@ class Autocast:
         return self._weights[id(tensor)][1]
 
 
-def own_regions() -> AbstractContextManager[Any]:
-    """Lets a model's own `torch.autocast("cuda", ...)` switch the CPU's."""
+def redirect_cuda_autocast() -> AbstractContextManager[Any]:
+    """Makes `torch.autocast("cuda", ...)` in a model's code switch the CPU's autocast instead."""
     begin = torch.autocast.__init__
 
     def on_cpu(region: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -80,7 +81,7 @@ def own_regions() -> AbstractContextManager[Any]:
             dtype = dtype or torch.get_autocast_dtype("cpu" if inside else "cuda")
         begin(region, "cpu" if device_type == "cuda" else device_type, dtype, *args, **kwargs)
 
-    return mock.patch.object(torch.autocast, "__init__", on_cpu)
+    return patched(torch.autocast, "__init__", on_cpu)
 
 
 def _run(name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The kernels that torch chooses on a GPU where it chooses others on a CPU."""
+"""Makes torch choose the operators that it would choose on a GPU, where a CPU's differ."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steplab.predict.recording import torch_private
-from steplab.predict.recording.autocast import Autocast, own_regions
+from steplab.predict.recording.autocast import Autocast, redirect_cuda_autocast
 from steplab.predict.recording.torch_private import aten
 
 Named = dict[str, Any]
@@ -25,13 +25,13 @@ def as_on_cuda(autocast: Autocast) -> Iterator[None]:
     with (
         torch_private.replaced("AutogradCPU", choices),
         torch_private.replaced("AutocastCPU", autocast.kernels()),
-        own_regions(),
+        redirect_cuda_autocast(),
     ):
         yield
 
 
 def use_list_kernels(optimizer: torch.optim.Optimizer) -> None:
-    """torch's optimizers choose these themselves where the weights are on a GPU."""
+    """Turns on `foreach`, as torch's optimizers do by default for weights on a GPU."""
     for group in optimizer.param_groups:
         chosen = group.get("fused") is not None or group.get("differentiable")
         if "foreach" in group and group["foreach"] is None and not chosen:
@@ -39,7 +39,7 @@ def use_list_kernels(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _run(name: str, choose: Callable[[Named], Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`choose` returns None where a GPU does as a CPU does."""
+    """`choose` returns None if a GPU would run the same operators as a CPU."""
     operator = torch_private.operator_named(f"aten.{name}")
     with torch_private.unobserved():
         result = choose(torch_private.by_name(operator, args, kwargs))

@@ -1,4 +1,4 @@
-"""From one call of an operator to its description without torch."""
+"""Turns one call of an operator into an `Operator`, which can be used without torch."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from steplab.predict import operators as spec
 from steplab.predict.operators import Array, Constant, Operator
 from steplab.predict.recording import torch_private
-from steplab.predict.recording.dry_run import reads_values
+from steplab.predict.recording.fake_execution import reads_values
 from steplab.predict.recording.kinds import kind_of
 from steplab.predict.recording.sizes import sizes_of
 from steplab.predict.recording.traffic import launches, traffic

@@ -1,4 +1,4 @@
-"""Sees the calls that Python makes into torch, which a profiler lists as top-level operators."""
+"""Tracks the calls from Python into torch, which the profiler lists as top-level operators."""
 
 import re
 from collections.abc import Callable
@@ -30,18 +30,18 @@ _NAMES = {
 _CASTS = {"float", "half", "bfloat16", "double", "long", "int", "bool", "type", "cpu", "tensor"}
 _BY_FIRST_KERNEL = ("__getitem__", "__setitem__", "__get__")
 _READERS = {"tolist", "numpy", "__array__"}
-_STAND_IN = torch.device("cpu")
+_RECORDING_DEVICE = torch.device("cpu")
 
 
 class TopLevelCall:
-    """One call."""
+    """One call from Python into torch. It may run several operators."""
 
     __slots__ = ("function", "names_device")
 
     def __init__(self, function: str, names_device: bool) -> None:
         self.function = function
         self.names_device = names_device
-        """Whether it was told the model's device. `"cpu"` as a word means the host."""
+        """Whether the call names the model's device. The string `"cpu"` means the host instead."""
 
     def name(self, kernel: str) -> str:
         """The profiler's name, given the short name of its first operator."""
@@ -60,7 +60,8 @@ class TopLevelCalls(overrides.TorchFunctionMode):
     def __init__(
         self, on_gpu: bool, move: Callable[[Tensor, bool], Tensor], read: Callable[[Tensor], None]
     ) -> None:
-        """`move(tensor, to_host)` and `read(tensor)` are told what runs no operator on a CPU."""
+        """`move(tensor, to_host)` is called for a copy between host and device, and `read(tensor)`
+        for `tolist` and `numpy`. On a CPU these run no operator, so a dispatch mode misses them."""
         super().__init__()
         self._on_gpu, self._move, self._read = on_gpu, move, read
         self.top: TopLevelCall | None = None
@@ -89,12 +90,16 @@ class TopLevelCalls(overrides.TorchFunctionMode):
 
 
 def _without_cuda(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    """Code that names the GPU gets the device that stands in for it."""
+    """Redirects a call that names a CUDA device to the CPU, where the recording runs."""
     if func is Tensor.cuda:
-        return Tensor.to, (args[0], _STAND_IN), {}
+        return Tensor.to, (args[0], _RECORDING_DEVICE), {}
     if func is Tensor.to and len(args) > 1 and _is_cuda(args[1]):
-        return func, (args[0], _STAND_IN, *args[2:]), kwargs
-    return func, args, kwargs | {"device": _STAND_IN} if _is_cuda(kwargs.get("device")) else kwargs
+        return func, (args[0], _RECORDING_DEVICE, *args[2:]), kwargs
+    return (
+        func,
+        args,
+        kwargs | {"device": _RECORDING_DEVICE} if _is_cuda(kwargs.get("device")) else kwargs,
+    )
 
 
 def _is_cuda(device: Any) -> bool:
@@ -103,6 +108,6 @@ def _is_cuda(device: Any) -> bool:
 
 
 def _is_written_in_python(function: Any) -> bool:
-    """Such a function makes top-level calls of its own, which older torch cannot show."""
+    """Such a function makes top-level calls of its own. Older torch cannot intercept those."""
     inner = function.__module__ in ("torch.nn.functional", "torch.functional")
     return inner and hasattr(overrides, "redispatch_function")

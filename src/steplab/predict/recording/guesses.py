@@ -1,4 +1,4 @@
-"""Stand-ins for values that only running the model would give."""
+"""Guesses for values that are only known when the model really runs."""
 
 from typing import Any
 
@@ -12,18 +12,19 @@ CHOICES = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "multin
 
 _USUALLY_TRUE = {"all", "_is_all_true"}
 
-READ = "the model reads a value that only running it would give, and a usual one was assumed"
-SIZED = "a size depends on values that were not computed, and the largest was assumed"
-CHOSEN = "the step depends on choices that the model makes, and even ones were assumed"
-DRAWN = "the model reads random numbers, and one draw of them was recorded"
-NOTES = {KnownValues.UNKNOWN: READ, KnownValues.GUESSED: CHOSEN, KnownValues.DRAWN: DRAWN}
-"""For reading such values."""
+READ = "the model reads a value that was not computed, so steplab assumed a typical one"
+SIZED = "a tensor's size depends on values that were not computed, so steplab assumed the largest"
+CHOSEN = "the step depends on the model's choices (such as topk), which steplab assumed to be even"
+RANDOM = "the step depends on random numbers, and steplab recorded only one draw of them"
+NOTES = {KnownValues.UNKNOWN: READ, KnownValues.GUESSED: CHOSEN, KnownValues.RANDOM: RANDOM}
+"""The note that a prediction gets when the model reads such values."""
 
 
-def scalar(tensor: Tensor, block: StorageRecord) -> Any:
-    """Checks are taken to pass: all is well, and nothing is wrong."""
+def scalar(tensor: Tensor, storage: StorageRecord) -> Any:
+    """Assumes that a model's checks pass: `all()` is true, and other flags, like `any()`, are
+    false."""
     if tensor.dtype == torch.bool:
-        return block.maker in _USUALLY_TRUE
+        return storage.created_by in _USUALLY_TRUE
     return 1.0 if tensor.is_floating_point() or tensor.is_complex() else 1
 
 
@@ -32,8 +33,8 @@ def scores(tensor: Tensor) -> Tensor:
     return torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor.dtype)
 
 
-def stand_in(tensor: Tensor, selects: bool) -> Tensor:
-    """Values that any operator takes: indices are 0, and masks select everything."""
+def placeholder(tensor: Tensor, selects: bool) -> Tensor:
+    """Values that every operator accepts: indices are 0, and masks select everything."""
     if tensor.is_floating_point():
         return scores(tensor).add_(1 / 64)
     fill = selects or tensor.dtype in (torch.bool, torch.uint8)

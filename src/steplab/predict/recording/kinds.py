@@ -7,7 +7,7 @@ import torch
 
 from steplab.predict.operators import Kind
 from steplab.predict.recording import torch_private
-from steplab.predict.recording.dry_run import is_view
+from steplab.predict.recording.fake_execution import is_view
 
 _NAMES: dict[Kind, str] = {
     "matmul": "mm addmm bmm baddbmm addbmm mv addmv dot vdot _grouped_mm _addmm_activation",

@@ -1,7 +1,8 @@
-"""Tensors without memory, and the account of what they would hold.
+"""Creates fake tensors, which use no memory, and counts the memory that real ones would use.
 
-A hollow tensor is an ordinary CPU tensor over address space that is never touched. Casting a model,
-tying weights and views therefore work as ever, and code that looks behind torch's back sees zeros.
+A fake tensor here is an ordinary CPU tensor over address space that is reserved but never touched.
+So casting a model, tying weights and taking views work as usual, and code that reads the memory
+directly, as numpy does, sees zeros.
 """
 
 import ctypes
@@ -22,12 +23,12 @@ _CUDA_ROUNDING = 512
 
 
 class KnownValues(IntEnum):
-    """What we have of a tensor's values. A result has the least of its inputs."""
+    """How well a tensor's values are known. A result gets the lowest level among its inputs."""
 
     UNKNOWN = 0
     GUESSED = 1
-    DRAWN = 2
-    """True, but another step would draw others."""
+    RANDOM = 2
+    """Computed from random numbers, so another step would have other values."""
     KNOWN = 3
 
 
@@ -48,31 +49,32 @@ class TensorMetadata(NamedTuple):
 class StorageRecord:
     """What is known of one storage. It outlives the storage."""
 
-    __slots__ = ("bytes", "freed", "hollow", "host", "maker", "values")
+    __slots__ = ("bytes", "created_by", "freed", "host", "is_fake", "values")
 
     def __init__(
-        self, size: int, values: KnownValues, host: bool, hollow: bool, maker: str
+        self, size: int, values: KnownValues, host: bool, is_fake: bool, created_by: str
     ) -> None:
-        self.bytes, self.values, self.hollow = size, values, hollow
+        self.bytes, self.values, self.is_fake = size, values, is_fake
         self.host = host
-        """It would stay on the host beside a GPU."""
-        self.maker = maker
+        """Whether it would be in host memory if the model ran on a GPU."""
+        self.created_by = created_by
         """The short name of the operator that made it."""
         self.freed = False
 
 
-class _Lease:
-    """An attribute of a storage, which dies with it."""
+class _StorageFinalizer:
+    """Kept as an attribute of a storage, so that it subtracts the bytes when the storage
+    is freed."""
 
-    __slots__ = ("block", "memory")
+    __slots__ = ("memory", "record")
 
-    def __init__(self, memory: "MemoryTracker", block: StorageRecord) -> None:
-        self.memory, self.block = memory, block
-        memory.live += block.bytes
+    def __init__(self, memory: "MemoryTracker", record: StorageRecord) -> None:
+        self.memory, self.record = memory, record
+        memory.live += record.bytes
 
     def __del__(self) -> None:
-        self.memory.live -= self.block.bytes
-        self.block.freed = True
+        self.memory.live -= self.record.bytes
+        self.record.freed = True
 
 
 class MemoryTracker:
@@ -82,13 +84,13 @@ class MemoryTracker:
         self._rounding = _CUDA_ROUNDING if target == "cuda" else 1
         self._next = 0
 
-    def hollow(self, layout: TensorMetadata) -> Tensor:
-        """A new tensor, to be passed to `enter`."""
+    def fake_tensor(self, layout: TensorMetadata) -> Tensor:
+        """A new fake tensor. Pass it to `track` to count its memory."""
         tensor = torch.empty(0, dtype=layout.dtype)
         return tensor.set_(self.storage(layout.bytes), layout.offset, layout.shape, layout.strides)
 
     def storage(self, size: int) -> torch.UntypedStorage:
-        """Addresses differ, since libraries tell tied weights by them."""
+        """Each storage gets its own address, because libraries detect tied weights by address."""
         start, length, _ = _address_space()
         if size > length:
             raise Unsupported(f"a tensor of {size / 1e9:,.0f} GB is too large to record")
@@ -98,31 +100,35 @@ class MemoryTracker:
         self._next += -(-size // 64) * 64
         return storage
 
-    def enter(
-        self, tensor: Tensor, values: KnownValues, host: bool, maker: str = ""
+    def track(
+        self, tensor: Tensor, values: KnownValues, host: bool, created_by: str = ""
     ) -> StorageRecord:
-        """Starts to count a tensor's storage, unless it is counted."""
+        """Starts to count a tensor's storage, unless it is counted already."""
         storage: Any = tensor.untyped_storage()
-        if (lease := getattr(storage, "lease", None)) is not None and lease.memory is self:
-            return lease.block
+        if (
+            finalizer := getattr(storage, "finalizer", None)
+        ) is not None and finalizer.memory is self:
+            return finalizer.record
         start, length, _ = _address_space()
-        hollow = storage.nbytes() > 0 and start <= storage.data_ptr() < start + length
+        is_fake = storage.nbytes() > 0 and start <= storage.data_ptr() < start + length
         size = 0 if host else -(-storage.nbytes() // self._rounding) * self._rounding
-        block = StorageRecord(size, KnownValues.UNKNOWN if hollow else values, host, hollow, maker)
-        storage.lease = _Lease(self, block)
-        return block
+        record = StorageRecord(
+            size, KnownValues.UNKNOWN if is_fake else values, host, is_fake, created_by
+        )
+        storage.finalizer = _StorageFinalizer(self, record)
+        return record
 
-    def block(self, tensor: Tensor) -> StorageRecord:
-        """A tensor that no operator has made, such as one from numpy, has true values."""
+    def record_of(self, tensor: Tensor) -> StorageRecord:
+        """The record of a tensor's storage. An untracked one, as from numpy, has real values."""
         if tensor.layout is not torch.strided:
             tensor = torch_private.sparse_parts(tensor)[-1]
-        return self.enter(tensor, KnownValues.KNOWN, host=False)
+        return self.track(tensor, KnownValues.KNOWN, host=False)
 
-    def blocks(self, tensors: Iterable[Tensor]) -> set[StorageRecord]:
-        return {self.block(part) for tensor in tensors for part in dense_parts(tensor)}
+    def records_of(self, tensors: Iterable[Tensor]) -> set[StorageRecord]:
+        return {self.record_of(part) for tensor in tensors for part in dense_parts(tensor)}
 
     def bytes_of(self, tensors: Iterable[Tensor]) -> int:
-        return sum(block.bytes for block in self.blocks(tensors))
+        return sum(record.bytes for record in self.records_of(tensors))
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
@@ -131,7 +137,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 
 @cache
 def _address_space() -> tuple[int, int, mmap.mmap]:
-    """The start and the length of as much as the system gives, up to 4 TB."""
+    """Reserves as much address space as the system allows, up to 4 TB: (start, length, mapping)."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     for power in range(42, 29, -2):
         try:
@@ -139,4 +145,7 @@ def _address_space() -> tuple[int, int, mmap.mmap]:
         except OSError:
             continue
         return ctypes.addressof(ctypes.c_char.from_buffer(space)), 2**power, space
-    raise Unsupported("recording needs address space that this system refuses; see `ulimit -v`")
+    raise Unsupported(
+        "recording needs to reserve at least 1 GB of address space, which the system refused; "
+        "raise the limit with `ulimit -v`"
+    )

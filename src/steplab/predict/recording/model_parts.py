@@ -5,9 +5,9 @@ from collections import Counter
 from torch import Tensor, nn
 
 from steplab.predict.recorded_step import RecordedParameter, RecordedUnit
-from steplab.predict.recording.stepping import TapedTrainer
+from steplab.predict.recording.operator_log import OperatorLog
 from steplab.predict.recording.structure import CallStructure, RecordedPass
-from steplab.predict.recording.tape import OperatorTape
+from steplab.predict.recording.trainer import RecordingTrainer
 from steplab.train import fsdp_layout
 from steplab.train.blocks import find_blocks, find_chains
 from steplab.train.mesh import Mesh
@@ -15,27 +15,27 @@ from steplab.train.rank_tensors import RankTensors
 
 
 class ModelParts:
-    """Made while the gradients of the micro-batch `first` are alive."""
+    """Must be created while the gradients of the micro-batch `first` still exist."""
 
     def __init__(
         self,
-        trainer: TapedTrainer,
-        tape: OperatorTape,
+        trainer: RecordingTrainer,
+        log: OperatorLog,
         first: RecordedPass,
         later: RecordedPass,
         batch: list[Tensor],
     ) -> None:
-        self._trainer, self._memory = trainer, tape.memory
+        self._trainer, self._memory = trainer, log.memory
         model, self._numbers = trainer.model, trainer.replica_of.numbers
         self.names = [name for name, _ in model.named_modules()]
-        weights = self._memory.blocks(model.parameters())
-        self.given = weights | self._memory.blocks([*model.buffers(), *batch])
+        weights = self._memory.records_of(model.parameters())
+        self.given = weights | self._memory.records_of([*model.buffers(), *batch])
         cuttable = {self._numbers[module] for module in _cuttable(model, trainer.setup.recompute)}
         self.first = CallStructure(first, self.names, cuttable, weights)
         self.later = CallStructure(later, self.names, cuttable, weights)
         self.parameters = self._parameters(first, later)
         self.unit_numbers: dict[int, int] = {}
-        """By the number of the unit's module."""
+        """The number of each FSDP unit, by the number of its module."""
         self.units = self._units()
 
     def _parameters(self, first: RecordedPass, later: RecordedPass) -> list[RecordedParameter]:
@@ -54,7 +54,7 @@ class ModelParts:
                 state_bytes=memory.bytes_of(trainer.state_of(p)),
                 ready=first.ready.get(index, -1),
                 ready_later=later.ready.get(index, -1),
-                segments=using.get(memory.block(p), ()),
+                segments=using.get(memory.record_of(p), ()),
                 tied=names[p] > 1,
                 sparse=p.grad is not None and p.grad.is_sparse,
                 local=p in trainer.replica_of.local,
@@ -71,13 +71,15 @@ class ModelParts:
         model = self._trainer.model
         places = fsdp_layout.shardable(RankTensors(model, Mesh(1, 1)))
         owned = fsdp_layout.own_parameters(model, places)
-        blocks = {name: self._memory.block(p) for name, p in model.named_parameters()}
+        blocks = {name: self._memory.record_of(p) for name, p in model.named_parameters()}
         indices = {name: index for index, name in enumerate(blocks)}
-        homes = {blocks[name]: self._numbers[block] for block, own in owned.items() for name in own}
-        strays = self.first.used_outside(homes)
+        owners = {
+            blocks[name]: self._numbers[block] for block, own in owned.items() for name in own
+        }
+        used_elsewhere = self.first.used_outside(owners)
         units = []
         for block, own in owned.items():
-            if kept := [name for name in own if blocks[name] not in strays]:
+            if kept := [name for name in own if blocks[name] not in used_elsewhere]:
                 number = self._numbers[block]
                 units.append(
                     RecordedUnit(self.names[number], tuple(indices[name] for name in kept))
@@ -89,7 +91,8 @@ class ModelParts:
 
 
 def _cuttable(model: nn.Module, recompute: bool) -> set[nn.Module]:
-    """The blocks, their children unless they are checkpointed, and all that lies outside them."""
+    """The modules before which a pipeline may be cut: the blocks, their children (unless the blocks
+    are checkpointed), and every module outside the blocks."""
     blocks, chains = find_blocks(model), find_chains(model)
     inner = {module for block in blocks for module in block.modules()} - set(blocks)
     opened = [block for block in blocks if not recompute or block in chains]

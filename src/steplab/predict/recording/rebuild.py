@@ -14,7 +14,7 @@ from steplab.predict.recording import torch_private
 from steplab.predict.recording.trees import leaves
 
 _PATTERN = 2**14 + 1
-"""Random floats repeat after so many, since drawing them takes longer than most operators."""
+"""Random values repeat with this period, since drawing them takes longer than most operators."""
 
 
 def rebuild(operator: Operator, device: str | torch.device = "cpu") -> Callable[[], Any]:
@@ -24,18 +24,18 @@ def rebuild(operator: Operator, device: str | torch.device = "cpu") -> Callable[
     in place changes its arguments with each call. Raises Unsupported where no call can be made.
     """
     if operator.kind == "collective":
-        raise Unsupported(f"{operator.name} needs other ranks")
+        raise Unsupported(f"{operator.name} is a collective, so it cannot be timed on one rank")
     try:
         function = torch_private.operator_named(operator.name)
     except AttributeError:
         raise Unsupported(f"this torch has no operator {operator.name}") from None
-    maker = _Maker(operator, torch.device(device))
+    maker = _ArgumentMaker(operator, torch.device(device))
     args = [maker.make(value) for value in operator.args]
     kwargs = {key: maker.make(value) for key, value in operator.kwargs}
     if isinstance(operator.sizes, Lookup) and operator.sizes.bags is not None:
-        _share_out_bags(operator.sizes, torch_private.by_name(function, args, kwargs))
+        _equalize_bags(operator.sizes, torch_private.by_name(function, args, kwargs))
     if operator.short_name == "_grouped_mm":
-        _share_out_groups(torch_private.by_name(function, args, kwargs))
+        _equalize_groups(torch_private.by_name(function, args, kwargs))
     if operator.short_name.endswith("efficient_attention_backward"):
         _keep_seed_on_host(function, args)
     if operator.short_name.startswith("mkldnn_rnn_layer"):
@@ -43,10 +43,10 @@ def rebuild(operator: Operator, device: str | torch.device = "cpu") -> Callable[
     return partial(function, *args, **kwargs)
 
 
-class _Maker:
+class _ArgumentMaker:
     def __init__(self, operator: Operator, device: torch.device) -> None:
         self._device, self._limit = device, operator.index_limit
-        self._dice = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(0)
         self._is_view = operator.kind == "view"
 
     def make(self, value: Any) -> Any:
@@ -61,7 +61,9 @@ class _Maker:
         if value.kind == "object":
             if value.text == "Generator":
                 return None
-            raise Unsupported(f"an argument of type {value.text} cannot be made again")
+            raise Unsupported(
+                f"the operator has an argument of type {value.text}, which cannot be rebuilt"
+            )
         return {"device": lambda _: self._device, "float": float, "complex": complex}[value.kind](
             value.text
         )
@@ -86,7 +88,7 @@ class _Maker:
         return pattern.to(dtype).repeat(math.ceil(count / _PATTERN))[:count]
 
     def _draw(self, limit: int, count: int) -> Tensor:
-        return torch.randint(limit, (count,), generator=self._dice).to(self._device)
+        return torch.randint(limit, (count,), generator=self._generator).to(self._device)
 
     def _sparse(self, array: Array, stored: int) -> Tensor:
         rows, *rest = array.shape
@@ -102,8 +104,8 @@ def _keep_seed_on_host(function: Any, args: list[Any]) -> None:
         args[names.index(name)] = torch.zeros((), dtype=torch.int64, device="cpu")
 
 
-def _share_out_bags(sizes: Lookup, named: dict[str, Any]) -> None:
-    """Makes the bags equal."""
+def _equalize_bags(sizes: Lookup, named: dict[str, Any]) -> None:
+    """Gives each bag the same number of lookups."""
     bags = max(1, sizes.bags or 1)
     if (offsets := named.get("offsets")) is not None:
         offsets.copy_(torch.arange(len(offsets)) * sizes.lookups // bags)
@@ -113,7 +115,7 @@ def _share_out_bags(sizes: Lookup, named: dict[str, Any]) -> None:
         counts.fill_(max(1, sizes.lookups // bags))
 
 
-def _share_out_groups(named: dict[str, Any]) -> None:
+def _equalize_groups(named: dict[str, Any]) -> None:
     if (ends := named["offs"]) is not None:
         left, right = named["self"], named["mat2"]
         shared = right.shape[-1] if left.ndim == 3 else left.shape[right.ndim == 2]

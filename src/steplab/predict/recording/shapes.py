@@ -1,5 +1,8 @@
-"""What an operator returns, found without running it: by torch's meta kernels, and by rules of our
-own where those are missing, slow, or lay their results out unlike the real ones."""
+"""Infers the shapes, strides and dtypes of an operator's results without running it.
+
+It uses torch's meta kernels. The rules here replace those that are missing, slow, or return other
+strides than the real kernel.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,7 +17,7 @@ from steplab.predict.recording.trees import leaves, mapped
 
 _META = torch.device("meta")
 _GATES = {0: 1, 1: 1, 2: 4, 3: 3}
-"""By cuDNN's number for a kind of recurrent cell."""
+"""The gates of a recurrent cell, by cuDNN's number for its kind."""
 
 
 class ReturnedArgument(NamedTuple):
@@ -134,7 +137,7 @@ def _table_gradient(a: dict[str, Any]) -> Tensor:
 
 
 def _embedding_bag_on_cpu(a: dict[str, Any]) -> Any:
-    """A plain sum leaves out the list of each lookup's bag."""
+    """For a plain sum, the CPU's kernel returns an empty `offset2bag`."""
     weight, indices = a["weight"], a["indices"]
     bags = len(a["offsets"]) - a["include_last_offset"]
     plain = a["mode"] == 0 and a["padding_idx"] < 0 and weight.dtype != torch.float64

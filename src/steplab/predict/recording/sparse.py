@@ -1,4 +1,4 @@
-"""Sparse results, which have no meta kernels: the gradients of tables, and what is made of them."""
+"""Infers sparse results, which have no meta kernels: embedding gradients and operators on them."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ _SAME_ROWS = {"clone", "_to_copy", "mul", "div", "neg", "pow", "sqrt", "abs", "z
 
 
 def sparse_result(memory: MemoryTracker, operator: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """None where the result is dense, or keeps its size."""
+    """None if the result is dense, or if the operator changes a tensor without resizing it."""
     name = torch_private.short_name(operator)
     if name == "_embedding_bag_backward":
         a = torch_private.by_name(operator, args, kwargs)
@@ -58,6 +58,8 @@ def _new(
 ) -> Tensor:
     parts = []
     for size, kind in (((dims, stored), torch.int64), ((stored, *shape[dims:]), dtype)):
-        parts.append(memory.hollow(TensorMetadata.of(torch.empty(size, dtype=kind, device="meta"))))
-        memory.enter(parts[-1], KnownValues.UNKNOWN, host=False)
+        parts.append(
+            memory.fake_tensor(TensorMetadata.of(torch.empty(size, dtype=kind, device="meta")))
+        )
+        memory.track(parts[-1], KnownValues.UNKNOWN, host=False)
     return torch_private.sparse_of(parts[0], parts[1], shape, coalesced)

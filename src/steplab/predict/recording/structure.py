@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from steplab.predict.recorded_step import RecordedCall, RecordedMicroBatch, Segment, UnitSpan
 from steplab.predict.recording.memory import StorageRecord
-from steplab.predict.recording.tape import ACCUMULATE, TapeEntry
+from steplab.predict.recording.operator_log import ACCUMULATE, OperatorLogEntry
 
 
 @dataclass(slots=True)
@@ -21,28 +21,28 @@ class ModuleCall:
 
 @dataclass
 class RecordedPass:
-    """A micro-batch as it was taken down."""
+    """The log of one micro-batch."""
 
-    entries: list[TapeEntry]
-    visits: list[ModuleCall] = field(default_factory=list)
+    entries: list[OperatorLogEntry]
+    module_calls: list[ModuleCall] = field(default_factory=list)
     """In the order of their starts, the outer ones first."""
     ready: dict[int, int] = field(default_factory=dict)
     """For each parameter, the entry that completed its gradient."""
     kept: set[StorageRecord] = field(default_factory=set)
-    """What the forward pass made and left alive."""
+    """The storages that the forward pass created and kept for the backward pass."""
 
 
 class CallStructure:
     def __init__(
         self,
-        taken: RecordedPass,
+        recorded: RecordedPass,
         names: Sequence[str],
         cuttable: Set[int],
         weights: Set[StorageRecord],
     ) -> None:
         """`cuttable` are the modules before which a pipeline may be cut."""
-        self._taken, self._entries = taken, taken.entries
-        self._forward = [entry for entry in taken.entries if entry.phase == "forward"]
+        self._recorded, self._entries = recorded, recorded.entries
+        self._forward = [entry for entry in recorded.entries if entry.phase == "forward"]
         self._origins = self._find_origins()
         self._from_weights, self._weight_calls = _weight_side(self._forward, weights)
         self._starts = self._find_cuts(names, cuttable)
@@ -62,18 +62,18 @@ class CallStructure:
     def _find_cuts(self, names: Sequence[str], cuttable: Set[int]) -> dict[int, list[str]]:
         starts: dict[int, list[str]] = {0: [""]}
         runs: dict[int, int] = defaultdict(int)
-        for visit in self._taken.visits:
-            runs[visit.module] += 1
-            if visit.start >= visit.stop or not visit.start:
+        for module_call in self._recorded.module_calls:
+            runs[module_call.module] += 1
+            if module_call.start >= module_call.stop or not module_call.start:
                 continue
-            if visit.module in cuttable or visit.start in starts:
-                run = runs[visit.module]
-                label = names[visit.module] + (f"@{run}" if run > 1 else "")
-                starts.setdefault(visit.start, []).append(label)
+            if module_call.module in cuttable or module_call.start in starts:
+                run = runs[module_call.module]
+                label = names[module_call.module] + (f"@{run}" if run > 1 else "")
+                starts.setdefault(module_call.start, []).append(label)
         return starts
 
     def micro_batch(self, base: int, units: Mapping[int, int]) -> RecordedMicroBatch:
-        """`base` is the bytes that the calls leave out, and `units` has each block's unit."""
+        """`base` is subtracted from each call's memory. `units` has the FSDP unit of each block."""
         late = self._weights_only()
         calls = [
             call_of(entry, base, self._entries[origin].module, segment, index in late)
@@ -87,32 +87,37 @@ class CallStructure:
         awaited = {}
         pending: dict[StorageRecord, int] = {}
         for index, entry in enumerate(self._entries):
-            for block in entry.reads if pending and entry.top != "aten::detach" else ():
-                if block in pending:
-                    awaited[pending.pop(block)] = index
+            for storage in entry.reads if pending and entry.top != "aten::detach" else ():
+                if storage in pending:
+                    awaited[pending.pop(storage)] = index
             if entry.overlaps:
                 pending[entry.reads[0]] = index
         return awaited
 
     def _spans(self, units: Mapping[int, int]) -> list[UnitSpan]:
         count = len(self._forward)
-        visits = [v for v in self._taken.visits if v.module in units and v.start < v.stop]
+        module_calls = [
+            v for v in self._recorded.module_calls if v.module in units and v.start < v.stop
+        ]
         spans = [UnitSpan(0, 0, count, False)]
-        spans += [UnitSpan(units[visit.module], visit.start, visit.stop, False) for visit in visits]
+        spans += [
+            UnitSpan(units[module_call.module], module_call.start, module_call.stop, False)
+            for module_call in module_calls
+        ]
         if count == len(self._entries):
             return spans
-        starts = [visit.start for visit in visits]
+        starts = [module_call.start for module_call in module_calls]
         reach: dict[int, list[int]] = {}
         for index, origin in enumerate(self._origins[count:], count):
-            if (at := bisect_right(starts, origin) - 1) >= 0 and origin < visits[at].stop:
+            if (at := bisect_right(starts, origin) - 1) >= 0 and origin < module_calls[at].stop:
                 reach.setdefault(at, [index, index])[1] = index + 1
         spans.append(UnitSpan(0, count, len(self._entries), True))
         return spans + [
-            UnitSpan(units[visits[at].module], a, b, True) for at, (a, b) in reach.items()
+            UnitSpan(units[module_calls[at].module], a, b, True) for at, (a, b) in reach.items()
         ]
 
     def _weights_only(self) -> set[int]:
-        """Backward entries whose results go only towards parameters."""
+        """The backward entries whose results are needed only for the gradients of weights."""
         late: set[int] = set()
         users: dict[StorageRecord, list[int]] = defaultdict(list)
         towards: set[int] = set()
@@ -125,51 +130,51 @@ class CallStructure:
                 late.add(index)
             elif not entry.writes:
                 continue  # a view stands for its base
-            elif (needs := [user for block in entry.writes for user in users[block]]) and all(
+            elif (needs := [user for storage in entry.writes for user in users[storage]]) and all(
                 user in towards or (user in late and self._entries[user].node == entry.node)
                 for user in needs
             ):
                 late.add(index)
-            for block in entry.reads:
-                users[block].append(index)
+            for storage in entry.reads:
+                users[storage].append(index)
         return late
 
     def segments_using(self) -> dict[StorageRecord, tuple[int, ...]]:
         found: dict[StorageRecord, dict[int, None]] = defaultdict(dict)
         for entry, segment in zip(self._forward, self._segments, strict=False):
-            for block in entry.reads:
-                found[block][segment] = None
-        return {block: tuple(segments) for block, segments in found.items()}
+            for storage in entry.reads:
+                found[storage][segment] = None
+        return {storage: tuple(segments) for storage, segments in found.items()}
 
-    def used_outside(self, homes: Mapping[StorageRecord, int]) -> set[StorageRecord]:
+    def used_outside(self, owners: Mapping[StorageRecord, int]) -> set[StorageRecord]:
         """The weights that the forward pass uses outside a call of their own module."""
         inside: dict[int, set[int]] = defaultdict(set)
-        modules = set(homes.values())
-        for visit in self._taken.visits:
-            if visit.module in modules:
-                inside[visit.module].update(range(visit.start, visit.stop))
+        modules = set(owners.values())
+        for module_call in self._recorded.module_calls:
+            if module_call.module in modules:
+                inside[module_call.module].update(range(module_call.start, module_call.stop))
         return {
-            block
+            storage
             for index, entry in enumerate(self._forward)
-            for block in entry.reads
-            if block in homes and index not in inside[homes[block]]
+            for storage in entry.reads
+            if storage in owners and index not in inside[owners[storage]]
         }
 
     def segments(self, given: Set[StorageRecord]) -> list[Segment]:
-        """`given` was there before the pass: weights, buffers and the batch."""
+        """`given` are the storages that existed before the pass: weights, buffers and the batch."""
         count = len(self._starts)
         sent, tensors, kept = [0] * count, [0] * count, [0] * count
-        born: dict[StorageRecord, int] = {}
+        created: dict[StorageRecord, int] = {}
         for entry, segment in zip(self._forward, self._segments, strict=False):
-            for block in entry.writes:
-                if block not in given:
-                    born.setdefault(block, segment)
+            for storage in entry.writes:
+                if storage not in given:
+                    created.setdefault(storage, segment)
         used = self.segments_using()
-        for block, first in born.items():
-            kept[first] += block.bytes * (block in self._taken.kept)
-            if block not in self._from_weights and not block.host:
-                for segment in range(first, max(used.get(block, (first,)))):
-                    sent[segment] += block.bytes
+        for storage, first in created.items():
+            kept[first] += storage.bytes * (storage in self._recorded.kept)
+            if storage not in self._from_weights and not storage.host:
+                for segment in range(first, max(used.get(storage, (first,)))):
+                    sent[segment] += storage.bytes
                     tensors[segment] += 1
         working = self._working_bytes()
         return [
@@ -178,8 +183,8 @@ class CallStructure:
         ]
 
     def _working_bytes(self) -> list[int]:
-        """How far each segment's passes rise above the memory at their two ends."""
-        runs: dict[tuple[int, str], list[TapeEntry]] = defaultdict(list)
+        """Each segment's temporary memory: its peak, minus the larger of its start and its end."""
+        runs: dict[tuple[int, str], list[OperatorLogEntry]] = defaultdict(list)
         for entry, segment in zip(self._entries, self._segments, strict=True):
             runs[segment, entry.phase].append(entry)
         working = [0] * len(self._starts)
@@ -190,7 +195,11 @@ class CallStructure:
 
 
 def call_of(
-    entry: TapeEntry, base: int, module: int = 0, segment: int = -1, weights_only: bool = False
+    entry: OperatorLogEntry,
+    base: int,
+    module: int = 0,
+    segment: int = -1,
+    weights_only: bool = False,
 ) -> RecordedCall:
     place = (entry.operator, entry.top, entry.opens, entry.phase, module, segment)
     memory = (entry.peak - base, entry.after - base, entry.allocated)
@@ -198,14 +207,17 @@ def call_of(
 
 
 def _weight_side(
-    forward: list[TapeEntry], weights: Set[StorageRecord]
+    forward: list[OperatorLogEntry], weights: Set[StorageRecord]
 ) -> tuple[set[StorageRecord], set[int]]:
-    """What is computed from weights alone, such as their casts, and the entries that do so."""
-    blocks, calls = set(weights), set()
+    """The storages computed from weights alone, such as casts, and the entries that
+    compute them."""
+    storages, calls = set(weights), set()
     for index, entry in enumerate(forward):
-        if entry.reads and all(block in blocks for block in entry.reads):
+        if entry.reads and all(storage in storages for storage in entry.reads):
             calls.add(index)
-            blocks.update(entry.writes)
+            storages.update(entry.writes)
         else:
-            blocks.difference_update(block for block in entry.writes if block not in weights)
-    return blocks, calls
+            storages.difference_update(
+                storage for storage in entry.writes if storage not in weights
+            )
+    return storages, calls

@@ -123,24 +123,24 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 def unobserved() -> AbstractContextManager[Any]:
-    """Inside, no mode sees torch's functions."""
+    """A context in which no `TorchFunctionMode` is called."""
     return torch._C.DisableTorchFunction()
 
 
 def composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch's own way to run an operator as others, whatever has replaced it."""
+    """Runs torch's own decomposition of an operator, even if its kernel has been replaced."""
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def whole(operator: Any, *args: Any) -> Any:
-    """Runs as one operator what only a GPU has a kernel for. Autograd does not see it."""
+    """Calls a GPU-only operator as a single operator, without autograd recording it."""
     with torch._C._AutoDispatchBelowAutograd():
         return operator(*args)
 
 
 @contextmanager
 def replaced(key: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Inside, these operators have other kernels for a dispatch key."""
+    """A context in which these operators have other kernels for a dispatch key."""
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings():
@@ -165,10 +165,10 @@ def fake_process_group(rank: int, ranks: int) -> Iterator[None]:
 
 
 def finished_work() -> Any:
-    """What a collective operator returns to wait on."""
+    """A finished `Work`, for a collective operator to return."""
     return torch._C._distributed_c10d.FakeWork().boxed()
 
 
 def group_size(group: Any) -> int:
-    """Of a collective operator's group."""
+    """The size of the process group that a collective operator was given."""
     return dist.ProcessGroup.unbox(group).size()

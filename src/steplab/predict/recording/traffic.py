@@ -14,7 +14,8 @@ _OVERWRITE = {"copy_", "_foreach_copy_", "bernoulli_", "uniform_", "normal_", "r
 _GATHERS = {"index", "_unsafe_index", "index_select", "gather", "take"}
 _ONLY_SHAPE_OF_SELF = ("nll_loss", "avg_pool", "max_pool", "reflection_pad", "replication_pad")
 _LIST_CHUNK, _LIST_BLOCKS, _LIST_TENSORS = 65536, 320, (110, 64, 48, 36, 30)
-"""A list operator's launch takes so many chunks, and by the number of lists so many tensors."""
+"""One launch of a `_foreach_` kernel handles up to 320 chunks of 65,536 elements. Its limit on
+tensors depends on the number of lists."""
 _LAUNCHES = {
     **dict.fromkeys(("native_layer_norm_backward", "_fused_rms_norm_backward"), 2),
     **dict.fromkeys(("native_batch_norm_backward", "slice_backward", "select_backward"), 2),
@@ -27,7 +28,7 @@ _LAUNCHES = {
     "_coalesce": 10,
 }
 _SORTED_LOOKUPS = 3072
-"""Above this many, the gradient of a table is found by sorting the indices."""
+"""Above this many lookups, torch sorts the indices to compute an embedding's gradient."""
 
 
 def _bytes(values: Any) -> int:
@@ -71,7 +72,7 @@ def _adds_sparse(a: Named) -> bool:
 
 
 def _touched(a: Named) -> int:
-    """Of a tensor that is changed at some places only."""
+    """The bytes written by an operator that changes only some elements of a tensor."""
     target = a["self"]
     if "index" in a and "src" in a:
         return a["index"].elements * ITEM_BYTES[target.dtype]

@@ -1,4 +1,8 @@
-"""The arguments and results of operators, which nest only in lists and tuples."""
+"""Walks the arguments and results of operators.
+
+They nest only in lists, tuples and the dict of keywords, and are walked for every operator of a
+step. These few loops cover that, and `torch.utils._pytree` is private.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +37,7 @@ def mapped(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any
 
 
 def signature(value: Any) -> Any:
-    """Hashable, and equal where only tensors' values differ."""
+    """A hashable key, which is equal for arguments that differ only in their tensors' values."""
     kind = type(value)
     if kind is int or value is None:
         return value

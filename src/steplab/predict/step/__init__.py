@@ -1,8 +1,8 @@
-"""One training step on the event simulator, from a recording and a profile's costs.
+"""Simulates one training step, from a recording and a profile's costs.
 
-`prices.py` turns recorded calls into tapes of host and device times. `replicas.py`, `sharded.py`
-and `pipelined.py` write each rank's program as the Trainer would run it, and `timeline.py` plays
-the programs. Replicas that do the same work are simulated once.
+`cost_table.py` gives each recorded call its host and device time. `replicas.py`, `sharded.py` and
+`pipelined.py` list what each rank does, as the Trainer would run it (a `Program`). `timeline.py`
+runs those programs on the event simulator. Replicas that do the same work are simulated once.
 """
 
 from steplab.predict.step.simulator import StepSimulator, simulate_step

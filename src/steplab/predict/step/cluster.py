@@ -1,6 +1,7 @@
-"""Where the ranks are, and so what a transfer between them costs.
+"""Places the ranks on nodes, which decides the time of a transfer between them.
 
-As in `train/mesh.py`, consecutive ranks form one replica's pipeline, and they fill node after node.
+As in the Trainer's mesh, consecutive ranks form one replica's pipeline, and fill one node after
+another.
 """
 
 import math
@@ -10,14 +11,14 @@ from steplab.core.setup import Setup
 from steplab.predict.kernels import HardwareCosts
 from steplab.predict.step.timeline import (
     HostWork,
-    PlaybackRules,
     Program,
     StartTransfer,
+    TimelineRules,
     WaitForTransfer,
 )
 from steplab.sim.hardware.profile import HardwareProfile
 
-# These two are assumptions: no public timing sets them apart.
+# These two values are assumed, because no public timing isolates them.
 _GPU_CONTENTION = 0.15  # NCCL's kernels take about that share of the multiprocessors
 _CALL_SECONDS = 40e-6  # the host's part of a collective or a message
 
@@ -26,7 +27,7 @@ _SMALL = 64
 
 
 def nodes_for(profile: HardwareProfile, ranks: int) -> int:
-    """The machines that so many ranks fill. Ranks on a CPU share one."""
+    """The number of nodes that this many ranks need. Ranks on a CPU share one."""
     return math.ceil(ranks / profile.datasheet.per_node) if profile.device == "cuda" else 1
 
 
@@ -38,26 +39,29 @@ class Cluster:
         self._threads = setup.threads or costs.profile.threads or 1
 
     @property
-    def pace(self) -> float:
-        """The factor on an operator's time while all ranks compute."""
-        return self._pace(self.per_node)
+    def slowdown(self) -> float:
+        """How many times longer an operator takes while all ranks compute."""
+        return self._slowdown(self.per_node)
 
     @property
-    def rules(self) -> PlaybackRules:
+    def rules(self) -> TimelineRules:
         one_stage = math.ceil(self.per_node / self.pp)
-        return PlaybackRules(self.gpu, self._contention(), self.pace / self._pace(one_stage))
+        return TimelineRules(
+            self.gpu, self._contention(), self.slowdown / self._slowdown(one_stage)
+        )
 
-    def _pace(self, ranks: int) -> float:
-        """Beyond what a CPU's profile has measured, ranks take turns on the cores."""
+    def _slowdown(self, ranks: int) -> float:
+        """With more ranks than a CPU's profile has measured, the ranks share the cores."""
         profile = self.costs.profile
         if self.gpu:
             return self.costs.slowdown(ranks)
         cores, measured = profile.datasheet.multiprocessors, max([1, *profile.slowdown])
-        crowding = max(cores, ranks * self._threads) / max(cores, measured * self._threads)
-        return self.costs.slowdown(ranks) * max(1.0, crowding)
+        oversubscription = max(cores, ranks * self._threads) / max(cores, measured * self._threads)
+        return self.costs.slowdown(ranks) * max(1.0, oversubscription)
 
     def _contention(self) -> float:
-        """Gloo's threads copy and add on the cores, unless some are left over for them."""
+        """See `TimelineRules.contention`. On a CPU, Gloo slows compute unless it has
+        spare cores."""
         profile = self.costs.profile
         if profile.contention is not None:
             return profile.contention
@@ -83,15 +87,15 @@ class Cluster:
     def nodes_of(self, stages: Collection[int]) -> int:
         if self.per_node == self.dp * self.pp:
             return 1
-        replicas = range(min(self.dp, self.per_node))  # after which their places repeat
+        replicas = range(min(self.dp, self.per_node))  # further replicas repeat these places
         starts = {replica * self.pp % self.per_node for replica in replicas}
         return max(len({(start + stage) // self.per_node for stage in stages}) for start in starts)
 
     def queued(self, start: StartTransfer) -> Program:
-        """A transfer that runs beside what follows. On a CPU its timing includes the call."""
+        """A transfer that overlaps with later work. On a CPU its time includes the host's call."""
         return [HostWork(_CALL_SECONDS), start] if self.gpu else [start]
 
-    def blocking(self, channel: Hashable, seconds: float, starters: int = 1) -> Program:
-        """A transfer that the device needs at once."""
-        start = StartTransfer(("at once", channel), channel, seconds, starters, competes=False)
+    def blocking(self, channel: Hashable, seconds: float, participants: int = 1) -> Program:
+        """A transfer that the device waits for before it goes on."""
+        start = StartTransfer(("at once", channel), channel, seconds, participants, competes=False)
         return [*self.queued(start), WaitForTransfer(start.key)]

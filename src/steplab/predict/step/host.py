@@ -28,8 +28,8 @@ def shared_overheads() -> Overheads:
 
 
 class HostCosts:
-    """An operator that the overheads lack is like their median one. A kind that they lack
-    altogether, as a CPU's trace lacks launches, comes from the shared overheads."""
+    """An operator that is missing from `overheads` gets their median. A kind of overhead that is
+    missing altogether, such as launches in a CPU's trace, comes from the shared overheads."""
 
     def __init__(self, overheads: Overheads | None, launches: bool) -> None:
         self._launches = launches
@@ -43,7 +43,7 @@ class HostCosts:
     def of(self, top: str) -> HostTime:
         if top not in self._known:
             times = [self._tables[kind].get(top, self._usual[kind]) for kind in KINDS]
-            # On a CPU all but the gap between two operators is part of their own time.
+            # On a CPU, only the gap between operators (t1) is not part of their own time.
             self._known[top] = (
                 HostTime(*times) if self._launches else HostTime(times[0], 0, 0, 0, 0, 0)
             )

@@ -1,8 +1,8 @@
-"""The step of a rank under FSDP2, as `train/fsdp.py` runs it.
+"""The program of a rank under FSDP2, as the Trainer runs it.
 
-Every micro-batch gathers each block twice and scatters its gradients. In the forward pass nothing
-prefetches but the host, which runs ahead; FSDP2 holds it to one gather beyond the one in use. In
-the backward pass each unit starts the gather of the next. On a CPU all of these block.
+Every micro-batch all-gathers each block twice, and reduce-scatters its gradients. The forward pass
+has no explicit prefetch, but the host runs ahead, by at most one gather. In the backward pass each
+unit prefetches the next. On a CPU all these collectives block.
 """
 
 import math
@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from steplab.core.precisions import PRECISIONS
 from steplab.core.setup import Setup
 from steplab.predict.recorded_step import RecordedParameter, Recording, UnitSpan
-from steplab.predict.step.prices import PricedRecording
+from steplab.predict.step.cost_table import CostedRecording
 from steplab.predict.step.replicas import ReplicaTransfers, running_total
 from steplab.predict.step.timeline import DeviceMark, HostWork, Program, WaitForTransfer
 
-# Assumed: the Python of one of FSDP2's hooks, and one hop of a few bytes over Gloo.
+# Assumed times: one of FSDP2's hooks in Python, and sending a few bytes over Gloo.
 _HOOK_SECONDS = 200e-6
 _HOOK_SECONDS_PER_PARAMETER = 25e-6
 _GLOO_HOP_SECONDS = 50e-6
@@ -29,9 +29,11 @@ _GLOO_HOP_SECONDS = 50e-6
 class SimulatedUnit:
     """Parameters that are gathered together. Each is padded to whole rows on every rank."""
 
-    def __init__(self, parameters: Sequence[RecordedParameter], peers: ReplicaTransfers) -> None:
-        self.parameters, self._peers = parameters, peers
-        dp = peers.cluster.dp
+    def __init__(
+        self, parameters: Sequence[RecordedParameter], transfers: ReplicaTransfers
+    ) -> None:
+        self.parameters, self._transfers = parameters, transfers
+        dp = transfers.cluster.dp
         self.whole = sum(_padded(each, dp) for each in parameters)
         self.gradients = sum(_padded(each, dp) for each in parameters if each.trained)
         self.hook = HostWork(_HOOK_SECONDS + _HOOK_SECONDS_PER_PARAMETER * len(parameters))
@@ -41,14 +43,16 @@ class SimulatedUnit:
 
     def arrival(self) -> Program:
         """Waits for the gather, and copies from its buffer into the parameters."""
-        copy = self._peers.prices.copies("copy out of gather", [2 * self.whole] * bool(self.whole))
+        copy = self._transfers.cost_table.copies(
+            "copy out of gather", [2 * self.whole] * bool(self.whole)
+        )
         return [*self._wait("gather", self.whole), copy]
 
     def scatter(self, adds: bool) -> Program:
-        prices, size = self._peers.prices, self.gradients
-        moved = [2 * size, *[3 * size / self._peers.cluster.dp] * adds] if size else []
+        cost_table, size = self._transfers.cost_table, self.gradients
+        moved = [2 * size, *[3 * size / self._transfers.cluster.dp] * adds] if size else []
         start = self._transfer("scatter", "reduce_scatter", size)
-        return [prices.copies("copy into scatter", moved), *start]
+        return [cost_table.copies("copy into scatter", moved), *start]
 
     def scattered(self) -> Program:
         return self._wait("scatter", self.gradients)
@@ -56,12 +60,12 @@ class SimulatedUnit:
     def _transfer(self, key: str, kind: str, size: float, after: object = None) -> Program:
         if not size:
             return []
-        if self._peers.cluster.gpu:
-            return self._peers.start(key, kind, size, after)
-        return self._peers.blocking(kind, size)
+        if self._transfers.cluster.gpu:
+            return self._transfers.start(key, kind, size, after)
+        return self._transfers.blocking(kind, size)
 
     def _wait(self, key: str, size: float) -> Program:
-        return [WaitForTransfer(key)] if size and self._peers.cluster.gpu else []
+        return [WaitForTransfer(key)] if size and self._transfers.cluster.gpu else []
 
 
 def _padded(parameter: RecordedParameter, dp: int) -> float:
@@ -73,27 +77,27 @@ class ShardedStep:
     """No gradient outlives its unit's backward pass, so every micro-batch runs like the first."""
 
     def __init__(
-        self, priced: PricedRecording, peers: ReplicaTransfers, setup: Setup, accum: int
+        self, costed: CostedRecording, transfers: ReplicaTransfers, setup: Setup, accum: int
     ) -> None:
-        self._priced, self._peers, self._accum = priced, peers, accum
-        recording = priced.recording
+        self._costed, self._transfers, self._accum = costed, transfers, accum
+        recording = costed.recording
         self._units = [
-            SimulatedUnit([recording.parameters[index] for index in unit.parameters], peers)
+            SimulatedUnit([recording.parameters[index] for index in unit.parameters], transfers)
             for unit in recording.units
         ]
         self._trains = setup.mode != "infer"
         blocks = [span for span in recording.first.spans if span.unit]
         self._forward = [span for span in blocks if not span.backward]
-        self._backward = _in_turn([span for span in blocks if span.backward])
+        self._backward = _without_overlap([span for span in blocks if span.backward])
         self._first = self._micro_batch(adds=False)
         self._later = self._micro_batch(adds=True) if accum > 1 else []
-        self._end = peers.blocking("all_reduce", 8)
+        self._end = transfers.blocking("all_reduce", 8)
         if self._trains:
             rest = _unsharded(recording)
-            self._end = peers.flat(rest) + peers.finish(rest, recording.buffer_bytes)
-        self._end.append(priced.update(accum).tape.part(1 / setup.dp))
+            self._end = transfers.flat(rest) + transfers.finish(rest, recording.buffer_bytes)
+        self._end.append(costed.update(accum).times.part(1 / setup.dp))
         if self._trains and (setup.clip_norm or PRECISIONS[setup.precision].first_loss_scale):
-            self._end += peers.blocking("all_reduce", 8)
+            self._end += transfers.blocking("all_reduce", 8)
 
     def program(self, micro_batches: int) -> Program:
         return self._first + self._later * (micro_batches - 1) + self._end
@@ -104,15 +108,20 @@ class ShardedStep:
         before[0] += [DeviceMark(1), root.hook, *root.gather(), *root.arrival(), DeviceMark(0)]
         for number, span in enumerate(self._forward, 1):
             unit = self._units[span.unit]
-            before[span.start] += [*self._agreement(), unit.hook, *unit.gather(after=number % 2)]
+            before[span.start] += [
+                *self._agree_on_block(),
+                unit.hook,
+                *unit.gather(after=number % 2),
+            ]
             before[span.start] += [*unit.arrival(), DeviceMark(number % 2)]
         if self._trains:
             self._add_backward(before, adds)
-        return self._peers.interrupted(self._priced.first, before)
+        return self._transfers.with_transfers(self._costed.first, before)
 
     def _add_backward(self, before: dict[int, Program], adds: bool) -> None:
-        """A unit's gradients are copied only when the scatter before has freed its buffer."""
-        calls = self._priced.recording.first.calls
+        """A unit's gradients are copied only after the previous reduce-scatter has freed its
+        buffer."""
+        calls = self._costed.recording.first.calls
         start = next((i for i, call in enumerate(calls) if call.phase == "backward"), len(calls))
         root = self._units[0]
         units = [self._units[span.unit] for span in self._backward]
@@ -126,34 +135,34 @@ class ShardedStep:
             pending = unit.scattered()
         before[len(calls)] += [root.hook, *pending, *root.scatter(adds), *root.scattered()]
 
-    def _agreement(self) -> Program:
-        """The hosts agree on which block is next."""
-        cluster = self._peers.cluster
+    def _agree_on_block(self) -> Program:
+        """The small all-reduce in which the Trainer's ranks agree on the next block to gather."""
+        cluster = self._transfers.cluster
         if cluster.gpu:
             return [HostWork(2 * math.ceil(math.log2(cluster.dp)) * _GLOO_HOP_SECONDS)]
-        return self._peers.blocking("all_reduce", 8)
+        return self._transfers.blocking("all_reduce", 8)
 
     def peak_bytes(self) -> float:
-        recording, dp = self._priced.recording, self._peers.cluster.dp
+        recording, dp = self._costed.recording, self._transfers.cluster.dp
         split = [each for unit in self._units for each in unit.parameters]
         elsewhere = sum((p.bytes + p.state_bytes) * (1 - _share(p, dp)) for p in split)
         resident = recording.resident_bytes - elsewhere
         shards = sum(unit.gradients for unit in self._units) / dp
-        update = self._priced.update(self._accum).places["peak"].max(initial=0)
+        update = self._costed.update(self._accum).places["peak"].max(initial=0)
         update -= sum(each.gradient_bytes for each in recording.parameters)
         return resident + max(self._held_in_passes(shards), shards + max(0, update) / dp)
 
     def _held_in_passes(self, shards: float) -> float:
-        root, dp = self._units[0], self._peers.cluster.dp
-        held = self._priced.first.places["peak"] + root.whole
+        root, dp = self._units[0], self._transfers.cluster.dp
+        held = self._costed.first.places["peak"] + root.whole
         last = {span.unit: span.stop for span in self._backward}
         gone = {p: stop for unit, stop in last.items() for p in self._units[unit].parameters}
         scattered = running_total(len(held), gone)
         held += (shards if self._accum > 1 else scattered / dp) - scattered
-        # Beside a block's weights: its gather's buffer, and in turn the last one or the next.
+        # Besides a block's weights, a rank holds the buffer of one gather.
         for span in (*self._forward, *self._backward):
             held[span.start : span.stop] += self._in_flight(span)
-        ending = self._priced.first.places["after"][-1:] - scattered[-1:] + shards + root.gradients
+        ending = self._costed.first.places["after"][-1:] - scattered[-1:] + shards + root.gradients
         return float(np.concatenate([held, ending, [2 * root.whole]]).max())
 
     def _in_flight(self, span: UnitSpan) -> float:
@@ -161,14 +170,14 @@ class ShardedStep:
         return 2 * unit.whole + (unit.gradients if span.backward else 0)
 
 
-def _in_turn(spans: list[UnitSpan]) -> list[UnitSpan]:
-    """A unit's tokens end its backward pass before the next one's begins."""
+def _without_overlap(spans: list[UnitSpan]) -> list[UnitSpan]:
+    """Trims the spans, since the Trainer ends a unit's backward pass before the next one begins."""
     ends = [min(span.stop, following.start) for span, following in pairwise(spans)]
     return [replace(span, stop=end) for span, end in zip(spans, ends, strict=False)] + spans[-1:]
 
 
 def _share(parameter: RecordedParameter, dp: int) -> float:
-    """Rank 0's part, which is the largest."""
+    """Rank 0's share of a parameter, which is the largest."""
     return _padded(parameter, dp) / dp / parameter.bytes if parameter.bytes else 0.0
 
 

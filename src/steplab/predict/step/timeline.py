@@ -1,6 +1,6 @@
-"""Plays each rank's program on three clocks: the host, the compute stream and communication.
+"""Runs each rank's program on three timelines: the host, the compute stream and communication.
 
-A step starts with an idle device and ends when all is done, as `bench` times it.
+A step starts with an idle device and ends when all work is done, as `bench` times it.
 """
 
 from collections import Counter, defaultdict, deque
@@ -10,25 +10,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steplab.predict.step.tape import CallRange, CostedCalls
+from steplab.predict.step.costed_calls import CallRange, CostedCalls
 from steplab.sim.events import Array, Contention, TaskGraph
 
 _QUEUE = 1024
-"""The launches by which a host can be ahead of its GPU."""
+"""How many launches a host can be ahead of its GPU."""
 _HOST, _COMPUTE, _COMM = range(3)
 
 
 class StartTransfer(NamedTuple):
-    """Queues a transfer. A rank's n-th Wait for a key ends with the n-th transfer of that key."""
+    """Queues a transfer. A rank's n-th `WaitForTransfer` for a key waits for its n-th transfer."""
 
     key: Hashable
     channel: Hashable
     """Transfers on one channel run in turn."""
     seconds: float
-    starters: int = 1
-    """The simulated ranks that take part. It starts when all have come, and takes the longest."""
+    participants: int = 1
+    """How many simulated ranks take part. It starts when all have joined, and takes the longest of
+    their times."""
     after: Hashable | None = None
-    """The Mark that it follows, if not all that the rank has given its device so far."""
+    """The `DeviceMark` that it waits for. If None, it waits for all of the device's queued work."""
     competes: bool = True
     """Whether it slows the compute that runs beside it."""
 
@@ -56,37 +57,37 @@ Instruction = CostedCalls | StartTransfer | WaitForTransfer | DeviceMark | HostW
 Program = list[Instruction]
 
 
-class PlaybackRules(NamedTuple):
+class TimelineRules(NamedTuple):
     streams: bool
-    """False on a CPU, where the host is what computes."""
+    """Whether the device runs asynchronously. False on a CPU, where the host itself computes."""
     contention: float = 0.0
     """The compute time that is lost for each second of communication beside it."""
     alone_speed: float = 1.0
 
 
 @dataclass(frozen=True)
-class Playback:
+class SimulatedTimes:
     lengths: Array
-    """The step; with free communication; and with a free host as well."""
+    """The step's time as it is, if communication took no time, and if the host took none either."""
     comm: float
     """The mean rank's time in transfers."""
-    tapes: dict[CostedCalls, float]
-    """How often the mean rank ran each."""
+    run_counts: dict[CostedCalls, float]
+    """How often each sequence of calls ran, averaged over the ranks."""
 
-    def extended(self, longer: "Playback", reach: float) -> "Playback":
-        """What comes of repeating `reach` times that by which `longer` is longer."""
-        tapes = {
-            tape: (own := self.tapes.get(tape, 0.0)) + (count - own) * reach
-            for tape, count in longer.tapes.items()
+    def extended(self, longer: "SimulatedTimes", repeats: float) -> "SimulatedTimes":
+        """Extrapolates: adds `repeats` times the difference between `longer` and this step."""
+        run_counts = {
+            times: (own := self.run_counts.get(times, 0.0)) + (count - own) * repeats
+            for times, count in longer.run_counts.items()
         }
-        return Playback(
-            self.lengths + (longer.lengths - self.lengths) * reach,
-            self.comm + (longer.comm - self.comm) * reach,
-            tapes,
+        return SimulatedTimes(
+            self.lengths + (longer.lengths - self.lengths) * repeats,
+            self.comm + (longer.comm - self.comm) * repeats,
+            run_counts,
         )
 
 
-def play(programs: Sequence[Program], rules: PlaybackRules) -> Playback:
+def run_programs(programs: Sequence[Program], rules: TimelineRules) -> SimulatedTimes:
     tasks = _Tasks(rules)
     running = [_Rank(tasks, number).follow(program) for number, program in enumerate(programs)]
     while running:
@@ -97,17 +98,17 @@ def play(programs: Sequence[Program], rules: PlaybackRules) -> Playback:
     uses = Counter(
         each for program in programs for each in program if isinstance(each, CostedCalls)
     )
-    return Playback(
+    return SimulatedTimes(
         tasks.lengths(Contention(len(programs), rules.alone_speed)),
         tasks.comm / len(programs),
-        {tape: count / len(programs) for tape, count in uses.items()},
+        {times: count / len(programs) for times, count in uses.items()},
     )
 
 
 class _Tasks:
     """The graph that all ranks add to."""
 
-    def __init__(self, rules: PlaybackRules) -> None:
+    def __init__(self, rules: TimelineRules) -> None:
         self.rules, self.graph, self.comm = rules, TaskGraph(), 0.0
         self.transfers: dict[tuple[Hashable, int], int] = {}
         self._arrived: dict[tuple[Hashable, int], list[tuple[float, list[int]]]] = defaultdict(list)
@@ -120,24 +121,24 @@ class _Tasks:
     def arrive(self, start: StartTransfer, turn: int, after: list[int]) -> None:
         arrived = self._arrived[start.key, turn]
         arrived.append((start.seconds, after))
-        if len(arrived) == start.starters:
+        if len(arrived) == start.participants:
             seconds = max(seconds for seconds, _ in arrived)
             earlier = [task for _, tasks in arrived for task in tasks]
             task = self.add(("channel", start.channel), _COMM, seconds, earlier)
             self.transfers[start.key, turn] = task
-            self.comm += seconds * start.starters
+            self.comm += seconds * start.participants
 
-    def lengths(self, crowd: Contention) -> Array:
+    def lengths(self, contention: Contention) -> Array:
         seconds, kinds = np.array(self._rows).T
         durations = np.stack(
             [seconds, seconds * (kinds != _COMM), seconds * (kinds == _COMPUTE)], 1
         )
         ends = np.array([self.graph.ends(column) for column in durations.T.tolist()]).T
-        if crowd.alone == 1:
+        if contention.alone == 1:
             return ends.max(0)
         work = np.ones(len(kinds), bool)
         work[list(self.transfers.values())] = False
-        return crowd.span((ends - durations)[work], ends[work])
+        return contention.span((ends - durations)[work], ends[work])
 
 
 class _Rank:
@@ -156,8 +157,8 @@ class _Rank:
         """Yields whenever it needs another rank to go on first."""
         for each in program:
             if isinstance(each, CostedCalls):
-                for stretch in each.stretches:
-                    self._run(stretch)
+                for call_range in each.ranges:
+                    self._run(call_range)
             elif isinstance(each, StartTransfer):
                 self._start(each)
             elif isinstance(each, WaitForTransfer):
@@ -171,23 +172,23 @@ class _Rank:
                 self._on_host(each.seconds, [self._device] * each.synchronizes)
         self._on_host(0.0, [self._device])
 
-    def _run(self, stretch: CallRange) -> None:
-        self._launched += stretch.launches
+    def _run(self, call_range: CallRange) -> None:
+        self._launched += call_range.launches
         drained = []
         while self._queue and self._launched - self._queue[0][0] > _QUEUE:
             drained = [self._queue.popleft()[1]]
-        self._on_host(stretch.lead, drained)
-        self._on_device(_COMPUTE, stretch.device, [self._host])
+        self._on_host(call_range.lead, drained)
+        self._on_device(_COMPUTE, call_range.device, [self._host])
         self._queue.append((self._launched, self._device))
-        self._on_host(stretch.host - stretch.lead, [])
-        if stretch.waits:
+        self._on_host(call_range.host - call_range.lead, [])
+        if call_range.waits:
             self._on_host(0.0, [self._device])
 
     def _start(self, start: StartTransfer) -> None:
         self._started[start.key] += 1
         device = self._device if start.after is None else self._marks[start.after]
         self._tasks.arrive(start, self._started[start.key], [self._host, device])
-        # The loss falls beside the transfer, so a rank that only waits for it loses nothing more.
+        # The lost compute time overlaps with the transfer, so a rank that only waits loses nothing.
         if lost := start.seconds * self._tasks.rules.contention * start.competes:
             self._on_device(_COMM, lost, [self._host])
 

@@ -1,4 +1,4 @@
-"""What a maker states of a device. Rates are dense, without sparsity."""
+"""A device's datasheet: the figures that its vendor states. Rates are without sparsity."""
 
 import tomllib
 from functools import cache
@@ -25,17 +25,17 @@ class Datasheet(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     fp32_tflops: Tflops
     """Of matrix products."""
     tf32_tflops: Tflops | None = None
-    """None without such units: TF32 then runs as fp32."""
+    """None if it has no tensor cores for TF32, which then runs as fp32."""
     half_tflops: Tflops | None = None
-    """In fp16 or bf16, summed in fp32. None without such units."""
+    """In fp16 or bf16, accumulating in fp32. None if it has no tensor cores."""
     bf16: bool = True
-    """Whether those units take bf16. Else its products run at the rate of fp32."""
+    """Whether the tensor cores support bf16. If not, bf16 products run at the rate of fp32."""
     multiprocessors: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 100
     """SMs or compute units, each of which works on its own tile. On a CPU, the threads."""
     clock_mhz: Annotated[float, msgspec.Meta(ge=100, le=20_000)] = 1700
-    """With boost."""
+    """The boost clock."""
     cache_mb: Annotated[float, msgspec.Meta(ge=0, le=4096)] = 0
-    """The last level."""
+    """The last-level cache."""
     watts: Annotated[float, msgspec.Meta(ge=5, le=20_000)] | None = None
     """The power limit. A small one keeps a card from holding its boost clock."""
     per_node: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 8

@@ -25,7 +25,7 @@ from steplab.sim.hardware.profile import (
 _CUDA_CONTEXT_BYTES = 600_000_000
 _MAX_BYTES = 64_000_000  # a profile may hold many timed operators
 _REQUIRED = ("memory_gib", "memory_gbps", "fp32_tflops")
-_BESIDE_THE_CHIP = ("memory_gib", "per_node", "link_gbps", "pcie_gbps", "network_gbps", "pattern")
+_NOT_OF_THE_CHIP = ("memory_gib", "per_node", "link_gbps", "pcie_gbps", "network_gbps", "pattern")
 """The keys that change no kernel's time."""
 _MOST_GIB, _MOST_FP32_TFLOPS = 4000, 4000
 
@@ -41,7 +41,7 @@ def typical() -> TypicalGpu:
 
 def load_profile(hardware: str | Path) -> HardwareProfile:
     """A built-in GPU by its name, or the profile or datasheet in a file. Raises InputError."""
-    name, path = _plain(str(hardware)), Path(hardware).expanduser()
+    name, path = _normalized(str(hardware)), Path(hardware).expanduser()
     if name in datasheets() and not isinstance(hardware, Path):
         return _builtin(name)
     if isinstance(hardware, Path) or path.suffix or len(path.parts) > 1 or _exists(path):
@@ -61,7 +61,7 @@ def encode_profile(profile: HardwareProfile) -> bytes:
     return msgspec.json.format(msgspec.json.encode(profile), indent=1) + b"\n"
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\s_]+", "-", name.strip().lower())
 
 
@@ -74,7 +74,7 @@ def _exists(path: Path) -> bool:
 
 def _unknown_gpu(name: str, advice: str = "") -> InputError:
     names = builtin_names()
-    close = [known for known in names if name.strip() and known.startswith(_plain(name))]
+    close = [known for known in names if name.strip() and known.startswith(_normalized(name))]
     guess = " or ".join(close) or nearest(name, names)
     hint = f"; did you mean {guess}?" if guess else "."
     return InputError(f"unknown hardware {name!r}{hint} Built in: {', '.join(names)}{advice}")
@@ -96,9 +96,11 @@ def _read(path: Path) -> HardwareProfile:
     table = _parse_json(text, path) if is_json else parse_toml(text, str(path))
     if not isinstance(table, dict):
         raise InputError(f"{path} is neither a hardware profile nor a datasheet: expected a table")
-    profile = _profile(table, path) if "version" in table else _described(table, path)
+    profile = _profile(table, path) if "version" in table else _from_user_datasheet(table, path)
     if not profile.name or re.search(r"[\x00-\x1f\x7f-\x9f]", profile.name):
-        raise InputError(f"{path}: expected a name, not {profile.name!r}")
+        raise InputError(
+            f"{path}: `name` must be text without control characters, not {profile.name!r}"
+        )
     return profile
 
 
@@ -126,8 +128,8 @@ def _profile(table: dict[str, Any], path: Path) -> HardwareProfile:
         )
     if "datasheet" not in table:
         raise InputError(
-            f"{path} is not a hardware profile: it has a `version` but no `datasheet`. "
-            "(A datasheet's own file has no `version`.)"
+            f"{path} is not a hardware profile: it has a `version` but no `datasheet`. If it is "
+            "meant as a datasheet, remove `version`"
         )
     try:
         if version != VERSION:
@@ -140,16 +142,19 @@ def _profile(table: dict[str, Any], path: Path) -> HardwareProfile:
 
 
 def _check_names(profile: HardwareProfile) -> None:
-    """A misspelt part would silently be replaced by a guess."""
+    """Refuses unknown names, since a misspelt part would silently be replaced by a guess."""
     for name in profile.parts.keys() - PARTS:
         raise unknown("part", name, PARTS)
     for name in profile.links.lines.keys() - COLLECTIVES:
         raise unknown("collective", name, COLLECTIVES)
     if profile.overheads and profile.overheads.version != OVERHEADS_VERSION:
-        raise ValueError(f"its overheads are of version {profile.overheads.version}")
+        raise ValueError(
+            f"its overheads are of version {profile.overheads.version}, but steplab reads version "
+            f"{OVERHEADS_VERSION}"
+        )
 
 
-def _described(table: dict[str, Any], path: Path) -> HardwareProfile:
+def _from_user_datasheet(table: dict[str, Any], path: Path) -> HardwareProfile:
     """A user's datasheet. With `like`, a built-in GPU supplies the keys that it leaves out."""
     try:
         given = _keys(table)
@@ -169,7 +174,7 @@ def _keys(table: dict[str, Any]) -> dict[str, Any]:
     valid = ["name", "like", *(key for key in Datasheet.__struct_fields__ if key != "pattern")]
     given: dict[str, Any] = {}
     for written, value in table.items():
-        key = _plain(written).replace("-", "_")
+        key = _normalized(written).replace("-", "_")
         if key not in valid:
             raise unknown("datasheet key", written, valid)
         if key in given:
@@ -179,9 +184,9 @@ def _keys(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _like(name: Any) -> HardwareProfile:
-    if _plain(str(name)) not in datasheets():
+    if _normalized(str(name)) not in datasheets():
         raise InputError(f"like: {_unknown_gpu(str(name))}")
-    return _builtin(_plain(str(name)))
+    return _builtin(_normalized(str(name)))
 
 
 def _datasheet(given: dict[str, Any]) -> Datasheet:
@@ -194,36 +199,42 @@ def _datasheet(given: dict[str, Any]) -> Datasheet:
         wanted = problem.replace("`float`", "a number").replace("`int`", "a whole number")
         wanted = re.sub(r", got .*", "", wanted).replace("`float | null`", "a number")
         raise InputError(f"{key} = {given.get(key)!r}: {wanted.lower()}") from None
-    _check_sense(sheet)
+    _check_plausible(sheet)
     return sheet
 
 
 def _likely_multiprocessors(sheet: Datasheet) -> int:
-    """Each does 128 or 256 FLOPs of fp32 a cycle. A fixed number would cap a large GPU."""
+    """Estimates them from the peak: each does 128 or 256 fp32 FLOPs in a cycle. A fixed default
+    would make a large GPU too slow."""
     fewest = sheet.fp32_tflops * 1e6 / (256 * sheet.clock_mhz)
     return min(4096, max(1, round(min(max(sheet.multiprocessors, fewest), 2 * fewest))))
 
 
-def _check_sense(sheet: Datasheet) -> None:
-    """Figures that are each in range, but that no GPU has together."""
+def _check_plausible(sheet: Datasheet) -> None:
+    """Refuses figures that are each in range but that no GPU has together, such as a wrong unit."""
     if sheet.memory_gib > _MOST_GIB:  # as nvidia-smi prints it
         raise InputError(f"memory_gib = {sheet.memory_gib:g} is too high; give GiB, not MiB")
     if sheet.fp32_tflops > _MOST_FP32_TFLOPS:
         raise InputError(f"fp32_tflops = {sheet.fp32_tflops:g} is too high; give TFLOP/s")
     for key in ("tf32_tflops", "half_tflops"):
         if (getattr(sheet, key) or sheet.fp32_tflops) < sheet.fp32_tflops:
-            raise InputError(f"{key} is below fp32_tflops; leave it out if there are no such units")
+            raise InputError(
+                f"{key} is below fp32_tflops; leave it out if the GPU has no tensor cores"
+            )
     if sheet.memory_gbps < max(10, sheet.fp32_tflops):
         raise InputError(f"memory_gbps = {sheet.memory_gbps:g} is too low; give GB/s, not TB/s")
     if sheet.fp32_tflops < sheet.memory_gbps / 2000:
-        raise InputError(f"fp32_tflops = {sheet.fp32_tflops:g} is too low for such a memory")
+        raise InputError(
+            f"fp32_tflops = {sheet.fp32_tflops:g} is too low for memory_gbps = "
+            f"{sheet.memory_gbps:g}; give TFLOP/s and GB/s"
+        )
 
 
 def _borrowing(profile: HardwareProfile, like: HardwareProfile) -> HardwareProfile:
     """Takes the efficiencies of a related GPU, and its collectives if its links are the same."""
     replace = msgspec.structs.replace
     ours, theirs = profile.datasheet, like.datasheet
-    same_chip = replace(ours, **{key: getattr(theirs, key) for key in _BESIDE_THE_CHIP}) == theirs
+    same_chip = replace(ours, **{key: getattr(theirs, key) for key in _NOT_OF_THE_CHIP}) == theirs
     source: Source = "borrowed" if same_chip else "datasheet"
     parts = {
         name: replace(part, source=source, basis=f"as efficient as {like.name}")

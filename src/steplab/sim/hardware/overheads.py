@@ -1,4 +1,7 @@
-"""The host's overheads around kernel launches (Lin et al., HiPC 2022), by top-level operator."""
+"""The host's overheads around kernel launches, for each top-level operator.
+
+The five kinds, t1 to t5, are those of Lin et al. (HiPC 2022).
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,7 +18,7 @@ KINDS = ("t1", "t2", "t3", "t4", "t5", "whole")
 
 
 class TrimmedMean(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A mean without outliers and less the profiler's own cost, and the samples behind it."""
+    """A mean without outliers and without the profiler's own cost, and its number of samples."""
 
     us: Annotated[float, msgspec.Meta(ge=0, le=1e9)]
     count: Annotated[int, msgspec.Meta(ge=1, le=10**15)]
@@ -37,14 +40,14 @@ class OperatorOverheads(
     t5: TrimmedMean | None = None
     """Between two launches."""
     whole: TrimmedMean | None = None
-    """All of a call that launches nothing, such as a view."""
+    """The whole time of a call that launches no kernel, such as a view."""
 
 
 class Overheads(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     version: int
     traces: Annotated[int, msgspec.Meta(ge=0)]
     operators: dict[str, OperatorOverheads]
-    """A node of the backward pass goes by its own name, such as `AddmmBackward0`."""
+    """By top-level operator. A backward node has its own name, such as `AddmmBackward0`."""
 
     def typical(self) -> OperatorOverheads:
         """The means over all operators, for one that no trace has."""
@@ -52,7 +55,7 @@ class Overheads(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
 
 
 def pool(all_overheads: Iterable[Overheads]) -> Overheads:
-    """Shared overheads: each operator's means, weighted by their counts."""
+    """Merges overheads: each operator's means are averaged, weighted by their counts."""
     traces = 0
     by_name: dict[str, list[OperatorOverheads]] = defaultdict(list)
     for overheads in all_overheads:

@@ -1,4 +1,4 @@
-"""Peak rates of the GPU that torch reports by a name, from its datasheet."""
+"""Looks up a GPU's peak rates in its datasheet, by the name that torch reports for it."""
 
 import re
 
@@ -6,7 +6,7 @@ from steplab.sim.hardware.datasheet import Datasheet, datasheets
 
 
 def gpu_named(gpu: str) -> str | None:
-    """steplab's name for it, such as `h100-sxm`. None for a slice of a GPU, or an unknown one."""
+    """steplab's name for it, such as `h100-sxm`. None for a MIG slice, or an unknown one."""
     known = (name for name, sheet in datasheets().items() if re.search(sheet.pattern or "$^", gpu))
     return None if "MIG" in gpu else next(known, None)
 

@@ -1,12 +1,15 @@
-"""What `steplab calibrate` measures of a CPU, which is no smaller GPU: its operators' speeds follow
-no formula, and its memory comes from the system page by page."""
+"""What `steplab calibrate` measures on a CPU.
+
+The models of GPU kernels do not suit a CPU: its operators' speeds follow no formula, and it gets
+its memory from the system page by page. So its profile keeps the timings themselves.
+"""
 
 from typing import Annotated
 
 import msgspec
 
-STEADY = 1.15
-"""Within this factor of its best, a yardstick shows only its own noise."""
+NOISE_FACTOR = 1.15
+"""If the reference computation is within this factor of its best time, the change is only noise."""
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=10**6)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
@@ -18,29 +21,29 @@ class OperatorSample(msgspec.Struct, frozen=True, array_like=True):
     """One timed operator."""
 
     factor: Positive
-    """Its time over that of its FLOPs and bytes at the best rates."""
-    place: tuple[Annotated[float, msgspec.Meta(ge=-1e3, le=1e3)], ...]
+    """Its time, divided by the time that its FLOPs and bytes would take at the best rates."""
+    log_sizes: tuple[Annotated[float, msgspec.Meta(ge=-1e3, le=1e3)], ...]
     """Logarithms of its sizes; see `predict/kernels/neighbours.py`."""
 
 
 class CpuRates(msgspec.Struct, frozen=True, kw_only=True):
-    """Of a rank with a certain number of threads."""
+    """The speeds of a rank with a certain number of threads."""
 
     gflops: Positive
     gbps: Positive
-    """Read and written, beyond the caches."""
+    """The memory's bandwidth, on tensors that are larger than the caches."""
     fresh_gbps: Positive
-    """Memory that is faulted in and given back, besides the time to write it."""
+    """The rate at which new pages are faulted in and unmapped, without the time to write them."""
     pass_call_us: Microseconds
-    """Python, modules and autograd, for each operator of a forward or backward pass."""
+    """The time in Python and autograd for each operator of a forward or backward pass."""
     update_call_us: Microseconds
-    """Python, for each operator of the optimizer."""
+    """The time in Python for each operator of the optimizer."""
     slowdown: dict[Count, Annotated[float, msgspec.Meta(gt=0, le=1e4)]] = {}
-    """As `Profile.slowdown`."""
+    """As `HardwareProfile.slowdown`."""
     contention: Annotated[float, msgspec.Meta(ge=0, le=10)] | None = None
-    """As `Profile.contention`."""
-    yardstick_us: Positive
-    """The best time of a fixed piece of work, which tells later how the pace has changed."""
+    """As `HardwareProfile.contention`."""
+    reference_us: Positive = msgspec.field(name="yardstick_us")
+    """The best time of a fixed reference computation. Later timings of it show changes in speed."""
     samples: dict[str, list[OperatorSample]] = {}
     """By kernel."""
 
@@ -52,18 +55,18 @@ class CpuProfile(msgspec.Struct, frozen=True, kw_only=True):
     """What training adds to a process besides tensors: code, generated kernels and buffers."""
 
     def nearest(self, threads: int) -> int:
-        """The number of threads that was measured."""
+        """The measured number of threads that is closest to `threads`."""
         return min(self.rates, key=lambda count: max(count / threads, threads / count))
 
 
 class TimedOperators(msgspec.Struct, frozen=True):
-    """What a worker found of some operators."""
+    """The times that a worker measured for some operators."""
 
     seconds: list[float | None]
     """None for one that cannot be timed. The list ends early if the time ran out."""
-    yardstick_us: float
-    """Its best time, at whose pace the operators' are given."""
-    usual_us: float
-    """Its median time meanwhile."""
-    crowded: bool
+    reference_us: float
+    """The reference computation's best time. `seconds` are corrected to that speed."""
+    median_reference_us: float
+    """The reference computation's median time during these timings."""
+    disturbed: bool
     """The worker had to wait for its cores, so these times are too long."""

@@ -1,7 +1,7 @@
-"""A hardware profile: all that a prediction knows of a machine. It is kept as versioned JSON.
+"""A hardware profile: everything that a prediction knows about a machine, saved as versioned JSON.
 
-A field may be added, with a default. Any other change needs a new version, and a way up from the
-old ones. `files.py` loads and saves profiles, and `predict/kernels/` applies them.
+A field with a default may be added. Any other change needs a new version, and code that upgrades
+the old ones. `files.py` loads and saves profiles, and `predict/kernels/` applies them.
 """
 
 import re
@@ -23,8 +23,8 @@ PARTS = (
 )
 
 Source = Literal["measured", "borrowed", "datasheet"]
-"""Fitted to timings of this device; to those of the same chip on another board; or the
-datasheet's peak times the efficiency that is typical of other devices."""
+"""Where a cost comes from. `measured`: timings of this device. `borrowed`: timings of the same chip
+on another board. `datasheet`: its peak, times the efficiency that is typical of other GPUs."""
 
 Microseconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 Coefficient = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
@@ -61,7 +61,7 @@ class NodeLinks(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class ErrorRange(msgspec.Struct, frozen=True):
-    """Measured over predicted step time was between `low` and `high` in 9 of 10 held-out cases."""
+    """In 9 of 10 held-out cases, measured / predicted step time was between `low` and `high`."""
 
     low: Annotated[float, msgspec.Meta(gt=0, le=1)]
     high: Annotated[float, msgspec.Meta(ge=1, le=1000)]
@@ -73,7 +73,7 @@ class HardwareProfile(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
     version: int
     name: str
     device: Literal["cuda", "cpu"]
-    """Whose rules a step is recorded by. AMD's GPUs are `cuda`, as they are to torch."""
+    """The device whose operators a step is recorded with. AMD's GPUs are `cuda`, as in torch."""
     datasheet: Datasheet
     parts: dict[str, KernelFit] = {}
     """By family of kernels: one of `PARTS`. A GPU takes a missing one from its datasheet."""
@@ -82,18 +82,18 @@ class HardwareProfile(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
 
     # The rest is what `steplab calibrate` can add.
     processor: CpuProfile | None = None
-    """Of a CPU, in place of `parts`. `predict/kernels/calibrated.py` applies it."""
+    """A CPU's timings, in place of `parts`. `predict/kernels/calibrated.py` applies them."""
     timed: dict[str, Microseconds] = {}
-    """Operators that were timed themselves, by `simulate.kernels.signature`. These come first."""
+    """The times of single operators, by `predict.kernels.signature`. They override the models."""
     overheads: Overheads | None = None
-    """Of this machine's host. None for the shared ones."""
+    """This machine's host overheads. If None, the shared ones are used."""
     slowdown: dict[Ranks, Annotated[float, msgspec.Meta(gt=0, le=1e4)]] = {}
-    """By the number of ranks that compute at once on a node: an operator's time over its time
-    alone. Other numbers are interpolated."""
+    """How many times longer an operator takes, by the number of ranks that compute at once on a
+    node. Other numbers of ranks are interpolated."""
     contention: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
     """The compute time that a rank loses for each second of a collective beside it."""
     threads: Annotated[int, msgspec.Meta(ge=1, le=10**5)] | None = None
-    """Of each rank, while a CPU was measured."""
+    """The threads of each rank while a CPU was measured."""
     idle_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**50)] = 0
     """What a rank holds before it has any tensor: the CUDA context, or Python and torch."""
     errors: dict[str, ErrorRange] = {}
@@ -107,7 +107,7 @@ class HardwareProfile(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
 
 
 class TypicalGpu(msgspec.Struct, frozen=True, kw_only=True):
-    """What measured GPUs have in common, which is all that a datasheet has to go by."""
+    """The typical coefficients of the measured GPUs. They are used for a GPU without timings."""
 
     parts: dict[str, dict[str, float]] = {}
     power: dict[str, tuple[float, float, float]] = {}

@@ -1,1 +1,1 @@
-"""Measures the machine that a worker runs on: `job.py` has the questions that it answers."""
+"""The worker's side of a calibration. `main.py` has the methods that the coordinator calls."""

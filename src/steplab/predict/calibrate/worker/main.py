@@ -1,4 +1,4 @@
-"""Measures one device of this machine. The coordinator decides what, and what it means."""
+"""Measures one device of this machine. The coordinator chooses the measurements and fits them."""
 
 import statistics
 import time
@@ -28,18 +28,18 @@ from steplab.train.precision import Precision
 from steplab.train.trainer import Trainer
 
 _WARMUP = 2
-_LONGEST_NARROW_S = 0.1
+_LONGEST_HOST_BOUND_S = 0.1
 
 
 class CalibrateWorker:
-    def claim(self, device: str, threads: int) -> None:
-        """Comes first."""
+    def set_up(self, device: str, threads: int) -> None:
+        """Must be called before any other method."""
         torch.set_num_threads(threads)
         self._device = group.join(device)
         self._meter = meter_for(device)
 
     def machines(self) -> dict[str, dict[str, str]]:
-        """By kind of device, all that makes this machine's timings its own."""
+        """For each kind of device, the facts that identify this machine's profile."""
         cpu = {
             "name": machine.cpu_name(),
             "cpu": f"{machine.cpu_name()}, {torch.backends.cpu.get_cpu_capability()}",
@@ -53,7 +53,8 @@ class CalibrateWorker:
         return {"cpu": cpu, "cuda": cpu | gpu}
 
     def idle_bytes(self, case: Case | None = None, pickled: bytes | None = None) -> int:
-        """What a worker holds without a model; on a CPU, with this case's libraries loaded."""
+        """The memory that a worker uses without a model. On a CPU it includes the case's
+        libraries."""
         if self._device.type == "cuda":
             free, total = torch.cuda.mem_get_info()
             return total - free
@@ -61,19 +62,19 @@ class CalibrateWorker:
             workload_of(replace(case, arg=without_weights(case.loads, case.arg)), pickled)
         return self._meter.held_bytes()
 
-    def card(self) -> dict[str, Any]:
-        """The keys of a datasheet that a GPU tells of itself."""
-        card = torch.cuda.get_device_properties(self._device)
+    def gpu_properties(self) -> dict[str, Any]:
+        """The keys of a datasheet that torch can read from the GPU."""
+        properties = torch.cuda.get_device_properties(self._device)
         return {
-            "memory_gib": card.total_memory / 2**30,
-            "multiprocessors": card.multi_processor_count,
-            "cache_mb": card.L2_cache_size / 1e6,
+            "memory_gib": properties.total_memory / 2**30,
+            "multiprocessors": properties.multi_processor_count,
+            "cache_mb": properties.L2_cache_size / 1e6,
             "per_node": torch.cuda.device_count(),
             "bf16": torch.cuda.is_bf16_supported(including_emulation=False),
         }
 
     def peaks(self) -> dict[str, float]:
-        """GFLOP/s by precision, and GB/s."""
+        """The best GFLOP/s in each precision, and the memory's best GB/s."""
         device = self._device
         with Precision("fp32", device).flags():
             found = {"fp32": rates.gflops(device), "memory": rates.gbps(device)}
@@ -82,16 +83,16 @@ class CalibrateWorker:
         with Precision("tf32", device).flags():
             return found | {"tf32": rates.gflops(device), "half": rates.gflops(device, torch.half)}
 
-    def record_drawn(self, number: int, keys: dict[str, Any]) -> Recording | None:
-        """None if that probe cannot be recorded with these setup keys."""
+    def record_random_probe(self, number: int, keys: dict[str, Any]) -> Recording | None:
+        """None if this network cannot be recorded with these setup keys."""
         with suppress(Unsupported):
-            probe = probes.drawn(number)
+            probe = probes.random_probe(number)
             more = 4 ** (number % 7 % 4) if self._device.type == "cuda" else 1
             return self._record(probe._replace(batch=probe.batch * more), keys)
         return None
 
-    def record_narrow(self) -> list[Recording]:
-        return [self._record(probe, {}) for probe in probes.narrow()]
+    def record_host_bound(self) -> list[Recording]:
+        return [self._record(probe, {}) for probe in probes.host_bound()]
 
     def _record(self, probe: probes.ProbeNetwork, keys: dict[str, Any]) -> Recording:
         return record(probe.workload, self._device.type, batch=probe.batch, **keys)
@@ -99,16 +100,16 @@ class CalibrateWorker:
     def time_operators(
         self, operators: list[Operator], budget: float, known_us: float | None
     ) -> TimedOperators:
-        return self._stopwatch.time(operators, budget, known_us)
+        return self._timer.time(operators, budget, known_us)
 
     @cached_property
-    def _stopwatch(self) -> OperatorTimer:
+    def _timer(self) -> OperatorTimer:
         return OperatorTimer(self._device)
 
-    def time_narrow(self, count: int) -> list[tuple[float, float]]:
-        """For each of those probes, the seconds of its passes and of its optimizer."""
+    def time_host_bound(self, count: int) -> list[tuple[float, float]]:
+        """For each host-bound network, the seconds of its two passes and of its optimizer."""
         rates.keep_freed_memory()
-        return [self._time_parts(probe, count) for probe in probes.narrow()]
+        return [self._time_parts(probe, count) for probe in probes.host_bound()]
 
     def _time_parts(self, probe: probes.ProbeNetwork, count: int) -> tuple[float, float]:
         trainer, batch = self._trainer(probe)
@@ -116,7 +117,7 @@ class CalibrateWorker:
         rows: list[tuple[float, float, float]] = []
         assert trainer.optimizer
         trainer.optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
-        deadline = time.monotonic() + count * _LONGEST_NARROW_S
+        deadline = time.monotonic() + count * _LONGEST_HOST_BOUND_S
         while len(rows) <= _WARMUP or (len(rows) < _WARMUP + count and time.monotonic() < deadline):
             start = time.perf_counter()
             trainer.step(batch)
@@ -125,16 +126,16 @@ class CalibrateWorker:
         return passes, statistics.median(end - mark for mark, _, end in rows[_WARMUP:])
 
     def library_bytes(self) -> int:
-        """What remains in the process of some training, once the tensors are gone."""
+        """The memory that training leaves in the process after all tensors are freed."""
         idle = self._meter.held_bytes()
-        for probe in probes.wide():
+        for probe in probes.realistic():
             self._plain_step(probe)()
         self._meter.reset_peak()
         return max(0, self._meter.held_bytes() - idle)
 
-    def trace_narrow(self, count: int, path: str) -> None:
-        """Writes a trace that shows the host's overheads beside a GPU."""
-        steps = [self._trainer(probe) for probe in probes.narrow()]
+    def trace_host_bound(self, count: int, path: str) -> None:
+        """Writes a trace of GPU steps, from which the host's overheads are read."""
+        steps = [self._trainer(probe) for probe in probes.host_bound()]
         for trainer, batch in steps * _WARMUP:
             trainer.step(batch)
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
@@ -147,17 +148,17 @@ class CalibrateWorker:
     def transfers(self, kind: str, sizes: list[int]) -> list[float | None]:
         return [ranks.transfer_seconds(kind, size, self._device) for size in sizes]
 
-    def crowding(self, turns: int) -> tuple[float, float]:
-        """`Profile.slowdown` with all these ranks, and `Profile.contention`."""
+    def interference(self, rounds: int) -> tuple[float, float]:
+        """`HardwareProfile.slowdown` for this number of ranks, and `HardwareProfile.contention`."""
         rates.keep_freed_memory()
-        steps = [self._plain_step(probe) for probe in probes.wide()]
+        steps = [self._plain_step(probe) for probe in probes.realistic()]
 
         def both() -> None:
             for step in steps:
                 step()
 
         device = self._device
-        return ranks.slowdown(both, device, turns), ranks.contention(both, device, turns)
+        return ranks.slowdown(both, device, rounds), ranks.contention(both, device, rounds)
 
     def _trainer(self, probe: probes.ProbeNetwork) -> tuple[Trainer, Any]:
         keys = {"device": self._device.type, "threads": torch.get_num_threads()}
@@ -165,7 +166,7 @@ class CalibrateWorker:
         return trainer, trainer.place(probe.workload.batch(probe.batch))
 
     def _plain_step(self, probe: probes.ProbeNetwork) -> Callable[[], None]:
-        """Unlike a Trainer's, it has nothing to do with the other ranks."""
+        """A training step that, unlike a Trainer's, does not communicate with the other ranks."""
         workload, device = probe.workload, self._device
         model = workload.model().to(device)
         samples = probe.batch * (32 if device.type == "cuda" else 1)

@@ -1,11 +1,13 @@
-"""Times single operators in the state in which a step finds them.
+"""Times single operators under the conditions that they meet in a real step.
 
-An operator that is run again and again has its code and data in the nearest caches, and is faster
-than in any step. So a group of them take turns, which also spreads each one's samples over time.
-The first turn is not counted: there oneDNN and cuDNN choose and generate their kernels.
+`torch.utils.benchmark` repeats one operator, which then finds its code and data in the nearest
+caches and runs faster than in any step. Here a group of operators runs in rounds, each one once in
+a round. That also spreads each operator's samples over time. The first round is a warm-up, in which
+oneDNN and cuDNN choose and generate their kernels.
 
-A machine's pace can change within a second, as when a host puts two virtual cores on one real
-core. A yardstick is therefore read between the turns, and times are given at its best pace.
+A machine's speed can change within a second, for example when a hypervisor puts two virtual cores
+on one real core. So a fixed reference computation is timed between the rounds, and the operators'
+times are corrected to the speed at which it ran best.
 """
 
 import gc
@@ -24,104 +26,110 @@ from steplab.predict.calibrate.worker.rates import ReferenceWork, gflops, keep_f
 from steplab.predict.calibrate.worker.shrink import footprint, shrunk
 from steplab.predict.operators import Operator
 from steplab.predict.recording.rebuild import rebuild
-from steplab.sim.hardware.processor import STEADY, TimedOperators
+from steplab.sim.hardware.processor import NOISE_FACTOR, TimedOperators
 from steplab.train.meters import meter_for, queued_seconds
 from steplab.train.precision import Precision
 
 _GROUP_BYTES = {"cpu": 200e6, "cuda": 4e9}
 _LONGEST_S = 0.08
-_LEAST_TURNS, _MOST_TURNS = 3, 7  # in few turns no product in place becomes denormal or infinite
-_TURNS_S = 0.1
-_CROWDED = 0.1
-_MEMORY_BOUND = 0.6  # the power of the yardstick's slowdown that other work than arithmetic shares
+# With few rounds, an in-place product cannot become denormal or infinite.
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
+_ROUNDS_S = 0.1
+_DISTURBED = 0.1
+"""Timings are unreliable if the worker waited for a core for more than this share of the time."""
+_MEMORY_BOUND = 0.6
+"""When the reference computation is x times slower, memory-bound operators are x**0.6 times slower.
+"""
 _GPU_REPEATS = 3
 _FAILURES = (Unsupported, RuntimeError, ValueError, TypeError, IndexError, KeyError, MemoryError)
 
 
-class _Entry(NamedTuple):
-    place: int
+class _OperatorToTime(NamedTuple):
+    index: int
     operator: Operator
     scale: float
 
 
-class _Turn(NamedTuple):
+class _TimingRound(NamedTuple):
     seconds: dict[int, float]
-    """By place."""
+    """By the operator's index."""
     before_us: float
     after_us: float
 
 
 class OperatorTimer:
-    """Changes how this process allocates, which must run no step afterwards."""
+    """Changes this process's malloc settings, so the process must not time a step afterwards."""
 
     def __init__(self, device: torch.device) -> None:
         keep_freed_memory()
         self._device, self._meter = device, meter_for(device.type)
         self._most_bytes = min(_GROUP_BYTES[device.type], self._meter.free_bytes() / 4)
         self._most_flops = gflops(device) * 1e9 * _LONGEST_S
-        self._yardstick = ReferenceWork(device)
-        self._turn = self._turn_on_gpu if device.type == "cuda" else self._turn_on_cpu
+        self._reference = ReferenceWork(device)
+        self._round = self._round_on_gpu if device.type == "cuda" else self._round_on_cpu
 
     @torch.no_grad()
     def time(
         self, operators: Sequence[Operator], budget: float, known_us: float | None
     ) -> TimedOperators:
-        """Stops after the first of them if `budget` seconds leave no time for the rest. `known_us`
-        is the yardstick's best time so far."""
-        count, turns = len(operators), []
+        """Times the operators in order, until `budget` seconds are used up. `known_us` is the best
+        time of the reference computation so far."""
+        count, rounds = len(operators), []
         queued, start = queued_seconds(), time.monotonic()
         gc.disable()
         for group in self._groups(operators):
             if group and time.monotonic() - start > budget:
-                count = group[0].place
+                count = group[0].index
                 break
             with warnings.catch_warnings(action="ignore"):
-                turns += self._take_turns(group)
+                rounds += self._time_rounds(group)
         gc.enable()
-        crowded = queued_seconds() - queued > _CROWDED * (time.monotonic() - start)
-        readings = sorted(turn.after_us for turn in turns)
+        disturbed = queued_seconds() - queued > _DISTURBED * (time.monotonic() - start)
+        readings = sorted(each_round.after_us for each_round in rounds)
         best_us = min(readings[len(readings) // 10], known_us or math.inf)
         seconds = [
-            _at_best(op, place, turns, best_us) for place, op in enumerate(operators[:count])
+            _at_best_speed(op, index, rounds, best_us) for index, op in enumerate(operators[:count])
         ]
-        return TimedOperators(seconds, best_us, statistics.median(readings), crowded)
+        return TimedOperators(seconds, best_us, statistics.median(readings), disturbed)
 
-    def _groups(self, operators: Sequence[Operator]) -> Iterator[list[_Entry]]:
-        group: list[_Entry] = []
+    def _groups(self, operators: Sequence[Operator]) -> Iterator[list[_OperatorToTime]]:
+        group: list[_OperatorToTime] = []
         held = 0
-        for place, op in enumerate(operators):
+        for index, op in enumerate(operators):
             if smaller := shrunk(op, self._most_bytes, self._most_flops):
                 size = footprint(smaller[0])
                 if group and held + size > self._most_bytes:
                     yield group
                     group, held = [], 0
-                group.append(_Entry(place, *smaller))
+                group.append(_OperatorToTime(index, *smaller))
                 held += size
         yield group
 
-    def _take_turns(self, group: list[_Entry]) -> list[_Turn]:
-        runs: dict[str, dict[_Entry, Callable[[], Any]]] = {}
+    def _time_rounds(self, group: list[_OperatorToTime]) -> list[_TimingRound]:
+        runs: dict[str, dict[_OperatorToTime, Callable[[], Any]]] = {}
         for entry in group:
             precision = "tf32" if entry.operator.dtype == "tf32" else "fp32"
-            # Made-up values do not suit every operator.
+            # Some operators fail on random inputs, and are not timed.
             with suppress(*_FAILURES), Precision(precision, self._device).flags():
                 run = rebuild(entry.operator, self._device)
                 run()
                 runs.setdefault(precision, {})[entry] = run
-        turns: list[_Turn] = []
-        start, after_us = time.monotonic(), self._yardstick.read()
-        while len(turns) < _LEAST_TURNS or (
-            len(turns) < _MOST_TURNS and time.monotonic() - start < _TURNS_S
+        rounds: list[_TimingRound] = []
+        start, after_us = time.monotonic(), self._reference.read()
+        while len(rounds) < _LEAST_ROUNDS or (
+            len(rounds) < _MOST_ROUNDS and time.monotonic() - start < _ROUNDS_S
         ):
-            times: list[tuple[_Entry, float]] = []
+            times: list[tuple[_OperatorToTime, float]] = []
             for precision, own in runs.items():  # only a flag tells tf32 from fp32
                 with Precision(precision, self._device).flags():
-                    times += zip(own, self._turn(list(own.values())), strict=True)
-            before_us, after_us = after_us, self._yardstick.read()
-            turns.append(_Turn({e.place: took * e.scale for e, took in times}, before_us, after_us))
-        return turns
+                    times += zip(own, self._round(list(own.values())), strict=True)
+            before_us, after_us = after_us, self._reference.read()
+            rounds.append(
+                _TimingRound({e.index: took * e.scale for e, took in times}, before_us, after_us)
+            )
+        return rounds
 
-    def _turn_on_cpu(self, runs: list[Callable[[], Any]]) -> list[float]:
+    def _round_on_cpu(self, runs: list[Callable[[], Any]]) -> list[float]:
         times = []
         for run in runs:
             start = time.perf_counter()
@@ -129,8 +137,8 @@ class OperatorTimer:
             times.append(time.perf_counter() - start)
         return times
 
-    def _turn_on_gpu(self, runs: list[Callable[[], Any]]) -> list[float]:
-        """A product keeps the device busy while the host launches, so no launch is counted."""
+    def _round_on_gpu(self, runs: list[Callable[[], Any]]) -> list[float]:
+        """A large product keeps the GPU busy while the host launches, so launches are not timed."""
         busy, marks = torch.ones(3072, 3072, device=self._device), []
         for run in runs:
             busy.mm(busy)
@@ -142,13 +150,22 @@ class OperatorTimer:
         return [self._meter.between(*pair) / _GPU_REPEATS for pair in marks]
 
 
-def _at_best(op: Operator, place: int, turns: list[_Turn], best_us: float) -> float | None:
-    """From the undisturbed turns, or else from the others less their disturbance."""
-    own = [turn for turn in turns if place in turn.seconds]
-    steady = [t.seconds[place] for t in own if max(t.before_us, t.after_us) < STEADY * best_us]
+def _at_best_speed(
+    op: Operator, index: int, rounds: list[_TimingRound], best_us: float
+) -> float | None:
+    """The median of the undisturbed rounds. With fewer than two, every round is corrected by the
+    slowdown of the reference computation."""
+    own = [each_round for each_round in rounds if index in each_round.seconds]
+    steady = [
+        t.seconds[index] for t in own if max(t.before_us, t.after_us) < NOISE_FACTOR * best_us
+    ]
     if len(steady) > 1:
         return statistics.median_low(steady)
     power = 1 if op.flops else _MEMORY_BOUND
-    slow = (max(1.0, (turn.before_us + turn.after_us) / 2 / best_us) for turn in own)
-    times = [turn.seconds[place] / by**power for turn, by in zip(own, slow, strict=True)]
+    slow = (
+        max(1.0, (each_round.before_us + each_round.after_us) / 2 / best_us) for each_round in own
+    )
+    times = [
+        each_round.seconds[index] / by**power for each_round, by in zip(own, slow, strict=True)
+    ]
     return statistics.median(times) if times else None

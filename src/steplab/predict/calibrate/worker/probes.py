@@ -1,6 +1,7 @@
-"""Small networks of random make-up, whose operators and steps stand for those of any model.
+"""Small random networks ("probes"), whose operators a calibration times.
 
-They are drawn from a seed and owe nothing to the zoo, so that no model is calibrated on itself.
+They are generated from a seed and share no code with the zoo, so no model is predicted from a
+calibration on that same model.
 """
 
 import math
@@ -32,42 +33,43 @@ class ProbeNetwork(NamedTuple):
     batch: int
 
 
-def drawn(number: int) -> ProbeNetwork:
-    """The kinds take turns. Convolutions have the most cases, and so come twice."""
-    kinds = (_images, _text, _clicks, _images, _text, _sequences)
+def random_probe(number: int) -> ProbeNetwork:
+    """Cycles through the kinds of network. Image and text networks come twice in a cycle, as their
+    operators vary the most."""
+    kinds = (_images, _text, _recommender, _images, _text, _sequences)
     return kinds[number % len(kinds)](Random(number))
 
 
-def narrow() -> list[ProbeNetwork]:
-    """Deep, with little arithmetic: the host takes a large part of their steps."""
+def host_bound() -> list[ProbeNetwork]:
+    """Deep, narrow networks. They do little arithmetic, so the host takes much of their steps."""
     return [
         _image_probe(Random(0), width=16, side=32, batch=4, blocks=6),
         _text_probe(Random(0), width=64, length=32, batch=4, words=256, layers=4),
     ]
 
 
-def wide() -> list[ProbeNetwork]:
-    """Like real models in their mix of arithmetic and memory traffic."""
+def realistic() -> list[ProbeNetwork]:
+    """Networks with the same mix of arithmetic and memory traffic as real models."""
     return [
         _image_probe(Random(1), width=48, side=96, batch=4, blocks=3),
         _text_probe(Random(1), width=384, length=64, batch=2, words=2000, layers=1),
     ]
 
 
-def _between(dice: Random, low: int, high: int, multiple: int = 1) -> int:
-    size = math.exp(dice.uniform(math.log(low), math.log(high)))
+def _log_uniform(rng: Random, low: int, high: int, multiple: int = 1) -> int:
+    size = math.exp(rng.uniform(math.log(low), math.log(high)))
     return max(1, round(size / multiple)) * multiple
 
 
-def _images(dice: Random) -> ProbeNetwork:
-    side = dice.choice([16, 28, 32, 56, 64, 112, 128, 224])
-    batch = _between(dice, 1, max(3, 1200 // side))
-    width = _between(dice, 16, min(320, 16_000 // (side * math.isqrt(batch))), 8)
-    return _image_probe(dice, width, side, batch, blocks=3)
+def _images(rng: Random) -> ProbeNetwork:
+    side = rng.choice([16, 28, 32, 56, 64, 112, 128, 224])
+    batch = _log_uniform(rng, 1, max(3, 1200 // side))
+    width = _log_uniform(rng, 16, min(320, 16_000 // (side * math.isqrt(batch))), 8)
+    return _image_probe(rng, width, side, batch, blocks=3)
 
 
-def _image_probe(dice: Random, width: int, side: int, batch: int, blocks: int) -> ProbeNetwork:
-    seed = dice.random()
+def _image_probe(rng: Random, width: int, side: int, batch: int, blocks: int) -> ProbeNetwork:
+    seed = rng.random()
     return ProbeNetwork(
         Workload(
             model=lambda: _image_net(Random(seed), width, blocks),
@@ -82,8 +84,8 @@ def _classify(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
     return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
 
 
-def _image_net(dice: Random, width: int, blocks: int) -> nn.Module:
-    activation, norm = dice.choice(_ACTIVATIONS), dice.choice(["batch"] * 4 + ["group", "none"])
+def _image_net(rng: Random, width: int, blocks: int) -> nn.Module:
+    activation, norm = rng.choice(_ACTIVATIONS), rng.choice(["batch"] * 4 + ["group", "none"])
 
     def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
         conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, 1, groups, norm == "none")
@@ -93,26 +95,28 @@ def _image_net(dice: Random, width: int, blocks: int) -> nn.Module:
         if kind == 0:
             return unit(width, width, 3)
         if kind == 1:
-            wider, kernel = width * dice.choice([1, 2, 3]), dice.choice([3, 3, 5, 7])
+            wider, kernel = width * rng.choice([1, 2, 3]), rng.choice([3, 3, 5, 7])
             depthwise = unit(wider, wider, kernel, groups=wider)
             return nn.Sequential(unit(width, wider, 1), depthwise, unit(wider, width, 1))
-        return dice.choice(
+        return rng.choice(
             [
-                nn.Sequential(unit(width, width, 3, groups=dice.choice([2, 4, 8])), _Gate(width)),
-                nn.Sequential(_Joined(unit(width, width, 3)), unit(2 * width, width, 1)),
-                nn.Sequential(nn.AvgPool2d(3, 1, 1), unit(width, width, 1), _Gate(width)),
+                nn.Sequential(
+                    unit(width, width, 3, groups=rng.choice([2, 4, 8])), _SqueezeExcite(width)
+                ),
+                nn.Sequential(_Concatenated(unit(width, width, 3)), unit(2 * width, width, 1)),
+                nn.Sequential(nn.AvgPool2d(3, 1, 1), unit(width, width, 1), _SqueezeExcite(width)),
                 nn.Sequential(nn.ConvTranspose2d(width, width, 2, 2), nn.MaxPool2d(2)),
                 nn.Sequential(nn.Upsample(scale_factor=2), nn.AvgPool2d(2)),
             ]
         )
 
-    layers = [unit(3, width, dice.choice([3, 3, 7]), 2)]
-    for index, kind in enumerate(dice.sample([0, 1, 2] * (blocks // 3), blocks)):
+    layers = [unit(3, width, rng.choice([3, 3, 7]), 2)]
+    for index, kind in enumerate(rng.sample([0, 1, 2] * (blocks // 3), blocks)):
         layers.append(_Residual(inner(width, kind)))
         if index < 2:
             halving = [nn.MaxPool2d(3, 2, 1), unit(width, width, 3, 2, width), None, None]
-            first = dice.choice(halving)
-            kernel, stride = (1, 1) if first else (dice.choice([1, 3]), 2)
+            first = rng.choice(halving)
+            kernel, stride = (1, 1) if first else (rng.choice([1, 3]), 2)
             layers += [first or nn.Identity(), unit(width, 2 * width, kernel, stride)]
             width *= 2
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.1), nn.Linear(width, 100)]
@@ -124,12 +128,12 @@ class _Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-class _Joined(nn.Sequential):
+class _Concatenated(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x, super().forward(x)], 1)
 
 
-class _Gate(nn.Sequential):
+class _SqueezeExcite(nn.Sequential):
     def __init__(self, width: int) -> None:
         super().__init__(nn.Conv2d(width, 8, 1), nn.ReLU(), nn.Conv2d(8, width, 1), nn.Sigmoid())
 
@@ -137,17 +141,19 @@ class _Gate(nn.Sequential):
         return x * super().forward(x.mean((2, 3), keepdim=True))
 
 
-def _text(dice: Random) -> ProbeNetwork:
-    width, length = _between(dice, 128, 1024, 64), _between(dice, 16, 384, 8)
-    batch = _between(dice, 1, max(2, 400_000 // (width * length)))
-    words = _between(dice, 500, min(8_000_000 // width, 2_000_000_000 // (width * length * batch)))
-    return _text_probe(dice, width, length, batch, words, layers=1)
+def _text(rng: Random) -> ProbeNetwork:
+    width, length = _log_uniform(rng, 128, 1024, 64), _log_uniform(rng, 16, 384, 8)
+    batch = _log_uniform(rng, 1, max(2, 400_000 // (width * length)))
+    words = _log_uniform(
+        rng, 500, min(8_000_000 // width, 2_000_000_000 // (width * length * batch))
+    )
+    return _text_probe(rng, width, length, batch, words, layers=1)
 
 
 def _text_probe(
-    dice: Random, width: int, length: int, batch: int, words: int, layers: int
+    rng: Random, width: int, length: int, batch: int, words: int, layers: int
 ) -> ProbeNetwork:
-    style = [dice.random() < 0.5 for _ in range(4)]
+    style = [rng.random() < 0.5 for _ in range(4)]
 
     def model() -> nn.Module:
         blocks = (_TransformerBlock(width, *style) for _ in range(layers))
@@ -161,7 +167,7 @@ def _tokens(words: int, length: int, count: int) -> tuple[Tensor, Tensor]:
 
 
 class _TransformerBlock(nn.Module):
-    """A transformer's, with fused operators or with the same work spelt out."""
+    """Uses either torch's fused operators, or the same work written with simple ones."""
 
     def __init__(self, width: int, fused: bool, dropout: bool, gated: bool, causal: bool) -> None:
         super().__init__()
@@ -195,26 +201,26 @@ class _TransformerBlock(nn.Module):
         return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * x.pow(3))))
 
 
-def _sequences(dice: Random) -> ProbeNetwork:
-    width, length = _between(dice, 64, 768, 32), _between(dice, 8, 24)
-    cell, batch = dice.choice([nn.LSTM, nn.LSTM, nn.GRU]), _between(dice, 2, 48)
+def _sequences(rng: Random) -> ProbeNetwork:
+    width, length = _log_uniform(rng, 64, 768, 32), _log_uniform(rng, 8, 24)
+    cell, batch = rng.choice([nn.LSTM, nn.LSTM, nn.GRU]), _log_uniform(rng, 2, 48)
 
     def model() -> nn.Module:
-        recurrent = _ProbeOutputs(cell(width, width, batch_first=True))
+        recurrent = _RnnOutputs(cell(width, width, batch_first=True))
         return nn.Sequential(nn.Embedding(500, width), recurrent, nn.Linear(width, 500))
 
     return ProbeNetwork(Workload(model, partial(_tokens, 500, length), _classify), batch)
 
 
-class _ProbeOutputs(nn.Sequential):
+class _RnnOutputs(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x)[0]
 
 
-def _clicks(dice: Random) -> ProbeNetwork:
-    width, rows = dice.choice([16, 32, 64, 128]), _between(dice, 2000, 100_000)
-    lookups, sparse = _between(dice, 1, 20), dice.random() < 0.6
-    model = partial(_Clicks, rows, width, _between(dice, 64, 1024, 32), sparse)
+def _recommender(rng: Random) -> ProbeNetwork:
+    width, rows = rng.choice([16, 32, 64, 128]), _log_uniform(rng, 2000, 100_000)
+    lookups, sparse = _log_uniform(rng, 1, 20), rng.random() < 0.6
+    model = partial(_Recommender, rows, width, _log_uniform(rng, 64, 1024, 32), sparse)
 
     def batch(n: int) -> tuple[Tensor, Tensor]:
         return torch.randint(rows, (n, 4 + lookups)), torch.rand(n, 1).round()
@@ -222,10 +228,10 @@ def _clicks(dice: Random) -> ProbeNetwork:
     def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         return F.binary_cross_entropy(model(batch[0]).sigmoid(), batch[1])
 
-    return ProbeNetwork(Workload(model, batch, loss, _SGD), _between(dice, 128, 4096))
+    return ProbeNetwork(Workload(model, batch, loss, _SGD), _log_uniform(rng, 128, 4096))
 
 
-class _Clicks(nn.Module):
+class _Recommender(nn.Module):
     def __init__(self, rows: int, width: int, hidden: int, sparse: bool) -> None:
         super().__init__()
         self.fields = nn.Embedding(rows, width, sparse=sparse)

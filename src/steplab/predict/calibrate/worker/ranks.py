@@ -1,4 +1,4 @@
-"""What ranks cost each other: transfers, and the cores and memory that they share."""
+"""Times transfers between ranks, and how ranks slow each other on shared cores and memory."""
 
 import statistics
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _LEAST_REPEATS, _MOST_REPEATS = 3, 21
 
 
 def transfer_seconds(kind: str, size: int, device: torch.device) -> float | None:
-    """Of `size` bytes, as in `Costs.collective`. None where the backend lacks this kind."""
+    """`size` is as in `HardwareCosts.collective`. None if the backend lacks this collective."""
     ranks = dist.get_world_size()
     whole = torch.zeros(max(1, size // 4 // ranks) * ranks, device=device)
     part = whole[: len(whole) // ranks].clone()
@@ -27,7 +27,7 @@ def transfer_seconds(kind: str, size: int, device: torch.device) -> float | None
         "reduce_scatter": partial(dist.reduce_scatter_tensor, part, whole),
         "all_to_all": partial(dist.all_to_all_single, torch.empty_like(whole), whole),
         "broadcast": partial(dist.broadcast, whole, 0),
-        "send": partial(_there_and_back, whole),
+        "send": partial(_round_trip, whole),
     }
     try:
         works[kind]()
@@ -41,25 +41,25 @@ def transfer_seconds(kind: str, size: int, device: torch.device) -> float | None
     return seconds / (2 if kind == "send" else 1)
 
 
-def _there_and_back(message: Tensor) -> None:
+def _round_trip(message: Tensor) -> None:
     if (rank := dist.get_rank()) < 2:
         for move in (dist.recv, dist.send) if rank else (dist.send, dist.recv):
             move(message, 1 - rank)
 
 
-def slowdown(step: Work, device: torch.device, turns: int) -> float:
-    """The time until all ranks have taken a step, over that of one rank whose peers rest."""
+def slowdown(step: Work, device: torch.device, rounds: int) -> float:
+    """The time of a step while all ranks compute, divided by its time while the others idle."""
     rank, ranks, ratios = dist.get_rank(), dist.get_world_size(), []
     step()
-    for turn in range(turns):
-        alone = _slowest(step if rank == turn % ranks else lambda: None, device)
+    for each_round in range(rounds):
+        alone = _slowest(step if rank == each_round % ranks else lambda: None, device)
         ratios.append(_slowest(step, device) / alone)
-    # They may fall into two groups, between which a median would jump.
-    return statistics.geometric_mean(sorted(ratios)[turns // 5 : turns - turns // 5])
+    # A trimmed mean, because the ratios may form two clusters, between which a median would jump.
+    return statistics.geometric_mean(sorted(ratios)[rounds // 5 : rounds - rounds // 5])
 
 
-def contention(step: Work, device: torch.device, turns: int) -> float:
-    """By how much of its own time an all-reduce lengthens the step that it runs beside."""
+def contention(step: Work, device: torch.device, rounds: int) -> float:
+    """How much an overlapping all-reduce lengthens a step, as a share of the all-reduce's time."""
     bucket = torch.zeros(2**22, device=device)
     reduce = partial(dist.all_reduce, bucket)
     reduce()
@@ -72,12 +72,12 @@ def contention(step: Work, device: torch.device, turns: int) -> float:
             each.wait()
 
     works = (step, partial(reducing, step), partial(reducing, lambda: None))
-    rows = [[_slowest(work, device) for work in works] for _ in range(turns // 2 + 1)]
+    rows = [[_slowest(work, device) for work in works] for _ in range(rounds // 2 + 1)]
     return max(0.0, statistics.median((both - plain) / alone for plain, both, alone in rows))
 
 
 def _slowest(work: Work, device: torch.device) -> float:
-    """All ranks start together, and get the same answer, so that they decide alike."""
+    """The slowest rank's seconds. Every rank gets the same value, so all take the same branches."""
     meter = meter_for(device.type)
     dist.barrier()
     start = meter.now()

@@ -1,4 +1,4 @@
-"""The best rates of a device, and what a CPU's memory costs to obtain."""
+"""Measures a device's best FLOP/s and bandwidth, and the cost of page faults on a CPU."""
 
 import ctypes
 import mmap
@@ -32,14 +32,14 @@ def gflops(device: torch.device, dtype: torch.dtype = torch.float32) -> float:
 
 
 def gbps(device: torch.device) -> float:
-    """Of tensors that are far larger than a cache."""
+    """The memory's bandwidth, on tensors that are far larger than a cache."""
     count = 2**27 if device.type == "cuda" else 2**24 * min(4, -(-torch.get_num_threads() // 8))
     left, right = torch.ones(count, device=device), torch.ones(count, device=device)
     return 3 * left.nbytes / seconds_of(partial(left.add_, right), device) / 1e9
 
 
 def fresh_gbps() -> float:
-    """The threads share the page faults, and one of them unmaps the memory."""
+    """The rate at which new pages are faulted in (by all threads) and unmapped (by one)."""
     cpu, warm = torch.device("cpu"), torch.empty(_FRESH_BYTES // 4)
 
     def fresh() -> None:
@@ -51,7 +51,7 @@ def fresh_gbps() -> float:
 
 
 def keep_freed_memory() -> None:
-    """From now on glibc gives nothing back, so that no timing includes page faults by chance."""
+    """Stops glibc from returning memory to the system, so that no timing includes page faults."""
     with suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
@@ -59,7 +59,8 @@ def keep_freed_memory() -> None:
 
 
 class ReferenceWork:
-    """A little of what a step does: a product, passes over memory, and many small calls."""
+    """A fixed computation whose time shows the machine's current speed. Like a step, it has a
+    matrix product, passes over memory, and many small calls."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, side = device, 2048 if device.type == "cuda" else 320
@@ -67,7 +68,7 @@ class ReferenceWork:
         self._long, self._small = torch.rand(2**20, device=device), torch.rand(8)
 
     def read(self) -> float:
-        """Microseconds."""
+        """Runs it, and returns its time in microseconds."""
         return seconds_of(self._work, self._device, 3) * 1e6
 
     def _work(self) -> None:

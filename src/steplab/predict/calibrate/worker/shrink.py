@@ -1,4 +1,4 @@
-"""A smaller operator of the same make, for one that is too large to time."""
+"""Shrinks an operator that is too large to time. Its time is then scaled back up."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from steplab.predict.operators import Array, Attention, Convolution, Matmul, Operator, Recurrent
 
-_LEAST = 64  # a shorter dimension would make it another kernel
+_LEAST = 64  # below this length, the library would choose another kernel
 _ROUNDS = 4
 
 
@@ -17,7 +17,8 @@ def footprint(op: Operator) -> int:
 
 
 def shrunk(op: Operator, most_bytes: float, most_flops: float) -> tuple[Operator, float] | None:
-    """An operator within these limits, and the factor on its time. None if there is none."""
+    """A version within these limits, and the factor to multiply its time by. None if none
+    exists."""
     scale = 1.0
     for _ in range(_ROUNDS):
         excess = max(footprint(op) / most_bytes, op.flops / most_flops)
@@ -40,7 +41,7 @@ def _work(op: Operator) -> int:
 def _longest(op: Operator) -> tuple[int, int]:
     """The length of the dimension to shorten, and what it must stay a multiple of."""
     if isinstance(op.sizes, Convolution | Attention | Recurrent):
-        return op.sizes.batch, 2  # oneDNN treats a batch of one apart
+        return op.sizes.batch, 2  # oneDNN has other kernels for a batch of one
     largest = max((*op.inputs, *op.outputs), key=lambda array: array.bytes)
     if isinstance(op.sizes, Matmul) and op.sizes.b > 2:
         return op.sizes.b, 2
@@ -50,7 +51,7 @@ def _longest(op: Operator) -> tuple[int, int]:
 
 
 def _resized(op: Operator, old: int, new: int) -> Operator:
-    """Every dimension of the old length gets the new one, so that those that must agree do."""
+    """Resizes every dimension of length `old`, so that dimensions that must match still do."""
     by_batch = isinstance(op.sizes, Convolution | Attention | Recurrent)
 
     def change(value: Any) -> Any:
@@ -69,7 +70,7 @@ def _resized(op: Operator, old: int, new: int) -> Operator:
         outputs=change(op.outputs),
         index_limit=op.index_limit and min(op.index_limit, new),
     )
-    # Lookups take as long in a table of fewer rows.
+    # A lookup reads only a few rows, so a smaller table does not reduce its traffic.
     whole = 2 * (op.read + op.written) > footprint(op)
     share = footprint(smaller) / footprint(op) if whole else 1
     flops = op.flops * (new / old) ** _exponent(op, old)
@@ -79,7 +80,7 @@ def _resized(op: Operator, old: int, new: int) -> Operator:
 
 
 def _exponent(op: Operator, old: int) -> int:
-    """How many of the loops of its arithmetic have that length."""
+    """How many of the sizes that multiply to its FLOPs are equal to `old`."""
     match op.sizes:
         case Matmul(b=b, m=m, n=n, k=k):
             return (b, m, n, k).count(old)

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from steplab.predict.kernels import attention, convolution, matmul, memory, streams
+from steplab.predict.kernels import attention, convolution, matmul, memory, memory_variants
 from steplab.predict.kernels.device import ModelledDevice, Number
 from steplab.predict.operators import (
     ITEM_BYTES,
@@ -44,7 +44,7 @@ class KernelModel(NamedTuple):
 class ModelledKernel(NamedTuple):
     model: KernelModel
     sizes: Any
-    """The record that its model takes."""
+    """The sizes, in the type that its model takes."""
     times: float = 1
 
 
@@ -64,12 +64,12 @@ def kernels(op: Operator, sheet: Datasheet, gpu: bool) -> list[ModelledKernel]:
             return [ModelledKernel(KernelModel("attention", units, sizes.kernel), scores)]
         case Recurrent() as sizes:
             return _recurrent(sizes, units, item, op.backward)
-    variant, stream = streams.describe(op)
+    variant, stream = memory_variants.describe(op)
     found = [ModelledKernel(KernelModel("memory", variant=variant), stream)]
     if gpu and op.short_name == "_softmax_backward_data":  # it starts with grad × output
         product = memory.MemoryBoundSizes(3 * item * stream.elements, stream.elements)
         found.append(ModelledKernel(KernelModel("memory", variant="elementwise"), product))
-    if op.flops:  # arithmetic of an unknown shape: as a cube of that many FLOPs
+    if op.flops:  # of unknown shape, so modelled as a square product with these FLOPs
         side = (op.flops / 2) ** (1 / 3)
         found.append(
             ModelledKernel(KernelModel("matmul", units), matmul.MatmulSizes(1, side, side, side, 0))
@@ -78,7 +78,7 @@ def kernels(op: Operator, sheet: Datasheet, gpu: bool) -> list[ModelledKernel]:
 
 
 def is_fallback(op: Operator) -> bool:
-    """Whether only a rough rule covers it."""
+    """Whether its time is only a rough estimate, because no model covers it."""
     if op.flops and op.dtype not in _MODELLED:
         return True
     return op.kind in ("unknown", "sort", "rnn")
@@ -106,7 +106,7 @@ def _convolution(conv: Convolution, units: str, item: int, gpu: bool) -> list[Mo
     for name in conv.passes:
         variant, sizes = convolution.describe(conv, name, item, units, gpu)
         found.append(ModelledKernel(KernelModel("convolution", units, variant), sizes))
-    if conv.bias and gpu:  # cuDNN leaves it to a kernel of torch's
+    if conv.bias and gpu:  # torch adds the bias in a separate kernel
         elements = conv.batch * conv.out_channels * math.prod(conv.out_size)
         variant, passes = ("strided", 2) if "forward" in conv.passes else ("outer_reduction", 1)
         stream = memory.MemoryBoundSizes(passes * elements * item, elements)
@@ -115,7 +115,7 @@ def _convolution(conv: Convolution, units: str, item: int, gpu: bool) -> list[Mo
 
 
 def _recurrent(rnn: Recurrent, units: str, item: int, backward: bool) -> list[ModelledKernel]:
-    """The inputs of all steps go through one product; the state's products wait for each other."""
+    """One product handles the inputs of all time steps. The hidden state needs one per step."""
 
     def product(m: int, n: int, k: int, times: int) -> ModelledKernel:
         sizes = matmul.MatmulSizes(1, m, n, k, item * (m * k + k * n + m * n))

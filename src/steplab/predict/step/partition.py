@@ -1,4 +1,4 @@
-"""A recording's segments as the pipeline planner wants them, and its choice in words."""
+"""Gives a recording's segments to the pipeline planner, and describes the plan that it returns."""
 
 import re
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from steplab.core.pipeline_plan import PipelinePlan
 from steplab.core.setup import Setup
 from steplab.predict.recorded_step import RecordedParameter, Recording
 from steplab.predict.step.cluster import Cluster
-from steplab.predict.step.prices import PricedRecording
-from steplab.predict.step.tape import PHASES
+from steplab.predict.step.cost_table import CostedRecording
+from steplab.predict.step.costed_calls import PHASES
 from steplab.sim import planner
 from steplab.sim.costs import ACTION_SECONDS, LinkCost, MachineCosts, OperatorGroup
 from steplab.sim.events import Array
@@ -21,12 +21,12 @@ _PROBE_BYTES = 2**24
 
 
 class SegmentPartition:
-    def __init__(self, priced: PricedRecording, cluster: Cluster, setup: Setup, accum: int) -> None:
-        self._priced, self._cluster, self._setup, self._accum = priced, cluster, setup, accum
-        self._recording = recording = priced.recording
+    def __init__(self, costed: CostedRecording, cluster: Cluster, setup: Setup, accum: int) -> None:
+        self._costed, self._cluster, self._setup, self._accum = costed, cluster, setup, accum
+        self._recording = recording = costed.recording
         self.notes: list[str] = []
         self.users: list[list[RecordedParameter]] = [[] for _ in recording.segments]
-        """The parameters of each segment. One that none uses stays with the one before it."""
+        """The parameters of each segment. An unused parameter goes with the one before it."""
         home = 0
         for parameter in recording.parameters:
             home = parameter.segments[0] if parameter.segments else home
@@ -36,14 +36,14 @@ class SegmentPartition:
         self.trained_bytes = max(1, sum(each.bytes for each in trained))
         sharded = setup.shard == "fsdp" and setup.dp > 1
         self.kept = 1 / setup.dp if sharded else 1.0
-        """The part of its stages' optimizer that a rank runs."""
+        """The share of its stages' optimizer that a rank runs: less than 1 under FSDP."""
         state = sum(each.state_bytes for each in trained) / self.trained_bytes
         self.resident_factor = 2 + self.kept * (state + sharded)
 
     def choose(self, memory_limit: float) -> planner.PlannerChoice:
-        """Where nothing fits, the pipeline that comes nearest. Raises Unsupported."""
-        setup, update = self._setup, self._priced.update(self._accum).tape
-        seconds = self._paced(update.host, update.calls["seconds"]).sum()
+        """If no pipeline fits in memory, returns the one that comes closest. Raises Unsupported."""
+        setup, update = self._setup, self._costed.update(self._accum).times
+        seconds = self._effective_times(update.host, update.calls["seconds"]).sum()
         machine = MachineCosts(
             ranks=setup.pp,
             link=self._link(),
@@ -69,7 +69,7 @@ class SegmentPartition:
         )
 
     def parameters(self, spans: Sequence[tuple[int, int]]) -> list[RecordedParameter]:
-        """Each once, of the segments in these spans."""
+        """The parameters of the segments in these spans, without repeats."""
         used = (each for span in spans for users in self.users[slice(*span)] for each in users)
         return list({each.name: each for each in used}.values())
 
@@ -88,26 +88,26 @@ class SegmentPartition:
         return parameter.trained and self._setup.mode != "infer"
 
     def _link(self) -> LinkCost:
-        """The planner knows one link, so it gets the slowest."""
+        """The planner models a single kind of link, so it is given the slowest."""
         cluster = self._cluster
         far = any(cluster.nodes_of(pair) > 1 for pair in pairwise(range(cluster.pp)))
         latency = cluster.costs.send(0, far)
         return LinkCost(latency, (cluster.costs.send(_PROBE_BYTES, far) - latency) / _PROBE_BYTES)
 
     def _times(self, which: Array) -> tuple[Array, Array]:
-        calls = self._priced.micro_batch(self._accum - 1)
+        calls = self._costed.micro_batch(self._accum - 1)
         segments, count = calls.places["segment"], len(self.users)
         host, device = (
             np.bincount(segments[which], times[which], count)
-            for times in (calls.tape.host, calls.tape.calls["seconds"])
+            for times in (calls.times.host, calls.times.calls["seconds"])
         )
         return host, device
 
     def _groups(self, optimizer_per_byte: float) -> list[OperatorGroup]:
-        calls = self._priced.micro_batch(self._accum - 1)
-        backward = calls.tape.calls["phase"] == PHASES.index("backward")
+        calls = self._costed.micro_batch(self._accum - 1)
+        backward = calls.times.calls["phase"] == PHASES.index("backward")
         forwards, backwards, weights = (
-            self._paced(*self._times(which)).tolist()
+            self._effective_times(*self._times(which)).tolist()
             for which in (~backward, backward, backward & calls.places["weights_only"])
         )
         groups = []
@@ -131,9 +131,12 @@ class SegmentPartition:
             groups.append(group)
         return groups
 
-    def _paced(self, host: Array, device: Array) -> Array:
-        """Times that add up over a stage. The queue evens out neighbouring segments, so a GPU's
-        stage takes the longer of all its host time and all its device time, not of each."""
+    def _effective_times(self, host: Array, device: Array) -> Array:
+        """For each segment, a time that can be summed over a stage.
+
+        On a GPU, the launch queue lets the host run ahead across segments. So a segment counts its
+        host time if it and its neighbours together are host-bound, and else its device time.
+        """
         if not (self._cluster.gpu and len(host)):
             return host + device
         near = np.ones(min(len(host), 9))
@@ -141,7 +144,7 @@ class SegmentPartition:
         return np.where(bound, host, device)
 
     def _unsplittable(self) -> list[int]:
-        """A running count of the segments whose weight gradients torch cannot put off."""
+        """A running count of the segments whose weight gradients torch cannot defer."""
         recording, setup = self._recording, self._setup
         barred = [setup.recompute or setup.compile != "none"] * len(self.users)
         for call in recording.first.calls:
@@ -168,7 +171,10 @@ class SegmentPartition:
         own = [index for index, call in enumerate(calls) if call.segment == segment]
         segment += first - own[0] > own[-1] - first and segment + 1 < len(names)
         if segment and (module != name or first != own[0]):
-            self.notes.append(f"the cut at {name} is simulated at the nearest, {names[segment]}")
+            self.notes.append(
+                f"steplab cannot simulate a cut exactly at {name}, so it uses the nearest place, "
+                f"{names[segment]}"
+            )
         return segment
 
 

@@ -1,4 +1,4 @@
-"""Takes down each operator of a step as it is dry-run."""
+"""A dispatch mode that logs each operator of a step, and gets its result from `FakeExecution`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +13,15 @@ from steplab.predict.operators import Operator
 from steplab.predict.recorded_step import Phase
 from steplab.predict.recording import guesses, torch_private
 from steplab.predict.recording.describe import describe
-from steplab.predict.recording.dry_run import MOST_FLOATS, DryRun, is_view, written_tensors
+from steplab.predict.recording.fake_execution import (
+    MOST_FLOATS,
+    FakeExecution,
+    is_view,
+    written_tensors,
+)
 from steplab.predict.recording.functions import TopLevelCalls
 from steplab.predict.recording.memory import KnownValues, MemoryTracker, StorageRecord, dense_parts
-from steplab.predict.recording.places import place_now
+from steplab.predict.recording.source_lines import current_line
 from steplab.predict.recording.trees import leaves, signature
 from steplab.train.flops import FlopTally
 from steplab.train.torch_private import OperatorMode
@@ -34,7 +39,7 @@ _NOTHING = Operator(name="aten.alias.default", kind="view", dtype="float32", lau
 
 
 @dataclass(slots=True)
-class TapeEntry:
+class OperatorLogEntry:
     """A call, with what is needed to find its place in the model."""
 
     operator: int
@@ -43,7 +48,7 @@ class TapeEntry:
     phase: Phase
     module: int
     node: int
-    """Forward, the number that autograd's next node gets. Backward, the running node's, or -1."""
+    """The sequence number of autograd's next node (forward) or running node (backward), or -1."""
     reads: list[StorageRecord]
     writes: list[StorageRecord]
     allocated: int
@@ -59,24 +64,24 @@ class TapeEntry:
     """Its first argument was freed before the next call."""
 
 
-class OperatorTape(OperatorMode):
+class OperatorLog(OperatorMode):
     def __init__(self, target: str, tf32: bool) -> None:
         super().__init__()
         self.on_gpu, self._tf32 = target == "cuda", tf32
         self.memory = MemoryTracker(target)
-        self._dry = DryRun(self.memory, self.on_gpu, self._note)
+        self._execution = FakeExecution(self.memory, self.on_gpu, self._note)
         self._functions = TopLevelCalls(self.on_gpu, self._move, self._read)
         self._moving_to_host: bool | None = None
         self.phase: Phase | None = None
-        """Nothing is taken down outside a phase."""
+        """While it is None, operators run but are not logged."""
         self.module = 0
         self.reset()
 
     def reset(self) -> None:
         self.operators: list[Operator] = [_NOTHING]
-        self.entries: list[TapeEntry] = []
+        self.entries: list[OperatorLogEntry] = []
         self.notes: dict[str, str | None] = {}
-        """Each kind of guess, with the place of the first."""
+        """The note for each kind of guess, with the source line that first needed it."""
         self.tally = self.new_tally()
         self._indices: dict[Any, int] = {}
         self._top: Any = None
@@ -84,7 +89,7 @@ class OperatorTape(OperatorMode):
         self._finished_node = None
 
     def new_tally(self) -> FlopTally:
-        return FlopTally(known=lambda tensor: bool(self.memory.block(tensor).values))
+        return FlopTally(known=lambda tensor: bool(self.memory.record_of(tensor).values))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -92,11 +97,11 @@ class OperatorTape(OperatorMode):
             yield
 
     def begin(self, phase: Phase | None) -> None:
-        self.settle()
+        self._close_last_entry()
         self.phase, self._top, self._finished_node = phase, None, None
 
-    def settle(self) -> None:
-        """What has been freed since the last call was that call's to free."""
+    def _close_last_entry(self) -> None:
+        """Counts the memory that was freed since the last call as freed by that call."""
         if self.entries and self.phase:
             last = self.entries[-1]
             last.after = self.memory.live
@@ -106,7 +111,7 @@ class OperatorTape(OperatorMode):
         """A hook for autograd's nodes. One that runs no operator still takes the host's time."""
         self._finished_node = node = torch_private.running_node()
         if self._top is not node:
-            self.settle()
+            self._close_last_entry()
             self._append(0, "", [], [], 0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -116,7 +121,8 @@ class OperatorTape(OperatorMode):
             if _is_meta(tensors, kwargs) or func.namespace == "profiler" or func in _ON_TYPES:
                 return func(*args, **kwargs)
             if func is aten.detach.default and not self._is_asked_to_detach():
-                return func(*args)  # autograd saves a tensor, which it does unseen without a mode
+                # Autograd detaches a tensor to save it only under a mode, so that is not logged.
+                return func(*args)
             return self._run(func, args, kwargs, tensors)
 
     def _is_asked_to_detach(self) -> bool:
@@ -126,32 +132,32 @@ class OperatorTape(OperatorMode):
         return self._functions.top is not None and self._functions.top.function == "detach"
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
-        self.settle()
+        self._close_last_entry()
         memory, name = self.memory, torch_private.short_name(func)
         before = memory.live
         if func is aten.lift_fresh.default:
             return self._from_python(args[0])
-        blocks = [memory.block(tensor) for tensor in tensors if not tensor.is_meta]
-        host = self._is_for_host(blocks)
+        storages = [memory.record_of(tensor) for tensor in tensors if not tensor.is_meta]
+        host = self._is_for_host(storages)
         key = (func, signature(args), signature(kwargs) if kwargs else None)
-        # Gradients and the optimizer's state decide nothing, and small ones would add up.
-        idle = self.phase == "optimizer" or (
+        # No branch depends on gradients or optimizer state, so only tiny ones are computed.
+        values_unused = self.phase == "optimizer" or (
             self.phase == "backward" and not torch.is_grad_enabled()
         )
-        self._dry.most_floats = _FEW_FLOATS if idle else MOST_FLOATS
-        self._dry.checks = self.phase is not None and not idle
-        result, values = self._dry.run(func, args, kwargs, key, blocks)
+        self._execution.most_floats = _FEW_FLOATS if values_unused else MOST_FLOATS
+        self._execution.in_model_code = self.phase is not None and not values_unused
+        result, values = self._execution.run(func, args, kwargs, key, storages)
         writes = []
         if not is_view(func):
             made = (*leaves(result), *written_tensors(func, args, kwargs))
             parts = (part for tensor in made for part in dense_parts(tensor))
-            writes = [memory.enter(part, values, host, name) for part in parts]
+            writes = [memory.track(part, values, host, name) for part in parts]
         if self.phase:
             index = self._index(key, func, args, kwargs, result, host)
-            self._append(index, name, blocks, writes, max(0, memory.live - before))
+            self._append(index, name, storages, writes, max(0, memory.live - before))
             if self.phase != "optimizer":
                 self.tally.see(func, args, kwargs, result, self.entries[-1].repeated)
-            if func.namespace == "c10d" and blocks:
+            if func.namespace == "c10d" and storages:
                 named = torch_private.by_name(func, args, kwargs)
                 self.entries[-1].overlaps = bool(named.get("async_op"))
         return result
@@ -160,11 +166,11 @@ class OperatorTape(OperatorMode):
         """`torch.tensor` makes its result on the host, and then copies it to the device."""
         top = self._functions.top
         on_host = self.on_gpu and self.phase is not None
-        block = self.memory.enter(tensor, KnownValues.KNOWN, on_host)
+        storage = self.memory.track(tensor, KnownValues.KNOWN, on_host)
         if self.phase:
             func = aten.lift_fresh.default
             index = self._index((func, signature(tensor)), func, (tensor,), {}, tensor, on_host)
-            self._append(index, "lift_fresh", [], [block], block.bytes)
+            self._append(index, "lift_fresh", [], [storage], storage.bytes)
         if not (on_host and top and top.names_device):
             return tensor
         self._moving_to_host = False
@@ -173,8 +179,8 @@ class OperatorTape(OperatorMode):
         finally:
             self._moving_to_host = None
 
-    def _is_for_host(self, blocks: list[StorageRecord]) -> bool:
-        """Beside a GPU, a tensor that is made without naming the device is the host's."""
+    def _is_for_host(self, storages: list[StorageRecord]) -> bool:
+        """Whether the result would be in host memory, as that of a factory without `device=` is."""
         if not self.on_gpu or self.phase is None:
             return False
         if self._moving_to_host is not None:
@@ -182,8 +188,8 @@ class OperatorTape(OperatorMode):
         top = self._functions.top
         if top is not None and top.names_device and not top.function.startswith("new_"):
             return False
-        if blocks:
-            return all(block.host for block in blocks)
+        if storages:
+            return all(storage.host for storage in storages)
         return top is not None and top.function in _FACTORIES
 
     def _index(self, key: Any, func: Any, args: Any, kwargs: Any, result: Any, host: bool) -> int:
@@ -218,7 +224,7 @@ class OperatorTape(OperatorMode):
                 self._top_name = node.name()
             else:
                 self._top_name = top.name(name) if top else f"aten::{name}"
-        entry = TapeEntry(
+        entry = OperatorLogEntry(
             operator=operator,
             top=self._top_name,
             opens=opens,
@@ -240,7 +246,7 @@ class OperatorTape(OperatorMode):
         """A copy between the host and a GPU, for which the host waits."""
         if not self.on_gpu or self.phase is None or tensor.is_meta:
             return tensor
-        if self.memory.block(tensor).host == to_host:
+        if self.memory.record_of(tensor).host == to_host:
             return tensor
         self._moving_to_host = to_host
         try:
@@ -250,14 +256,14 @@ class OperatorTape(OperatorMode):
 
     def _read(self, tensor: Tensor) -> None:
         if self.phase and not tensor.is_meta:
-            values = self.memory.block(tensor).values
+            values = self.memory.record_of(tensor).values
             if values is not KnownValues.KNOWN:
                 self._note(guesses.NOTES[values])
             self._move(tensor, to_host=True)
 
     def _note(self, guess: str) -> None:
         if self.phase in ("forward", "backward") and guess not in self.notes:
-            self.notes[guess] = place_now()
+            self.notes[guess] = current_line()
 
 
 def _is_meta(tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A recording is the step that Trainer runs, and takes no memory."""
 
+import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -194,7 +195,7 @@ def test_operators_can_be_built_again(name):
             assert [t.shape for t in results] == expected, operator.name
 
 
-def test_a_schedule_learns_of_a_fused_optimizer_s_overflow():
+def test_an_lr_schedule_waits_for_a_fused_optimizer_s_overflow_flag():
     workload = simple(mlp, 64, lr_schedule=torch.optim.lr_scheduler.ConstantLR)
     fused = record(workload, "cuda", precision="amp-fp16", optimizer="adamw-fused")
     assert [op.short_name for op in operators(fused) if op.waits] == ["_local_scalar_dense"]
@@ -225,6 +226,25 @@ def test_a_model_may_switch_autocast_itself(recompute):
     products = [op.dtype for op in operators(recording) if op.short_name == "addmm"]
     assert products[:3] == ["bfloat16", "float32", "bfloat16"]
     assert (len(products) > 3) == recompute
+
+
+def test_the_released_import_path_still_works():
+    from steplab.train import recording as released
+
+    assert (released.record, released.Recorder) == (record, Recorder)
+    assert released.record_ranks is record_ranks
+
+
+def test_recording_restores_the_environment_and_autocast(monkeypatch):
+    monkeypatch.setenv("RECORDING_CHANGED", "before")
+    environment, init = dict(os.environ), torch.autocast.__init__
+
+    def model():
+        os.environ.update(RECORDING_CHANGED="after", RECORDING_ADDED="1")
+        return nn.Linear(4, 4)
+
+    record(Workload(model, lambda n: torch.randn(n, 4), lambda net, x: net(x).sum()), "cuda")
+    assert dict(os.environ) == environment and torch.autocast.__init__ is init
 
 
 def test_the_autocast_lists_are_torch_s():
@@ -310,7 +330,7 @@ def test_parameters_units_and_cuts():
     assert cuts["blocks.1.mix"].sent_tensors == 2
 
 
-def test_a_counted_loss_scales_accumulated_gradients():
+def test_a_sum_and_count_loss_scales_accumulated_gradients():
     counted = simple(mlp, 64, loss=lambda model, x: (model(x).sum(), len(x)))
     recording = record(counted, "cpu")
     assert [names(recording, recording.update_after(n))["_foreach_mul_"] for n in (1, 2)] == [0, 1]
@@ -327,7 +347,7 @@ def test_billions_of_parameters_take_no_memory():
     assert large.model_flops == 4096 * small.model_flops
 
 
-def test_values_of_the_batch_are_true_and_others_are_guessed():
+def test_values_of_the_batch_are_computed_and_others_are_guessed():
     def loss(model, x):
         hidden = model(x[torch.arange(len(x)) % 4 == 0])
         assert hidden.isfinite().all() and len(hidden) == 4
@@ -352,7 +372,7 @@ def test_a_constructor_may_read_values():
     assert found == [((16, 8), True), ((24, 16), False), ((4096, 24), True)]
 
 
-def test_a_gpu_s_own_kernels_may_meet_known_values():
+def test_gpu_only_kernels_accept_inputs_with_known_values():
     def model():
         layers = convolutions()
         width = layers(torch.zeros(2, 3, 16, 16)).shape[-1]
@@ -396,12 +416,12 @@ def test_code_may_name_the_gpu():
     assert [op.launches for op in operators(recording) if op.short_name == "ones"] == [1, 0, 0]
 
 
-def test_a_fault_names_its_line():
-    with pytest.raises(Unsupported, match=r"cannot be recorded.*test_train_recording.py:\d+"):
+def test_an_error_names_its_source_line():
+    with pytest.raises(Unsupported, match=r"cannot be recorded.*test_recording.py:\d+"):
         record(simple(mlp, 63), "cuda")
 
 
-def test_the_job_gives_each_rank_of_a_sharded_workload():
+def test_the_worker_records_each_rank_of_a_sharded_workload():
     case = Case(workload="DLRM_default", size="tiny", setup=Setup(dp=3, batch=8))
     ranks = PredictWorker().record(case, None, "cuda")
     assert [recording.rank for recording in ranks] == [0, 1, 2]

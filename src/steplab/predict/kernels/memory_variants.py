@@ -1,4 +1,4 @@
-"""Which of the kernels in `memory.py` an operator runs, and on how much."""
+"""Chooses the variant in `memory.py` that models an operator, and finds its sizes."""
 
 import re
 

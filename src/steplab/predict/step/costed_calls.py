@@ -1,8 +1,8 @@
-"""Calls with their costs, and how a run of them loads the host and the device.
+"""Calls with their host and device times, merged into ranges to keep the simulation small.
 
-Between two points where a rank communicates or waits, any number of calls act like one: the host
-takes some time, the device takes some, and the device cannot start before a certain lead. The
-simulator gets those three figures instead of a task for each kernel.
+Between two points at which a rank communicates or waits, any number of calls behave like one. The
+host takes some time, the device takes some time, and the device starts with some delay. The
+simulator gets those three figures for each range, instead of a task for each kernel.
 """
 
 from functools import cached_property
@@ -15,7 +15,7 @@ from steplab.sim.events import Array
 PHASES = ("data", "forward", "backward", "gradients", "optimizer")
 CALL = np.dtype(
     [
-        ("operator", np.int64),  # its number in the price list
+        ("operator", np.int64),  # its index in `CostTable.items`
         ("phase", np.int64),
         ("seconds", float),
         ("launches", np.int64),
@@ -25,14 +25,14 @@ CALL = np.dtype(
         ("waits", bool),
     ]
 )
-_STRETCH = 128
-"""Launches in a stretch: few beside the depth of the device's queue."""
+_RANGE_LAUNCHES = 128
+"""The launches in one range. It must be small compared with the depth of the launch queue."""
 
 
 class CallRange(NamedTuple):
     host: float
     lead: float
-    """How far into the host's time the device would have to start, to run without a pause."""
+    """The shortest delay after the host's start from which the device runs without a pause."""
     device: float
     launches: int
     waits: bool
@@ -53,7 +53,7 @@ class CostedCalls:
         return self.calls["before"] + self.calls["during"] + self.calls["after"]
 
     def part(self, share: float) -> "CostedCalls":
-        """The same calls on that share of their values, as an optimizer makes on a shard."""
+        """The same calls on a share of their elements, as when an optimizer steps one shard."""
         calls = self.calls.copy()
         launches = np.ceil(calls["launches"] * share)
         calls["during"] *= np.maximum(0, launches - 1) / np.maximum(1, calls["launches"] - 1)
@@ -62,7 +62,7 @@ class CostedCalls:
         return CostedCalls(calls)
 
     @cached_property
-    def stretches(self) -> list[CallRange]:
+    def ranges(self) -> list[CallRange]:
         calls, host = self.calls, self.host
         if not len(calls):
             return []
@@ -71,7 +71,7 @@ class CostedCalls:
         first = host_start + calls["before"] - device_start
         last = first + calls["during"] - seconds * (1 - 1 / np.maximum(1, launches))
         needed = np.where(launches > 0, np.maximum(first, last), -np.inf)
-        batch = (np.cumsum(launches) - launches) // _STRETCH
+        batch = (np.cumsum(launches) - launches) // _RANGE_LAUNCHES
         starts = np.flatnonzero(np.append(True, (np.diff(batch) > 0) | calls["waits"][:-1]))
         hosts = np.add.reduceat(host, starts)
         leads = np.maximum.reduceat(needed, starts) - (host_start - device_start)[starts]

@@ -1,4 +1,4 @@
-"""The line of the user's code, or else of a model library's, that something happened at."""
+"""Finds the line to name in a note or an error: in the user's code, or else in a model library."""
 
 import traceback
 from collections.abc import Iterable
@@ -9,15 +9,15 @@ from steplab.train.pipeline.hooks import is_machinery, is_users
 _STEPLAB = __file__.rpartition("/predict/recording/")[0]
 
 
-def place_now() -> str | None:
-    return _place(traceback.walk_stack(None))
+def current_line() -> str | None:
+    return _source_line(traceback.walk_stack(None))
 
 
-def place_of(error: BaseException) -> str | None:
-    return _place(reversed(list(traceback.walk_tb(error.__traceback__))))
+def line_of(error: BaseException) -> str | None:
+    return _source_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def _place(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+def _source_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """Frames come innermost first. Those outside the step, such as a script's, do not count."""
     library = None
     for frame, line in frames:

@@ -9,8 +9,8 @@ import numpy as np
 from steplab.predict.kernels import HardwareCosts
 from steplab.predict.operators import Collective, Operator
 from steplab.predict.recorded_step import RecordedCall, RecordedMicroBatch, Recording
+from steplab.predict.step.costed_calls import CALL, PHASES, CostedCalls
 from steplab.predict.step.host import HostCosts
-from steplab.predict.step.tape import CALL, PHASES, CostedCalls
 from steplab.sim.events import Array
 from steplab.sim.hardware.overheads import Overheads
 
@@ -20,8 +20,8 @@ _PLACE = np.dtype(
 _MOST_SHAPES = 3
 
 
-class OperatorPrice(NamedTuple):
-    """A line of the price list."""
+class CostTableRow(NamedTuple):
+    """One distinct operator, with its time on the device."""
 
     name: str
     kind: str
@@ -31,68 +31,69 @@ class OperatorPrice(NamedTuple):
     source: str
 
 
-class PricedCalls(NamedTuple):
+class CostedPass(NamedTuple):
     """A micro-batch or the update."""
 
-    tape: CostedCalls
+    times: CostedCalls
     places: Array
     """Each call's `segment`, `peak`, `after` and `weights_only`."""
     collectives: dict[int, Collective]
-    """The workload's own, by the index of the call."""
+    """The collectives that the workload itself calls, by the index of the call."""
     awaited: dict[int, int]
-    """For those that run beside later calls, the first call that needs the result."""
+    """For each asynchronous collective, the first call that needs its result."""
 
 
-class PricedRecording(NamedTuple):
+class CostedRecording(NamedTuple):
     recording: Recording
-    first: PricedCalls
-    later: PricedCalls
-    updates: tuple[PricedCalls, PricedCalls]
+    first: CostedPass
+    later: CostedPass
+    updates: tuple[CostedPass, CostedPass]
     """After one micro-batch, and after several."""
 
-    def update(self, micro_batches: int) -> PricedCalls:
+    def update(self, micro_batches: int) -> CostedPass:
         return self.updates[micro_batches > 1]
 
-    def micro_batch(self, index: int) -> PricedCalls:
+    def micro_batch(self, index: int) -> CostedPass:
         return self.later if index else self.first
 
 
-class OperatorPrices:
-    """`pace` is the factor on all times, for ranks that slow each other."""
+class CostTable:
+    """`slowdown` multiplies the times, for ranks that slow each other."""
 
-    def __init__(self, costs: HardwareCosts, overheads: Overheads | None, pace: float) -> None:
-        self.costs, self.pace = costs, pace
+    def __init__(self, costs: HardwareCosts, overheads: Overheads | None, slowdown: float) -> None:
+        self.costs, self.slowdown = costs, slowdown
         self.gpu = costs.profile.device == "cuda"
-        self.items: list[OperatorPrice] = []
+        self.items: list[CostTableRow] = []
         self._host = HostCosts(overheads, self.gpu)
         self._numbers: dict[Operator | tuple[str, float], int] = {}
-        self._priced: dict[int, PricedRecording] = {}
+        self._costed: dict[int, CostedRecording] = {}
 
-    def of(self, recording: Recording) -> PricedRecording:
-        # A recording has no hash. Its entry keeps it alive, so its id cannot come again.
-        if id(recording) not in self._priced:
+    def of(self, recording: Recording) -> CostedRecording:
+        # A recording is not hashable. The cache keeps it alive, so its id is never reused.
+        if id(recording) not in self._costed:
             numbers = [self._number(op) for op in recording.operators]
             updates = (RecordedMicroBatch(recording.update_after(count), []) for count in (1, 2))
             first, later, update, accumulated = (
                 self._calls(part, recording.operators, numbers)
                 for part in (recording.first, recording.later, *updates)
             )
-            self._priced[id(recording)] = PricedRecording(
+            self._costed[id(recording)] = CostedRecording(
                 recording, first, later, (update, accumulated)
             )
-        return self._priced[id(recording)]
+        return self._costed[id(recording)]
 
     def copies(self, name: str, moved: Iterable[float]) -> CostedCalls:
-        """Plain kernels that steplab or torch add around a transfer, each moving so many bytes."""
+        """The copies that steplab or torch make around a transfer. `moved` has the bytes
+        of each."""
         launch = self._host.of(name).t4
         rows = []
         for size in moved:
             if (name, size) not in self._numbers:
                 part = self.costs.profile.parts.get("memory")
                 source = part.source if part else "datasheet" if self.gpu else "fallback"
-                seconds = self.costs.stream(size) * self.pace
+                seconds = self.costs.stream(size) * self.slowdown
                 self._add(
-                    (name, size), OperatorPrice(name, "copy", f"{size:,.0f} B", "", seconds, source)
+                    (name, size), CostTableRow(name, "copy", f"{size:,.0f} B", "", seconds, source)
                 )
             number = self._numbers[name, size]
             seconds = self.items[number].seconds
@@ -102,20 +103,20 @@ class OperatorPrices:
     def _number(self, op: Operator) -> int:
         if op not in self._numbers:
             cost = self.costs.operator(op)
-            seconds = cost.seconds * self.pace
+            seconds = cost.seconds * self.slowdown
             self._add(
                 op,
-                OperatorPrice(op.short_name, op.kind, _shapes(op), op.dtype, seconds, cost.source),
+                CostTableRow(op.short_name, op.kind, _shapes(op), op.dtype, seconds, cost.source),
             )
         return self._numbers[op]
 
-    def _add(self, key: Operator | tuple[str, float], item: OperatorPrice) -> None:
+    def _add(self, key: Operator | tuple[str, float], item: CostTableRow) -> None:
         self._numbers[key] = len(self.items)
         self.items.append(item)
 
     def _calls(
         self, part: RecordedMicroBatch, operators: list[Operator], numbers: list[int]
-    ) -> PricedCalls:
+    ) -> CostedPass:
         calls = part.calls
         table = np.zeros(len(calls), CALL)
         ops = [operators[call.operator] for call in calls]
@@ -125,15 +126,18 @@ class OperatorPrices:
         table["launches"] = [op.launches for op in ops]
         table["waits"] = [op.waits for op in ops]
         host = np.array(self._host_times(calls, ops)).reshape(-1, 3)
-        table["before"], table["during"], table["after"] = host.T * (1 if self.gpu else self.pace)
+        table["before"], table["during"], table["after"] = host.T * (
+            1 if self.gpu else self.slowdown
+        )
         places = [(call.segment, call.peak, call.after, call.weights_only) for call in calls]
         collectives = {i: op.sizes for i, op in enumerate(ops) if isinstance(op.sizes, Collective)}
-        return PricedCalls(CostedCalls(table), np.array(places, _PLACE), collectives, part.awaited)
+        return CostedPass(CostedCalls(table), np.array(places, _PLACE), collectives, part.awaited)
 
     def _host_times(
         self, calls: Sequence[RecordedCall], ops: Sequence[Operator]
     ) -> list[list[float]]:
-        """T1 and T2 lead to a top-level operator's first launch, and T3 follows its last."""
+        """Each call's host time before, during and after its launches. `OperatorOverheads` explains
+        t1 to t5."""
         times = [[0.0, 0.0, 0.0] for _ in calls]
         starts = [index for index, call in enumerate(calls) if call.opens or not index]
         for start, stop in pairwise([*starts, len(calls)]):
@@ -144,12 +148,13 @@ class OperatorPrices:
                 times[index][0] += spent.t4 + (spent.t2 if index == launching[0] else spent.t5)
                 times[index][1] = (ops[index].launches - 1) * (spent.t4 + spent.t5)
             times[stop - 1][2] = spent.t3 if launching else 0
-        _add_replays(calls, times)
+        _add_recomputation(calls, times)
         return times
 
 
-def _add_replays(calls: Sequence[RecordedCall], times: list[list[float]]) -> None:
-    """A checkpoint's calls lie within one node of the backward pass, but come from Python again."""
+def _add_recomputation(calls: Sequence[RecordedCall], times: list[list[float]]) -> None:
+    """Adds the forward pass's host time to recomputed calls. They run within one backward node, but
+    are called from Python again."""
     pairs = list(zip(calls, times, strict=True))
     forward = {call.operator: own for call, own in pairs if call.phase == "forward"}
     for call, own in pairs:

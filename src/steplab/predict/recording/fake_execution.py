@@ -1,5 +1,20 @@
-"""Gives operators' results without running them, except those that are small and depend only on
-the batch and on constants: models read such values to decide what to do."""
+"""Produces the results of operators without computing them.
+
+Small tensors that depend only on the batch and on constants are the exception. They are computed,
+because models read such values to decide what to do.
+
+This does the job of torch's `FakeTensorMode`, which is not used because:
+
+- A `FakeTensor` has no values, apart from tiny constants. A model that tests its attention mask or
+  indexes with a mask makes it raise an error or return a symbolic size. A prediction needs concrete
+  sizes, so here such values are computed, or guessed with a note (`guesses.py`).
+- A `FakeTensor` is a tensor subclass without real storage. Here tensors are ordinary CPU tensors
+  over untouched address space (`memory.py`), so code that reads `data_ptr()` or calls `numpy()`
+  works unchanged.
+- It needs a meta or fake kernel for each operator. Some are missing (for sparse gradients, or in a
+  custom operator), some are slow, and some return other strides than the real kernel. `shapes.py`
+  and `sparse.py` fill those gaps, and the last resort is to run the real kernel on placeholders.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -24,7 +39,7 @@ from steplab.predict.recording.trees import leaves, mapped, signature
 
 MOST_FLOATS = 2**20
 _MOST_INTEGERS = 2**23
-_MOST_STAND_INS = 2**26
+_MOST_PLACEHOLDERS = 2**26
 _FEW = 2**10
 _NO_KERNEL = {
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "lift_fresh", "_nnz"),
@@ -32,7 +47,8 @@ _NO_KERNEL = {
     *("sparse_dim", "dense_dim", "is_pinned", "_has_same_storage_numel", "is_set_to"),
 }
 _BY_VALUES = {"nms", "_pack_padded_sequence", "_to_sparse", "_to_sparse_csr", "_ctc_loss"}
-"""Besides those that torch tags, their results' sizes depend on values."""
+"""Operators whose result's size depends on their inputs' values, but which torch does not tag so.
+"""
 
 
 @cache
@@ -51,7 +67,7 @@ def ignores_values(operator: Any) -> bool:
 
 
 def reads_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the host needs values to go on."""
+    """Whether the result or its size depends on values, so that the host waits for the device."""
     if operator is torch.ops.aten.index.Tensor:
         return any(map(_is_mask, args[1]))
     return _may_read_values(operator) and kwargs.get("output_size") is None
@@ -72,12 +88,13 @@ def written_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Te
     return leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
 
 
-class DryRun:
+class FakeExecution:
     def __init__(self, memory: MemoryTracker, on_gpu: bool, note: Callable[[str], None]) -> None:
         self._memory, self._on_gpu, self._note = memory, on_gpu, note
-        self._outcomes: dict[Any, InferredResult] = {}
-        self.checks = False
-        """Whether the model's own code is running. Its operators are all checked."""
+        self._inferred: dict[Any, InferredResult] = {}
+        self.in_model_code = False
+        """Whether the model's own code is running. Even in-place operators then have shapes
+        checked."""
         self.most_floats = MOST_FLOATS
 
     def run(
@@ -86,46 +103,48 @@ class DryRun:
         args: Any,
         kwargs: dict[str, Any],
         key: Any,
-        blocks: list[StorageRecord],
+        storages: list[StorageRecord],
     ) -> tuple[Any, KnownValues]:
-        """The result, and what is known of it. `blocks` are those of the arguments' tensors."""
+        """The result, and how well its values are known. `storages` belong to the arguments."""
         name = torch_private.short_name(operator)
-        least = min((block.values for block in blocks), default=KnownValues.KNOWN)
+        known = min((storage.values for storage in storages), default=KnownValues.KNOWN)
         if is_view(operator):
-            return operator(*args, **kwargs), least
+            return operator(*args, **kwargs), known
         if operator.namespace == "c10d":
             return self._collective(operator, args), KnownValues.UNKNOWN
         if reads_values(operator, args, kwargs):
-            return self._read(operator, args, kwargs, least)
+            return self._read(operator, args, kwargs, known)
         if ignores_values(operator):
-            least = KnownValues.KNOWN
-        if self.checks and torch.Tag.nondeterministic_seeded in operator.tags:
-            least = min(least, KnownValues.DRAWN)
-        with self._unless_for_gpus(operator, args, kwargs):
-            if (sparse := self._sparse(operator, args, kwargs, least)) is not None:
-                return sparse, least
+            known = KnownValues.KNOWN
+        if self.in_model_code and torch.Tag.nondeterministic_seeded in operator.tags:
+            known = min(known, KnownValues.RANDOM)
+        with self._ignoring_gpu_only_kernels(operator, args, kwargs):
+            if (sparse := self._sparse(operator, args, kwargs, known)) is not None:
+                return sparse, known
         try:
-            outcome = self._outcome(operator, args, kwargs, key)
+            inferred = self._infer(operator, args, kwargs, key)
         except RuntimeError as error:  # without a meta kernel, a custom operator raises a plain one
             if operator.namespace == "aten" and not isinstance(error, NotImplementedError):
                 raise
-            return self._on_stand_ins(operator, args, kwargs), least
+            return self._run_on_placeholders(operator, args, kwargs), known
         written = written_tensors(operator, args, kwargs)
-        if least and self._is_small(name, outcome, written):
-            for block in self._memory.blocks(written):
-                block.values = min(block.values, least)
-            with self._unless_for_gpus(operator, args, kwargs):
-                return operator(*args, **kwargs), least
+        if known and self._is_small(name, inferred, written):
+            for storage in self._memory.records_of(written):
+                storage.values = min(storage.values, known)
+            with self._ignoring_gpu_only_kernels(operator, args, kwargs):
+                return operator(*args, **kwargs), known
         for tensor in written:
-            self._memory.block(tensor).values = KnownValues.UNKNOWN
-        result = self._hollow(outcome, leaves((args, *kwargs.values())))
-        if name in guesses.CHOICES and not written and self.checks:
-            return self._chosen(operator, args, kwargs, result), KnownValues.GUESSED
+            self._memory.record_of(tensor).values = KnownValues.UNKNOWN
+        result = self._fake_result(inferred, leaves((args, *kwargs.values())))
+        if name in guesses.CHOICES and not written and self.in_model_code:
+            return self._on_random_scores(operator, args, kwargs, result), KnownValues.GUESSED
         return result, KnownValues.UNKNOWN
 
     @contextmanager
-    def _unless_for_gpus(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
-        """Gives up computing what a CPU has no kernel for, or none in that number format."""
+    def _ignoring_gpu_only_kernels(
+        self, operator: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Iterator[None]:
+        """Suppresses the error of an operator that has no CPU kernel, or none for this dtype."""
         try:
             yield
         except RuntimeError as error:
@@ -133,25 +152,23 @@ class DryRun:
             if not (self._on_gpu and (widens or isinstance(error, NotImplementedError))):
                 raise
 
-    def _outcome(
-        self, operator: Any, args: Any, kwargs: dict[str, Any], key: Any
-    ) -> InferredResult:
+    def _infer(self, operator: Any, args: Any, kwargs: dict[str, Any], key: Any) -> InferredResult:
         name = torch_private.short_name(operator)
         if name.endswith("_") and torch_private.written_arguments(operator):
             if not torch_private.return_types(operator):
                 return InferredResult(None)
-            if not (self.checks or name.startswith("resize")):
+            if not (self.in_model_code or name.startswith("resize")):
                 return InferredResult(ReturnedArgument(0))
-        if (outcome := self._outcomes.get(key)) is None:
+        if (inferred := self._inferred.get(key)) is None:
             if name.startswith("_foreach_"):
-                outcome = self._for_each(name, args, kwargs)
+                inferred = self._for_each(name, args, kwargs)
             else:
-                outcome = infer(operator, args, kwargs, self._on_gpu)
-            self._outcomes[key] = outcome
-        return outcome
+                inferred = infer(operator, args, kwargs, self._on_gpu)
+            self._inferred[key] = inferred
+        return inferred
 
     def _for_each(self, name: str, args: Any, kwargs: dict[str, Any]) -> InferredResult:
-        """The meta kernels take a millisecond for each tensor."""
+        """Infers a `_foreach_` result directly, as the meta kernels take 1 ms for each tensor."""
         reduces = name in ("_foreach_norm", "_foreach_max")
         dtype = kwargs.get("dtype") or next((a for a in args if isinstance(a, torch.dtype)), None)
         results = (
@@ -160,38 +177,41 @@ class DryRun:
         )
         return InferredResult(list(map(TensorMetadata.of, results)))
 
-    def _is_small(self, name: str, outcome: InferredResult, written: list[Tensor]) -> bool:
+    def _is_small(self, name: str, inferred: InferredResult, written: list[Tensor]) -> bool:
         sizes = [
-            (math.prod(new.shape), new.dtype) for new in leaves(outcome.result, TensorMetadata)
+            (math.prod(new.shape), new.dtype) for new in leaves(inferred.result, TensorMetadata)
         ]
         sizes += [(tensor.numel(), tensor.dtype) for tensor in written]
-        # An empty tensor is about to be a weight, or to be filled with what is unknown.
+        # A large empty tensor is about to become a weight, or to be filled with unknown values.
         floats = _FEW if "empty" in name else self.most_floats
         return all(n <= (floats if kind.is_floating_point else _MOST_INTEGERS) for n, kind in sizes)
 
-    def _hollow(self, outcome: InferredResult, tensors: list[Tensor]) -> Any:
-        for position, layout in outcome.resized:
-            storage = self._memory.storage(layout.bytes)
-            tensors[position].set_(storage, layout.offset, layout.shape, layout.strides)
+    def _fake_result(self, inferred: InferredResult, tensors: list[Tensor]) -> Any:
+        for position, layout in inferred.resized:
+            resized = self._memory.storage(layout.bytes)
+            tensors[position].set_(resized, layout.offset, layout.shape, layout.strides)
 
         def made(new: TensorMetadata | ReturnedArgument) -> Tensor:
             return (
                 tensors[new.position]
                 if isinstance(new, ReturnedArgument)
-                else self._memory.hollow(new)
+                else self._memory.fake_tensor(new)
             )
 
-        return mapped(made, outcome.result, (TensorMetadata, ReturnedArgument))
+        return mapped(made, inferred.result, (TensorMetadata, ReturnedArgument))
 
-    def _sparse(self, operator: Any, args: Any, kwargs: Any, least: KnownValues) -> Any:
-        if least:  # such as a graph's matrix of neighbours
+    def _sparse(self, operator: Any, args: Any, kwargs: Any, known: KnownValues) -> Any:
+        if known:  # known values, such as a graph's adjacency matrix
             tensors = leaves(args)
             sparse = kwargs.get("layout") not in (None, torch.strided)
             sparse = sparse or any(tensor.layout is not torch.strided for tensor in tensors)
             return operator(*args, **kwargs) if sparse else None
         return sparse_result(self._memory, operator, args, kwargs)
 
-    def _chosen(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+    def _on_random_scores(
+        self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any
+    ) -> Any:
+        """Runs `topk`, `argmax` or the like on random scores, so that it chooses evenly."""
         source = args[0]
         if all(t.is_floating_point() for t in leaves(result)) or source.numel() > _MOST_INTEGERS:
             return result
@@ -200,72 +220,78 @@ class DryRun:
         return operator(guesses.scores(source), *args[1:], **kwargs)
 
     def _read(
-        self, operator: Any, args: Any, kwargs: Any, least: KnownValues
+        self, operator: Any, args: Any, kwargs: Any, known: KnownValues
     ) -> tuple[Any, KnownValues]:
         name = torch_private.short_name(operator)
         if name == "index":
-            return self._masked(args[0], args[1], least)
-        if least:
-            if least is not KnownValues.KNOWN:
-                self._note(guesses.NOTES[least])
-            return operator(*args, **kwargs), least
+            return self._masked(args[0], args[1], known)
+        if known:
+            if known is not KnownValues.KNOWN:
+                self._note(guesses.NOTES[known])
+            return operator(*args, **kwargs), known
         if name in ("equal", "allclose"):
-            return args[0].shape == args[1].shape, least
+            return args[0].shape == args[1].shape, known
         if name == "_local_scalar_dense":
             self._note(guesses.READ)
-            block = self._memory.block(args[0])
-            return guesses.scalar(args[0], block) if block.hollow else operator(*args), least
+            storage = self._memory.record_of(args[0])
+            return guesses.scalar(args[0], storage) if storage.is_fake else operator(*args), known
         self._note(guesses.SIZED)
         if name == "nonzero" and args[0].numel() > _MOST_INTEGERS:
-            return self._hollow_of([args[0].numel(), args[0].ndim], torch.int64), least
+            return self._fake_tensor([args[0].numel(), args[0].ndim], torch.int64), known
         selects = name in ("nonzero", "repeat_interleave")
-        return self._on_stand_ins(operator, args, kwargs, selects), KnownValues.GUESSED
+        return self._run_on_placeholders(operator, args, kwargs, selects), KnownValues.GUESSED
 
-    def _masked(self, source: Tensor, indices: Any, least: KnownValues) -> tuple[Any, KnownValues]:
+    def _masked(self, source: Tensor, indices: Any, known: KnownValues) -> tuple[Any, KnownValues]:
         """Only the masks' values decide the result's size."""
-        if least:
-            return torch.ops.aten.index.Tensor(source, indices), least
+        if known:
+            return torch.ops.aten.index.Tensor(source, indices), known
         plain: list[Tensor | None] = []
         for index in indices:
             if not _is_mask(index):
                 plain.append(index)
                 continue
-            values = self._memory.block(index).values
+            values = self._memory.record_of(index).values
             if values is not KnownValues.KNOWN:
                 self._note(guesses.NOTES[values] if values else guesses.SIZED)
             count = int(index.count_nonzero()) if values else index.numel()
             plain += [torch.empty(count, dtype=torch.int64, device="meta")] * index.ndim
         operator, args = torch.ops.aten.index.Tensor, (source, plain)
-        outcome = self._outcome(operator, args, {}, (operator, signature(args)))
-        return self._hollow(outcome, leaves(args)), least
+        inferred = self._infer(operator, args, {}, (operator, signature(args)))
+        return self._fake_result(inferred, leaves(args)), known
 
-    def _hollow_of(self, shape: list[int], dtype: torch.dtype) -> Tensor:
-        return self._memory.hollow(
+    def _fake_tensor(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+        return self._memory.fake_tensor(
             TensorMetadata.of(torch.empty(shape, dtype=dtype, device="meta"))
         )
 
-    def _on_stand_ins(self, operator: Any, args: Any, kwargs: Any, selects: bool = False) -> Any:
-        """The last resort: the real kernel, on made-up values in place of the unknown ones."""
+    def _run_on_placeholders(
+        self, operator: Any, args: Any, kwargs: Any, selects: bool = False
+    ) -> Any:
+        """The last resort: runs the real kernel, with placeholders for the unknown values."""
         tensors = leaves((args, *kwargs.values()))
-        unknown = [tensor for tensor in tensors if not self._memory.block(tensor).values]
-        if sum(part.numel() for t in unknown for part in dense_parts(t)) > _MOST_STAND_INS:
-            raise NotImplementedError(f"the size of what {operator} returns needs real values")
-        swaps = {id(tensor): guesses.stand_in(tensor, selects) for tensor in unknown}
+        unknown = [tensor for tensor in tensors if not self._memory.record_of(tensor).values]
+        if sum(part.numel() for t in unknown for part in dense_parts(t)) > _MOST_PLACEHOLDERS:
+            raise NotImplementedError(
+                f"the size of the result of {operator} depends on values that were not computed"
+            )
+        swaps = {id(tensor): guesses.placeholder(tensor, selects) for tensor in unknown}
         originals = {id(swaps[id(tensor)]): tensor for tensor in unknown}
         args, kwargs = mapped(lambda tensor: swaps.get(id(tensor), tensor), (tuple(args), kwargs))
         return mapped(lambda tensor: originals.get(id(tensor), tensor), operator(*args, **kwargs))
 
     def _collective(self, operator: Any, args: Any) -> Any:
-        """Other ranks are taken to send the counts and the indices that this one sends."""
+        """Assumes that the other ranks send the same counts and indices as this one."""
         target, *rest = leaves(args) or [None]
         if target is not None and rest:
-            source, block = rest[-1], self._memory.block(target)
-            usable = self._memory.block(source).values and source.numel() and not block.hollow
+            source, storage = rest[-1], self._memory.record_of(target)
+            usable = (
+                self._memory.record_of(source).values and source.numel() and not storage.is_fake
+            )
             if usable and len(rest) == 1 and not target.is_floating_point():
-                turns = torch.arange(target.numel()) % source.numel()
-                target.copy_(source.flatten()[turns].view(target.shape))
+                positions = torch.arange(target.numel()) % source.numel()
+                target.copy_(source.flatten()[positions].view(target.shape))
             else:
-                block.values = KnownValues.UNKNOWN
+                storage.values = KnownValues.UNKNOWN
         *tensors, _ = torch_private.return_types(operator)
         work = torch_private.finished_work()
         return (args[0], work) if tensors else work

@@ -1,4 +1,4 @@
-"""Where a played step's time went."""
+"""Breaks a simulated step's time down by part, by phase and by operator."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,23 +6,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from steplab.predict.prediction import OperatorCost, PredictedBreakdown
-from steplab.predict.step.prices import OperatorPrice
-from steplab.predict.step.tape import PHASES
-from steplab.predict.step.timeline import Playback
+from steplab.predict.step.cost_table import CostTableRow
+from steplab.predict.step.costed_calls import PHASES
+from steplab.predict.step.timeline import SimulatedTimes
 
 
-def account(
-    played: Playback, items: Sequence[OperatorPrice]
+def break_down(
+    timeline: SimulatedTimes, items: Sequence[CostTableRow]
 ) -> tuple[PredictedBreakdown, list[OperatorCost]]:
-    operators = _operators(played, items)
+    operators = _operators(timeline, items)
     phases: dict[str, float] = defaultdict(float)
     kinds: dict[str, float] = defaultdict(float)
     for each in operators:
         phases[each.phase] += each.total_ms
         kinds[each.kind] += each.total_ms
     compute = sum(phases.values())
-    # Each length is at least the next, but for rounding and the reach beyond what was played.
-    step, without_comm, without_host = (played.lengths * 1e3).tolist()
+    # Each length should be at least the next. Rounding and extrapolation can break that.
+    step, without_comm, without_host = (timeline.lengths * 1e3).tolist()
     without_comm = min(step, max(without_comm, compute))
     without_host = min(without_comm, max(without_host, compute))
     breakdown = PredictedBreakdown(
@@ -32,14 +32,16 @@ def account(
         bubble_ms=_rounded(without_host - compute),
         by_phase_ms={phase: _rounded(phases[phase]) for phase in PHASES if phases[phase]},
         by_kind_ms={kind: _rounded(kinds[kind]) for kind in sorted(kinds, key=lambda k: -kinds[k])},
-        comm_ms=_rounded(played.comm * 1e3),
+        comm_ms=_rounded(timeline.comm * 1e3),
     )
     return breakdown, operators
 
 
-def _operators(played: Playback, items: Sequence[OperatorPrice]) -> list[OperatorCost]:
-    calls = np.concatenate([tape.calls for tape in played.tapes])
-    runs = np.repeat(list(played.tapes.values()), [len(tape) for tape in played.tapes])
+def _operators(timeline: SimulatedTimes, items: Sequence[CostTableRow]) -> list[OperatorCost]:
+    calls = np.concatenate([times.calls for times in timeline.run_counts])
+    runs = np.repeat(
+        list(timeline.run_counts.values()), [len(times) for times in timeline.run_counts]
+    )
     keys, where = np.unique(calls["operator"] * len(PHASES) + calls["phase"], return_inverse=True)
     counts, totals = (np.bincount(where, weights) for weights in (runs, runs * calls["seconds"]))
     rows = []
