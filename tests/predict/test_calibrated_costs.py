@@ -81,8 +81,8 @@ def test_large_tensors_are_faulted_in_each_time(profile):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_shrunk_operator_runs_and_scales_to_the_whole(seed):
-    dice = random.Random(seed)
-    width, batch = dice.randrange(16, 40), dice.randrange(3000, 90_000)
+    rng = random.Random(seed)
+    width, batch = rng.randrange(16, 40), rng.randrange(3000, 90_000)
 
     def model():
         return nn.Sequential(

@@ -53,11 +53,11 @@ def copy(side, strides=None, kind="copy"):
 
 @pytest.mark.parametrize("gpu", builtin_names())
 def test_no_product_beats_the_peak_and_huge_ones_come_near_it(gpu):
-    costs, dice = HardwareCosts(load_profile(gpu)), random.Random(0)
+    costs, rng = HardwareCosts(load_profile(gpu)), random.Random(0)
     for dtype, units in (("float32", "fp32"), ("tf32", "tf32"), ("float16", "half")):
         peak = costs.profile.datasheet.flops(units)
         for _ in range(25):
-            m, n, k, b = (int(2 ** dice.uniform(0, top)) for top in (20, 17, 17, 8))
+            m, n, k, b = (int(2 ** rng.uniform(0, top)) for top in (20, 17, 17, 8))
             op = product(m, n, k, dtype, b)
             assert op.flops / peak < costs.operator(op).seconds < math.inf
         huge = product(2**17, 2**17, 2**17, dtype)
@@ -137,11 +137,11 @@ def test_a_fit_finds_a_slower_device_and_predicts_other_sizes():
         "memory": KernelFit("measured", {"efficiency": 0.4, "latency_us": 6}),
         "matmul_half": KernelFit("measured", {"efficiency": 0.3, "prologue": 30}),
     }
-    start, dice = load_profile("h100-pcie"), random.Random(1)
+    start, rng = load_profile("h100-pcie"), random.Random(1)
     truth = HardwareCosts(msgspec.structs.replace(start, parts=slower))
-    ops = [product(*(8 * int(2 ** dice.uniform(1, 10)) for _ in "mnk")) for _ in range(60)]
+    ops = [product(*(8 * int(2 ** rng.uniform(1, 10)) for _ in "mnk")) for _ in range(60)]
     ops += [copy(2**power) for power in range(2, 14)]
-    timed = [(op, truth.operator(op).seconds * dice.uniform(0.97, 1.03)) for op in ops]
+    timed = [(op, truth.operator(op).seconds * rng.uniform(0.97, 1.03)) for op in ops]
     timed[0] = (ops[0], 50 * timed[0][1])
     fitted = HardwareCosts(fit_operators(start, timed))
     assert set(fitted.profile.parts) == set(slower)

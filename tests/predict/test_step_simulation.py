@@ -37,11 +37,11 @@ def test_a_wait_for_the_device_exposes_the_next_launch():
 
 
 def test_runs_of_calls_end_as_if_each_kernel_were_simulated():
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(20):
         ops = [
-            kernel(dice.choice([0.001, 0.01, 0.2]), launches=1, waits=dice.random() < 0.02)
-            for _ in range(dice.randrange(1, 600))
+            kernel(rng.choice([0.001, 0.01, 0.2]), launches=1, waits=rng.random() < 0.02)
+            for _ in range(rng.randrange(1, 600))
         ]
         clock = device = 0.0
         for op in ops:
@@ -55,7 +55,7 @@ def test_runs_of_calls_end_as_if_each_kernel_were_simulated():
 def test_the_host_cannot_run_far_ahead():
     ops = [kernel(10_000), *[kernel(0)] * 5000]
     found = step(straight(ops), overheads=host(t1=1000)).step_ms
-    assert found == pytest.approx(10_000 + 5000 - 1024, abs=128)  # the queue, to one stretch
+    assert found == pytest.approx(10_000 + 5000 - 1024, abs=128)  # the queue, to within one range
 
 
 def test_on_a_cpu_the_host_is_the_device_and_ranks_slow_each_other():
@@ -102,10 +102,10 @@ def test_buckets_are_those_of_torch():
     import torch
     import torch.distributed as dist
 
-    dice = random.Random(1)
+    rng = random.Random(1)
     for bucket_mb in (25, 25, 25, 0.5, 3, 100):
-        sizes = [4 * int(10 ** dice.uniform(1, 6.8)) for _ in range(60)]
-        order = dice.sample(range(60), 60)
+        sizes = [4 * int(10 ** rng.uniform(1, 6.8)) for _ in range(60)]
+        order = rng.sample(range(60), 60)
         weights = [weight(str(i), size, order.index(i)) for i, size in enumerate(sizes)]
         limits = [2**20, 25 * 2**20] if bucket_mb == 25 else [int(bucket_mb * 2**20)]
         tensors = [torch.empty(sizes[i] // 4, device="meta") for i in order]
@@ -209,23 +209,21 @@ def test_the_fallback_share_and_the_operators():
 
 
 def test_any_step_adds_up_and_long_ones_follow_from_short_ones(monkeypatch):
-    dice = random.Random(2)
+    rng = random.Random(2)
     for _ in range(40):
-        sizes = {key: dice.randrange(1, 300) for key in ("forward", "backward", "update", "mb")}
-        model = layers(
-            dice.randrange(6, 10), sent=dice.randrange(40), tied=dice.randrange(2), **sizes
-        )
+        sizes = {key: rng.randrange(1, 300) for key in ("forward", "backward", "update", "mb")}
+        model = layers(rng.randrange(6, 10), sent=rng.randrange(40), tied=rng.randrange(2), **sizes)
         keys = {
-            "dp": dice.choice([1, 2, 64]),
-            "pp": dice.choice([1, 1, 2, 3]),
-            "accum": dice.choice([1, 2, 7, 60]),
-            "shard": dice.choice(["none", "fsdp"]),
-            "allreduce": dice.choice(["buckets", "single"]),
-            "schedule": dice.choice(["1f1b", "gpipe", "interleaved", "zero-bubble"]),
+            "dp": rng.choice([1, 2, 64]),
+            "pp": rng.choice([1, 1, 2, 3]),
+            "accum": rng.choice([1, 2, 7, 60]),
+            "shard": rng.choice(["none", "fsdp"]),
+            "allreduce": rng.choice(["buckets", "single"]),
+            "schedule": rng.choice(["1f1b", "gpipe", "interleaved", "zero-bubble"]),
         }
         keys |= {"loops": 1 + (keys["schedule"] == "interleaved"), "loop_batch": 3, "prefetch": 0}
-        hardware = Hardware(dice.choice(["cpu", "cuda"]), dice.random(), contention=dice.random())
-        arguments = (model, hardware, host(t1=dice.choice([0, 20_000, 200_000])))
+        hardware = Hardware(rng.choice(["cpu", "cuda"]), rng.random(), contention=rng.random())
+        arguments = (model, hardware, host(t1=rng.choice([0, 20_000, 200_000])))
         found = step(*arguments, **keys)
         assert sum(parts(found)) == pytest.approx(found.step_ms), keys
         for shares in (found.breakdown.by_kind_ms, found.breakdown.by_phase_ms):

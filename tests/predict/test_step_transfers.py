@@ -12,7 +12,7 @@ from steplab.predict.step import simulate_step, simulator
 from steplab.predict.step.timeline import StartTransfer
 
 
-class EncodingHardware(Hardware):
+class SizeEncodingHardware(Hardware):
     """A transfer's time encodes its size and its kind, so the test can read both back."""
 
     KINDS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
@@ -36,11 +36,11 @@ def test_every_large_collective_in_its_order(monkeypatch):
         simulator, "run_programs", lambda p, rules: programs.extend(p) or run(p, rules)
     )
     for keys, sent in zip(real.SETUPS, json.loads(done.stdout), strict=True):
-        simulate_step(recording, Setup(dp=2, **keys), EncodingHardware("cpu"))
+        simulate_step(recording, Setup(dp=2, **keys), SizeEncodingHardware("cpu"))
         starts = (
             divmod(each.seconds, 4) for each in programs[-1] if isinstance(each, StartTransfer)
         )
         simulated = [
-            [EncodingHardware.KINDS[kind], size] for size, kind in starts if size > real.LARGE
+            [SizeEncodingHardware.KINDS[kind], size] for size, kind in starts if size > real.LARGE
         ]
         assert simulated == sent, (keys, simulated, sent)

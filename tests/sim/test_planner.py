@@ -77,7 +77,7 @@ def test_forward_only():
 
 
 @pytest.mark.parametrize(
-    ("wishes", "message"),
+    ("options", "message"),
     [
         ({"schedule": "1f1b", "loops": 2}, "try schedule interleaved"),
         ({"schedule": "1f1b", "cuts": [1, 2, 3]}, "try schedule interleaved"),
@@ -89,9 +89,9 @@ def test_forward_only():
         ({}, "fits in 1 MB a rank: the nearest needs 6 MB on rank"),
     ],
 )
-def test_what_cannot_be_done_is_explained(wishes, message):
+def test_what_cannot_be_done_is_explained(options, message):
     with pytest.raises(Unsupported, match=message):
-        plan([LAYER] * 5, replace(PAIR, memory_limit=10**6), 4, **wishes)
+        plan([LAYER] * 5, replace(PAIR, memory_limit=10**6), 4, **options)
 
 
 def test_the_picture_is_to_scale():
@@ -104,8 +104,8 @@ def test_the_picture_is_to_scale():
 @pytest.mark.parametrize("width", [40, 80, 200])
 @pytest.mark.parametrize("micro_batches", [1, 200])
 def test_a_plan_fits_the_width_and_survives_the_store(width, micro_batches):
-    wishes = {"schedule": "zero-bubble", "cuts": [1, 3, 30], "loop_batch": 2, "prefetch": 0}
-    shown = described(plan([LAYER] * 40, PAIR, micro_batches, **wishes))
+    options = {"schedule": "zero-bubble", "cuts": [1, 3, 30], "loop_batch": 2, "prefetch": 0}
+    shown = described(plan([LAYER] * 40, PAIR, micro_batches, **options))
     *lines, flags = text(shown, width).splitlines()
     assert max(map(len, lines)) == width
     assert flags.endswith("--loops 2 --loop-batch 2 --cuts layers.1/layers.3/layers.30")

@@ -108,8 +108,8 @@ def test_time_and_memory_match_a_plain_replay():
         machine = replace(random_machine(random, ranks), alone_speed=1)
         order = random.choice(list(every_order(ranks, micro_batches, 3)))
         cuts = sorted(random.sample(range(1, 20), order.loops * ranks - 1))
-        wishes = asdict(order) | {"cuts": cuts, "can_split": lambda start, end: start % 3 > 0}
-        choice = plan(groups, machine, micro_batches, **wishes)
+        options = asdict(order) | {"cuts": cuts, "can_split": lambda start, end: start % 3 > 0}
+        choice = plan(groups, machine, micro_batches, **options)
         step, memory = replay(groups, machine, micro_batches, choice)
         assert (choice.step, choice.rank_memory) == (pytest.approx(step), memory)
 

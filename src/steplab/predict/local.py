@@ -40,7 +40,7 @@ class _CachedTimes(msgspec.Struct):
         """Adds new timings, and returns notes for the user."""
         if found.disturbed:
             return [
-                ("noisy: other processes used the cores, so new operators are estimated, not timed")
+                "noisy: other processes used the cores, so new operators are estimated, not timed"
             ]
         known_us = self.reference_us = self.reference_us or found.reference_us
         drift = found.reference_us / known_us

@@ -149,8 +149,8 @@ def _not_validated(
     untimed = (each for each in prediction.operators if each.source != "timed")
     if gpu and any(each.kind == "attention" for each in untimed):
         yield (
-            "the time of fused attention is not validated on a GPU; for hf models, --arg "
-            "attention=eager uses operators that are"
+            "the time of fused attention is not validated on a GPU; for a validated prediction of "
+            "an hf model, use --arg attention=eager"
         )
     yield from _of_fallbacks(prediction)
     guessed = sum(each.total_ms for each in prediction.operators if each.source == "datasheet")

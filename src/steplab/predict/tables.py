@@ -90,8 +90,8 @@ def _breakdown(result: PredictResult, width: int) -> Iterator[Text]:
         f"{result.fallback_share or 0:.0%} of it is a rough estimate (fallback)",
     ]
     sizes = f"{magnitude(result.parameters or 0)} parameters"
-    available = f"a rank may use {memory(result.memory_limit_mb or 0)}"
-    yield paragraph(f"{'; '.join(facts)}. {sizes}; {available}.", width)
+    limit = f"a rank may use {memory(result.memory_limit_mb or 0)}"
+    yield paragraph(f"{'; '.join(facts)}. {sizes}; {limit}.", width)
 
 
 def _listed(times: Mapping[str, float], total: float, most: int) -> str:
@@ -110,8 +110,8 @@ def _operators(operators: Sequence[OperatorCost], width: int) -> Iterator[Text]:
         Column("total", [milliseconds(each.total_ms) for each in shown]),
         Column("from", [each.source for each in shown], left=True),
     ]
-    available = max(16, width - sum(column.width + 2 for column in (names, *figures)))
-    shapes = Column("shapes", [clipped(each.shapes, available) for each in shown], left=True)
+    shapes_width = max(16, width - sum(column.width + 2 for column in (names, *figures)))
+    shapes = Column("shapes", [clipped(each.shapes, shapes_width) for each in shown], left=True)
     yield from table([names], [*figures, shapes], width)
     if rest:
         total = milliseconds(sum(each.total_ms for each in rest))

@@ -93,6 +93,6 @@ class Contention:
         order = np.argsort(times, kind="stable")
         changes = np.where(order < len(starts), 1, -1)
         busy = np.cumsum(changes) - changes
-        pace = np.where(busy > 0, self.alone + self.further * (busy - 1), 1.0)
-        times[order] = np.cumsum(np.diff(times[order], prepend=0) * pace)
+        time_scale = np.where(busy > 0, self.alone + self.further * (busy - 1), 1.0)
+        times[order] = np.cumsum(np.diff(times[order], prepend=0) * time_scale)
         return times[: len(starts)], times[len(starts) :]

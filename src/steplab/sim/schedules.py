@@ -73,7 +73,7 @@ class _Merge:
 
     def __init__(self, order: ScheduleOrder, ranks: int, micro_batches: int, trains: bool) -> None:
         self.ranks, self.stages = ranks, ranks * order.loops
-        self.turns = [
+        self.passes = [
             (loop * ranks, micro_batch)
             for first in range(0, micro_batches, order.loop_batch)
             for loop in range(order.loops)
@@ -81,8 +81,8 @@ class _Merge:
         ]
         self.warmup = [_warmup(order, ranks - 1 - rank, micro_batches) for rank in range(ranks)]
         self.forwards = [0] * ranks
-        self.backwards = [0 if trains else len(self.turns)] * ranks
-        self.total = len(self.turns) * ranks * (2 if trains else 1)
+        self.backwards = [0 if trains else len(self.passes)] * ranks
+        self.total = len(self.passes) * ranks * (2 if trains else 1)
         # Counts are enough to say what is done, as a stage takes its micro-batches in order.
         self.forwarded = [0] * self.stages
         self.returned = [0] * self.stages
@@ -103,12 +103,12 @@ class _Merge:
 
     def _wants_forward(self, rank: int) -> bool:
         forwards = self.forwards[rank]
-        return forwards < len(self.turns) and forwards - self.backwards[rank] <= self.warmup[rank]
+        return forwards < len(self.passes) and forwards - self.backwards[rank] <= self.warmup[rank]
 
     def _forward(self, rank: int) -> bool:
-        if self.forwards[rank] == len(self.turns):
+        if self.forwards[rank] == len(self.passes):
             return False
-        offset, micro_batch = self.turns[self.forwards[rank]]
+        offset, micro_batch = self.passes[self.forwards[rank]]
         stage = offset + rank
         if stage and self.forwarded[stage - 1] <= micro_batch:
             return False
@@ -118,9 +118,9 @@ class _Merge:
         return True
 
     def _backward(self, rank: int) -> bool:
-        if self.backwards[rank] == len(self.turns):
+        if self.backwards[rank] == len(self.passes):
             return False
-        offset, micro_batch = self.turns[self.backwards[rank]]
+        offset, micro_batch = self.passes[self.backwards[rank]]
         stage = self.stages - self.ranks - offset + rank
         ready = self.forwarded[stage] if stage == self.stages - 1 else self.returned[stage + 1]
         if ready <= micro_batch:

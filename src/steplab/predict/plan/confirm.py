@@ -1,4 +1,4 @@
-"""`plan --confirm`: checks the first few candidates on this machine, and times them in turns."""
+"""`plan --confirm`: checks the best candidates on this machine, and times them by alternation."""
 
 import dataclasses
 from collections.abc import Callable

@@ -45,12 +45,8 @@ def lines(ranking: Ranking, width: int) -> Iterator[Text]:
     yield from (paragraph(text, width, "dim") for text in _legend(shown))
     if best and best.command:
         yield Text()
-        yield Text(
-            "Best setup (checked and timed on this machine):"
-            if best.confirmed
-            else ("Best setup:"),
-            "bold",
-        )
+        tested = " (checked and timed on this machine)" if best.confirmed else ""
+        yield Text(f"Best setup{tested}:", "bold")
         yield Text(printable(best.command))  # on one line, to be copied
         safer = next((each for each in ranking.results if _has_spare_memory(each)), best)
         if safer is not best and not best.confirmed:
@@ -114,7 +110,7 @@ def _legend(results: Sequence[PlanResult]) -> Iterator[str]:
     if any(result.confirmed for result in results):
         yield (
             "The setups with a measured time passed their check. They are ranked by speed-up, "
-            "which was measured in turns with the baseline. All other figures are predicted."
+            "from steps that alternated with the baseline's. All other figures are predicted."
         )
         return
     yield from predict.legend(results)

@@ -9,11 +9,12 @@ This does the job of torch's `FakeTensorMode`, which is not used because:
   indexes with a mask makes it raise an error or return a symbolic size. A prediction needs concrete
   sizes, so here such values are computed, or guessed with a note (`guesses.py`).
 - A `FakeTensor` is a tensor subclass without real storage. Here tensors are ordinary CPU tensors
-  over untouched address space (`memory.py`), so code that reads `data_ptr()` or calls `numpy()`
-  works unchanged.
-- It needs a meta or fake kernel for each operator. Some are missing (for sparse gradients, or in a
-  custom operator), some are slow, and some return other strides than the real kernel. `shapes.py`
-  and `sparse.py` fill those gaps, and the last resort is to run the real kernel on placeholders.
+  over untouched address space (`memory.py`), so each has its own `data_ptr()`, by which libraries
+  find tied weights, and `numpy()` works.
+- It needs a meta or fake kernel for each operator. A custom operator may have none, a sparse
+  gradient comes out with no rows, and some meta kernels are slow or return other strides than the
+  real ones. `shapes.py` and `sparse.py` fill those gaps, and the last resort is to run the real
+  kernel on placeholders.
 """
 
 import math

@@ -45,7 +45,7 @@ _FAILURES = (Unsupported, RuntimeError, ValueError, TypeError, IndexError, KeyEr
 
 
 class _OperatorToTime(NamedTuple):
-    index: int
+    position: int
     operator: Operator
     scale: float
 
@@ -79,13 +79,13 @@ class OperatorTimer:
         gc.disable()
         for group in self._groups(operators):
             if group and time.monotonic() - start > budget:
-                count = group[0].index
+                count = group[0].position
                 break
             with warnings.catch_warnings(action="ignore"):
                 rounds += self._time_rounds(group)
         gc.enable()
         disturbed = queued_seconds() - queued > _DISTURBED * (time.monotonic() - start)
-        readings = sorted(each_round.after_us for each_round in rounds)
+        readings = sorted(timing.after_us for timing in rounds)
         best_us = min(readings[len(readings) // 10], known_us or math.inf)
         seconds = [
             _at_best_speed(op, index, rounds, best_us) for index, op in enumerate(operators[:count])
@@ -125,7 +125,7 @@ class OperatorTimer:
                     times += zip(own, self._round(list(own.values())), strict=True)
             before_us, after_us = after_us, self._reference.read()
             rounds.append(
-                _TimingRound({e.index: took * e.scale for e, took in times}, before_us, after_us)
+                _TimingRound({e.position: took * e.scale for e, took in times}, before_us, after_us)
             )
         return rounds
 
@@ -155,17 +155,13 @@ def _at_best_speed(
 ) -> float | None:
     """The median of the undisturbed rounds. With fewer than two, every round is corrected by the
     slowdown of the reference computation."""
-    own = [each_round for each_round in rounds if index in each_round.seconds]
+    own = [timing for timing in rounds if index in timing.seconds]
     steady = [
         t.seconds[index] for t in own if max(t.before_us, t.after_us) < NOISE_FACTOR * best_us
     ]
     if len(steady) > 1:
         return statistics.median_low(steady)
     power = 1 if op.flops else _MEMORY_BOUND
-    slow = (
-        max(1.0, (each_round.before_us + each_round.after_us) / 2 / best_us) for each_round in own
-    )
-    times = [
-        each_round.seconds[index] / by**power for each_round, by in zip(own, slow, strict=True)
-    ]
+    slow = (max(1.0, (timing.before_us + timing.after_us) / 2 / best_us) for timing in own)
+    times = [timing.seconds[index] / by**power for timing, by in zip(own, slow, strict=True)]
     return statistics.median(times) if times else None

@@ -51,8 +51,8 @@ def slowdown(step: Work, device: torch.device, rounds: int) -> float:
     """The time of a step while all ranks compute, divided by its time while the others idle."""
     rank, ranks, ratios = dist.get_rank(), dist.get_world_size(), []
     step()
-    for each_round in range(rounds):
-        alone = _slowest(step if rank == each_round % ranks else lambda: None, device)
+    for number in range(rounds):
+        alone = _slowest(step if rank == number % ranks else lambda: None, device)
         ratios.append(_slowest(step, device) / alone)
     # A trimmed mean, because the ratios may form two clusters, between which a median would jump.
     return statistics.geometric_mean(sorted(ratios)[rounds // 5 : rounds - rounds // 5])
