@@ -44,7 +44,7 @@ def legend(results: Sequence[PredictResult]) -> Iterator[str]:
         yield "Predicted, not measured. It assumes that no step waits for data."
     bases = dict.fromkeys(result.range_basis for result in results if result.range_basis)
     if len(bases) == 1:
-        yield f"The range covered 9 in 10 measured steps, in a validation on {next(iter(bases))}."
+        yield f"The range covered 9 in 10 measured steps, in validations on: {next(iter(bases))}."
     elif bases:
         yield "Each range covered 9 in 10 similar measured steps; range_basis in --json says which."
     if any(result.ok and not result.step_range_ms for result in results):

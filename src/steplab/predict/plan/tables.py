@@ -38,10 +38,10 @@ def lines(ranking: Ranking, width: int) -> Iterator[Text]:
         yield from _table(shown, width)
         yield Text()
     if rest := len(ranking.results) - len(shown):
-        yield paragraph(f"{plural(rest, 'slower setup')} fit too; --json lists them.", width)
+        yield paragraph(f"--json also lists {plural(rest, 'slower setup')}.", width)
     yield from (paragraph(text, width) for text in _dropped(ranking))
     best = ranking.best
-    yield from (paragraph(f"#1 {note}", width) for note in (best.notes if best else ()))
+    yield from (paragraph(f"Setup 1: {note}", width) for note in (best.notes if best else ()))
     yield from (paragraph(text, width, "dim") for text in _legend(shown))
     if best and best.command:
         yield Text()
