@@ -144,7 +144,9 @@ class Snapshot:
     def _add_tensor(self, tensor: Tensor, path: _Path, many: bool) -> None:
         if isinstance(tensor, nn.Parameter):
             self._add_state(partial(getattr, tensor, "requires_grad"), tensor.requires_grad_)
-            if type(tensor) is nn.Parameter and vars(tensor) and self._is_new(vars(tensor)):
+            # Includes subclasses, such as FSDP's gathered weights, but no wrapper such as DTensor.
+            plain = issubclass(type(tensor), nn.Parameter) and not _is_wrapper(tensor)
+            if plain and self._is_new(vars(tensor)):
                 self._add_container(vars(tensor), path)
         if tensor.is_inference() or tensor.is_meta or shards.is_sharded(tensor):
             return
@@ -250,8 +252,13 @@ def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | N
     return None
 
 
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a tensor subclass that keeps its values in other tensors."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
 def _differ(tensor: Tensor, copy: Tensor) -> bool:
-    comparable = tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    comparable = tensor.layout == torch.strided and not _is_wrapper(tensor)
     return comparable and not torch.equal(tensor, copy)
 
 

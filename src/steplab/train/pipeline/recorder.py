@@ -21,6 +21,7 @@ from steplab.train.pipeline.graph import (
     Value,
     map_arguments,
 )
+from steplab.train.pipeline.weight_changes import WeightChanges
 from steplab.train.pipeline.weights import Weights
 
 
@@ -38,6 +39,7 @@ class GraphRecorder:
     def __init__(self, weights: Weights, leaks: Callable[[EagerRegion], None]) -> None:
         self.graph = CapturedGraph()
         self._weights, self._leaks = weights, leaks
+        self.weight_changes = WeightChanges()
         self._known = WeakIdKeyDictionary()
         """A tensor's value, or the region inside which it was made."""
         self.state = {
@@ -89,11 +91,16 @@ class GraphRecorder:
             self._before[value] = tensor
             self._buffers[value] = tensor.clone()
         elif value.state in self._weights.parameters:
-            return self._weights.copy(value.state)
+            return self._tracked_copy(value.state)
         elif value.state is not None and value not in self._buffers:
             self._before[value] = tensor
-            self._buffers[value] = self._weights.copy(value.state)
+            self._buffers[value] = self._tracked_copy(value.state)
         return self._buffers.get(value, tensor)
+
+    def _tracked_copy(self, name: str) -> Tensor:
+        copy = self._weights.copy(name)
+        self.weight_changes.track(copy, name)
+        return copy
 
     def alive(self) -> list[Value]:
         """The tensors that Python can still reach."""

@@ -67,7 +67,8 @@ class Tracer(TorchFunctionMode):
         self._graph.grad_enabled, self._graph.autocast = self._modes()
         self._dice = calls.numpy_dice()
         with ExitStack() as stack:
-            stack.enter_context(_forgetting_activations() if forgetful else ExitStack())
+            if forgetful:
+                stack.enter_context(_forgetting_activations(self._note_saved))
             stack.enter_context(hooks.calls_through(self._call))
             stack.enter_context(hooks.attributes_through(self._assigning))
             stack.enter_context(nn.modules.module.register_module_forward_hook(self._returned))
@@ -80,7 +81,26 @@ class Tracer(TorchFunctionMode):
             result = _run_loss(loss, self._weights.model, batch)
             with self._aside():
                 self._next_event()
+        self._refuse_changed_weights(saw_all_saves=forgetful)
         return self._finish(result)
+
+    def _note_saved(self, tensor: Tensor) -> Any:
+        with self._aside():
+            return self._recorder.weight_changes.note_saved(tensor)
+
+    def _refuse_changed_weights(self, saw_all_saves: bool) -> None:
+        # A checkpoint installs saved-tensor hooks of its own, which hide what is saved from ours.
+        hidden = not saw_all_saves or torch_private.names_a_checkpoint(self.mentions.first)
+        weights, trains = self._weights, self._graph.grad_enabled
+        names = weights.parameters if hidden and trains else ()
+        self._recorder.weight_changes.refuse_if_needed(
+            [name for name in names if weights[name].requires_grad]
+        )
+
+    def _note_weight_changes(self, tensors: list[Tensor]) -> None:
+        changes = self._recorder.weight_changes
+        for name in filter(None, map(changes.name_of, tensors)):
+            changes.note_change(name, self._site().line)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # `from_numpy` shows only because kernels are watched, so a tail would not meet it again.
@@ -126,7 +146,11 @@ class Tracer(TorchFunctionMode):
         lent_args, lent_kwargs = map_arguments(
             lambda leaf: lent.get(id(leaf), leaf), (args, kwargs)
         )
+        if name == "the assignment to data":  # after which the tensor has another storage
+            self._note_weight_changes(ran_on[:1])
         result = func(*lent_args, **lent_kwargs)
+        written = [t for t, old in zip(ran_on, versions, strict=True) if old != _version(t)]
+        self._note_weight_changes(written)
         originals = {id(copy): tensor for tensor, copy in zip(given, ran_on, strict=True)}
         result = map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
         if as_given:
@@ -397,17 +421,17 @@ def _generator_spans(graph: CapturedGraph) -> list[UncutRange]:
     return [UncutRange(at[0], at[-1], "a generator is drawn from again") for at in uses.values()]
 
 
-def _forgetting_activations() -> AbstractContextManager[Any]:
+def _forgetting_activations(note_saved: Callable[[Tensor], Any]) -> AbstractContextManager[Any]:
     """Autograd keeps only shapes, so a pass needs little memory. Backward would run on zeros."""
 
     def pack(tensor: torch.Tensor) -> Any:
         plain = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.ndim > 1
-        return (
-            (torch.empty_like(tensor, device="meta"), tensor.device) if plain else tensor.detach()
-        )
+        kept = torch.empty_like(tensor, device="meta") if plain else tensor.detach()
+        return kept, tensor.device if plain else None, note_saved(tensor)
 
-    def unpack(kept: Any) -> torch.Tensor:
-        return torch.zeros_like(kept[0], device=kept[1]) if isinstance(kept, tuple) else kept
+    def unpack(packed: Any) -> torch.Tensor:
+        kept, device, _ = packed
+        return kept if device is None else torch.zeros_like(kept, device=device)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
