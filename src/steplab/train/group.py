@@ -67,7 +67,12 @@ def timeout() -> timedelta | None:
     A worker's deadline is the coordinator's to enforce. NCCL would give up after 10 minutes and
     gloo after 30, while another rank may still be compiling.
     """
-    return _NEVER if "STEPLAB_TEAM" in os.environ else None
+    return _NEVER if in_worker() else None
+
+
+def in_worker() -> bool:
+    """Whether a steplab command started this process, as opposed to the user."""
+    return "STEPLAB_TEAM" in os.environ
 
 
 def ranks_per_gpu() -> int:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from steplab.core import machine, values
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.setup import Setup
+from steplab.core.torch_versions import warn_if_untested
 from steplab.core.workload import Workload
 from steplab.train import batches, compiler, group, shards
 from steplab.train.checkpoints import Checkpoints
@@ -70,6 +71,8 @@ class Trainer:
         self.device = group.join(self.setup.device)
         self._mesh = Mesh(setup.dp, setup.pp)
         self.rank, self.replica = self._mesh.rank, self._mesh.replica
+        if self.rank == 0 and not group.in_worker():  # a command warns once for all its workers
+            warn_if_untested(str(torch.__version__))
         self._trains = setup.mode != "infer"
         self._precision = Precision(setup.precision, self.device)
         self._placement = batches.Placement(self.device, self._precision.dtype, setup.channels_last)
