@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from steplab.core.case import Case
 from steplab.core.environment import Environment, Git, Hardware, speed_variables
 from steplab.core.errors import CaseFailed, Disrupted, InputError
+from steplab.core.torch_versions import warn_if_untested
 from steplab.run.processes.launcher import Launcher, WorkerGroup
 from steplab.zoo import catalogue
 
@@ -67,6 +68,7 @@ class Preflight:
                 (found,) = describe_machines(self._launcher, case.setup.env, 1)
             except CaseFailed as error:
                 raise InputError(f"cannot start a worker: {error.reason}") from None
+            warn_if_untested(found.versions["torch"])
             if self._described:
                 found = replace(found, hardware=self._described, described=True)
             self._answers[question] = replace(found, git=self._git)
