@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeGuard
-from unittest import mock
 
 import torch
 from torch import nn
 
+from steplab.train.patching import patched
 from steplab.train.torch_private import OperatorMode
 
 aten = torch.ops.aten
@@ -35,8 +35,8 @@ def calls_through(around: Around) -> Iterator[None]:
         return around(cls, stock_apply.__get__(None, cls), args, kwargs)
 
     with (
-        mock.patch.object(nn.Module, "__call__", call_module),
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)),
+        patched(nn.Module, "__call__", call_module),
+        patched(torch.autograd.Function, "apply", classmethod(apply)),
     ):
         yield
 
@@ -50,7 +50,7 @@ def attributes_through(notice: Callable[[nn.Module, str, Any], None]) -> Iterato
         notice(module, name, value)
         assign(module, name, value)
 
-    with mock.patch.object(nn.Module, "__setattr__", noticed):
+    with patched(nn.Module, "__setattr__", noticed):
         yield
 
 
