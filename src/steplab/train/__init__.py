@@ -1,1 +1,1 @@
-"""The one training step that every command uses."""
+"""The training step that every command runs. Start reading at `trainer.py`."""

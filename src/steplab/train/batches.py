@@ -1,4 +1,7 @@
-"""Batches: any nesting of tensors, walked without changing the types of its containers."""
+"""Batches: tensors in any nesting of containers, whose types are preserved.
+
+torch's pytree is private, and treats unregistered dataclasses and mappings as opaque leaves.
+"""
 
 import copy
 import dataclasses
@@ -43,13 +46,13 @@ def shapes_of(batch: Any) -> tuple[Any, ...]:
 
 
 def rows_of(batch: Any) -> int | None:
-    """The length that most of the batch's tensors have."""
+    """The most common size of dimension 0 among the batch's tensors."""
     lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
     return statistics.mode(lengths) if lengths else None
 
 
 def ignores_size(make: Callable[[int], Any], size: int, made: Any) -> bool:
-    """Whether `make`, which gave `made` for `size`, gives that many samples for any size."""
+    """Whether the batch function `make` ignores its argument. `made` is its result for `size`."""
     return rows_of(made) not in (size, None) and shapes_of(make(size + 1)) == shapes_of(made)
 
 
@@ -83,11 +86,11 @@ def rebuild(batch: Any, items: dict[Any, Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where and in what form the model wants its inputs."""
+    """Moves a batch to the device, dtype and memory format that the model needs."""
 
     device: torch.device
     dtype: torch.dtype | None
-    """What floating tensors are cast to; None leaves them."""
+    """The dtype for floating-point tensors. None leaves them unchanged."""
     channels_last: bool
 
     def __call__(self, batch: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Chooses the parts of a model whose activations are recomputed."""
+"""Finds a model's blocks: the submodules that `recompute` checkpoints and FSDP shards."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ _CONTAINERS = (nn.Sequential, *_LISTS)
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The model's repeated blocks and chains of layers, or else its children."""
+    """The model's repeated blocks and its chains of layers. If it has neither, its children."""
     found = list(_search(model))
     if not found:
         children = list(_callable_children(model))
@@ -21,7 +21,10 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def find_chains(model: nn.Module) -> set[nn.Module]:
-    """The Sequentials of single layers that are cut into runs; one in a list is a block itself."""
+    """The chains: `Sequential`s of single layers, which are checkpointed in segments.
+
+    A `Sequential` inside a container of modules is a block instead.
+    """
     lists = (module for module in model.modules() if isinstance(module, _CONTAINERS))
     listed = {child for module in lists for child in module.children()}
     return {module for module in model.modules() if _is_chain(module)} - listed
@@ -33,8 +36,11 @@ def _is_chain(module: nn.Module) -> bool:
 
 
 def cut_chain(chain: nn.Module) -> list[list[nn.Module]]:
-    """About √n runs of √n layers, which needs the least memory. One layer alone would save none,
-    and a run cannot begin with a layer that overwrites its input."""
+    """Divides n layers into about √n segments of √n layers, which needs the least memory.
+
+    A segment of one layer would save nothing, and none may begin with a layer that overwrites its
+    input.
+    """
     assert isinstance(chain, nn.Sequential)
     layers = list(chain)
     length = max(2, math.ceil(math.sqrt(len(layers))))
@@ -58,7 +64,8 @@ def _search(module: nn.Module) -> Iterator[nn.Module]:
     if _is_chain(module) and not any(map(_holds_blocks, children)):
         yield module
         return
-    # Stages differ in size and are looked into. Layers have twins, whatever they hold.
+    # A child with an identical sibling is a layer, and so a block. A child without one, such as a
+    # ResNet stage, is searched for blocks of its own.
     kinds = Counter((type(child), _size(child)) for child in children)
     for child in children:
         twin = kinds[type(child), _size(child)] > 1
@@ -70,6 +77,7 @@ def _search(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _holds_blocks(module: nn.Module) -> bool:
+    """Whether a container in this module has two composite children of the same class."""
     for inner in module.modules():
         if isinstance(inner, _CONTAINERS):
             blocks = [child for child in inner.children() if _composite(child)]
@@ -89,6 +97,7 @@ def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _composite(module: nn.Module) -> bool:
+    """Whether the module has submodules, not counting parametrizations."""
     return any(name != "parametrizations" for name, _ in module.named_children())
 
 

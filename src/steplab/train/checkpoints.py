@@ -1,4 +1,8 @@
-"""Everything that later steps depend on, in a form that names no rank."""
+"""Checkpoints: all that later steps depend on, in a form that any dp, pp and shard can load.
+
+`torch.distributed.checkpoint` knows neither the master weights nor which stage holds a tensor.
+These are plain dicts, which `torch.save` writes to one file.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -44,7 +48,7 @@ class Checkpoints:
         self._scaler = update.scaler if update else None
 
     def save(self, steps: int) -> dict[str, Any]:
-        """Whole on rank 0."""
+        """Rank 0 gets the complete checkpoint, and other ranks their own part."""
         model, mesh = self._model, self._mesh
         if self._update:
             self._update.masters.follow_rewritten()
@@ -65,13 +69,13 @@ class Checkpoints:
 
     @torch.no_grad()
     def load(self, saved: Any) -> int:
-        """Changes nothing unless it fits on every rank. Returns the steps that it has behind it."""
+        """Returns the checkpoint's step count. Changes nothing unless it fits on every rank."""
         refusal = "cannot resume from this checkpoint"
         self._model.refuse(refusal, _unreadable(saved))
         self._model.refuse(refusal, self._mismatch(saved))
         self._model.load_state_dict(saved["weights"])
         self._load_buffers(saved["buffers"])
-        if self._update and self._stepper:  # for weights that had been unfrozen by then
+        if self._update and self._stepper:  # for weights that were unfrozen before the save
             self._update.add_masters({*saved["masters"], *saved["optimizer"]["state"]})
         for name, master in self._masters().items():
             values = saved["masters"].get(name, saved["weights"][name])
@@ -99,7 +103,7 @@ class Checkpoints:
         return next(filter(None, faults), None)
 
     def _load_buffers(self, saved: Mapping[str, torch.Tensor]) -> None:
-        """Those that `state_dict` leaves out. One of another precision or size is a cache."""
+        """Loads non-persistent buffers. One of another dtype or shape is a cache, and is skipped."""
         for name, buffer in self._model.rank_tensors.named_buffers():
             values = saved.get(name)
             fits = values is not None and (values.shape, values.dtype) == (
@@ -115,16 +119,20 @@ class Checkpoints:
         if len(states) == pp * mesh.dp:
             stage = mesh.stage if pp == mesh.pp else 0
             set_random_state(states[mesh.replica * pp + stage], self._device)
-        else:  # no stream can go on, but none should repeat the first steps' either
+        else:  # with another dp no stream can continue, so reseed without repeating the first steps
             seed_replica(self._seed, mesh.replica, steps)
 
 
 def _unreadable(saved: Any) -> str | None:
     if not (isinstance(saved, Mapping) and saved.get("format") == _FORMAT):
-        return "it is not what Trainer.checkpoint() returns; for weights alone, use load_state_dict"
+        return (
+            "it did not come from Trainer.checkpoint(); to load weights alone, use load_state_dict"
+        )
     version = saved.get("version")
     if isinstance(version, int) and version > _VERSION:
-        return f"its version, {version}, is newer than this steplab reads; upgrade steplab"
+        return (
+            f"its format version, {version}, is newer than this steplab can read; upgrade steplab"
+        )
     if version != _VERSION:
         return f"its version, {version!r}, is unknown"
     for part, kind in _PARTS.items():

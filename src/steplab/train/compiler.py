@@ -35,19 +35,19 @@ def compile_stats() -> tuple[float, int]:
 
 
 def cache_state() -> str:
-    """What this process's compiling has met in Inductor's cache."""
+    """Whether this process's compilations hit Inductor's cache: none, some or all of them."""
     hits, misses = torch_private.cache_lookups()
     return "cold" if not hits else "partly cached" if misses else "cached"
 
 
 def compile_loss(loss: Loss, setup: Setup) -> Loss:
-    """The loss as the setup wants it run. Compilation itself happens at the first call."""
+    """The loss function, compiled if the setup says so. Compilation happens at the first call."""
     if setup.compile == "none":
         return loss
     if setup.freezing and (setup.mode, setup.compile) != ("infer", "inductor"):
         raise Unsupported(
-            "freezing makes the weights constants of Inductor's code, so it needs mode infer and "
-            f"compile inductor, not mode {setup.mode} and compile {setup.compile}"
+            "freezing turns the weights into constants of Inductor's code, so it needs mode "
+            f"infer and compile inductor, not mode {setup.mode} and compile {setup.compile}"
         )
     compiled = torch.compile(_own_frame(loss), dynamic=setup.dynamic, **_arguments(setup))
     if setup.recompute:
@@ -63,8 +63,10 @@ def uses_cuda_graphs(setup: Setup) -> bool:
 
 
 def _own_frame(loss: Loss) -> Loss:
-    """Dynamo keeps its graphs, its recompile limit and its guesses at dynamic shapes per code
-    object. With a new one, no Trainer inherits those of another."""
+    """Wraps the loss in a new code object, so that no Trainer inherits another's compiler state.
+
+    Dynamo keeps its graphs, its recompile limit and its guesses at dynamic shapes per code object.
+    """
 
     def step_loss(model: Any, batch: Any) -> Any:
         return loss(model, batch)

@@ -1,10 +1,11 @@
-"""Replicas that each hold the model, and average their gradients once per step.
+"""Data parallelism: each replica holds the model, and gradients are averaged once per step.
 
-A parameter may go unused on any rank in any micro-batch. It then counts as zero in the mean, and
-which ones were used anywhere travels with the loss, so that the others end with no gradient.
+A parameter may be unused on any rank in any micro-batch, and then counts as zero in the mean. Flags
+that say which parameters were used are all-reduced along with the loss, so a parameter that no rank
+used ends the step with `grad` None, as in a plain loop.
 
-A parameter that was built frozen may get a gradient at any time, and on some ranks only. The ranks
-ask each other about those on the host, so that no step waits for the device to find out.
+A parameter that was frozen when the model was built may get a gradient later, and on some ranks
+only. The ranks exchange flags for those in host memory, so the step does not wait for the device.
 """
 
 from collections.abc import Callable, Iterable
@@ -40,7 +41,7 @@ def replicate(
 
 
 class SingleAllReduce(Replicas):
-    """One all-reduce of all gradients (one per number format) after the last backward pass."""
+    """One all-reduce of all gradients (one per dtype) after the last backward pass."""
 
     def __init__(
         self,
@@ -83,10 +84,11 @@ class SingleAllReduce(Replicas):
         if not self._trains:
             return list(self.sum(torch.stack(totals)).unbind())
         used = self._reduce_dense()
-        # fp64, so that ranks whose losses differ in format still send the same bytes.
+        # Always fp64, so that ranks whose losses differ in dtype still send the same number of
+        # bytes.
         flags = torch.tensor(used, dtype=torch.float64).to(totals[0].device, non_blocking=True)
         sums = self.sum(torch.cat([torch.stack(totals).double(), flags]))
-        if not all(used):  # only then does the host wait for the answer
+        if not all(used):  # only in this case does the host wait for the device
             for parameter, users in zip(self._flagged, sums[len(totals) :].tolist(), strict=True):
                 if not users:
                     parameter.grad = None
@@ -102,7 +104,7 @@ class SingleAllReduce(Replicas):
         return list(sums[: len(totals)].to(totals[0].dtype).unbind())
 
     def _unfrozen(self) -> list[Tensor]:
-        """Those that were built frozen, and have a gradient on some rank."""
+        """The parameters that were built frozen, but now have a gradient on some rank."""
         if not self._frozen:
             return []
         used = [parameter.grad is not None for parameter in self._frozen]
@@ -170,7 +172,7 @@ class DdpReplicas(SingleAllReduce):
             *objective.named_buffers(remove_duplicate=False),
         ]
         torch_private.hide_from_ddp(objective, (name for name, t in named if t not in dense))
-        # Only when given no size does DDP make its first bucket small, to start sending early.
+        # DDP makes its first bucket small, to start sending early, only if it is given no size.
         bucket_mb: Any = None if setup.bucket_mb == _DDP_BUCKET_MB else setup.bucket_mb
         self._ddp = DistributedDataParallel(
             objective,
@@ -189,7 +191,8 @@ class DdpReplicas(SingleAllReduce):
 
     def backward(self, loss: Tensor, closing: bool) -> None:
         if closing:
-            with trainable(self._dense):  # DDP waits for those that have been frozen since, too
+            # DDP also waits for parameters that were frozen after it was built.
+            with trainable(self._dense):
                 loss = _ReachAll.apply(loss, self._note_used, *self._dense)
         super().backward(loss, closing)
 
@@ -201,10 +204,10 @@ class DdpReplicas(SingleAllReduce):
 
 
 class _ReachAll(torch.autograd.Function):
-    """Passes the loss through, and sends every parameter an undefined gradient.
+    """Returns the loss unchanged, and in backward sends every parameter an undefined gradient.
 
-    DDP then waits for none in vain. Its own `find_unused_parameters` walks the graph in every
-    step, keeps the first guess at the buckets' order, and hangs on a loss that is a constant.
+    DDP then never waits for an unused parameter. Its own `find_unused_parameters` walks the graph
+    in every step, never reorders the buckets, and hangs on a loss that is a constant.
     """
 
     @staticmethod

@@ -1,11 +1,12 @@
-"""Replicas that each keep a slice of every weight, on FSDP2.
+"""Sharded data parallelism on FSDP2: each replica keeps a slice of every weight.
 
-A block's weights are gathered for its forward and its backward pass, and the others for the whole
-of a micro-batch. A pipeline's stages call no blocks, so there all are gathered once per step.
+A block's weights are gathered for its forward and for its backward pass. The other weights are
+gathered for a whole micro-batch. A pipeline's stages do not call blocks, so with a pipeline all
+weights are gathered once per step.
 
-Ranks may call different blocks, as with LayerDrop or routed experts. Before each call they
-therefore agree, on the host, which block is next, and a rank that has no use for it goes through
-its collectives all the same.
+Ranks may call different blocks, as with LayerDrop or routed experts, which would make stock FSDP2
+hang. So before each call the ranks agree, in host memory, on the next block, and a rank that does
+not need that block still joins its collectives.
 """
 
 import warnings
@@ -32,14 +33,14 @@ from steplab.train.replicas import ModelWithLoss
 
 _FAILED = -1
 _STRAY = (
-    "under FSDP a block's weights are whole only inside its own forward, but this step uses them "
-    "elsewhere, or replays the block under a checkpoint of the model's own; try shard none, or "
-    "recompute in place of that checkpoint"
+    "under FSDP a block's weights are gathered only inside its own forward, but this step uses "
+    "them elsewhere, or reruns the block in the model's own checkpoint; try shard none, or use "
+    "recompute instead of that checkpoint"
 )
 
 
 class ShardedReplicas(SingleAllReduce):
-    """What FSDP2 cannot shard is replicated, and reduced as `SingleAllReduce` does."""
+    """Parameters that FSDP2 cannot shard are replicated, and reduced as in `SingleAllReduce`."""
 
     def __init__(
         self,
@@ -50,7 +51,10 @@ class ShardedReplicas(SingleAllReduce):
         place: Placement,
     ) -> None:
         if setup.freezing:
-            raise Unsupported("freezing needs weights that stay in place; try shard none")
+            raise Unsupported(
+                "freezing turns the weights into constants, so FSDP cannot shard them; try shard "
+                "none"
+            )
         self._device, self._turns = place.device, rank_tensors.mesh.across("gloo")
         self._tokens: list[Tensor] = []
         self._in_block = self._peer_failed = False
@@ -72,21 +76,25 @@ class ShardedReplicas(SingleAllReduce):
         self._flagged = [*self._dense, *(weight for *_, weight in self._shards)]
 
     def _shard(self, rank_tensors: RankTensors, compiled: bool) -> None:
-        """One unit at a time goes to the device."""
+        """Shards one unit at a time, so that the whole model is never on the device."""
         assert rank_tensors.mesh.peers is not None
         mesh = DeviceMesh.from_group(rank_tensors.mesh.peers, self._device.type)
         for unit in (*self._units, self._root):
-            unit.watches_data = not compiled  # a compiler wants plain parameters
+            unit.watches_data = not compiled  # torch.compile needs plain parameters
             originals = unit.weights().values()
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not self._root)
-            for original in originals:  # a reference that outlives this must not seem to work
+            # So that a stale reference fails instead of reading old values.
+            for original in originals:
                 original.data = original.new_empty(0)
         for _, tensor in (*rank_tensors.named_parameters(), *rank_tensors.named_buffers()):
             if not shards.is_sharded(tensor):
                 tensor.data = tensor.data.to(self._device)
 
     def _reroute(self, blocks: list[nn.Module], setup: Setup) -> None:
-        """Gathering ends a compiled graph, so blocks are compiled apart, once for each kind."""
+        """Wraps each block's forward in the gathering of its weights.
+
+        Gathering breaks a compiled graph, so blocks are compiled separately, once for each kind.
+        """
         compiled: dict[Any, compiler.Loss] = {}
         gate = self._call_block
         if setup.compile != "none":
@@ -100,7 +108,7 @@ class ShardedReplicas(SingleAllReduce):
     def _call_block(
         self, index: int, forward: Callable[[Any], Any], /, *args: Any, **keys: Any
     ) -> Any:
-        if torch_private.in_backward():  # the model's own checkpoint, replaying it
+        if torch_private.in_backward():  # the model's own checkpoint is recomputing the block
             return forward((args, keys))
         if self._in_block:
             raise Unsupported(_STRAY)
@@ -112,6 +120,7 @@ class ShardedReplicas(SingleAllReduce):
             self._in_block = False
 
     def _wait_for_turn(self, index: int) -> None:
+        """Joins the collectives of every lower-numbered block that another rank calls first."""
         while (first := self._agree(index)) != index:
             if first == _FAILED:
                 self._peer_failed = True
@@ -119,12 +128,13 @@ class ShardedReplicas(SingleAllReduce):
             self._within(self._units[first], lambda: None)
 
     def _agree(self, index: int) -> int:
+        """The lowest block index that any replica wants to call next."""
         least = torch.tensor(index, device="cpu")
         dist.all_reduce(least, dist.ReduceOp.MIN, group=self._turns)
         return int(least)
 
     def _within(self, unit: FsdpUnit, work: Callable[[], Any]) -> Any:
-        """Does the work while the unit's weights are whole."""
+        """Calls `work` while the unit's weights are gathered."""
         results, with_gradients = [], torch.is_grad_enabled()
 
         def as_called() -> None:
@@ -171,8 +181,9 @@ class ShardedReplicas(SingleAllReduce):
     def backward(self, loss: Tensor, closing: bool) -> None:
         if self._shards:
             self._require_same_frozen()
-        # From one root. A GPU's autograd thread starts on the first of several before the rest
-        # are queued, and would then not take them in the reverse order of their creation.
+        # Backward starts from a single root. Given several, a GPU's autograd thread starts on the
+        # first before the rest are queued, and would not run them in the reverse order of their
+        # creation.
         (torch.stack(self._tokens).sum() + loss).backward()
 
     def all_passes(self, work: Callable[[], None]) -> None:
@@ -182,11 +193,11 @@ class ShardedReplicas(SingleAllReduce):
             torch.autograd.backward(self._tokens)
 
     def finish(self, totals: list[Tensor]) -> list[Tensor]:
-        self._root.reshard()  # which only a backward pass would do
+        self._root.reshard()  # FSDP2 itself reshards the root only after a backward pass
         return super().finish(totals)
 
     def _reduce_dense(self) -> list[bool]:
-        # One without a gradient has none on any rank, and needs no answer.
+        # A sharded weight without a gradient has none on any rank, so its flag does not matter.
         used = [name in unit.used or weight.grad is None for unit, name, weight in self._shards]
         for unit in (self._root, *self._units):
             unit.used.clear()
@@ -214,7 +225,7 @@ def _blocks(
     places: dict[str, Places],
     place: Placement,
 ) -> dict[nn.Module, list[str]]:
-    """The blocks that can be gathered apart, as a small pass on the host shows."""
+    """The blocks that can be gathered separately, with their parameters, from a small CPU pass."""
     owned = fsdp_layout.own_parameters(rank_tensors.model, places)
     if not owned:
         return {}
@@ -224,10 +235,10 @@ def _blocks(
         strays = fsdp_layout.find_strays(
             ModelWithLoss(rank_tensors.model, workload.loss), owned, batch
         )
-    except Exception as error:  # any fault of the workload's own shows again in the first step
+    except Exception as error:  # an error in the workload recurs in the first step
         warnings.warn(
-            "FSDP gathers all weights at once, since a trial pass on the host, without "
-            f"gradients, failed: {error}",
+            "FSDP gathers all weights at once, which needs more memory, because the trial pass "
+            f"that finds the blocks (on the CPU, without gradients) failed: {error}",
             stacklevel=2,
         )
         strays = set(places)

@@ -25,9 +25,11 @@ _SMALL = 2**14
 
 
 def shardable(rank_tensors: RankTensors) -> dict[str, Places]:
-    """The rank's parameters, less those that FSDP2 cannot take, which stay replicated: scalars,
-    tables with sparse gradients, those outside the model's main number format, and those with
-    hooks or a class of their own."""
+    """The rank's parameters that FSDP2 can shard, each with the attributes that hold it.
+
+    The rest stay replicated: scalars, embeddings with sparse gradients, parameters whose dtype is
+    not the model's main one, and those with hooks or of a `Parameter` subclass.
+    """
     model = rank_tensors.model
     sizes: Counter[torch.dtype] = Counter()
     places = defaultdict(list)
@@ -46,7 +48,7 @@ def shardable(rank_tensors: RankTensors) -> dict[str, Places]:
 
 
 def _customised(rank_tensors: RankTensors) -> set[Tensor]:
-    """A hook may read its parameter or the accumulated gradient, and a shard is a `DTensor`."""
+    """Parameters with hooks or of a subclass, whose code would not expect a `DTensor` shard."""
     found = {
         name: p
         for name, p in rank_tensors.named_parameters()
@@ -58,7 +60,7 @@ def _customised(rank_tensors: RankTensors) -> set[Tensor]:
     if share > _WORTH_A_WARNING:
         warnings.warn(
             f"FSDP leaves {share:.0%} of the weights unsharded, such as {next(iter(found))}, "
-            "since they have gradient hooks or a class of their own",
+            "because they have gradient hooks or belong to a subclass of nn.Parameter",
             stacklevel=2,
         )
     return set(found.values())
@@ -82,7 +84,7 @@ def own_parameters(model: nn.Module, places: dict[str, Places]) -> dict[nn.Modul
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:
     chains = find_chains(model)
     for block in find_blocks(model):
-        # A chain that is being recomputed replays several layers at once.
+        # A recomputed chain reruns several layers at once, so it must stay one block.
         yield from block.children() if block in chains and "forward" not in vars(block) else [block]
 
 
@@ -90,7 +92,7 @@ def find_strays(
     objective: ModelWithLoss, owned: dict[nn.Module, list[str]], batch: Any
 ) -> set[str]:
     """The parameters that one forward pass uses outside their own block's `forward`."""
-    # The copy shares the large weights. All else takes the marks that the pass leaves.
+    # The pass runs on a copy, so it cannot change the model. Only large weights are shared.
     copies: dict[int, Any] = {
         id(p): parameter_like(p, p.detach().clone()) if p.numel() <= _SMALL else p
         for p in objective.model.parameters()

@@ -1,9 +1,9 @@
-"""FSDP2's unit of gathering and scattering, kept beside the model instead of inside it.
+"""The module that `fully_shard` is applied to. It sits beside the model, not inside it.
 
-FSDP2 learns of a backward pass from the tensors that enter and leave a module. Here those are a
-token of no meaning, and not activations. Autograd runs its nodes in the reverse order of their
-creation, so a call's two tokens bracket its backward pass, and they do so on every rank, whether
-or not that rank's loss depends on the call.
+FSDP2 hooks into the backward pass through the tensors that enter and leave a module. Here those are
+dummy tokens, not activations. Autograd runs nodes in the reverse order of their creation, so a
+call's two tokens enclose its backward pass. They do so on every rank, even on one whose loss does
+not depend on the call.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ Places = Sequence[tuple[nn.Module, str]]
 
 
 class _Gathered(nn.Parameter):
-    """A whole weight, on which a change through `.data` counts as a new version too."""
+    """A gathered weight. A write through `.data` raises its version too, so it can be detected."""
 
     @property
     def data(self) -> Tensor:
@@ -33,8 +33,11 @@ class _Gathered(nn.Parameter):
 
 
 class FsdpUnit(nn.Module):
-    """Owns some parameters. Whatever FSDP puts in their place appears in the model too, with their
-    attributes and hooks."""
+    """A group of parameters that are gathered together.
+
+    Whenever FSDP replaces one of them here, the replacement is also put into the model, and gets
+    the original's attributes and hooks.
+    """
 
     def __init__(self, places: Mapping[str, Places], inner: Sequence["FsdpUnit"] = ()) -> None:
         super().__init__()
@@ -62,7 +65,7 @@ class FsdpUnit(nn.Module):
             setattr(module, name, value)
 
     def weights(self) -> dict[str, nn.Parameter]:
-        """By their names in the model: whole during a call, and sharded otherwise."""
+        """The parameters by their names in the model: gathered during a call, else sharded."""
         return dict(zip(self.names, self.parameters(recurse=False), strict=True))
 
     def forward(self, token: Tensor, work: Callable[[], None]) -> Tensor:
@@ -75,13 +78,13 @@ class FsdpUnit(nn.Module):
         for (name, weight), version in zip(weights.items(), versions, strict=True):
             if torch_private.version(weight) != version:
                 raise Unsupported(
-                    f"the forward pass changes parameter {name} in place, and under FSDP it has "
-                    "only a temporary copy; try shard none"
+                    f"the forward pass changes parameter {name} in place, but under FSDP that "
+                    "change would be lost with the gathered copy; try shard none"
                 )
         return token.clone()
 
     def _follow(self, weights: dict[str, nn.Parameter]) -> None:
-        """Keeps what the work did to the temporary, whole weights."""
+        """Copies changes of `requires_grad` from the temporary gathered weights to the shards."""
         for key, (name, weight) in zip(self._places, weights.items(), strict=True):
             shard = self._sharded[key]
             if shard.requires_grad != weight.requires_grad:
@@ -94,7 +97,7 @@ class FsdpUnit(nn.Module):
                 )
 
     def _complete_gradients(self, weights: dict[str, nn.Parameter]) -> None:
-        """FSDP2 sends the gradients that exist, so all ranks must have the same ones."""
+        """FSDP2 reduces only gradients that exist, so unused weights get zeros to keep ranks alike."""
         for name, weight in weights.items():
             if weight.grad is not None:
                 self.used.add(name)

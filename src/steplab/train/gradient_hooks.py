@@ -1,4 +1,4 @@
-"""The user's hooks on parameters, which must see what they would in a plain loop."""
+"""Wraps the user's gradient hooks, so that they see the gradients that a plain loop would give."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ def has_hooks(parameter: Tensor) -> bool:
 
 
 def copy_hooks(source: Tensor, target: Tensor) -> None:
-    """For a parameter that takes another's place for good."""
+    """Copies the gradient hooks to a parameter that permanently replaces `source`."""
     before, after = torch_private.gradient_hooks(source)
     with trainable([target] if before or after else []):
         for hook in (before or {}).values():
@@ -42,13 +42,13 @@ def wrap_hooks(parameters: Iterable[Tensor], scale: Tensor | None) -> None:
 def _wrap(table: dict[int, Any], wrapper: Callable[..., Any], scale: Tensor | None) -> None:
     for key, hook in table.items():
         if isinstance(hook, _Hook):
-            hook.scale = scale  # another Trainer may have had this model
+            hook.scale = scale  # another Trainer may have wrapped this model's hooks
         elif _is_users(hook):
             table[key] = wrapper(hook, scale)
 
 
 class _Arrival:
-    """Notes whether a gradient came, since autograd calls post-accumulate hooks either way."""
+    """Notes whether a real gradient arrived. Autograd calls post-accumulate hooks even if none did."""
 
     defined = True
 
@@ -78,7 +78,7 @@ class _Hook:
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None or self.scale is None:
             return None if grad is None else self.hook(grad)
-        # In fp32, since fp16 would lose the small values that the scale is there for.
+        # Unscale in fp32: fp16 would lose the small values that loss scaling protects.
         true = _wide(grad) / self.scale
         result = self.hook(true)
         return _scaled(true if result is None else result, self.scale, grad)
@@ -103,7 +103,7 @@ class _PostAccumulateHook(_Hook):
         if (left := parameter.grad) is None:
             return
         parameter.grad = _scaled(left, scale, scaled)
-        if not (left.is_sparse or scaled.is_sparse):  # a hook that only reads costs no bits
+        if not (left.is_sparse or scaled.is_sparse):  # if the hook only read it, avoid rounding
             parameter.grad = torch.where((left == shown).all(), scaled, parameter.grad)
 
 
@@ -112,11 +112,11 @@ def _wide(grad: Tensor) -> Tensor:
 
 
 def _scaled(true: Tensor, scale: Tensor, before: Tensor) -> Tensor:
-    """An overflow stays one, though the hook may have clamped it."""
+    """Scales a hook's result again. It is NaN after an overflow, even if the hook clamped that."""
     finite = torch_private.stored_values(before).isfinite().all()
     return (_wide(true) * torch.where(finite, scale, torch.nan)).to(before.dtype)
 
 
 def _is_ours(module: str) -> bool:
-    """A hook of a zoo model belongs to that model."""
+    """Whether the module is steplab's own. A zoo model's hooks count as the user's."""
     return module.startswith("steplab.") and not module.startswith("steplab.zoo.")

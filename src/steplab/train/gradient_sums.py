@@ -12,7 +12,7 @@ from steplab.train.parameters import trainable
 
 
 def let_halves_accumulate(tables: Iterable[Tensor]) -> None:
-    """On a CPU, torch cannot add one sparse fp16 gradient to another."""
+    """Works around torch's inability to add two sparse fp16 gradients on a CPU."""
     for table in tables:
         if table.dtype == torch.float16:
             with trainable([table]):  # it may be unfrozen later
@@ -30,8 +30,11 @@ def _with_earlier_gradient(table: Tensor, grad: Tensor | None) -> Tensor | None:
 def sum_gradients(
     weights: Sequence[Tensor], group: dist.ProcessGroup, device: torch.device
 ) -> None:
-    """Gives each weight the same bits on every rank of the group. A sum is sparse if all its terms
-    are, and missing if all are. The host waits to learn which."""
+    """All-reduces the weights' gradients, with bitwise equal results on every rank of the group.
+
+    A sum is sparse if all its terms are, and None if all are None. Finding that out synchronizes
+    the host with the device.
+    """
     if not weights:
         return
     kinds = [[w.grad is not None, w.grad is not None and not w.grad.is_sparse] for w in weights]

@@ -1,4 +1,4 @@
-"""The process group, and this process's device in it."""
+"""Joins the process group, and chooses this rank's device."""
 
 import atexit
 import os
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from steplab.core.errors import InputError, Unsupported
 from steplab.train import torch_private
 
-_NEVER = timedelta(days=20)  # in milliseconds, it still fits the 32 bits that sockets take
+_NEVER = timedelta(days=20)  # in milliseconds, this still fits a socket's 32-bit timeout
 
 
 def default_device() -> str:
@@ -35,14 +35,14 @@ def require_ranks(dp: int, pp: int) -> None:
 
 
 def machines(asked: int | None) -> int:
-    """How many machines the processes are on. Raises InputError if that is not as asked."""
+    """The number of nodes that the ranks run on. Raises InputError if it differs from `asked`."""
     launched = os.environ.get("GROUP_WORLD_SIZE")
     if launched is None and world_size() > 1:
-        return asked or 1  # started by something that does not say
+        return asked or 1  # the launcher is not torchrun, and does not give the number
     if asked not in (None, count := int(launched or 1)):
         raise InputError(
-            f"nodes is {asked}, but this script runs on {count}; "
-            f"launch it with `torchrun --nnodes {asked}`, or leave nodes unset"
+            f"nodes is {asked}, but this script runs on {count} node(s); launch it with `torchrun "
+            f"--nnodes {asked}`, or leave nodes unset"
         )
     return count
 
@@ -62,10 +62,10 @@ def join(device: str | torch.device) -> torch.device:
 
 
 def timeout() -> timedelta | None:
-    """For a new group. In a script of the user's it is None, which means torch's default.
+    """The timeout for a new process group. In a user's script it is None: torch's default.
 
-    A worker's deadline is the coordinator's to enforce. NCCL would give up after 10 minutes and
-    gloo after 30, while another rank may still be compiling.
+    In a command's worker it is endless, because the command enforces its own time limit. NCCL would
+    give up after 10 minutes and gloo after 30, while another rank may still be compiling.
     """
     return _NEVER if in_worker() else None
 
@@ -81,7 +81,7 @@ def ranks_per_gpu() -> int:
 
 
 def message_device(device: torch.device, group: dist.ProcessGroup) -> torch.device:
-    """Where a tensor must be for `send` and `recv`. gloo takes any address for the host's."""
+    """The device that a tensor must be on for `send` and `recv`. gloo reads host memory only."""
     return torch.device("cpu") if _on_gloo(device, group) else device
 
 
@@ -92,8 +92,8 @@ def _on_gloo(device: torch.device, group: dist.ProcessGroup | None = None) -> bo
 
 def _start(own: torch.device) -> None:
     nccl = own.type == "cuda" and ranks_per_gpu() == 1  # NCCL refuses two ranks on one GPU
-    # With `device_id`, NCCL would put all of a group's sends and receives on one stream, where a
-    # stage's message to one neighbour waits for the other neighbour's.
+    # No `device_id`: with it, NCCL puts all of a group's sends and receives on one stream, so a
+    # stage's message to one neighbour waits for its message to the other.
     dist.init_process_group(
         "nccl" if nccl else "gloo",
         init_method=os.environ.get("STEPLAB_RENDEZVOUS") or "env://",
@@ -103,7 +103,7 @@ def _start(own: torch.device) -> None:
     )
     atexit.register(_leave)
     if nccl:
-        # A barrier takes the GPU that the group has used before, and else guesses from the rank.
+        # A barrier uses the GPU that the group last used, or else guesses one from the rank.
         dist.all_reduce(torch.zeros(1, device=own))
         warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 

@@ -1,4 +1,7 @@
-"""LAMB, from "Large Batch Optimization for Deep Learning" (You et al., 2019), algorithm 2."""
+"""LAMB, from "Large Batch Optimization for Deep Learning" (You et al., 2019), algorithm 2.
+
+`torch.optim` has no LAMB. This one also takes FSDP's shards, and sums their norms over the ranks.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any

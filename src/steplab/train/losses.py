@@ -43,8 +43,9 @@ def _describe(value: Any) -> str:
 class LossAverage:
     """The running mean of a step's losses, kept on the device.
 
-    The count of a whole step is known only after its last forward pass, so `(sum, count)` losses
-    are divided by an estimate, which keeps fp16 gradients in range, and corrected at the end.
+    A step's total count is known only after its last forward pass. So each `(sum, count)` loss is
+    divided by an estimate of that total, which keeps fp16 gradients in range, and the gradients are
+    corrected at the end of the step.
     """
 
     def __init__(self, replicas: Replicas, batch: int) -> None:
@@ -72,7 +73,7 @@ class LossAverage:
             self._count = None if count is None else self._count + count
 
     def share(self, loss: Tensor) -> Tensor:
-        """What to differentiate for the micro-batch just added; the replicas then take the mean."""
+        """The last added micro-batch's contribution to this replica's mean: what to differentiate."""
         if self._count is None:
             return loss if self._micro_batches == 1 else loss / self._micro_batches
         if self._divisor is None:
@@ -80,17 +81,17 @@ class LossAverage:
         return loss / self._divisor
 
     def _estimate_count(self) -> Tensor:
-        """A replica's count for this step: the same on all of them, and exact for one batch."""
+        """Estimates a replica's total count. It is equal on all, and exact for one micro-batch."""
         first = self._replicas.sum(self._count) / self._replicas.size
         if self._micro_batches == 1:
             return _nonzero(first, 1)
         if self.usual_count is not None:
             first = torch.maximum(first, self.usual_count)
-        # Dividing by a power of two rounds nothing, so the estimate leaves no trace in the result.
+        # Division by a power of two is exact, so the estimate does not affect the final gradient.
         return (_nonzero(first, self._batch) * self._micro_batches).log2().round().exp2()
 
     def tally(self, device: torch.device) -> Tensor:
-        """What has been added in this step, for the ranks of a pipeline that see no loss."""
+        """This step's totals as one tensor, for the pipeline ranks that never see the loss."""
         if self._sum is None:
             return torch.zeros(6, dtype=torch.float64, device=device)
         parts = (self._sum, self._count, self._divisor)
@@ -99,13 +100,13 @@ class LossAverage:
         return torch.cat([values.to(device, torch.float64), torch.tensor(facts, device=device)])
 
     def adopt(self, tally: Tensor) -> None:
-        """Takes another rank's `tally` for its own. It waits for the device."""
+        """Takes over the totals that another rank's `pack` returned. It waits for the device."""
         wide, counted, divided = tally[3:].tolist()
         self._sum, count, divisor = tally[:3].to(torch.float64 if wide else torch.float32)
         self._count, self._divisor = count if counted else None, divisor if divided else None
 
     def finish(self) -> tuple[Tensor, Tensor | None]:
-        """The step's loss, and the factor that its gradients still lack, if any."""
+        """Returns the step's loss, and the factor to multiply its gradients by, if they need one."""
         size = self._replicas.size
         if self._count is None:
             (total,) = self._replicas.finish([self._sum])

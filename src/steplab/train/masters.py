@@ -1,5 +1,8 @@
-"""fp32 copies of fp16 weights, for the optimizer: in fp16, Adam's epsilon and most of its second
-moments would be zero. A frozen weight gets none until it has a gradient."""
+"""Master weights: fp32 copies of fp16 weights, which the optimizer updates.
+
+In fp16, Adam's epsilon and most of its second moments would round to zero. A frozen weight gets no
+master until it has a gradient.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -12,13 +15,13 @@ from steplab.train.parameters import parameter_like
 
 
 class MasterWeights:
-    """Those of the parameters that this rank holds."""
+    """The masters of the parameters that this rank holds."""
 
     def __init__(self) -> None:
         self.of: dict[Tensor, nn.Parameter] = {}
         self._versions: dict[Tensor, int] = {}
         self._norms: dict[Tensor, Tensor] = {}
-        """A write through `.data` makes no new version, but it changes the norm."""
+        """Detects writes through `.data`, which change a weight's norm but not its version."""
 
     def add(self, parameter: Tensor) -> nn.Parameter:
         """Makes a parameter's master."""
@@ -29,13 +32,15 @@ class MasterWeights:
 
     @torch.no_grad()
     def reload(self) -> None:
-        """Follows weights that were replaced as a whole."""
+        """Overwrites the masters with the model's weights, after those were loaded."""
         _copy(list(self.of.values()), list(self.of))
 
     @torch.no_grad()
     def follow_rewritten(self) -> None:
-        """Takes in what the forward pass or a script has changed in place. The other values keep
-        their low bits."""
+        """Copies in-place changes by the forward pass or a script from the weights to the masters.
+
+        Elements that did not change keep their fp32 precision.
+        """
         moved = self._with_another_norm()
         for parameter, master in self.of.items():
             if master.requires_grad != parameter.requires_grad:  # an optimizer may ask
@@ -54,14 +59,14 @@ class MasterWeights:
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Rounds the masters' weights and true gradients back into the model."""
+        """Copies the masters and their unscaled gradients back into the fp16 model."""
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         for parameter, master in self.of.items():
             if parameter.grad is not None:
                 targets.append(parameter)
                 sources.append(master)
-                if master.grad is not None:  # which an optimizer may clear
+                if master.grad is not None:  # an optimizer may have cleared it
                     targets.append(parameter.grad)
                     sources.append(master.grad)
         _copy(targets, sources)
@@ -70,13 +75,13 @@ class MasterWeights:
 
 
 def absent_master(parameter: Tensor) -> nn.Parameter:
-    """The shape of another rank's master, without its memory."""
+    """A placeholder for another rank's master, which has its shape but takes no memory."""
     zeros = parameter.new_zeros((), dtype=torch.float32).expand(parameter.shape)
     return parameter_like(parameter, zeros)
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """The dense values that this rank stores of it."""
+    """The values that this rank stores: its shard of a DTensor, or a sparse tensor's entries."""
     return torch_private.stored_values(shards.own_part(tensor))
 
 

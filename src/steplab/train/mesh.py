@@ -9,12 +9,12 @@ from torch import Tensor
 
 from steplab.train.group import timeout
 
-# Groups own threads and connections, so Trainers that follow one another share them.
+# Process groups own threads and connections, so successive Trainers reuse them.
 _groups: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 class Mesh:
-    """This rank's place, and its groups. Every rank asks for the same groups in the same order."""
+    """This rank's coordinates and process groups. All ranks must request groups in the same order."""
 
     def __init__(self, dp: int, pp: int) -> None:
         self.dp, self.pp, self.size = dp, pp, dp * pp
@@ -28,21 +28,21 @@ class Mesh:
     def among(
         self, stages: tuple[int, ...], backend: str | None = None
     ) -> dist.ProcessGroup | None:
-        """These ranks of this replica's pipeline; None on its other ranks."""
+        """The group of these stages in this replica. None on a rank that is not one of them."""
         starts = range(0, self.size, self.pp)
         return self._own([[start + stage for stage in stages] for start in starts], backend)
 
     def across(self, backend: str | None = None) -> dist.ProcessGroup | None:
-        """The peers. With a backend, it is a group that carries none of the gradients."""
+        """The group of this stage in all replicas. Given a backend, it is separate from `peers`."""
         columns = [list(range(stage, self.size, self.pp)) for stage in range(self.pp)]
         return self._own(columns, backend)
 
     def across_hosts(self) -> dist.ProcessGroup | None:
-        """The peers, for tensors in host memory."""
+        """The same ranks as `peers`, in a group that takes CPU tensors."""
         return self.across(_host_backend())
 
     def on_any_stage(self, flags: list[bool]) -> list[bool]:
-        """Which flags are set on any rank of this replica. It never passes through a device."""
+        """The logical OR of each flag over this replica's ranks, computed in host memory."""
         found = torch.tensor(flags, dtype=torch.uint8, device="cpu")
         group = self.among(tuple(range(self.pp)), _host_backend())
         dist.all_reduce(found, dist.ReduceOp.MAX, group=group)
@@ -55,7 +55,7 @@ class Mesh:
         return total
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value on rank 0, and nothing elsewhere. It never passes through a device."""
+        """Every rank's value on rank 0, and an empty list elsewhere. Uses host memory only."""
         if self.size == 1:
             return [value]
         values: Any = [None] * self.size if self.rank == 0 else None

@@ -1,4 +1,4 @@
-"""Time and memory, as each kind of device has to be asked for them."""
+"""Reads time and memory use on a CPU or a GPU, through one interface."""
 
 import ctypes
 import gc
@@ -16,14 +16,14 @@ from steplab.core import machine
 
 
 class CpuMeter:
-    """Memory is the process's resident size, whose peak the kernel keeps, however brief."""
+    """Memory is the process's resident set size. The OS records its peak, however brief."""
 
     def now(self) -> float:
         """The time, once all work asked for so far is done."""
         return time.perf_counter()
 
     def mark(self) -> Any:
-        """A point in the device's work, for `between`. Does not wait for it."""
+        """Marks a point in the device's work, for `between`, without waiting for the device."""
         return time.perf_counter()
 
     def between(self, first: Any, last: Any) -> float:
@@ -39,7 +39,8 @@ class CpuMeter:
     def reset_peak(self) -> None:
         gc.collect()
         with suppress(OSError, AttributeError):  # only Linux with glibc has these
-            ctypes.CDLL(None).malloc_trim(0)  # what building the model freed is not training's
+            # Return freed memory to the OS, so it does not count as training's.
+            ctypes.CDLL(None).malloc_trim(0)
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
 
@@ -85,7 +86,7 @@ def meter_for(device: str | None) -> CpuMeter:
 
 
 def queued_seconds() -> float:
-    """How long this thread has been ready to run but without a core. Zero where unknown."""
+    """How long this thread has waited for a free core in total. Zero if the OS does not say."""
     try:
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except (OSError, IndexError, ValueError):

@@ -24,20 +24,23 @@ def seed_everything(seed: int) -> None:
 
 
 def seed_replica(seed: int, replica: int, steps: int = 0) -> None:
-    """Starts a random stream that no other seed, replica or number of finished steps shares."""
+    """Seeds all generators with a stream that is unique to this seed, replica and step count."""
     seed_everything(int(np.random.SeedSequence([seed, replica, steps]).generate_state(1)[0]))
 
 
 def build_model(workload: Workload, seed: int) -> nn.Module:
-    """The workload's model on the CPU, in the number format that it was written in."""
+    """The workload's model on the CPU, in its original dtype."""
     return _filled(_outline(workload, seed), workload)
 
 
 def build_share(
     workload: Workload, setup: Setup, peers: dist.ProcessGroup | None
 ) -> tuple[nn.Module, int, list[nn.Parameter]]:
-    """What this replica holds of a model that may shard itself over its peers: the model, the
-    whole one's number of parameters, and the parameters that no other rank has."""
+    """Builds this replica's model, and applies the workload's `parallelize` if it has one.
+
+    Returns the model, the unsharded model's parameter count, and the parameters that only this rank
+    holds.
+    """
     if peers is not None and workload.has_sharders and workload.init is not None:
         # Sharded first, so that what goes to other ranks is never allocated here.
         model = _outline(workload, setup.seed)
@@ -62,7 +65,7 @@ def _count(model: nn.Module) -> int:
 
 
 def _outline(workload: Workload, seed: int) -> nn.Module:
-    """The model as its builder leaves it: without storage, if the workload has an `init`."""
+    """Calls the workload's `model()`: on the meta device, if the workload has an `init`."""
     seed_everything(seed)
     with nullcontext() if workload.init is None else torch.device("meta"):
         return _call_builder(workload)
@@ -86,7 +89,7 @@ def _call_builder(workload: Workload) -> nn.Module:
 
 
 def _give_storage(model: nn.Module) -> None:
-    """Like `to_empty`, which would untie tied weights."""
+    """Allocates the model's meta tensors on the CPU. `to_empty` would untie tied weights."""
     stored: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, tensor in chain(
@@ -100,7 +103,7 @@ def _give_storage(model: nn.Module) -> None:
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:
-    """Zeros, so that what `init` leaves out does not depend on old memory."""
+    """Zeros, so that a tensor that `init` skips does not hold uninitialized memory."""
     zeros = torch.zeros_like(tensor, device="cpu")
     if not isinstance(tensor, nn.Parameter):
         return zeros

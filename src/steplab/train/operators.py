@@ -1,4 +1,4 @@
-"""Operators by name, so that one which torch has renamed fails only the runs that call it."""
+"""Looks up ATen operators by name, so that a renamed one fails only the runs that call it."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,7 +9,7 @@ from steplab.core.errors import Unsupported
 
 
 def aten_operator(name: str) -> Any:
-    """The operator. If this torch lacks it, a value that equals no operator, and refuses a call."""
+    """The operator, or if this torch lacks it, a placeholder that raises when it is called."""
     return getattr(torch.ops.aten, name, None) or _MissingOperator(name)
 
 

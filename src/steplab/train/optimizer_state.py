@@ -1,4 +1,4 @@
-"""An optimizer's state by parameter name, so that it fits any split of the model."""
+"""Saves and loads optimizer state by parameter name, so that it fits any dp, pp and shard."""
 
 import copy
 from collections.abc import Mapping
@@ -19,13 +19,13 @@ _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 
 
 def save_optimizer(stepper: OptimizerStepper, model: ModelState) -> dict[str, Any]:
-    """Whole on rank 0."""
+    """Rank 0 gets the complete state, and other ranks their own part."""
     members = _members(stepper, model)
     packed = stepper.optimizer.state_dict()
     state, groups = packed["state"], packed["param_groups"]
     names = _names(stepper, groups)
     own = {name: plain(state[index]) for index, name in names.items() if state.get(index)}
-    # A rank's copy of a group, or of the schedule, advances only if the rank has work in it.
+    # A rank's copy of a group or of the LR schedule is current only if it has parameters there.
     settings = [_settings(group) if group["params"] else None for group in groups]
     common = plain(
         {
@@ -61,14 +61,17 @@ def optimizer_mismatch(stepper: OptimizerStepper, model: ModelState, saved: Any)
         return f"its optimizer has {len(saved['groups'])} parameter group(s), not {len(groups)}"
     for index, (group, members) in enumerate(zip(saved["groups"], groups, strict=True)):
         if odd := members.symmetric_difference(group["params"]):
-            return f"it and this optimizer differ on whether group {index} trains {min(odd)}"
+            return (
+                f"its optimizer and this one differ on whether parameter group {index} trains "
+                f"{min(odd)}"
+            )
     if (saved["schedule"] is None) != (stepper.schedule is None):
-        return "only one of it and this workload has an lr_schedule"
+        return "either it or this workload has an lr_schedule, but not both"
     return None
 
 
 def load_optimizer(stepper: OptimizerStepper, model: ModelState, saved: Mapping[str, Any]) -> None:
-    """Takes this rank's part of a state that fits."""
+    """Loads this rank's part of a state that `optimizer_mismatch` has accepted."""
     places = list(_saved_part(stepper, _members(stepper, model), saved))
     groups = stepper.optimizer.state_dict()["param_groups"]
     state = copy.deepcopy(saved["other_state"])
@@ -92,8 +95,10 @@ def load_optimizer(stepper: OptimizerStepper, model: ModelState, saved: Mapping[
 
 
 def _members(stepper: OptimizerStepper, model: ModelState) -> list[set[str]]:
-    """The names in each group, on all ranks together. A group that a script added with only other
-    ranks' weights does not count."""
+    """The parameter names in each group, over all ranks.
+
+    Trailing groups that a script added, and that are empty on every rank, are left out.
+    """
     columns = zip_longest(*model.mesh.exchange(stepper.groups()), fillvalue=set[str]())
     groups = [set[str]().union(*column) for column in columns]
     while model.mesh.pp > 1 and len(groups) > stepper.built_groups and not groups[-1]:
@@ -104,7 +109,7 @@ def _members(stepper: OptimizerStepper, model: ModelState) -> list[set[str]]:
 def _saved_part(
     stepper: OptimizerStepper, groups: list[set[str]], saved: Mapping[str, Any]
 ) -> dict[int, set[str]]:
-    """The groups by their places, less the frozen weights that earlier releases left out."""
+    """The groups by index, without the frozen weights that older checkpoints do not list."""
     left_out = stepper.frozen.difference(*(group["params"] for group in saved["groups"]))
     same_count = len(groups) == len(saved["groups"])
     return {
@@ -115,7 +120,7 @@ def _saved_part(
 
 
 def _for_all_groups(saved: Any, own: Any, places: list[int], count: int) -> Any:
-    """A schedule's state, whose lists gain their present entries for the groups that it lacks."""
+    """Fills a saved LR schedule's per-group lists with current values for the missing groups."""
     if isinstance(saved, dict) and isinstance(own, dict):
         for key, value in saved.items():
             saved[key] = _for_all_groups(value, own.get(key), places, count)
@@ -129,7 +134,7 @@ def _for_all_groups(saved: Any, own: Any, places: list[int], count: int) -> Any:
 
 
 def _names(stepper: OptimizerStepper, packed_groups: list[dict[str, Any]]) -> dict[int, str]:
-    """By the numbers that the optimizer's own `state_dict` gives its parameters."""
+    """Parameter names, by the indices that the optimizer's own `state_dict` uses."""
     names = {tensor: name for name, tensor in stepper.tensors.items()}
     return {
         index: names[tensor]
@@ -144,7 +149,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _beside(parameter: Tensor, state: Any) -> Any:
-    """Copies with the parameter's shards and strides, which fused kernels take for granted."""
+    """Copies state with the parameter's sharding and strides, which fused kernels assume."""
 
     def laid_out(value: Tensor) -> Tensor:
         if value.is_sparse or not value.ndim or value.shape != parameter.shape:

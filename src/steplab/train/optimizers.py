@@ -29,7 +29,7 @@ def build_optimizer(
     build = _NAMED[name] if name else workload.optimizer or _NAMED["adamw"]
     try:
         optimizer = build(list(parameters))
-    except ValueError:  # as Muon does for a frozen bias
+    except ValueError:  # Muon, for example, rejects a frozen bias
         if all(parameter.requires_grad for parameter in parameters):
             raise
         optimizer = build([parameter for parameter in parameters if parameter.requires_grad])
@@ -48,14 +48,16 @@ def members(optimizer: optim.Optimizer) -> list[Tensor]:
 
 
 def let_groups_take(optimizer: optim.Optimizer, frozen: set[Tensor]) -> None:
-    """Lets `add_param_group` take these out of the groups that they are in, so that a script may
-    give a weight a group of its own when it unfreezes it."""
+    """Lets `add_param_group` move these frozen parameters out of their current groups.
+
+    A script can then give a weight its own group when it unfreezes it.
+    """
     reference = weakref.ref(optimizer)  # a cycle would keep its state in memory
 
     def add_param_group(param_group: dict[str, Any]) -> None:
         own: Any = reference()
         given = param_group["params"]
-        if not isinstance(given, set):  # which torch refuses
+        if not isinstance(given, set):  # torch itself rejects a set
             given = param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
         taken = frozen & {each[1] if isinstance(each, tuple) else each for each in given}
         state = {tensor: own.state[tensor] for tensor in taken if tensor in own.state}
@@ -68,7 +70,7 @@ def let_groups_take(optimizer: optim.Optimizer, frozen: set[Tensor]) -> None:
 
 
 def keep_only(optimizer: optim.Optimizer, kept: Collection[Tensor]) -> None:
-    """Takes all other parameters out. Every group stays, so all ranks have the same ones."""
+    """Removes all other parameters. Empty groups stay, so that all ranks have the same groups."""
     for group in optimizer.param_groups:
         wanted = [parameter in kept for parameter in group["params"]]
         for key in group.keys() & {"params", "param_names"}:

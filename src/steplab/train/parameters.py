@@ -12,14 +12,14 @@ def parameter_like(parameter: Tensor, values: Tensor) -> nn.Parameter:
     new = nn.Parameter(values, parameter.requires_grad)
     if type(new) is nn.Parameter and issubclass(type(parameter), nn.Parameter):
         kind: Any = type(parameter)
-        new.__class__ = kind  # whose constructor may want other arguments
+        new.__class__ = kind  # set directly, since its constructor may take other arguments
     share_attributes(parameter, new)
     return new
 
 
 @contextmanager
 def trainable(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Unfreezes them for a moment, since autograd takes no hook on a frozen one, nor an edge."""
+    """Unfreezes the parameters temporarily: autograd accepts no hook or edge on a frozen one."""
     frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
     try:
         yield
@@ -29,7 +29,7 @@ def trainable(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 def share_attributes(source: Tensor, target: Tensor) -> None:
-    """Gives both one set of attributes, so that one that is set later shows on both too."""
+    """Makes both tensors share one `__dict__`, so that later attributes appear on both too."""
     inner = target.__tensor_flatten__()[0] if hasattr(target, "__tensor_flatten__") else ()
     if vars(target).keys().isdisjoint(inner):
         vars(source).update(vars(target))

@@ -1,4 +1,4 @@
-"""The forward and backward passes of a step. `SequentialPasses` runs them on one rank, one after another."""
+"""The forward and backward passes of a step, without a pipeline."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -10,11 +10,11 @@ from steplab.train.precision import Precision
 from steplab.train.replicas import Replicas
 
 Share = Callable[[Any], Tensor | None]
-"""Takes what the workload's loss returned, and gives the tensor to differentiate, if any."""
+"""Takes the result of the workload's loss, and returns the tensor to differentiate, if any."""
 
 
 class Passes(Protocol):
-    """A way to get a replica through its micro-batches."""
+    """Runs a replica's micro-batches, either one after another or through a pipeline."""
 
     def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
         """Accumulates the gradients, and leaves every rank knowing its replica's losses."""

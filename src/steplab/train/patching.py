@@ -1,4 +1,4 @@
-"""Replaces an attribute of a module or a class for a while."""
+"""Temporarily replaces an attribute, without importing the test library `unittest.mock`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Names the phases of a step in a profiler's trace. Unless asked to, it does nothing."""
+"""Annotates the phases of a step in a profiler trace. It is off unless a caller turns it on."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,7 +20,7 @@ def phase(name: Literal["data", "forward", "backward", "optimizer"]) -> Abstract
 
 @contextmanager
 def marking() -> Iterator[None]:
-    """Steps that are taken inside have their phases annotated."""
+    """Turns profiler annotations on for the steps that run inside."""
     global _marking
     before, _marking = _marking, True
     try:
@@ -31,7 +31,7 @@ def marking() -> Iterator[None]:
 
 @contextmanager
 def watching() -> Iterator[list[str]]:
-    """Gives a list that holds, at any time, the phases that a step is in."""
+    """Yields a list that always holds the phases that the running step is in."""
     global _watched
     before, _watched = _watched, []
     try:

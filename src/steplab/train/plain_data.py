@@ -1,4 +1,4 @@
-"""State in the types that `torch.load(weights_only=True)` reads."""
+"""Converts state to the types that `torch.load(weights_only=True)` can read."""
 
 import random
 from collections import Counter
@@ -15,8 +15,8 @@ _CODE = object()
 
 
 def plain(value: Any) -> Any:
-    """A copy on the host. A mapping loses the entries that hold functions or other objects, which
-    the workload builds again."""
+    """A CPU copy. Mapping entries that hold functions or other objects are dropped, because the
+    workload rebuilds those."""
     if isinstance(value, Tensor):
         return host_copy(value)
     if isinstance(value, (np.generic, np.ndarray)):
@@ -46,7 +46,7 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 
 def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
-    """Takes what `random_state` gave."""
+    """Restores a state that `random_state` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"].cpu())

@@ -1,4 +1,4 @@
-"""Number formats, and the loss scaling that fp16 needs."""
+"""The dtypes and flags of each `precision`, and the loss scaling that fp16 needs."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -26,12 +26,12 @@ class Precision:
         """What the model and its floating inputs are cast to, if anything."""
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """Surrounds a forward pass."""
+        """The context for a forward pass."""
         dtype = torch_dtype(self._traits.autocast)
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
 
     def flags(self) -> AbstractContextManager[None]:
-        """Surrounds a step: torch's global flags are this precision's only while it lasts."""
+        """The context for a step. It sets torch's global TF32 flags, and restores them after."""
         return tf32_allowed(self.name == "tf32")
 
     def scaler(self) -> "LossScaler | None":
@@ -46,7 +46,7 @@ def torch_dtype(name: str | None) -> torch.dtype | None:
 
 @contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
-    """torch has an old and a new set of flags, and raises where it reads two that disagree."""
+    """Sets both the old and the new TF32 flags, because torch raises if they disagree."""
     backends: Any = torch.backends
     cudnn = backends.cudnn
     mkldnn = backends.mkldnn
@@ -78,10 +78,10 @@ def tf32_allowed(allowed: bool) -> Iterator[None]:
 
 
 class LossScaler:
-    """GradScaler's rule on GradScaler's kernels, with its state on the device.
+    """Loss scaling with GradScaler's rule and kernels, and its state on the device.
 
-    GradScaler itself needs an optimizer, refuses fp16 gradients and hides its verdict, which the
-    ranks and the learning-rate schedule have to share.
+    GradScaler itself needs an optimizer, rejects fp16 gradients, and does not reveal whether a step
+    overflowed, which the other ranks and the LR schedule need to know.
     """
 
     def __init__(self, first_scale: float, device: torch.device) -> None:
@@ -101,6 +101,6 @@ class LossScaler:
         return overflow
 
     def update(self, overflow: Tensor) -> None:
-        """Adapts the scale to a step's verdict."""
+        """Adjusts the scale after a step. `overflow` is what `unscale` returned."""
         self.overflows += overflow
         torch_private.update_scale(self.scale, self._good_steps, overflow, _GROWTH_INTERVAL)

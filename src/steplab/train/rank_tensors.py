@@ -1,4 +1,4 @@
-"""Which of a model's tensors a rank holds: all of them, unless a pipeline deals them out."""
+"""Which of a model's tensors this rank holds: all of them, or in a pipeline those of its stages."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -9,7 +9,7 @@ from steplab.train.mesh import Mesh
 
 
 class RankTensors:
-    """Goes by name, because sharding replaces parameters and a module may replace its buffers."""
+    """Tracks tensors by name, since sharding replaces parameters and modules may replace buffers."""
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self.model, self.mesh = model, mesh
@@ -20,11 +20,11 @@ class RankTensors:
         self._holders: Mapping[str, tuple[int, ...]] = {}
 
     def deal(self, holders: Mapping[str, tuple[int, ...]]) -> None:
-        """Takes a pipeline's word on the ranks within it that hold each tensor."""
+        """Takes, for each tensor, the ranks within the pipeline that hold it."""
         self._holders = {name: tuple(sorted(ranks)) for name, ranks in holders.items()}
 
     def holders(self, name: str) -> tuple[int, ...]:
-        """The ranks within a pipeline that hold this tensor, or other state of a module."""
+        """The pipeline ranks that hold this tensor. A module's extra state goes with its tensors."""
         if not self._holders:
             return (0,)
         if name in self._first_names:
@@ -34,11 +34,11 @@ class RankTensors:
         return next(map(self.holders, beside), (0,))
 
     def holds(self, name: str) -> bool:
-        """Whether this rank has the values, and not a stand-in."""
+        """Whether this rank has the tensor's values, and not only a placeholder."""
         return self.mesh.stage in self.holders(name)
 
     def leads(self, name: str) -> bool:
-        """Whether this rank speaks for all the holders in its pipeline."""
+        """Whether this is the first rank in its pipeline to hold the tensor, and so reports it."""
         return self.mesh.stage == self.holders(name)[0]
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -54,7 +54,7 @@ class RankTensors:
         return ((name, buffer) for name, buffer in self.model.named_buffers() if self.holds(name))
 
     def buffer_places(self) -> list[tuple[nn.Module, str]]:
-        """Where those buffers are registered."""
+        """The module and attribute name of each buffer that this rank holds."""
         return [
             (module, name)
             for prefix, module in self.model.named_modules()

@@ -1,8 +1,9 @@
 """Activation checkpointing for a model that was not written for it.
 
-A block's `forward` is replaced on the instance, so names, types and hooks stay as they were. The
-second run of a block must see what the first saw, and leave no trace: inputs that the block
-overwrites, lists that its caller extends, its own state and key-value caches all need care.
+Each block's `forward` is replaced on the instance, so names, types and hooks stay as they were,
+which torch's `checkpoint_wrapper` does not ensure. `torch.utils.checkpoint` alone restores only
+torch's RNG state. A recomputation must also see the original inputs, lists, attributes and
+key-value caches, and must leave them all unchanged.
 """
 
 from collections.abc import Callable, Iterator
@@ -45,7 +46,7 @@ class Recompute:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Runs the model as it was written."""
+        """Turns checkpointing off temporarily."""
         for part in self._parts:
             part.active = False
         try:
@@ -62,7 +63,7 @@ def _in_turn(functions: list[Callable[[Any], Any]], value: Any) -> Any:
 
 
 class _Checkpointed:
-    """One block. Its first call works on copies, to learn what it changes."""
+    """One checkpointed block. Its first call runs on copies, to find out if it overwrites inputs."""
 
     def __init__(self, block: nn.Module) -> None:
         self.active = True
@@ -74,7 +75,7 @@ class _Checkpointed:
         self._overwrites = False
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the block's `forward`."""
+        """Replaces the block's `forward`."""
         if not (self.active and torch.is_grad_enabled()):
             return self._forward(*args, **kwargs)
         if not self._needs_cache:
@@ -90,7 +91,7 @@ class _Checkpointed:
         return output
 
     def _run_directly(self, call: Any, saved: Snapshot) -> Any:
-        # Naming the tensors to `checkpoint` lets autograd notice if one is changed later.
+        # Passing the tensors to `checkpoint` lets autograd notice if one is changed later.
         return checkpoint(self._replayable(call, saved), *tensors_in(call), use_reentrant=False)
 
     def _run_on_copies(self, call: Any, saved: Snapshot) -> Any:
@@ -126,7 +127,7 @@ class _Checkpointed:
         return run
 
     def _run_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The compiler replays a pure graph, so only overwritten inputs need care."""
+        """Under torch.compile, a pure graph is recomputed, so only overwritten inputs need care."""
         args = tuple(list(value) if type(value) is list else value for value in args)
         traced = partial(self._traced, [])
         if not self._starts_in_place:
@@ -175,5 +176,8 @@ def _without_cache(value: Any) -> Any:
     if isinstance(value, Tensor) or not hasattr(value, "get_seq_length"):
         return value
     if value.get_seq_length():
-        raise Unsupported("recompute cannot replay a block that reads a filled key-value cache")
+        raise Unsupported(
+            "recompute cannot rerun a block that reads a filled key-value cache; pass no cache, "
+            "or turn recompute off"
+        )
     return None

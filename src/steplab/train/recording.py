@@ -1,4 +1,4 @@
-"""The released place of these names, which now belong to `steplab.predict.recording`."""
+"""Keeps a released import path working. These names live in `steplab.predict.recording`."""
 
 from steplab.predict.recording import Recorder, record, record_ranks
 

@@ -1,4 +1,4 @@
-"""How a step's replicas share their work. `Replicas` is the interface, and the case of one."""
+"""The interface of data parallelism. `Replicas` itself implements it for a single replica."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ class ModelWithLoss(nn.Module):
 
 
 class Replicas:
-    """A single replica, which has nobody to agree with."""
+    """A single replica, which needs no communication."""
 
     size = 1
     index = 0
@@ -37,7 +37,7 @@ class Replicas:
         work()
 
     def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
-        """Surrounds a micro-batch's forward and backward pass; `closing` marks a step's last."""
+        """The context for one micro-batch's passes. `closing` is True for a step's last one."""
         return nullcontext()
 
     def forward(self, batch: Any) -> Any:
@@ -50,7 +50,7 @@ class Replicas:
             loss.backward()
 
     def finish(self, totals: list[Tensor]) -> list[Tensor]:
-        """Leaves mean gradients and the first replica's buffers, and sums the 0-dim `totals`."""
+        """Averages the gradients, broadcasts replica 0's buffers, and returns `totals` summed."""
         return totals
 
     def sum(self, value: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""The state of all random generators at once: Python's, numpy's and torch's."""
+"""Saves and restores all random generators at once: Python's, numpy's and torch's.
+
+`torch.random.fork_rng` covers only torch's.
+"""
 
 import pickle
 import random
@@ -15,7 +18,7 @@ _CPU = torch.device("cpu")
 
 
 def get_rng_state(device: torch.device = _CPU) -> Tensor:
-    """In a tensor of fixed size, so that it can travel between ranks."""
+    """The state as a tensor of fixed size, so that ranks can send it to each other."""
     gpu = torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
     states = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy(), gpu
     data = bytearray(pickle.dumps(states).ljust(RNG_STATE_BYTES, b"\0"))
@@ -23,7 +26,7 @@ def get_rng_state(device: torch.device = _CPU) -> Tensor:
 
 
 def set_rng_state(state: Tensor, device: torch.device = _CPU) -> None:
-    """Takes only what `get_rng_state` made."""
+    """Restores a state from `get_rng_state`. It unpickles, so pass it nothing else."""
     python, numpy, cpu, gpu = pickle.loads(state.cpu().numpy().tobytes())
     random.setstate(python)
     np.random.set_state(numpy)
@@ -34,7 +37,7 @@ def set_rng_state(state: Tensor, device: torch.device = _CPU) -> None:
 
 @contextmanager
 def rng_state_kept(device: torch.device = _CPU) -> Iterator[None]:
-    """What is drawn inside leaves no trace outside."""
+    """Restores all generators on exit."""
     before = get_rng_state(device)
     try:
         yield
@@ -44,8 +47,7 @@ def rng_state_kept(device: torch.device = _CPU) -> Iterator[None]:
 
 @contextmanager
 def side_stream(device: torch.device, *salt: int) -> Iterator[None]:
-    """Draws inside come from a stream that depends on the salt and on torch's state outside, and
-    leave no trace there."""
+    """Reseeds all generators from torch's current state and `salt`, and restores them on exit."""
     seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr(salt).encode())
     with rng_state_kept(device):
         random.seed(seed)

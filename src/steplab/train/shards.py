@@ -9,23 +9,23 @@ from torch import Tensor
 
 
 def _library() -> Any:
-    """Slow to import, and until something has imported it no tensor is sharded."""
+    """The DTensor module, if loaded. It is slow to import, and no tensor is sharded before that."""
     return sys.modules.get("torch.distributed.tensor")
 
 
 def is_sharded(tensor: Any) -> bool:
-    """Whether this rank has only some of the tensor's rows."""
+    """Whether it is a DTensor, of which this rank has only some rows."""
     library = _library()
     return library is not None and isinstance(tensor, library.DTensor)
 
 
 def own_part(tensor: Any) -> Tensor:
-    """This rank's values, in their own storage. Call it with gradients off."""
+    """This rank's shard, without a copy. Call it with gradients off."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """All the values. Every rank that has a part must ask."""
+    """Gathers the full tensor. This is a collective, so every rank with a shard must call it."""
     if not is_sharded(tensor):
         return tensor
     with torch.no_grad():
@@ -34,7 +34,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def spread_like(values: Tensor, model: Any) -> Tensor:
-    """The whole `values`, which every rank has, laid out over the ranks as `model` is."""
+    """Shards `values`, which every rank has in full, in the same way as `model`."""
     if not is_sharded(model):
         return values
     return _library().distribute_tensor(
@@ -43,7 +43,7 @@ def spread_like(values: Tensor, model: Any) -> Tensor:
 
 
 def beside_plain_tensors(needed: bool) -> AbstractContextManager[Any]:
-    """Lets one list operation take both sharded and replicated tensors."""
+    """Lets one foreach operation take both DTensors and plain tensors."""
     if not needed:
         return nullcontext()
     from torch.distributed.tensor.experimental import implicit_replication

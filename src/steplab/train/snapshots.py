@@ -1,8 +1,9 @@
-"""What a block's forward pass can read and change besides its arguments, as it was at one call.
+"""Snapshots of the state that a block's forward pass can read or change, for recomputation.
 
-That is its modules' attributes, buffers and parameters, the globals and closures that its code
-names, the containers and the user's own objects in all those, and random generators. A replay gets
-the old contents back, with throw-away copies of the tensors, and then the present ones return.
+That state is its modules' attributes, buffers and parameters, the globals and closures that its
+code names, the containers and user-defined objects within those, and the random generators. During
+a recomputation the old contents are put back, with temporary copies of the tensors. Afterwards the
+current contents are restored.
 """
 
 import itertools
@@ -27,7 +28,7 @@ from steplab.train.batches import rebuild
 from steplab.train.pipeline import variables
 
 _SMALL = 2**14
-"""Tensors up to this size are copied at every call; larger ones only if the first changed them."""
+"""Tensors up to this size are copied at every call. Larger ones, only if the first changed them."""
 _FEW = 64
 """In a longer container, such as a history, every tensor counts as large."""
 
@@ -54,7 +55,7 @@ class BlockState:
 
     @contextmanager
     def first_run(self, arguments: Any) -> Iterator["Snapshot"]:
-        """Surrounds a call. `arguments` are those that are neither tensors nor containers."""
+        """The context for a forward call. `arguments` are those that are not tensors or containers."""
         if first := self._outside is None:
             _refuse_iterators(self._block)
             self._outside = variables.outside_of(self._block)
@@ -74,14 +75,16 @@ class BlockState:
 
 
 class Snapshot:
+    """A block's state at the start of one forward call."""
+
     def __init__(self, changes: dict[_Path, bool], with_numpy: bool) -> None:
         self._changes = changes
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[Any, Any, list[Any]]] = []
-        """Each with what it held, and the keys at which that may be a tensor."""
+        """Each container, its saved contents, and the keys whose values may be tensors."""
         self._variables: list[tuple[variables.Variable, Any]] = []
         self._states: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
-        """How to read and write what holds no tensors, and its value."""
+        """For each state without tensors, such as an RNG's: its getter, setter and saved value."""
         self._add_state(random.getstate, random.setstate)
         if with_numpy:
             self._add_state(np.random.get_state, np.random.set_state)
@@ -99,9 +102,10 @@ class Snapshot:
         self._variables.append((variable, self.add(variable.read(), variable.path[-1:])))
 
     def add(self, value: Any, path: _Path, many: bool = False) -> Any:
-        """Returns what to keep in the value's place."""
+        """Saves the value's contents, and returns the object to store in its place."""
         if isinstance(value, Tensor):
-            if value.grad_fn is not None:  # whose graph would keep the last call's snapshot alive
+            # Its autograd graph would keep the previous snapshot alive.
+            if value.grad_fn is not None:
                 return value.detach().requires_grad_()
             if self._is_new(value):
                 self._add_tensor(value, path, many)
@@ -159,10 +163,11 @@ class Snapshot:
             self._on_trial[tensor] = path
 
     def settle(self) -> None:
-        """After the first run: drops the copies of large tensors that it left as they were."""
+        """After the forward call, drops the copies of the large tensors that it did not change."""
         for tensor, path in self._on_trial.items():
             written = torch_private.version(tensor) != self._uncopied[tensor][1]
-            # Batch norm, and a write through `.data`, do not count as a new version.
+            # Batch norm and writes through `.data` do not raise the version, so also compare
+            # values.
             self._changes[path] = written or _differ(tensor, self._copies[tensor])
             if not self._changes[path]:
                 del self._copies[tensor]
@@ -170,7 +175,7 @@ class Snapshot:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Surrounds a replay."""
+        """The context for a recomputation: the saved state inside, and the current state after."""
         self._refuse_lost_values()
         with torch.no_grad():
             lent = {old: _lent(old, copy) for old, copy in self._copies.items()}
@@ -194,9 +199,9 @@ class Snapshot:
         for tensor, (path, version) in self._uncopied.items():
             if tensor not in self._copies and torch_private.version(tensor) != version:
                 raise Unsupported(
-                    f"recompute cannot replay a block whose {_dotted(path)} has been "
-                    "changed in place, since its first call left that tensor alone and no copy was "
-                    "kept; assign a new tensor instead, or turn recompute off"
+                    f"recompute cannot rerun a block whose {_dotted(path)} was changed in place: "
+                    "the block's first call did not change that tensor, so no copy is kept; "
+                    "assign a new tensor instead, or turn recompute off"
                 )
 
 
@@ -205,9 +210,9 @@ def _refuse_iterators(block: nn.Module) -> None:
         for name, value in vars(module).items():
             if isinstance(value, _ITERATORS):
                 raise Unsupported(
-                    f"recompute cannot replay a block that holds the iterator {name}, since a "
-                    "second run would advance it again; keep an index instead, or turn "
-                    "recompute off"
+                    f"recompute cannot rerun a block that holds the iterator {name}, since that "
+                    "would advance the iterator again; keep an index instead, or turn recompute "
+                    "off"
                 )
 
 
@@ -221,7 +226,7 @@ def _numpy_position() -> tuple[Any, ...]:
 
 
 def _names_numpy(block: nn.Module) -> bool:
-    """Whether its own code might draw from numpy in a later call."""
+    """Whether the block's code refers to numpy, and so might use its RNG in a later call."""
     found = (variable.value for variable in variables.reachable([block]))
     return any(
         value is np
@@ -263,7 +268,7 @@ def _differ(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def _lent(tensor: Tensor, copy: Tensor) -> Tensor:
-    """A new one for each replay, since a graph may be differentiated twice."""
+    """A new copy for each recomputation, since a graph may be differentiated twice."""
     lent = copy.clone()
     lent.__dict__ = vars(tensor) | vars(lent)
     return lent.requires_grad_() if tensor.requires_grad else lent
@@ -281,7 +286,8 @@ def _contents(container: Any) -> Any:
 
 
 def _swapped(kept: Any, lent: dict[Tensor, Tensor]) -> Any:
-    """Lists and dicts stay the same objects: each is refilled by itself."""
+    """Replaces tensors with their copies. Lists and dicts are left, since each is refilled in
+    place."""
     if isinstance(kept, tuple):
         return _mapped(kept, lambda _, item: _swapped(item, lent))
     return lent.get(kept, kept) if isinstance(kept, Tensor) else kept

@@ -1,8 +1,8 @@
-"""Cuts a step's batch into micro-batches.
+"""Splits a step's batch into micro-batches.
 
-A tensor is cut along dimension 0. A list as long as the batch may have an item for each sample, or
-be that long by chance, as `(x, y)` is for two samples. The workload's `batch(n)` tells which: only
-a list of samples grows with `n`.
+Tensors are split along dimension 0. A list that is as long as the batch may have one item for each
+sample, or have that length by chance, as `(x, y)` does for two samples. The workload's `batch(n)`
+tells which: only a list of samples grows with `n`.
 """
 
 from collections import deque
@@ -36,7 +36,7 @@ class Splitter:
         self._make, self._size, self._total = make, size, size * count
 
     def split(self, batch: Any) -> list[Any]:
-        """Their tensors are views of the batch's."""
+        """Returns the micro-batches, whose tensors are views of the batch's."""
         if self._total == self._size:
             return [batch]
         cut = set(self._by_sample(batch, ()))
@@ -47,7 +47,7 @@ class Splitter:
         return [_rows(batch, (), cut, slice(start, start + self._size)) for start in starts]
 
     def _by_sample(self, part: Any, path: _Path) -> Iterator[_Path]:
-        """The places of all that has one row or item for each sample."""
+        """The paths of all parts of the batch that have one row or item for each sample."""
         if isinstance(part, Tensor):
             if part.ndim and len(part) != self._total:
                 raise self._wrong_size(f"a tensor of shape {tuple(part.shape)}")
@@ -59,7 +59,7 @@ class Splitter:
                 yield from self._by_sample(item, (*path, key))
 
     def _refuse_uncut(self, part: Any, path: _Path, cut: set[_Path]) -> None:
-        """What is not cut goes to every micro-batch, so it must not belong to the samples."""
+        """A part that is not split goes to every micro-batch, so it must hold no per-sample data."""
         if path in cut:
             return
         if any(each[: len(path)] == path for each in cut):
@@ -75,6 +75,7 @@ class Splitter:
                 )
 
     def _grows(self, path: _Path, length: int) -> bool:
+        """Whether the length at this path is proportional to the number of samples."""
         each = length // self._total
         made = [lengths[path] for lengths in self._made_lengths if path in lengths]
         if not made:
@@ -96,7 +97,7 @@ class Splitter:
         return guess
 
     def _guess(self, part: Any, path: _Path) -> bool | None:
-        """For a list that `batch(n)` does not show. None where both readings are likely."""
+        """Guesses whether a list that `batch(n)` lacks has one item per sample. None if unclear."""
         if isinstance(part, np.ndarray):
             return part.dtype.kind in "USO" or None
         if not isinstance(part, list | tuple) or all(isinstance(item, Number) for item in part):
@@ -109,11 +110,11 @@ class Splitter:
 
     @cached_property
     def _made_lengths(self) -> list[dict[_Path, int]]:
-        """The lengths in two batches of the workload's own, unless it ignores their size."""
+        """The lengths in `batch(size)` and `batch(size + 1)`. Empty if those fail or are equal."""
         try:
             with rng_state_kept(), variables_kept(None, self._make):
                 first, second = (_all_lengths(self._make(self._size + more)) for more in (0, 1))
-        except Exception:  # a script that brings its own data may have no use for it
+        except Exception:  # a script with its own data need not have a working batch(n)
             return []
         return [] if first == second else [first, second]
 
@@ -126,7 +127,7 @@ class Splitter:
 
 
 def _length(part: Any) -> int | None:
-    """Of what could be a sequence of samples."""
+    """The length of anything that could be a sequence of samples, else None."""
     if isinstance(part, Tensor | np.ndarray):
         return len(part) if part.ndim else None
     if isinstance(part, str | bytes | Mapping | torch.Size | type) or hasattr(part, "_fields"):
@@ -144,7 +145,7 @@ def _lengths(part: Any, path: _Path = ()) -> dict[_Path, int]:
 
 
 def _all_lengths(part: Any, path: _Path = ()) -> dict[_Path, int]:
-    """Also of mappings, and of what other objects hold in their own attributes."""
+    """Like `_lengths`, but it includes mappings and the attributes of other objects."""
     length = len(part) if isinstance(part, Mapping) else _length(part)
     found = {} if length is None else {path: length}
     items = items_of(part)

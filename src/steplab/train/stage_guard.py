@@ -25,7 +25,7 @@ class StageGuard:
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        """Surrounds the Trainer's own uses of the model."""
+        """The context in which the Trainer itself may use the model."""
         hooks, self._hooks = self._hooks, []
         for hook in hooks:
             hook.remove()
@@ -39,5 +39,5 @@ class StageGuard:
 def _refuse(*_: Any) -> NoReturn:
     raise Unsupported(
         "under pp, trainer.model has only this rank's weights, so it cannot be called or saved; "
-        "take trainer.state_dict(), and load that into a new model or a Trainer with mode infer"
+        "load trainer.state_dict() into a new model, or into a Trainer with mode infer"
     )

@@ -1,4 +1,4 @@
-"""The passes of a step on a pipeline, and what its stages must tell one another afterwards."""
+"""The passes of a step on a pipeline, and the communication between stages before and after."""
 
 import zlib
 from collections import defaultdict
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class PipelinePasses:
-    """Only the last stage sees the losses, and a shared weight gets a gradient on each holder."""
+    """Broadcasts the loss from the last stage, and sums the gradients of weights that stages share."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class PipelinePasses:
         self._shared = _by_holders(rank_tensors, self._weights.items())
         alone = (self._mesh.stage,) if pipeline.plan.loops == 1 else ()
         self._own = {name for name in self._weights if rank_tensors.holders(name) == alone}
-        """The weights that only this rank's only stage uses."""
+        """The weights that only this rank uses, if it has a single stage."""
         _equalize_copies(rank_tensors)
 
     def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
@@ -54,7 +54,8 @@ class PipelinePasses:
         if not self._pipeline.share_random:
             micro_batches = [micro_batches[index] for index in range(len(micro_batches))]
             self._require_same_data(micro_batches)
-            # Stages draw different amounts, yet a script's shuffles must stay alike on all.
+            # Stages draw different amounts of random numbers. They use separate streams, so that
+            # the script's own shuffling stays the same on every rank.
             dice = side_stream(self._device, self._mesh.stage, step)
         with dice:
             self._replicas.all_passes(lambda: self._pipeline.run(micro_batches, share, self._agree))
@@ -66,8 +67,11 @@ class PipelinePasses:
             self._average.adopt(tally)
 
     def _follow_script(self) -> None:
-        """All ranks must record the same pass, but a script that goes through
-        `trainer.parameters()` freezes or hooks a weight only on the ranks that hold it."""
+        """Tells all ranks of weights that the script has frozen, unfrozen or hooked.
+
+        All ranks must record the same pass, but a script that goes through `trainer.parameters()`
+        changes a weight only on the ranks that hold it.
+        """
         weights = self._weights
         changed = [weight.requires_grad != self._trained[name] for name, weight in weights.items()]
         flags = self._mesh.on_any_stage([*changed, *map(has_hooks, weights.values())])
@@ -77,13 +81,15 @@ class PipelinePasses:
         self._pipeline.note_hooks(set(compress(weights, flags[len(weights) :])))
 
     def _agree(self, text: str) -> bool:
+        """Whether all ranks of this pipeline passed the same text, judged by its checksum."""
         checksum = zlib.crc32(text.encode())
         bits = [bool(checksum >> place & 1) for place in range(32)]
         both = [*bits, *(not bit for bit in bits)]
         return self._mesh.on_any_stage(both) == both
 
     def _refuse_uneven_freezing(self) -> None:
-        """Other stages are at other micro-batches, so the change would reach them out of turn."""
+        """Other stages are at other micro-batches, so they would apply the change at the wrong
+        time."""
         changed = [
             weight.requires_grad != self._trained[name] and name not in self._own
             for name, weight in self._weights.items()
@@ -95,7 +101,7 @@ class PipelinePasses:
             )
 
     def _require_same_data(self, micro_batches: Sequence[Any]) -> None:
-        """One rank's inputs would meet another's labels. Only the first step pays for a look."""
+        """Else one rank's inputs would meet another's labels. Only the first step is checked."""
         if self._compared:
             return
         mesh = self._mesh
@@ -110,7 +116,7 @@ class PipelinePasses:
 
     @torch.no_grad()
     def finish(self) -> None:
-        # Last, because replicas may round one weight's mean differently on different stages.
+        # This comes after the average over replicas, which may round differently on each stage.
         for group, weights in self._shared:
             trained = [weight for weight in weights if weight.requires_grad]
             sum_gradients(trained, group, shards.own_part(weights[0]).device)
@@ -124,7 +130,7 @@ def _checksum(tensor: Tensor) -> tuple[torch.Size, int]:
 
 @torch.no_grad()
 def _equalize_copies(rank_tensors: RankTensors) -> None:
-    """A builder may draw from a generator that steplab does not seed."""
+    """Broadcasts shared weights, since a model may be built with an RNG that steplab does not seed."""
     for group, weights in _by_holders(rank_tensors, rank_tensors.model.named_parameters()):
         parts = [shards.own_part(weight) for weight in weights if not weight.is_sparse]
         torch_private.broadcast_from_first([part for part in parts if part.numel()], group)
@@ -133,7 +139,7 @@ def _equalize_copies(rank_tensors: RankTensors) -> None:
 def _by_holders(
     rank_tensors: RankTensors, named: Iterable[tuple[str, Tensor]]
 ) -> list[tuple[dist.ProcessGroup, list[Tensor]]]:
-    """Those that both this rank and other stages hold, by the group of their holders."""
+    """The weights that this rank shares with other stages, by the process group that holds them."""
     by_holders: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
     for name, parameter in named:
         if len(holders := rank_tensors.holders(name)) > 1:

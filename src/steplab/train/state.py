@@ -33,17 +33,18 @@ class ModelState:
         )
         for name in state.keys() - found.keys():
             del state[name]
-        state.update(found)  # into torch's own dictionary, for its order and its versions
+        state.update(found)  # keeps the order and version metadata of torch's own dict
         return state
 
     def collect(self, own: dict[str, Any]) -> dict[str, Any]:
-        """Takes values by the name of a tensor that this rank holds. Adds the rest on rank 0."""
+        """Takes this rank's values by tensor name. On rank 0, adds those of the other ranks."""
         if self._self_sharded:
             claims = [name for names in self.mesh.exchange(self._local) for name in names]
             if len(set(claims)) < len(claims):
                 raise Unsupported(
-                    "several ranks hold a shard under the same name, so they make no whole state; "
-                    "in `parallelize`, give each rank's parameters names of their own"
+                    "several ranks hold different parameters under the same name, so they cannot "
+                    "be merged into one state_dict; in `parallelize`, give each rank's "
+                    "parameters unique names"
                 )
             first = self.mesh.exchange(set(own))[0]
             sent = {name: value for name, value in own.items() if name not in first}
@@ -57,11 +58,11 @@ class ModelState:
         }
 
     def everywhere(self, names: Iterable[str]) -> set[str]:
-        """Adds the names that other ranks have, where a model has sharded itself."""
+        """Adds the names from other ranks, if the workload's `parallelize` has sharded the model."""
         return set(names).union(*self.mesh.exchange(set(names)) if self._self_sharded else ())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes this rank's part of the state."""
+        """Loads this rank's part of the state."""
         if not (self._split or self._self_sharded):
             self._load_whole(state)
             return
@@ -75,7 +76,7 @@ class ModelState:
         self._model.load_state_dict(own, strict=False)
 
     def _load_whole(self, state: Mapping[str, Any]) -> None:
-        """A module may convert a state that does not fit, such as one of its older versions."""
+        """Tries even a state that does not match, since a module may convert an older format."""
         fault = self.mismatch(state)
         before = self.state_dict() if fault else {}
         try:
@@ -102,7 +103,7 @@ class ModelState:
         return next((f"the model has no {name}" for name in state if name not in known), None)
 
     def refuse(self, what: str, fault: str | None) -> None:
-        """Raises InputError on all ranks if any has found a fault."""
+        """Raises InputError on all ranks if any rank passes a problem."""
         if fault := next(filter(None, self.mesh.exchange(fault)), None):
             raise InputError(f"{what}: {fault}")
 
@@ -117,7 +118,7 @@ def wrong_shape(name: str, given: Any, wanted: Tensor) -> str | None:
 
 
 def host_copies(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Each tensor once, unsharded. Other values stay as they are."""
+    """Unsharded CPU copies. Tied tensors share one copy, and non-tensors are passed through."""
     copies: dict[Tensor, Tensor] = {}
     found = {}
     for name, value in named:

@@ -18,12 +18,15 @@ _USE_GIVEN = "build it from the parameters that Workload.optimizer is given"
 
 
 class OptimizerStepper:
-    """Every rank builds the whole model's optimizer, frozen weights included, and then drops what
-    it does not hold. A workload that groups parameters by their position thus gets the same groups
-    under any split.
+    """Builds and steps the optimizer and the LR schedule.
 
-    A script, or a builder that closes over the model, may put the model's own parameters into a
-    group. Each is then replaced by what this rank steps for it: its master, or its shard.
+    Every rank builds an optimizer for the whole model, frozen weights included, and then removes
+    the parameters that it does not hold. So a workload that groups parameters by position gets the
+    same groups under any split.
+
+    A script, or an optimizer function that closes over the model, may put the model's own
+    parameters into a group. Each is then replaced with the tensor that this rank really updates:
+    its master weight or its shard.
     """
 
     def __init__(
@@ -50,11 +53,12 @@ class OptimizerStepper:
         self._sharded = any(map(shards.is_sharded, self.tensors.values()))
         self._staged = rank_tensors.mesh.pp > 1
         self._unproven = self._names.keys().isdisjoint(members(self.optimizer))
-        """Whether it holds only tensors of its own, which may be copies that it keeps in step."""
+        """True while the optimizer holds no model parameter and has not yet shown that its step
+        changes anything. It may hold copies that it synchronizes itself."""
         if self._unproven and any(given[n] is not p for n, p in rank_tensors.as_built.items()):
             raise Unsupported(
-                "the optimizer holds none of the parameters that it was given, which under fp16 "
-                f"and FSDP are not the model's first ones; {_USE_GIVEN}"
+                "the optimizer holds none of the parameters that it was given, and under fp16 or "
+                f"FSDP it must step those and not the model's original ones; {_USE_GIVEN}"
             )
         self._seen: list[int] | None = None
         self.follow_groups()
@@ -75,11 +79,11 @@ class OptimizerStepper:
         ]
 
     def replace(self, name: str, master: nn.Parameter) -> None:
-        """From now on this is stepped for that parameter."""
+        """Makes the optimizer update this master in place of the named parameter."""
         self.tensors[name], self._names[master], self._seen = master, name, None
 
     def follow_groups(self) -> None:
-        """Takes in what has been added to the optimizer since the last call."""
+        """Handles parameters that were added to the optimizer since the last call."""
         if self._seen == list(map(id, members(self.optimizer))):
             return
         self._refuse_doubles()
@@ -105,6 +109,7 @@ class OptimizerStepper:
                 )
 
     def _adopted(self, tensor: Tensor) -> Tensor:
+        """The master or shard to update for this tensor. Its optimizer state moves along."""
         stepped = self.tensors.get(self._names.get(tensor, ""), tensor)
         if stepped is tensor or tensor not in self.optimizer.state:
             return stepped
@@ -118,7 +123,7 @@ class OptimizerStepper:
         return stepped
 
     def step(self, overflow: Tensor | None) -> None:
-        """Steps both, unless the gradients overflowed."""
+        """Steps the optimizer and the LR schedule, unless the gradients overflowed."""
         optimizer = self.optimizer
         if not self.active:
             self._keep_pace(overflow)
@@ -130,7 +135,8 @@ class OptimizerStepper:
                 vars(optimizer).update(grad_scale=None, found_inf=overflow)
                 self._step_optimizer()
                 del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
-                if self.schedule and overflow.item():  # only a schedule needs the verdict here
+                # Only an LR schedule makes the host wait for this.
+                if self.schedule and overflow.item():
                     return
             elif overflow.item():
                 return
@@ -140,9 +146,10 @@ class OptimizerStepper:
             self.schedule.step()
 
     def _keep_pace(self, overflow: Tensor | None) -> None:
-        """A rank with nothing to step may be given a group later."""
+        """Advances the LR schedule on a rank without parameters, which may be given a group later."""
         if self.schedule and not (overflow is not None and overflow.item()):
-            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+            # Torch warns that the optimizer has not stepped.
+            with warnings.catch_warnings(action="ignore"):
                 self.schedule.step()
 
     def _step_optimizer(self) -> None:

@@ -24,12 +24,12 @@ def broadcast_from_first(tensors: list[Tensor], group: dist.ProcessGroup) -> Non
 
 
 def set_default_timeout(limit: timedelta) -> None:
-    """For all later groups. A new group does not inherit the timeout of the first."""
+    """Sets the timeout of all later process groups, which do not inherit that of the first."""
     defaults: Any = dist.distributed_c10d
     defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = limit
 
 
-@cache  # the kernel stays only while its library lives
+@cache  # the kernel stays registered only while its Library is alive
 def split_coalesced_all_gathers(dispatch_key: str) -> torch.library.Library:
     """Replaces each coalesced all-gather, which is how a DTensor gathers, with plain ones.
 
@@ -38,7 +38,7 @@ def split_coalesced_all_gathers(dispatch_key: str) -> torch.library.Library:
     """
     library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is overridden
+        warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
         name = "allgather_into_tensor_coalesced_"
         library.impl(name, _gather_each, dispatch_key, allow_override=True)
     return library
@@ -61,8 +61,10 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
 
 
 def fit_graph_cuts(ddp: nn.parallel.DistributedDataParallel) -> None:
-    """Dynamo cuts its graph by this attribute, and fails if it is under 1 MiB. The reducer has
-    its own copy."""
+    """Raises to 1 MiB the bucket size by which Dynamo splits its graph, which fails below that.
+
+    DDP's reducer has its own copy of the size, so the real buckets do not change.
+    """
     ddp.bucket_bytes_cap = max(ddp.bucket_bytes_cap, 2**20)
 
 
@@ -110,7 +112,7 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 
 def sparse_sum(first: Tensor, second: Tensor) -> Tensor:
-    """The entries of both, one after the other, as CUDA adds sparse tensors."""
+    """Adds two sparse tensors by concatenating their entries, as CUDA does."""
     indices = torch.cat([first._indices(), second._indices()], dim=1)
     values = torch.cat([first._values(), second._values()])
     return torch.sparse_coo_tensor(indices, values, first.shape, check_invariants=False)
@@ -201,7 +203,7 @@ def inductor_mode_options(mode: str) -> dict[str, Any]:
 
 
 def with_side_effects_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets Dynamo trace a checkpointed block that changes Python objects, and not replay that."""
+    """Lets Dynamo trace a checkpointed block with Python side effects, which then happen once."""
     from torch._dynamo import config
 
     return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(function)
@@ -227,7 +229,7 @@ def graph_breaks() -> list[tuple[str, str]]:
         if each.user_stack
     )
     titles = {reason.strip().partition("\n")[0] for reason, _ in found}
-    # Where a whole function is left to eager, no graph ends and no place is kept.
+    # When Dynamo skips a whole function, it counts a break but records no location.
     others = [r for r in counters["graph_break"] if r.strip().partition("\n")[0] not in titles]
     return [*found, *((reason, "") for reason in others)]
 

@@ -112,7 +112,7 @@ class Trainer:
         seed_replica(setup.seed, self.replica)
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
-        """Returns the parameters that the workload has made this rank's own."""
+        """Returns the parameters that the workload's `parallelize` has made local to this rank."""
         self.model, self.parameter_count, local = build_share(workload, setup, self._mesh.peers)
         home = torch.device("cpu") if _is_split(setup) else self.device
         place_model(self.model, home, self._precision.dtype, setup.channels_last)
@@ -120,7 +120,8 @@ class Trainer:
             let_halves_accumulate(sparse_parameters(self.model))
         if not self._trains:
             self.model.eval()
-        elif not self.model.training:  # else its builder may have frozen some layers on purpose
+        # Otherwise keep any layers that were put in eval mode on purpose.
+        elif not self.model.training:
             self.model.train()
         self._recompute = Recompute(self.model) if setup.recompute and self._trains else None
         return local
@@ -220,7 +221,7 @@ class Trainer:
 
     @property
     def recordings(self) -> int:
-        """How often a pipeline has recorded the pass. Each new form of batch adds to it."""
+        """How often a pipeline has recorded the forward pass, as it must for a new batch shape."""
         return self._pipeline.recordings if self._pipeline else 0
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -242,11 +243,12 @@ class Trainer:
                 yield name, self._update.gradient_of(parameter)
 
     def whole_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """`named_parameters`, unsharded one at a time. Under FSDP every rank must go through it."""
+        """`named_parameters`, gathered one at a time. Under FSDP every rank must iterate to the
+        end."""
         return ((name, shards.whole(parameter)) for name, parameter in self.named_parameters())
 
     def whole_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """`named_gradients`, unsharded in the same way."""
+        """`named_gradients`, gathered in the same way."""
         return ((name, shards.whole(grad)) for name, grad in self.named_gradients())
 
     def state_dict(self) -> dict[str, Any]:
@@ -274,7 +276,10 @@ class Trainer:
     @contextmanager
     def _replacing_weights(self) -> Iterator[None]:
         if self.setup.freezing and self._pipeline:
-            raise Unsupported("a pipeline's frozen weights cannot be replaced; turn freezing off")
+            raise Unsupported(
+                "with freezing, a pipeline's weights are constants of its compiled code, so they "
+                "cannot be replaced; turn freezing off"
+            )
         with self._fence.lifted():
             yield
         if self.setup.freezing:  # the old weights are constants of the compiled code
@@ -309,8 +314,8 @@ def _is_split(setup: Setup) -> bool:
 def _refuse_two_splits(workload: Workload, setup: Setup) -> None:
     if workload.parallelize and _is_split(setup) and setup.dp > 1:
         raise Unsupported(
-            "this workload shards itself over the replicas (`parallelize`), which does not combine "
-            "with a pipeline or FSDP; try pp 1 and shard none"
+            "this workload shards itself over the replicas (`parallelize`), which cannot be "
+            "combined with a pipeline or FSDP; try pp 1 and shard none"
         )
 
 

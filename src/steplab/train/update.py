@@ -1,4 +1,4 @@
-"""The end of a step: from accumulated gradients to true ones, and then to new weights."""
+"""The end of a step: unscales and clips the accumulated gradients, and updates the weights."""
 
 from collections.abc import Container
 
@@ -18,7 +18,7 @@ from steplab.train.stepper import OptimizerStepper
 
 
 class WeightUpdate:
-    """Unscales, clips and, in mode train, steps: for an fp16 parameter, its master."""
+    """The optimizer runs in mode train only. For an fp16 parameter, it updates the master weight."""
 
     def __init__(
         self,
@@ -57,7 +57,8 @@ class WeightUpdate:
             if rank_tensors.leads(name)
             and (replicas.index == 0 or p in replicas.local or shards.is_sharded(p))
         }
-        """Over all ranks, these hold each value of the model once."""
+        """The parameters that this rank adds to the gradient norm, so that each value counts once.
+        """
 
     def _given(self, name: str, parameter: nn.Parameter, held: bool) -> nn.Parameter:
         """What the optimizer is given for a parameter."""
@@ -70,7 +71,7 @@ class WeightUpdate:
         return parameter
 
     def add_masters(self, names: Container[str]) -> None:
-        """For those of these fp16 weights that were frozen until now."""
+        """Creates masters for the named fp16 weights, if they were frozen until now."""
         for name in [name for name in self._without_master if name in names]:
             assert self.stepper is not None
             self.stepper.replace(name, self.masters.add(self._without_master.pop(name)))
@@ -81,7 +82,7 @@ class WeightUpdate:
             parameter.grad = None
 
     def wrap_hooks(self) -> None:
-        """Comes before a backward pass, since a hook may be added at any time."""
+        """Call it before each backward pass, since the user may add a hook at any time."""
         if self.scaler or self._mesh.dp > 1:
             gradient_hooks.wrap_hooks(self._parameters, self.scaler.scale if self.scaler else None)
 
@@ -102,13 +103,13 @@ class WeightUpdate:
         return self.masters.of.get(parameter, parameter)
 
     def gradient_of(self, parameter: Tensor) -> Tensor:
-        """In fp32 for an fp16 parameter, whose own copy loses the smallest values."""
+        """The gradient that the optimizer saw: in fp32 for an fp16 parameter, to keep small values."""
         grad = self.stepped(parameter).grad
         assert grad is not None
         return grad
 
     def apply(self, correction: Tensor | None) -> None:
-        """`correction` is a factor that the gradients still lack."""
+        """Finishes the step. The gradients are first multiplied by `correction`, if there is one."""
         self.add_masters({n for n, p in self._without_master.items() if p.grad is not None})
         outside = [tensor for tensor in self._outside() if tensor.grad is not None]
         self._refuse_outside(outside)
@@ -162,7 +163,7 @@ class WeightUpdate:
             if (grad := parameter.grad) is None:
                 continue
             if grad.is_sparse:
-                # A norm or an overflow shows only once repeated rows are summed.
+                # The norm and the overflow check are right only after repeated rows are summed.
                 grad = parameter.grad = grad.to_dense() if self._densify else grad.coalesce()
             if (stepped := self.stepped(parameter)) is not parameter:
                 grad = stepped.grad = grad.float()

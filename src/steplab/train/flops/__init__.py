@@ -1,7 +1,9 @@
-"""Counts a model's useful arithmetic: matrix products, convolutions, attention, recurrent layers.
+"""Counts a model's useful FLOPs: matrix products, convolutions, attention and recurrent layers.
 
-`formulas` gives what an operator computes. `attention` and `experts` take off what a mask or a
-router throws away. A `FlopTally` adds it up, for a real step (`live`) or for a recorded one.
+torch's `FlopCounterMode` also counts work whose result is thrown away, or that is recomputed, which
+would inflate utilisation. Here `formulas` gives each operator's full count, and `attention` and
+`experts` subtract what a mask or a router discards. A `FlopTally` adds it up, for a real step
+(`live`) or a recorded one.
 """
 
 from steplab.train.flops.formulas import operator_flops

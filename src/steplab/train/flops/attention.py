@@ -1,7 +1,7 @@
-"""Finds the part of attention that its mask leaves, in a fused kernel or written out.
+"""Finds the fraction of attention's FLOPs that its mask keeps, whether it is fused or not.
 
-Written out, it is a batched product, masks, a softmax and a second product. The scores are followed
-through these, and both products lose the masked share when the second one is reached.
+Unfused attention is a batched product, masks, a softmax and a second product. The scores are
+tracked through these. At the second product, the masked fraction is subtracted from both products.
 """
 
 from dataclasses import dataclass, replace
@@ -33,12 +33,12 @@ _WINDOWED = ("aten::_flash_attention_forward", "torch_attn::_varlen_attn")
 
 @dataclass(frozen=True)
 class _Scores:
-    """Scores or their softmax. Without products, a mask that was made from booleans."""
+    """Attention scores or their softmax. If `products` is empty, a mask made from booleans."""
 
     products: tuple[CountedCall, ...] = ()
     kept: Tensor | None = None
     unread: bool = False
-    """A mask without values was applied too."""
+    """Whether a mask was applied whose values are unknown, as in a recording on fake tensors."""
     normalised: bool = False
 
     def merged(self, other: "_Scores") -> "_Scores":
@@ -55,7 +55,8 @@ class AttentionFlops:
         self._known = known
         self._marks: StorageMarks[_Scores] = StorageMarks()
         self.layer: nn.Module | None = None
-        """The running module, which is asked where a mask has no values."""
+        """The running module. Its attributes describe the mask when the mask's values are unknown.
+        """
         self.guessed = False
         """Whether a mask stayed unknown."""
 
@@ -111,7 +112,7 @@ class AttentionFlops:
                 self._marks.put(result, merged)
 
     def _mask(self, mask: Any) -> _Scores:
-        """What adding this to scores does."""
+        """The effect of adding this mask or bias to attention scores."""
         if not is_plain(mask) or not mask.ndim:
             return _Scores()
         marked = self._marks.get(mask)
@@ -123,7 +124,7 @@ class AttentionFlops:
         return _Scores(kept=None if kept.all() else kept)
 
     def _selection(self, name: str, args: Any) -> _Scores | None:
-        """A `masked_fill` or a `where` that puts a very low number in some places."""
+        """Recognises a `masked_fill` or `where` that masks positions with a very low number."""
         if name in _FILLS:
             condition, where_true, where_false = args[1], args[2], None
         elif name == "aten::where" and len(args) == 3:
@@ -153,7 +154,7 @@ class AttentionFlops:
 
 
 def _windowed(a: dict[str, Any]) -> Fraction:
-    """Flash attention's own operator, which takes a window and sequences of several lengths."""
+    """The kept fraction for flash attention's operator, with its window and variable lengths."""
     window = a.get("window_size") or (a.get("window_size_left"), a.get("window_size_right"))
     left, right = (None if side is None or side < 0 else side for side in window)
     sizes = [

@@ -1,4 +1,4 @@
-"""A counted call, and marks that follow a tensor's values from one operator to the next."""
+"""A counted operator call, and marks that track a tensor from one operator to the next."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch import Tensor
 from steplab.train.flops.torch_private import name_of
 
 Known = Callable[[Tensor], bool]
-"""Whether a tensor has its true values. In a recording most have none."""
+"""Tells whether a tensor holds real values. In a recording, most tensors are fake."""
 WHOLE = Fraction(1)
 BATCHED = ("aten::bmm", "aten::baddbmm")
 
@@ -31,9 +31,9 @@ _IN_PLACE_OF_VALUES = {
 class CountedCall:
     flops: int
     share: Fraction = WHOLE
-    """The useful part, which later operators may show to be smaller."""
+    """The useful fraction of `flops`. Later operators may lower it."""
     forward: "CountedCall | None" = None
-    """The call whose gradient this computes, and whose share it has."""
+    """For a call in the backward pass, the forward call whose useful fraction it takes."""
 
     @property
     def useful(self) -> Fraction:
@@ -41,7 +41,7 @@ class CountedCall:
 
 
 class StorageMarks(Generic[_Mark]):
-    """By storage, so that views have their base's mark, and no tensor is kept alive."""
+    """Attaches data to storages, so views share their base's mark and no tensor is kept alive."""
 
     def __init__(self) -> None:
         self._marks: WeakKeyDictionary[torch.UntypedStorage, _Mark] = WeakKeyDictionary()

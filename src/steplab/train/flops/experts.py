@@ -1,9 +1,9 @@
-"""Finds the part of a mixture of experts that is for the tokens' own experts.
+"""Finds the fraction of a mixture of experts' FLOPs that goes to each token's chosen experts.
 
-Most implementations compute nothing else. A grouped product may have rows beyond its last group.
-And some, such as Llama 4's, run every expert on every token in one batched product, and multiply
-its input or its output by gates that are zero for all but the top k. Others do so in a loop over
-the experts, and gate each output or a stack of them.
+Most implementations compute nothing else, but there are three exceptions. A grouped product may
+have unused rows after its last group. Some models, such as Llama 4, run every expert on every token
+in one batched product, and multiply its input or output by gates that are zero outside the top k.
+Others do the same in a loop over the experts, and gate each output or a stack of them.
 """
 
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ _MULTIPLIES = ("aten::mul", "aten::mul_")
 
 @dataclass(frozen=True)
 class _Choice:
-    """The indices of a top k, the gates that they are spread into, or tokens times those gates."""
+    """Marks top-k indices, the gates that they are scattered into, or tokens times those gates."""
 
     chosen: int
     experts: int
@@ -35,7 +35,8 @@ class _Choice:
 
 @dataclass(frozen=True)
 class _ExpertOutputs:
-    """What batched products over so many matrices have made, or a stack of so many outputs."""
+    """Marks the result of batched products over `experts` matrices, or a stack of that many
+    outputs."""
 
     products: tuple[CountedCall, ...]
     experts: int
@@ -47,7 +48,8 @@ class ExpertFlops:
         self._choices: StorageMarks[_Choice] = StorageMarks()
         self._outputs: StorageMarks[_ExpertOutputs] = StorageMarks()
         self._single: StorageMarks[tuple[CountedCall, ...]] = StorageMarks()
-        """The last plain products behind a tensor, of those since the latest top k."""
+        """For each tensor, the last few unbatched products that led to it since the latest top-k.
+        """
         self._latest: _Choice | None = None
 
     def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: CountedCall | None) -> None:

@@ -1,9 +1,9 @@
-"""The FLOPs of one call of an operator, by its shapes. A multiply and an add are two.
+"""The FLOPs of one operator call, from its shapes. A multiply-add counts as two.
 
-torch's own formulas are the base, so an operator with `register_flop_formula` is counted. They
-miss grouped products, attention on a CPU and fused recurrent layers, and count a grouped
-convolution's weight gradient once for each group, so those are replaced. Operators are looked up
-by name: one that a build of torch lacks is simply never met.
+torch's own formulas are the default, so an operator with `register_flop_formula` is counted. Ours
+add those that torch lacks: grouped products, attention on a CPU and fused recurrent layers. They
+also replace torch's for a grouped convolution's weight gradient, which it counts once per group.
+Operators are looked up by name, so one that this torch lacks does no harm.
 """
 
 import math
@@ -23,12 +23,12 @@ _COSTLY = re.compile(
     r"fft|linalg_(?!vector_norm|cross|check)|(?<!re)solve|cholesky|dist_(for|back)ward|_euclidean_dist"
     r"|_trilinear|conv(?!ert)|attention|rnn|(?<![a-z])(add|b|sp|hsp)?mm|matmul|linear(?!\w*\dd)"
 )
-"""Among torch's own operators, those with much arithmetic for each value."""
+"""Matches the ATen operators that do much arithmetic per element."""
 _WITHOUT_ARITHMETIC = re.compile(r"(_?c10d\w*|_dtensor|fsdp|prims?|profiler|debugprims)::")
 
 
 def operator_flops(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
-    """All that the call computes, as if no mask or router threw anything away."""
+    """The call's full FLOPs, before subtracting what a mask or a router discards."""
     if own := _FORMULAS.get(name_of(func)):
         return own(*map_leaves(lambda leaf: getattr(leaf, "shape", leaf), args))
     stock = _stock(func)
@@ -45,7 +45,7 @@ def _stock(func: Any) -> Any:
 
 @cache
 def may_be_costly(name: str) -> bool:
-    """Nothing is known of an operator from outside torch, so it may."""
+    """Whether to tell the user that it was not counted. Any custom operator may be costly."""
     if name.startswith("aten::"):
         return bool(_COSTLY.search(name))
     return not _WITHOUT_ARITHMETIC.match(name)

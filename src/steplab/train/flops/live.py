@@ -1,4 +1,4 @@
-"""Counts a step as it really runs."""
+"""Counts the FLOPs of a step while it really runs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -52,6 +52,9 @@ class _Counter(OperatorMode):
         return result
 
     def _is_repeated(self) -> bool:
-        """A backward pass records a graph when a checkpoint runs forward again. It also does for
-        a gradient penalty, which is the model's own work, and part of the forward phase."""
+        """Whether a checkpoint is recomputing its forward pass: gradients are on during backward.
+
+        That also holds for a gradient penalty, which is the model's own work. But a gradient
+        penalty runs in the forward phase.
+        """
         return in_backward() and torch.is_grad_enabled() and "forward" not in self._phases

@@ -1,4 +1,4 @@
-"""The share of all pairs of a query and a key that a mask leaves."""
+"""The fraction of query-key pairs that an attention mask keeps."""
 
 from fractions import Fraction
 from typing import Any
@@ -14,7 +14,7 @@ _PAIRS_AT_ONCE = 2**24
 
 
 def kept_by(mask: Tensor) -> Tensor:
-    """As booleans, without the repeats of an expanded mask."""
+    """The kept positions as booleans. Dimensions that were only expanded get size 1."""
     for dim, stride in enumerate(mask.stride()):
         if stride == 0 and mask.shape[dim] > 1:
             mask = mask.narrow(dim, 0, 1)
@@ -26,7 +26,7 @@ def share_of(kept: Tensor) -> Fraction:
 
 
 def both(one: Tensor | None, other: Tensor | None) -> Tensor | None:
-    """Where the scores were reshaped between two masks, the stricter one."""
+    """Combines two masks. If their shapes do not broadcast, returns the stricter one."""
     if one is None or other is None:
         return other if one is None else one
     sizes = zip(reversed(one.shape), reversed(other.shape), strict=False)
@@ -42,7 +42,10 @@ def causal_share(queries: int, keys: int, window: int | None = None) -> Fraction
 
 
 def band_pairs(queries: int, keys: int, left: int | None, right: int | None) -> int:
-    """As flash attention lays a window: the last query is at the last key. None has no limit."""
+    """Counts pairs in flash attention's window, where the last query aligns with the last key.
+
+    A side that is None has no limit.
+    """
     at = torch.arange(queries) + keys - queries
     low = (at - (keys + queries if left is None else left)).clamp(min=0)
     high = (at + (keys + queries if right is None else right)).clamp(max=keys - 1)
@@ -50,7 +53,7 @@ def band_pairs(queries: int, keys: int, left: int | None, right: int | None) -> 
 
 
 def flex_share(mask_mod: Any, query: Tensor, keys: int) -> Fraction:
-    """In slices of rows, because flex attention is for masks that are too large to hold."""
+    """Evaluates the mask a few rows at a time, since a flex mask may be too large for memory."""
     from torch.nn.attention.flex_attention import create_mask
 
     batch, heads, queries, _ = query.shape
@@ -66,7 +69,7 @@ def flex_share(mask_mod: Any, query: Tensor, keys: int) -> Fraction:
 
 
 def declared_share(layer: nn.Module | None, queries: int, keys: int) -> Fraction | None:
-    """What an attention layer says of itself, in the words of transformers."""
+    """The kept fraction according to a transformers attention layer's attributes, if they tell."""
     if getattr(layer, "is_causal", None) is not True or queries != keys:
         return None
     config, index = getattr(layer, "config", None), getattr(layer, "layer_idx", None)

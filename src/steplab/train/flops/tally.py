@@ -1,4 +1,4 @@
-"""Adds up the useful FLOPs of the operators that it is shown."""
+"""Adds up the useful FLOPs of operator calls."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +12,8 @@ from steplab.train.flops.calls import CountedCall, Known
 from steplab.train.flops.experts import ExpertFlops
 
 _UNKNOWN_MASK = (
-    "an attention mask or bias has no values without running the model, so FLOP/s counts the "
-    "positions that it may leave out"
+    "the values of an attention mask or bias are unknown without running the model, so FLOP/s "
+    "also counts positions that it may mask out"
 )
 
 
@@ -37,8 +37,11 @@ class FlopTally:
             yield _UNKNOWN_MASK
 
     def see(self, func: Any, args: Any, kwargs: Any, result: Any, repeated: bool = False) -> None:
-        """A call that a checkpoint has `repeated` is not counted, but its masks are noted: a
-        reentrant checkpoint differentiates the second run."""
+        """Counts one operator call.
+
+        A call that a checkpoint has `repeated` is not counted. Its masks are still tracked, because
+        a reentrant checkpoint differentiates the second run.
+        """
         call = self._counted(func, args, kwargs, result)
         if call and not repeated:
             self._calls.append(call)

@@ -8,24 +8,24 @@ import torch
 
 @cache
 def name_of(operator: Any) -> str:
-    """As `aten::mm`. A higher-order operator, such as flex attention, has no namespace."""
+    """A name such as `aten::mm`. A higher-order operator such as flex attention has no namespace."""
     schema = getattr(operator, "_schema", None)
     return schema.name if schema else operator.name()
 
 
 def by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that a call gives."""
+    """The call's arguments by their names in the operator's schema."""
     names = (argument.name for argument in operator._schema.arguments)
     return dict(zip(names, args, strict=False)) | kwargs
 
 
 def last_node_number() -> int:
-    """Autograd makes an operator's node just before a mode sees the operator."""
+    """The sequence number of the current operator's autograd node, made just before dispatch."""
     return torch._C._autograd._get_sequence_nr() - 1
 
 
 def running_node_number() -> int | None:
-    """That of the node whose backward pass this thread is running."""
+    """The sequence number of the autograd node that this thread is running, if any."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 

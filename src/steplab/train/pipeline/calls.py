@@ -1,4 +1,4 @@
-"""Which torch calls a graph can hold, and what Python may learn from one without harm."""
+"""Classifies torch calls: which ones a graph can replay, and which ones cause a graph break."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -26,18 +26,18 @@ _FACTS = FACTS_OF_PLACEMENT | {
     *("layout", "is_sparse", "is_nested", "is_meta", "is_quantized", "is_mps", "is_xla", "is_xpu"),
     *("requires_grad", "storage_offset", "is_mkldnn"),
 }
-"""They give the same answer for every batch of one shape."""
+"""Queries whose answer is the same for every batch of one shape."""
 READS = {
     *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__contains__"),
     *("equal", "allclose", "is_nonzero"),
 }
 MARKS = {"requires_grad_", "detach_"}
-"""They change a tensor without changing its values."""
+"""In-place calls that change a tensor's autograd state but not its values."""
 FREEZES = {"requires_grad_", "the assignment to requires_grad"}
 DIFFERENTIATES = {"grad()", "backward"}
 _RETURN_NOTHING = {"__setitem__", "_assert_async"}
 _READ_ONLY_TO_FILL = {"masked_fill", "masked_fill_", "fill_", "index_fill", "index_fill_"}
-# They read a tensor's values with no kernel to show it.
+# Their output shape depends on a tensor's values, but no dispatched operator reveals that.
 _SIZE_BY_VALUES = {"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split"}
 _PLAIN = (
     type(None),
@@ -59,7 +59,7 @@ def name_of(func: Any) -> str:
     if func is torch.autograd.grad:
         return "grad()"
     name = getattr(func, "__name__", str(func))
-    if name in ("__get__", "__set__"):  # of a tensor's attribute
+    if name in ("__get__", "__set__"):  # a tensor's attribute is being read or set
         attribute = getattr(func.__self__, "__name__", "an attribute")
         return attribute if name == "__get__" else f"the assignment to {attribute}"
     return name
@@ -70,11 +70,12 @@ def is_fact(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def reads_into_python(name: str, given: list[Tensor], result: Any) -> bool:
+    """Whether the call turns tensors into a Python value, as `item()` does."""
     return bool(given) and not tensors_in(result) and name not in _RETURN_NOTHING
 
 
 def obstacle_in(node: Node, reads: bool, kernels: KernelWatcher) -> str | None:
-    """Why the next pass could differ after this call, if it could."""
+    """Describes the graph break that this call causes, or returns None if there is none."""
     if reads:
         return "a branch on a tensor" if node.name == "__bool__" else node.name
     if torch_private.in_function_transform():
@@ -100,21 +101,23 @@ def is_plain(nest: Any) -> bool:
 
 
 def can_pass(arguments: Any, tensors: int, result: Any, for_module: bool) -> bool:
-    """Whether a call can be repeated from its recorded arguments, and its result taken apart."""
+    """Whether an eager call can be replayed from recorded arguments, and its result unpacked."""
     allowed = (*_PLAIN, Tensor, nn.Module, type(Ellipsis))
     if for_module and not all(isinstance(leaf, allowed) for leaf in leaves(arguments)):
         return False
     unchanged = len(leaves(arguments, Tensor)) == tensors
-    # A float, such as a router's load, is seldom the same twice.
+    # A returned float, such as a router's load, is seldom the same twice, so it is no constant.
     rest = others_in(result)
     return unchanged and all(isinstance(x, _PLAIN) and not isinstance(x, float) for x in rest)
 
 
 def besides_tensors(result: Any) -> str:
+    """The parts of a result that are not tensors, as text for comparison."""
     return repr(list(others_in(result)))
 
 
 def others_in(nest: Any) -> Iterator[Any]:
+    """The values in nested containers that are not tensors."""
     if isinstance(nest, Mapping):
         nest = list(nest.values())
     elif is_dataclass(nest) and not isinstance(nest, type):
@@ -142,9 +145,11 @@ def fresh_batch(batch: Any) -> Any:
 
 
 def numpy_dice() -> tuple[int, int]:
+    """A cheap fingerprint of numpy's global generator, which changes with every draw."""
     state: Any = np.random.get_state()
     return int(state[1][0]), state[2]
 
 
 def container_lengths(module: nn.Module) -> list[int]:
+    """The lengths of the module's lists, dicts and sets, to notice when a call grows one."""
     return [len(value) for value in vars(module).values() if type(value) in (list, dict, set)]

@@ -1,4 +1,4 @@
-"""Records passes until one meets no new obstacle, and a second one agrees with it."""
+"""Records forward passes until one meets no new graph break and a second pass matches it."""
 
 import hashlib
 import re
@@ -27,25 +27,26 @@ _DEVICE_INDEX = re.compile(r"\b(cpu|cuda)(:|', index=)\d+")
 
 @dataclass(frozen=True)
 class CaptureTarget:
-    """What is split."""
+    """The model and the loss function to record."""
 
     weights: Weights
     loss: Callable[[Any, Any], Any]
     surround: Callable[[], AbstractContextManager[Any]]
     whole: set[str]
-    """Modules to keep whole from the start."""
+    """Modules to run eagerly from the first pass on."""
     leaky: frozenset[str] = frozenset()
-    """Modules that cannot be kept whole. It may take two batches to find that out."""
+    """Modules that cannot be eager modules. It may take two batches to find that out."""
 
 
 def capture(
     subject: CaptureTarget, batches: Sequence[Any]
 ) -> tuple[CapturedGraph, CapturedConstants]:
-    """The graph of the first batch, and the Python values that it took for fixed.
+    """Returns the graph of the first batch, and the Python values that it treats as constants.
 
-    The last batch is that of the second pass. The model and the generators are left as they were.
+    The pass that verifies the graph uses the last batch. The model and the random generators are
+    left as they were.
     """
-    torch_private.refresh_rnns(subject.weights.model)  # which no later pass would do again
+    torch_private.refresh_rnns(subject.weights.model)  # or only the first pass would do it
     obstacles = CaptureObstacles(subject.weights.model, subject.whole, subject.leaky)
     with torch.compiler.set_stance("force_eager"):
         for _ in range(_MOST_PASSES):
@@ -58,12 +59,16 @@ def capture(
                 return graph, CapturedConstants(
                     subject.weights.model, subject.loss, tracer, obstacles
                 )
-    raise Unsupported("the model does something else in every pass, so it cannot be split; try dp")
+    raise Unsupported(
+        "the model makes different torch calls in every forward pass, so it cannot be split into "
+        "stages; try dp"
+    )
 
 
 def _attempt(
     subject: CaptureTarget, batches: Sequence[Any], obstacles: CaptureObstacles
 ) -> tuple[CapturedGraph, Tracer] | None:
+    """Records two passes. Returns None if they found a new graph break, and must be repeated."""
     graph, tracer = _trace(subject, batches[0], obstacles)
     if not obstacles.stale:
         _check_guards(graph, obstacles)
@@ -73,7 +78,7 @@ def _attempt(
     everything = CapturedConstants(
         subject.weights.model, subject.loss, tracer, obstacles, as_written=True
     )
-    # From where the first pass left the model, so that a counter or a cache shows.
+    # The second pass starts from the state that the first left, so a counter or a cache shows up.
     second, _ = _trace(subject, batches[-1], obstacles)
     if obstacles.stale:
         return None
@@ -92,7 +97,7 @@ def _attempt(
 
 
 def _check_guards(graph: CapturedGraph, obstacles: CaptureObstacles) -> None:
-    """What the pass itself may change cannot be read before the step."""
+    """Guards are evaluated before the step, so none may read a tensor that the pass changes."""
     reached = (value for node in graph.nodes if node.kind == "whole" for value in node.inputs)
     changing = graph.changed | {value.memory for value in reached if value.state}
     for guard in graph.guards:
@@ -103,20 +108,27 @@ def _check_guards(graph: CapturedGraph, obstacles: CaptureObstacles) -> None:
 def _check_constants(
     first: CapturedGraph, second: CapturedGraph, obstacles: CaptureObstacles
 ) -> None:
-    """One that each pass makes unseen, as `torch.from_numpy` does, must not keep what is added."""
+    """Finds tensors that look like constants, but that each pass creates and then modifies.
+
+    The tracer does not see `torch.from_numpy`, for example. Replaying an in-place call on such a
+    tensor would carry its result over to the next pass.
+    """
     lasting = {id(value.constant) for value in second.values}
     for node in first.nodes[: -1 if first.tail else None]:
         for value in node.inputs:
             fresh = value.constant is not None and id(value.constant) not in lasting
             if fresh and value.memory in first.changed:
                 calls = node.site.calls[: -1 if node.name in obstacles.whole else None]
-                what = "a change in place to a tensor that was made out of sight"
+                what = (
+                    "an in-place change to a tensor from an unrecorded call, such as "
+                    "torch.from_numpy,"
+                )
                 obstacles.report(replace(node.site, calls=calls), what)
                 return
 
 
 def _check_whole_modules(tracer: Tracer, changed: set[str], obstacles: CaptureObstacles) -> None:
-    """A Python value that a whole module sets is on its rank alone, so no other may read it."""
+    """A Python value that an eager module sets exists on one rank, so other code must not read it."""
     by_user = tracer.mentions.by_user
     sets = {(module, name) for module in by_user if module for name in by_user[module] & changed}
     for module, name in sorted(sets | tracer.set_inside):
@@ -127,7 +139,8 @@ def _check_whole_modules(tracer: Tracer, changed: set[str], obstacles: CaptureOb
 def _unsteady(graph: CapturedGraph) -> NoReturn:
     line = graph.guards[0].node.site.line if graph.guards else "the loss"
     raise Unsupported(
-        f"one batch gave two different passes at {line}, so the model cannot be split"
+        f"two forward passes on the same batch took different branches at {line}, so the model "
+        "cannot be split into stages; try dp"
     )
 
 
@@ -137,7 +150,7 @@ def _trace(
     try:
         return _trace_once(subject, batch, obstacles, forgetful=True)
     except RuntimeError as error:
-        if "saved tensor hooks" not in str(error):  # which torch.func refuses
+        if "saved tensor hooks" not in str(error):  # torch.func does not allow such hooks
             raise
         return _trace_once(subject, batch, obstacles, forgetful=False)
 
@@ -151,6 +164,7 @@ def _trace_once(
 
 
 def _compare(first: CapturedGraph, second: CapturedGraph, obstacles: CaptureObstacles) -> None:
+    """Reports the first difference between two passes as a graph break."""
     for one, other in zip_longest(first.nodes, second.nodes):
         if one and other and _returns(one) != _returns(other) and _does(one) == _does(other):
             if one.kind == "whole" and one.name in obstacles.whole:
@@ -158,17 +172,17 @@ def _compare(first: CapturedGraph, second: CapturedGraph, obstacles: CaptureObst
                 return
         elif one and other and _does(one) == _does(other):
             continue
-        # Each pass may be in a module of its own by now, so blame what is around both.
+        # The two passes may be in different modules by now, so blame a module that contains both.
         one, other = one or other, other or one
         shared = [a for a, b in zip(one.site.calls, other.site.calls, strict=False) if a == b]
         around = shared[:-1] if one.kind == "whole" and one.name in obstacles.whole else shared
         site = SourceLocation(min(one.site.event, other.site.event), tuple(around), one.site.line)
-        obstacles.report(site, "a call that differs from pass to pass")
+        obstacles.report(site, "a torch call that differs between forward passes")
         return
     if _described(first.result) != _described(second.result):
         obstacles.report(
             SourceLocation(len(first.script), (), "the loss"),
-            "a count that differs from pass to pass",
+            "a returned count that differs between forward passes",
         )
 
 
@@ -197,20 +211,29 @@ def _describe(leaf: Any) -> Any:
 
 
 def digest(graph: CapturedGraph) -> str:
-    """Equal on ranks that recorded the same calls on the same shapes, each on its own device."""
+    """A hash of the graph's calls and shapes. It ignores device indices, so ranks can compare it."""
     text = "\n".join(f"{node.name} {_returns(node)}" for node in graph.nodes)
     return hashlib.sha256(_DEVICE_INDEX.sub(r"\1", text).encode()).hexdigest()
 
 
 def _notes(obstacles: CaptureObstacles, tracer: Tracer) -> list[str]:
+    """The plan's notes, which tell the user what limited the choice of cuts."""
     by_reason: dict[str, list[str]] = {}
     for name, reason in obstacles.whole.items():
         by_reason.setdefault(reason, []).append(name)
     notes = [
-        f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)} kept whole for {reason}"
+        (
+            f"no cut can fall inside {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}, "
+            f"because of {reason}"
+        )
         for reason, names in by_reason.items()
         if reason
     ]
     if torch_private.names_a_checkpoint(tracer.mentions.first):
-        notes.append("the model's own checkpoints save no memory in a stage; use recompute")
-    return notes + ([f"nothing is cut after {obstacles.tail[1]}"] if obstacles.tail else [])
+        notes.append(
+            "the model's own torch.utils.checkpoint calls save no memory in a pipeline; use "
+            "recompute"
+        )
+    return notes + (
+        [f"the last stage runs everything after {obstacles.tail[1]}"] if obstacles.tail else []
+    )

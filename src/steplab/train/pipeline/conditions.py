@@ -1,4 +1,4 @@
-"""What a timing depends on besides the work that was timed, as text for the cache's keys."""
+"""Parts of the timing cache's keys: everything besides the work itself that affects a timing."""
 
 import os
 from typing import Any
@@ -16,7 +16,7 @@ _LIBRARY_VARIABLES = (
 
 
 def of_machine(setup: Setup, device: torch.device) -> str:
-    """The hardware, the software, and how many share them."""
+    """The hardware, the software, and the number of ranks and threads that share them."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
     variables = {k: v for k, v in os.environ.items() if k.startswith(_LIBRARY_VARIABLES)}
     settings = sorted({**variables, **setup.env}.items())
@@ -24,7 +24,7 @@ def of_machine(setup: Setup, device: torch.device) -> str:
 
 
 def of_kernels(setup: Setup) -> str:
-    """All that chooses between kernels for the same tensors. Call it under a step's flags."""
+    """The settings that select kernels. Call it inside `Precision.flags()`, as a step runs."""
     backends: Any = torch.backends
     cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
     flags = (

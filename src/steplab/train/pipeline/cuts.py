@@ -1,7 +1,7 @@
-"""Where a graph may be cut, what crosses there, and what each cut is called.
+"""Where a graph may be cut into stages, which tensors cross each cut, and the cuts' names.
 
-Cut `c` lies before node `c`. A view never crosses: the stage that needs it makes it again from its
-base, so that a change in place shows in both, as it does in the whole model.
+Cut `c` lies before node `c`. A view is never sent across a cut. The stage that needs it rebuilds it
+from its base, so an in-place change shows in both tensors, as it does in the unsplit model.
 """
 
 from collections import defaultdict
@@ -13,6 +13,9 @@ from steplab.train.pipeline.graph import Call, CapturedGraph, Node, UncutRange, 
 
 
 class Cuts:
+    """`legal` lists the allowed cuts, `bytes[c]` is what crosses cut `c`, and `end` is the node
+    count."""
+
     def __init__(self, graph: CapturedGraph) -> None:
         self.graph, self.end = graph, len(graph.nodes)
         self._bases: dict[Value, frozenset[Value]] = {}
@@ -39,13 +42,15 @@ class Cuts:
         self.names = _names(graph.nodes)
 
     def bases(self, value: Value) -> frozenset[Value]:
+        """The tensors that this value is a view of, or the value itself if it is not a view."""
         return self._bases.get(value) or frozenset([value])
 
     def crossing(self, cut: int) -> list[Value]:
+        """The tensors that are computed before this cut and used after it."""
         return [value for value, (born, last) in self._lives.items() if born < cut <= last]
 
     def nodes(self, start: int, end: int) -> list[Node]:
-        """Those of a stage, after the earlier views that it needs."""
+        """A stage's nodes, preceded by the nodes that rebuild the earlier views that it uses."""
         own = self.graph.nodes[start:end]
         pending = [value for node in own for value in node.inputs]
         pending += leaves(self.graph.result, Value) if end == self.end else []
@@ -64,16 +69,20 @@ class Cuts:
         return {base.state for value in values for base in self.bases(value) if base.state}
 
     def is_overwritten(self, value: Value, start: int, end: int) -> bool:
-        """Also where code that runs as written gets it, and might do so in another branch."""
+        """Whether these nodes may change the value in place. Any eager code that gets it may."""
         written = any(start <= position < end for position in self._writes.get(value.memory, ()))
         users = (self.graph.nodes[at] for at in self._uses[value] if start <= at < end)
         return written or any(node.kind != "op" for node in users)
 
     def find(self, name: str) -> int:
-        """The cut of that name. A module's name means: just before it."""
+        """The position of a named cut. A module's name stands for the cut just before it."""
         if name not in self.names:
             plain = [known for known in self.names if "+" not in known]
-            tail = f"; nothing is cut after {self.graph.tail.rest}" if self.graph.tail else ""
+            tail = (
+                f"; the last stage must run everything after {self.graph.tail.rest}"
+                if self.graph.tail
+                else ""
+            )
             raise Unsupported(f"cuts: {unknown('module', name, plain)}{tail}")
         cut = self.names[name]
         if cut not in self.legal:
@@ -87,10 +96,10 @@ class Cuts:
         for span in self._spans:
             if span.first < cut <= span.last:
                 return f"{span.why} ({self.graph.nodes[min(span.last, self.end - 1)].site.line})"
-        return "nothing comes before it"
+        return "that would leave the first stage empty"
 
     def modules(self, start: int, end: int) -> list[str]:
-        """The largest modules that lie wholly in these nodes."""
+        """The outermost modules that run entirely within these nodes, for the plan's table."""
         nodes = self.graph.nodes
         outside = {
             call for at in (start - 1, end) if 0 <= at < self.end for call in nodes[at].site.calls
@@ -106,33 +115,46 @@ class Cuts:
         return names + (["the rest"] if end == self.end and self.graph.tail else [])
 
     def _birth(self, value: Value) -> int | None:
-        """Every stage has the batch, until one of them changes it."""
+        """The node after which the value must be sent on.
+
+        Every stage has its own copy of the batch, so a batch tensor is sent only once it is
+        changed.
+        """
         if value.leaf is not None and value.memory in self._writes:
             return self._writes[value.memory][0]
         return value.producer
 
     def _binding_spans(self) -> Iterator[UncutRange]:
+        """The ranges of nodes that sparse tensors or in-place changes force into one stage."""
         by_memory: dict[int, list[Value]] = defaultdict(list)
         for value in self._uses:
             by_memory[value.memory].append(value)
         for value, life in self._lives.items():
             if not value.layout.dense:
-                yield UncutRange(*life, "a tensor that is sparse, or has gaps, would cross")
+                yield UncutRange(
+                    *life,
+                    "a sparse tensor, or one with gaps in its memory, cannot be sent between "
+                    "stages",
+                )
         for memory in self.graph.changed & by_memory.keys():
             values = by_memory[memory]
             uses = [position for value in values for position in self._uses[value]]
             if own := next((v for v in values if v.state or v.constant is not None), None):
                 yield UncutRange(
-                    min(uses), max(uses), f"{own.state or 'a tensor'} is changed and used again"
+                    min(uses),
+                    max(uses),
+                    f"{own.state or 'a tensor'} is changed in place and used again",
                 )
             elif len(values) > 1:
                 second = sorted(value.producer or 0 for value in values)[1]
                 yield UncutRange(
-                    second, self._writes[memory][-1], "tensors that share memory are changed"
+                    second,
+                    self._writes[memory][-1],
+                    "tensors that share memory are changed in place",
                 )
 
     def _sum_over(self, ranges: Iterator[tuple[int, int, int]]) -> list[int]:
-        """For each cut, the total weight of the ranges that it would part."""
+        """For each cut, the sum of the amounts of the `(first, last, amount)` ranges it divides."""
         steps = [0] * (self.end + 2)
         for first, last, weight in ranges:
             if first < last:
@@ -142,7 +164,11 @@ class Cuts:
 
 
 def _names(nodes: Sequence[Node]) -> dict[str, int]:
-    """`layer2.0` is before that module, `layer2.0+3` three calls into it, `a@2` its second run."""
+    """Names every cut.
+
+    `layer2.0` is before that module, `layer2.0+3` is three torch calls into it, and `a@2` is before
+    the second call of module `a`.
+    """
     names: dict[str, int] = {}
     starts: dict[Call, int] = {("loss", 1): 0}
     for position, node in enumerate(nodes):

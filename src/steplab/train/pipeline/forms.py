@@ -1,7 +1,8 @@
-"""Which batches can share a graph.
+"""Decides which batches can share one recorded graph.
 
-A graph takes the batch's strings and numbers, its *labels*, for fixed. But many loaders add ids and
-paths that the loss never looks at, and a graph for each would be a graph for every micro-batch.
+A graph treats the batch's strings, numbers and paths, here called its *scalars*, as constants. But
+many loaders add ids and file names that the loss never reads. Recording a graph for each of those
+would mean recording one for every micro-batch, so unread scalars are found and ignored.
 """
 
 from collections import UserDict
@@ -23,10 +24,10 @@ _LABELS = (str, bytes, int, float, PurePath, np.number)
 
 @dataclass(frozen=True)
 class BatchSignature:
-    """All of a batch but its tensors' values."""
+    """Everything about a batch except the values in its tensors."""
 
     frame: str
-    """All but the labels' values, too."""
+    """Its containers, its tensors' shapes and dtypes, and the types of its scalars."""
     labels: tuple[str, ...]
 
 
@@ -34,8 +35,8 @@ def form_of(batch: Any) -> BatchSignature:
     if not calls.is_plain(list(calls.others_in(batch))):
         kinds = {type(leaf).__name__ for leaf in calls.others_in(batch) if not calls.is_plain(leaf)}
         raise Unsupported(
-            f"a pipeline cannot look inside the batch's {', '.join(sorted(kinds))}; "
-            "pass its tensors in a tuple, a dict or a dataclass"
+            f"a pipeline cannot look inside the batch's {', '.join(sorted(kinds))}; pass the data "
+            "as tensors in a tuple, a dict or a dataclass"
         )
     layouts = [
         (t.shape, t.dtype, t.requires_grad, t.is_sparse or t.stride()) for t in tensors_in(batch)
@@ -47,18 +48,18 @@ def form_of(batch: Any) -> BatchSignature:
         return type(label).__name__
 
     bare = map_leaves(blank, batch, _is_label)
-    # A dataclass need not print all its fields.
+    # A dataclass's repr may omit fields, so the non-tensor values are also listed separately.
     shown = map_tensors(lambda _: 0, bare), calls.besides_tensors(bare), list(_attributes(batch))
     return BatchSignature(f"{layouts} {shown}", tuple(labels))
 
 
 def _is_label(leaf: Any) -> bool:
-    """Not what code may compare by `is`, which nothing can notice."""
+    """Excludes bools and enums: code may compare them with `is`, which no proxy can detect."""
     return isinstance(leaf, _LABELS) and not isinstance(leaf, bool | Enum)
 
 
 def _attributes(nest: Any) -> Iterator[Any]:
-    """Plain values that containers hold besides their items, as `__post_init__` may set."""
+    """Plain attributes of containers besides their items, such as those set by `__post_init__`."""
     items = items_of(nest)
     for name, value in getattr(nest, "__dict__", {}).items() if items is not None else ():
         listed = name in (items or ()) or (name == "data" and isinstance(nest, UserDict))
@@ -69,7 +70,7 @@ def _attributes(nest: Any) -> Iterator[Any]:
 
 
 class BatchLabels:
-    """What one graph is known to make of the labels, by their places in the batch."""
+    """Which of the batch's scalars one graph is known to read or ignore, by their indices."""
 
     def __init__(self, form: BatchSignature) -> None:
         self._form = form
@@ -77,7 +78,10 @@ class BatchLabels:
         self._read: set[int] = set()
 
     def doubts(self, form: BatchSignature) -> set[int] | None:
-        """The labels that differ and may matter. None if the graph cannot serve this form."""
+        """The scalars that differ from the recorded batch and are not yet known to be unread.
+
+        Returns None if the graph cannot run a batch with this signature.
+        """
         if form.frame != self._form.frame:
             return None
         pairs = enumerate(zip(form.labels, self._form.labels, strict=True))
@@ -85,11 +89,11 @@ class BatchLabels:
         return None if differing & self._read else differing - self._unread
 
     def settle(self, batch: Any, doubts: set[int], same_graph: Callable[[Any], bool]) -> bool:
-        """Whether a pass never touches these labels, and is what it was without them."""
+        """Records a pass with proxies for these scalars. True if it reads none and is unchanged."""
         touched: set[int] = set()
         try:
             same = same_graph(_hidden(batch, doubts | self._unread, touched))
-        except Exception:  # from a stand-in, or from compiled code that wanted a real string
+        except Exception:  # raised by a proxy, or by compiled code that needs a real string
             same = False
         if same and not touched:
             self._unread |= doubts
@@ -99,6 +103,7 @@ class BatchLabels:
 
 
 def _hidden(batch: Any, places: Collection[int], touched: set[int]) -> Any:
+    """The batch with proxies at these indices. Each adds its index to `touched` when used."""
     numbers = count()
 
     def hide(label: Any) -> Any:
@@ -109,7 +114,7 @@ def _hidden(batch: Any, places: Collection[int], touched: set[int]) -> Any:
 
 
 class _StandIn:
-    """Passes for a label in `isinstance`, and tells of any other use."""
+    """Has a scalar's type for `isinstance`. Any other use is reported, and raises."""
 
     def __init__(self, kind: type, tell: Callable[[], None]) -> None:
         object.__setattr__(self, "own", (kind, tell))
@@ -120,10 +125,10 @@ class _StandIn:
 
 def _touch(stand_in: _StandIn, *args: Any, **kwargs: Any) -> NoReturn:
     object.__getattribute__(stand_in, "own")[1]()
-    raise LookupError("the pass reads this label")
+    raise LookupError("the forward pass reads this value of the batch")
 
 
-# Python looks operators up on the class, past __getattribute__.
+# Python looks special methods up on the class, bypassing __getattribute__.
 for _name in {name for kind in _LABELS for name, value in vars(kind).items() if callable(value)}:
     if _name not in ("__new__", "__init__", "__getattribute__"):
         setattr(_StandIn, _name, _touch)

@@ -1,4 +1,8 @@
-"""One pass of `loss(model, batch)`, as a list of calls on tensors."""
+"""The recorded form of one call of `loss(model, batch)`: a list of torch calls on tensors.
+
+It is not a `torch.fx.Graph`, because cutting needs what that does not track: which tensors share
+storage, which calls write to them, and where the user's Python must still run.
+"""
 
 import math
 from collections.abc import Callable
@@ -50,7 +54,7 @@ class TensorLayout:
 
 
 class Origin(IntEnum):
-    """What a tensor's values can depend on."""
+    """What a tensor's values may depend on. A result has the highest origin among its inputs."""
 
     NOTHING = 0
     CONSTANT = 1
@@ -61,27 +65,27 @@ class Origin(IntEnum):
 
 @dataclass(eq=False)
 class Value:
-    """A tensor. One that is changed in place stays the same value."""
+    """A tensor in the graph. An in-place change does not make a new Value."""
 
     index: int
     layout: TensorLayout
     origin: Origin
     memory: int
-    """Values that share memory have the same number."""
+    """Identifies its storage: Values that share storage have the same number."""
     requires_grad: bool = False
     producer: int | None = None
-    """The position of the node that made it. Without one, it is one of the next three."""
+    """The index of the node that computes it. If None, one of the next three fields is set."""
     leaf: int | None = None
-    """Its place among the batch's tensors."""
+    """Its index among the batch's tensors."""
     state: str | None = None
     """Its name among the model's parameters and buffers."""
     constant: Tensor | None = None
     unsure: bool = False
-    """Whether it comes from code that may take another branch next time."""
+    """Whether it depends on eager code, which may take another branch next time."""
 
 
 Call = tuple[str, int]
-"""A module's name, and the how-manieth call of it this is."""
+"""A module's name, and the number of this call of it, counted from 1."""
 
 
 @dataclass(frozen=True)
@@ -98,23 +102,24 @@ class SourceLocation:
 @dataclass(eq=False)
 class Node:
     kind: str
-    """`op`; `whole` for a module or an autograd function that runs as it was written; `tail`."""
+    """`op` for a torch call, `eager` for an eager module or autograd function, or `tail`."""
     name: str
     target: Any
     site: SourceLocation
     arguments: Any = ((), {})
     """Its `(args, kwargs)`, with Values for tensors."""
     inputs: list[Value] = field(default_factory=list)
-    """Also the parameters and buffers that it reaches by itself."""
+    """Its tensor arguments, and the parameters and buffers that eager code uses directly."""
     outputs: list[Value] = field(default_factory=list)
     writes: list[Value] = field(default_factory=list)
     returns_tensor: bool = False
     is_view: bool = False
-    """It only looks at its inputs anew, so a later stage can do that again for itself."""
+    """Whether it returns only views, so that a later stage can repeat it."""
     grad_enabled: bool = True
     autocast: torch.dtype | None = None
     rest: str = ""
-    """For `whole`, what it returned apart from tensors, which later nodes have taken for fixed."""
+    """For `eager`, its non-tensor results, which later nodes treat as constants. For `tail`, the
+    graph break that starts it."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,7 @@ class UncutRange:
 
 @dataclass(frozen=True)
 class Guard:
-    """Python read something from the batch. The graph holds only where it reads the same."""
+    """A value that Python read from a tensor. The graph is valid while that reads the same."""
 
     node: Node
     answer: Any
@@ -138,12 +143,12 @@ class Guard:
 
 @dataclass(frozen=True)
 class CallBeforeTail:
-    """A torch call before the tail, with enough of its result to pretend that it ran."""
+    """A torch call before the tail, with enough of its result for the last stage to skip it."""
 
     target: Any
     result: Any
     outputs: list[Value | int]
-    """For each tensor in the result, its value, or its place among the call's own tensors."""
+    """For each tensor in the result: its Value, or its index among the call's tensor arguments."""
 
 
 @dataclass
@@ -156,22 +161,22 @@ class CapturedGraph:
     guards: list[Guard] = field(default_factory=list)
     script: list[CallBeforeTail] = field(default_factory=list)
     changed: set[int] = field(default_factory=set)
-    """The memory that is written to in place."""
+    """The storages that the pass changes in place, as `Value.storage_id`."""
     reached: set[str] = field(default_factory=set)
     """The parameters that the loss's gradient reached."""
     grad_enabled: bool = True
     autocast: torch.dtype | None = None
     notes: list[str] = field(default_factory=list)
     leaky: frozenset[str] = frozenset()
-    """The modules that could not be kept whole."""
+    """The modules that turned out to be unusable as eager modules."""
 
     @property
     def tail(self) -> Node | None:
-        """The last node, if from there on the user's Python has to run as it was written."""
+        """The last node, if the rest of the user's loss function must run eagerly from there."""
         return self.nodes[-1] if self.nodes and self.nodes[-1].kind == "tail" else None
 
     def ancestors(self, guard: Guard) -> list[Node]:
-        """The nodes that make what the guard reads."""
+        """The nodes that compute the tensors that the guard reads."""
         needed, found = {value.memory for value in guard.node.inputs}, []
         for node in reversed(self.nodes[: guard.position]):
             if any(value.memory in needed for value in (*node.outputs, *node.writes)):
@@ -180,13 +185,16 @@ class CapturedGraph:
         return found[::-1]
 
     def sources(self, guard: Guard) -> list[Value]:
-        """The buffers and constants that its answer depends on."""
+        """The buffers and constants that the guard's answer depends on."""
         inputs = (value for node in (*self.ancestors(guard), guard.node) for value in node.inputs)
         return [value for value in inputs if value.state or value.constant is not None]
 
 
 def map_arguments(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Applies `function` to whatever is not a plain container."""
+    """Applies `function` to each leaf of nested tuples, lists, dicts and slices.
+
+    torch's pytree is private, and would also look inside any class that a library has registered.
+    """
     kind = type(nest)
     if kind in (tuple, list):
         return kind(map_arguments(function, item) for item in nest)

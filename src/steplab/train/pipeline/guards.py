@@ -1,4 +1,4 @@
-"""Whether a micro-batch takes the path that a graph was recorded on."""
+"""Checks, before a step, that a micro-batch takes the branches that a graph recorded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +21,7 @@ class Guards:
         ]
 
     def admit(self, batch: Any, place: Callable[[Any], Any]) -> bool:
+        """Recomputes each value that the recorded pass read into Python, and compares it."""
         leaves = tensors_in(batch)
         for guard, written in self._programs:
             given = [

@@ -1,4 +1,4 @@
-"""Ways to see what a model does, apart from its calls of torch functions."""
+"""Observes what a model does besides calling torch functions: module calls and side effects."""
 
 import sys
 import sysconfig
@@ -25,7 +25,7 @@ _EFFECTS = {"print", "input", "open", "urandom", "manual_seed", "set_state", "se
 
 @contextmanager
 def calls_through(around: Around) -> Iterator[None]:
-    """Hands every call of a module or an autograd function to `around(it, run, args, kwargs)`."""
+    """Routes each call of a module or autograd function to `around(callee, run, args, kwargs)`."""
     call, stock_apply = nn.Module.__call__, vars(torch.autograd.Function)["apply"]
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,17 +55,19 @@ def attributes_through(notice: Callable[[nn.Module, str, Any], None]) -> Iterato
 
 
 def effect_watcher(notice: Callable[[str], None]) -> Callable[[FrameType, str, Any], None]:
-    """A profile function that reports what a graph cannot repeat: clocks, output, Python's dice."""
+    """A `sys.setprofile` function that reports what a graph cannot replay: clocks, I/O, RNGs."""
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call":
             return
         owner = getattr(function, "__self__", None)
         if function.__name__ == "apply" and _is_function(owner):
-            notice(f"{owner.__name__}.apply, called under another name,")  # past `calls_through`
+            # An alias that was bound earlier bypasses `intercept_calls`.
+            notice(f"{owner.__name__}.apply, called through an alias,")
         rolls = type(owner).__name__ in ("Random", "SystemRandom")
         acts = function.__name__ in _EFFECTS or getattr(owner, "__name__", "") == "time"
-        if rolls or (acts and not _is_standard(frame.f_code.co_filename)):  # logging reads a clock
+        # The standard library is exempt, because `logging` reads the clock.
+        if rolls or (acts and not _is_standard(frame.f_code.co_filename)):
             notice(f"{function.__name__}()")
 
     return watch
@@ -81,12 +83,13 @@ def _is_standard(path: str) -> bool:
 
 @cache
 def is_machinery(path: str) -> bool:
-    """Python's own code and the trainer's, which read nothing on a model's behalf."""
+    """Whether the file belongs to the standard library or to steplab.train."""
     return _is_standard(path) or path.startswith(_NOT_THE_USER_S[1])
 
 
 @cache
 def is_users(path: str) -> bool:
+    """Whether the file is the user's own: not Python's, torch's, the trainer's or a package's."""
     return not (is_machinery(path) or "-packages" in path or path.startswith(_NOT_THE_USER_S))
 
 
@@ -101,13 +104,13 @@ def user_frames() -> Iterator[FrameType]:
 
 
 class KernelWatcher(OperatorMode):
-    """Looks at the kernels behind a torch call."""
+    """Watches the operators that a torch call dispatches, for randomness and data dependence."""
 
     def __init__(self, stray: Callable[[str], None]) -> None:
         super().__init__()
         self._stray = stray
         self.inside = False
-        """Whether a call that we know of is running. A kernel outside one is a stray."""
+        """Whether a recorded call is running. An operator outside of one is a graph break."""
         self.reset()
 
     def reset(self) -> None:

@@ -1,4 +1,4 @@
-"""Measures what ranks cost each other: messages between stages, and cores that they share."""
+"""Measures how ranks affect each other: the cost of a message, and of sharing CPU cores."""
 
 import statistics
 
@@ -21,7 +21,7 @@ class RankInteraction(msgspec.Struct, frozen=True):
 
 
 def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> RankInteraction:
-    """Call it on every rank. Rank 0's answer counts; the link is the pipeline's slowest."""
+    """Call it on every rank, and use rank 0's result. It describes the pipeline's slowest link."""
     samples = []
     for size in _SIZES:
         times = [_one_way(group, first, size, device) for first in range(group.size() - 1)]
@@ -32,6 +32,7 @@ def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> RankIn
 
 
 def _one_way(group: dist.ProcessGroup, first: int, size: int, device: torch.device) -> float:
+    """Seconds for a message between ranks `first` and `first + 1`: half of a round trip."""
     if group.rank() not in (first, first + 1):
         return 0.0
     peer, leads = 2 * first + 1 - group.rank(), group.rank() == first

@@ -1,8 +1,8 @@
-"""What a graph cannot hold, and how each is worked round.
+"""Graph breaks: what a recorded graph cannot replay, and where that code runs instead.
 
-A branch on a tensor, a shape that depends on values, a print or a changed attribute has to run as
-Python. The smallest module around it is then kept whole. Where there is none, the last stage runs
-the user's own code from there on: that is the tail.
+A branch on a tensor, a data-dependent shape, a print or a changed attribute has to run as Python.
+The smallest module around it becomes an eager module, which is called normally and never split. If
+no module is small enough, the last stage runs the user's own code from that point on: the tail.
 """
 
 from torch import nn
@@ -18,11 +18,11 @@ class CaptureObstacles:
         }
         self.total = self._sizes[""]
         self.whole = {name: "" for name in whole if self._is_small(name) and name not in leaky}
-        """The modules that are kept whole, each with the reason."""
+        """The eager modules, each with the graph break that made it one."""
         self.tail: tuple[int, str] | None = None
-        """The event at which the tail starts, and the reason."""
+        """The index of the torch call at which the tail starts, and the graph break there."""
         self.stale = False
-        """Whether the pass that is being recorded has to be recorded again."""
+        """Whether the current pass found a new graph break, which makes its graph useless."""
         self.leaky = set(leaky)
         self._reshaped = False
 
@@ -30,6 +30,7 @@ class CaptureObstacles:
         self.stale = self._reshaped = False
 
     def can_confine(self, site: SourceLocation) -> bool:
+        """Whether an eager module could contain a graph break at this location."""
         return self._module_around(site) is not None
 
     def report(self, site: SourceLocation, what: str) -> None:
@@ -38,17 +39,18 @@ class CaptureObstacles:
             self.whole.setdefault(name, reason)
             self._reshape()
         elif not self._reshaped and (self.tail is None or site.event < self.tail[0]):
-            # What happens between two calls is met again just before the tail, which holds it.
+            # A break between two torch calls is reported again just before the tail that already
+            # covers it. Only an earlier one moves the tail.
             self.tail, self.stale = (site.event, reason), True
 
     def leaks(self, name: str) -> None:
-        """Tensors get into or out of this module other than as its arguments and result."""
+        """Rules out an eager module whose data flows other than through arguments and result."""
         self.whole.pop(name, None)
         self.leaky.add(name)
         self._reshape()
 
     def _reshape(self) -> None:
-        """Events are now numbered differently, so the tail's start has to be found again."""
+        """The eager modules changed, which renumbers the calls, so the tail must be found again."""
         self.tail, self.stale, self._reshaped = None, True, True
 
     def _module_around(self, site: SourceLocation) -> str | None:
@@ -56,5 +58,5 @@ class CaptureObstacles:
         return next((n for n in names if n not in self.leaky and self._is_small(n)), None)
 
     def _is_small(self, name: str) -> bool:
-        """Keeping most of the model whole would leave nothing to split."""
+        """An eager module with most of the weights would leave nothing to split."""
         return bool(name) and self._sizes[name] <= 0.6 * self.total

@@ -1,4 +1,4 @@
-"""Which cuts are worth weighing, which stages may split their backward pass, and who holds what."""
+"""Chooses candidate cuts, and decides which ranks hold each weight."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from steplab.train.pipeline.weights import Weights
 
 Holders = dict[str, tuple[int, ...]]
 
-# Each makes one step of autograd's graph that sees both the activation and the weight.
+# Each of these creates one autograd node that takes both the activation and the weight.
 _SPLITTABLE = {
     *("linear", "addmm", "matmul", "mm", "conv1d", "conv2d", "conv3d", "conv_transpose2d"),
     *("layer_norm", "batch_norm", "group_norm", "mul", "add"),
@@ -21,14 +21,15 @@ _SPLITTABLE = {
 
 
 def candidates(cuts: Cuts, weights: Weights, stages: int) -> list[int]:
-    """Between each two nodes that use weights, the cut that the fewest bytes cross."""
+    """For each two consecutive nodes that use weights, the cut between them that sends least."""
     nodes = cuts.graph.nodes
     heavy = [
         at for at, node in enumerate(nodes) if not node.is_view and _weights_of(node, cuts, weights)
     ]
     if cuts.graph.tail and not any(at < cuts.end - 1 for at in heavy):
         raise Unsupported(
-            f"no weight is used before {cuts.graph.tail.rest}, so there is nothing to split; try dp"
+            f"the last stage must run everything after {cuts.graph.tail.rest}, and no weight is "
+            "used before that, so there is nothing to split; try dp"
         )
     legal = set(cuts.legal)
     gaps = ([c for c in range(a + 1, b + 1) if c in legal] for a, b in pairwise(heavy))
@@ -38,9 +39,13 @@ def candidates(cuts: Cuts, weights: Weights, stages: int) -> list[int]:
     if len(legal) < stages - 1:
         blocked = next((cut for cut in range(cuts.end - 1, 0, -1) if cut not in legal), None)
         why = f": {cuts.why_not(blocked)}" if blocked else ""
-        why = why or (f": nothing is cut after {cuts.graph.tail.rest}" if cuts.graph.tail else "")
+        why = why or (
+            f": the last stage must run everything after {cuts.graph.tail.rest}"
+            if cuts.graph.tail
+            else ""
+        )
         raise Unsupported(
-            f"the model has {len(legal)} places to cut, too few for {stages} stages{why}"
+            f"{stages} stages need {stages - 1} cut(s), but the model allows only {len(legal)}{why}"
         )
     return cuts.legal
 
@@ -51,15 +56,16 @@ def _weights_of(node: Node, cuts: Cuts, weights: Weights) -> set[Value]:
 
 
 def can_split(cuts: Cuts, weights: Weights, start: int, end: int) -> bool:
-    """Whether torch can put off this stage's weight gradients and still get them right.
+    """Whether zero-bubble can split this stage's backward pass into input and weight gradients.
 
-    It finds them where a weight's path meets that of the stage's inputs, and goes wrong on a
-    weight that is used twice, or that no input reaches. It also passes by a weight's hooks.
+    torch computes a deferred weight gradient where the weight's path meets that of the stage's
+    inputs. It gets that wrong for a weight that is used twice or that no input reaches, and it
+    skips a weight's hooks.
     """
     if not weights.hooked.isdisjoint(cuts.state(start, end)):
         return False
     if start == 0:
-        return True  # with no input gradient to hurry, the whole pass is put off
+        return True  # the first stage has no input gradient, so its whole pass is deferred
     live = {value for value in cuts.crossing(start) if value.requires_grad}
     uses: Counter[Value] = Counter()
     for node in cuts.nodes(start, end):
@@ -84,6 +90,7 @@ def refuse_split_hooks(cuts: Cuts, weights: Weights, edges: Sequence[int]) -> No
 
 
 def holders_of(cuts: Cuts, weights: Weights, edges: Sequence[int], ranks: int) -> Holders:
+    """For each parameter and buffer, the ranks that need a copy."""
     users: dict[str, set[int]] = {name: set() for name in weights.layouts}
     for stage, (start, end) in enumerate(pairwise(edges)):
         for name in cuts.state(start, end):
@@ -93,14 +100,15 @@ def holders_of(cuts: Cuts, weights: Weights, edges: Sequence[int], ranks: int) -
             if value.state:
                 users[value.state].update(range(ranks))
     holders, previous = {}, 0
-    for name, found in users.items():  # what no stage uses stays with what was declared before it
+    # An unused tensor goes to the rank of the one declared before it.
+    for name, found in users.items():
         holders[name] = tuple(sorted(found)) or (previous,)
         previous = holders[name][0]
     return holders
 
 
 def refit(cuts: Cuts, holders: Holders, names: Sequence[str], ranks: int) -> list[int]:
-    """Cuts for another graph of the same model, with every weight where it already is."""
+    """Finds stage boundaries for a new graph of the same model, such that no weight has to move."""
 
     def holds(stage: int, start: int, end: int) -> bool:
         return all(stage % ranks in holders[name] for name in cuts.state(start, end))
@@ -121,22 +129,23 @@ def refit(cuts: Cuts, holders: Holders, names: Sequence[str], ranks: int) -> lis
         if start == end or not holds(stage, start, end):
             for name in names:
                 if name in cuts.names:
-                    cuts.find(name)  # which says why, if the model can no longer be cut there
+                    cuts.find(name)  # raises with the reason if this cut is no longer allowed
             stuck = next(
                 (at for at in range(start, cuts.end) if not holds(stage, at, at + 1)), start
             )
             raise Unsupported(
-                "this batch takes a path through the model that needs weights in another order, "
-                f"at {cuts.graph.nodes[stuck].site.line}; make workload.batch like the real data, "
-                "or try dp"
+                "this batch makes the model use its weights in an order that the pipeline's "
+                f"stages do not allow, at {cuts.graph.nodes[stuck].site.line}; make "
+                "Workload.batch resemble the real data, or try dp"
             )
     return edges
 
 
 def never_reached(cuts: Cuts, weights: Weights) -> set[str]:
-    """Parameters that get no gradient. Across a cut the runtime would send them zeros."""
+    """The parameters that should get no gradient. torch's runtime would give them zeros."""
     graph = cuts.graph
-    # A module that is called again may keep a tensor for then, though its result is dropped.
+    # A module that is called twice may keep a tensor for its second call, even if its result is
+    # unused.
     calls = Counter(node.target for node in graph.nodes if isinstance(node.target, nn.Module))
     live, unsure = _trained(leaves(graph.result, Value)), set[int]()
     for node in reversed(graph.nodes):
@@ -144,15 +153,15 @@ def never_reached(cuts: Cuts, weights: Weights) -> set[str]:
         repeats = isinstance(node.target, nn.Module) and calls[node.target] > 1
         if node.kind == "tail" or made & live or repeats:
             live |= _trained(node.inputs)
-            # Code that runs as written may take another branch, or reach weights in its backward.
+            # Eager code may take another branch next time, or use weights in its own backward.
             if node.kind != "op" or made & unsure:
                 unsure |= _trained(node.inputs)
     maybe = {value.state for value in graph.values if value.memory in unsure}
-    # One that is frozen gets no zeros, and a true gradient if the pass unfreezes it.
+    # A frozen parameter gets no zeros, and must keep its gradient if the pass unfreezes it.
     trained = {name for name in weights.parameters if weights[name].requires_grad}
     return trained - graph.reached - maybe
 
 
 def _trained(values: Iterable[Value]) -> set[int]:
-    """The memory of those that a gradient may pass through, as it may through a buffer."""
+    """The storages of those values that a gradient may flow through, which includes buffers."""
     return {value.memory for value in values if value.requires_grad or value.state}

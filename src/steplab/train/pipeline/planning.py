@@ -1,4 +1,4 @@
-"""From a graph to the cuts and the order that all ranks will follow."""
+"""Chooses the cuts and the schedule: times the graph's operator groups, then asks the simulator."""
 
 import platform
 import statistics
@@ -24,8 +24,8 @@ from steplab.train.pipeline import conditions, placement
 from steplab.train.pipeline.links import RankInteraction, measure_neighbours
 from steplab.train.pipeline.profile import GroupProfiler, GroupTiming
 
-_USABLE = 0.85  # of a device: the rest goes to fragmentation and to libraries
-_LONGEST_TIMED_AGAIN_S = 2.0  # a slower pass is made of long kernels, whose times do add up
+_USABLE = 0.85  # share of a GPU's memory; fragmentation and libraries take the rest
+_LONGEST_TIMED_AGAIN_S = 2.0  # slower passes consist of long kernels, whose times do add up
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,16 @@ class PipelinePlanner:
         self._cuts, self._weights = profiler.cuts, profiler.subject.weights
         self._manual = [self._cuts.find(name) for name in setup.cut_names]
         if self._manual != sorted(set(self._manual)):
-            raise Unsupported(f"cuts {setup.cuts} are not in the order in which the model runs")
+            raise Unsupported(
+                f"the cuts {setup.cuts} repeat a cut or are out of order; list each once, in the "
+                "order in which the model runs"
+            )
         stages = len(self._manual) + 1 if self._manual else setup.pp * (setup.loops or 1)
         found = placement.candidates(self._cuts, self._weights, stages)
         self._edges = sorted({0, *found, *self._manual, self._cuts.end})
 
     def decide(self, memory_limit: int | None, may_split: bool) -> PlanDecision:
+        """Plans from the groups' timings, then times the chosen stages and plans again."""
         timings, neighbours = self._timings(self._edges, stages=False), self._neighbours()
         limit = memory_limit or self._device_memory()
 
@@ -65,10 +69,10 @@ class PipelinePlanner:
         return choose(self._in_context(timings, decision.edges))
 
     def _in_context(self, timings: list[GroupTiming], edges: list[int]) -> list[GroupTiming]:
-        """The groups' times, scaled to add up to those of the stages that they are in.
+        """Scales the groups' times so that they add up to the measured times of their stages.
 
-        Timed alone, a small group finds its weights in the cache, and on a GPU waits for its
-        launches.
+        Timed alone, a small group finds its weights in the CPU cache, or on a GPU waits for its
+        kernel launches.
         """
         scaled = []
         for (start, end), stage in zip(pairwise(edges), self._timings(edges, True), strict=True):
@@ -87,10 +91,10 @@ class PipelinePlanner:
         return scaled
 
     def _timings(self, edges: list[int], stages: bool) -> list[GroupTiming]:
-        """Of groups that do the same work, only the first is timed."""
+        """One timing for each range of nodes. Ranges that do the same work are timed only once."""
         keys = self._keys(edges, stages)
         twins = [index if key is None else keys.index(key) for index, key in enumerate(keys)]
-        # A stage's timing leaves the optimizer out.
+        # A custom optimizer's timing cannot be cached, but a stage's timing does not include it.
         lasting = stages or self._profiler.optimizer_name is not None
         kept = {index: key for index in twins if lasting and (key := keys[index])}
         known: dict[int, GroupTiming] = _from_first(
@@ -108,7 +112,7 @@ class PipelinePlanner:
         return [known[index] for index in twins]
 
     def _keys(self, edges: list[int], stages: bool) -> list[str | None]:
-        """Rank 0's. Another rank's may differ, as an operator's arguments can name its device."""
+        """Rank 0's cache keys. Other ranks' may differ, since an argument can name a device."""
         setup, profiler = self._setup, self._profiler
         common = (
             f"{conditions.of_machine(setup, self._weights.device)} {conditions.of_kernels(setup)} "
@@ -132,13 +136,14 @@ class PipelinePlanner:
         if device.type == "cuda":
             total = torch.cuda.get_device_properties(device).total_memory
             return int(_USABLE * total / ranks_per_gpu())
-        # Each rank is about to give up its copy of the whole model.
+        # Each rank is about to free its copy of the whole model.
         model = sum(layout.nbytes for layout in self._weights.layouts.values())
         return machine.available_memory() // self._setup.ranks_per_node + model
 
     def _choose(
         self, timings: list[GroupTiming], neighbours: RankInteraction, limit: int, may_split: bool
     ) -> Any:
+        """Returns a PlanDecision, or an Unsupported that the caller raises on every rank."""
         setup, cuts, edges = self._setup, self._cuts, self._edges
         costs = _Costs(
             self._weights, [cuts.state(*span) for span in pairwise(edges)], timings, setup
@@ -184,7 +189,7 @@ class PipelinePlanner:
 
 
 class _Costs:
-    """Timings as the simulator wants them, with weights that several groups use set apart."""
+    """Converts timings to the simulator's costs. Weights that several groups use are listed apart."""
 
     def __init__(
         self, weights: Any, states: list[set[str]], timings: list[GroupTiming], setup: Setup
@@ -214,7 +219,7 @@ class _Costs:
             optimizer=self._kept * timing.optimizer * own / max(1, self._size(trained)),
             resident_bytes=int(own * self.resident_factor) + self._size(state - trained),
             activation_bytes=int(timing.saved_bytes),
-            # A weight's fresh gradient and the optimizer's temporaries, and one more activation.
+            # The largest weight's new gradient and optimizer temporary, plus one activation.
             working_bytes=2 * max((self._bytes[name] for name in trained), default=0) + sent_bytes,
             sent_bytes=sent_bytes,
             sent_tensors=len(sent),
@@ -238,7 +243,7 @@ def _mean(timings: list[GroupTiming]) -> GroupTiming:
 
 
 def _from_first(work: Callable[[], Any]) -> Any:
-    """What rank 0 makes of it, on every rank."""
+    """Runs `work` on rank 0, and returns its result on every rank."""
     answer = [work() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(answer)
     return answer[0]

@@ -1,6 +1,6 @@
-"""Times each group of operators on the device, with only that group's weights there.
+"""Times each group of operators on the device, with only that group's weights loaded there.
 
-All ranks do it at once, so that they slow each other as they will in training.
+All ranks do so at the same time, so that they slow each other down as they will in training.
 """
 
 import statistics
@@ -30,7 +30,7 @@ _MOST_RUNS = 5
 
 
 class GroupTiming(msgspec.Struct, frozen=True, kw_only=True):
-    """Of one group and one micro-batch, in seconds and bytes."""
+    """The cost of one group for one micro-batch, in seconds and bytes."""
 
     forward: float
     backward: float = 0.0
@@ -49,10 +49,10 @@ class GroupProfiler:
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None
 
     def signature(self, start: int, end: int) -> str | None:
-        """Equal for groups that do the same work, as the layers of a transformer do.
+        """A text that is equal for groups that do the same work, such as a transformer's layers.
 
-        None if the group runs code that the graph does not show. An edit, an attribute or a
-        global variable may change what that does, so its timing holds for it alone, and only now.
+        Returns None if the group runs code that the graph does not show. An edit, an attribute or a
+        global variable can change what such code does, so its timing is neither shared nor cached.
         """
         nodes = self.cuts.graph.nodes[start:end]
         return "\n".join(map(_work, nodes)) if all(map(_is_stock_operator, nodes)) else None
@@ -60,9 +60,9 @@ class GroupProfiler:
     def measure(
         self, edges: Sequence[int], wanted: set[int], stages: bool
     ) -> dict[int, GroupTiming]:
-        """Runs the groups in turn, so each gets real values, and times those that are `wanted`.
+        """Runs the groups in order, so that each gets real inputs, and times the `wanted` ones.
 
-        Of whole `stages`, only the forward and the backward pass are timed.
+        With `stages`, the ranges are whole stages, and only forward and backward are timed.
         """
         time = self._time_stage if stages else self._time
         timings, carried = {}, list[Tensor]()
@@ -78,7 +78,7 @@ class GroupProfiler:
 
     @cached_property
     def optimizer_name(self) -> str | None:
-        """With its options. None if it is not torch's own, as its code may have changed."""
+        """The optimizer's class and options. None for a custom one, whose code may have changed."""
         if self.optimizer is None:
             return "none"
         shapes = ((2, 2), (2,))
@@ -103,7 +103,7 @@ class GroupProfiler:
         return replace(passes, optimizer=seconds, optimizer_bytes=size, saved_bytes=saved)
 
     def _time_stage(self, piece: NodeRange, carried: list[Tensor]) -> GroupTiming:
-        """Stages wait for each other after every pass, so each counts as on its slowest rank."""
+        """Stages wait for each other after every pass, so each pass takes the slowest rank's time."""
         _backward(self._run(piece, carried)[1])
         passes: list[list[float]] = []
         while _wants_more(passes, _ENOUGH_FOR_A_STAGE_S):
@@ -120,7 +120,7 @@ class GroupProfiler:
         return _timing(passes, statistics.median)
 
     def _time_passes(self, piece: NodeRange, carried: list[Tensor], halves: bool) -> list[float]:
-        """Seconds of forward, of backward, and of its part that gives the inputs' gradients."""
+        """Seconds for forward, for backward, and for the input gradients alone."""
         meter = meter_for(self.subject.weights.device.type)
         start = meter.now()
         incoming, outgoing = self._run(piece, carried)
@@ -138,7 +138,7 @@ class GroupProfiler:
         return [forward, backward, inputs_only or backward]
 
     def _saved_bytes(self, piece: NodeRange, carried: list[Tensor]) -> int:
-        """What forward keeps for backward. This pass also warms the group up."""
+        """The bytes that autograd saves for backward. This pass also warms the group up."""
         weights = self.subject.weights
         theirs = {torch_private.memory_of(weights[name]) for name in piece.state}
         saved: dict[int | None, int] = {}
@@ -150,6 +150,7 @@ class GroupProfiler:
         return sum(saved.values())
 
     def _time_optimizer(self, piece: NodeRange) -> tuple[float, int]:
+        """Seconds for an optimizer step on the group's weights, and the bytes of its state."""
         weights = self.subject.weights
         used = [weights[name] for name in sorted(piece.state & weights.parameters)]
         stepped = [_as_stepped(weight) for weight in used if weight.grad is not None]
@@ -202,7 +203,7 @@ def _backward(outgoing: list[Tensor]) -> None:
 
 
 def _as_stepped(weight: Any) -> nn.Parameter:
-    """A weight that the optimizer may move without changing what the next group gets."""
+    """A copy for the optimizer to update, so that the next group's inputs do not change."""
     dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
     copy = nn.Parameter(weight.detach().to(dtype, copy=True))
     copy.grad, weight.grad = weight.grad.to_dense().to(dtype), None

@@ -1,5 +1,8 @@
-"""Turns nodes back into a Python function, which costs no more to run than the model's own code
-and which torch.compile can read."""
+"""Generates a Python function from a list of nodes.
+
+Generated code runs as fast as the model's own, which an interpreter of nodes would not, and
+torch.compile can trace it.
+"""
 
 import itertools
 import linecache
@@ -27,7 +30,7 @@ class Program:
 
 
 def write(graph: CapturedGraph, nodes: Sequence[Node], result: Any, device: str) -> Program:
-    """`result` is what to return, with Values for tensors. A tail's result takes its place."""
+    """Generates the function. It returns `result` with tensors for Values, or the tail's result."""
     writer = _SourceWriter(graph, device)
     made: set[Value] = set()
     arguments: dict[Value, None] = {}
@@ -53,7 +56,7 @@ def write(graph: CapturedGraph, nodes: Sequence[Node], result: Any, device: str)
 
 
 def passed_to(node: Node) -> list[Value]:
-    """Not the weights that a module finds by itself."""
+    """The tensors that a node takes as arguments, without the weights that eager code looks up."""
     if node.kind == "tail":
         return [value for value in node.inputs if not value.state]
     return leaves(node.arguments, Value)
@@ -74,6 +77,7 @@ class _SourceWriter:
         self._lines.append("    " * (1 if self._modes == self._ambient else 2) + text)
 
     def modes(self, grad_enabled: bool, autocast: torch.dtype | None) -> None:
+        """Opens a `with` block if the next lines need another grad mode or autocast dtype."""
         if (wanted := (grad_enabled, autocast)) == self._modes:
             return
         self._modes = self._ambient
@@ -161,13 +165,13 @@ def _expectation(node: Node) -> tuple[str, list[tuple[int, ...]], str]:
 
 
 def _checked(expected: tuple[str, list[tuple[int, ...]], str], result: Any) -> list[Tensor]:
-    """The nodes after code that runs as written were recorded for one shape of its result."""
+    """Checks an eager call's result, since later nodes were recorded for one shape of it."""
     who, shapes, rest = expected
     tensors = tensors_in(result)
     same_rest = isinstance(result, Tensor) or calls.besides_tensors(result) == rest
     if [tuple(tensor.shape) for tensor in tensors] != shapes or not same_rest:
         raise Unsupported(
-            f"{who} returns other shapes or values than when the pipeline was built; "
+            f"{who} returns other shapes or non-tensor values than when the pipeline was built; "
             "pad its result to a fixed shape, or try dp"
         )
     return tensors

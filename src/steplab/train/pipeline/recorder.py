@@ -1,4 +1,4 @@
-"""Builds a graph from calls that have just run: which tensor is which, and which share memory."""
+"""Builds a graph from calls that have just run, tracking tensor identity and shared storage."""
 
 import gc
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from steplab.train.pipeline.weights import Weights
 
 @dataclass(eq=False)
 class EagerRegion:
-    """Code that will run as it was written. Only what it touches is noted."""
+    """An eager module, autograd function or tail. Only the tensors that it uses are recorded."""
 
     node: Node
     module: str | None
@@ -41,7 +41,7 @@ class GraphRecorder:
         self._weights, self._leaks = weights, leaks
         self.weight_changes = WeightChanges()
         self._known = WeakIdKeyDictionary()
-        """A tensor's value, or the region inside which it was made."""
+        """For each tensor, its Value, or the eager region that created it."""
         self.state = {
             name: self.adopt(
                 t, Origin.BATCH if name in weights.readable else Origin.ANYTHING, state=name
@@ -68,7 +68,10 @@ class GraphRecorder:
         return found if isinstance(found, Value) else None
 
     def value(self, tensor: Tensor, within: EagerRegion | None = None) -> Value | None:
-        """None for a tensor of that region's own. One that nobody made is a constant."""
+        """The tensor's Value, or None if it is internal to the region `within`.
+
+        A tensor that no recorded call created becomes a constant.
+        """
         found = self._known.get(tensor)
         if isinstance(found, Value):
             return found
@@ -83,7 +86,10 @@ class GraphRecorder:
             self._known.setdefault(tensor, region)
 
     def lend(self, tensor: Any) -> Any:
-        """What to run on. The model is never whole on the device, and no pass changes it."""
+        """The tensor to run on: for a weight or a constant, a temporary copy.
+
+        The whole model is thus never on the device at once, and recording does not change it.
+        """
         value = self.peek(tensor)
         if value is None:
             return tensor
@@ -103,12 +109,13 @@ class GraphRecorder:
         return copy
 
     def alive(self) -> list[Value]:
-        """The tensors that Python can still reach."""
+        """The Values whose tensors Python still refers to."""
         gc.collect()  # so that every rank finds the same ones
         found = {value for value in self._known.values() if isinstance(value, Value)}
         return sorted(found, key=lambda value: value.index)
 
     def template(self, nest: Any) -> Any:
+        """The same containers with Values in place of tensors."""
         return map_arguments(
             lambda leaf: self.value(leaf) if isinstance(leaf, Tensor) else leaf, nest
         )
@@ -116,7 +123,7 @@ class GraphRecorder:
     def add(
         self, node: Node, given: list[Tensor], ran_on: list[Tensor], result: Any, random: bool
     ) -> None:
-        """`given` are the call's tensors as the user passed them, `ran_on` as they were lent."""
+        """Appends a node. `given` are the tensors that the user passed, `ran_on` their copies."""
         graph, position = self.graph, len(self.graph.nodes)
         origins = [value.origin for value in node.inputs]
         unsure = node.kind != "op" or any(value.unsure for value in node.inputs)
@@ -137,7 +144,12 @@ class GraphRecorder:
                 )
                 if value is not None:
                     graph.spans.append(
-                        UncutRange(value.producer or 0, position, "a tensor is reshaped in place")
+                        UncutRange(
+                            value.producer or 0,
+                            position,
+                            "a tensor is reshaped in place, so it must stay in the stage that "
+                            "created it",
+                        )
                     )
                 value = self.adopt(
                     tensor, origin, shared.get(memory), producer=position, unsure=unsure
@@ -153,14 +165,14 @@ class GraphRecorder:
         self.remember(node.target, given, result)
 
     def remember(self, target: Any, given: list[Tensor], result: Any) -> None:
-        """Adds a call to the script, by which a tail skips what came before it."""
+        """Notes a call and its result, so that the last stage can skip it on its way to the tail."""
         places = {id(tensor): place for place, tensor in enumerate(given)}
         outputs = [places.get(id(tensor), self.peek(tensor)) for tensor in tensors_in(result)]
         skeleton = map_tensors(lambda _: _NO_TENSOR, result)
         self.graph.script.append(CallBeforeTail(target, skeleton, outputs))  # type: ignore[arg-type]
 
     def _spread(self, node: Node, origin: Origin, unsure: bool) -> None:
-        """What is written into a tensor shows in all that share its memory."""
+        """Passes the effects of an in-place write on to all Values that share its storage."""
         written = {value.memory for value in node.writes}
         self.graph.changed |= written
         sharing = (
@@ -171,13 +183,14 @@ class GraphRecorder:
         )
         for value in sharing:
             value.origin, value.unsure = max(value.origin, origin), value.unsure or unsure
-        # Another branch may have a gradient where this one had none.
+        # Eager code may take a branch next time that has a gradient where this one had none.
         for value in sharing + [each for each in node.outputs if each.unsure]:
             differentiable = value.layout.dtype.is_floating_point or value.layout.dtype.is_complex
             value.requires_grad |= flows and differentiable and value.state is None
 
     def finish(self, loss: Any) -> CapturedGraph:
-        for value, copy in self._buffers.items():  # batch norm changes its own without saying so
+        # Batch norm updates its buffers without a new version, so compare values.
+        for value, copy in self._buffers.items():
             before = self._before[value].to(copy.device)
             if value.layout.strided and not torch.equal(before, copy):
                 self.graph.changed.add(value.memory)

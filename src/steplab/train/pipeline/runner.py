@@ -1,8 +1,8 @@
-"""One rank's part of a pipeline: its stages, on torch's pipeline runtime.
+"""One rank's part of a pipeline: its stages, run by torch's pipeline runtime.
 
-A graph holds for one form of batch and one set of Python values. Where a micro-batch needs another,
-that is recorded too and cut so that every weight stays where it is. All ranks of a replica see the
-same micro-batches, so they come to the same graphs without talking.
+A graph is valid for one batch signature and one set of Python constants. When a micro-batch needs
+another graph, it is recorded and cut so that no weight moves to another rank. All ranks of a
+replica see the same micro-batches, so they arrive at the same graphs without communicating.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,13 +52,13 @@ class _StagedGraph:
     guards: Guards
     settings: CapturedConstants
     pieces: dict[int, NodeRange]
-    """This rank's, by the number of the stage."""
+    """This rank's stages, by stage number."""
     splits: tuple[bool, ...]
     wires: str
-    """What crosses the cuts. Routes that are alike in this share a schedule."""
+    """Describes the tensors that cross the cuts. Graphs that agree on it share a schedule."""
     unreached: set[str]
     overwritten: set[int]
-    """The places of the batch's tensors that the pass changes."""
+    """The indices of the batch's tensors that the pass changes in place."""
     runs_python: bool
 
 
@@ -88,9 +88,9 @@ class Pipeline:
         self.is_last = group.rank() == group.size() - 1
         self.recordings = 0
         self.ran_python = False
-        """Whether the last step ran any of the user's code as it was written."""
+        """Whether the last step ran any of the user's code eagerly."""
         self.share_random = False
-        """Hands the generators from stage to stage, so that dropout is that of the whole model."""
+        """Whether stages pass the RNG state on, so that dropout matches the unsplit model's."""
         with torch.set_grad_enabled(self._trains):
             self._build(workload, memory_limit)
 
@@ -98,7 +98,7 @@ class Pipeline:
         setup, samples = self._setup, self._samples(workload)
         cuts, settings = self._capture(samples)
         _require_same_graph(cuts)
-        # These stay whole in later recordings, when only the rank that ran them has their state.
+        # These stay eager in later recordings, when only the rank that ran them has their state.
         whole = {node.name for node in cuts.graph.nodes if isinstance(node.target, nn.Module)}
         self._subject = replace(
             self._subject, whole=self._subject.whole | whole, leaky=cuts.graph.leaky
@@ -130,20 +130,23 @@ class Pipeline:
         share: Callable[[Any], Tensor | None],
         agree: Callable[[str], bool],
     ) -> None:
-        """All passes of a step. The last stage differentiates what `share` makes of each loss.
-        `agree` tells whether all ranks of the pipeline gave it the same text."""
+        """Runs all passes of a step.
+
+        The last stage calls `prepare_loss` on each loss, and differentiates the result. `agree`
+        returns whether all ranks of the pipeline passed it the same text.
+        """
         batches, states = [], []
         for index in range(len(micro_batches)):
             batches.append(micro_batches[index])
             states += [get_rng_state(self._device)] if self.share_random else []
         self._routes = [route for route in self._routes if route.settings.hold()]
         routes = [self._route_for(batch) for batch in batches]
-        # Code that ran as written did so on one rank, whose next recording may differ for it.
+        # Eager code changed Python state on one rank only, which may now record another graph.
         if self.ran_python and not agree(repr([(route.digest, route.wires) for route in routes])):
             raise Unsupported(
-                "the pass had to be recorded again, as after unfreezing a weight, but Python state "
-                "that it changes has moved on in one stage only; keep that state in a buffer, "
-                "change it between steps on every rank, or try dp"
+                "the forward pass had to be recorded again, as after unfreezing a weight, but "
+                "the ranks now disagree on Python state that it changes in one stage only; keep "
+                "that state in a buffer, change it between steps on every rank, or try dp"
             )
         self.ran_python = any(route.runs_python for route in routes)
         for route, batch in zip(routes, batches, strict=True):
@@ -157,7 +160,7 @@ class Pipeline:
             self._weights[name].grad = None
 
     def note_hooks(self, hooked: set[str]) -> None:
-        """Takes the parameters that have a gradient hook on any rank."""
+        """Takes the parameters that have a gradient hook on any rank. A change drops all graphs."""
         if hooked != self._weights.hooked:
             self._weights.hooked, self._routes = hooked, []
 
@@ -167,12 +170,12 @@ class Pipeline:
             piece = route.pieces[number]
             held = (self._weights[name] for name in sorted(piece.state))
             stage.begin(piece, passes, [weight for weight in held if weight.requires_grad])
-        # Stages take their data from `passes`, so the runtime is given one number a micro-batch.
+        # Stages read their data from `passes`, so the runtime only gets the micro-batch numbers.
         numbers = torch.arange(len(passes.batches), device=self._via)
         try:
             schedule.step(*[numbers] * (0 in stages), target=numbers, return_outputs=False)
         except RuntimeError as error:
-            # The runtime wraps what a stage raises, and buries its type.
+            # The runtime wraps a stage's exception in a RuntimeError, which hides its type.
             if error.__cause__ is not None and isinstance(error.__cause__, Exception):
                 raise error.__cause__ from None
             raise
@@ -208,6 +211,7 @@ class Pipeline:
         return torch_private.schedule_of(runners, order, count, self._trains), stages
 
     def _route_for(self, batch: Any) -> _StagedGraph:
+        """A graph that is valid for this batch: an existing one if possible, else a new one."""
         form = form_of(batch)
         doubted = [
             (d, route) for route in self._routes if (d := route.labels.doubts(form)) is not None
@@ -216,7 +220,7 @@ class Pipeline:
             if route.guards.admit(batch, self._place):
                 if not doubts or route.labels.settle(batch, doubts, partial(self._records, route)):
                     return route
-                break  # another trial would cost as much as a new graph
+                break  # testing the next graph would cost as much as recording a new one
         cuts, settings = self._capture([batch])
         edges = placement.refit(cuts, self.holders, self.plan.cuts, self._setup.pp)
         self._routes = [self._route(batch, cuts, settings, edges), *self._routes][:_MOST_ROUTES]
@@ -267,21 +271,22 @@ class Pipeline:
         return self._recompute.paused() if self._recompute else nullcontext()
 
     def _samples(self, workload: Workload) -> list[Any]:
-        """Batches of one form, the same on every rank. Two show more of what can vary."""
+        """One or two sample batches, the same on every rank. Two reveal more of what can vary."""
         made: list[Any] = [None, None]
         if dist.get_rank() == 0:
             with rng_state_kept(self._device):
                 seed_everything(self._setup.seed)
                 made = [map_tensors(_on_host, workload.batch(self._setup.batch or 1)) for _ in made]
         dist.broadcast_object_list(made)
-        return made if form_of(made[0]) == form_of(made[1]) else made[:1]  # all ranks may refuse
+        # After the broadcast, so that all ranks raise if a batch is unsupported.
+        return made if form_of(made[0]) == form_of(made[1]) else made[:1]
 
 
 def _timed_optimizer(
     workload: Workload, name: str | None, copies: list[nn.Parameter]
 ) -> torch.optim.Optimizer:
-    """For timing some weights alone. AdamW stands in for one that needs the model's own."""
-    with suppress(Exception):  # a true fault shows when the whole model's optimizer is built
+    """An optimizer to time on some weights. It is AdamW if the workload's needs the whole model."""
+    with suppress(Exception):  # a real error recurs when the whole model's optimizer is built
         optimizer = build_optimizer(workload, name, copies)
         if set(members(optimizer)) <= set(copies):
             return optimizer
@@ -292,8 +297,8 @@ def _refuse_shared_inputs(batch: Any, overwritten: set[int]) -> None:
     memories = [torch_private.memory_of(t) for t in tensors_in(batch)] if overwritten else []
     if any(memories[at] and memories.count(memories[at]) > 1 for at in overwritten):
         raise Unsupported(
-            "the model changes a tensor of the batch in place that shares its memory with "
-            "another, and other stages would not see that; clone one of them, or try dp"
+            "the model changes a batch tensor in place that shares memory with another batch "
+            "tensor, and other stages would miss that change; clone one of the two, or try dp"
         )
 
 
@@ -305,7 +310,8 @@ def _on_host(tensor: Tensor) -> Tensor:
 def _refuse_unsupported(setup: Setup, device: torch.device) -> None:
     if device.type == "cuda" and compiler.uses_cuda_graphs(setup):
         raise Unsupported(
-            "CUDA graphs reuse a stage's memory between micro-batches; try another compile_mode"
+            "a pipeline cannot use CUDA graphs, which overwrite one micro-batch's activations "
+            "with the next one's; try another compile_mode"
         )
 
 
@@ -314,5 +320,6 @@ def _require_same_graph(cuts: Cuts) -> None:
     dist.all_gather_object(digests, digest(cuts.graph))
     if len(set(digests)) > 1:
         raise Unsupported(
-            "the model does something else on each rank, so it cannot be split; try dp"
+            "the model makes different torch calls on different ranks, so it cannot be split "
+            "into stages; try dp"
         )

@@ -1,7 +1,7 @@
-"""The Python values that a graph took for fixed. When one changes, it is recorded anew.
+"""The Python values that a graph treats as constants. If one changes, the graph is recorded again.
 
-Watched are the variables that the recorded lines name, the modules' plain attributes, children and
-hooks, each weight's attributes, and whether it is trained.
+They are the variables that the recorded lines name, each module's scalar attributes, children and
+hooks, and each parameter's attributes and `requires_grad`.
 """
 
 import weakref
@@ -32,7 +32,7 @@ class CapturedConstants:
         obstacles: CaptureObstacles,
         as_written: bool = False,
     ) -> None:
-        """`as_written` adds the variables of code that is not recorded."""
+        """With `eager`, it also watches the variables that eager code names."""
         inside = {each for name in obstacles.whole for each in model.get_submodule(name).modules()}
         self._modules = [module for module in model.modules() if module not in inside]
         self._model, self._loss, self._scopes = model, loss, tracer.mentions.scopes
@@ -44,7 +44,8 @@ class CapturedConstants:
         if as_written:
             names = set().union(*tracer.mentions.by_user.values())
             self._sites = dict.fromkeys(names | {"forward"}, SourceLocation(0, (), "the loss"))
-        # A counter that the tail advances is watched if a line before the tail may read it.
+        # Attributes that the model sets itself are not watched, unless recorded code may read one,
+        # such as a counter that the tail increments.
         self._assigned = {
             (id(vars(module)), name)
             for (module, name), to_tensor in tracer.assigned.items()
@@ -56,7 +57,7 @@ class CapturedConstants:
         return self._structure() == self._structure_then and self._read() == self._then
 
     def changed_variables(self) -> Iterator[tuple[str, SourceLocation]]:
-        """Each with the first place from which the pass could have read it."""
+        """Each variable that has changed, with the first location that could have read it."""
         now = self._read()
         for key, old in self._then.items():
             path = key[1]
@@ -90,7 +91,7 @@ def _named_attributes(weight: nn.Parameter, names: Container[str]) -> dict[str, 
 
 
 class _Same:
-    """Equal for one object. It keeps that alive, so that no other takes its address."""
+    """Compares by identity. It keeps the object alive, so that no other can reuse its id."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -100,9 +101,11 @@ class _Same:
 
 
 def _summary(value: Any, depth: int = _DEEPEST) -> Any:
+    """A value to compare later, which changes when the given object's contents do."""
     if type(value) in variables.SCALARS or isinstance(value, np.generic):
         return value if value == value else "nan"
-    if not depth or isinstance(value, nn.Parameter | weakref.ref):  # an RNN lists its weights
+    # An RNN keeps a list of its weights.
+    if not depth or isinstance(value, nn.Parameter | weakref.ref):
         return None
     if isinstance(value, variables.CONTAINERS):
         if len(value) > variables.LONGEST:

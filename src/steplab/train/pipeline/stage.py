@@ -1,4 +1,4 @@
-"""A run of nodes as a module that torch's pipeline runtime can call."""
+"""Wraps a range of nodes as a module that torch's pipeline runtime can call."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from steplab.train.rng import RNG_STATE_BYTES, get_rng_state, set_rng_state
 
 
 class NodeRange:
-    """Nodes `start` to `end`, from the tensors that cross into them to those that cross out."""
+    """Nodes `start` to `end` as a function from incoming to outgoing tensors."""
 
     def __init__(
         self,
@@ -44,13 +44,14 @@ class NodeRange:
             for value in self._arguments
             if value.leaf is not None and cuts.is_overwritten(value, start, end)
         }
-        """Copied first. Micro-batches share one version counter, and other stages read them."""
+        """The batch tensors that these nodes may overwrite. They are copied first, because
+        micro-batches share one version counter and other stages read them."""
         self.changes_batch = bool(self._own_inputs)
-        # What arrives is a leaf, which cannot be changed in place.
+        # A received tensor is an autograd leaf, which cannot be changed in place.
         self._cloned = {value for value in self.incoming if cuts.is_overwritten(value, start, end)}
 
     def __call__(self, incoming: Sequence[Tensor], batch: Any, place: Callable[[Any], Any]) -> Any:
-        """The outgoing tensors, or from the last piece what the loss returned."""
+        """Returns the outgoing tensors, or in the last stage the loss function's result."""
         weights, leaves = self._subject.weights, tensors_in(batch)
         arrived = dict(zip(self.incoming, incoming, strict=True))
 
@@ -69,17 +70,17 @@ class NodeRange:
 
 @dataclass
 class SharedPassState:
-    """What the stages of one run of the schedule share."""
+    """The inputs that all of a rank's stages share during one run of the schedule."""
 
     batches: Sequence[Any]
     dice: Sequence[Tensor]
-    """For each micro-batch, the generators' state at its start. Empty unless that is handed on."""
+    """Each micro-batch's initial RNG state. Empty unless stages pass that state on."""
     share: Callable[[Any], Tensor | None]
     place: Callable[[Any], Any]
 
 
 class StageModule(nn.Module):
-    """Tensors travel in their own order of dimensions, so they arrive with the strides they had."""
+    """One stage. It sends each tensor permuted into memory order, so that its strides survive."""
 
     def __init__(
         self,
@@ -89,7 +90,7 @@ class StageModule(nn.Module):
         is_first: bool,
         splits: bool,
     ) -> None:
-        """It computes on `device`. What it sends and receives is on `via`."""
+        """It computes on `device`, and sends and receives on `comm_device`."""
         super().__init__()
         self._device, self._via, self._is_first, self._splits = device, via, is_first, splits
         self.piece = piece
@@ -101,11 +102,11 @@ class StageModule(nn.Module):
         del self._passes, self._weights
 
     def parameters(self, recurse: bool = True) -> Any:
-        """Those whose gradients a split backward pass puts off."""
+        """The parameters whose gradients a split backward pass defers."""
         return iter(getattr(self, "_weights", ()))
 
     def examples(self, with_dice: bool, trains: bool) -> tuple[Any, Any]:
-        """The shapes that come in and go out. They spare the runtime a trial on made-up data."""
+        """Meta tensors for the inputs and outputs, so that torch need not infer their shapes."""
         number = torch.empty(1, dtype=torch.long, device="meta")
         loss = torch.empty((), device="meta", requires_grad=trains)
         return (
@@ -138,8 +139,9 @@ class StageModule(nn.Module):
         hidden_gradient = tensor.requires_grad and not value.requires_grad
         if (tensor.shape, tensor.dtype) != (layout.shape, layout.dtype) or hidden_gradient:
             raise Unsupported(
-                f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} would cross a cut where a "
-                f"{layout.dtype} one of shape {layout.shape} was recorded; try other cuts, or dp"
+                f"a stage is about to send a {tensor.dtype} tensor of shape "
+                f"{tuple(tensor.shape)}, but the recorded pass sent {layout.dtype} of shape "
+                f"{layout.shape}; try other cuts, or dp"
             )
         wire = tensor.permute(layout.order).contiguous().to(self._via)
         return (
@@ -155,7 +157,7 @@ class StageModule(nn.Module):
 
 
 class NamedStageRunner(torch_private.StageRunner):
-    """torch's runner of a stage, with its passes named for the profiler."""
+    """torch's PipelineStage, with its passes annotated for the profiler."""
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
         with phase("forward"):
@@ -187,7 +189,7 @@ def _wires(values: list[Value], with_dice: bool) -> tuple[Tensor, ...]:
 
 
 class _ContiguousGradient(torch.autograd.Function):
-    """A split backward pass sends gradients as autograd makes them, and a link takes no strides."""
+    """A split backward pass sends gradients with autograd's strides, but `send` needs contiguity."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Runs the user's own loss on the last stage, with the calls before the tail skipped.
+"""Runs the tail: the last stage calls the user's loss function, and skips the calls before it.
 
-Those calls return the tensors that earlier stages computed where the tail can still reach them,
-and stand-ins where it cannot.
+A skipped call returns the tensor that an earlier stage computed if the tail can still use it, and a
+placeholder otherwise.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from steplab.train.pipeline.weights import Weights
 def tail_of(
     graph: CapturedGraph, weights: Weights, loss: Callable[[Any, Any], Any], batch: Any
 ) -> Any:
-    """The function that a program calls with the tail's tensors."""
+    """The function that generated code calls with the tail's tensors. None without a tail."""
 
     @torch.compiler.disable
     def run(tensors: Sequence[Tensor]) -> Any:
@@ -30,7 +30,8 @@ def tail_of(
         real = dict(zip(passed_to(graph.tail), tensors, strict=True))
         given = iter([real[value] for value in graph.values if value.leaf is not None])
         own_batch = map_tensors(lambda _: next(given), batch, fresh=True)
-        torch_private.refresh_rnns(weights.model)  # with calls that the script does not have
+        # Now, since the recording lacks the calls that this makes.
+        torch_private.refresh_rnns(weights.model)
         replay = _Replay(graph, weights, real)
         with hooks.calls_through(replay.call), replay:
             return loss(weights.model, own_batch)
@@ -56,7 +57,7 @@ class _Replay(TorchFunctionMode):
             return self._skip(func, given)
         if absent := next((self._absent[id(t)] for t in given if id(t) in self._absent), None):
             if not calls.is_fact(name, args, kwargs):
-                raise self._refusal(f"a branch uses {absent}, which an earlier stage holds")
+                raise self._refusal(f"a branch uses {absent}, which only an earlier stage holds")
             args = (
                 (self._weights.likeness(absent), *args[1:])
                 if name in calls.FACTS_OF_PLACEMENT
@@ -77,7 +78,9 @@ class _Replay(TorchFunctionMode):
     def _skip(self, target: Any, given: list[Tensor]) -> Any:
         event = self._graph.script[self._next]
         if event.target != target:
-            raise self._refusal("the code before it took another path than when it was recorded")
+            raise self._refusal(
+                "the code before that line took another path than when it was recorded"
+            )
         self._next += 1
         tensors = iter(
             [given[each] if isinstance(each, int) else self._tensor(each) for each in event.outputs]

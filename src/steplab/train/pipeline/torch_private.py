@@ -15,9 +15,10 @@ from steplab.sim.schedules import Action
 
 
 class _OlderStage(PipelineStage):
-    """torch 2.11 wants a gradient for all that crosses a cut, and so fails on masks and indices.
+    """torch 2.11 expects a gradient for every tensor that crosses a cut, so masks and indices fail.
 
-    As in later releases, only what requires a gradient is sent one: zeros, if it was not used.
+    This does as later releases do: only tensors that require a gradient get one, and zeros if
+    unused.
     """
 
     def _prepare_forward_infra(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +56,7 @@ class _OlderStage(PipelineStage):
 
 
 def _roots_of_input_pass(stage_output: Any, output_grads: Any, input_values: Any) -> dict[str, Any]:
-    """It refuses outputs that have no gradient, and inputs that no output depends on."""
+    """Works around torch 2.11, which rejects outputs without a gradient, and unused inputs."""
     grads = output_grads or map(torch.ones_like, stage_output)
     roots = [pair for pair in zip(stage_output, grads, strict=True) if pair[0].requires_grad]
     roots += [(each.sum(), each.new_zeros(())) for each in input_values if each.requires_grad]
@@ -69,7 +70,7 @@ StageRunner: Any = PipelineStage if _SKIPS_GRADIENTS else _OlderStage
 def schedule_of(
     stages: list[Any], actions: Sequence[Sequence[Action]], micro_batches: int, trains: bool
 ) -> Any:
-    """torch's pipeline runtime, on an order of our own. The last stage returns its loss."""
+    """torch's pipeline runtime, running our list of actions. The last stage returns its loss."""
     from torch.distributed.pipelining import schedules
 
     kinds = {
@@ -89,48 +90,48 @@ def schedule_of(
 
 
 def hook_counts(module: nn.Module) -> tuple[int, int]:
-    """The module's hooks that are set up before its forward, and those that run after it."""
+    """The number of hooks that take effect before the module's forward, and of those after it."""
     early = (module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return sum(map(len, early)), len(module._forward_hooks)
 
 
 def refresh_rnns(model: nn.Module) -> None:
-    """An RNN whose weights were replaced would otherwise list them anew in its next pass."""
+    """Updates each RNN's list of weights now, so that its next forward pass does not."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module._update_flat_weights()
 
 
 def is_stock(function: Any) -> bool:
-    """Whether its code is torch's own. A custom operator's module is under `torch._ops` too."""
-    module = getattr(function, "__module__", None) or "torch"  # a tensor's methods name none
+    """Whether the function is built into torch. Custom operators are under `torch._ops` too."""
+    module = getattr(function, "__module__", None) or "torch"  # Tensor methods have no __module__
     if module.startswith("torch._ops."):
         return module == "torch._ops.aten"
     return module.partition(".")[0] == "torch"
 
 
 def in_function_transform() -> bool:
-    """Whether vmap, grad or their like is running, whose tensors are wrappers."""
+    """Whether a torch.func transform such as vmap is running. Its tensors are wrappers."""
     return torch._C._are_functorch_transforms_active()
 
 
 def memory_of(tensor: Tensor) -> int | None:
-    """Equal for tensors that share memory, as long as both live."""
+    """An id of the tensor's storage, valid while that lives. None if it has no storage."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
 def names_a_checkpoint(names: Container[str]) -> bool:
-    """Whether code with these names ran `checkpoint(use_reentrant=False)`."""
+    """Whether the code that uses these names includes `checkpoint(use_reentrant=False)`."""
     return "_checkpoint_hook" in names
 
 
 def saves_a_checkpoint_s_inputs(function: Any) -> bool:
-    """An autograd function of torch 2.11, whose result the checkpoint needs just as it was made."""
+    """Whether it is torch 2.11's helper for `checkpoint`, whose result must be passed unchanged."""
     return function is getattr(checkpoint, "_NoopSaveInputs", None)
 
 
 def marks_backward_hooks(function: Any) -> bool:
-    """The autograd function on whose own results a module's backward hooks are registered."""
+    """Whether it is the autograd function with which torch implements a module's backward hooks."""
     return function is BackwardHookFunction
 
 
@@ -139,7 +140,7 @@ def identity_of(generator: torch.Generator) -> int:
 
 
 def saved_for_backward(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
-    """The tensors that autograd keeps for these outputs. A checkpoint's are not among them."""
+    """The tensors that autograd has saved for these outputs, except inside checkpoints."""
     for step in backward_steps(outputs):
         for name in dir(step):
             if name.startswith("_raw_saved_"):
@@ -149,7 +150,7 @@ def saved_for_backward(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
 
 
 def backward_steps(outputs: Sequence[Tensor]) -> set[Any]:
-    """The nodes of autograd's graph behind these tensors."""
+    """The autograd nodes that a backward pass from these tensors would run."""
     pending = [tensor.grad_fn for tensor in outputs if tensor.grad_fn]
     seen = set(pending)
     while pending:

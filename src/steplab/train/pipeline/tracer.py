@@ -1,7 +1,8 @@
-"""Runs `loss(model, batch)` once for real, and records every torch call that it makes.
+"""Runs `loss(model, batch)` once on real tensors, and records every torch call that it makes.
 
-Unlike a symbolic tracer it runs any Python, and takes no longer than a few forward passes. The
-price is that it must notice whatever would make the next pass differ: those are the obstacles.
+Dynamo and `torch.export` stop at a branch on a tensor, and `torch.export` drops a custom backward.
+This tracer runs any Python, and takes about as long as a few forward passes. In return, it must
+itself notice everything that could make the next pass differ, and report that as a graph break.
 """
 
 import sys
@@ -54,13 +55,13 @@ class Tracer(TorchFunctionMode):
         self._used: set[Value] = set()
         self._ours = False
         self.assigned: dict[tuple[nn.Module, str], bool] = {}
-        """The attributes that the model sets by itself, and whether to a tensor."""
+        """The module attributes that the pass sets, and whether it sets each to a tensor."""
         self.set_inside: set[tuple[str, str]] = set()
-        """Whole modules, each with an attribute that it sets to something other than a tensor."""
+        """Pairs of an eager module and an attribute that it sets to a non-tensor value."""
         self.mentions = NamesInSource(self._site, self._inside)
 
     def trace(self, loss: Callable[[Any, Any], Any], batch: Any, forgetful: bool) -> CapturedGraph:
-        """`forgetful` keeps no activation for a backward pass, which will never come."""
+        """`drop_activations` saves memory: the recorded pass never runs backward."""
         batch = calls.fresh_batch(batch)
         for place, tensor in enumerate(tensors_in(batch)):
             self._recorder.adopt(tensor, Origin.BATCH, leaf=place)
@@ -103,7 +104,8 @@ class Tracer(TorchFunctionMode):
             changes.note_change(name, self._site().line)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # `from_numpy` shows only because kernels are watched, so a tail would not meet it again.
+        # `from_numpy` appears here only while a dispatch mode is active. The tail's replay has
+        # none, so recording this call would put the replay out of step.
         if self._ours or func is hooks.aten.lift_fresh.default:
             return func(*args, **(kwargs or {}))
         with self._aside():
@@ -111,7 +113,7 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
-        """Our own work, which is not to be recorded."""
+        """Suspends tracing while the tracer does its own work."""
         before = self._ours, self._kernels.inside, sys.getprofile(), sys.gettrace()
         sys.setprofile(None)
         sys.settrace(None)
@@ -133,9 +135,9 @@ class Tracer(TorchFunctionMode):
         region = self._region
         values = [self._recorder.value(tensor, region) for tensor in given]
         node = None if region else self._node("op", name, func, (args, kwargs))
-        # Gradients flow through the copies that were lent, to the weights themselves.
+        # autograd.grad needs the weights themselves. Gradients reach them through the copies.
         as_given = name in calls.DIFFERENTIATES
-        # A copy would take a change of requires_grad in the weight's place.
+        # A change of requires_grad must apply to the weight, not to its copy.
         weight = values[0].state if values and values[0] else None
         freezes = name in calls.FREEZES and weight in self._weights.parameters
         trained = freezes and given[0].requires_grad
@@ -171,6 +173,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _fact(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Answers a query such as `shape` or `device` as it will be answered in the stage."""
         value = self._recorder.peek(args[0]) if args else None
         if value and value.state and name in calls.FACTS_OF_PLACEMENT:
             args = (self._weights.likeness(value.state), *args[1:])
@@ -191,7 +194,9 @@ class Tracer(TorchFunctionMode):
         if node.name in calls.DIFFERENTIATES:
             first = min(map(self._first_seen, node.inputs))
             self._graph.spans.append(
-                UncutRange(first, len(self._graph.nodes), "autograd.grad spans it")
+                UncutRange(
+                    first, len(self._graph.nodes), "autograd.grad differentiates across that point"
+                )
             )
         self._used.update(node.inputs)
         self._recorder.add(node, given, ran_on, result, self._kernels.random)
@@ -201,7 +206,10 @@ class Tracer(TorchFunctionMode):
         return next(uses, 0) if value.producer is None else value.producer
 
     def _can_guard(self, node: Node, answer: Any) -> bool:
-        """What depends on no weight and no dice, any rank can read before the step."""
+        """Whether to guard on a value that Python reads, instead of breaking the graph.
+
+        Every rank can compute it before the step, if it depends on no weight and no random number.
+        """
         origin = max(value.origin for value in node.inputs)
         if origin == Origin.ANYTHING or not calls.is_plain(answer) or node.name not in calls.READS:
             return False
@@ -209,12 +217,12 @@ class Tracer(TorchFunctionMode):
             return True
         if self._obstacles.can_confine(node.site):
             return False
-        # A graph for each count or length would be slow, and near the end a tail costs nothing.
+        # Each new value needs a new graph, which is slow. Near the model's end, a tail is cheaper.
         used = self._weights.size(value.state for value in self._used if value.state)
         return used < (1 - _MOST_LEFT_TO_A_TAIL) * self._obstacles.total
 
     def _call(self, target: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """A module or an autograd function is being called."""
+        """Intercepts a call of a module or an autograd function."""
         name = self._names.get(target)
         if self._ours or self._region or (name is None and isinstance(target, nn.Module)):
             return run(*args, **kwargs)
@@ -233,7 +241,7 @@ class Tracer(TorchFunctionMode):
             lengths = calls.container_lengths(target)
             result = run(*args, **kwargs)
             if lengths != calls.container_lengths(target):
-                self._obstacle("a list or a table that the module changes")
+                self._obstacle("a change to one of the module's lists, dicts or sets")
             return result
         finally:
             self._calls.pop()
@@ -241,6 +249,7 @@ class Tracer(TorchFunctionMode):
     def _whole(
         self, target: Any, module: str | None, run: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
+        """Runs an eager module or an autograd function, and records it as a single node."""
         with self._aside():
             self._next_event()
             in_tail = self._region is not None
@@ -251,7 +260,7 @@ class Tracer(TorchFunctionMode):
         if in_tail:
             return run(*args, **kwargs)
         try:
-            if module is None:  # an autograd function is given its weights
+            if module is None:  # an autograd function gets its weights as arguments
                 with self._aside():
                     args, kwargs = map_arguments(self._recorder.lend, (args, kwargs))
             result = run(*args, **kwargs)
@@ -261,6 +270,7 @@ class Tracer(TorchFunctionMode):
             return self._close(region, given, (args, kwargs), result)
 
     def _close(self, region: EagerRegion, given: list[Tensor], arguments: Any, result: Any) -> Any:
+        """Records the node of an eager region that has just returned."""
         node = region.node
         inner = [self._recorder.value(tensor, region) for tensor in tensors_in(result)]
         outside = {value for value in (*region.touched, *inner) if value and not value.state} - set(
@@ -273,7 +283,7 @@ class Tracer(TorchFunctionMode):
             self._leaks(region)
         if torch_private.marks_backward_hooks(node.target):
             self._obstacles.report(node.site, "a module's hook")
-        else:  # new objects, since what came back as it went in may not do so next time
+        else:  # return new tensor objects: an input that was passed through may not be next time
             result = map_tensors(lambda tensor: tensor.view_as(tensor), result, fresh=True)
         own = [self._recorder.peek(t) for t in calls.state_in(node.target, arguments)]
         node.inputs += [v for v in dict.fromkeys([*region.touched, *inner, *own]) if v and v.state]
@@ -287,6 +297,7 @@ class Tracer(TorchFunctionMode):
     def _touch(
         self, region: EagerRegion, name: str, values: list[Value], writes: list[Value]
     ) -> None:
+        """Notes the tensors that a call inside an eager region reads and writes."""
         region.touched |= dict.fromkeys(values)
         region.node.writes += writes
         for value in values if name == "register_hook" else ():
@@ -298,7 +309,7 @@ class Tracer(TorchFunctionMode):
             self._graph.spans.append(UncutRange(0, len(self._graph.nodes), why))
 
     def _next_event(self) -> None:
-        """Comes before each torch call that is not inside a region."""
+        """Runs before each torch call outside an eager region, and starts the tail when it is due."""
         if self._region is not None:
             return
         if (dice := calls.numpy_dice()) != self._dice:
@@ -317,11 +328,14 @@ class Tracer(TorchFunctionMode):
         node.grad_enabled, node.autocast = self._modes()
         self._find_hidden_functions(leaves(arguments, Tensor))
         if any(v.constant is not None and v.constant.grad_fn for v in node.inputs):
-            self._obstacles.report(node.site, "a tensor that was computed out of sight")
+            self._obstacles.report(node.site, "a tensor whose computation was not recorded")
         return node
 
     def _find_hidden_functions(self, tensors: list[Tensor]) -> None:
-        """What was made without gradients and has one now came out of an autograd function."""
+        """Finds autograd functions that were called without being intercepted.
+
+        The sign is a tensor that was created with gradients off, but now has a custom `grad_fn`.
+        """
         nodes = self._graph.nodes
         for tensor in tensors:
             value, step = self._recorder.peek(tensor), tensor.grad_fn
@@ -361,7 +375,7 @@ class Tracer(TorchFunctionMode):
         replaced = self._recorder.peek(old)
         if replaced and replaced.producer is None:
             self._graph.changed.add(replaced.memory)
-        # A tensor that is only put by for the loss, such as a router's, is in the graph already.
+        # A tensor that is only stored for the loss, such as a router's, is already in the graph.
         put_by = isinstance(value, Tensor) and not (replaced and replaced.producer is None)
         unchanged = calls.is_plain((old, value)) and old == value
         if self._region is not None:
@@ -375,7 +389,10 @@ class Tracer(TorchFunctionMode):
         if region.module is not None:
             self._obstacles.leaks(region.module)
         else:
-            self._obstacles.report(region.node.site, f"{region.node.name}, which hides tensors")
+            self._obstacles.report(
+                region.node.site,
+                f"{region.node.name}, which uses values that the recording cannot follow,",
+            )
 
     def _finish(self, result: Any) -> CapturedGraph:
         graph, tail = self._graph, self._region
@@ -383,7 +400,7 @@ class Tracer(TorchFunctionMode):
             self._find_hidden_functions(leaves(result, Tensor))
             graph.result = self._recorder.template(result)
         else:
-            # A branch that was not taken may use whatever nothing else does.
+            # A branch that this pass did not take may need any weight that is otherwise unused.
             tail.node.inputs += [
                 value
                 for name, value in self._recorder.state.items()
@@ -418,11 +435,14 @@ def _generator_spans(graph: CapturedGraph) -> list[UncutRange]:
     for position, node in enumerate(graph.nodes):
         for generator in leaves(node.arguments, torch.Generator):
             uses.setdefault(torch_private.identity_of(generator), []).append(position)
-    return [UncutRange(at[0], at[-1], "a generator is drawn from again") for at in uses.values()]
+    return [
+        UncutRange(at[0], at[-1], "a torch.Generator is used both before and after that point")
+        for at in uses.values()
+    ]
 
 
 def _forgetting_activations(note_saved: Callable[[Tensor], Any]) -> AbstractContextManager[Any]:
-    """Autograd keeps only shapes, so a pass needs little memory. Backward would run on zeros."""
+    """Makes autograd save only shapes, so a pass needs little memory. Backward would see zeros."""
 
     def pack(tensor: torch.Tensor) -> Any:
         plain = tensor.is_floating_point() and tensor.layout == torch.strided and tensor.ndim > 1
@@ -437,5 +457,5 @@ def _forgetting_activations(note_saved: Callable[[Tensor], Any]) -> AbstractCont
 
 
 def _run_loss(loss: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
-    """Its name marks where the user's frames end."""
+    """`hooks.user_frames` looks for this function's name, to tell where the user's frames end."""
     return loss(model, batch)

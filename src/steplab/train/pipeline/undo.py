@@ -1,4 +1,4 @@
-"""Trial passes leave no trace in the model, in the user's variables or in any generator."""
+"""Rolls back what a trial pass changes in the model, the user's variables and the RNGs."""
 
 import copy
 import random
@@ -27,7 +27,10 @@ def undone(weights: Weights, loss: Any) -> Iterator[None]:
 
 @contextmanager
 def variables_kept(model: nn.Module | None, function: Any) -> Iterator[None]:
-    """Puts back what the model and the function can reach, but for the weights' values."""
+    """On exit, restores the variables that the model and the function can reach.
+
+    The values of parameters and buffers are not restored.
+    """
     with ExitStack() as stack:
         seen: set[int] = set()
         for parameter in model.parameters() if model is not None else ():
@@ -37,7 +40,7 @@ def variables_kept(model: nn.Module | None, function: Any) -> Iterator[None]:
             own = vars(module)
             stack.callback(_refill, own, own.copy())
             for value in own.values():
-                if type(value) in (dict, set):  # torch's tables of buffers and the like
+                if type(value) in (dict, set):  # such as the dicts of parameters and buffers
                     stack.callback(_refill, value, value.copy())
         for variable in variables.reachable([model, function]):
             stack.callback(variable.put_back)
@@ -47,6 +50,7 @@ def variables_kept(model: nn.Module | None, function: Any) -> Iterator[None]:
 
 
 def _restorers(value: Any, seen: set[int]) -> Iterator[Callable[[], Any]]:
+    """Functions that restore the contents of a container, a small tensor or a generator."""
     if type(value) in variables.SCALARS or id(value) in seen:
         return
     if isinstance(value, dict | list | set | deque):

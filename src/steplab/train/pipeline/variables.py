@@ -27,15 +27,15 @@ MODULE_S_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 @dataclass
 class NamesInSource:
-    """The names on the lines that a pass ran. Only by those can it have read a variable."""
+    """Collects the names on the source lines that a pass runs: the variables that it may read."""
 
     site: Callable[[], SourceLocation]
     inside: Callable[[], tuple[bool, str | None]]
-    """Whether code that runs as written is running, and if it is a module, its name."""
+    """Returns whether eager code is running, and the eager module's name if it is one."""
     first: dict[str, SourceLocation] = field(default_factory=dict)
     """Where recorded code first used each name."""
     by_user: dict[str | None, set[str]] = field(default_factory=dict)
-    """Those in the user's own files, by the whole module that was running, if any."""
+    """The names in the user's own files, by the eager module that was running, or None."""
     scopes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
     """The user's functions that were recorded, with their globals."""
     _seen: set[Any] = field(default_factory=set)
@@ -71,7 +71,7 @@ def _names_by_line(code: CodeType, verb: str) -> dict[int | None, set[str]]:
 
 @cache
 def _all_names(code: CodeType) -> set[str]:
-    """With its strings, which `getattr` may be given."""
+    """Includes string constants, because the code may pass one to `getattr`."""
     inner = (_all_names(each) for each in code.co_consts if isinstance(each, CodeType))
     strings = (each for each in code.co_consts if isinstance(each, str))
     return {*code.co_names, *code.co_freevars, *strings}.union(*inner)
@@ -83,7 +83,7 @@ class Variable(NamedTuple):
     name: str
     value: Any
     path: tuple[str, ...]
-    """The names that lead to it, with its own."""
+    """The chain of names that leads to it, ending with its own."""
 
     def put_back(self) -> None:
         self.write(self.value)
@@ -107,7 +107,7 @@ class Variable(NamedTuple):
 
 
 def outside_of(block: nn.Module) -> list[Variable]:
-    """The variables that its code and its hooks name, apart from its modules' own attributes."""
+    """The variables that a block's code and hooks name, apart from its modules' own attributes."""
     own = {id(vars(module)) for module in block.modules()}
     added = [hook for module in block.modules() for hook in forward_hooks(module)]
     code = (FunctionType, ModuleType, type, property, staticmethod, classmethod)
@@ -137,7 +137,10 @@ def reachable(
     scopes: Iterable[tuple[CodeType, dict[str, Any]]] = (),
     names: set[str] | None = None,
 ) -> Iterator[Variable]:
-    """Those that these names lead to. Without names, all that the user's own code declares."""
+    """The variables that `names` lead to from the roots and scopes.
+
+    Without `names`, it gives all variables that the user's own code declares.
+    """
     pending: deque[tuple[Any, tuple[str, ...]]] = deque((root, ()) for root in roots)
     pending += ((_Globals(*scope), ()) for scope in scopes)
     seen: dict[int, Any] = {}
@@ -164,7 +167,7 @@ def _may_hold(value: Any) -> bool:
 
 
 def _parts(holder: Any, names: set[str] | None) -> Iterable[Any]:
-    """What it leads to without a name."""
+    """The objects that `holder` refers to other than by a variable name, such as a list's items."""
     if isinstance(holder, nn.Module):
         return type(holder), *holder.children()
     if isinstance(holder, CONTAINERS):
@@ -186,7 +189,7 @@ def _parts(holder: Any, names: set[str] | None) -> Iterable[Any]:
 
 
 def _members(holder: Any, names: set[str] | None) -> list[tuple[Any, str, Any]]:
-    if isinstance(holder, nn.Module):  # a plain value counts even under a name that is computed
+    if isinstance(holder, nn.Module):  # scalars always count: the code may compute their names
         own = vars(holder)
         return [
             (own, name, value)

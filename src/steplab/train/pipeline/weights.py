@@ -1,4 +1,4 @@
-"""A model's parameters and buffers: by name, lent to the device for a moment, or given up."""
+"""A model's parameters and buffers by name, for a rank that will keep only some of them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from steplab.train.replicas import sparse_parameters
 
 
 class Weights:
-    """Reads them from their modules each time, since a buffer may be replaced."""
+    """Looks each tensor up in its module every time, because a module may replace a buffer."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.model, self.device = model, device
@@ -28,9 +28,9 @@ class Weights:
         self.hooked = {name for name, p in model.named_parameters() if has_hooks(p)}
         """The parameters that have a gradient hook on any rank."""
         self.not_on_last: set[str] = set()
-        """Those that have been placed, and not on the last rank. The same on every rank."""
+        """The tensors that the last rank does not hold. Empty until the plan is chosen."""
         self.readable = self.layouts.keys() - self.parameters
-        """The buffers that every rank has, so that it can tell which way a branch on one goes."""
+        """The buffers that every rank holds, so that each can evaluate a guard on them."""
         self._aliases: dict[str, list[tuple[nn.Module, str]]] = {}
         names = {tensor: name for name, tensor in self.named()}
         every = chain(
@@ -50,11 +50,12 @@ class Weights:
         return getattr(*self._aliases[name][0])
 
     def size(self, names: Iterable[str]) -> int:
-        """The number of weights among these."""
+        """The number of parameter elements under these names. Buffers do not count."""
         return sum(self[name].numel() for name in names if name in self.parameters)
 
     def copy(self, name: str) -> Tensor:
-        """A copy on the device, through which gradients flow. Made up, if it was given up."""
+        """A differentiable copy on the device. It has dummy values if another rank holds the
+        tensor."""
         copy = self.likeness(name).copy_(self[name])
         if name in self.absent and name in self.parameters and copy.is_floating_point():
             # Zeros would turn a normalisation into NaN, which a model may check for.
@@ -73,7 +74,7 @@ class Weights:
 
     @contextmanager
     def on_loan(self, names: Iterable[str]) -> Iterator[None]:
-        """Puts throw-away copies on the device in their place."""
+        """Temporarily replaces these tensors in the model with copies on the device."""
         own = {name: self[name] for name in names}
         for name, tensor in own.items():
             lent = self.copy(name).detach()
@@ -89,7 +90,7 @@ class Weights:
                 self._assign(name, tensor)
 
     def keep_only(self, held: set[str]) -> None:
-        """Moves these to the device. The others stay in the model as shapes without memory."""
+        """Moves these to the device, and replaces the others' data with zeros that take no memory."""
         self.absent = self.layouts.keys() - held
         for name in self.absent:
             if self.layouts[name].strided:
