@@ -1,7 +1,7 @@
-"""Draws a model with odd habits and a setup, and trains it with a Trainer and with a plain loop.
+"""Picks a random model with unusual habits, and a setup, and compares a Trainer with a plain loop.
 
-Under torchrun on two ranks, with a folder and optionally a range of seeds, it writes each seed's
-outcome to FOLDER/RANK.
+The habits are things such as hooks, counters and freezing. Under torchrun on two ranks, given a
+folder and optionally a range of seeds, it writes each seed's outcome to FOLDER/RANK.
 """
 
 import copy

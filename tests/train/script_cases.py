@@ -159,20 +159,20 @@ def tensor_counter():
 @case(1)
 def numpy_layer_drop():
     return plain(
-        Net(lambda net, h: h * 2 if net.dice.random() < 0.05 else h, dice=np.random.default_rng(0))
+        Net(lambda net, h: h * 2 if net.rng.random() < 0.05 else h, rng=np.random.default_rng(0))
     )
 
 
 @case(1)
 def own_generator():
     def middle(net, h):
-        return net.c(h + torch.rand(4, generator=net.dice)) + torch.rand(4, generator=net.dice)
+        return net.c(h + torch.rand(4, generator=net.rng)) + torch.rand(4, generator=net.rng)
 
-    return plain(Net(middle, dice=torch.Generator().manual_seed(1)))
+    return plain(Net(middle, rng=torch.Generator().manual_seed(1)))
 
 
 @case(1)
-def sum_in_an_unseen_tensor():
+def sum_in_a_tensor_from_numpy():
     def loss(model, x):
         total = torch.from_numpy(np.zeros((), np.float32))
         total += mean_square(model, x)
@@ -182,7 +182,7 @@ def sum_in_an_unseen_tensor():
 
 
 @case(1)
-def number_set_by_a_whole_module():
+def number_set_by_an_eager_module():
     class Gate(nn.Linear):
         def forward(self, x):
             self.largest = x.max().item()

@@ -131,7 +131,7 @@ def copies_of_a_tied_weight_start_alike(layout):
     merged(trainer.whole_parameters())
 
 
-class Oddments(Tagger):
+class UnusualParameters(Tagger):
     """A scalar, a single row, and parameters that are frozen, unused or in another format."""
 
     def __init__(self):
@@ -154,7 +154,12 @@ def odd_parameters_and_optimizers(layout):
         lambda params: torch.optim.AdamW(params, lr=0.01, weight_decay=0.5, fused=True),
         lambda params: torch.optim.Adagrad(params, lr=0.05, eps=1e-3),
     ):
-        agrees(tagger(model=Oddments, optimizer=optimizer), layout, clip_norm=0.5, tolerance=1e-4)
+        agrees(
+            tagger(model=UnusualParameters, optimizer=optimizer),
+            layout,
+            clip_norm=0.5,
+            tolerance=1e-4,
+        )
 
 
 def sparse_table(layout):
@@ -456,7 +461,7 @@ def state_that_moves_on_in_one_stage(layout):
     trainer = build(tagger(model=Warming), layout)
     step(trainer, batch)
     trainer.model.blocks[0].requires_grad_(False)
-    with pytest.raises(Unsupported, match="moved on in one stage only"):
+    with pytest.raises(Unsupported, match="state that it changes in one stage only"):
         step(trainer, batch)
 
 

@@ -75,16 +75,18 @@ def results(module_cli):
 @pytest.mark.parametrize(
     "name", [*TANGLES.split(), "norm_twice", "penalty", "checkpointed", "recurrent"]
 )
-def test_a_tangled_model_is_split_rightly(results, name):
+def test_a_model_that_is_hard_to_split_trains_correctly(results, name):
     result = results[name]
     assert result["status"] == "ok", result["reason"]
     assert result["resolution"] < 0.01
     assert all(stage["parameters"] for stage in result["plan"]["stages"])
 
 
-def test_the_plan_says_what_was_worked_round(results):
-    assert "layers.2 kept whole for a branch on a tensor" in results["branch"]["plan"]["notes"][0]
-    assert "nothing is cut after a branch" in results["root_branch"]["plan"]["notes"][0]
+def test_the_plan_names_what_limited_the_cuts(results):
+    assert (
+        "inside layers.2, because of a branch on a tensor" in results["branch"]["plan"]["notes"][0]
+    )
+    assert "runs everything after a branch" in results["root_branch"]["plan"]["notes"][0]
     assert results["router"]["plan"]["notes"] == []
     assert results["plain"]["dropout"] == "matched"
 

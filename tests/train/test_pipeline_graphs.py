@@ -70,35 +70,37 @@ class RandomNet(nn.Module):
 
 def run_in_stages(model, x, rng):
     """As the runtime does it: each stage gets leaves of its own, and hands their gradients back."""
-    subject = CaptureTarget(Weights(model, CPU), lambda model, x: model(x), nullcontext, set())
-    cuts = Cuts(capture(subject, [x])[0])
-    edges = [0, *sorted(rng.sample(cuts.legal, min(len(cuts.legal), rng.randint(1, 5)))), cuts.end]
-    passes, wire, ran = (
+    target = CaptureTarget(Weights(model, CPU), lambda model, x: model(x), nullcontext, set())
+    cuts = Cuts(capture(target, [x])[0])
+    boundaries = [
+        0,
+        *sorted(rng.sample(cuts.legal, min(len(cuts.legal), rng.randint(1, 5)))),
+        cuts.end,
+    ]
+    passes, messages, ran = (
         SharedPassState([x], [get_rng_state()], lambda loss: loss, lambda t: t),
         [],
         [],
     )
-    for start, end in pairwise(edges):
-        stage = StageModule(
-            NodeRange(subject, cuts, start, end), CPU, CPU, start == 0, splits=False
-        )
-        stage.begin(stage.piece, passes, [])
+    for start, end in pairwise(boundaries):
+        stage = StageModule(NodeRange(target, cuts, start, end), CPU, CPU, start == 0, splits=False)
+        stage.begin(stage.node_range, passes, [])
         torch.manual_seed(start + 1000)  # another process has other random numbers
         examples = stage.examples(True, True)[0]
         received = [
             t.detach().clone().requires_grad_(e.requires_grad)
-            for t, e in zip(wire, examples, strict=False)
+            for t, e in zip(messages, examples, strict=False)
         ]
-        wire = stage(*received)
-        ran.append((received, wire))
-    grads = [torch.ones_like(wire[0])]
+        messages = stage(*received)
+        ran.append((received, messages))
+    grads = [torch.ones_like(messages[0])]
     for received, sent in reversed(ran):
         pairs = [(t, g) for t, g in zip(sent, grads, strict=True) if t.requires_grad]
         torch.autograd.backward([t for t, _ in pairs], [g for _, g in pairs])
         grads = [torch.zeros_like(t) if t.grad is None else t.grad for t in received]
-    for name in never_reached(cuts, subject.weights):
-        subject.weights[name].grad = None
-    return wire[0], len(edges) - 1
+    for name in never_reached(cuts, target.weights):
+        target.weights[name].grad = None
+    return messages[0], len(boundaries) - 1
 
 
 @pytest.mark.parametrize(

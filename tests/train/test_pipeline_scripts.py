@@ -27,20 +27,24 @@ class Stages:
     """Cut wherever a plan could, and recorded anew when a pipeline would do so."""
 
     def __init__(self, model, loss):
-        self.subject = CaptureTarget(Weights(model, torch.device("cpu")), loss, nullcontext, set())
+        self.target = CaptureTarget(Weights(model, torch.device("cpu")), loss, nullcontext, set())
         self.recordings = 0
 
     def run(self, x):
-        if not (self.recordings and self.settings.hold() and self.guards.admit(x, lambda t: t)):
-            graph, self.settings = capture(self.subject, [x])
-            self.cuts, self.guards = Cuts(graph), Guards(graph, self.subject)
+        if not (
+            self.recordings
+            and self.constants.still_valid()
+            and self.guards.hold_for(x, lambda t: t)
+        ):
+            graph, self.constants = capture(self.target, [x])
+            self.cuts, self.guards = Cuts(graph), Guards(graph, self.target)
             self.recordings += 1
-        edges = [0, *placement.candidates(self.cuts, self.subject.weights, 2), self.cuts.end]
+        boundaries = [0, *placement.candidates(self.cuts, self.target.weights, 2), self.cuts.end]
         sent, links = [], []
-        for start, end in pairwise(edges):
+        for start, end in pairwise(boundaries):
             received = [t.detach().requires_grad_(t.requires_grad) for t in sent]
             links += zip(sent, received, strict=True)
-            sent = NodeRange(self.subject, self.cuts, start, end)(received, x, lambda t: t)
+            sent = NodeRange(self.target, self.cuts, start, end)(received, x, lambda t: t)
         sent.backward()
         for before, after in reversed(links):
             if after.grad is not None:
@@ -91,8 +95,8 @@ def test_a_number_in_a_dataclass_is_not_taken_for_fixed():
             return Routed(super().forward(x), x.max().item())
 
     model = Net(lambda net, routed: routed.out * routed.share, Router(4, 4))
-    subject = CaptureTarget(Weights(model, torch.device("cpu")), mean_square, nullcontext, set())
-    graph, _ = capture(subject, [torch.randn(5, 4)])
+    target = CaptureTarget(Weights(model, torch.device("cpu")), mean_square, nullcontext, set())
+    graph, _ = capture(target, [torch.randn(5, 4)])
     assert graph.tail
 
 

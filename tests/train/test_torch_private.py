@@ -1,4 +1,4 @@
-"""What steplab assumes of each private torch API. After an upgrade, these name what moved."""
+"""What steplab assumes of each private torch API. After an upgrade, these show what changed."""
 
 import ast
 import inspect
@@ -17,7 +17,7 @@ from steplab.predict.recording import torch_private as recording
 from steplab.sim.schedules import Action
 from steplab.train import torch_private as train
 from steplab.train.pipeline import torch_private as pipeline
-from steplab.train.pipeline.hooks import calls_through
+from steplab.train.pipeline.hooks import intercept_calls
 
 aten = torch.ops.aten
 
@@ -39,11 +39,11 @@ class Seen(train.OperatorMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("seam", [train, pipeline, recording])
-def test_every_function_of_a_seam_is_tried_here(seam):
-    name = next(name for name, value in globals().items() if value is seam)
+@pytest.mark.parametrize("module", [train, pipeline, recording])
+def test_every_function_of_a_torch_private_module_is_tested(module):
+    name = next(name for name, value in globals().items() if value is module)
     tried = set(re.findall(rf"\b{name}\.(\w+)", Path(__file__).read_text("utf-8")))
-    body = ast.parse(inspect.getsource(seam)).body
+    body = ast.parse(inspect.getsource(module)).body
     public = {n.name for n in body if isinstance(n, ast.FunctionDef) and n.name[0] != "_"}
     assert public - tried == set()
 
@@ -54,7 +54,7 @@ def test_ddp(alone):
     ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
     assert set(ddp.parameters_to_ignore) == {"0.weight"}
     assert ddp.bucket_bytes_cap < 2**20
-    train.fit_graph_cuts(ddp)
+    train.raise_dynamo_bucket_size(ddp)
     assert ddp.bucket_bytes_cap == 2**20
     before = model[1].weight.clone()
     train.broadcast_from_first(list(model.parameters()), alone)
@@ -94,7 +94,7 @@ def test_the_name_by_which_a_checkpoint_is_known(checkpointed):
         checkpoint(torch.sin, source, use_reentrant=False) if checkpointed else source.sin()
     finally:
         sys.setprofile(None)
-    assert pipeline.names_a_checkpoint(names) == checkpointed
+    assert pipeline.mentions_checkpoint(names) == checkpointed
 
 
 def test_a_checkpoint_calls_no_autograd_function_but_the_one_we_know():
@@ -104,10 +104,10 @@ def test_a_checkpoint_calls_no_autograd_function_but_the_one_we_know():
         called.append(function)
         return run(*args, **kwargs)
 
-    with calls_through(around):
+    with intercept_calls(around):
         checkpoint(torch.sin, torch.ones(2, requires_grad=True), use_reentrant=False)
-    assert all(map(pipeline.saves_a_checkpoint_s_inputs, called))
-    assert not pipeline.saves_a_checkpoint_s_inputs(torch.autograd.Function)
+    assert all(map(pipeline.is_checkpoint_helper, called))
+    assert not pipeline.is_checkpoint_helper(torch.autograd.Function)
 
 
 def test_an_rnn_is_told_of_its_new_weights():
@@ -126,10 +126,10 @@ def test_identities():
     before = train.version(tensor)
     tensor[:2].add_(1)
     assert train.version(tensor) == before + 1
-    assert pipeline.memory_of(tensor[1:]) == pipeline.memory_of(tensor)
-    assert pipeline.memory_of(tensor.clone()) != pipeline.memory_of(tensor)
-    assert pipeline.memory_of(tensor.to_sparse()) is None
-    assert pipeline.identity_of(generator) != pipeline.identity_of(torch.default_generator)
+    assert pipeline.storage_id_of(tensor[1:]) == pipeline.storage_id_of(tensor)
+    assert pipeline.storage_id_of(tensor.clone()) != pipeline.storage_id_of(tensor)
+    assert pipeline.storage_id_of(tensor.to_sparse()) is None
+    assert pipeline.generator_id(generator) != pipeline.generator_id(torch.default_generator)
     borrowed = torch.empty(0).set_(recording.storage_at(tensor.data_ptr(), tensor.nbytes))
     assert borrowed.tolist() == [2, 2, 1, 1]
 
@@ -262,11 +262,11 @@ def test_custom_operators_are_told_from_torch_s():
     )
     stock = torch.relu, torch.Tensor.add, nn.functional.gelu, aten.mm, aten.mm.default
     assert all(map(pipeline.is_stock, stock))
-    packet = torch.ops.seam.same
+    packet = torch.ops.module.same
     assert not any(map(pipeline.is_stock, (packet, packet.default, lambda x: custom(x))))
 
 
-def test_a_pretended_group():
+def test_a_fake_process_group():
     with recording.fake_process_group(rank=3, ranks=64):
         assert dist.get_rank() == 3
         assert recording.group_size(dist.group.WORLD.boxed()) == 64
@@ -312,7 +312,7 @@ def test_a_backward_hook_hangs_on_one_autograd_function():
     module = torch.nn.Tanh()
     module.register_full_backward_hook(print)
     step = module(torch.ones(1, requires_grad=True)).grad_fn
-    assert pipeline.marks_backward_hooks(step._forward_cls)
+    assert pipeline.is_backward_hook_function(step._forward_cls)
 
 
 def test_norms_of_fp16_tensors_do_not_overflow():

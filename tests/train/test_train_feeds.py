@@ -1,4 +1,4 @@
-"""Every timed step gets its batch as it was made, whatever the last one did to it."""
+"""Every timed step gets an unchanged batch, even if the previous step changed it in place."""
 
 from types import SimpleNamespace
 

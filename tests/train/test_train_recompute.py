@@ -1,4 +1,4 @@
-"""Recomputation keeps less for backward, and changes nothing else."""
+"""Recomputation saves fewer activations for backward, and changes nothing else."""
 
 import itertools
 import random
@@ -176,7 +176,7 @@ def test_a_large_tensor_is_copied_if_the_first_call_changes_it_and_else_refused(
     assert_close(
         *(train(images(lambda: Looped(lambda: Queued(0))), recompute=r)[0] for r in (True, False))
     )
-    with pytest.raises(Unsupported, match=r"Queued\.queue has been changed in place"):
+    with pytest.raises(Unsupported, match=r"Queued\.queue was changed in place"):
         train(images(lambda: Looped(lambda: Queued(1))), recompute=True)
 
 

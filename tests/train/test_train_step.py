@@ -233,7 +233,7 @@ def test_a_state_that_does_not_fit_changes_nothing():
         (trainer.load_state_dict, zeros | {"2.bias": torch.zeros(4)}, r"2.bias has shape \(4,\)"),
         (trainer.load_state_dict, zeros | {"extra": torch.zeros(4)}, "has no extra"),
         (trainer.load_state_dict, "weights.pt", "not str"),
-        (trainer.load_checkpoint, "checkpoint.pt", "not what Trainer.checkpoint"),
+        (trainer.load_checkpoint, "checkpoint.pt", "not come from Trainer.checkpoint"),
         (trainer.load_checkpoint, zeros, "use load_state_dict"),
         (trainer.load_checkpoint, Trainer(classifier(), optimizer="adam").checkpoint(), "Adam"),
     ]:

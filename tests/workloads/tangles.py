@@ -1,4 +1,4 @@
-"""Models that are hard to split, each in its own way. `tangle(name)` is the workload."""
+"""Models that are hard to split into stages, each in its own way. `tangle(name)` builds one."""
 
 import random
 
@@ -68,7 +68,7 @@ class Router(nn.Linear):
 
 
 class Recurrent(nn.GRU):
-    """Too large to stay whole, so the last stage's own code starts inside it."""
+    """Too large to run eagerly as one module, so the eager tail starts inside it."""
 
     def __init__(self, *sizes):
         super().__init__(*sizes, num_layers=4)

@@ -68,9 +68,9 @@ def _search(module: nn.Module) -> Iterator[nn.Module]:
     # ResNet stage, is searched for blocks of its own.
     kinds = Counter((type(child), _size(child)) for child in children)
     for child in children:
-        twin = kinds[type(child), _size(child)] > 1
+        repeated = kinds[type(child), _size(child)] > 1
         listed = isinstance(module, _CONTAINERS) and not isinstance(child, _LISTS)
-        if listed and (twin or not _holds_blocks(child)):
+        if listed and (repeated or not _holds_blocks(child)):
             yield child
         else:
             yield from _search(child)

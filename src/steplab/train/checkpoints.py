@@ -51,7 +51,7 @@ class Checkpoints:
         """Rank 0 gets the complete checkpoint, and other ranks their own part."""
         model, mesh = self._model, self._mesh
         if self._update:
-            self._update.masters.follow_rewritten()
+            self._update.masters.sync_from_model()
         weights = model.state_dict()
         unlisted = ((n, b) for n, b in model.rank_tensors.named_buffers() if n not in weights)
         return {
@@ -79,7 +79,7 @@ class Checkpoints:
             self._update.add_masters({*saved["masters"], *saved["optimizer"]["state"]})
         for name, master in self._masters().items():
             values = saved["masters"].get(name, saved["weights"][name])
-            master.copy_(shards.spread_like(values, master))
+            master.copy_(shards.shard_like(values, master))
         if self._stepper:
             load_optimizer(self._stepper, self._model, saved["optimizer"])
         if self._scaler and saved["loss_scale"]:
@@ -94,16 +94,16 @@ class Checkpoints:
         return self._update.named_masters() if self._update else {}
 
     def _mismatch(self, saved: Mapping[str, Any]) -> str | None:
-        faults = [self._model.mismatch(saved["weights"])]
+        problems = [self._model.mismatch(saved["weights"])]
         if self._stepper:
-            faults.append(optimizer_mismatch(self._stepper, self._model, saved["optimizer"]))
+            problems.append(optimizer_mismatch(self._stepper, self._model, saved["optimizer"]))
             stepped = self._stepper.tensors
             for name in stepped.keys() & saved["masters"].keys():
-                faults.append(wrong_shape(name, saved["masters"][name], stepped[name]))
-        return next(filter(None, faults), None)
+                problems.append(wrong_shape(name, saved["masters"][name], stepped[name]))
+        return next(filter(None, problems), None)
 
     def _load_buffers(self, saved: Mapping[str, torch.Tensor]) -> None:
-        """Loads non-persistent buffers. One of another dtype or shape is a cache, and is skipped."""
+        """Loads non-persistent buffers. One with another dtype or shape is skipped as a cache."""
         for name, buffer in self._model.rank_tensors.named_buffers():
             values = saved.get(name)
             fits = values is not None and (values.shape, values.dtype) == (

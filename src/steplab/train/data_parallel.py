@@ -181,7 +181,7 @@ class DdpReplicas(SingleAllReduce):
             gradient_as_bucket_view=True,
             init_sync=False,
         )
-        torch_private.fit_graph_cuts(self._ddp)
+        torch_private.raise_dynamo_bucket_size(self._ddp)
 
     def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
         return nullcontext() if closing or self._ddp is None else self._ddp.no_sync()

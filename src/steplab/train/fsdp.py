@@ -32,7 +32,7 @@ from steplab.train.rank_tensors import RankTensors
 from steplab.train.replicas import ModelWithLoss
 
 _FAILED = -1
-_STRAY = (
+_USED_OUTSIDE_BLOCK = (
     "under FSDP a block's weights are gathered only inside its own forward, but this step uses "
     "them elsewhere, or reruns the block in the model's own checkpoint; try shard none, or use "
     "recompute instead of that checkpoint"
@@ -55,7 +55,7 @@ class ShardedReplicas(SingleAllReduce):
                 "freezing turns the weights into constants, so FSDP cannot shard them; try shard "
                 "none"
             )
-        self._device, self._turns = place.device, rank_tensors.mesh.across("gloo")
+        self._device, self._host_group = place.device, rank_tensors.mesh.across("gloo")
         self._tokens: list[Tensor] = []
         self._in_block = self._peer_failed = False
         places = fsdp_layout.shardable(rank_tensors)
@@ -64,7 +64,7 @@ class ShardedReplicas(SingleAllReduce):
             FsdpUnit({name: places.pop(name) for name in names}) for names in owned.values()
         ]
         self._root: Any = FsdpUnit(places, self._units)
-        self._reroute(list(owned), setup)
+        self._wrap_blocks(list(owned), setup)
         self._shard(rank_tensors, compiled=setup.compile != "none")
         super().__init__(objective, setup, rank_tensors, frozenset())
         weights = dict(rank_tensors.named_parameters())
@@ -90,7 +90,7 @@ class ShardedReplicas(SingleAllReduce):
             if not shards.is_sharded(tensor):
                 tensor.data = tensor.data.to(self._device)
 
-    def _reroute(self, blocks: list[nn.Module], setup: Setup) -> None:
+    def _wrap_blocks(self, blocks: list[nn.Module], setup: Setup) -> None:
         """Wraps each block's forward in the gathering of its weights.
 
         Gathering breaks a compiled graph, so blocks are compiled separately, once for each kind.
@@ -111,11 +111,11 @@ class ShardedReplicas(SingleAllReduce):
         if torch_private.in_backward():  # the model's own checkpoint is recomputing the block
             return forward((args, keys))
         if self._in_block:
-            raise Unsupported(_STRAY)
+            raise Unsupported(_USED_OUTSIDE_BLOCK)
         self._wait_for_turn(index)
         self._in_block = True
         try:
-            return self._within(self._units[index], lambda: forward((args, keys)))
+            return self._while_gathered(self._units[index], lambda: forward((args, keys)))
         finally:
             self._in_block = False
 
@@ -125,15 +125,15 @@ class ShardedReplicas(SingleAllReduce):
             if first == _FAILED:
                 self._peer_failed = True
                 raise RuntimeError("the forward pass failed on another replica")
-            self._within(self._units[first], lambda: None)
+            self._while_gathered(self._units[first], lambda: None)
 
     def _agree(self, index: int) -> int:
         """The lowest block index that any replica wants to call next."""
         least = torch.tensor(index, device="cpu")
-        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._turns)
+        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._host_group)
         return int(least)
 
-    def _within(self, unit: FsdpUnit, work: Callable[[], Any]) -> Any:
+    def _while_gathered(self, unit: FsdpUnit, work: Callable[[], Any]) -> Any:
         """Calls `work` while the unit's weights are gathered."""
         results, with_gradients = [], torch.is_grad_enabled()
 
@@ -148,16 +148,16 @@ class ShardedReplicas(SingleAllReduce):
 
     def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
         self._tokens = []
-        return _explaining_strays()
+        return _explaining_dtensor_errors()
 
     def forward(self, batch: Any) -> Any:
-        return self._within(self._root, partial(self._forward, batch))
+        return self._while_gathered(self._root, partial(self._forward, batch))
 
     def _forward(self, batch: Any) -> Any:
         try:
             result = self.objective.forward(batch)
             if any(map(shards.is_sharded, tensors_in(result))):
-                raise Unsupported(_STRAY)
+                raise Unsupported(_USED_OUTSIDE_BLOCK)
         except Exception:
             if self._units and not self._peer_failed:
                 self._agree(_FAILED)
@@ -170,7 +170,7 @@ class ShardedReplicas(SingleAllReduce):
         """Each rank sends a gradient for every weight that it trains, so they must all agree."""
         trained = [weight.requires_grad for *_, weight in self._shards]
         counts = torch.tensor(trained, dtype=torch.int32, device="cpu")
-        dist.all_reduce(counts, group=self._turns)
+        dist.all_reduce(counts, group=self._host_group)
         for (_, name, _), count in zip(self._shards, counts.tolist(), strict=True):
             if 0 < count < self.size:
                 raise Unsupported(
@@ -188,7 +188,7 @@ class ShardedReplicas(SingleAllReduce):
 
     def all_passes(self, work: Callable[[], None]) -> None:
         self._tokens = []
-        self._within(self._root, work)
+        self._while_gathered(self._root, work)
         if self._trains:
             torch.autograd.backward(self._tokens)
 
@@ -209,13 +209,13 @@ def _call(forward: Callable[..., Any], arguments: Any) -> Any:
 
 
 @contextmanager
-def _explaining_strays() -> Iterator[None]:
+def _explaining_dtensor_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if "DTensor" not in str(error):
             raise
-        raise Unsupported(_STRAY) from error
+        raise Unsupported(_USED_OUTSIDE_BLOCK) from error
 
 
 def _blocks(
@@ -232,7 +232,7 @@ def _blocks(
     on_host = Placement(torch.device("cpu"), place.dtype, place.channels_last)
     try:
         batch = on_host(workload.batch(min(setup.batch or 2, 2)))
-        strays = fsdp_layout.find_strays(
+        used_outside = fsdp_layout.used_outside_blocks(
             ModelWithLoss(rank_tensors.model, workload.loss), owned, batch
         )
     except Exception as error:  # an error in the workload recurs in the first step
@@ -241,7 +241,7 @@ def _blocks(
             f"that finds the blocks (on the CPU, without gradients) failed: {error}",
             stacklevel=2,
         )
-        strays = set(places)
-    strays = set().union(*rank_tensors.mesh.exchange(strays))
-    kept = {block: [n for n in names if n not in strays] for block, names in owned.items()}
+        used_outside = set(places)
+    used_outside = set().union(*rank_tensors.mesh.exchange(used_outside))
+    kept = {block: [n for n in names if n not in used_outside] for block, names in owned.items()}
     return {block: names for block, names in kept.items() if names}

@@ -16,7 +16,7 @@ from steplab.train.blocks import find_blocks, find_chains
 from steplab.train.fsdp_units import Places
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.parameters import parameter_like
-from steplab.train.pipeline.undo import variables_kept
+from steplab.train.pipeline.rollback import variables_restored
 from steplab.train.rank_tensors import RankTensors
 from steplab.train.replicas import ModelWithLoss, sparse_parameters
 
@@ -88,7 +88,7 @@ def _blocks(model: nn.Module) -> Iterator[nn.Module]:
         yield from block.children() if block in chains and "forward" not in vars(block) else [block]
 
 
-def find_strays(
+def used_outside_blocks(
     objective: ModelWithLoss, owned: dict[nn.Module, list[str]], batch: Any
 ) -> set[str]:
     """The parameters that one forward pass uses outside their own block's `forward`."""
@@ -98,19 +98,19 @@ def find_strays(
         for p in objective.model.parameters()
     }
     model = copy.deepcopy(objective.model, copies)
-    watch = _Watch(dict(model.named_parameters()))
+    watch = _UsageWatcher(dict(model.named_parameters()))
     for block, names in owned.items():
-        twin = copies[id(block)]
-        twin.forward = partial(watch.inside, names, twin.forward)
-    with variables_kept(objective.model, objective.loss), torch.no_grad(), watch:
+        block_copy = copies[id(block)]
+        block_copy.forward = partial(watch.inside, names, block_copy.forward)
+    with variables_restored(objective.model, objective.loss), torch.no_grad(), watch:
         objective.loss(model, batch)
-    return watch.strays
+    return watch.used_outside
 
 
-class _Watch(torch_private.OperatorMode):
+class _UsageWatcher(torch_private.OperatorMode):
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
         super().__init__()
-        self.strays: set[str] = set()
+        self.used_outside: set[str] = set()
         self._names: dict[Tensor, str] = {p: name for name, p in parameters.items()}
         self._open: list[Sequence[str]] = []
 
@@ -118,7 +118,7 @@ class _Watch(torch_private.OperatorMode):
         self, names: list[str], forward: Callable[..., Any], /, *args: Any, **keys: Any
     ) -> Any:
         if self._open:
-            self.strays.update(names)
+            self.used_outside.update(names)
         self._open.append(names)
         try:
             return forward(*args, **keys)
@@ -129,5 +129,5 @@ class _Watch(torch_private.OperatorMode):
         for tensor in tensors_in((args, kwargs)):
             name = self._names.get(tensor)
             if name and not (self._open and name in self._open[0]):
-                self.strays.add(name)
+                self.used_outside.add(name)
         return func(*args, **(kwargs or {}))

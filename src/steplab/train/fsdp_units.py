@@ -74,7 +74,7 @@ class FsdpUnit(nn.Module):
             token.register_hook(lambda _: self._complete_gradients(weights))
         versions = [torch_private.version(weight) for weight in weights.values()]
         work()
-        self._follow(weights)
+        self._update_shards(weights)
         for (name, weight), version in zip(weights.items(), versions, strict=True):
             if torch_private.version(weight) != version:
                 raise Unsupported(
@@ -83,7 +83,7 @@ class FsdpUnit(nn.Module):
                 )
         return token.clone()
 
-    def _follow(self, weights: dict[str, nn.Parameter]) -> None:
+    def _update_shards(self, weights: dict[str, nn.Parameter]) -> None:
         """Copies changes of `requires_grad` from the temporary gathered weights to the shards."""
         for key, (name, weight) in zip(self._places, weights.items(), strict=True):
             shard = self._sharded[key]
@@ -97,7 +97,7 @@ class FsdpUnit(nn.Module):
                 )
 
     def _complete_gradients(self, weights: dict[str, nn.Parameter]) -> None:
-        """FSDP2 reduces only gradients that exist, so unused weights get zeros to keep ranks alike."""
+        """Gives unused weights zero gradients, since FSDP2 needs the same set on every rank."""
         for name, weight in weights.items():
             if weight.grad is not None:
                 self.used.add(name)

@@ -47,8 +47,8 @@ def _wrap(table: dict[int, Any], wrapper: Callable[..., Any], scale: Tensor | No
             table[key] = wrapper(hook, scale)
 
 
-class _Arrival:
-    """Notes whether a real gradient arrived. Autograd calls post-accumulate hooks even if none did."""
+class _GradientArrival:
+    """Notes whether a gradient arrived. Autograd calls post-accumulate hooks even if none did."""
 
     defined = True
 
@@ -56,12 +56,12 @@ class _Arrival:
         self.defined = grad is not None
 
 
-def _arrival_at(parameter: Tensor) -> _Arrival:
+def _arrival_at(parameter: Tensor) -> _GradientArrival:
     for hook in (torch_private.gradient_hooks(parameter)[0] or {}).values():
-        if isinstance(hook, _Arrival):
+        if isinstance(hook, _GradientArrival):
             return hook
     with trainable([parameter]):
-        parameter.register_hook(arrival := _Arrival())
+        parameter.register_hook(arrival := _GradientArrival())
     return arrival
 
 
@@ -86,7 +86,7 @@ class _Hook:
 
 @dataclass
 class _PostAccumulateHook(_Hook):
-    arrival: _Arrival
+    arrival: _GradientArrival
 
     def __call__(self, parameter: Any) -> None:
         if not self.arrival.defined:

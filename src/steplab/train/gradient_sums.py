@@ -11,7 +11,7 @@ from steplab.train import shards, torch_private
 from steplab.train.parameters import trainable
 
 
-def let_halves_accumulate(tables: Iterable[Tensor]) -> None:
+def allow_sparse_fp16_accumulation(tables: Iterable[Tensor]) -> None:
     """Works around torch's inability to add two sparse fp16 gradients on a CPU."""
     for table in tables:
         if table.dtype == torch.float16:
@@ -53,7 +53,7 @@ def sum_gradients(
 def _dense_sum(weight: Tensor, group: dist.ProcessGroup) -> Tensor:
     grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
     grad = grad.to_dense() if grad.is_sparse else grad
-    values = shards.own_part(grad)
+    values = shards.local_part(grad)
     packed = values.contiguous()  # so that the order of its values is the same on every rank
     if packed.numel():
         dist.all_reduce(packed, group=group)

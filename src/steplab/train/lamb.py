@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.train.shards import is_sharded, own_part
+from steplab.train.shards import is_sharded, local_part
 from steplab.train.torch_private import foreach
 
 
@@ -47,7 +47,7 @@ class Lamb(torch.optim.Optimizer):
 
     def _directions(self, weights: list[Any], group: dict[str, Any]) -> list[Tensor]:
         beta1, beta2 = group["betas"]
-        grads = [own_part(p.grad).to_dense() for p in weights]
+        grads = [local_part(p.grad).to_dense() for p in weights]
         states = [self._advance(p) for p in weights]
         means = _parts(state["exp_avg"] for state in states)
         squares = _parts(state["exp_avg_sq"] for state in states)
@@ -77,7 +77,7 @@ class Lamb(torch.optim.Optimizer):
 
 
 def _parts(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [own_part(tensor) for tensor in tensors]
+    return [local_part(tensor) for tensor in tensors]
 
 
 def _trust_ratios(weights: list[Any], directions: list[Tensor]) -> list[Tensor]:

@@ -73,7 +73,7 @@ class LossAverage:
             self._count = None if count is None else self._count + count
 
     def share(self, loss: Tensor) -> Tensor:
-        """The last added micro-batch's contribution to this replica's mean: what to differentiate."""
+        """What to differentiate: the latest micro-batch's part of this replica's mean loss."""
         if self._count is None:
             return loss if self._micro_batches == 1 else loss / self._micro_batches
         if self._divisor is None:
@@ -90,23 +90,23 @@ class LossAverage:
         # Division by a power of two is exact, so the estimate does not affect the final gradient.
         return (_nonzero(first, self._batch) * self._micro_batches).log2().round().exp2()
 
-    def tally(self, device: torch.device) -> Tensor:
+    def pack(self, device: torch.device) -> Tensor:
         """This step's totals as one tensor, for the pipeline ranks that never see the loss."""
         if self._sum is None:
             return torch.zeros(6, dtype=torch.float64, device=device)
         parts = (self._sum, self._count, self._divisor)
-        facts = [self._sum.dtype == torch.float64, *(part is not None for part in parts[1:])]
+        flags = [self._sum.dtype == torch.float64, *(part is not None for part in parts[1:])]
         values = torch.stack([self._sum if part is None else part for part in parts])
-        return torch.cat([values.to(device, torch.float64), torch.tensor(facts, device=device)])
+        return torch.cat([values.to(device, torch.float64), torch.tensor(flags, device=device)])
 
-    def adopt(self, tally: Tensor) -> None:
+    def unpack(self, packed: Tensor) -> None:
         """Takes over the totals that another rank's `pack` returned. It waits for the device."""
-        wide, counted, divided = tally[3:].tolist()
-        self._sum, count, divisor = tally[:3].to(torch.float64 if wide else torch.float32)
+        wide, counted, divided = packed[3:].tolist()
+        self._sum, count, divisor = packed[:3].to(torch.float64 if wide else torch.float32)
         self._count, self._divisor = count if counted else None, divisor if divided else None
 
     def finish(self) -> tuple[Tensor, Tensor | None]:
-        """Returns the step's loss, and the factor to multiply its gradients by, if they need one."""
+        """Returns the step's loss, and the factor to multiply its gradients by, if any."""
         size = self._replicas.size
         if self._count is None:
             (total,) = self._replicas.finish([self._sum])

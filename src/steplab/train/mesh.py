@@ -14,7 +14,7 @@ _groups: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
 class Mesh:
-    """This rank's coordinates and process groups. All ranks must request groups in the same order."""
+    """This rank's coordinates and process groups. All ranks must request groups in one order."""
 
     def __init__(self, dp: int, pp: int) -> None:
         self.dp, self.pp, self.size = dp, pp, dp * pp

@@ -30,10 +30,10 @@ def seed_replica(seed: int, replica: int, steps: int = 0) -> None:
 
 def build_model(workload: Workload, seed: int) -> nn.Module:
     """The workload's model on the CPU, in its original dtype."""
-    return _filled(_outline(workload, seed), workload)
+    return _initialize(_construct(workload, seed), workload)
 
 
-def build_share(
+def build_replica(
     workload: Workload, setup: Setup, peers: dist.ProcessGroup | None
 ) -> tuple[nn.Module, int, list[nn.Parameter]]:
     """Builds this replica's model, and applies the workload's `parallelize` if it has one.
@@ -43,10 +43,10 @@ def build_share(
     """
     if peers is not None and workload.has_sharders and workload.init is not None:
         # Sharded first, so that what goes to other ranks is never allocated here.
-        model = _outline(workload, setup.seed)
+        model = _construct(workload, setup.seed)
         count, local = _count(model), set(_parallelize(model, workload, setup, peers))
         names = [name for name, parameter in model.named_parameters() if parameter in local]
-        return _filled(model, workload), count, [model.get_parameter(name) for name in names]
+        return _initialize(model, workload), count, [model.get_parameter(name) for name in names]
     model = build_model(workload, setup.seed)
     return model, _count(model), _parallelize(model, workload, setup, peers)
 
@@ -64,14 +64,14 @@ def _count(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _outline(workload: Workload, seed: int) -> nn.Module:
+def _construct(workload: Workload, seed: int) -> nn.Module:
     """Calls the workload's `model()`: on the meta device, if the workload has an `init`."""
     seed_everything(seed)
     with nullcontext() if workload.init is None else torch.device("meta"):
         return _call_builder(workload)
 
 
-def _filled(model: nn.Module, workload: Workload) -> nn.Module:
+def _initialize(model: nn.Module, workload: Workload) -> nn.Module:
     if workload.init is not None:
         _give_storage(model)
         with torch.no_grad():

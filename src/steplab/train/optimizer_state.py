@@ -77,7 +77,7 @@ def load_optimizer(stepper: OptimizerStepper, model: ModelState, saved: Mapping[
     state = copy.deepcopy(saved["other_state"])
     for index, name in _names(stepper, groups).items():
         if name in saved["state"]:
-            state[index] = _beside(stepper.tensors[name], saved["state"][name])
+            state[index] = _laid_out_like(stepper.tensors[name], saved["state"][name])
     by_place = dict(zip(places, saved["groups"], strict=True))
     for place, group in enumerate(groups):
         given = by_place.get(place, {})
@@ -148,13 +148,13 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return plain({key: value for key, value in group.items() if key not in _MEMBERS})
 
 
-def _beside(parameter: Tensor, state: Any) -> Any:
+def _laid_out_like(parameter: Tensor, state: Any) -> Any:
     """Copies state with the parameter's sharding and strides, which fused kernels assume."""
 
     def laid_out(value: Tensor) -> Tensor:
         if value.is_sparse or not value.ndim or value.shape != parameter.shape:
             return value.clone()
         copied = torch.empty_like(parameter, dtype=value.dtype)
-        return copied.copy_(shards.spread_like(value, parameter))
+        return copied.copy_(shards.shard_like(value, parameter))
 
     return map_tensors(laid_out, state, fresh=True)

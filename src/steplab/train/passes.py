@@ -9,14 +9,14 @@ from steplab.train.phases import phase
 from steplab.train.precision import Precision
 from steplab.train.replicas import Replicas
 
-Share = Callable[[Any], Tensor | None]
+PrepareLoss = Callable[[Any], Tensor | None]
 """Takes the result of the workload's loss, and returns the tensor to differentiate, if any."""
 
 
 class Passes(Protocol):
     """Runs a replica's micro-batches, either one after another or through a pipeline."""
 
-    def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
+    def run(self, micro_batches: Sequence[Any], prepare_loss: PrepareLoss, step: int) -> None:
         """Accumulates the gradients, and leaves every rank knowing its replica's losses."""
 
     def finish(self) -> None:
@@ -31,20 +31,20 @@ class SequentialPasses:
     ) -> None:
         self._replicas, self._precision, self._place = replicas, precision, place
 
-    def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
+    def run(self, micro_batches: Sequence[Any], prepare_loss: PrepareLoss, step: int) -> None:
         count = len(micro_batches)
         for index in range(count):
-            self._pass(self._placed(micro_batches[index]), share, closing=index == count - 1)
+            self._pass(self._placed(micro_batches[index]), prepare_loss, closing=index == count - 1)
 
     def _placed(self, micro_batch: Any) -> Any:
         with phase("data"):
             return self._place(micro_batch)
 
-    def _pass(self, micro_batch: Any, share: Share, closing: bool) -> None:
+    def _pass(self, micro_batch: Any, prepare_loss: PrepareLoss, closing: bool) -> None:
         with self._replicas.micro_batch(closing):
             with phase("forward"), self._precision.autocast():
                 result = self._replicas.forward(micro_batch)
-            if (loss := share(result)) is not None:
+            if (loss := prepare_loss(result)) is not None:
                 with phase("backward"):
                     self._replicas.backward(loss, closing)
 

@@ -9,7 +9,7 @@ from steplab.train.mesh import Mesh
 
 
 class RankTensors:
-    """Tracks tensors by name, since sharding replaces parameters and modules may replace buffers."""
+    """Tracks tensors by name, since FSDP replaces parameters and modules may replace buffers."""
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self.model, self.mesh = model, mesh
@@ -19,12 +19,12 @@ class RankTensors:
         self._first_names = {name: first.setdefault(t, name) for name, t in named_tensors(model)}
         self._holders: Mapping[str, tuple[int, ...]] = {}
 
-    def deal(self, holders: Mapping[str, tuple[int, ...]]) -> None:
+    def set_holders(self, holders: Mapping[str, tuple[int, ...]]) -> None:
         """Takes, for each tensor, the ranks within the pipeline that hold it."""
         self._holders = {name: tuple(sorted(ranks)) for name, ranks in holders.items()}
 
     def holders(self, name: str) -> tuple[int, ...]:
-        """The pipeline ranks that hold this tensor. A module's extra state goes with its tensors."""
+        """The pipeline ranks that hold this tensor. Extra state goes with its module's tensors."""
         if not self._holders:
             return (0,)
         if name in self._first_names:
@@ -37,7 +37,7 @@ class RankTensors:
         """Whether this rank has the tensor's values, and not only a placeholder."""
         return self.mesh.stage in self.holders(name)
 
-    def leads(self, name: str) -> bool:
+    def is_first_holder(self, name: str) -> bool:
         """Whether this is the first rank in its pipeline to hold the tensor, and so reports it."""
         return self.mesh.stage == self.holders(name)[0]
 

@@ -63,7 +63,7 @@ def _in_turn(functions: list[Callable[[Any], Any]], value: Any) -> Any:
 
 
 class _Checkpointed:
-    """One checkpointed block. Its first call runs on copies, to find out if it overwrites inputs."""
+    """One checkpointed block. Its first call runs on copies, to see if it overwrites inputs."""
 
     def __init__(self, block: nn.Module) -> None:
         self.active = True

@@ -46,7 +46,7 @@ def rng_state_kept(device: torch.device = _CPU) -> Iterator[None]:
 
 
 @contextmanager
-def side_stream(device: torch.device, *salt: int) -> Iterator[None]:
+def forked_rng(device: torch.device, *salt: int) -> Iterator[None]:
     """Reseeds all generators from torch's current state and `salt`, and restores them on exit."""
     seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr(salt).encode())
     with rng_state_kept(device):

@@ -19,7 +19,7 @@ def is_sharded(tensor: Any) -> bool:
     return library is not None and isinstance(tensor, library.DTensor)
 
 
-def own_part(tensor: Any) -> Tensor:
+def local_part(tensor: Any) -> Tensor:
     """This rank's shard, without a copy. Call it with gradients off."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
@@ -33,7 +33,7 @@ def whole(tensor: Any) -> Tensor:
     return full.wait() if hasattr(full, "wait") else full
 
 
-def spread_like(values: Tensor, model: Any) -> Tensor:
+def shard_like(values: Tensor, model: Any) -> Tensor:
     """Shards `values`, which every rank has in full, in the same way as `model`."""
     if not is_sharded(model):
         return values
@@ -42,7 +42,7 @@ def spread_like(values: Tensor, model: Any) -> Tensor:
     )
 
 
-def beside_plain_tensors(needed: bool) -> AbstractContextManager[Any]:
+def allow_mixed_tensors(needed: bool) -> AbstractContextManager[Any]:
     """Lets one foreach operation take both DTensors and plain tensors."""
     if not needed:
         return nullcontext()

@@ -55,7 +55,7 @@ class BlockState:
 
     @contextmanager
     def first_run(self, arguments: Any) -> Iterator["Snapshot"]:
-        """The context for a forward call. `arguments` are those that are not tensors or containers."""
+        """The context for a forward call. `arguments` excludes tensors and containers."""
         if first := self._outside is None:
             _refuse_iterators(self._block)
             self._outside = variables.outside_of(self._block)
@@ -69,7 +69,7 @@ class BlockState:
             for index, argument in enumerate(arguments):
                 snapshot.add(argument, (f"argument {index}",))
         yield snapshot
-        snapshot.settle()
+        snapshot.drop_unchanged()
         if first:
             self._uses_numpy = _numpy_position() != numpy_before or _names_numpy(self._block)
 
@@ -89,12 +89,12 @@ class Snapshot:
         if with_numpy:
             self._add_state(np.random.get_state, np.random.set_state)
         self._copies: dict[Tensor, Tensor] = {}
-        self._on_trial: dict[Tensor, _Path] = {}
+        self._maybe_unchanged: dict[Tensor, _Path] = {}
         self._uncopied: dict[Tensor, tuple[_Path, int]] = {}
 
     def add_module(self, module: nn.Module, path: _Path) -> None:
         if self._is_new(vars(module)):
-            self._add_container(vars(module), path, variables.MODULE_S_OWN)
+            self._add_container(vars(module), path, variables.MODULE_INTERNALS)
             for table in filter(None, torch_private.tensor_tables(module)):
                 self._add_container(table, path)
 
@@ -125,7 +125,7 @@ class Snapshot:
             self._add_container(value, path)
         elif accessors := _accessors(value):
             self._add_state(*accessors)
-        elif isinstance(value, UserDict | SobolEngine) or variables.is_record(value):
+        elif isinstance(value, UserDict | SobolEngine) or variables.is_user_object(value):
             self._add_container(vars(value), path)
         elif isinstance(value, nn.Module):  # such as the block's parent, kept in a list
             self.add_module(value, path)
@@ -138,7 +138,7 @@ class Snapshot:
         items = kept.items() if isinstance(kept, dict) else enumerate(kept)
         keys = [
             key
-            for key, item in (items if len(kept) <= variables.LONGEST else ())
+            for key, item in (items if len(kept) <= variables.MAX_CONTAINER_LENGTH else ())
             if key not in skipped and not _is_constant(item)
         ]
         for key in keys:
@@ -160,39 +160,39 @@ class Snapshot:
         if not large or self._changes.get(path, True):
             self._copies[tensor] = tensor.clone()
         if large and path not in self._changes:
-            self._on_trial[tensor] = path
+            self._maybe_unchanged[tensor] = path
 
-    def settle(self) -> None:
+    def drop_unchanged(self) -> None:
         """After the forward call, drops the copies of the large tensors that it did not change."""
-        for tensor, path in self._on_trial.items():
+        for tensor, path in self._maybe_unchanged.items():
             written = torch_private.version(tensor) != self._uncopied[tensor][1]
             # Batch norm and writes through `.data` do not raise the version, so also compare
             # values.
             self._changes[path] = written or _differ(tensor, self._copies[tensor])
             if not self._changes[path]:
                 del self._copies[tensor]
-        self._on_trial, self._seen = {}, {}
+        self._maybe_unchanged, self._seen = {}, {}
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         """The context for a recomputation: the saved state inside, and the current state after."""
         self._refuse_lost_values()
         with torch.no_grad():
-            lent = {old: _lent(old, copy) for old, copy in self._copies.items()}
+            copies = {old: _replay_copy(old, copy) for old, copy in self._copies.items()}
         with ExitStack() as stack:
             stack.callback(_refill_all, [(each, _contents(each)) for each, *_ in self._containers])
             for variable, _ in self._variables:
                 stack.callback(variable.write, variable.read())
             for container, kept, keys in self._containers:
-                then = kept.copy()
+                saved = kept.copy()
                 for key in keys:
-                    then[key] = _swapped(then[key], lent)
-                _refill(container, then)
+                    saved[key] = _swapped(saved[key], copies)
+                _refill(container, saved)
             for variable, kept in self._variables:
-                variable.write(_swapped(kept, lent))
-            for read, write, then in self._states:
+                variable.write(_swapped(kept, copies))
+            for read, write, saved in self._states:
                 stack.callback(write, read())
-                write(then)
+                write(saved)
             yield
 
     def _refuse_lost_values(self) -> None:
@@ -267,15 +267,17 @@ def _differ(tensor: Tensor, copy: Tensor) -> bool:
     return comparable and not torch.equal(tensor, copy)
 
 
-def _lent(tensor: Tensor, copy: Tensor) -> Tensor:
+def _replay_copy(tensor: Tensor, copy: Tensor) -> Tensor:
     """A new copy for each recomputation, since a graph may be differentiated twice."""
-    lent = copy.clone()
-    lent.__dict__ = vars(tensor) | vars(lent)
-    return lent.requires_grad_() if tensor.requires_grad else lent
+    copies = copy.clone()
+    copies.__dict__ = vars(tensor) | vars(copies)
+    return copies.requires_grad_() if tensor.requires_grad else copies
 
 
 def _mapped(items: tuple[Any, ...], function: Callable[[int, Any], Any]) -> Any:
-    new = [function(index, item) for index, item in enumerate(items[: variables.LONGEST])]
+    new = [
+        function(index, item) for index, item in enumerate(items[: variables.MAX_CONTAINER_LENGTH])
+    ]
     if all(map(is_, new, items)):
         return items
     return rebuild(items, dict(enumerate([*new, *items[len(new) :]])))
@@ -285,12 +287,12 @@ def _contents(container: Any) -> Any:
     return dict(container) if isinstance(container, dict) else list(container)
 
 
-def _swapped(kept: Any, lent: dict[Tensor, Tensor]) -> Any:
+def _swapped(kept: Any, copies: dict[Tensor, Tensor]) -> Any:
     """Replaces tensors with their copies. Lists and dicts are left, since each is refilled in
     place."""
     if isinstance(kept, tuple):
-        return _mapped(kept, lambda _, item: _swapped(item, lent))
-    return lent.get(kept, kept) if isinstance(kept, Tensor) else kept
+        return _mapped(kept, lambda _, item: _swapped(item, copies))
+    return copies.get(kept, kept) if isinstance(kept, Tensor) else kept
 
 
 def _refill_all(pairs: list[tuple[Any, Any]]) -> None:

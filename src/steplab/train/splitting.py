@@ -18,7 +18,7 @@ from torch import Tensor
 
 from steplab.core.errors import InputError
 from steplab.train.batches import items_of, rebuild
-from steplab.train.pipeline.undo import variables_kept
+from steplab.train.pipeline.rollback import variables_restored
 from steplab.train.rng import rng_state_kept
 
 _Path = tuple[Any, ...]
@@ -59,7 +59,7 @@ class Splitter:
                 yield from self._by_sample(item, (*path, key))
 
     def _refuse_uncut(self, part: Any, path: _Path, cut: set[_Path]) -> None:
-        """A part that is not split goes to every micro-batch, so it must hold no per-sample data."""
+        """An unsplit part goes to every micro-batch, so it must hold no per-sample data."""
         if path in cut:
             return
         if any(each[: len(path)] == path for each in cut):
@@ -112,7 +112,7 @@ class Splitter:
     def _made_lengths(self) -> list[dict[_Path, int]]:
         """The lengths in `batch(size)` and `batch(size + 1)`. Empty if those fail or are equal."""
         try:
-            with rng_state_kept(), variables_kept(None, self._make):
+            with rng_state_kept(), variables_restored(None, self._make):
                 first, second = (_all_lengths(self._make(self._size + more)) for more in (0, 1))
         except Exception:  # a script with its own data need not have a working batch(n)
             return []
@@ -132,9 +132,9 @@ def _length(part: Any) -> int | None:
         return len(part) if part.ndim else None
     if isinstance(part, str | bytes | Mapping | torch.Size | type) or hasattr(part, "_fields"):
         return None
-    is_record = not isinstance(part, list | tuple) and items_of(part) is not None
+    is_user_object = not isinstance(part, list | tuple) and items_of(part) is not None
     sized = hasattr(type(part), "__len__") and hasattr(type(part), "__getitem__")
-    return len(part) if sized and not is_record else None
+    return len(part) if sized and not is_user_object else None
 
 
 def _lengths(part: Any, path: _Path = ()) -> dict[_Path, int]:

@@ -17,14 +17,14 @@ class StageGuard:
         self._model = model
         self._hooks: list[RemovableHandle] = []
 
-    def put_up(self) -> None:
+    def enable(self) -> None:
         self._hooks = [
             self._model.register_forward_pre_hook(_refuse),
             self._model.register_state_dict_pre_hook(_refuse),
         ]
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def disabled(self) -> Iterator[None]:
         """The context in which the Trainer itself may use the model."""
         hooks, self._hooks = self._hooks, []
         for hook in hooks:
@@ -33,7 +33,7 @@ class StageGuard:
             yield
         finally:
             if hooks:
-                self.put_up()
+                self.enable()
 
 
 def _refuse(*_: Any) -> NoReturn:

@@ -17,17 +17,17 @@ from steplab.train.batches import tensors_in
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.gradient_sums import sum_gradients
 from steplab.train.losses import LossAverage
-from steplab.train.passes import Share
+from steplab.train.passes import PrepareLoss
 from steplab.train.rank_tensors import RankTensors
 from steplab.train.replicas import Replicas
-from steplab.train.rng import side_stream
+from steplab.train.rng import forked_rng
 
 if TYPE_CHECKING:
     from steplab.train.pipeline.runner import Pipeline
 
 
 class PipelinePasses:
-    """Broadcasts the loss from the last stage, and sums the gradients of weights that stages share."""
+    """Broadcasts the loss from the last stage, and sums the gradients of shared weights."""
 
     def __init__(
         self,
@@ -48,25 +48,27 @@ class PipelinePasses:
         """The weights that only this rank uses, if it has a single stage."""
         _equalize_copies(rank_tensors)
 
-    def run(self, micro_batches: Sequence[Any], share: Share, step: int) -> None:
-        self._follow_script()
-        dice: AbstractContextManager[None] = nullcontext()
-        if not self._pipeline.share_random:
+    def run(self, micro_batches: Sequence[Any], prepare_loss: PrepareLoss, step: int) -> None:
+        self._sync_script_changes()
+        rng: AbstractContextManager[None] = nullcontext()
+        if not self._pipeline.shares_rng_state:
             micro_batches = [micro_batches[index] for index in range(len(micro_batches))]
             self._require_same_data(micro_batches)
             # Stages draw different amounts of random numbers. They use separate streams, so that
             # the script's own shuffling stays the same on every rank.
-            dice = side_stream(self._device, self._mesh.stage, step)
-        with dice:
-            self._replicas.all_passes(lambda: self._pipeline.run(micro_batches, share, self._agree))
+            rng = forked_rng(self._device, self._mesh.stage, step)
+        with rng:
+            self._replicas.all_passes(
+                lambda: self._pipeline.run(micro_batches, prepare_loss, self._agree)
+            )
         if self._pipeline.ran_python:
             self._refuse_uneven_freezing()
-        tally = self._average.tally(self._device)
-        dist.broadcast(tally, group=self._mesh.pipeline, group_src=self._mesh.pp - 1)
+        totals = self._average.pack(self._device)
+        dist.broadcast(totals, group=self._mesh.pipeline, group_src=self._mesh.pp - 1)
         if not self._pipeline.is_last:
-            self._average.adopt(tally)
+            self._average.unpack(totals)
 
-    def _follow_script(self) -> None:
+    def _sync_script_changes(self) -> None:
         """Tells all ranks of weights that the script has frozen, unfrozen or hooked.
 
         All ranks must record the same pass, but a script that goes through `trainer.parameters()`
@@ -119,7 +121,7 @@ class PipelinePasses:
         # This comes after the average over replicas, which may round differently on each stage.
         for group, weights in self._shared:
             trained = [weight for weight in weights if weight.requires_grad]
-            sum_gradients(trained, group, shards.own_part(weights[0]).device)
+            sum_gradients(trained, group, shards.local_part(weights[0]).device)
 
 
 def _checksum(tensor: Tensor) -> tuple[torch.Size, int]:
@@ -130,9 +132,9 @@ def _checksum(tensor: Tensor) -> tuple[torch.Size, int]:
 
 @torch.no_grad()
 def _equalize_copies(rank_tensors: RankTensors) -> None:
-    """Broadcasts shared weights, since a model may be built with an RNG that steplab does not seed."""
+    """Broadcasts shared weights, in case they came from an RNG that steplab does not seed."""
     for group, weights in _by_holders(rank_tensors, rank_tensors.model.named_parameters()):
-        parts = [shards.own_part(weight) for weight in weights if not weight.is_sparse]
+        parts = [shards.local_part(weight) for weight in weights if not weight.is_sparse]
         torch_private.broadcast_from_first([part for part in parts if part.numel()], group)
 
 

@@ -16,11 +16,8 @@ class ModelState:
     """Every rank makes the same calls. Rank 0 gets everything, and the others what they hold."""
 
     def __init__(self, rank_tensors: RankTensors, replicas: Replicas) -> None:
-        self.rank_tensors, self.mesh, self._model = (
-            rank_tensors,
-            rank_tensors.mesh,
-            rank_tensors.model,
-        )
+        self.rank_tensors = rank_tensors
+        self.mesh, self._model = rank_tensors.mesh, rank_tensors.model
         self._split = self.mesh.pp > 1 or any(map(shards.is_sharded, rank_tensors.parameters()))
         self._self_sharded = replicas.sharded
         self._local = {name for name, p in rank_tensors.named_parameters() if p in replicas.local}
@@ -49,8 +46,10 @@ class ModelState:
             first = self.mesh.exchange(set(own))[0]
             sent = {name: value for name, value in own.items() if name not in first}
         elif self.mesh.pp > 1:
-            speaks = self.mesh.replica == 0 and self.mesh.rank > 0
-            sent = {name: own[name] for name in own if speaks and self.rank_tensors.leads(name)}
+            sends = self.mesh.replica == 0 and self.mesh.rank > 0
+            sent = {
+                name: own[name] for name in own if sends and self.rank_tensors.is_first_holder(name)
+            }
         else:
             return own
         return own | {
@@ -58,7 +57,7 @@ class ModelState:
         }
 
     def everywhere(self, names: Iterable[str]) -> set[str]:
-        """Adds the names from other ranks, if the workload's `parallelize` has sharded the model."""
+        """Adds the other ranks' names, if the workload's `parallelize` has sharded the model."""
         return set(names).union(*self.mesh.exchange(set(names)) if self._self_sharded else ())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -70,22 +69,22 @@ class ModelState:
         own = self._model.state_dict()
         for name in list(own):
             if self.rank_tensors.holds(name):
-                own[name] = shards.spread_like(state[name], own[name])
+                own[name] = shards.shard_like(state[name], own[name])
             else:
                 del own[name]
         self._model.load_state_dict(own, strict=False)
 
     def _load_whole(self, state: Mapping[str, Any]) -> None:
         """Tries even a state that does not match, since a module may convert an older format."""
-        fault = self.mismatch(state)
-        before = self.state_dict() if fault else {}
+        problem = self.mismatch(state)
+        before = self.state_dict() if problem else {}
         try:
             self._model.load_state_dict(state)
         except (RuntimeError, TypeError):
-            if not fault:
+            if not problem:
                 raise
             self._model.load_state_dict(before)
-            raise InputError(f"cannot load this state: {fault}") from None
+            raise InputError(f"cannot load this state: {problem}") from None
 
     def mismatch(self, state: Any) -> str | None:
         """Why the state does not fit this rank's part of the model, if it does not."""
@@ -98,14 +97,14 @@ class ModelState:
                 continue
             if name not in state:
                 return f"it lacks {name}"
-            if isinstance(value, Tensor) and (fault := wrong_shape(name, state[name], value)):
-                return fault
+            if isinstance(value, Tensor) and (problem := wrong_shape(name, state[name], value)):
+                return problem
         return next((f"the model has no {name}" for name in state if name not in known), None)
 
-    def refuse(self, what: str, fault: str | None) -> None:
+    def refuse(self, what: str, problem: str | None) -> None:
         """Raises InputError on all ranks if any rank passes a problem."""
-        if fault := next(filter(None, self.mesh.exchange(fault)), None):
-            raise InputError(f"{what}: {fault}")
+        if problem := next(filter(None, self.mesh.exchange(problem)), None):
+            raise InputError(f"{what}: {problem}")
 
 
 def wrong_shape(name: str, given: Any, wanted: Tensor) -> str | None:

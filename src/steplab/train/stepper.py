@@ -11,7 +11,7 @@ from steplab.core.errors import InputError, Unsupported
 from steplab.core.workload import Workload
 from steplab.train import shards, torch_private
 from steplab.train.batches import map_tensors
-from steplab.train.optimizers import build_optimizer, keep_only, let_groups_take, members
+from steplab.train.optimizers import allow_regrouping, build_optimizer, keep_only, members
 from steplab.train.rank_tensors import RankTensors
 
 _USE_GIVEN = "build it from the parameters that Workload.optimizer is given"
@@ -42,7 +42,7 @@ class OptimizerStepper:
         self.frozen = {name for name, tensor in given.items() if not tensor.requires_grad}
         """The parameters that were built frozen."""
         self.built_groups = len(self.optimizer.param_groups)
-        self.outside: list[Tensor] = []
+        self.extra_tensors: list[Tensor] = []
         """What the optimizer holds besides the model's parameters."""
         named = (
             *rank_tensors.as_built.items(),
@@ -51,18 +51,20 @@ class OptimizerStepper:
         )
         self._names: dict[Tensor, str] = {tensor: name for name, tensor in named}
         self._sharded = any(map(shards.is_sharded, self.tensors.values()))
-        self._staged = rank_tensors.mesh.pp > 1
-        self._unproven = self._names.keys().isdisjoint(members(self.optimizer))
+        self._pipelined = rank_tensors.mesh.pp > 1
+        self._must_verify_step = self._names.keys().isdisjoint(members(self.optimizer))
         """True while the optimizer holds no model parameter and has not yet shown that its step
         changes anything. It may hold copies that it synchronizes itself."""
-        if self._unproven and any(given[n] is not p for n, p in rank_tensors.as_built.items()):
+        if self._must_verify_step and any(
+            given[n] is not p for n, p in rank_tensors.as_built.items()
+        ):
             raise Unsupported(
                 "the optimizer holds none of the parameters that it was given, and under fp16 or "
                 f"FSDP it must step those and not the model's original ones; {_USE_GIVEN}"
             )
         self._seen: list[int] | None = None
-        self.follow_groups()
-        let_groups_take(self.optimizer, {given[name] for name in self.frozen})
+        self.sync_groups()
+        allow_regrouping(self.optimizer, {given[name] for name in self.frozen})
         self.schedule = workload.lr_schedule(self.optimizer) if workload.lr_schedule else None
 
     @property
@@ -72,7 +74,7 @@ class OptimizerStepper:
 
     def groups(self) -> list[set[str]]:
         """The names in each parameter group on this rank."""
-        self.follow_groups()
+        self.sync_groups()
         return [
             {self._names[tensor] for tensor in group["params"] if tensor in self._names}
             for group in self.optimizer.param_groups
@@ -82,24 +84,27 @@ class OptimizerStepper:
         """Makes the optimizer update this master in place of the named parameter."""
         self.tensors[name], self._names[master], self._seen = master, name, None
 
-    def follow_groups(self) -> None:
+    def sync_groups(self) -> None:
         """Handles parameters that were added to the optimizer since the last call."""
         if self._seen == list(map(id, members(self.optimizer))):
             return
-        self._refuse_doubles()
+        self._refuse_duplicates()
         for group in self.optimizer.param_groups:
-            group["params"][:] = map(self._adopted, group["params"])
-        self.outside = [tensor for tensor in members(self.optimizer) if tensor not in self._names]
-        if self._staged:
-            if self.outside:
+            group["params"][:] = map(self._stepped_for, group["params"])
+        self.extra_tensors = [
+            tensor for tensor in members(self.optimizer) if tensor not in self._names
+        ]
+        if self._pipelined:
+            if self.extra_tensors:
                 raise Unsupported(
-                    f"the optimizer holds a tensor of shape {tuple(self.outside[0].shape)} that is "
-                    f"not a parameter of the model, so no stage of a pipeline owns it; {_USE_GIVEN}"
+                    f"the optimizer holds a tensor of shape {tuple(self.extra_tensors[0].shape)} "
+                    "that is not a parameter of the model, so no stage of a pipeline owns it; "
+                    f"{_USE_GIVEN}"
                 )
             keep_only(self.optimizer, set(self.tensors.values()))
         self._seen = list(map(id, members(self.optimizer)))
 
-    def _refuse_doubles(self) -> None:
+    def _refuse_duplicates(self) -> None:
         first: dict[str, Tensor] = {}
         for tensor in members(self.optimizer):
             if (name := self._names.get(tensor)) and first.setdefault(name, tensor) is not tensor:
@@ -108,7 +113,7 @@ class OptimizerStepper:
                     "or shard, so it needs no new parameter group"
                 )
 
-    def _adopted(self, tensor: Tensor) -> Tensor:
+    def _stepped_for(self, tensor: Tensor) -> Tensor:
         """The master or shard to update for this tensor. Its optimizer state moves along."""
         stepped = self.tensors.get(self._names.get(tensor, ""), tensor)
         if stepped is tensor or tensor not in self.optimizer.state:
@@ -126,7 +131,7 @@ class OptimizerStepper:
         """Steps the optimizer and the LR schedule, unless the gradients overflowed."""
         optimizer = self.optimizer
         if not self.active:
-            self._keep_pace(overflow)
+            self._step_schedule_only(overflow)
             return
         with self._on_shards():
             if overflow is None:
@@ -145,31 +150,31 @@ class OptimizerStepper:
         if self.schedule:
             self.schedule.step()
 
-    def _keep_pace(self, overflow: Tensor | None) -> None:
-        """Advances the LR schedule on a rank without parameters, which may be given a group later."""
+    def _step_schedule_only(self, overflow: Tensor | None) -> None:
+        """Advances the LR schedule on a rank without parameters, which may get a group later."""
         if self.schedule and not (overflow is not None and overflow.item()):
             # Torch warns that the optimizer has not stepped.
             with warnings.catch_warnings(action="ignore"):
                 self.schedule.step()
 
     def _step_optimizer(self) -> None:
-        before = self._traces() if self._unproven else None
+        before = self._fingerprint() if self._must_verify_step else None
         self.optimizer.step()
-        if before is not None and before == self._traces():
+        if before is not None and before == self._fingerprint():
             raise InputError(
                 "the optimizer holds none of the model's parameters, and its step changed "
                 f"nothing; {_USE_GIVEN}"
             )
-        self._unproven = False
+        self._must_verify_step = False
 
-    def _traces(self) -> list[Any]:
-        tensors = (*self.outside, *self.tensors.values())
+    def _fingerprint(self) -> list[Any]:
+        tensors = (*self.extra_tensors, *self.tensors.values())
         return [len(self.optimizer.state), *map(torch_private.version, tensors)]
 
     @contextmanager
     def _on_shards(self) -> Iterator[None]:
         try:
-            with shards.beside_plain_tensors(self._sharded):
+            with shards.allow_mixed_tensors(self._sharded):
                 yield
         except RuntimeError as error:
             words = ("DTensor", "harding", "placement")

@@ -60,7 +60,7 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     vars(module)["_ddp_params_and_buffers_to_ignore"] = list(names)
 
 
-def fit_graph_cuts(ddp: nn.parallel.DistributedDataParallel) -> None:
+def raise_dynamo_bucket_size(ddp: nn.parallel.DistributedDataParallel) -> None:
     """Raises to 1 MiB the bucket size by which Dynamo splits its graph, which fails below that.
 
     DDP's reducer has its own copy of the size, so the real buckets do not change.

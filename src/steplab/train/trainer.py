@@ -18,10 +18,10 @@ from steplab.core.workload import Workload
 from steplab.train import batches, compiler, group, shards
 from steplab.train.checkpoints import Checkpoints
 from steplab.train.data_parallel import replicate
-from steplab.train.gradient_sums import let_halves_accumulate
+from steplab.train.gradient_sums import allow_sparse_fp16_accumulation
 from steplab.train.losses import LossAverage, read_loss
 from steplab.train.mesh import Mesh
-from steplab.train.model import build_share, place_model, seed_replica
+from steplab.train.model import build_replica, place_model, seed_replica
 from steplab.train.passes import Passes, SequentialPasses
 from steplab.train.phases import phase
 from steplab.train.precision import Precision
@@ -106,18 +106,18 @@ class Trainer:
             self._state, self._update, self._average, self.device, setup.seed
         )
         self.steps = 0
-        self._fence = StageGuard(self.model)
+        self._stage_guard = StageGuard(self.model)
         if self._pipeline:
-            self._fence.put_up()
+            self._stage_guard.enable()
         seed_replica(setup.seed, self.replica)
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
         """Returns the parameters that the workload's `parallelize` has made local to this rank."""
-        self.model, self.parameter_count, local = build_share(workload, setup, self._mesh.peers)
+        self.model, self.parameter_count, local = build_replica(workload, setup, self._mesh.peers)
         home = torch.device("cpu") if _is_split(setup) else self.device
         place_model(self.model, home, self._precision.dtype, setup.channels_last)
         if self.device.type == "cpu":
-            let_halves_accumulate(sparse_parameters(self.model))
+            allow_sparse_fp16_accumulation(sparse_parameters(self.model))
         if not self._trains:
             self.model.eval()
         # Otherwise keep any layers that were put in eval mode on purpose.
@@ -137,12 +137,12 @@ class Trainer:
                 self.setup,
                 device=self.device,
                 group=self._mesh.pipeline,
-                surround=self._precision.autocast,
+                autocast=self._precision.autocast,
                 place=self._placement,
                 recompute=self._recompute,
                 memory_limit=memory_limit,
             )
-        self._rank_tensors.deal(pipeline.holders)
+        self._rank_tensors.set_holders(pipeline.holders)
         chosen = {key: getattr(pipeline.plan, key) for key in _SCHEDULE_KEYS}
         self.setup = replace(self.setup, **chosen)
         return pipeline
@@ -168,9 +168,13 @@ class Trainer:
             micro_batches = self._splitter.split(batch)
         if not (count := len(micro_batches)):
             raise InputError("micro_batches is empty; a step needs at least one")
-        with self._precision.flags(), torch.set_grad_enabled(self._trains), self._fence.lifted():
+        with (
+            self._precision.flags(),
+            torch.set_grad_enabled(self._trains),
+            self._stage_guard.disabled(),
+        ):
             self._begin(count)
-            self._passes.run(micro_batches, self._share, self.steps)
+            self._passes.run(micro_batches, self._prepare_loss, self.steps)
             loss, correction = self._average.finish()
             self._passes.finish()
             if self._update:
@@ -190,7 +194,7 @@ class Trainer:
             dist.barrier()
         self._average.begin(micro_batches)
 
-    def _share(self, result: Any) -> Tensor | None:
+    def _prepare_loss(self, result: Any) -> Tensor | None:
         loss, count = read_loss(result)
         if self._trains and count is None and not loss.requires_grad:
             raise InputError(
@@ -208,7 +212,7 @@ class Trainer:
         """Makes a pipeline pass the generator's state from stage to stage, so that dropout draws
         what it would in one process."""
         if self._pipeline:
-            self._pipeline.share_random = True
+            self._pipeline.shares_rng_state = True
 
     def place(self, batch: Any) -> Any:
         """The batch on this rank's device, in the format that the model takes."""
@@ -253,7 +257,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""
-        with self._fence.lifted():
+        with self._stage_guard.disabled():
             return self._state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -265,7 +269,7 @@ class Trainer:
 
     def checkpoint(self) -> dict[str, Any]:
         """All that later steps depend on. Call it on every rank; rank 0 gets the whole of it."""
-        with self._fence.lifted():
+        with self._stage_guard.disabled():
             return self._checkpoints.save(self.steps)
 
     def load_checkpoint(self, state: Mapping[str, Any]) -> None:
@@ -280,7 +284,7 @@ class Trainer:
                 "with freezing, a pipeline's weights are constants of its compiled code, so they "
                 "cannot be replaced; turn freezing off"
             )
-        with self._fence.lifted():
+        with self._stage_guard.disabled():
             yield
         if self.setup.freezing:  # the old weights are constants of the compiled code
             self._replicas.objective.loss = compiler.compile_loss(self.workload.loss, self.setup)

@@ -9,7 +9,7 @@ from steplab.core.errors import Unsupported
 from steplab.core.setup import Setup
 from steplab.core.workload import Workload
 from steplab.train import gradient_hooks, shards, torch_private
-from steplab.train.masters import MasterWeights, absent_master, values_of
+from steplab.train.master_weights import MasterWeights, placeholder_master, values_of
 from steplab.train.optimizers import refuses_sparse
 from steplab.train.precision import LossScaler
 from steplab.train.rank_tensors import RankTensors
@@ -18,7 +18,7 @@ from steplab.train.stepper import OptimizerStepper
 
 
 class WeightUpdate:
-    """The optimizer runs in mode train only. For an fp16 parameter, it updates the master weight."""
+    """Steps the optimizer in mode train only. For an fp16 parameter, it updates the master."""
 
     def __init__(
         self,
@@ -46,15 +46,15 @@ class WeightUpdate:
         self._densify = bool(
             self.optimizer and refuses_sparse(self.optimizer) and sparse_parameters(self._model)
         )
-        self._uneven = (
+        self._ranks_differ = (
             replicas.sharded or self._mesh.pp > 1 or any(map(shards.is_sharded, self._parameters))
         )
         """Whether the ranks have different gradients, and so must agree on norms and overflows."""
-        self._wide = any(p.dtype == torch.float64 for p in trained)
+        self._has_fp64 = any(p.dtype == torch.float64 for p in trained)
         self._counted = {
             p
             for name, p in held.items()
-            if rank_tensors.leads(name)
+            if rank_tensors.is_first_holder(name)
             and (replicas.index == 0 or p in replicas.local or shards.is_sharded(p))
         }
         """The parameters that this rank adds to the gradient norm, so that each value counts once.
@@ -65,7 +65,7 @@ class WeightUpdate:
         if parameter.dtype != torch.float16:
             return parameter
         if parameter.requires_grad:
-            return self.masters.add(parameter) if held else absent_master(parameter)
+            return self.masters.add(parameter) if held else placeholder_master(parameter)
         if held:
             self._without_master[name] = parameter
         return parameter
@@ -78,7 +78,7 @@ class WeightUpdate:
 
     def clear_gradients(self) -> None:
         """Frees the last step's gradients."""
-        for parameter in (*self._parameters, *self.masters.of.values(), *self._outside()):
+        for parameter in (*self._parameters, *self.masters.of.values(), *self._extra_tensors()):
             parameter.grad = None
 
     def wrap_hooks(self) -> None:
@@ -86,11 +86,11 @@ class WeightUpdate:
         if self.scaler or self._mesh.dp > 1:
             gradient_hooks.wrap_hooks(self._parameters, self.scaler.scale if self.scaler else None)
 
-    def _outside(self) -> list[Tensor]:
+    def _extra_tensors(self) -> list[Tensor]:
         if self.stepper is None:
             return []
-        self.stepper.follow_groups()
-        return self.stepper.outside
+        self.stepper.sync_groups()
+        return self.stepper.extra_tensors
 
     def named_masters(self) -> dict[str, nn.Parameter]:
         """This rank's fp32 masters, by their parameters' names."""
@@ -103,16 +103,16 @@ class WeightUpdate:
         return self.masters.of.get(parameter, parameter)
 
     def gradient_of(self, parameter: Tensor) -> Tensor:
-        """The gradient that the optimizer saw: in fp32 for an fp16 parameter, to keep small values."""
+        """The gradient that the optimizer saw. It is in fp32 for an fp16 parameter."""
         grad = self.stepped(parameter).grad
         assert grad is not None
         return grad
 
     def apply(self, correction: Tensor | None) -> None:
-        """Finishes the step. The gradients are first multiplied by `correction`, if there is one."""
+        """Finishes the step. The gradients are first multiplied by `correction`, if given."""
         self.add_masters({n for n, p in self._without_master.items() if p.grad is not None})
-        outside = [tensor for tensor in self._outside() if tensor.grad is not None]
-        self._refuse_outside(outside)
+        extra_tensors = [tensor for tensor in self._extra_tensors() if tensor.grad is not None]
+        self._refuse_extra_tensors(extra_tensors)
         overflow = None
         if (
             self.scaler
@@ -121,14 +121,14 @@ class WeightUpdate:
             or self._densify
             or (correction is not None)
         ):
-            overflow = self._finish_gradients(correction, outside)
+            overflow = self._finish_gradients(correction, extra_tensors)
         if self.stepper:
-            self.masters.follow_rewritten()
+            self.masters.sync_from_model()
             self.stepper.step(overflow)
         if self.masters.of:
-            self.masters.publish()
+            self.masters.copy_to_model()
 
-    def _refuse_outside(self, tensors: list[Tensor]) -> None:
+    def _refuse_extra_tensors(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if self._mesh.size > 1 or tensor.dtype == torch.float16:
                 raise Unsupported(
@@ -138,19 +138,21 @@ class WeightUpdate:
                 )
 
     @torch.no_grad()
-    def _finish_gradients(self, correction: Tensor | None, outside: list[Tensor]) -> Tensor | None:
-        grads = self._gather_gradients([*self._parameters, *outside])
+    def _finish_gradients(
+        self, correction: Tensor | None, extra_tensors: list[Tensor]
+    ) -> Tensor | None:
+        grads = self._gather_gradients([*self._parameters, *extra_tensors])
         values = list(grads.values())
         overflow = None
         if self.scaler:
             overflow = self.scaler.unscale(values, correction)
-            if self._uneven:
+            if self._ranks_differ:
                 overflow = self._mesh.sum(overflow).clamp(max=1)
             self.scaler.update(overflow)
         elif correction is not None:
             torch_private.multiply_all(values, correction)
         if self._clip_norm:
-            if outside:
+            if extra_tensors:
                 grads = {p: grads[p] for p in self._model.parameters() if p in grads}
             factor = self._clip_norm / (self._norm(grads) + 1e-6)
             torch_private.multiply_all(list(grads.values()), factor.clamp(max=1.0))
@@ -171,8 +173,8 @@ class WeightUpdate:
         return grads
 
     def _norm(self, grads: dict[Tensor, Tensor]) -> Tensor:
-        if not self._uneven:
+        if not self._ranks_differ:
             return torch_private.total_norm(list(grads.values()))
         own = torch_private.total_norm([g for p, g in grads.items() if p in self._counted])
         norm = self._mesh.sum(own.to(self._device, torch.float64).square()).sqrt()
-        return norm if self._wide else norm.float()
+        return norm if self._has_fp64 else norm.float()

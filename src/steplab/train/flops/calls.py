@@ -18,7 +18,7 @@ WHOLE = Fraction(1)
 BATCHED = ("aten::bmm", "aten::baddbmm")
 
 _Mark = TypeVar("_Mark")
-_IN_PLACE_OF_VALUES = {
+_KEEP_POSITIONS = {
     f"aten::{name}"
     for name in (
         *("_to_copy", "clone", "copy_", "cat", "constant_pad_nd", "native_dropout"),
@@ -73,4 +73,4 @@ def first(result: Any) -> Any:
 def keeps_positions(func: Any) -> bool:
     """Whether each value of the result comes from the same place in the arguments."""
     pointwise = torch.Tag.pointwise in getattr(func, "tags", ())
-    return pointwise or name_of(func) in _IN_PLACE_OF_VALUES
+    return pointwise or name_of(func) in _KEEP_POSITIONS

@@ -19,7 +19,7 @@ from steplab.train.flops.formulas import GROUPED
 _SCATTERS = ("aten::scatter", "aten::scatter_")
 _SINGLE = ("aten::mm", "aten::addmm")
 _JOINS = ("aten::stack", "aten::cat")
-_MOST_IN_EXPERT = 3  # products, as in a gated MLP
+_MAX_PRODUCTS_PER_EXPERT = 3  # products, as in a gated MLP
 _MULTIPLIES = ("aten::mul", "aten::mul_")
 
 
@@ -61,7 +61,9 @@ class ExpertFlops:
             if not self._weighs(args[-2:]):
                 self._product(args[name == "aten::baddbmm"], result, call)
         elif call and name in _SINGLE and self._latest:
-            self._single.put(result, (*(self._single.get(args[-2]) or ()), call)[-_MOST_IN_EXPERT:])
+            self._single.put(
+                result, (*(self._single.get(args[-2]) or ()), call)[-_MAX_PRODUCTS_PER_EXPERT:]
+            )
         elif name in _JOINS and self._is_of_all_experts(args[0]):
             products = (each for part in self._single.among(args) for each in part)
             self._outputs.put(result, _ExpertOutputs(tuple(products), len(args[0])))
@@ -119,7 +121,7 @@ class ExpertFlops:
         products = dict.fromkeys(each for part in self._single.among(args) for each in part)
         gates = self._gates(args)
         if not gates and products:
-            self._single.put(result, tuple(products)[-_MOST_IN_EXPERT:])
+            self._single.put(result, tuple(products)[-_MAX_PRODUCTS_PER_EXPERT:])
         elif gates and name in _MULTIPLIES and any(self._is_column(each, gates) for each in args):
             for each in products:
                 each.share = Fraction(gates.chosen, gates.experts)
@@ -139,5 +141,5 @@ class ExpertFlops:
             self._outputs.put(result, outputs[0])
         elif outputs:
             products = dict.fromkeys(each for part in outputs for each in part.products)
-            last = tuple(products)[-_MOST_IN_EXPERT:]
+            last = tuple(products)[-_MAX_PRODUCTS_PER_EXPERT:]
             self._outputs.put(result, _ExpertOutputs(last, outputs[0].experts))

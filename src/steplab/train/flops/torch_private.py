@@ -8,7 +8,7 @@ import torch
 
 @cache
 def name_of(operator: Any) -> str:
-    """A name such as `aten::mm`. A higher-order operator such as flex attention has no namespace."""
+    """A name such as `aten::mm`. Higher-order operators (flex attention) have no namespace."""
     schema = getattr(operator, "_schema", None)
     return schema.name if schema else operator.name()
 

@@ -16,11 +16,18 @@ from steplab.train.pipeline import torch_private
 from steplab.train.pipeline.graph import Node, Origin, leaves
 from steplab.train.pipeline.hooks import KernelWatcher
 
-SETTINGS = {"_set_grad_enabled", "device", "_parse_to", "promote_types", "can_cast", "_assert"}
-FACTS_OF_PLACEMENT = {
+CALLS_WITHOUT_TENSORS = {
+    "_set_grad_enabled",
+    "device",
+    "_parse_to",
+    "promote_types",
+    "can_cast",
+    "_assert",
+}
+PLACEMENT_QUERIES = {
     *("device", "is_cuda", "is_cpu", "get_device", "type", "stride", "is_contiguous"),
 }
-_FACTS = FACTS_OF_PLACEMENT | {
+_METADATA_QUERIES = PLACEMENT_QUERIES | {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__"),
     *("dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "result_type"),
     *("layout", "is_sparse", "is_nested", "is_meta", "is_quantized", "is_mps", "is_xla", "is_xpu"),
@@ -31,7 +38,7 @@ READS = {
     *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__contains__"),
     *("equal", "allclose", "is_nonzero"),
 }
-MARKS = {"requires_grad_", "detach_"}
+AUTOGRAD_FLAG_CALLS = {"requires_grad_", "detach_"}
 """In-place calls that change a tensor's autograd state but not its values."""
 FREEZES = {"requires_grad_", "the assignment to requires_grad"}
 DIFFERENTIATES = {"grad()", "backward"}
@@ -65,8 +72,8 @@ def name_of(func: Any) -> str:
     return name
 
 
-def is_fact(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    return name in _FACTS and (name != "type" or (len(args) == 1 and not kwargs))
+def is_metadata_query(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    return name in _METADATA_QUERIES and (name != "type" or (len(args) == 1 and not kwargs))
 
 
 def reads_into_python(name: str, given: list[Tensor], result: Any) -> bool:
@@ -74,7 +81,7 @@ def reads_into_python(name: str, given: list[Tensor], result: Any) -> bool:
     return bool(given) and not tensors_in(result) and name not in _RETURN_NOTHING
 
 
-def obstacle_in(node: Node, reads: bool, kernels: KernelWatcher) -> str | None:
+def graph_break_in(node: Node, reads: bool, kernels: KernelWatcher) -> str | None:
     """Describes the graph break that this call causes, or returns None if there is none."""
     if reads:
         return "a branch on a tensor" if node.name == "__bool__" else node.name
@@ -100,23 +107,23 @@ def is_plain(nest: Any) -> bool:
     return all(isinstance(leaf, _PLAIN) for leaf in leaves(nest))
 
 
-def can_pass(arguments: Any, tensors: int, result: Any, for_module: bool) -> bool:
+def can_replay_call(arguments: Any, tensors: int, result: Any, for_module: bool) -> bool:
     """Whether an eager call can be replayed from recorded arguments, and its result unpacked."""
     allowed = (*_PLAIN, Tensor, nn.Module, type(Ellipsis))
     if for_module and not all(isinstance(leaf, allowed) for leaf in leaves(arguments)):
         return False
     unchanged = len(leaves(arguments, Tensor)) == tensors
     # A returned float, such as a router's load, is seldom the same twice, so it is no constant.
-    rest = others_in(result)
+    rest = non_tensors_in(result)
     return unchanged and all(isinstance(x, _PLAIN) and not isinstance(x, float) for x in rest)
 
 
-def besides_tensors(result: Any) -> str:
+def describe_non_tensors(result: Any) -> str:
     """The parts of a result that are not tensors, as text for comparison."""
-    return repr(list(others_in(result)))
+    return repr(list(non_tensors_in(result)))
 
 
-def others_in(nest: Any) -> Iterator[Any]:
+def non_tensors_in(nest: Any) -> Iterator[Any]:
     """The values in nested containers that are not tensors."""
     if isinstance(nest, Mapping):
         nest = list(nest.values())
@@ -124,7 +131,7 @@ def others_in(nest: Any) -> Iterator[Any]:
         nest = [getattr(nest, field.name, None) for field in fields(nest)]
     if isinstance(nest, tuple | list):
         for item in nest:
-            yield from others_in(item)
+            yield from non_tensors_in(item)
     elif not tensors_in(nest):
         yield nest
 
@@ -144,7 +151,7 @@ def fresh_batch(batch: Any) -> Any:
     return map_tensors(own_copy, batch, fresh=True)
 
 
-def numpy_dice() -> tuple[int, int]:
+def numpy_rng_position() -> tuple[int, int]:
     """A cheap fingerprint of numpy's global generator, which changes with every draw."""
     state: Any = np.random.get_state()
     return int(state[1][0]), state[2]

@@ -27,18 +27,18 @@ class Cuts:
             for base in bases:
                 self._uses[base].append(position)
             for value in node.writes:
-                self._writes[value.memory].append(position)
+                self._writes[value.storage_id].append(position)
         for base in frozenset().union(*map(self.bases, leaves(graph.result, Value))):
             self._uses[base].append(self.end - 1)
-        self._lives = {
-            value: (born, uses[-1])
+        self._lifetimes = {
+            value: (first, uses[-1])
             for value, uses in sorted(self._uses.items(), key=lambda item: item[0].index)
-            if (born := self._birth(value)) is not None and born < uses[-1]
+            if (first := self._sent_after(value)) is not None and first < uses[-1]
         }
-        self._spans = [*graph.spans, *self._binding_spans()]
+        self._spans = [*graph.spans, *self._uncuttable_ranges()]
         blocked = self._sum_over((span.first, span.last, 1) for span in self._spans)
         self.legal = [cut for cut in range(1, self.end) if not blocked[cut]]
-        self.bytes = self._sum_over((*life, v.layout.nbytes) for v, life in self._lives.items())
+        self.bytes = self._sum_over((*life, v.layout.nbytes) for v, life in self._lifetimes.items())
         self.names = _names(graph.nodes)
 
     def bases(self, value: Value) -> frozenset[Value]:
@@ -47,7 +47,7 @@ class Cuts:
 
     def crossing(self, cut: int) -> list[Value]:
         """The tensors that are computed before this cut and used after it."""
-        return [value for value, (born, last) in self._lives.items() if born < cut <= last]
+        return [value for value, (first, last) in self._lifetimes.items() if first < cut <= last]
 
     def nodes(self, start: int, end: int) -> list[Node]:
         """A stage's nodes, preceded by the nodes that rebuild the earlier views that it uses."""
@@ -70,7 +70,9 @@ class Cuts:
 
     def is_overwritten(self, value: Value, start: int, end: int) -> bool:
         """Whether these nodes may change the value in place. Any eager code that gets it may."""
-        written = any(start <= position < end for position in self._writes.get(value.memory, ()))
+        written = any(
+            start <= position < end for position in self._writes.get(value.storage_id, ())
+        )
         users = (self.graph.nodes[at] for at in self._uses[value] if start <= at < end)
         return written or any(node.kind != "op" for node in users)
 
@@ -95,41 +97,50 @@ class Cuts:
     def why_not(self, cut: int) -> str:
         for span in self._spans:
             if span.first < cut <= span.last:
-                return f"{span.why} ({self.graph.nodes[min(span.last, self.end - 1)].site.line})"
+                return (
+                    f"{span.why} ({self.graph.nodes[min(span.last, self.end - 1)].location.line})"
+                )
         return "that would leave the first stage empty"
 
     def modules(self, start: int, end: int) -> list[str]:
         """The outermost modules that run entirely within these nodes, for the plan's table."""
         nodes = self.graph.nodes
         outside = {
-            call for at in (start - 1, end) if 0 <= at < self.end for call in nodes[at].site.calls
+            call
+            for at in (start - 1, end)
+            if 0 <= at < self.end
+            for call in nodes[at].location.module_stack
         }
         found = (
-            next((c[0] for c in node.site.calls if c[0] and c not in outside), "")
+            next((c[0] for c in node.location.module_stack if c[0] and c not in outside), "")
             for node in nodes[start:end]
         )
         names = [name for name in dict.fromkeys(found) if name]
         if not names and start < end:
-            around = [c[0] for c in nodes[start].site.calls if c in nodes[end - 1].site.calls]
+            around = [
+                c[0]
+                for c in nodes[start].location.module_stack
+                if c in nodes[end - 1].location.module_stack
+            ]
             names = [f"part of {name}" for name in around[-1:] if name]
         return names + (["the rest"] if end == self.end and self.graph.tail else [])
 
-    def _birth(self, value: Value) -> int | None:
+    def _sent_after(self, value: Value) -> int | None:
         """The node after which the value must be sent on.
 
         Every stage has its own copy of the batch, so a batch tensor is sent only once it is
         changed.
         """
-        if value.leaf is not None and value.memory in self._writes:
-            return self._writes[value.memory][0]
+        if value.batch_index is not None and value.storage_id in self._writes:
+            return self._writes[value.storage_id][0]
         return value.producer
 
-    def _binding_spans(self) -> Iterator[UncutRange]:
+    def _uncuttable_ranges(self) -> Iterator[UncutRange]:
         """The ranges of nodes that sparse tensors or in-place changes force into one stage."""
         by_memory: dict[int, list[Value]] = defaultdict(list)
         for value in self._uses:
-            by_memory[value.memory].append(value)
-        for value, life in self._lives.items():
+            by_memory[value.storage_id].append(value)
+        for value, life in self._lifetimes.items():
             if not value.layout.dense:
                 yield UncutRange(
                     *life,
@@ -172,10 +183,10 @@ def _names(nodes: Sequence[Node]) -> dict[str, int]:
     names: dict[str, int] = {}
     starts: dict[Call, int] = {("loss", 1): 0}
     for position, node in enumerate(nodes):
-        for call in node.site.calls:
+        for call in node.location.module_stack:
             if starts.setdefault(call, position) == position:
                 names[_label(call)] = position
-        inner = node.site.calls[-1] if node.site.calls else ("loss", 1)
+        inner = node.location.module_stack[-1] if node.location.module_stack else ("loss", 1)
         if starts[inner] < position:
             names[f"{_label(inner)}+{position - starts[inner]}"] = position
     return names

@@ -48,7 +48,7 @@ class TensorLayout:
         sizes = [self.shape[dim] for dim in dims]
         return all(self.stride[dim] == math.prod(sizes[i + 1 :]) for i, dim in enumerate(dims))
 
-    def stand_in(self, device: torch.device | str) -> Tensor:
+    def placeholder(self, device: torch.device | str) -> Tensor:
         """Zeros of this shape that take no memory."""
         return torch.zeros((), dtype=self.dtype, device=device).expand(self.shape)
 
@@ -70,17 +70,17 @@ class Value:
     index: int
     layout: TensorLayout
     origin: Origin
-    memory: int
+    storage_id: int
     """Identifies its storage: Values that share storage have the same number."""
     requires_grad: bool = False
     producer: int | None = None
     """The index of the node that computes it. If None, one of the next three fields is set."""
-    leaf: int | None = None
+    batch_index: int | None = None
     """Its index among the batch's tensors."""
     state: str | None = None
     """Its name among the model's parameters and buffers."""
     constant: Tensor | None = None
-    unsure: bool = False
+    from_eager_code: bool = False
     """Whether it depends on eager code, which may take another branch next time."""
 
 
@@ -92,9 +92,9 @@ Call = tuple[str, int]
 class SourceLocation:
     """Where in the user's program something happened."""
 
-    event: int
+    call_index: int
     """How many torch calls came before it."""
-    calls: tuple[Call, ...]
+    module_stack: tuple[Call, ...]
     """The modules that were running, the outermost first."""
     line: str
 
@@ -105,7 +105,7 @@ class Node:
     """`op` for a torch call, `eager` for an eager module or autograd function, or `tail`."""
     name: str
     target: Any
-    site: SourceLocation
+    location: SourceLocation
     arguments: Any = ((), {})
     """Its `(args, kwargs)`, with Values for tensors."""
     inputs: list[Value] = field(default_factory=list)
@@ -159,7 +159,7 @@ class CapturedGraph:
     """What the loss returned, with Values for tensors. Unused when there is a tail."""
     spans: list[UncutRange] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)
-    script: list[CallBeforeTail] = field(default_factory=list)
+    calls_before_tail: list[CallBeforeTail] = field(default_factory=list)
     changed: set[int] = field(default_factory=set)
     """The storages that the pass changes in place, as `Value.storage_id`."""
     reached: set[str] = field(default_factory=set)
@@ -167,7 +167,7 @@ class CapturedGraph:
     grad_enabled: bool = True
     autocast: torch.dtype | None = None
     notes: list[str] = field(default_factory=list)
-    leaky: frozenset[str] = frozenset()
+    never_eager: frozenset[str] = frozenset()
     """The modules that turned out to be unusable as eager modules."""
 
     @property
@@ -177,10 +177,10 @@ class CapturedGraph:
 
     def ancestors(self, guard: Guard) -> list[Node]:
         """The nodes that compute the tensors that the guard reads."""
-        needed, found = {value.memory for value in guard.node.inputs}, []
+        needed, found = {value.storage_id for value in guard.node.inputs}, []
         for node in reversed(self.nodes[: guard.position]):
-            if any(value.memory in needed for value in (*node.outputs, *node.writes)):
-                needed.update(value.memory for value in node.inputs)
+            if any(value.storage_id in needed for value in (*node.outputs, *node.writes)):
+                needed.update(value.storage_id for value in node.inputs)
                 found.append(node)
         return found[::-1]
 

@@ -6,34 +6,34 @@ from typing import Any
 import torch
 
 from steplab.train.batches import tensors_in
-from steplab.train.pipeline import program
+from steplab.train.pipeline import codegen
 from steplab.train.pipeline.capture import CaptureTarget
 from steplab.train.pipeline.graph import CapturedGraph, Value
 
 
 class Guards:
-    def __init__(self, graph: CapturedGraph, subject: CaptureTarget) -> None:
-        self._subject = subject
-        device = subject.weights.device.type
+    def __init__(self, graph: CapturedGraph, target: CaptureTarget) -> None:
+        self._target = target
+        device = target.weights.device.type
         self._programs = [
-            (guard, program.write(graph, graph.ancestors(guard), guard.node.arguments, device))
+            (guard, codegen.write(graph, graph.ancestors(guard), guard.node.arguments, device))
             for guard in graph.guards
         ]
 
-    def admit(self, batch: Any, place: Callable[[Any], Any]) -> bool:
+    def hold_for(self, batch: Any, place: Callable[[Any], Any]) -> bool:
         """Recomputes each value that the recorded pass read into Python, and compares it."""
         leaves = tensors_in(batch)
         for guard, written in self._programs:
             given = [
-                self._fixed(v) if v.leaf is None else place(leaves[v.leaf])
+                self._fixed(v) if v.batch_index is None else place(leaves[v.batch_index])
                 for v in written.arguments
             ]
-            with torch.no_grad(), self._subject.surround():
+            with torch.no_grad(), self._target.autocast():
                 args, kwargs = written.function([tensor.clone() for tensor in given], None)
                 if guard.node.target(*args, **kwargs) != guard.answer:
                     return False
         return True
 
     def _fixed(self, value: Value) -> Any:
-        weights = self._subject.weights
+        weights = self._target.weights
         return weights[value.state].to(weights.device) if value.state else value.constant

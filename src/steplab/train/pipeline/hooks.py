@@ -18,13 +18,13 @@ from steplab.train.torch_private import OperatorMode
 aten = torch.ops.aten
 Around = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-_NOT_THE_USER_S = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_FRAMEWORK_DIRS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _STANDARD = sysconfig.get_path("stdlib")
 _EFFECTS = {"print", "input", "open", "urandom", "manual_seed", "set_state", "seed"}
 
 
 @contextmanager
-def calls_through(around: Around) -> Iterator[None]:
+def intercept_calls(around: Around) -> Iterator[None]:
     """Routes each call of a module or autograd function to `around(callee, run, args, kwargs)`."""
     call, stock_apply = nn.Module.__call__, vars(torch.autograd.Function)["apply"]
 
@@ -42,7 +42,7 @@ def calls_through(around: Around) -> Iterator[None]:
 
 
 @contextmanager
-def attributes_through(notice: Callable[[nn.Module, str, Any], None]) -> Iterator[None]:
+def intercept_setattr(notice: Callable[[nn.Module, str, Any], None]) -> Iterator[None]:
     """Calls `notice(module, name, value)` before any module's attribute is set."""
     assign = nn.Module.__setattr__
 
@@ -64,10 +64,10 @@ def effect_watcher(notice: Callable[[str], None]) -> Callable[[FrameType, str, A
         if function.__name__ == "apply" and _is_function(owner):
             # An alias that was bound earlier bypasses `intercept_calls`.
             notice(f"{owner.__name__}.apply, called through an alias,")
-        rolls = type(owner).__name__ in ("Random", "SystemRandom")
-        acts = function.__name__ in _EFFECTS or getattr(owner, "__name__", "") == "time"
+        is_random = type(owner).__name__ in ("Random", "SystemRandom")
+        has_effect = function.__name__ in _EFFECTS or getattr(owner, "__name__", "") == "time"
         # The standard library is exempt, because `logging` reads the clock.
-        if rolls or (acts and not _is_standard(frame.f_code.co_filename)):
+        if is_random or (has_effect and not _is_standard(frame.f_code.co_filename)):
             notice(f"{function.__name__}()")
 
     return watch
@@ -84,13 +84,13 @@ def _is_standard(path: str) -> bool:
 @cache
 def is_machinery(path: str) -> bool:
     """Whether the file belongs to the standard library or to steplab.train."""
-    return _is_standard(path) or path.startswith(_NOT_THE_USER_S[1])
+    return _is_standard(path) or path.startswith(_FRAMEWORK_DIRS[1])
 
 
 @cache
 def is_users(path: str) -> bool:
     """Whether the file is the user's own: not Python's, torch's, the trainer's or a package's."""
-    return not (is_machinery(path) or "-packages" in path or path.startswith(_NOT_THE_USER_S))
+    return not (is_machinery(path) or "-packages" in path or path.startswith(_FRAMEWORK_DIRS))
 
 
 def user_frames() -> Iterator[FrameType]:
@@ -98,7 +98,7 @@ def user_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name != "_run_loss":
         path = frame.f_code.co_filename
-        if not path.startswith(_NOT_THE_USER_S) and not _is_standard(path):
+        if not path.startswith(_FRAMEWORK_DIRS) and not _is_standard(path):
             yield frame
         frame = frame.f_back
 
@@ -106,9 +106,9 @@ def user_frames() -> Iterator[FrameType]:
 class KernelWatcher(OperatorMode):
     """Watches the operators that a torch call dispatches, for randomness and data dependence."""
 
-    def __init__(self, stray: Callable[[str], None]) -> None:
+    def __init__(self, report_unrecorded: Callable[[str], None]) -> None:
         super().__init__()
-        self._stray = stray
+        self._report_unrecorded = report_unrecorded
         self.inside = False
         """Whether a recorded call is running. An operator outside of one is a graph break."""
         self.reset()
@@ -119,7 +119,7 @@ class KernelWatcher(OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         harmless = func in (aten.lift_fresh.default, aten.detach.default)
         if not (self.inside or harmless or func.namespace == "profiler"):
-            self._stray(f"{func}, called from outside Python,")
+            self._report_unrecorded(f"{func}, called from outside Python,")
         self.random |= torch.Tag.nondeterministic_seeded in func.tags
         self.reads_values |= torch.Tag.data_dependent_output in func.tags
         if torch.Tag.dynamic_output_shape in func.tags or "c10d" in func.namespace:

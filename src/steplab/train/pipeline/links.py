@@ -20,7 +20,7 @@ class RankInteraction(msgspec.Struct, frozen=True):
     """How much faster a rank computes while the others are idle."""
 
 
-def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> RankInteraction:
+def measure_interaction(group: dist.ProcessGroup, device: torch.device) -> RankInteraction:
     """Call it on every rank, and use rank 0's result. It describes the pipeline's slowest link."""
     samples = []
     for size in _SIZES:
@@ -37,14 +37,18 @@ def _one_way(group: dist.ProcessGroup, first: int, size: int, device: torch.devi
         return 0.0
     peer, leads = 2 * first + 1 - group.rank(), group.rank() == first
     message, meter = torch.zeros(size, dtype=torch.uint8, device=device), meter_for(device.type)
-    via, times = message_device(device, group), []
+    comm_device, times = message_device(device, group), []
     for _ in range(_TRIPS):
         start = meter.now()
         for sends in (leads, not leads):
             if sends:
-                dist.send(message.to(via), group=group, group_dst=peer)
+                dist.send(message.to(comm_device), group=group, group_dst=peer)
             else:
-                arriving = message if via == device else torch.empty_like(message, device=via)
+                arriving = (
+                    message
+                    if comm_device == device
+                    else torch.empty_like(message, device=comm_device)
+                )
                 dist.recv(arriving, group=group, group_src=peer)
                 message = arriving.to(device)
         times.append((meter.now() - start) / 2)

@@ -79,9 +79,9 @@ def can_split(cuts: Cuts, weights: Weights, start: int, end: int) -> bool:
     return set(uses.values()) == {1} and all(value in live for value in sent if value.requires_grad)
 
 
-def refuse_split_hooks(cuts: Cuts, weights: Weights, edges: Sequence[int]) -> None:
+def refuse_split_hooks(cuts: Cuts, weights: Weights, boundaries: Sequence[int]) -> None:
     """Each stage has its own backward pass, so such a hook would see parts of the gradient."""
-    stages = Counter(n for span in pairwise(edges) for n in cuts.state(*span) & weights.hooked)
+    stages = Counter(n for span in pairwise(boundaries) for n in cuts.state(*span) & weights.hooked)
     if split := sorted(name for name, count in stages.items() if count > 1):
         raise Unsupported(
             f"{split[0]} has a gradient hook and is used in several stages, each of which sees "
@@ -89,10 +89,10 @@ def refuse_split_hooks(cuts: Cuts, weights: Weights, edges: Sequence[int]) -> No
         )
 
 
-def holders_of(cuts: Cuts, weights: Weights, edges: Sequence[int], ranks: int) -> Holders:
+def holders_of(cuts: Cuts, weights: Weights, boundaries: Sequence[int], ranks: int) -> Holders:
     """For each parameter and buffer, the ranks that need a copy."""
     users: dict[str, set[int]] = {name: set() for name in weights.layouts}
-    for stage, (start, end) in enumerate(pairwise(edges)):
+    for stage, (start, end) in enumerate(pairwise(boundaries)):
         for name in cuts.state(start, end):
             users[name].add(stage % ranks)
     for guard in cuts.graph.guards:
@@ -119,13 +119,18 @@ def refit(cuts: Cuts, holders: Holders, names: Sequence[str], ranks: int) -> lis
         a < b and holds(i, a, b) for i, (a, b) in enumerate(spans)
     ):
         return same
-    edges = [0]
+    boundaries = [0]
     for stage in range(len(names)):
-        later = [cut for cut in cuts.legal if cut > edges[-1]]
-        room = later[: len(later) - (len(names) - 1 - stage)]
-        edges.append(max((cut for cut in room if holds(stage, edges[-1], cut)), default=edges[-1]))
-    edges.append(cuts.end)
-    for stage, (start, end) in enumerate(pairwise(edges)):
+        later = [cut for cut in cuts.legal if cut > boundaries[-1]]
+        allowed = later[: len(later) - (len(names) - 1 - stage)]
+        boundaries.append(
+            max(
+                (cut for cut in allowed if holds(stage, boundaries[-1], cut)),
+                default=boundaries[-1],
+            )
+        )
+    boundaries.append(cuts.end)
+    for stage, (start, end) in enumerate(pairwise(boundaries)):
         if start == end or not holds(stage, start, end):
             for name in names:
                 if name in cuts.names:
@@ -135,10 +140,10 @@ def refit(cuts: Cuts, holders: Holders, names: Sequence[str], ranks: int) -> lis
             )
             raise Unsupported(
                 "this batch makes the model use its weights in an order that the pipeline's "
-                f"stages do not allow, at {cuts.graph.nodes[stuck].site.line}; make "
+                f"stages do not allow, at {cuts.graph.nodes[stuck].location.line}; make "
                 "Workload.batch resemble the real data, or try dp"
             )
-    return edges
+    return boundaries
 
 
 def never_reached(cuts: Cuts, weights: Weights) -> set[str]:
@@ -147,16 +152,16 @@ def never_reached(cuts: Cuts, weights: Weights) -> set[str]:
     # A module that is called twice may keep a tensor for its second call, even if its result is
     # unused.
     calls = Counter(node.target for node in graph.nodes if isinstance(node.target, nn.Module))
-    live, unsure = _trained(leaves(graph.result, Value)), set[int]()
+    live, from_eager_code = _trained(leaves(graph.result, Value)), set[int]()
     for node in reversed(graph.nodes):
         made = _trained((*node.outputs, *node.writes))
         repeats = isinstance(node.target, nn.Module) and calls[node.target] > 1
         if node.kind == "tail" or made & live or repeats:
             live |= _trained(node.inputs)
             # Eager code may take another branch next time, or use weights in its own backward.
-            if node.kind != "op" or made & unsure:
-                unsure |= _trained(node.inputs)
-    maybe = {value.state for value in graph.values if value.memory in unsure}
+            if node.kind != "op" or made & from_eager_code:
+                from_eager_code |= _trained(node.inputs)
+    maybe = {value.state for value in graph.values if value.storage_id in from_eager_code}
     # A frozen parameter gets no zeros, and must keep its gradient if the pass unfreezes it.
     trained = {name for name in weights.parameters if weights[name].requires_grad}
     return trained - graph.reached - maybe
@@ -164,4 +169,4 @@ def never_reached(cuts: Cuts, weights: Weights) -> set[str]:
 
 def _trained(values: Iterable[Value]) -> set[int]:
     """The storages of those values that a gradient may flow through, which includes buffers."""
-    return {value.memory for value in values if value.requires_grad or value.state}
+    return {value.storage_id for value in values if value.requires_grad or value.state}

@@ -20,17 +20,17 @@ from steplab.sim import planner
 from steplab.sim.costs import ACTION_SECONDS, MachineCosts, OperatorGroup
 from steplab.sim.schedules import ScheduleOrder
 from steplab.train.group import ranks_per_gpu
-from steplab.train.pipeline import conditions, placement
-from steplab.train.pipeline.links import RankInteraction, measure_neighbours
+from steplab.train.pipeline import cache_keys, placement
+from steplab.train.pipeline.links import RankInteraction, measure_interaction
 from steplab.train.pipeline.profile import GroupProfiler, GroupTiming
 
-_USABLE = 0.85  # share of a GPU's memory; fragmentation and libraries take the rest
-_LONGEST_TIMED_AGAIN_S = 2.0  # slower passes consist of long kernels, whose times do add up
+_USABLE_MEMORY = 0.85  # share of a GPU's memory; fragmentation and libraries take the rest
+_MAX_RETIMED_SECONDS = 2.0  # slower passes consist of long kernels, whose times do add up
 
 
 @dataclass(frozen=True)
 class PlanDecision:
-    edges: list[int]
+    boundaries: list[int]
     """Stage i runs the nodes from `edges[i]` to `edges[i + 1]`."""
     order: ScheduleOrder
     plan: PipelinePlan
@@ -41,7 +41,7 @@ class PipelinePlanner:
 
     def __init__(self, profiler: GroupProfiler, setup: Setup, group: dist.ProcessGroup) -> None:
         self._profiler, self._setup, self._group = profiler, setup, group
-        self._cuts, self._weights = profiler.cuts, profiler.subject.weights
+        self._cuts, self._weights = profiler.cuts, profiler.target.weights
         self._manual = [self._cuts.find(name) for name in setup.cut_names]
         if self._manual != sorted(set(self._manual)):
             raise Unsupported(
@@ -50,33 +50,37 @@ class PipelinePlanner:
             )
         stages = len(self._manual) + 1 if self._manual else setup.pp * (setup.loops or 1)
         found = placement.candidates(self._cuts, self._weights, stages)
-        self._edges = sorted({0, *found, *self._manual, self._cuts.end})
+        self._boundaries = sorted({0, *found, *self._manual, self._cuts.end})
 
     def decide(self, memory_limit: int | None, may_split: bool) -> PlanDecision:
         """Plans from the groups' timings, then times the chosen stages and plans again."""
-        timings, neighbours = self._timings(self._edges, stages=False), self._neighbours()
+        timings, interaction = self._timings(self._boundaries, stages=False), self._interaction()
         limit = memory_limit or self._device_memory()
 
         def choose(timings: list[GroupTiming]) -> PlanDecision:
-            answer = _from_first(lambda: self._choose(timings, neighbours, limit, may_split))
+            answer = _from_rank_0(lambda: self._choose(timings, interaction, limit, may_split))
             if isinstance(answer, Unsupported):
                 raise answer
             return answer
 
         decision = choose(timings)
-        if sum(t.forward + t.backward for t in timings) > _LONGEST_TIMED_AGAIN_S:
+        if sum(t.forward + t.backward for t in timings) > _MAX_RETIMED_SECONDS:
             return decision
-        return choose(self._in_context(timings, decision.edges))
+        return choose(self._scaled_to_stages(timings, decision.boundaries))
 
-    def _in_context(self, timings: list[GroupTiming], edges: list[int]) -> list[GroupTiming]:
+    def _scaled_to_stages(
+        self, timings: list[GroupTiming], boundaries: list[int]
+    ) -> list[GroupTiming]:
         """Scales the groups' times so that they add up to the measured times of their stages.
 
         Timed alone, a small group finds its weights in the CPU cache, or on a GPU waits for its
         kernel launches.
         """
         scaled = []
-        for (start, end), stage in zip(pairwise(edges), self._timings(edges, True), strict=True):
-            own = timings[self._edges.index(start) : self._edges.index(end)]
+        for (start, end), stage in zip(
+            pairwise(boundaries), self._timings(boundaries, True), strict=True
+        ):
+            own = timings[self._boundaries.index(start) : self._boundaries.index(end)]
             forward = stage.forward / (sum(t.forward for t in own) or 1)
             backward = stage.backward / (sum(t.backward for t in own) or 1)
             scaled += [
@@ -90,43 +94,43 @@ class PipelinePlanner:
             ]
         return scaled
 
-    def _timings(self, edges: list[int], stages: bool) -> list[GroupTiming]:
+    def _timings(self, boundaries: list[int], stages: bool) -> list[GroupTiming]:
         """One timing for each range of nodes. Ranges that do the same work are timed only once."""
-        keys = self._keys(edges, stages)
-        twins = [index if key is None else keys.index(key) for index, key in enumerate(keys)]
+        keys = self._keys(boundaries, stages)
+        first_alike = [index if key is None else keys.index(key) for index, key in enumerate(keys)]
         # A custom optimizer's timing cannot be cached, but a stage's timing does not include it.
-        lasting = stages or self._profiler.optimizer_name is not None
-        kept = {index: key for index in twins if lasting and (key := keys[index])}
-        known: dict[int, GroupTiming] = _from_first(
+        cacheable = stages or self._profiler.optimizer_name is not None
+        kept = {index: key for index in first_alike if cacheable and (key := keys[index])}
+        known: dict[int, GroupTiming] = _from_rank_0(
             lambda: {
                 i: timing for i, key in kept.items() if (timing := cache.read(key, GroupTiming))
             }
         )
-        if wanted := set(twins) - known.keys():
+        if wanted := set(first_alike) - known.keys():
             everyone: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(everyone, self._profiler.measure(edges, wanted, stages))
+            dist.all_gather_object(everyone, self._profiler.measure(boundaries, wanted, stages))
             for index in wanted:
                 known[index] = _mean([each[index] for each in everyone])
                 if index in kept and dist.get_rank() == 0:
                     cache.write(kept[index], known[index])
-        return [known[index] for index in twins]
+        return [known[index] for index in first_alike]
 
-    def _keys(self, edges: list[int], stages: bool) -> list[str | None]:
+    def _keys(self, boundaries: list[int], stages: bool) -> list[str | None]:
         """Rank 0's cache keys. Other ranks' may differ, since an argument can name a device."""
         setup, profiler = self._setup, self._profiler
         common = (
-            f"{conditions.of_machine(setup, self._weights.device)} {conditions.of_kernels(setup)} "
+            f"{cache_keys.of_machine(setup, self._weights.device)} {cache_keys.of_kernels(setup)} "
             f"{'stage' if stages else profiler.optimizer_name}"
         )
-        signatures = (profiler.signature(*span) for span in pairwise(edges))
-        return _from_first(lambda: [each and f"{common}\n{each}" for each in signatures])
+        signatures = (profiler.signature(*span) for span in pairwise(boundaries))
+        return _from_rank_0(lambda: [each and f"{common}\n{each}" for each in signatures])
 
-    def _neighbours(self) -> RankInteraction:
+    def _interaction(self) -> RankInteraction:
         setup, device = self._setup, self._weights.device
         layout = f"pp {setup.pp} nodes {setup.machines}"
-        key = f"{conditions.of_machine(setup, device)} {platform.node()} {layout}"
-        if (found := _from_first(lambda: cache.read(key, RankInteraction))) is None:
-            found = measure_neighbours(self._group, device)
+        key = f"{cache_keys.of_machine(setup, device)} {platform.node()} {layout}"
+        if (found := _from_rank_0(lambda: cache.read(key, RankInteraction))) is None:
+            found = measure_interaction(self._group, device)
             if dist.get_rank() == 0:
                 cache.write(key, found)
         return found
@@ -135,27 +139,27 @@ class PipelinePlanner:
         device = self._weights.device
         if device.type == "cuda":
             total = torch.cuda.get_device_properties(device).total_memory
-            return int(_USABLE * total / ranks_per_gpu())
+            return int(_USABLE_MEMORY * total / ranks_per_gpu())
         # Each rank is about to free its copy of the whole model.
         model = sum(layout.nbytes for layout in self._weights.layouts.values())
         return machine.available_memory() // self._setup.ranks_per_node + model
 
     def _choose(
-        self, timings: list[GroupTiming], neighbours: RankInteraction, limit: int, may_split: bool
+        self, timings: list[GroupTiming], interaction: RankInteraction, limit: int, may_split: bool
     ) -> Any:
         """Returns a PlanDecision, or an Unsupported that the caller raises on every rank."""
-        setup, cuts, edges = self._setup, self._cuts, self._edges
+        setup, cuts, boundaries = self._setup, self._cuts, self._boundaries
         costs = _Costs(
-            self._weights, [cuts.state(*span) for span in pairwise(edges)], timings, setup
+            self._weights, [cuts.state(*span) for span in pairwise(boundaries)], timings, setup
         )
-        groups = [costs.group(i, cuts.crossing(end)) for i, end in enumerate(edges[1:])]
+        groups = [costs.group(i, cuts.crossing(end)) for i, end in enumerate(boundaries[1:])]
         devices = MachineCosts(
             ranks=setup.pp,
-            link=neighbours.link,
+            link=interaction.link,
             action_overhead=ACTION_SECONDS,
             resident_factor=costs.resident_factor,
             optimizer_per_byte=costs.optimizer_per_byte,
-            alone_speed=neighbours.alone_speed,
+            alone_speed=interaction.alone_speed,
             memory_limit=limit,
             cores_copy=self._weights.device.type == "cpu",
         )
@@ -168,15 +172,16 @@ class PipelinePlanner:
                 loops=setup.loops,
                 loop_batch=setup.loop_batch,
                 prefetch=setup.prefetch,
-                cuts=[edges.index(cut) for cut in self._manual] or None,
+                cuts=[boundaries.index(cut) for cut in self._manual] or None,
                 trains=setup.mode != "infer",
                 can_split=lambda a, b: (
-                    may_split and placement.can_split(cuts, self._weights, edges[a], edges[b])
+                    may_split
+                    and placement.can_split(cuts, self._weights, boundaries[a], boundaries[b])
                 ),
             )
         except Unsupported as error:
             return error
-        chosen = [0, *(edges[index] for index in choice.cuts), cuts.end]
+        chosen = [0, *(boundaries[index] for index in choice.cuts), cuts.end]
         spans = list(pairwise(chosen))
         plan = planner.describe(
             choice,
@@ -189,7 +194,7 @@ class PipelinePlanner:
 
 
 class _Costs:
-    """Converts timings to the simulator's costs. Weights that several groups use are listed apart."""
+    """Converts timings to the simulator's costs, listing shared weights separately."""
 
     def __init__(
         self, weights: Any, states: list[set[str]], timings: list[GroupTiming], setup: Setup
@@ -242,7 +247,7 @@ def _mean(timings: list[GroupTiming]) -> GroupTiming:
     )
 
 
-def _from_first(work: Callable[[], Any]) -> Any:
+def _from_rank_0(work: Callable[[], Any]) -> Any:
     """Runs `work` on rank 0, and returns its result on every rank."""
     answer = [work() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(answer)

@@ -21,12 +21,12 @@ from steplab.train.pipeline import calls, torch_private
 from steplab.train.pipeline.capture import CaptureTarget
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Node, Value, leaves, map_arguments
+from steplab.train.pipeline.rollback import rolled_back
 from steplab.train.pipeline.stage import NodeRange
-from steplab.train.pipeline.undo import undone
 
-_ENOUGH_S = 0.03
-_ENOUGH_FOR_A_STAGE_S = 0.4
-_MOST_RUNS = 5
+_GROUP_SECONDS = 0.03
+_STAGE_SECONDS = 0.4
+_MAX_RUNS = 5
 
 
 class GroupTiming(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,7 +42,7 @@ class GroupTiming(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class GroupProfiler:
-    subject: CaptureTarget
+    target: CaptureTarget
     cuts: Cuts
     batch: Any
     place: Callable[[Any], Any]
@@ -58,7 +58,7 @@ class GroupProfiler:
         return "\n".join(map(_work, nodes)) if all(map(_is_stock_operator, nodes)) else None
 
     def measure(
-        self, edges: Sequence[int], wanted: set[int], stages: bool
+        self, boundaries: Sequence[int], wanted: set[int], stages: bool
     ) -> dict[int, GroupTiming]:
         """Runs the groups in order, so that each gets real inputs, and times the `wanted` ones.
 
@@ -66,14 +66,16 @@ class GroupProfiler:
         """
         time = self._time_stage if stages else self._time
         timings, carried = {}, list[Tensor]()
-        weights = self.subject.weights
-        with undone(weights, self.subject.loss):
+        weights = self.target.weights
+        with rolled_back(weights, self.target.loss):
             for index in range(max(wanted, default=-1) + 1):
-                piece = NodeRange(self.subject, self.cuts, edges[index], edges[index + 1])
-                with weights.on_loan(piece.state):
+                node_range = NodeRange(
+                    self.target, self.cuts, boundaries[index], boundaries[index + 1]
+                )
+                with weights.temporary_copies(node_range.state):
                     if index in wanted:
-                        timings[index] = time(piece, carried)
-                    carried = [tensor.detach() for tensor in self._run(piece, carried)[1]]
+                        timings[index] = time(node_range, carried)
+                    carried = [tensor.detach() for tensor in self._run(node_range, carried)[1]]
         return timings
 
     @cached_property
@@ -82,53 +84,57 @@ class GroupProfiler:
         if self.optimizer is None:
             return "none"
         shapes = ((2, 2), (2,))
-        device = self.subject.weights.device
+        device = self.target.weights.device
         built = self.optimizer(
             [nn.Parameter(torch.zeros(shape, device=device)) for shape in shapes]
         )
         stock = type(built).__module__.startswith("torch.optim.")
         return f"{type(built).__name__} {built.defaults}" if stock else None
 
-    def _run(self, piece: NodeRange, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        pairs = zip(piece.incoming, carried, strict=True)
+    def _run(
+        self, node_range: NodeRange, carried: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        pairs = zip(node_range.incoming, carried, strict=True)
         incoming = [tensor.detach().requires_grad_(value.requires_grad) for value, tensor in pairs]
-        batch = calls.fresh_batch(self.batch) if piece.changes_batch else self.batch
-        outgoing = tensors_in(piece(incoming, batch, self.place))
-        return incoming, outgoing[:1] if piece.is_last else outgoing
+        batch = calls.fresh_batch(self.batch) if node_range.changes_batch else self.batch
+        outgoing = tensors_in(node_range(incoming, batch, self.place))
+        return incoming, outgoing[:1] if node_range.is_last else outgoing
 
-    def _time(self, piece: NodeRange, carried: list[Tensor]) -> GroupTiming:
-        saved = self._saved_bytes(piece, carried)
-        passes = self._time_group(piece, carried)
-        seconds, size = self._time_optimizer(piece)
+    def _time(self, node_range: NodeRange, carried: list[Tensor]) -> GroupTiming:
+        saved = self._saved_bytes(node_range, carried)
+        passes = self._time_group(node_range, carried)
+        seconds, size = self._time_optimizer(node_range)
         return replace(passes, optimizer=seconds, optimizer_bytes=size, saved_bytes=saved)
 
-    def _time_stage(self, piece: NodeRange, carried: list[Tensor]) -> GroupTiming:
-        """Stages wait for each other after every pass, so each pass takes the slowest rank's time."""
-        _backward(self._run(piece, carried)[1])
+    def _time_stage(self, node_range: NodeRange, carried: list[Tensor]) -> GroupTiming:
+        """Stages wait for each other, so each pass counts with the slowest rank's time."""
+        _backward(self._run(node_range, carried)[1])
         passes: list[list[float]] = []
-        while _wants_more(passes, _ENOUGH_FOR_A_STAGE_S):
-            own = self._time_passes(piece, carried, halves=False)
-            slowest = torch.tensor(own, device=self.subject.weights.device)
+        while _wants_more(passes, _STAGE_SECONDS):
+            own = self._time_passes(node_range, carried, split_backward=False)
+            slowest = torch.tensor(own, device=self.target.weights.device)
             dist.all_reduce(slowest, dist.ReduceOp.MAX)
             passes.append(slowest.tolist())
         return _timing(passes, statistics.fmean)
 
-    def _time_group(self, piece: NodeRange, carried: list[Tensor]) -> GroupTiming:
+    def _time_group(self, node_range: NodeRange, carried: list[Tensor]) -> GroupTiming:
         passes: list[list[float]] = []
-        while _wants_more(passes, _ENOUGH_S):
-            passes.append(self._time_passes(piece, carried, piece.is_all_operators))
+        while _wants_more(passes, _GROUP_SECONDS):
+            passes.append(self._time_passes(node_range, carried, node_range.is_all_operators))
         return _timing(passes, statistics.median)
 
-    def _time_passes(self, piece: NodeRange, carried: list[Tensor], halves: bool) -> list[float]:
+    def _time_passes(
+        self, node_range: NodeRange, carried: list[Tensor], split_backward: bool
+    ) -> list[float]:
         """Seconds for forward, for backward, and for the input gradients alone."""
-        meter = meter_for(self.subject.weights.device.type)
+        meter = meter_for(self.target.weights.device.type)
         start = meter.now()
-        incoming, outgoing = self._run(piece, carried)
+        incoming, outgoing = self._run(node_range, carried)
         forward, inputs_only = meter.now() - start, None
         made = [tensor for tensor in outgoing if tensor.grad_fn]
         grads = [torch.full_like(tensor, 1e-3) for tensor in made]
         wanted = [tensor for tensor in incoming if tensor.requires_grad]
-        if made and wanted and halves:
+        if made and wanted and split_backward:
             start = meter.now()
             torch.autograd.grad(made, wanted, grads, retain_graph=True, allow_unused=True)
             inputs_only = meter.now() - start
@@ -137,22 +143,22 @@ class GroupProfiler:
         backward = meter.now() - start
         return [forward, backward, inputs_only or backward]
 
-    def _saved_bytes(self, piece: NodeRange, carried: list[Tensor]) -> int:
+    def _saved_bytes(self, node_range: NodeRange, carried: list[Tensor]) -> int:
         """The bytes that autograd saves for backward. This pass also warms the group up."""
-        weights = self.subject.weights
-        theirs = {torch_private.memory_of(weights[name]) for name in piece.state}
+        weights = self.target.weights
+        theirs = {torch_private.storage_id_of(weights[name]) for name in node_range.state}
         saved: dict[int | None, int] = {}
-        outgoing = self._run(piece, carried)[1]
+        outgoing = self._run(node_range, carried)[1]
         for tensor in torch_private.saved_for_backward(outgoing):
-            if (memory := torch_private.memory_of(tensor)) is not None and memory not in theirs:
+            if (memory := torch_private.storage_id_of(tensor)) is not None and memory not in theirs:
                 saved[memory] = tensor.untyped_storage().nbytes()
         _backward(outgoing)
         return sum(saved.values())
 
-    def _time_optimizer(self, piece: NodeRange) -> tuple[float, int]:
+    def _time_optimizer(self, node_range: NodeRange) -> tuple[float, int]:
         """Seconds for an optimizer step on the group's weights, and the bytes of its state."""
-        weights = self.subject.weights
-        used = [weights[name] for name in sorted(piece.state & weights.parameters)]
+        weights = self.target.weights
+        used = [weights[name] for name in sorted(node_range.state & weights.parameters)]
         stepped = [_as_stepped(weight) for weight in used if weight.grad is not None]
         if self.optimizer is None or not stepped:
             return 0.0, 0
@@ -189,11 +195,11 @@ def _plain(leaf: Any) -> Any:
 
 def _wants_more(passes: list[list[float]], enough: float) -> bool:
     spent = sum(forward + backward for forward, backward, _ in passes)
-    return len(passes) < 2 or (spent < enough and len(passes) < _MOST_RUNS)
+    return len(passes) < 2 or (spent < enough and len(passes) < _MAX_RUNS)
 
 
-def _timing(passes: list[list[float]], middle: Callable[[Sequence[float]], float]) -> GroupTiming:
-    forward, backward, inputs_only = map(middle, zip(*passes, strict=True))
+def _timing(passes: list[list[float]], average: Callable[[Sequence[float]], float]) -> GroupTiming:
+    forward, backward, inputs_only = map(average, zip(*passes, strict=True))
     return GroupTiming(forward=forward, backward=backward, backward_inputs=inputs_only)
 
 

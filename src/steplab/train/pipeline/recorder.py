@@ -36,22 +36,24 @@ class EagerRegion:
 
 
 class GraphRecorder:
-    def __init__(self, weights: Weights, leaks: Callable[[EagerRegion], None]) -> None:
+    def __init__(self, weights: Weights, rule_out: Callable[[EagerRegion], None]) -> None:
         self.graph = CapturedGraph()
-        self._weights, self._leaks = weights, leaks
+        self._weights, self._rule_out = weights, rule_out
         self.weight_changes = WeightChanges()
         self._known = WeakIdKeyDictionary()
         """For each tensor, its Value, or the eager region that created it."""
         self.state = {
-            name: self.adopt(
-                t, Origin.BATCH if name in weights.readable else Origin.ANYTHING, state=name
+            name: self.add_value(
+                t,
+                Origin.BATCH if name in weights.buffers_on_all_ranks else Origin.ANYTHING,
+                state=name,
             )
             for name, t in weights.named()
         }
         self._buffers: dict[Value, Tensor] = {}
         self._before: dict[Value, Tensor] = {}
 
-    def adopt(
+    def add_value(
         self, tensor: Tensor, origin: Origin, memory: int | None = None, **source: Any
     ) -> Value:
         index = len(self.graph.values)
@@ -63,7 +65,7 @@ class GraphRecorder:
         self._known[tensor] = value
         return value
 
-    def peek(self, tensor: Any) -> Value | None:
+    def lookup(self, tensor: Any) -> Value | None:
         found = self._known.get(tensor) if isinstance(tensor, Tensor) else None
         return found if isinstance(found, Value) else None
 
@@ -76,21 +78,23 @@ class GraphRecorder:
         if isinstance(found, Value):
             return found
         if found is not None and found is not within:
-            self._leaks(found)
+            self._rule_out(found)
         if within is not None:
             return None
-        return self.adopt(tensor, Origin.ANYTHING if found else Origin.CONSTANT, constant=tensor)
+        return self.add_value(
+            tensor, Origin.ANYTHING if found else Origin.CONSTANT, constant=tensor
+        )
 
-    def hide(self, tensors: list[Tensor], region: EagerRegion) -> None:
+    def mark_internal(self, tensors: list[Tensor], region: EagerRegion) -> None:
         for tensor in tensors:
             self._known.setdefault(tensor, region)
 
-    def lend(self, tensor: Any) -> Any:
+    def copy_for_call(self, tensor: Any) -> Any:
         """The tensor to run on: for a weight or a constant, a temporary copy.
 
         The whole model is thus never on the device at once, and recording does not change it.
         """
-        value = self.peek(tensor)
+        value = self.lookup(tensor)
         if value is None:
             return tensor
         if value.constant is not None and value not in self._buffers:
@@ -126,21 +130,24 @@ class GraphRecorder:
         """Appends a node. `given` are the tensors that the user passed, `ran_on` their copies."""
         graph, position = self.graph, len(self.graph.nodes)
         origins = [value.origin for value in node.inputs]
-        unsure = node.kind != "op" or any(value.unsure for value in node.inputs)
-        origin = Origin.ANYTHING if random or unsure else max(origins, default=Origin.NOTHING)
+        from_eager_code = node.kind != "op" or any(value.from_eager_code for value in node.inputs)
+        origin = (
+            Origin.ANYTHING if random or from_eager_code else max(origins, default=Origin.NOTHING)
+        )
         shared = {
-            torch_private.memory_of(t): v.memory for t, v in zip(ran_on, node.inputs, strict=False)
+            torch_private.storage_id_of(t): v.storage_id
+            for t, v in zip(ran_on, node.inputs, strict=False)
         }
         shared.pop(None, None)
         views = []
         for tensor in tensors_in(result):
-            value = self.peek(tensor)
+            value = self.lookup(tensor)
             if value is None or (
                 value.producer is not None and value.layout != TensorLayout.of(tensor)
             ):
-                memory = torch_private.memory_of(tensor)
+                memory = torch_private.storage_id_of(tensor)
                 views.append(
-                    value is None and shared.get(memory) in [v.memory for v in node.inputs]
+                    value is None and shared.get(memory) in [v.storage_id for v in node.inputs]
                 )
                 if value is not None:
                     graph.spans.append(
@@ -151,40 +158,50 @@ class GraphRecorder:
                             "created it",
                         )
                     )
-                value = self.adopt(
-                    tensor, origin, shared.get(memory), producer=position, unsure=unsure
+                value = self.add_value(
+                    tensor,
+                    origin,
+                    shared.get(memory),
+                    producer=position,
+                    from_eager_code=from_eager_code,
                 )
                 if memory is not None:
-                    shared[memory] = value.memory
+                    shared[memory] = value.storage_id
             node.outputs.append(value)
         node.returns_tensor = isinstance(result, Tensor)
         only_views = bool(views) and all(views) and len(views) == len(node.outputs)
         node.is_view = node.kind == "op" and only_views and not node.writes and not random
-        self._spread(node, origin, unsure)
+        self._propagate_write(node, origin, from_eager_code)
         graph.nodes.append(node)
-        self.remember(node.target, given, result)
+        self.add_skippable_call(node.target, given, result)
 
-    def remember(self, target: Any, given: list[Tensor], result: Any) -> None:
-        """Notes a call and its result, so that the last stage can skip it on its way to the tail."""
+    def add_skippable_call(self, target: Any, given: list[Tensor], result: Any) -> None:
+        """Notes a call and its result, so that the last stage can skip it before the tail."""
         places = {id(tensor): place for place, tensor in enumerate(given)}
-        outputs = [places.get(id(tensor), self.peek(tensor)) for tensor in tensors_in(result)]
+        outputs = [places.get(id(tensor), self.lookup(tensor)) for tensor in tensors_in(result)]
         skeleton = map_tensors(lambda _: _NO_TENSOR, result)
-        self.graph.script.append(CallBeforeTail(target, skeleton, outputs))  # type: ignore[arg-type]
+        call = CallBeforeTail(target, skeleton, outputs)  # type: ignore[arg-type]
+        self.graph.calls_before_tail.append(call)
 
-    def _spread(self, node: Node, origin: Origin, unsure: bool) -> None:
+    def _propagate_write(self, node: Node, origin: Origin, from_eager_code: bool) -> None:
         """Passes the effects of an in-place write on to all Values that share its storage."""
-        written = {value.memory for value in node.writes}
+        written = {value.storage_id for value in node.writes}
         self.graph.changed |= written
         sharing = (
-            [v for v in self.graph.values[min(written) :] if v.memory in written] if written else []
+            [v for v in self.graph.values[min(written) :] if v.storage_id in written]
+            if written
+            else []
         )
         flows = node.grad_enabled and (
             node.kind != "op" or any(v.requires_grad for v in node.inputs)
         )
         for value in sharing:
-            value.origin, value.unsure = max(value.origin, origin), value.unsure or unsure
+            value.origin, value.from_eager_code = (
+                max(value.origin, origin),
+                value.from_eager_code or from_eager_code,
+            )
         # Eager code may take a branch next time that has a gradient where this one had none.
-        for value in sharing + [each for each in node.outputs if each.unsure]:
+        for value in sharing + [each for each in node.outputs if each.from_eager_code]:
             differentiable = value.layout.dtype.is_floating_point or value.layout.dtype.is_complex
             value.requires_grad |= flows and differentiable and value.state is None
 
@@ -193,9 +210,9 @@ class GraphRecorder:
         for value, copy in self._buffers.items():
             before = self._before[value].to(copy.device)
             if value.layout.strided and not torch.equal(before, copy):
-                self.graph.changed.add(value.memory)
+                self.graph.changed.add(value.storage_id)
         for step in torch_private.backward_steps(tensors_in(loss)[:1]):
-            if (reached := self.peek(getattr(step, "variable", None))) and reached.state:
+            if (reached := self.lookup(getattr(step, "variable", None))) and reached.state:
                 self.graph.reached.add(reached.state)
         return self.graph
 

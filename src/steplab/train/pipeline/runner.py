@@ -27,20 +27,20 @@ from steplab.train.group import message_device
 from steplab.train.model import seed_everything
 from steplab.train.optimizers import build_optimizer, members
 from steplab.train.pipeline import placement, torch_private
+from steplab.train.pipeline.batch_signature import BatchScalars, signature_of
 from steplab.train.pipeline.capture import CaptureTarget, capture, digest
+from steplab.train.pipeline.constants import CapturedConstants
 from steplab.train.pipeline.cuts import Cuts
-from steplab.train.pipeline.forms import BatchLabels, form_of
 from steplab.train.pipeline.guards import Guards
 from steplab.train.pipeline.planning import PipelinePlanner
 from steplab.train.pipeline.profile import GroupProfiler
-from steplab.train.pipeline.settings import CapturedConstants
 from steplab.train.pipeline.stage import NamedStageRunner, NodeRange, SharedPassState, StageModule
 from steplab.train.pipeline.weights import Weights
 from steplab.train.recompute import Recompute
 from steplab.train.rng import get_rng_state, rng_state_kept
 
-_MOST_ROUTES = 32
-_MOST_SCHEDULES = 4  # each keeps a receive buffer for every micro-batch
+_MAX_GRAPHS = 32
+_MAX_SCHEDULES = 4  # each keeps a receive buffer for every micro-batch
 
 
 @dataclass(eq=False)
@@ -48,13 +48,13 @@ class _StagedGraph:
     """One graph, cut into stages."""
 
     digest: str
-    labels: BatchLabels
+    scalars: BatchScalars
     guards: Guards
-    settings: CapturedConstants
-    pieces: dict[int, NodeRange]
+    constants: CapturedConstants
+    node_ranges: dict[int, NodeRange]
     """This rank's stages, by stage number."""
     splits: tuple[bool, ...]
-    wires: str
+    messages: str
     """Describes the tensors that cross the cuts. Graphs that agree on it share a schedule."""
     unreached: set[str]
     overwritten: set[int]
@@ -71,63 +71,67 @@ class Pipeline:
         *,
         device: torch.device,
         group: dist.ProcessGroup,
-        surround: Callable[[], AbstractContextManager[Any]],
+        autocast: Callable[[], AbstractContextManager[Any]],
         place: Callable[[Any], Any],
         recompute: Recompute | None,
         memory_limit: int | None,
     ) -> None:
         _refuse_unsupported(setup, device)
-        self._via = message_device(device, group)
+        self._comm_device = message_device(device, group)
         self._setup, self._device, self._group, self._place = setup, device, group, place
         self._recompute, self._trains = recompute, setup.mode != "infer"
         self._weights = Weights(model, device)
         names = {module: name for name, module in model.named_modules()}
-        whole = {names[block] for block in find_blocks(model)} if recompute else set()
-        self._subject = CaptureTarget(self._weights, workload.loss, surround, whole)
+        eager_modules = {names[block] for block in find_blocks(model)} if recompute else set()
+        self._target = CaptureTarget(self._weights, workload.loss, autocast, eager_modules)
         self._schedules: dict[Any, tuple[Any, dict[int, StageModule]]] = {}
         self.is_last = group.rank() == group.size() - 1
         self.recordings = 0
         self.ran_python = False
         """Whether the last step ran any of the user's code eagerly."""
-        self.share_random = False
+        self.shares_rng_state = False
         """Whether stages pass the RNG state on, so that dropout matches the unsplit model's."""
         with torch.set_grad_enabled(self._trains):
             self._build(workload, memory_limit)
 
     def _build(self, workload: Workload, memory_limit: int | None) -> None:
         setup, samples = self._setup, self._samples(workload)
-        cuts, settings = self._capture(samples)
+        cuts, constants = self._capture(samples)
         _require_same_graph(cuts)
         # These stay eager in later recordings, when only the rank that ran them has their state.
-        whole = {node.name for node in cuts.graph.nodes if isinstance(node.target, nn.Module)}
-        self._subject = replace(
-            self._subject, whole=self._subject.whole | whole, leaky=cuts.graph.leaky
+        eager_modules = {
+            node.name for node in cuts.graph.nodes if isinstance(node.target, nn.Module)
+        }
+        self._target = replace(
+            self._target,
+            eager_modules=self._target.eager_modules | eager_modules,
+            never_eager=cuts.graph.never_eager,
         )
         optimizer = (
             partial(_timed_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
         )
-        profiler = GroupProfiler(self._subject, cuts, samples[0], self._place, optimizer)
+        profiler = GroupProfiler(self._target, cuts, samples[0], self._place, optimizer)
         self._may_split = setup.compile == "none" and self._trains
         decision = PipelinePlanner(profiler, setup, self._group).decide(
             memory_limit, self._may_split
         )
         self.plan, self._order = decision.plan, decision.order
-        self.holders = placement.holders_of(cuts, self._weights, decision.edges, setup.pp)
+        self.holders = placement.holders_of(cuts, self._weights, decision.boundaries, setup.pp)
         self._weights.keep_only(
             {name for name, ranks in self.holders.items() if self._group.rank() in ranks}
         )
         self._weights.not_on_last = {
             name for name, ranks in self.holders.items() if setup.pp - 1 not in ranks
         }
-        self._weights.readable &= {
+        self._weights.buffers_on_all_ranks &= {
             name for name, ranks in self.holders.items() if len(ranks) == setup.pp
         }
-        self._routes = [self._route(samples[0], cuts, settings, decision.edges)]
+        self._graphs = [self._cut_into_stages(samples[0], cuts, constants, decision.boundaries)]
 
     def run(
         self,
         micro_batches: Sequence[Any],
-        share: Callable[[Any], Tensor | None],
+        prepare_loss: Callable[[Any], Tensor | None],
         agree: Callable[[str], bool],
     ) -> None:
         """Runs all passes of a step.
@@ -138,40 +142,42 @@ class Pipeline:
         batches, states = [], []
         for index in range(len(micro_batches)):
             batches.append(micro_batches[index])
-            states += [get_rng_state(self._device)] if self.share_random else []
-        self._routes = [route for route in self._routes if route.settings.hold()]
-        routes = [self._route_for(batch) for batch in batches]
+            states += [get_rng_state(self._device)] if self.shares_rng_state else []
+        self._graphs = [staged for staged in self._graphs if staged.constants.still_valid()]
+        graphs = [self._graph_for(batch) for batch in batches]
         # Eager code changed Python state on one rank only, which may now record another graph.
-        if self.ran_python and not agree(repr([(route.digest, route.wires) for route in routes])):
+        if self.ran_python and not agree(
+            repr([(staged.digest, staged.messages) for staged in graphs])
+        ):
             raise Unsupported(
                 "the forward pass had to be recorded again, as after unfreezing a weight, but "
                 "the ranks now disagree on Python state that it changes in one stage only; keep "
                 "that state in a buffer, change it between steps on every rank, or try dp"
             )
-        self.ran_python = any(route.runs_python for route in routes)
-        for route, batch in zip(routes, batches, strict=True):
-            _refuse_shared_inputs(batch, route.overwritten)
-        for route, run in groupby(range(len(batches)), routes.__getitem__):
+        self.ran_python = any(staged.runs_python for staged in graphs)
+        for staged, batch in zip(graphs, batches, strict=True):
+            _refuse_shared_inputs(batch, staged.overwritten)
+        for staged, run in groupby(range(len(batches)), graphs.__getitem__):
             part = slice((own := list(run))[0], own[-1] + 1)
             self._run_schedule(
-                route, SharedPassState(batches[part], states[part], share, self._place)
+                staged, SharedPassState(batches[part], states[part], prepare_loss, self._place)
             )
-        for name in set.intersection(*(route.unreached for route in routes)):
+        for name in set.intersection(*(staged.unreached for staged in graphs)):
             self._weights[name].grad = None
 
     def note_hooks(self, hooked: set[str]) -> None:
         """Takes the parameters that have a gradient hook on any rank. A change drops all graphs."""
         if hooked != self._weights.hooked:
-            self._weights.hooked, self._routes = hooked, []
+            self._weights.hooked, self._graphs = hooked, []
 
-    def _run_schedule(self, route: _StagedGraph, passes: SharedPassState) -> None:
-        schedule, stages = self._schedule(route, len(passes.batches))
+    def _run_schedule(self, staged: _StagedGraph, passes: SharedPassState) -> None:
+        schedule, stages = self._schedule(staged, len(passes.batches))
         for number, stage in stages.items():
-            piece = route.pieces[number]
-            held = (self._weights[name] for name in sorted(piece.state))
-            stage.begin(piece, passes, [weight for weight in held if weight.requires_grad])
+            node_range = staged.node_ranges[number]
+            held = (self._weights[name] for name in sorted(node_range.state))
+            stage.begin(node_range, passes, [weight for weight in held if weight.requires_grad])
         # Stages read their data from `passes`, so the runtime only gets the micro-batch numbers.
-        numbers = torch.arange(len(passes.batches), device=self._via)
+        numbers = torch.arange(len(passes.batches), device=self._comm_device)
         try:
             schedule.step(*[numbers] * (0 in stages), target=numbers, return_outputs=False)
         except RuntimeError as error:
@@ -183,89 +189,99 @@ class Pipeline:
             for stage in stages.values():
                 stage.end()
 
-    def _schedule(self, route: _StagedGraph, count: int) -> tuple[Any, dict[int, StageModule]]:
-        key = route.wires, route.splits, count, self.share_random
-        found = self._schedules.pop(key, None) or self._new_schedule(route, count)
-        self._schedules = dict([*self._schedules.items(), (key, found)][-_MOST_SCHEDULES:])
+    def _schedule(self, staged: _StagedGraph, count: int) -> tuple[Any, dict[int, StageModule]]:
+        key = staged.messages, staged.splits, count, self.shares_rng_state
+        found = self._schedules.pop(key, None) or self._new_schedule(staged, count)
+        self._schedules = dict([*self._schedules.items(), (key, found)][-_MAX_SCHEDULES:])
         return found
 
-    def _new_schedule(self, route: _StagedGraph, count: int) -> tuple[Any, dict[int, StageModule]]:
+    def _new_schedule(self, staged: _StagedGraph, count: int) -> tuple[Any, dict[int, StageModule]]:
         stages = {
             number: StageModule(
-                piece, self._device, self._via, number == 0, route.splits[number] and number > 0
+                node_range,
+                self._device,
+                self._comm_device,
+                number == 0,
+                staged.splits[number] and number > 0,
             )
-            for number, piece in route.pieces.items()
+            for number, node_range in staged.node_ranges.items()
         }
         runners = [
             NamedStageRunner(
                 stage,
                 number,
-                len(route.splits),
-                self._via,
-                *stage.examples(self.share_random, self._trains),
+                len(staged.splits),
+                self._comm_device,
+                *stage.examples(self.shares_rng_state, self._trains),
                 group=self._group,
             )
             for number, stage in stages.items()
         ]
-        order = actions(self._order, self._setup.pp, count, route.splits)
+        order = actions(self._order, self._setup.pp, count, staged.splits)
         return torch_private.schedule_of(runners, order, count, self._trains), stages
 
-    def _route_for(self, batch: Any) -> _StagedGraph:
+    def _graph_for(self, batch: Any) -> _StagedGraph:
         """A graph that is valid for this batch: an existing one if possible, else a new one."""
-        form = form_of(batch)
-        doubted = [
-            (d, route) for route in self._routes if (d := route.labels.doubts(form)) is not None
+        signature = signature_of(batch)
+        candidates = [
+            (d, staged)
+            for staged in self._graphs
+            if (d := staged.scalars.untested_changes(signature)) is not None
         ]
-        for doubts, route in sorted(doubted, key=lambda pair: len(pair[0])):
-            if route.guards.admit(batch, self._place):
-                if not doubts or route.labels.settle(batch, doubts, partial(self._records, route)):
-                    return route
+        for untested, staged in sorted(candidates, key=lambda pair: len(pair[0])):
+            if staged.guards.hold_for(batch, self._place):
+                if not untested or staged.scalars.prove_unread(
+                    batch, untested, partial(self._records_same_graph, staged)
+                ):
+                    return staged
                 break  # testing the next graph would cost as much as recording a new one
-        cuts, settings = self._capture([batch])
-        edges = placement.refit(cuts, self.holders, self.plan.cuts, self._setup.pp)
-        self._routes = [self._route(batch, cuts, settings, edges), *self._routes][:_MOST_ROUTES]
-        return self._routes[0]
+        cuts, constants = self._capture([batch])
+        boundaries = placement.refit(cuts, self.holders, self.plan.cuts, self._setup.pp)
+        self._graphs = [self._cut_into_stages(batch, cuts, constants, boundaries), *self._graphs][
+            :_MAX_GRAPHS
+        ]
+        return self._graphs[0]
 
-    def _records(self, route: _StagedGraph, batch: Any) -> bool:
-        return digest(self._capture([batch])[0].graph) == route.digest
+    def _records_same_graph(self, staged: _StagedGraph, batch: Any) -> bool:
+        return digest(self._capture([batch])[0].graph) == staged.digest
 
-    def _route(
-        self, batch: Any, cuts: Cuts, settings: CapturedConstants, edges: list[int]
+    def _cut_into_stages(
+        self, batch: Any, cuts: Cuts, constants: CapturedConstants, boundaries: list[int]
     ) -> _StagedGraph:
         if self._trains:
-            placement.refuse_split_hooks(cuts, self._weights, edges)
-        spans, wrap = list(pairwise(edges)), partial(compiler.compile_loss, setup=self._setup)
+            placement.refuse_split_hooks(cuts, self._weights, boundaries)
+        spans, wrap = list(pairwise(boundaries)), partial(compiler.compile_loss, setup=self._setup)
         splitting = self._may_split and self._order.traits.splits_backward
         return _StagedGraph(
             digest=digest(cuts.graph),
-            labels=BatchLabels(form_of(batch)),
-            guards=Guards(cuts.graph, self._subject),
-            settings=settings,
-            pieces={
-                number: NodeRange(self._subject, cuts, *span, wrap)
+            scalars=BatchScalars(signature_of(batch)),
+            guards=Guards(cuts.graph, self._target),
+            constants=constants,
+            node_ranges={
+                number: NodeRange(self._target, cuts, *span, wrap)
                 for number, span in enumerate(spans)
                 if number % self._setup.pp == self._group.rank()
             },
             splits=tuple(
                 splitting and placement.can_split(cuts, self._weights, *span) for span in spans
             ),
-            wires=repr(
-                [[(v.layout, v.requires_grad) for v in cuts.crossing(cut)] for cut in edges]
+            messages=repr(
+                [[(v.layout, v.requires_grad) for v in cuts.crossing(cut)] for cut in boundaries]
             ),
-            unreached=placement.never_reached(cuts, self._weights) - self._weights.absent,
+            unreached=placement.never_reached(cuts, self._weights) - self._weights.on_other_ranks,
             runs_python=any(node.kind != "op" for node in cuts.graph.nodes),
             overwritten={
-                value.leaf
+                value.batch_index
                 for value in cuts.graph.values
-                if value.leaf is not None and value.memory in cuts.graph.changed
+                if value.batch_index is not None and value.storage_id in cuts.graph.changed
             },
         )
 
     def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, CapturedConstants]:
         self.recordings += 1
         with self._paused():
-            graph, settings = capture(self._subject, [self._place(batch) for batch in batches])
-        return Cuts(graph), settings
+            graph, constants = capture(self._target, [self._place(batch) for batch in batches])
+        return Cuts(graph), constants
 
     def _paused(self) -> AbstractContextManager[None]:
         return self._recompute.paused() if self._recompute else nullcontext()
@@ -279,7 +295,7 @@ class Pipeline:
                 made = [map_tensors(_on_host, workload.batch(self._setup.batch or 1)) for _ in made]
         dist.broadcast_object_list(made)
         # After the broadcast, so that all ranks raise if a batch is unsupported.
-        return made if form_of(made[0]) == form_of(made[1]) else made[:1]
+        return made if signature_of(made[0]) == signature_of(made[1]) else made[:1]
 
 
 def _timed_optimizer(
@@ -294,7 +310,7 @@ def _timed_optimizer(
 
 
 def _refuse_shared_inputs(batch: Any, overwritten: set[int]) -> None:
-    memories = [torch_private.memory_of(t) for t in tensors_in(batch)] if overwritten else []
+    memories = [torch_private.storage_id_of(t) for t in tensors_in(batch)] if overwritten else []
     if any(memories[at] and memories.count(memories[at]) > 1 for at in overwritten):
         raise Unsupported(
             "the model changes a batch tensor in place that shares memory with another batch "

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from steplab.core.errors import Unsupported
 from steplab.train.batches import tensors_in
 from steplab.train.phases import phase
-from steplab.train.pipeline import program, torch_private
+from steplab.train.pipeline import codegen, torch_private
 from steplab.train.pipeline.capture import CaptureTarget
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Value
@@ -23,26 +23,26 @@ class NodeRange:
 
     def __init__(
         self,
-        subject: CaptureTarget,
+        target: CaptureTarget,
         cuts: Cuts,
         start: int,
         end: int,
         wrap: Callable[[Any], Any] = lambda f: f,
     ) -> None:
-        self._subject, self._graph = subject, cuts.graph
+        self._target, self._graph = target, cuts.graph
         self.is_last = end == cuts.end
         self.incoming, self.outgoing = cuts.crossing(start), cuts.crossing(end)
         self.state = cuts.state(start, end)
         result = cuts.graph.result if self.is_last else self.outgoing
-        written = program.write(
-            cuts.graph, cuts.nodes(start, end), result, subject.weights.device.type
+        written = codegen.write(
+            cuts.graph, cuts.nodes(start, end), result, target.weights.device.type
         )
         self._function, self._arguments = wrap(written.function), written.arguments
         self.is_all_operators = all(node.kind == "op" for node in cuts.graph.nodes[start:end])
         self._own_inputs = {
             value
             for value in self._arguments
-            if value.leaf is not None and cuts.is_overwritten(value, start, end)
+            if value.batch_index is not None and cuts.is_overwritten(value, start, end)
         }
         """The batch tensors that these nodes may overwrite. They are copied first, because
         micro-batches share one version counter and other stages read them."""
@@ -52,19 +52,19 @@ class NodeRange:
 
     def __call__(self, incoming: Sequence[Tensor], batch: Any, place: Callable[[Any], Any]) -> Any:
         """Returns the outgoing tensors, or in the last stage the loss function's result."""
-        weights, leaves = self._subject.weights, tensors_in(batch)
+        weights, leaves = self._target.weights, tensors_in(batch)
         arrived = dict(zip(self.incoming, incoming, strict=True))
 
         def tensor(value: Value) -> Any:
             if value in arrived:
                 return arrived[value].clone() if value in self._cloned else arrived[value]
-            if value.leaf is not None:
-                placed = place(given := leaves[value.leaf])
+            if value.batch_index is not None:
+                placed = place(given := leaves[value.batch_index])
                 return placed.clone() if placed is given and value in self._own_inputs else placed
             return weights[value.state] if value.state else value.constant
 
-        tail = tail_of(self._graph, weights, self._subject.loss, batch) if self.is_last else None
-        with self._subject.surround():
+        tail = tail_of(self._graph, weights, self._target.loss, batch) if self.is_last else None
+        with self._target.autocast():
             return self._function([tensor(value) for value in self._arguments], tail)
 
 
@@ -73,9 +73,9 @@ class SharedPassState:
     """The inputs that all of a rank's stages share during one run of the schedule."""
 
     batches: Sequence[Any]
-    dice: Sequence[Tensor]
+    rng_states: Sequence[Tensor]
     """Each micro-batch's initial RNG state. Empty unless stages pass that state on."""
-    share: Callable[[Any], Tensor | None]
+    prepare_loss: Callable[[Any], Tensor | None]
     place: Callable[[Any], Any]
 
 
@@ -84,19 +84,24 @@ class StageModule(nn.Module):
 
     def __init__(
         self,
-        piece: NodeRange,
+        node_range: NodeRange,
         device: torch.device,
-        via: torch.device,
+        comm_device: torch.device,
         is_first: bool,
         splits: bool,
     ) -> None:
         """It computes on `device`, and sends and receives on `comm_device`."""
         super().__init__()
-        self._device, self._via, self._is_first, self._splits = device, via, is_first, splits
-        self.piece = piece
+        self._device, self._comm_device, self._is_first, self._splits = (
+            device,
+            comm_device,
+            is_first,
+            splits,
+        )
+        self.node_range = node_range
 
-    def begin(self, piece: NodeRange, passes: SharedPassState, weights: list[Tensor]) -> None:
-        self.piece, self._passes, self._done, self._weights = piece, passes, 0, weights
+    def begin(self, node_range: NodeRange, passes: SharedPassState, weights: list[Tensor]) -> None:
+        self.node_range, self._passes, self._done, self._weights = node_range, passes, 0, weights
 
     def end(self) -> None:
         del self._passes, self._weights
@@ -105,34 +110,39 @@ class StageModule(nn.Module):
         """The parameters whose gradients a split backward pass defers."""
         return iter(getattr(self, "_weights", ()))
 
-    def examples(self, with_dice: bool, trains: bool) -> tuple[Any, Any]:
+    def examples(self, with_rng_state: bool, trains: bool) -> tuple[Any, Any]:
         """Meta tensors for the inputs and outputs, so that torch need not infer their shapes."""
         number = torch.empty(1, dtype=torch.long, device="meta")
         loss = torch.empty((), device="meta", requires_grad=trains)
         return (
-            (number,) if self._is_first else _wires(self.piece.incoming, with_dice),
-            (loss,) if self.piece.is_last else _wires(self.piece.outgoing, with_dice),
+            (number,)
+            if self._is_first
+            else _example_messages(self.node_range.incoming, with_rng_state),
+            (loss,)
+            if self.node_range.is_last
+            else _example_messages(self.node_range.outgoing, with_rng_state),
         )
 
-    def forward(self, *wire: Tensor) -> tuple[Tensor, ...]:
-        piece, passes, index = self.piece, self._passes, self._done
+    def forward(self, *message: Tensor) -> tuple[Tensor, ...]:
+        node_range, passes, index = self.node_range, self._passes, self._done
         self._done += 1
-        if passes.dice:
-            set_rng_state(passes.dice[index] if self._is_first else wire[-1], self._device)
+        if passes.rng_states:
+            set_rng_state(passes.rng_states[index] if self._is_first else message[-1], self._device)
         incoming = [
-            self._unpacked(v, tensor) for v, tensor in zip(piece.incoming, wire, strict=False)
+            self._unpacked(v, tensor)
+            for v, tensor in zip(node_range.incoming, message, strict=False)
         ]
-        result = piece(incoming, passes.batches[index], passes.place)
-        if piece.is_last:
-            loss = passes.share(result)
+        result = node_range(incoming, passes.batches[index], passes.place)
+        if node_range.is_last:
+            loss = passes.prepare_loss(result)
             return (torch.zeros((), device=self._device) if loss is None else loss.clone(),)
         sent = [
             self._packed(value, tensor)
-            for value, tensor in zip(piece.outgoing, result, strict=True)
+            for value, tensor in zip(node_range.outgoing, result, strict=True)
         ]
-        if passes.dice:
-            sent.append(get_rng_state(self._device).to(self._via))
-        return tuple(sent) or (torch.zeros(1, dtype=torch.uint8, device=self._via),)
+        if passes.rng_states:
+            sent.append(get_rng_state(self._device).to(self._comm_device))
+        return tuple(sent) or (torch.zeros(1, dtype=torch.uint8, device=self._comm_device),)
 
     def _packed(self, value: Value, tensor: Tensor) -> Tensor:
         layout = value.layout
@@ -143,17 +153,16 @@ class StageModule(nn.Module):
                 f"{tuple(tensor.shape)}, but the recorded pass sent {layout.dtype} of shape "
                 f"{layout.shape}; try other cuts, or dp"
             )
-        wire = tensor.permute(layout.order).contiguous().to(self._via)
-        return (
-            wire.clone() if self._splits else wire
-        )  # which is detached in place, as no view can be
+        message = tensor.permute(layout.order).contiguous().to(self._comm_device)
+        # A split backward pass detaches its outputs in place, which torch forbids for a view.
+        return message.clone() if self._splits else message
 
-    def _unpacked(self, value: Value, wire: Tensor) -> Tensor:
+    def _unpacked(self, value: Value, message: Tensor) -> Tensor:
         order = value.layout.order
-        if self._splits and wire.requires_grad:
-            wire = _ContiguousGradient.apply(wire)
-        wire = wire.to("cpu" if value.layout.device == "cpu" else self._device)
-        return wire.permute(sorted(range(len(order)), key=order.__getitem__))
+        if self._splits and message.requires_grad:
+            message = _ContiguousGradient.apply(message)
+        message = message.to("cpu" if value.layout.device == "cpu" else self._device)
+        return message.permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 class NamedStageRunner(torch_private.StageRunner):
@@ -172,24 +181,24 @@ class NamedStageRunner(torch_private.StageRunner):
             return super().backward_weight_one_chunk(*args, **kwargs)
 
 
-def _wires(values: list[Value], with_dice: bool) -> tuple[Tensor, ...]:
-    wires = [
+def _example_messages(values: list[Value], with_rng_state: bool) -> tuple[Tensor, ...]:
+    messages = [
         torch.empty(
             [v.layout.shape[dim] for dim in v.layout.order], dtype=v.layout.dtype, device="meta"
         )
         for v in values
     ]
-    for wire, value in zip(wires, values, strict=True):
-        wire.requires_grad = value.requires_grad
-    if with_dice or not values:
-        wires.append(
-            torch.empty(RNG_STATE_BYTES if with_dice else 1, dtype=torch.uint8, device="meta")
+    for message, value in zip(messages, values, strict=True):
+        message.requires_grad = value.requires_grad
+    if with_rng_state or not values:
+        messages.append(
+            torch.empty(RNG_STATE_BYTES if with_rng_state else 1, dtype=torch.uint8, device="meta")
         )
-    return tuple(wires)
+    return tuple(messages)
 
 
 class _ContiguousGradient(torch.autograd.Function):
-    """A split backward pass sends gradients with autograd's strides, but `send` needs contiguity."""
+    """Makes a gradient contiguous for `send`, which torch's split backward pass does not."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

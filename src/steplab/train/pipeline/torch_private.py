@@ -115,27 +115,27 @@ def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def memory_of(tensor: Tensor) -> int | None:
+def storage_id_of(tensor: Tensor) -> int | None:
     """An id of the tensor's storage, valid while that lives. None if it has no storage."""
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
-def names_a_checkpoint(names: Container[str]) -> bool:
+def mentions_checkpoint(names: Container[str]) -> bool:
     """Whether the code that uses these names includes `checkpoint(use_reentrant=False)`."""
     return "_checkpoint_hook" in names
 
 
-def saves_a_checkpoint_s_inputs(function: Any) -> bool:
+def is_checkpoint_helper(function: Any) -> bool:
     """Whether it is torch 2.11's helper for `checkpoint`, whose result must be passed unchanged."""
     return function is getattr(checkpoint, "_NoopSaveInputs", None)
 
 
-def marks_backward_hooks(function: Any) -> bool:
+def is_backward_hook_function(function: Any) -> bool:
     """Whether it is the autograd function with which torch implements a module's backward hooks."""
     return function is BackwardHookFunction
 
 
-def identity_of(generator: torch.Generator) -> int:
+def generator_id(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
 

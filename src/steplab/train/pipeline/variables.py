@@ -21,15 +21,15 @@ from steplab.train.torch_private import forward_hooks
 
 SCALARS = frozenset((bool, int, float, str, type(None)))
 CONTAINERS = (dict, list, tuple, set, deque, UserDict)
-LONGEST = 1000
-MODULE_S_OWN = frozenset(vars(nn.Module())) - {"training"}
+MAX_CONTAINER_LENGTH = 1000
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 @dataclass
 class NamesInSource:
     """Collects the names on the source lines that a pass runs: the variables that it may read."""
 
-    site: Callable[[], SourceLocation]
+    location: Callable[[], SourceLocation]
     inside: Callable[[], tuple[bool, str | None]]
     """Returns whether eager code is running, and the eager module's name if it is one."""
     first: dict[str, SourceLocation] = field(default_factory=dict)
@@ -45,16 +45,16 @@ class NamesInSource:
         code = frame.f_code
         if hooks.is_machinery(code.co_filename):
             return None
-        own, (as_written, module) = hooks.is_users(code.co_filename), self.inside()
+        own, (eager, module) = hooks.is_users(code.co_filename), self.inside()
         line = frame.f_lineno if own else None
-        if (key := (code, line, as_written, module)) not in self._seen:
+        if (key := (code, line, eager, module)) not in self._seen:
             self._seen.add(key)
             names = _names_by_line(code, "LOAD").get(line, set()) if own else _all_names(code)
             if own:
                 stored = _names_by_line(code, "STORE").get(line, ()) if module else ()
                 self.by_user.setdefault(module, set()).update(names, stored)
-            if not as_written:
-                self.first = dict.fromkeys(names, self.site()) | self.first
+            if not eager:
+                self.first = dict.fromkeys(names, self.location()) | self.first
                 self.scopes |= {code: frame.f_globals} if own else {}
         return self.trace if own else None
 
@@ -119,14 +119,14 @@ def outside_of(block: nn.Module) -> list[Variable]:
     ]
 
 
-def is_record(value: Any) -> bool:
+def is_user_object(value: Any) -> bool:
     """Whether it is an object of the user's own that keeps its state in attributes."""
     kind: Any = type(value)
-    return _is_record_type(kind)
+    return _is_user_object_type(kind)
 
 
 @cache
-def _is_record_type(kind: Any) -> bool:
+def _is_user_object_type(kind: Any) -> bool:
     if issubclass(kind, type | nn.Module | Enum) or not kind.__dictoffset__:
         return False
     return issubclass(kind, Simple | Namespace) or _is_users(kind)
@@ -172,7 +172,7 @@ def _parts(holder: Any, names: set[str] | None) -> Iterable[Any]:
         return type(holder), *holder.children()
     if isinstance(holder, CONTAINERS):
         items = holder.values() if isinstance(holder, dict | UserDict) else holder
-        return list(items) if len(holder) <= LONGEST else ()
+        return list(items) if len(holder) <= MAX_CONTAINER_LENGTH else ()
     if isinstance(holder, FunctionType):
         own = hooks.is_users(holder.__code__.co_filename)
         scope = _Globals(holder.__code__, holder.__globals__) if own else None
@@ -194,7 +194,7 @@ def _members(holder: Any, names: set[str] | None) -> list[tuple[Any, str, Any]]:
         return [
             (own, name, value)
             for name, value in own.items()
-            if name not in MODULE_S_OWN
+            if name not in MODULE_INTERNALS
             and (names is None or name in names or type(value) in SCALARS)
         ]
     found = _all_members(holder, libraries=names is not None)

@@ -36,12 +36,12 @@ class WeightChanges:
 
     def track(self, copy: Tensor, name: str) -> None:
         """`copy` takes the place of that parameter or buffer in the recorded pass."""
-        if torch_private.memory_of(copy) is not None:
+        if torch_private.storage_id_of(copy) is not None:
             self._names[copy.untyped_storage()] = name
 
     def name_of(self, tensor: Tensor) -> str | None:
         """The weight whose storage the tensor shares, if any."""
-        has_storage = torch_private.memory_of(tensor) is not None
+        has_storage = torch_private.storage_id_of(tensor) is not None
         return self._names.get(tensor.untyped_storage()) if has_storage else None
 
     def note_change(self, name: str, line: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from steplab.train.gradient_hooks import has_hooks
-from steplab.train.gradient_sums import let_halves_accumulate
+from steplab.train.gradient_sums import allow_sparse_fp16_accumulation
 from steplab.train.parameters import parameter_like
 from steplab.train.pipeline.graph import TensorLayout
 from steplab.train.replicas import sparse_parameters
@@ -23,13 +23,13 @@ class Weights:
         self.parameters = {name for name, _ in model.named_parameters()}
         sparse = sparse_parameters(model)
         self._tables = {name for name, tensor in model.named_parameters() if tensor in sparse}
-        self.absent: set[str] = set()
-        self.lent: set[str] = set()
+        self.on_other_ranks: set[str] = set()
+        self.copied_to_device: set[str] = set()
         self.hooked = {name for name, p in model.named_parameters() if has_hooks(p)}
         """The parameters that have a gradient hook on any rank."""
         self.not_on_last: set[str] = set()
         """The tensors that the last rank does not hold. Empty until the plan is chosen."""
-        self.readable = self.layouts.keys() - self.parameters
+        self.buffers_on_all_ranks = self.layouts.keys() - self.parameters
         """The buffers that every rank holds, so that each can evaluate a guard on them."""
         self._aliases: dict[str, list[tuple[nn.Module, str]]] = {}
         names = {tensor: name for name, tensor in self.named()}
@@ -56,14 +56,14 @@ class Weights:
     def copy(self, name: str) -> Tensor:
         """A differentiable copy on the device. It has dummy values if another rank holds the
         tensor."""
-        copy = self.likeness(name).copy_(self[name])
-        if name in self.absent and name in self.parameters and copy.is_floating_point():
+        copy = self.empty_like(name).copy_(self[name])
+        if name in self.on_other_ranks and name in self.parameters and copy.is_floating_point():
             # Zeros would turn a normalisation into NaN, which a model may check for.
             columns = torch.arange(1, 1 + (copy.shape[-1] if copy.ndim else 1), device=self.device)
             copy += 0.02 * columns.sin().reshape(copy.shape[-1:])
         return copy
 
-    def likeness(self, name: str) -> Tensor:
+    def empty_like(self, name: str) -> Tensor:
         """An empty tensor with the strides and the device that the weight has on its own stage."""
         tensor, layout = self[name], self.layouts[name]
         if not layout.dense or tensor.shape != layout.shape:
@@ -73,28 +73,28 @@ class Weights:
         )
 
     @contextmanager
-    def on_loan(self, names: Iterable[str]) -> Iterator[None]:
+    def temporary_copies(self, names: Iterable[str]) -> Iterator[None]:
         """Temporarily replaces these tensors in the model with copies on the device."""
         own = {name: self[name] for name in names}
         for name, tensor in own.items():
-            lent = self.copy(name).detach()
-            self._assign(name, parameter_like(tensor, lent) if name in self.parameters else lent)
+            copy = self.copy(name).detach()
+            self._assign(name, parameter_like(tensor, copy) if name in self.parameters else copy)
         if self.device.type == "cpu":
-            let_halves_accumulate(self[name] for name in own if name in self._tables)
-        self.lent = set(own)
+            allow_sparse_fp16_accumulation(self[name] for name in own if name in self._tables)
+        self.copied_to_device = set(own)
         try:
             yield
         finally:
-            self.lent = set()
+            self.copied_to_device = set()
             for name, tensor in own.items():
                 self._assign(name, tensor)
 
     def keep_only(self, held: set[str]) -> None:
-        """Moves these to the device, and replaces the others' data with zeros that take no memory."""
-        self.absent = self.layouts.keys() - held
-        for name in self.absent:
+        """Moves these to the device. The others' data becomes zeros that take no memory."""
+        self.on_other_ranks = self.layouts.keys() - held
+        for name in self.on_other_ranks:
             if self.layouts[name].strided:
-                self[name].data = self.layouts[name].stand_in("cpu")
+                self[name].data = self.layouts[name].placeholder("cpu")
         for name in held:
             self[name].data = self[name].data.to(self.device)
 

@@ -23,13 +23,15 @@ _serial = itertools.count()
 
 
 @dataclass(frozen=True)
-class Program:
+class GeneratedFunction:
     function: Callable[[Sequence[Tensor], Any], Any]
     """Takes the tensors of `arguments`, and the function that runs the tail."""
     arguments: list[Value]
 
 
-def write(graph: CapturedGraph, nodes: Sequence[Node], result: Any, device: str) -> Program:
+def write(
+    graph: CapturedGraph, nodes: Sequence[Node], result: Any, device: str
+) -> GeneratedFunction:
     """Generates the function. It returns `result` with tensors for Values, or the tail's result."""
     writer = _SourceWriter(graph, device)
     made: set[Value] = set()
@@ -52,7 +54,7 @@ def write(graph: CapturedGraph, nodes: Sequence[Node], result: Any, device: str)
     if not nodes or nodes[-1].kind != "tail":
         writer.modes(graph.grad_enabled, graph.autocast)
         writer.line(f"return {writer.expression(result)}")
-    return Program(writer.finish(), list(arguments))
+    return GeneratedFunction(writer.finish(), list(arguments))
 
 
 def passed_to(node: Node) -> list[Value]:
@@ -88,12 +90,12 @@ class _SourceWriter:
 
     def node(self, node: Node, dead: list[Value]) -> None:
         self.modes(node.grad_enabled, node.autocast)
-        origin = f"  # {node.site.line!r}"  # so that a traceback leads to the user's line
+        origin = f"  # {node.location.line!r}"  # so that a traceback leads to the user's line
         if node.kind == "tail":
             self.line(f"return tail([{self.list(passed_to(node))}])")
             return
         call, outputs = self._call(node), self.list(node.outputs)
-        if node.kind == "whole":
+        if node.kind == "eager":
             self.line(
                 f"[{outputs}] = checked({self._constant(_expectation(node))}, {call}){origin}"
             )
@@ -116,7 +118,7 @@ class _SourceWriter:
                 return f"{parts[0]}.{node.name}({', '.join(parts[1:])})"
             if attribute is not None and attribute is getattr(node.target, "__self__", None):
                 return f"{parts[0]}.{node.name}"
-        method = ".apply" if node.kind == "whole" and isinstance(node.target, type) else ""
+        method = ".apply" if node.kind == "eager" and isinstance(node.target, type) else ""
         return f"{self._constant(node.target)}{method}({', '.join(parts)})"
 
     def list(self, items: Sequence[Any]) -> str:
@@ -158,7 +160,7 @@ class _SourceWriter:
 
 def _expectation(node: Node) -> tuple[str, list[tuple[int, ...]], str]:
     return (
-        f"{node.name}, called at {node.site.line},",
+        f"{node.name}, called at {node.location.line},",
         [v.layout.shape for v in node.outputs],
         node.rest,
     )
@@ -168,7 +170,7 @@ def _checked(expected: tuple[str, list[tuple[int, ...]], str], result: Any) -> l
     """Checks an eager call's result, since later nodes were recorded for one shape of it."""
     who, shapes, rest = expected
     tensors = tensors_in(result)
-    same_rest = isinstance(result, Tensor) or calls.besides_tensors(result) == rest
+    same_rest = isinstance(result, Tensor) or calls.describe_non_tensors(result) == rest
     if [tuple(tensor.shape) for tensor in tensors] != shapes or not same_rest:
         raise Unsupported(
             f"{who} returns other shapes or non-tensor values than when the pipeline was built; "

@@ -19,21 +19,23 @@ from steplab.core.errors import Unsupported
 from steplab.train.batches import items_of, map_leaves, map_tensors, tensors_in
 from steplab.train.pipeline import calls
 
-_LABELS = (str, bytes, int, float, PurePath, np.number)
+_SCALAR_TYPES = (str, bytes, int, float, PurePath, np.number)
 
 
 @dataclass(frozen=True)
 class BatchSignature:
     """Everything about a batch except the values in its tensors."""
 
-    frame: str
+    structure: str
     """Its containers, its tensors' shapes and dtypes, and the types of its scalars."""
-    labels: tuple[str, ...]
+    scalars: tuple[str, ...]
 
 
-def form_of(batch: Any) -> BatchSignature:
-    if not calls.is_plain(list(calls.others_in(batch))):
-        kinds = {type(leaf).__name__ for leaf in calls.others_in(batch) if not calls.is_plain(leaf)}
+def signature_of(batch: Any) -> BatchSignature:
+    if not calls.is_plain(list(calls.non_tensors_in(batch))):
+        kinds = {
+            type(leaf).__name__ for leaf in calls.non_tensors_in(batch) if not calls.is_plain(leaf)
+        }
         raise Unsupported(
             f"a pipeline cannot look inside the batch's {', '.join(sorted(kinds))}; pass the data "
             "as tensors in a tuple, a dict or a dataclass"
@@ -41,21 +43,25 @@ def form_of(batch: Any) -> BatchSignature:
     layouts = [
         (t.shape, t.dtype, t.requires_grad, t.is_sparse or t.stride()) for t in tensors_in(batch)
     ]
-    labels: list[str] = []
+    scalars: list[str] = []
 
-    def blank(label: Any) -> str:
-        labels.append(repr(label))
-        return type(label).__name__
+    def blank(scalar: Any) -> str:
+        scalars.append(repr(scalar))
+        return type(scalar).__name__
 
-    bare = map_leaves(blank, batch, _is_label)
+    bare = map_leaves(blank, batch, _is_scalar)
     # A dataclass's repr may omit fields, so the non-tensor values are also listed separately.
-    shown = map_tensors(lambda _: 0, bare), calls.besides_tensors(bare), list(_attributes(batch))
-    return BatchSignature(f"{layouts} {shown}", tuple(labels))
+    shown = (
+        map_tensors(lambda _: 0, bare),
+        calls.describe_non_tensors(bare),
+        list(_attributes(batch)),
+    )
+    return BatchSignature(f"{layouts} {shown}", tuple(scalars))
 
 
-def _is_label(leaf: Any) -> bool:
+def _is_scalar(leaf: Any) -> bool:
     """Excludes bools and enums: code may compare them with `is`, which no proxy can detect."""
-    return isinstance(leaf, _LABELS) and not isinstance(leaf, bool | Enum)
+    return isinstance(leaf, _SCALAR_TYPES) and not isinstance(leaf, bool | Enum)
 
 
 def _attributes(nest: Any) -> Iterator[Any]:
@@ -69,66 +75,72 @@ def _attributes(nest: Any) -> Iterator[Any]:
         yield from _attributes(item)
 
 
-class BatchLabels:
+class BatchScalars:
     """Which of the batch's scalars one graph is known to read or ignore, by their indices."""
 
-    def __init__(self, form: BatchSignature) -> None:
-        self._form = form
+    def __init__(self, signature: BatchSignature) -> None:
+        self._signature = signature
         self._unread: set[int] = set()
         self._read: set[int] = set()
 
-    def doubts(self, form: BatchSignature) -> set[int] | None:
+    def untested_changes(self, signature: BatchSignature) -> set[int] | None:
         """The scalars that differ from the recorded batch and are not yet known to be unread.
 
         Returns None if the graph cannot run a batch with this signature.
         """
-        if form.frame != self._form.frame:
+        if signature.structure != self._signature.structure:
             return None
-        pairs = enumerate(zip(form.labels, self._form.labels, strict=True))
-        differing = {place for place, (one, other) in pairs if one != other}
+        pairs = enumerate(zip(signature.scalars, self._signature.scalars, strict=True))
+        differing = {index for index, (one, other) in pairs if one != other}
         return None if differing & self._read else differing - self._unread
 
-    def settle(self, batch: Any, doubts: set[int], same_graph: Callable[[Any], bool]) -> bool:
+    def prove_unread(
+        self, batch: Any, untested: set[int], same_graph: Callable[[Any], bool]
+    ) -> bool:
         """Records a pass with proxies for these scalars. True if it reads none and is unchanged."""
         touched: set[int] = set()
         try:
-            same = same_graph(_hidden(batch, doubts | self._unread, touched))
+            same = same_graph(_with_proxies(batch, untested | self._unread, touched))
         except Exception:  # raised by a proxy, or by compiled code that needs a real string
             same = False
         if same and not touched:
-            self._unread |= doubts
+            self._unread |= untested
             return True
-        self._read |= touched or doubts
+        self._read |= touched or untested
         return False
 
 
-def _hidden(batch: Any, places: Collection[int], touched: set[int]) -> Any:
+def _with_proxies(batch: Any, indices: Collection[int], touched: set[int]) -> Any:
     """The batch with proxies at these indices. Each adds its index to `touched` when used."""
     numbers = count()
 
-    def hide(label: Any) -> Any:
-        place = next(numbers)
-        return _StandIn(type(label), lambda: touched.add(place)) if place in places else label
+    def hide(scalar: Any) -> Any:
+        index = next(numbers)
+        return (
+            _ScalarProxy(type(scalar), lambda: touched.add(index)) if index in indices else scalar
+        )
 
-    return map_leaves(hide, batch, _is_label)
+    return map_leaves(hide, batch, _is_scalar)
 
 
-class _StandIn:
+class _ScalarProxy:
     """Has a scalar's type for `isinstance`. Any other use is reported, and raises."""
 
-    def __init__(self, kind: type, tell: Callable[[], None]) -> None:
-        object.__setattr__(self, "own", (kind, tell))
+    def __init__(self, kind: type, on_use: Callable[[], None]) -> None:
+        object.__setattr__(self, "own", (kind, on_use))
 
     def __getattribute__(self, name: str) -> Any:
         return object.__getattribute__(self, "own")[0] if name == "__class__" else _touch(self)
 
 
-def _touch(stand_in: _StandIn, *args: Any, **kwargs: Any) -> NoReturn:
-    object.__getattribute__(stand_in, "own")[1]()
+def _touch(proxy: _ScalarProxy, *args: Any, **kwargs: Any) -> NoReturn:
+    object.__getattribute__(proxy, "own")[1]()
     raise LookupError("the forward pass reads this value of the batch")
 
 
 # Python looks special methods up on the class, bypassing __getattribute__.
-for _name in {name for kind in _LABELS for name, value in vars(kind).items() if callable(value)}:
+for _name in {
+    name for kind in _SCALAR_TYPES for name, value in vars(kind).items() if callable(value)
+}:
     if _name not in ("__new__", "__init__", "__getattribute__"):
-        setattr(_StandIn, _name, _touch)
+        setattr(_ScalarProxy, _name, _touch)

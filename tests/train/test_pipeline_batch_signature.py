@@ -1,4 +1,4 @@
-"""Strings and numbers in a batch: those that are read choose the graph, and the rest are free."""
+"""A batch's strings and numbers: those that the loss reads select the graph, and others do not."""
 
 import copy
 import dataclasses
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from steplab.train.pipeline.forms import BatchLabels, form_of
+from steplab.train.pipeline.batch_signature import BatchScalars, signature_of
 
 WORKLOAD = """
 import itertools, torch, steplab
@@ -37,44 +37,44 @@ def workload(reads="nothing"):
 """
 
 
-def swallowed(label):
+def swallowed(scalar):
     with suppress(Exception):
-        label.upper()
+        scalar.upper()
 
 
 USES = [
-    ("cat", lambda label: label == "dog"),
-    ("cat", lambda label: label in {"dog"}),
-    ("cat", lambda label: label in "dogs"),
-    ("cat", lambda label: isinstance(label, str) and label.startswith("d")),
-    ("cat", lambda label: re.match("d", label)),
-    ("cat", lambda label: f"{label}"),
-    ("cat", lambda label: "a" + label),
+    ("cat", lambda scalar: scalar == "dog"),
+    ("cat", lambda scalar: scalar in {"dog"}),
+    ("cat", lambda scalar: scalar in "dogs"),
+    ("cat", lambda scalar: isinstance(scalar, str) and scalar.startswith("d")),
+    ("cat", lambda scalar: re.match("d", scalar)),
+    ("cat", lambda scalar: f"{scalar}"),
+    ("cat", lambda scalar: "a" + scalar),
     ("cat", bool),
     ("cat", copy.deepcopy),
     ("cat", swallowed),
     (b"cat", len),
     (Path("cat"), os.fspath),
     (3, range),
-    (3, lambda label: torch.ones(2) * label),
-    (0.5, lambda label: 1 - label),
+    (3, lambda scalar: torch.ones(2) * scalar),
+    (0.5, lambda scalar: 1 - scalar),
     (np.float32(0.5), np.exp),
 ]
 
 
-def settled(label, use):
-    labels = BatchLabels(form_of([label, "fixed"]))
-    return labels.settle([label, "fixed"], {0}, lambda batch: use(batch[0]) is ... or True)
+def is_unread(scalar, use):
+    scalars = BatchScalars(signature_of([scalar, "fixed"]))
+    return scalars.prove_unread([scalar, "fixed"], {0}, lambda batch: use(batch[0]) is ... or True)
 
 
-@pytest.mark.parametrize(("label", "use"), USES)
-def test_every_use_of_a_label_is_noticed(label, use):
-    use(label)
-    assert not settled(label, use)
-    assert settled(label, lambda label: [label, isinstance(label, str), label is None])
+@pytest.mark.parametrize(("scalar", "use"), USES)
+def test_every_use_of_a_scalar_is_noticed(scalar, use):
+    use(scalar)
+    assert not is_unread(scalar, use)
+    assert is_unread(scalar, lambda scalar: [scalar, isinstance(scalar, str), scalar is None])
 
 
-def test_what_is_not_a_label_is_part_of_the_frame():
+def test_all_but_scalars_are_part_of_the_structure():
     @dataclasses.dataclass
     class Sample:
         name: str
@@ -82,13 +82,13 @@ def test_what_is_not_a_label_is_part_of_the_frame():
         def __post_init__(self):
             self.is_cat = self.name.startswith("cat")
 
-    assert form_of(Sample("cat 1")).frame == form_of(Sample("cat 2")).frame
+    assert signature_of(Sample("cat 1")).structure == signature_of(Sample("cat 2")).structure
     pairs = [(Sample("cat"), Sample("dog")), (True, False), (None, "a"), (1, 1.0), ("a", ["a"])]
     for one, other in [*pairs, (torch.Size([1]), torch.Size([2]))]:
-        assert form_of([one]).frame != form_of([other]).frame
+        assert signature_of([one]).structure != signature_of([other]).structure
 
 
-def test_only_labels_that_are_read_cost_recordings(cli):
+def test_only_scalars_that_are_read_cost_recordings(cli):
     name = f"{cli.write('labelled.py', WORKLOAD)}:workload"
     flags = "--arg", "reads=nothing,task,id", "--pp", 2, "--accum", 6, "--oversubscribe"
     assert [result["status"] for result in cli.results("check", name, *flags)] == ["ok"] * 3

@@ -36,7 +36,7 @@ class MasterWeights:
         _copy(list(self.of.values()), list(self.of))
 
     @torch.no_grad()
-    def follow_rewritten(self) -> None:
+    def sync_from_model(self) -> None:
         """Copies in-place changes by the forward pass or a script from the weights to the masters.
 
         Elements that did not change keep their fp32 precision.
@@ -58,7 +58,7 @@ class MasterWeights:
         return set(compress(now, differs.tolist())) if differs.any().item() else set()
 
     @torch.no_grad()
-    def publish(self) -> None:
+    def copy_to_model(self) -> None:
         """Copies the masters and their unscaled gradients back into the fp16 model."""
         targets: list[Tensor] = []
         sources: list[Tensor] = []
@@ -74,7 +74,7 @@ class MasterWeights:
         self._norms = _norms_of(list(self.of))
 
 
-def absent_master(parameter: Tensor) -> nn.Parameter:
+def placeholder_master(parameter: Tensor) -> nn.Parameter:
     """A placeholder for another rank's master, which has its shape but takes no memory."""
     zeros = parameter.new_zeros((), dtype=torch.float32).expand(parameter.shape)
     return parameter_like(parameter, zeros)
@@ -82,7 +82,7 @@ def absent_master(parameter: Tensor) -> nn.Parameter:
 
 def values_of(tensor: Tensor) -> Tensor:
     """The values that this rank stores: its shard of a DTensor, or a sparse tensor's entries."""
-    return torch_private.stored_values(shards.own_part(tensor))
+    return torch_private.stored_values(shards.local_part(tensor))
 
 
 def _norms_of(parameters: list[Tensor]) -> dict[Tensor, Tensor]:

@@ -16,17 +16,17 @@ from steplab.train.pipeline import variables
 from steplab.train.pipeline.weights import Weights
 from steplab.train.rng import rng_state_kept
 
-_LARGEST_COUNTER = 100_000
+_MAX_RESTORED_ELEMENTS = 100_000
 
 
 @contextmanager
-def undone(weights: Weights, loss: Any) -> Iterator[None]:
-    with rng_state_kept(weights.device), variables_kept(weights.model, loss):
+def rolled_back(weights: Weights, loss: Any) -> Iterator[None]:
+    with rng_state_kept(weights.device), variables_restored(weights.model, loss):
         yield
 
 
 @contextmanager
-def variables_kept(model: nn.Module | None, function: Any) -> Iterator[None]:
+def variables_restored(model: nn.Module | None, function: Any) -> Iterator[None]:
     """On exit, restores the variables that the model and the function can reach.
 
     The values of parameters and buffers are not restored.
@@ -56,11 +56,15 @@ def _restorers(value: Any, seen: set[int]) -> Iterator[Callable[[], Any]]:
     if isinstance(value, dict | list | set | deque):
         seen.add(id(value))
         yield partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
-    if isinstance(value, dict | list | tuple) and len(value) <= variables.LONGEST:
+    if isinstance(value, dict | list | tuple) and len(value) <= variables.MAX_CONTAINER_LENGTH:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _restorers(item, seen)
     elif type(value) is torch.Tensor and value.layout == torch.strided:
-        if value.numel() <= _LARGEST_COUNTER and not value.requires_grad and not value.is_meta:
+        if (
+            value.numel() <= _MAX_RESTORED_ELEMENTS
+            and not value.requires_grad
+            and not value.is_meta
+        ):
             yield partial(_rewrite, value, value.clone())
     elif isinstance(value, torch.Generator | np.random.RandomState):
         yield partial(value.set_state, value.get_state())  # type: ignore[arg-type]
