@@ -258,11 +258,11 @@ def test_a_functional_all_gather_is_a_coalesced_one(alone):
 
 def test_custom_operators_are_told_from_torch_s():
     custom = torch.library.custom_op(
-        "seam::same", lambda x: x.clone(), mutates_args=(), schema="(Tensor x) -> Tensor"
+        "steplab_test::same", lambda x: x.clone(), mutates_args=(), schema="(Tensor x) -> Tensor"
     )
     stock = torch.relu, torch.Tensor.add, nn.functional.gelu, aten.mm, aten.mm.default
     assert all(map(pipeline.is_stock, stock))
-    packet = torch.ops.module.same
+    packet = torch.ops.steplab_test.same
     assert not any(map(pipeline.is_stock, (packet, packet.default, lambda x: custom(x))))
 
 

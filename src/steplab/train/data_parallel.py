@@ -61,7 +61,7 @@ class SingleAllReduce(Replicas):
         sparse = sparse_parameters(objective.model)
         self._dense: list[Tensor] = [p for p in shared if p.requires_grad and p not in sparse]
         self._flagged = self._dense
-        """The parameters that `_reduce_dense` reports on."""
+        """The parameters for which `_reduce_dense` returns a "used" flag, in order."""
         self._sparse = [p for p in shared if p.requires_grad and p in sparse]
         self._frozen: list[Tensor] = [p for p in shared if not p.requires_grad]
         self._tables, self._host = sparse, rank_tensors.mesh.across_hosts()

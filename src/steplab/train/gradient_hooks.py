@@ -29,8 +29,10 @@ def copy_hooks(source: Tensor, target: Tensor) -> None:
 
 
 def wrap_hooks(parameters: Iterable[Tensor], scale: Tensor | None) -> None:
-    """Hides the loss scale from hooks, and the undefined gradients that keep DDP from waiting.
-    Each hook keeps its key, so its handle still removes it."""
+    """Hides two things from hooks: the loss scale, and the undefined gradients sent for DDP.
+
+    Each hook keeps its key, so its handle still removes it.
+    """
     for parameter in parameters:
         before, after = torch_private.gradient_hooks(parameter)
         if before:

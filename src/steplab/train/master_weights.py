@@ -43,7 +43,7 @@ class MasterWeights:
         """
         moved = self._with_another_norm()
         for parameter, master in self.of.items():
-            if master.requires_grad != parameter.requires_grad:  # an optimizer may ask
+            if master.requires_grad != parameter.requires_grad:  # an optimizer may check it
                 master.requires_grad_(parameter.requires_grad)
             if parameter in moved or torch_private.version(parameter) != self._versions[parameter]:
                 rounded, exact = values_of(parameter), values_of(master)

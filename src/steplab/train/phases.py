@@ -12,7 +12,7 @@ _watched: list[str] | None = None
 
 
 def phase(name: Literal["data", "forward", "backward", "optimizer"]) -> AbstractContextManager[Any]:
-    """An annotation takes microseconds even when no profiler runs, so a timed step gets none."""
+    """The context for one phase. Annotations cost microseconds, so timed steps get none."""
     if _watched is not None:
         return _listed(name, _watched)
     return record_function(f"steplab::{name}") if _marking else _UNMARKED

@@ -172,7 +172,7 @@ def _swapped(value: Any, swap: dict[Tensor, Tensor]) -> Any:
 
 
 def _without_cache(value: Any) -> Any:
-    """A second run would append to a key-value cache again, and training has no use for one."""
+    """Replaces an empty key-value cache with None, since recomputation would append to it again."""
     if isinstance(value, Tensor) or not hasattr(value, "get_seq_length"):
         return value
     if value.get_seq_length():

@@ -52,7 +52,7 @@ def forked_rng(device: torch.device, *salt: int) -> Iterator[None]:
     with rng_state_kept(device):
         random.seed(seed)
         np.random.seed(seed)
-        # torch.manual_seed would format a traceback for each kind of device that is not in use.
+        # Not torch.manual_seed, which is slow: it formats a traceback for each unused device type.
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -11,7 +11,7 @@ from steplab.core.errors import Unsupported
 
 
 class StageGuard:
-    """Other stages' weights read as zeros, so calling or saving the model would seem to work."""
+    """Raises if the model is called or saved, which would silently use zeros for absent weights."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

@@ -210,7 +210,7 @@ def with_side_effects_once(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_freezing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo reads Inductor's global flag while tracing, so the compile option is not enough."""
+    """Sets Inductor's global `freezing` flag, which Dynamo reads instead of the compile option."""
     from torch._inductor import config
 
     return config.patch(freezing=True)(function)

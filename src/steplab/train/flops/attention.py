@@ -43,7 +43,8 @@ class _Scores:
 
     def merged(self, other: "_Scores") -> "_Scores":
         return _Scores(
-            tuple(dict.fromkeys((*self.products, *other.products)))[-3:],  # DeBERTa adds three
+            # DeBERTa sums three products.
+            tuple(dict.fromkeys((*self.products, *other.products)))[-3:],
             masks.both(self.kept, other.kept),
             self.unread or other.unread,
             self.normalised or other.normalised,
@@ -58,7 +59,7 @@ class AttentionFlops:
         """The running module. Its attributes describe the mask when the mask's values are unknown.
         """
         self.guessed = False
-        """Whether a mask stayed unknown."""
+        """Whether some mask was unknown, so that the count may be too high."""
 
     def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: CountedCall | None) -> None:
         name = torch_private.name_of(func)

@@ -71,6 +71,6 @@ def first(result: Any) -> Any:
 
 @cache
 def keeps_positions(func: Any) -> bool:
-    """Whether each value of the result comes from the same place in the arguments."""
+    """Whether each element of the result comes from the same position in the arguments."""
     pointwise = torch.Tag.pointwise in getattr(func, "tags", ())
     return pointwise or name_of(func) in _KEEP_POSITIONS

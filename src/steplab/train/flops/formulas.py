@@ -60,7 +60,7 @@ def _product_with_bias(_: Shape, left: Shape, right: Shape, *__: Any) -> int:
 
 
 def _grouped(left: Shape, right: Shape, *_: Any) -> int:
-    """Each row, or each column, meets the matrix of one group."""
+    """Each row, or each column, is multiplied with only one group's matrix."""
     return 2 * math.prod(left[-2:] if len(right) == 2 else left) * right[-1]
 
 

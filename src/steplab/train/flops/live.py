@@ -24,7 +24,7 @@ def tally_of(work: Callable[[], object]) -> FlopTally:
     mha = torch.backends.mha
     with ExitStack() as stack:
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)  # it hides a whole layer in one operator
+        mha.set_fastpath_enabled(False)  # the fast path hides a layer in one operator
         counter = _Counter(stack.enter_context(phases.watching()))
         # An optimizer may also step outside its phase, as from a hook in the backward pass.
         stack.enter_context(register_optimizer_step_pre_hook(lambda *_: counter.optimizing(1)))

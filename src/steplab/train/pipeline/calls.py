@@ -147,7 +147,7 @@ def own_copy(tensor: Tensor) -> Tensor:
 
 
 def fresh_batch(batch: Any) -> Any:
-    """A copy that a model may overwrite."""
+    """A copy of the batch that the model may overwrite."""
     return map_tensors(own_copy, batch, fresh=True)
 
 

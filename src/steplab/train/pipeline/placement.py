@@ -80,7 +80,7 @@ def can_split(cuts: Cuts, weights: Weights, start: int, end: int) -> bool:
 
 
 def refuse_split_hooks(cuts: Cuts, weights: Weights, boundaries: Sequence[int]) -> None:
-    """Each stage has its own backward pass, so such a hook would see parts of the gradient."""
+    """Refuses a hooked weight that several stages use: each sees only part of its gradient."""
     stages = Counter(n for span in pairwise(boundaries) for n in cuts.state(*span) & weights.hooked)
     if split := sorted(name for name, count in stages.items() if count > 1):
         raise Unsupported(

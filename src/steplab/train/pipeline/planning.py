@@ -31,7 +31,7 @@ _MAX_RETIMED_SECONDS = 2.0  # slower passes consist of long kernels, whose times
 @dataclass(frozen=True)
 class PlanDecision:
     boundaries: list[int]
-    """Stage i runs the nodes from `edges[i]` to `edges[i + 1]`."""
+    """Stage i runs the nodes from `boundaries[i]` to `boundaries[i + 1]`."""
     order: ScheduleOrder
     plan: PipelinePlan
 

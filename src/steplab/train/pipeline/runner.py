@@ -319,7 +319,7 @@ def _refuse_shared_inputs(batch: Any, overwritten: set[int]) -> None:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    """A pickled tensor keeps its device's index, and would start CUDA on rank 0's GPU."""
+    """Moves it to the CPU, or unpickling it would make every rank initialize rank 0's GPU."""
     return tensor.detach().cpu().requires_grad_(tensor.requires_grad) if tensor.is_cuda else tensor
 
 

@@ -434,7 +434,7 @@ def _version(tensor: Tensor) -> int:
 
 
 def _generator_spans(graph: CapturedGraph) -> list[UncutRange]:
-    """Two stages with copies of one generator would draw the same numbers."""
+    """Keeps each generator's uses in one stage. Two copies would draw the same numbers."""
     uses: dict[int, list[int]] = {}
     for position, node in enumerate(graph.nodes):
         for generator in leaves(node.arguments, torch.Generator):
