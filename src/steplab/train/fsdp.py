@@ -1,11 +1,12 @@
-"""Replicas that each keep a slice of every weight, on FSDP2.
+"""Sharded data parallelism on FSDP2: each replica keeps a slice of every weight.
 
-A block's weights are gathered for its forward and its backward pass, and the others for the whole
-of a micro-batch. A pipeline's stages call no blocks, so there all are gathered once per step.
+A block's weights are gathered for its forward and for its backward pass. The other weights are
+gathered for a whole micro-batch. A pipeline's stages do not call blocks, so with a pipeline all
+weights are gathered once per step.
 
-Ranks may call different blocks, as with LayerDrop or routed experts. Before each call they
-therefore agree, on the host, which block is next, and a rank that has no use for it goes through
-its collectives all the same.
+Ranks may call different blocks, as with LayerDrop or routed experts, which would make stock FSDP2
+hang. So before each call the ranks agree, in host memory, on the next block, and a rank that does
+not need that block still joins its collectives.
 """
 
 import warnings
@@ -31,15 +32,15 @@ from steplab.train.rank_tensors import RankTensors
 from steplab.train.replicas import ModelWithLoss
 
 _FAILED = -1
-_STRAY = (
-    "under FSDP a block's weights are whole only inside its own forward, but this step uses them "
-    "elsewhere, or replays the block under a checkpoint of the model's own; try shard none, or "
-    "recompute in place of that checkpoint"
+_USED_OUTSIDE_BLOCK = (
+    "under FSDP a block's weights are gathered only inside its own forward, but this step uses "
+    "them elsewhere, or reruns the block in the model's own checkpoint; try shard none, or use "
+    "recompute instead of that checkpoint"
 )
 
 
 class ShardedReplicas(SingleAllReduce):
-    """What FSDP2 cannot shard is replicated, and reduced as `SingleAllReduce` does."""
+    """Parameters that FSDP2 cannot shard are replicated, and reduced as in `SingleAllReduce`."""
 
     def __init__(
         self,
@@ -50,8 +51,11 @@ class ShardedReplicas(SingleAllReduce):
         place: Placement,
     ) -> None:
         if setup.freezing:
-            raise Unsupported("freezing needs weights that stay in place; try shard none")
-        self._device, self._turns = place.device, rank_tensors.mesh.across("gloo")
+            raise Unsupported(
+                "freezing turns the weights into constants, so FSDP cannot shard them; try shard "
+                "none"
+            )
+        self._device, self._host_group = place.device, rank_tensors.mesh.across("gloo")
         self._tokens: list[Tensor] = []
         self._in_block = self._peer_failed = False
         places = fsdp_layout.shardable(rank_tensors)
@@ -60,7 +64,7 @@ class ShardedReplicas(SingleAllReduce):
             FsdpUnit({name: places.pop(name) for name in names}) for names in owned.values()
         ]
         self._root: Any = FsdpUnit(places, self._units)
-        self._reroute(list(owned), setup)
+        self._wrap_blocks(list(owned), setup)
         self._shard(rank_tensors, compiled=setup.compile != "none")
         super().__init__(objective, setup, rank_tensors, frozenset())
         weights = dict(rank_tensors.named_parameters())
@@ -72,21 +76,25 @@ class ShardedReplicas(SingleAllReduce):
         self._flagged = [*self._dense, *(weight for *_, weight in self._shards)]
 
     def _shard(self, rank_tensors: RankTensors, compiled: bool) -> None:
-        """One unit at a time goes to the device."""
+        """Shards one unit at a time, so that the whole model is never on the device."""
         assert rank_tensors.mesh.peers is not None
         mesh = DeviceMesh.from_group(rank_tensors.mesh.peers, self._device.type)
         for unit in (*self._units, self._root):
-            unit.watches_data = not compiled  # a compiler wants plain parameters
+            unit.watches_data = not compiled  # torch.compile needs plain parameters
             originals = unit.weights().values()
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not self._root)
-            for original in originals:  # a reference that outlives this must not seem to work
+            # So that a stale reference fails instead of reading old values.
+            for original in originals:
                 original.data = original.new_empty(0)
         for _, tensor in (*rank_tensors.named_parameters(), *rank_tensors.named_buffers()):
             if not shards.is_sharded(tensor):
                 tensor.data = tensor.data.to(self._device)
 
-    def _reroute(self, blocks: list[nn.Module], setup: Setup) -> None:
-        """Gathering ends a compiled graph, so blocks are compiled apart, once for each kind."""
+    def _wrap_blocks(self, blocks: list[nn.Module], setup: Setup) -> None:
+        """Wraps each block's forward in the gathering of its weights.
+
+        Gathering breaks a compiled graph, so blocks are compiled separately, once for each kind.
+        """
         compiled: dict[Any, compiler.Loss] = {}
         gate = self._call_block
         if setup.compile != "none":
@@ -100,31 +108,33 @@ class ShardedReplicas(SingleAllReduce):
     def _call_block(
         self, index: int, forward: Callable[[Any], Any], /, *args: Any, **keys: Any
     ) -> Any:
-        if torch_private.in_backward():  # the model's own checkpoint, replaying it
+        if torch_private.in_backward():  # the model's own checkpoint is recomputing the block
             return forward((args, keys))
         if self._in_block:
-            raise Unsupported(_STRAY)
+            raise Unsupported(_USED_OUTSIDE_BLOCK)
         self._wait_for_turn(index)
         self._in_block = True
         try:
-            return self._within(self._units[index], lambda: forward((args, keys)))
+            return self._while_gathered(self._units[index], lambda: forward((args, keys)))
         finally:
             self._in_block = False
 
     def _wait_for_turn(self, index: int) -> None:
+        """Joins the collectives of every lower-numbered block that another rank calls first."""
         while (first := self._agree(index)) != index:
             if first == _FAILED:
                 self._peer_failed = True
                 raise RuntimeError("the forward pass failed on another replica")
-            self._within(self._units[first], lambda: None)
+            self._while_gathered(self._units[first], lambda: None)
 
     def _agree(self, index: int) -> int:
+        """The lowest block index that any replica wants to call next."""
         least = torch.tensor(index, device="cpu")
-        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._turns)
+        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._host_group)
         return int(least)
 
-    def _within(self, unit: FsdpUnit, work: Callable[[], Any]) -> Any:
-        """Does the work while the unit's weights are whole."""
+    def _while_gathered(self, unit: FsdpUnit, work: Callable[[], Any]) -> Any:
+        """Calls `work` while the unit's weights are gathered."""
         results, with_gradients = [], torch.is_grad_enabled()
 
         def as_called() -> None:
@@ -138,16 +148,16 @@ class ShardedReplicas(SingleAllReduce):
 
     def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
         self._tokens = []
-        return _explaining_strays()
+        return _explaining_dtensor_errors()
 
     def forward(self, batch: Any) -> Any:
-        return self._within(self._root, partial(self._forward, batch))
+        return self._while_gathered(self._root, partial(self._forward, batch))
 
     def _forward(self, batch: Any) -> Any:
         try:
             result = self.objective.forward(batch)
             if any(map(shards.is_sharded, tensors_in(result))):
-                raise Unsupported(_STRAY)
+                raise Unsupported(_USED_OUTSIDE_BLOCK)
         except Exception:
             if self._units and not self._peer_failed:
                 self._agree(_FAILED)
@@ -160,7 +170,7 @@ class ShardedReplicas(SingleAllReduce):
         """Each rank sends a gradient for every weight that it trains, so they must all agree."""
         trained = [weight.requires_grad for *_, weight in self._shards]
         counts = torch.tensor(trained, dtype=torch.int32, device="cpu")
-        dist.all_reduce(counts, group=self._turns)
+        dist.all_reduce(counts, group=self._host_group)
         for (_, name, _), count in zip(self._shards, counts.tolist(), strict=True):
             if 0 < count < self.size:
                 raise Unsupported(
@@ -171,22 +181,23 @@ class ShardedReplicas(SingleAllReduce):
     def backward(self, loss: Tensor, closing: bool) -> None:
         if self._shards:
             self._require_same_frozen()
-        # From one root. A GPU's autograd thread starts on the first of several before the rest
-        # are queued, and would then not take them in the reverse order of their creation.
+        # Backward starts from a single root. Given several, a GPU's autograd thread starts on the
+        # first before the rest are queued, and would not run them in the reverse order of their
+        # creation.
         (torch.stack(self._tokens).sum() + loss).backward()
 
     def all_passes(self, work: Callable[[], None]) -> None:
         self._tokens = []
-        self._within(self._root, work)
+        self._while_gathered(self._root, work)
         if self._trains:
             torch.autograd.backward(self._tokens)
 
     def finish(self, totals: list[Tensor]) -> list[Tensor]:
-        self._root.reshard()  # which only a backward pass would do
+        self._root.reshard()  # FSDP2 itself reshards the root only after a backward pass
         return super().finish(totals)
 
     def _reduce_dense(self) -> list[bool]:
-        # One without a gradient has none on any rank, and needs no answer.
+        # A sharded weight without a gradient has none on any rank, so its flag does not matter.
         used = [name in unit.used or weight.grad is None for unit, name, weight in self._shards]
         for unit in (self._root, *self._units):
             unit.used.clear()
@@ -198,13 +209,13 @@ def _call(forward: Callable[..., Any], arguments: Any) -> Any:
 
 
 @contextmanager
-def _explaining_strays() -> Iterator[None]:
+def _explaining_dtensor_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if "DTensor" not in str(error):
             raise
-        raise Unsupported(_STRAY) from error
+        raise Unsupported(_USED_OUTSIDE_BLOCK) from error
 
 
 def _blocks(
@@ -214,23 +225,23 @@ def _blocks(
     places: dict[str, Places],
     place: Placement,
 ) -> dict[nn.Module, list[str]]:
-    """The blocks that can be gathered apart, as a small pass on the host shows."""
+    """The blocks that can be gathered separately, with their parameters, from a small CPU pass."""
     owned = fsdp_layout.own_parameters(rank_tensors.model, places)
     if not owned:
         return {}
     on_host = Placement(torch.device("cpu"), place.dtype, place.channels_last)
     try:
         batch = on_host(workload.batch(min(setup.batch or 2, 2)))
-        strays = fsdp_layout.find_strays(
+        used_outside = fsdp_layout.used_outside_blocks(
             ModelWithLoss(rank_tensors.model, workload.loss), owned, batch
         )
-    except Exception as error:  # any fault of the workload's own shows again in the first step
+    except Exception as error:  # an error in the workload recurs in the first step
         warnings.warn(
-            "FSDP gathers all weights at once, since a trial pass on the host, without "
-            f"gradients, failed: {error}",
+            "FSDP gathers all weights at once, which needs more memory, because the trial pass "
+            f"that finds the blocks (on the CPU, without gradients) failed: {error}",
             stacklevel=2,
         )
-        strays = set(places)
-    strays = set().union(*rank_tensors.mesh.exchange(strays))
-    kept = {block: [n for n in names if n not in strays] for block, names in owned.items()}
+        used_outside = set(places)
+    used_outside = set().union(*rank_tensors.mesh.exchange(used_outside))
+    kept = {block: [n for n in names if n not in used_outside] for block, names in owned.items()}
     return {block: names for block, names in kept.items() if names}

@@ -16,7 +16,7 @@ from steplab.train.blocks import find_blocks, find_chains
 from steplab.train.fsdp_units import Places
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.parameters import parameter_like
-from steplab.train.pipeline.undo import variables_kept
+from steplab.train.pipeline.rollback import variables_restored
 from steplab.train.rank_tensors import RankTensors
 from steplab.train.replicas import ModelWithLoss, sparse_parameters
 
@@ -25,9 +25,11 @@ _SMALL = 2**14
 
 
 def shardable(rank_tensors: RankTensors) -> dict[str, Places]:
-    """The rank's parameters, less those that FSDP2 cannot take, which stay replicated: scalars,
-    tables with sparse gradients, those outside the model's main number format, and those with
-    hooks or a class of their own."""
+    """The rank's parameters that FSDP2 can shard, each with the attributes that hold it.
+
+    The rest stay replicated: scalars, embeddings with sparse gradients, parameters whose dtype is
+    not the model's main one, and those with hooks or of a `Parameter` subclass.
+    """
     model = rank_tensors.model
     sizes: Counter[torch.dtype] = Counter()
     places = defaultdict(list)
@@ -46,7 +48,7 @@ def shardable(rank_tensors: RankTensors) -> dict[str, Places]:
 
 
 def _customised(rank_tensors: RankTensors) -> set[Tensor]:
-    """A hook may read its parameter or the accumulated gradient, and a shard is a `DTensor`."""
+    """Parameters with hooks or of a subclass, whose code would not expect a `DTensor` shard."""
     found = {
         name: p
         for name, p in rank_tensors.named_parameters()
@@ -58,7 +60,7 @@ def _customised(rank_tensors: RankTensors) -> set[Tensor]:
     if share > _WORTH_A_WARNING:
         warnings.warn(
             f"FSDP leaves {share:.0%} of the weights unsharded, such as {next(iter(found))}, "
-            "since they have gradient hooks or a class of their own",
+            "because they have gradient hooks or belong to a subclass of nn.Parameter",
             stacklevel=2,
         )
     return set(found.values())
@@ -82,33 +84,33 @@ def own_parameters(model: nn.Module, places: dict[str, Places]) -> dict[nn.Modul
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:
     chains = find_chains(model)
     for block in find_blocks(model):
-        # A chain that is being recomputed replays several layers at once.
+        # A recomputed chain reruns several layers at once, so it must stay one block.
         yield from block.children() if block in chains and "forward" not in vars(block) else [block]
 
 
-def find_strays(
+def used_outside_blocks(
     objective: ModelWithLoss, owned: dict[nn.Module, list[str]], batch: Any
 ) -> set[str]:
     """The parameters that one forward pass uses outside their own block's `forward`."""
-    # The copy shares the large weights. All else takes the marks that the pass leaves.
+    # The pass runs on a copy, so it cannot change the model. Only large weights are shared.
     copies: dict[int, Any] = {
         id(p): parameter_like(p, p.detach().clone()) if p.numel() <= _SMALL else p
         for p in objective.model.parameters()
     }
     model = copy.deepcopy(objective.model, copies)
-    watch = _Watch(dict(model.named_parameters()))
+    watch = _UsageWatcher(dict(model.named_parameters()))
     for block, names in owned.items():
-        twin = copies[id(block)]
-        twin.forward = partial(watch.inside, names, twin.forward)
-    with variables_kept(objective.model, objective.loss), torch.no_grad(), watch:
+        block_copy = copies[id(block)]
+        block_copy.forward = partial(watch.inside, names, block_copy.forward)
+    with variables_restored(objective.model, objective.loss), torch.no_grad(), watch:
         objective.loss(model, batch)
-    return watch.strays
+    return watch.used_outside
 
 
-class _Watch(torch_private.OperatorMode):
+class _UsageWatcher(torch_private.OperatorMode):
     def __init__(self, parameters: dict[str, nn.Parameter]) -> None:
         super().__init__()
-        self.strays: set[str] = set()
+        self.used_outside: set[str] = set()
         self._names: dict[Tensor, str] = {p: name for name, p in parameters.items()}
         self._open: list[Sequence[str]] = []
 
@@ -116,7 +118,7 @@ class _Watch(torch_private.OperatorMode):
         self, names: list[str], forward: Callable[..., Any], /, *args: Any, **keys: Any
     ) -> Any:
         if self._open:
-            self.strays.update(names)
+            self.used_outside.update(names)
         self._open.append(names)
         try:
             return forward(*args, **keys)
@@ -127,5 +129,5 @@ class _Watch(torch_private.OperatorMode):
         for tensor in tensors_in((args, kwargs)):
             name = self._names.get(tensor)
             if name and not (self._open and name in self._open[0]):
-                self.strays.add(name)
+                self.used_outside.add(name)
         return func(*args, **(kwargs or {}))

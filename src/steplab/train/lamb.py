@@ -1,4 +1,7 @@
-"""LAMB, from "Large Batch Optimization for Deep Learning" (You et al., 2019), algorithm 2."""
+"""LAMB, from "Large Batch Optimization for Deep Learning" (You et al., 2019), algorithm 2.
+
+`torch.optim` has no LAMB. This one also takes FSDP's shards, and sums their norms over the ranks.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.train.shards import is_sharded, own_part
+from steplab.train.shards import is_sharded, local_part
 from steplab.train.torch_private import foreach
 
 
@@ -44,7 +47,7 @@ class Lamb(torch.optim.Optimizer):
 
     def _directions(self, weights: list[Any], group: dict[str, Any]) -> list[Tensor]:
         beta1, beta2 = group["betas"]
-        grads = [own_part(p.grad).to_dense() for p in weights]
+        grads = [local_part(p.grad).to_dense() for p in weights]
         states = [self._advance(p) for p in weights]
         means = _parts(state["exp_avg"] for state in states)
         squares = _parts(state["exp_avg_sq"] for state in states)
@@ -74,7 +77,7 @@ class Lamb(torch.optim.Optimizer):
 
 
 def _parts(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [own_part(tensor) for tensor in tensors]
+    return [local_part(tensor) for tensor in tensors]
 
 
 def _trust_ratios(weights: list[Any], directions: list[Tensor]) -> list[Tensor]:

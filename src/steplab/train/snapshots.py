@@ -1,8 +1,9 @@
-"""What a block's forward pass can read and change besides its arguments, as it was at one call.
+"""Snapshots of the state that a block's forward pass can read or change, for recomputation.
 
-That is its modules' attributes, buffers and parameters, the globals and closures that its code
-names, the containers and the user's own objects in all those, and random generators. A replay gets
-the old contents back, with throw-away copies of the tensors, and then the present ones return.
+That state is its modules' attributes, buffers and parameters, the globals and closures that its
+code names, the containers and user-defined objects within those, and the random generators. During
+a recomputation the old contents are put back, with temporary copies of the tensors. Afterwards the
+current contents are restored.
 """
 
 import itertools
@@ -27,7 +28,7 @@ from steplab.train.batches import rebuild
 from steplab.train.pipeline import variables
 
 _SMALL = 2**14
-"""Tensors up to this size are copied at every call; larger ones only if the first changed them."""
+"""Tensors up to this size are copied at every call. Larger ones, only if the first changed them."""
 _FEW = 64
 """In a longer container, such as a history, every tensor counts as large."""
 
@@ -54,7 +55,7 @@ class BlockState:
 
     @contextmanager
     def first_run(self, arguments: Any) -> Iterator["Snapshot"]:
-        """Surrounds a call. `arguments` are those that are neither tensors nor containers."""
+        """The context for a forward call. `arguments` excludes tensors and containers."""
         if first := self._outside is None:
             _refuse_iterators(self._block)
             self._outside = variables.outside_of(self._block)
@@ -68,30 +69,32 @@ class BlockState:
             for index, argument in enumerate(arguments):
                 snapshot.add(argument, (f"argument {index}",))
         yield snapshot
-        snapshot.settle()
+        snapshot.drop_unchanged()
         if first:
             self._uses_numpy = _numpy_position() != numpy_before or _names_numpy(self._block)
 
 
 class Snapshot:
+    """A block's state at the start of one forward call."""
+
     def __init__(self, changes: dict[_Path, bool], with_numpy: bool) -> None:
         self._changes = changes
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[Any, Any, list[Any]]] = []
-        """Each with what it held, and the keys at which that may be a tensor."""
+        """Each container, its saved contents, and the keys whose values may be tensors."""
         self._variables: list[tuple[variables.Variable, Any]] = []
         self._states: list[tuple[Callable[[], Any], Callable[[Any], Any], Any]] = []
-        """How to read and write what holds no tensors, and its value."""
+        """For each state without tensors, such as an RNG's: its getter, setter and saved value."""
         self._add_state(random.getstate, random.setstate)
         if with_numpy:
             self._add_state(np.random.get_state, np.random.set_state)
         self._copies: dict[Tensor, Tensor] = {}
-        self._on_trial: dict[Tensor, _Path] = {}
+        self._maybe_unchanged: dict[Tensor, _Path] = {}
         self._uncopied: dict[Tensor, tuple[_Path, int]] = {}
 
     def add_module(self, module: nn.Module, path: _Path) -> None:
         if self._is_new(vars(module)):
-            self._add_container(vars(module), path, variables.MODULE_S_OWN)
+            self._add_container(vars(module), path, variables.MODULE_INTERNALS)
             for table in filter(None, torch_private.tensor_tables(module)):
                 self._add_container(table, path)
 
@@ -99,9 +102,10 @@ class Snapshot:
         self._variables.append((variable, self.add(variable.read(), variable.path[-1:])))
 
     def add(self, value: Any, path: _Path, many: bool = False) -> Any:
-        """Returns what to keep in the value's place."""
+        """Saves the value's contents, and returns the object to store in its place."""
         if isinstance(value, Tensor):
-            if value.grad_fn is not None:  # whose graph would keep the last call's snapshot alive
+            # Its autograd graph would keep the previous snapshot alive.
+            if value.grad_fn is not None:
                 return value.detach().requires_grad_()
             if self._is_new(value):
                 self._add_tensor(value, path, many)
@@ -121,7 +125,7 @@ class Snapshot:
             self._add_container(value, path)
         elif accessors := _accessors(value):
             self._add_state(*accessors)
-        elif isinstance(value, UserDict | SobolEngine) or variables.is_record(value):
+        elif isinstance(value, UserDict | SobolEngine) or variables.is_user_object(value):
             self._add_container(vars(value), path)
         elif isinstance(value, nn.Module):  # such as the block's parent, kept in a list
             self.add_module(value, path)
@@ -134,7 +138,7 @@ class Snapshot:
         items = kept.items() if isinstance(kept, dict) else enumerate(kept)
         keys = [
             key
-            for key, item in (items if len(kept) <= variables.LONGEST else ())
+            for key, item in (items if len(kept) <= variables.MAX_CONTAINER_LENGTH else ())
             if key not in skipped and not _is_constant(item)
         ]
         for key in keys:
@@ -144,7 +148,9 @@ class Snapshot:
     def _add_tensor(self, tensor: Tensor, path: _Path, many: bool) -> None:
         if isinstance(tensor, nn.Parameter):
             self._add_state(partial(getattr, tensor, "requires_grad"), tensor.requires_grad_)
-            if type(tensor) is nn.Parameter and vars(tensor) and self._is_new(vars(tensor)):
+            # Includes subclasses, such as FSDP's gathered weights, but no wrapper such as DTensor.
+            plain = issubclass(type(tensor), nn.Parameter) and not _is_wrapper(tensor)
+            if plain and self._is_new(vars(tensor)):
                 self._add_container(vars(tensor), path)
         if tensor.is_inference() or tensor.is_meta or shards.is_sharded(tensor):
             return
@@ -154,47 +160,48 @@ class Snapshot:
         if not large or self._changes.get(path, True):
             self._copies[tensor] = tensor.clone()
         if large and path not in self._changes:
-            self._on_trial[tensor] = path
+            self._maybe_unchanged[tensor] = path
 
-    def settle(self) -> None:
-        """After the first run: drops the copies of large tensors that it left as they were."""
-        for tensor, path in self._on_trial.items():
+    def drop_unchanged(self) -> None:
+        """After the forward call, drops the copies of the large tensors that it did not change."""
+        for tensor, path in self._maybe_unchanged.items():
             written = torch_private.version(tensor) != self._uncopied[tensor][1]
-            # Batch norm, and a write through `.data`, do not count as a new version.
+            # Batch norm and writes through `.data` do not raise the version, so also compare
+            # values.
             self._changes[path] = written or _differ(tensor, self._copies[tensor])
             if not self._changes[path]:
                 del self._copies[tensor]
-        self._on_trial, self._seen = {}, {}
+        self._maybe_unchanged, self._seen = {}, {}
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Surrounds a replay."""
+        """The context for a recomputation: the saved state inside, and the current state after."""
         self._refuse_lost_values()
         with torch.no_grad():
-            lent = {old: _lent(old, copy) for old, copy in self._copies.items()}
+            copies = {old: _replay_copy(old, copy) for old, copy in self._copies.items()}
         with ExitStack() as stack:
             stack.callback(_refill_all, [(each, _contents(each)) for each, *_ in self._containers])
             for variable, _ in self._variables:
                 stack.callback(variable.write, variable.read())
             for container, kept, keys in self._containers:
-                then = kept.copy()
+                saved = kept.copy()
                 for key in keys:
-                    then[key] = _swapped(then[key], lent)
-                _refill(container, then)
+                    saved[key] = _swapped(saved[key], copies)
+                _refill(container, saved)
             for variable, kept in self._variables:
-                variable.write(_swapped(kept, lent))
-            for read, write, then in self._states:
+                variable.write(_swapped(kept, copies))
+            for read, write, saved in self._states:
                 stack.callback(write, read())
-                write(then)
+                write(saved)
             yield
 
     def _refuse_lost_values(self) -> None:
         for tensor, (path, version) in self._uncopied.items():
             if tensor not in self._copies and torch_private.version(tensor) != version:
                 raise Unsupported(
-                    f"recompute cannot replay a block whose {_dotted(path)} has been "
-                    "changed in place, since its first call left that tensor alone and no copy was "
-                    "kept; assign a new tensor instead, or turn recompute off"
+                    f"recompute cannot rerun a block whose {_dotted(path)} was changed in place: "
+                    "the block's first call did not change that tensor, so no copy is kept; "
+                    "assign a new tensor instead, or turn recompute off"
                 )
 
 
@@ -203,9 +210,9 @@ def _refuse_iterators(block: nn.Module) -> None:
         for name, value in vars(module).items():
             if isinstance(value, _ITERATORS):
                 raise Unsupported(
-                    f"recompute cannot replay a block that holds the iterator {name}, since a "
-                    "second run would advance it again; keep an index instead, or turn "
-                    "recompute off"
+                    f"recompute cannot rerun a block that holds the iterator {name}, since that "
+                    "would advance the iterator again; keep an index instead, or turn recompute "
+                    "off"
                 )
 
 
@@ -219,7 +226,7 @@ def _numpy_position() -> tuple[Any, ...]:
 
 
 def _names_numpy(block: nn.Module) -> bool:
-    """Whether its own code might draw from numpy in a later call."""
+    """Whether the block's code refers to numpy, and so might use its RNG in a later call."""
     found = (variable.value for variable in variables.reachable([block]))
     return any(
         value is np
@@ -250,20 +257,27 @@ def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | N
     return None
 
 
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a tensor subclass that keeps its values in other tensors."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
 def _differ(tensor: Tensor, copy: Tensor) -> bool:
-    comparable = tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    comparable = tensor.layout == torch.strided and not _is_wrapper(tensor)
     return comparable and not torch.equal(tensor, copy)
 
 
-def _lent(tensor: Tensor, copy: Tensor) -> Tensor:
-    """A new one for each replay, since a graph may be differentiated twice."""
-    lent = copy.clone()
-    lent.__dict__ = vars(tensor) | vars(lent)
-    return lent.requires_grad_() if tensor.requires_grad else lent
+def _replay_copy(tensor: Tensor, copy: Tensor) -> Tensor:
+    """A new copy for each recomputation, since a graph may be differentiated twice."""
+    copies = copy.clone()
+    copies.__dict__ = vars(tensor) | vars(copies)
+    return copies.requires_grad_() if tensor.requires_grad else copies
 
 
 def _mapped(items: tuple[Any, ...], function: Callable[[int, Any], Any]) -> Any:
-    new = [function(index, item) for index, item in enumerate(items[: variables.LONGEST])]
+    new = [
+        function(index, item) for index, item in enumerate(items[: variables.MAX_CONTAINER_LENGTH])
+    ]
     if all(map(is_, new, items)):
         return items
     return rebuild(items, dict(enumerate([*new, *items[len(new) :]])))
@@ -273,11 +287,12 @@ def _contents(container: Any) -> Any:
     return dict(container) if isinstance(container, dict) else list(container)
 
 
-def _swapped(kept: Any, lent: dict[Tensor, Tensor]) -> Any:
-    """Lists and dicts stay the same objects: each is refilled by itself."""
+def _swapped(kept: Any, copies: dict[Tensor, Tensor]) -> Any:
+    """Replaces tensors with their copies. Lists and dicts are left, since each is refilled in
+    place."""
     if isinstance(kept, tuple):
-        return _mapped(kept, lambda _, item: _swapped(item, lent))
-    return lent.get(kept, kept) if isinstance(kept, Tensor) else kept
+        return _mapped(kept, lambda _, item: _swapped(item, copies))
+    return copies.get(kept, kept) if isinstance(kept, Tensor) else kept
 
 
 def _refill_all(pairs: list[tuple[Any, Any]]) -> None:

@@ -11,21 +11,21 @@ from steplab.core.errors import Unsupported
 
 
 class StageGuard:
-    """Other stages' weights read as zeros, so calling or saving the model would seem to work."""
+    """Raises if the model is called or saved, which would silently use zeros for absent weights."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._hooks: list[RemovableHandle] = []
 
-    def put_up(self) -> None:
+    def enable(self) -> None:
         self._hooks = [
             self._model.register_forward_pre_hook(_refuse),
             self._model.register_state_dict_pre_hook(_refuse),
         ]
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Surrounds the Trainer's own uses of the model."""
+    def disabled(self) -> Iterator[None]:
+        """The context in which the Trainer itself may use the model."""
         hooks, self._hooks = self._hooks, []
         for hook in hooks:
             hook.remove()
@@ -33,11 +33,11 @@ class StageGuard:
             yield
         finally:
             if hooks:
-                self.put_up()
+                self.enable()
 
 
 def _refuse(*_: Any) -> NoReturn:
     raise Unsupported(
         "under pp, trainer.model has only this rank's weights, so it cannot be called or saved; "
-        "take trainer.state_dict(), and load that into a new model or a Trainer with mode infer"
+        "load trainer.state_dict() into a new model, or into a Trainer with mode infer"
     )

@@ -13,14 +13,15 @@ from torch import Tensor, nn
 from steplab.core import machine, values
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.setup import Setup
+from steplab.core.torch_versions import warn_if_untested
 from steplab.core.workload import Workload
 from steplab.train import batches, compiler, group, shards
 from steplab.train.checkpoints import Checkpoints
 from steplab.train.data_parallel import replicate
-from steplab.train.gradient_sums import let_halves_accumulate
+from steplab.train.gradient_sums import allow_sparse_fp16_accumulation
 from steplab.train.losses import LossAverage, read_loss
 from steplab.train.mesh import Mesh
-from steplab.train.model import build_share, place_model, seed_replica
+from steplab.train.model import build_replica, place_model, seed_replica
 from steplab.train.passes import Passes, SequentialPasses
 from steplab.train.phases import phase
 from steplab.train.precision import Precision
@@ -70,6 +71,8 @@ class Trainer:
         self.device = group.join(self.setup.device)
         self._mesh = Mesh(setup.dp, setup.pp)
         self.rank, self.replica = self._mesh.rank, self._mesh.replica
+        if self.rank == 0 and not group.in_worker():  # a command warns once for all its workers
+            warn_if_untested(str(torch.__version__))
         self._trains = setup.mode != "infer"
         self._precision = Precision(setup.precision, self.device)
         self._placement = batches.Placement(self.device, self._precision.dtype, setup.channels_last)
@@ -103,21 +106,22 @@ class Trainer:
             self._state, self._update, self._average, self.device, setup.seed
         )
         self.steps = 0
-        self._fence = StageGuard(self.model)
+        self._stage_guard = StageGuard(self.model)
         if self._pipeline:
-            self._fence.put_up()
+            self._stage_guard.enable()
         seed_replica(setup.seed, self.replica)
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
-        """Returns the parameters that the workload has made this rank's own."""
-        self.model, self.parameter_count, local = build_share(workload, setup, self._mesh.peers)
+        """Returns the parameters that the workload's `parallelize` has made local to this rank."""
+        self.model, self.parameter_count, local = build_replica(workload, setup, self._mesh.peers)
         home = torch.device("cpu") if _is_split(setup) else self.device
         place_model(self.model, home, self._precision.dtype, setup.channels_last)
         if self.device.type == "cpu":
-            let_halves_accumulate(sparse_parameters(self.model))
+            allow_sparse_fp16_accumulation(sparse_parameters(self.model))
         if not self._trains:
             self.model.eval()
-        elif not self.model.training:  # else its builder may have frozen some layers on purpose
+        # Otherwise keep any layers that were put in eval mode on purpose.
+        elif not self.model.training:
             self.model.train()
         self._recompute = Recompute(self.model) if setup.recompute and self._trains else None
         return local
@@ -133,12 +137,12 @@ class Trainer:
                 self.setup,
                 device=self.device,
                 group=self._mesh.pipeline,
-                surround=self._precision.autocast,
+                autocast=self._precision.autocast,
                 place=self._placement,
                 recompute=self._recompute,
                 memory_limit=memory_limit,
             )
-        self._rank_tensors.deal(pipeline.holders)
+        self._rank_tensors.set_holders(pipeline.holders)
         chosen = {key: getattr(pipeline.plan, key) for key in _SCHEDULE_KEYS}
         self.setup = replace(self.setup, **chosen)
         return pipeline
@@ -164,9 +168,13 @@ class Trainer:
             micro_batches = self._splitter.split(batch)
         if not (count := len(micro_batches)):
             raise InputError("micro_batches is empty; a step needs at least one")
-        with self._precision.flags(), torch.set_grad_enabled(self._trains), self._fence.lifted():
+        with (
+            self._precision.flags(),
+            torch.set_grad_enabled(self._trains),
+            self._stage_guard.disabled(),
+        ):
             self._begin(count)
-            self._passes.run(micro_batches, self._share, self.steps)
+            self._passes.run(micro_batches, self._prepare_loss, self.steps)
             loss, correction = self._average.finish()
             self._passes.finish()
             if self._update:
@@ -186,7 +194,7 @@ class Trainer:
             dist.barrier()
         self._average.begin(micro_batches)
 
-    def _share(self, result: Any) -> Tensor | None:
+    def _prepare_loss(self, result: Any) -> Tensor | None:
         loss, count = read_loss(result)
         if self._trains and count is None and not loss.requires_grad:
             raise InputError(
@@ -204,7 +212,7 @@ class Trainer:
         """Makes a pipeline pass the generator's state from stage to stage, so that dropout draws
         what it would in one process."""
         if self._pipeline:
-            self._pipeline.share_random = True
+            self._pipeline.shares_rng_state = True
 
     def place(self, batch: Any) -> Any:
         """The batch on this rank's device, in the format that the model takes."""
@@ -217,7 +225,7 @@ class Trainer:
 
     @property
     def recordings(self) -> int:
-        """How often a pipeline has recorded the pass. Each new form of batch adds to it."""
+        """How often a pipeline has recorded the forward pass, as it must for a new batch shape."""
         return self._pipeline.recordings if self._pipeline else 0
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -239,16 +247,17 @@ class Trainer:
                 yield name, self._update.gradient_of(parameter)
 
     def whole_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """`named_parameters`, unsharded one at a time. Under FSDP every rank must go through it."""
+        """`named_parameters`, gathered one at a time. Under FSDP every rank must iterate to the
+        end."""
         return ((name, shards.whole(parameter)) for name, parameter in self.named_parameters())
 
     def whole_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """`named_gradients`, unsharded in the same way."""
+        """`named_gradients`, gathered in the same way."""
         return ((name, shards.whole(grad)) for name, grad in self.named_gradients())
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""
-        with self._fence.lifted():
+        with self._stage_guard.disabled():
             return self._state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -260,7 +269,7 @@ class Trainer:
 
     def checkpoint(self) -> dict[str, Any]:
         """All that later steps depend on. Call it on every rank; rank 0 gets the whole of it."""
-        with self._fence.lifted():
+        with self._stage_guard.disabled():
             return self._checkpoints.save(self.steps)
 
     def load_checkpoint(self, state: Mapping[str, Any]) -> None:
@@ -271,8 +280,11 @@ class Trainer:
     @contextmanager
     def _replacing_weights(self) -> Iterator[None]:
         if self.setup.freezing and self._pipeline:
-            raise Unsupported("a pipeline's frozen weights cannot be replaced; turn freezing off")
-        with self._fence.lifted():
+            raise Unsupported(
+                "with freezing, a pipeline's weights are constants of its compiled code, so they "
+                "cannot be replaced; turn freezing off"
+            )
+        with self._stage_guard.disabled():
             yield
         if self.setup.freezing:  # the old weights are constants of the compiled code
             self._replicas.objective.loss = compiler.compile_loss(self.workload.loss, self.setup)
@@ -306,8 +318,8 @@ def _is_split(setup: Setup) -> bool:
 def _refuse_two_splits(workload: Workload, setup: Setup) -> None:
     if workload.parallelize and _is_split(setup) and setup.dp > 1:
         raise Unsupported(
-            "this workload shards itself over the replicas (`parallelize`), which does not combine "
-            "with a pipeline or FSDP; try pp 1 and shard none"
+            "this workload shards itself over the replicas (`parallelize`), which cannot be "
+            "combined with a pipeline or FSDP; try pp 1 and shard none"
         )
 
 

@@ -1,9 +1,9 @@
-"""Finds the part of a mixture of experts that is for the tokens' own experts.
+"""Finds the fraction of a mixture of experts' FLOPs that goes to each token's chosen experts.
 
-Most implementations compute nothing else. A grouped product may have rows beyond its last group.
-And some, such as Llama 4's, run every expert on every token in one batched product, and multiply
-its input or its output by gates that are zero for all but the top k. Others do so in a loop over
-the experts, and gate each output or a stack of them.
+Most implementations compute nothing else, but there are three exceptions. A grouped product may
+have unused rows after its last group. Some models, such as Llama 4, run every expert on every token
+in one batched product, and multiply its input or output by gates that are zero outside the top k.
+Others do the same in a loop over the experts, and gate each output or a stack of them.
 """
 
 from dataclasses import dataclass, replace
@@ -19,13 +19,13 @@ from steplab.train.flops.formulas import GROUPED
 _SCATTERS = ("aten::scatter", "aten::scatter_")
 _SINGLE = ("aten::mm", "aten::addmm")
 _JOINS = ("aten::stack", "aten::cat")
-_MOST_IN_EXPERT = 3  # products, as in a gated MLP
+_MAX_PRODUCTS_PER_EXPERT = 3  # products, as in a gated MLP
 _MULTIPLIES = ("aten::mul", "aten::mul_")
 
 
 @dataclass(frozen=True)
 class _Choice:
-    """The indices of a top k, the gates that they are spread into, or tokens times those gates."""
+    """Marks top-k indices, the gates that they are scattered into, or tokens times those gates."""
 
     chosen: int
     experts: int
@@ -35,7 +35,8 @@ class _Choice:
 
 @dataclass(frozen=True)
 class _ExpertOutputs:
-    """What batched products over so many matrices have made, or a stack of so many outputs."""
+    """Marks the result of batched products over `experts` matrices, or a stack of that many
+    outputs."""
 
     products: tuple[CountedCall, ...]
     experts: int
@@ -47,7 +48,8 @@ class ExpertFlops:
         self._choices: StorageMarks[_Choice] = StorageMarks()
         self._outputs: StorageMarks[_ExpertOutputs] = StorageMarks()
         self._single: StorageMarks[tuple[CountedCall, ...]] = StorageMarks()
-        """The last plain products behind a tensor, of those since the latest top k."""
+        """For each tensor, the last few unbatched products that led to it since the latest top-k.
+        """
         self._latest: _Choice | None = None
 
     def see(self, func: Any, args: Any, kwargs: Any, result: Any, call: CountedCall | None) -> None:
@@ -59,7 +61,9 @@ class ExpertFlops:
             if not self._weighs(args[-2:]):
                 self._product(args[name == "aten::baddbmm"], result, call)
         elif call and name in _SINGLE and self._latest:
-            self._single.put(result, (*(self._single.get(args[-2]) or ()), call)[-_MOST_IN_EXPERT:])
+            self._single.put(
+                result, (*(self._single.get(args[-2]) or ()), call)[-_MAX_PRODUCTS_PER_EXPERT:]
+            )
         elif name in _JOINS and self._is_of_all_experts(args[0]):
             products = (each for part in self._single.among(args) for each in part)
             self._outputs.put(result, _ExpertOutputs(tuple(products), len(args[0])))
@@ -117,7 +121,7 @@ class ExpertFlops:
         products = dict.fromkeys(each for part in self._single.among(args) for each in part)
         gates = self._gates(args)
         if not gates and products:
-            self._single.put(result, tuple(products)[-_MOST_IN_EXPERT:])
+            self._single.put(result, tuple(products)[-_MAX_PRODUCTS_PER_EXPERT:])
         elif gates and name in _MULTIPLIES and any(self._is_column(each, gates) for each in args):
             for each in products:
                 each.share = Fraction(gates.chosen, gates.experts)
@@ -137,5 +141,5 @@ class ExpertFlops:
             self._outputs.put(result, outputs[0])
         elif outputs:
             products = dict.fromkeys(each for part in outputs for each in part.products)
-            last = tuple(products)[-_MOST_IN_EXPERT:]
+            last = tuple(products)[-_MAX_PRODUCTS_PER_EXPERT:]
             self._outputs.put(result, _ExpertOutputs(last, outputs[0].experts))

@@ -1,4 +1,4 @@
-"""Counts a step as it really runs."""
+"""Counts the FLOPs of a step while it really runs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,7 +24,7 @@ def tally_of(work: Callable[[], object]) -> FlopTally:
     mha = torch.backends.mha
     with ExitStack() as stack:
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)  # it hides a whole layer in one operator
+        mha.set_fastpath_enabled(False)  # the fast path hides a layer in one operator
         counter = _Counter(stack.enter_context(phases.watching()))
         # An optimizer may also step outside its phase, as from a hook in the backward pass.
         stack.enter_context(register_optimizer_step_pre_hook(lambda *_: counter.optimizing(1)))
@@ -52,6 +52,9 @@ class _Counter(OperatorMode):
         return result
 
     def _is_repeated(self) -> bool:
-        """A backward pass records a graph when a checkpoint runs forward again. It also does for
-        a gradient penalty, which is the model's own work, and part of the forward phase."""
+        """Whether a checkpoint is recomputing its forward pass: gradients are on during backward.
+
+        That also holds for a gradient penalty, which is the model's own work. But a gradient
+        penalty runs in the forward phase.
+        """
         return in_backward() and torch.is_grad_enabled() and "forward" not in self._phases

@@ -1,4 +1,4 @@
-"""Measures what ranks cost each other: messages between stages, and cores that they share."""
+"""Measures how ranks affect each other: the cost of a message, and of sharing CPU cores."""
 
 import statistics
 
@@ -20,8 +20,8 @@ class RankInteraction(msgspec.Struct, frozen=True):
     """How much faster a rank computes while the others are idle."""
 
 
-def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> RankInteraction:
-    """Call it on every rank. Rank 0's answer counts; the link is the pipeline's slowest."""
+def measure_interaction(group: dist.ProcessGroup, device: torch.device) -> RankInteraction:
+    """Call it on every rank, and use rank 0's result. It describes the pipeline's slowest link."""
     samples = []
     for size in _SIZES:
         times = [_one_way(group, first, size, device) for first in range(group.size() - 1)]
@@ -32,18 +32,23 @@ def measure_neighbours(group: dist.ProcessGroup, device: torch.device) -> RankIn
 
 
 def _one_way(group: dist.ProcessGroup, first: int, size: int, device: torch.device) -> float:
+    """Seconds for a message between ranks `first` and `first + 1`: half of a round trip."""
     if group.rank() not in (first, first + 1):
         return 0.0
     peer, leads = 2 * first + 1 - group.rank(), group.rank() == first
     message, meter = torch.zeros(size, dtype=torch.uint8, device=device), meter_for(device.type)
-    via, times = message_device(device, group), []
+    comm_device, times = message_device(device, group), []
     for _ in range(_TRIPS):
         start = meter.now()
         for sends in (leads, not leads):
             if sends:
-                dist.send(message.to(via), group=group, group_dst=peer)
+                dist.send(message.to(comm_device), group=group, group_dst=peer)
             else:
-                arriving = message if via == device else torch.empty_like(message, device=via)
+                arriving = (
+                    message
+                    if comm_device == device
+                    else torch.empty_like(message, device=comm_device)
+                )
                 dist.recv(arriving, group=group, group_src=peer)
                 message = arriving.to(device)
         times.append((meter.now() - start) / 2)

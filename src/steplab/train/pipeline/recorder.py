@@ -1,4 +1,4 @@
-"""Builds a graph from calls that have just run: which tensor is which, and which share memory."""
+"""Builds a graph from calls that have just run, tracking tensor identity and shared storage."""
 
 import gc
 from collections.abc import Callable
@@ -21,12 +21,13 @@ from steplab.train.pipeline.graph import (
     Value,
     map_arguments,
 )
+from steplab.train.pipeline.weight_changes import WeightChanges
 from steplab.train.pipeline.weights import Weights
 
 
 @dataclass(eq=False)
 class EagerRegion:
-    """Code that will run as it was written. Only what it touches is noted."""
+    """An eager module, autograd function or tail. Only the tensors that it uses are recorded."""
 
     node: Node
     module: str | None
@@ -35,21 +36,24 @@ class EagerRegion:
 
 
 class GraphRecorder:
-    def __init__(self, weights: Weights, leaks: Callable[[EagerRegion], None]) -> None:
+    def __init__(self, weights: Weights, rule_out: Callable[[EagerRegion], None]) -> None:
         self.graph = CapturedGraph()
-        self._weights, self._leaks = weights, leaks
+        self._weights, self._rule_out = weights, rule_out
+        self.weight_changes = WeightChanges()
         self._known = WeakIdKeyDictionary()
-        """A tensor's value, or the region inside which it was made."""
+        """For each tensor, its Value, or the eager region that created it."""
         self.state = {
-            name: self.adopt(
-                t, Origin.BATCH if name in weights.readable else Origin.ANYTHING, state=name
+            name: self.add_value(
+                t,
+                Origin.BATCH if name in weights.buffers_on_all_ranks else Origin.ANYTHING,
+                state=name,
             )
             for name, t in weights.named()
         }
         self._buffers: dict[Value, Tensor] = {}
         self._before: dict[Value, Tensor] = {}
 
-    def adopt(
+    def add_value(
         self, tensor: Tensor, origin: Origin, memory: int | None = None, **source: Any
     ) -> Value:
         index = len(self.graph.values)
@@ -61,47 +65,61 @@ class GraphRecorder:
         self._known[tensor] = value
         return value
 
-    def peek(self, tensor: Any) -> Value | None:
+    def lookup(self, tensor: Any) -> Value | None:
         found = self._known.get(tensor) if isinstance(tensor, Tensor) else None
         return found if isinstance(found, Value) else None
 
     def value(self, tensor: Tensor, within: EagerRegion | None = None) -> Value | None:
-        """None for a tensor of that region's own. One that nobody made is a constant."""
+        """The tensor's Value, or None if it is internal to the region `within`.
+
+        A tensor that no recorded call created becomes a constant.
+        """
         found = self._known.get(tensor)
         if isinstance(found, Value):
             return found
         if found is not None and found is not within:
-            self._leaks(found)
+            self._rule_out(found)
         if within is not None:
             return None
-        return self.adopt(tensor, Origin.ANYTHING if found else Origin.CONSTANT, constant=tensor)
+        return self.add_value(
+            tensor, Origin.ANYTHING if found else Origin.CONSTANT, constant=tensor
+        )
 
-    def hide(self, tensors: list[Tensor], region: EagerRegion) -> None:
+    def mark_internal(self, tensors: list[Tensor], region: EagerRegion) -> None:
         for tensor in tensors:
             self._known.setdefault(tensor, region)
 
-    def lend(self, tensor: Any) -> Any:
-        """What to run on. The model is never whole on the device, and no pass changes it."""
-        value = self.peek(tensor)
+    def copy_for_call(self, tensor: Any) -> Any:
+        """The tensor to run on: for a weight or a constant, a temporary copy.
+
+        The whole model is thus never on the device at once, and recording does not change it.
+        """
+        value = self.lookup(tensor)
         if value is None:
             return tensor
         if value.constant is not None and value not in self._buffers:
             self._before[value] = tensor
             self._buffers[value] = tensor.clone()
         elif value.state in self._weights.parameters:
-            return self._weights.copy(value.state)
+            return self._tracked_copy(value.state)
         elif value.state is not None and value not in self._buffers:
             self._before[value] = tensor
-            self._buffers[value] = self._weights.copy(value.state)
+            self._buffers[value] = self._tracked_copy(value.state)
         return self._buffers.get(value, tensor)
 
+    def _tracked_copy(self, name: str) -> Tensor:
+        copy = self._weights.copy(name)
+        self.weight_changes.track(copy, name)
+        return copy
+
     def alive(self) -> list[Value]:
-        """The tensors that Python can still reach."""
+        """The Values whose tensors Python still refers to."""
         gc.collect()  # so that every rank finds the same ones
         found = {value for value in self._known.values() if isinstance(value, Value)}
         return sorted(found, key=lambda value: value.index)
 
     def template(self, nest: Any) -> Any:
+        """The same containers with Values in place of tensors."""
         return map_arguments(
             lambda leaf: self.value(leaf) if isinstance(leaf, Tensor) else leaf, nest
         )
@@ -109,73 +127,92 @@ class GraphRecorder:
     def add(
         self, node: Node, given: list[Tensor], ran_on: list[Tensor], result: Any, random: bool
     ) -> None:
-        """`given` are the call's tensors as the user passed them, `ran_on` as they were lent."""
+        """Appends a node. `given` are the tensors that the user passed, `ran_on` their copies."""
         graph, position = self.graph, len(self.graph.nodes)
         origins = [value.origin for value in node.inputs]
-        unsure = node.kind != "op" or any(value.unsure for value in node.inputs)
-        origin = Origin.ANYTHING if random or unsure else max(origins, default=Origin.NOTHING)
+        from_eager_code = node.kind != "op" or any(value.from_eager_code for value in node.inputs)
+        origin = (
+            Origin.ANYTHING if random or from_eager_code else max(origins, default=Origin.NOTHING)
+        )
         shared = {
-            torch_private.memory_of(t): v.memory for t, v in zip(ran_on, node.inputs, strict=False)
+            torch_private.storage_id_of(t): v.storage_id
+            for t, v in zip(ran_on, node.inputs, strict=False)
         }
         shared.pop(None, None)
         views = []
         for tensor in tensors_in(result):
-            value = self.peek(tensor)
+            value = self.lookup(tensor)
             if value is None or (
                 value.producer is not None and value.layout != TensorLayout.of(tensor)
             ):
-                memory = torch_private.memory_of(tensor)
+                memory = torch_private.storage_id_of(tensor)
                 views.append(
-                    value is None and shared.get(memory) in [v.memory for v in node.inputs]
+                    value is None and shared.get(memory) in [v.storage_id for v in node.inputs]
                 )
                 if value is not None:
                     graph.spans.append(
-                        UncutRange(value.producer or 0, position, "a tensor is reshaped in place")
+                        UncutRange(
+                            value.producer or 0,
+                            position,
+                            "a tensor is reshaped in place, so it must stay in the stage that "
+                            "created it",
+                        )
                     )
-                value = self.adopt(
-                    tensor, origin, shared.get(memory), producer=position, unsure=unsure
+                value = self.add_value(
+                    tensor,
+                    origin,
+                    shared.get(memory),
+                    producer=position,
+                    from_eager_code=from_eager_code,
                 )
                 if memory is not None:
-                    shared[memory] = value.memory
+                    shared[memory] = value.storage_id
             node.outputs.append(value)
         node.returns_tensor = isinstance(result, Tensor)
         only_views = bool(views) and all(views) and len(views) == len(node.outputs)
         node.is_view = node.kind == "op" and only_views and not node.writes and not random
-        self._spread(node, origin, unsure)
+        self._propagate_write(node, origin, from_eager_code)
         graph.nodes.append(node)
-        self.remember(node.target, given, result)
+        self.add_skippable_call(node.target, given, result)
 
-    def remember(self, target: Any, given: list[Tensor], result: Any) -> None:
-        """Adds a call to the script, by which a tail skips what came before it."""
+    def add_skippable_call(self, target: Any, given: list[Tensor], result: Any) -> None:
+        """Notes a call and its result, so that the last stage can skip it before the tail."""
         places = {id(tensor): place for place, tensor in enumerate(given)}
-        outputs = [places.get(id(tensor), self.peek(tensor)) for tensor in tensors_in(result)]
+        outputs = [places.get(id(tensor), self.lookup(tensor)) for tensor in tensors_in(result)]
         skeleton = map_tensors(lambda _: _NO_TENSOR, result)
-        self.graph.script.append(CallBeforeTail(target, skeleton, outputs))  # type: ignore[arg-type]
+        call = CallBeforeTail(target, skeleton, outputs)  # type: ignore[arg-type]
+        self.graph.calls_before_tail.append(call)
 
-    def _spread(self, node: Node, origin: Origin, unsure: bool) -> None:
-        """What is written into a tensor shows in all that share its memory."""
-        written = {value.memory for value in node.writes}
+    def _propagate_write(self, node: Node, origin: Origin, from_eager_code: bool) -> None:
+        """Passes the effects of an in-place write on to all Values that share its storage."""
+        written = {value.storage_id for value in node.writes}
         self.graph.changed |= written
         sharing = (
-            [v for v in self.graph.values[min(written) :] if v.memory in written] if written else []
+            [v for v in self.graph.values[min(written) :] if v.storage_id in written]
+            if written
+            else []
         )
         flows = node.grad_enabled and (
             node.kind != "op" or any(v.requires_grad for v in node.inputs)
         )
         for value in sharing:
-            value.origin, value.unsure = max(value.origin, origin), value.unsure or unsure
-        # Another branch may have a gradient where this one had none.
-        for value in sharing + [each for each in node.outputs if each.unsure]:
+            value.origin, value.from_eager_code = (
+                max(value.origin, origin),
+                value.from_eager_code or from_eager_code,
+            )
+        # Eager code may take a branch next time that has a gradient where this one had none.
+        for value in sharing + [each for each in node.outputs if each.from_eager_code]:
             differentiable = value.layout.dtype.is_floating_point or value.layout.dtype.is_complex
             value.requires_grad |= flows and differentiable and value.state is None
 
     def finish(self, loss: Any) -> CapturedGraph:
-        for value, copy in self._buffers.items():  # batch norm changes its own without saying so
+        # Batch norm updates its buffers without a new version, so compare values.
+        for value, copy in self._buffers.items():
             before = self._before[value].to(copy.device)
             if value.layout.strided and not torch.equal(before, copy):
-                self.graph.changed.add(value.memory)
+                self.graph.changed.add(value.storage_id)
         for step in torch_private.backward_steps(tensors_in(loss)[:1]):
-            if (reached := self.peek(getattr(step, "variable", None))) and reached.state:
+            if (reached := self.lookup(getattr(step, "variable", None))) and reached.state:
                 self.graph.reached.add(reached.state)
         return self.graph
 

@@ -21,21 +21,21 @@ from steplab.train.torch_private import forward_hooks
 
 SCALARS = frozenset((bool, int, float, str, type(None)))
 CONTAINERS = (dict, list, tuple, set, deque, UserDict)
-LONGEST = 1000
-MODULE_S_OWN = frozenset(vars(nn.Module())) - {"training"}
+MAX_CONTAINER_LENGTH = 1000
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 @dataclass
 class NamesInSource:
-    """The names on the lines that a pass ran. Only by those can it have read a variable."""
+    """Collects the names on the source lines that a pass runs: the variables that it may read."""
 
-    site: Callable[[], SourceLocation]
+    location: Callable[[], SourceLocation]
     inside: Callable[[], tuple[bool, str | None]]
-    """Whether code that runs as written is running, and if it is a module, its name."""
+    """Returns whether eager code is running, and the eager module's name if it is one."""
     first: dict[str, SourceLocation] = field(default_factory=dict)
     """Where recorded code first used each name."""
     by_user: dict[str | None, set[str]] = field(default_factory=dict)
-    """Those in the user's own files, by the whole module that was running, if any."""
+    """The names in the user's own files, by the eager module that was running, or None."""
     scopes: dict[CodeType, dict[str, Any]] = field(default_factory=dict)
     """The user's functions that were recorded, with their globals."""
     _seen: set[Any] = field(default_factory=set)
@@ -45,16 +45,16 @@ class NamesInSource:
         code = frame.f_code
         if hooks.is_machinery(code.co_filename):
             return None
-        own, (as_written, module) = hooks.is_users(code.co_filename), self.inside()
+        own, (eager, module) = hooks.is_users(code.co_filename), self.inside()
         line = frame.f_lineno if own else None
-        if (key := (code, line, as_written, module)) not in self._seen:
+        if (key := (code, line, eager, module)) not in self._seen:
             self._seen.add(key)
             names = _names_by_line(code, "LOAD").get(line, set()) if own else _all_names(code)
             if own:
                 stored = _names_by_line(code, "STORE").get(line, ()) if module else ()
                 self.by_user.setdefault(module, set()).update(names, stored)
-            if not as_written:
-                self.first = dict.fromkeys(names, self.site()) | self.first
+            if not eager:
+                self.first = dict.fromkeys(names, self.location()) | self.first
                 self.scopes |= {code: frame.f_globals} if own else {}
         return self.trace if own else None
 
@@ -71,7 +71,7 @@ def _names_by_line(code: CodeType, verb: str) -> dict[int | None, set[str]]:
 
 @cache
 def _all_names(code: CodeType) -> set[str]:
-    """With its strings, which `getattr` may be given."""
+    """Includes string constants, because the code may pass one to `getattr`."""
     inner = (_all_names(each) for each in code.co_consts if isinstance(each, CodeType))
     strings = (each for each in code.co_consts if isinstance(each, str))
     return {*code.co_names, *code.co_freevars, *strings}.union(*inner)
@@ -83,7 +83,7 @@ class Variable(NamedTuple):
     name: str
     value: Any
     path: tuple[str, ...]
-    """The names that lead to it, with its own."""
+    """The chain of names that leads to it, ending with its own."""
 
     def put_back(self) -> None:
         self.write(self.value)
@@ -107,7 +107,7 @@ class Variable(NamedTuple):
 
 
 def outside_of(block: nn.Module) -> list[Variable]:
-    """The variables that its code and its hooks name, apart from its modules' own attributes."""
+    """The variables that a block's code and hooks name, apart from its modules' own attributes."""
     own = {id(vars(module)) for module in block.modules()}
     added = [hook for module in block.modules() for hook in forward_hooks(module)]
     code = (FunctionType, ModuleType, type, property, staticmethod, classmethod)
@@ -119,14 +119,14 @@ def outside_of(block: nn.Module) -> list[Variable]:
     ]
 
 
-def is_record(value: Any) -> bool:
+def is_user_object(value: Any) -> bool:
     """Whether it is an object of the user's own that keeps its state in attributes."""
     kind: Any = type(value)
-    return _is_record_type(kind)
+    return _is_user_object_type(kind)
 
 
 @cache
-def _is_record_type(kind: Any) -> bool:
+def _is_user_object_type(kind: Any) -> bool:
     if issubclass(kind, type | nn.Module | Enum) or not kind.__dictoffset__:
         return False
     return issubclass(kind, Simple | Namespace) or _is_users(kind)
@@ -137,7 +137,10 @@ def reachable(
     scopes: Iterable[tuple[CodeType, dict[str, Any]]] = (),
     names: set[str] | None = None,
 ) -> Iterator[Variable]:
-    """Those that these names lead to. Without names, all that the user's own code declares."""
+    """The variables that `names` lead to from the roots and scopes.
+
+    Without `names`, it gives all variables that the user's own code declares.
+    """
     pending: deque[tuple[Any, tuple[str, ...]]] = deque((root, ()) for root in roots)
     pending += ((_Globals(*scope), ()) for scope in scopes)
     seen: dict[int, Any] = {}
@@ -164,12 +167,12 @@ def _may_hold(value: Any) -> bool:
 
 
 def _parts(holder: Any, names: set[str] | None) -> Iterable[Any]:
-    """What it leads to without a name."""
+    """The objects that `holder` refers to other than by a variable name, such as a list's items."""
     if isinstance(holder, nn.Module):
         return type(holder), *holder.children()
     if isinstance(holder, CONTAINERS):
         items = holder.values() if isinstance(holder, dict | UserDict) else holder
-        return list(items) if len(holder) <= LONGEST else ()
+        return list(items) if len(holder) <= MAX_CONTAINER_LENGTH else ()
     if isinstance(holder, FunctionType):
         own = hooks.is_users(holder.__code__.co_filename)
         scope = _Globals(holder.__code__, holder.__globals__) if own else None
@@ -186,12 +189,12 @@ def _parts(holder: Any, names: set[str] | None) -> Iterable[Any]:
 
 
 def _members(holder: Any, names: set[str] | None) -> list[tuple[Any, str, Any]]:
-    if isinstance(holder, nn.Module):  # a plain value counts even under a name that is computed
+    if isinstance(holder, nn.Module):  # scalars always count: the code may compute their names
         own = vars(holder)
         return [
             (own, name, value)
             for name, value in own.items()
-            if name not in MODULE_S_OWN
+            if name not in MODULE_INTERNALS
             and (names is None or name in names or type(value) in SCALARS)
         ]
     found = _all_members(holder, libraries=names is not None)

@@ -1,4 +1,4 @@
-"""Trial passes leave no trace in the model, in the user's variables or in any generator."""
+"""Rolls back what a trial pass changes in the model, the user's variables and the RNGs."""
 
 import copy
 import random
@@ -16,18 +16,21 @@ from steplab.train.pipeline import variables
 from steplab.train.pipeline.weights import Weights
 from steplab.train.rng import rng_state_kept
 
-_LARGEST_COUNTER = 100_000
+_MAX_RESTORED_ELEMENTS = 100_000
 
 
 @contextmanager
-def undone(weights: Weights, loss: Any) -> Iterator[None]:
-    with rng_state_kept(weights.device), variables_kept(weights.model, loss):
+def rolled_back(weights: Weights, loss: Any) -> Iterator[None]:
+    with rng_state_kept(weights.device), variables_restored(weights.model, loss):
         yield
 
 
 @contextmanager
-def variables_kept(model: nn.Module | None, function: Any) -> Iterator[None]:
-    """Puts back what the model and the function can reach, but for the weights' values."""
+def variables_restored(model: nn.Module | None, function: Any) -> Iterator[None]:
+    """On exit, restores the variables that the model and the function can reach.
+
+    The values of parameters and buffers are not restored.
+    """
     with ExitStack() as stack:
         seen: set[int] = set()
         for parameter in model.parameters() if model is not None else ():
@@ -37,7 +40,7 @@ def variables_kept(model: nn.Module | None, function: Any) -> Iterator[None]:
             own = vars(module)
             stack.callback(_refill, own, own.copy())
             for value in own.values():
-                if type(value) in (dict, set):  # torch's tables of buffers and the like
+                if type(value) in (dict, set):  # such as the dicts of parameters and buffers
                     stack.callback(_refill, value, value.copy())
         for variable in variables.reachable([model, function]):
             stack.callback(variable.put_back)
@@ -47,16 +50,21 @@ def variables_kept(model: nn.Module | None, function: Any) -> Iterator[None]:
 
 
 def _restorers(value: Any, seen: set[int]) -> Iterator[Callable[[], Any]]:
+    """Functions that restore the contents of a container, a small tensor or a generator."""
     if type(value) in variables.SCALARS or id(value) in seen:
         return
     if isinstance(value, dict | list | set | deque):
         seen.add(id(value))
         yield partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
-    if isinstance(value, dict | list | tuple) and len(value) <= variables.LONGEST:
+    if isinstance(value, dict | list | tuple) and len(value) <= variables.MAX_CONTAINER_LENGTH:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _restorers(item, seen)
     elif type(value) is torch.Tensor and value.layout == torch.strided:
-        if value.numel() <= _LARGEST_COUNTER and not value.requires_grad and not value.is_meta:
+        if (
+            value.numel() <= _MAX_RESTORED_ELEMENTS
+            and not value.requires_grad
+            and not value.is_meta
+        ):
             yield partial(_rewrite, value, value.clone())
     elif isinstance(value, torch.Generator | np.random.RandomState):
         yield partial(value.set_state, value.get_state())  # type: ignore[arg-type]
