@@ -1,11 +1,16 @@
 """The page of `steplab report`, in a real browser."""
 
+import math
 import re
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from report_stores import HOSTILE, write_nights
+
+from steplab.track.dashboard.content import BarChart, Chart, ChartGroup, ChartLine, Report, Section
+from steplab.track.dashboard.page import to_html
+from steplab.track.dashboard.png import to_png
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +63,8 @@ def test_summaries_have_their_change_points(page):
     assert row[:5] == ["timm", "inductor", "fp32", "3/4", "75%"]
     assert float(row[5].rstrip("×")) == pytest.approx((2 * 2 * 200 / 120) ** (1 / 3), abs=0.015)
     chart = page.locator("#summary figure", has_text="Speed-up")
-    assert chart.locator(".mark").count() == 1
-    chart.locator(".mark").hover(force=True)
+    assert chart.locator(".change path").count() == 1
+    chart.locator(".change path").hover(force=True)
     assert re.search(r"4 Feb 2026.*slowed: speed-up", chart.locator(".tip").inner_text(), re.S)
     assert "1 Jan" in chart.locator("text").all_text_contents()
     page.locator("#summary").get_by_role("button", name="30 runs").click()
@@ -82,7 +87,7 @@ def test_a_case_opens_with_its_history_check_and_profile(page):
     dialog = open_case(page, "patchy")
     assert "compared and found right" in dialog.inner_text() and "aten::mm" in dialog.inner_text()
     chart = dialog.locator(".chart").first
-    assert chart.locator(".trace").first.get_attribute("d").count("M") == 3  # two gaps
+    assert chart.locator(".trace path").first.get_attribute("d").count("M") == 3  # two gaps
     chart.hover()
     assert re.search(r"1[12],\d\d0 ms", chart.locator(".tip").inner_text())
     page.go_back()
@@ -99,4 +104,41 @@ def test_on_a_phone_in_the_dark(page):
     dialog = open_case(page, "@team")
     assert dialog.locator("h2").inner_text().startswith(HOSTILE) and not page.locator("img").count()
     assert dialog.evaluate("(dialog) => dialog.scrollWidth") <= 360
-    assert dialog.locator(".failed").count() > 0
+    assert dialog.locator(".failed path").count() > 0
+
+
+def test_each_kind_of_chart_is_drawn_on_the_page_and_as_png_with_text_as_text(browser, tmp_path):
+    name, sizes, gaps = f"{HOSTILE} '\x07", [1, 2, 4, 8], [math.nan] * 2
+    scaling = [
+        ChartLine(name, sizes, [100, 180, math.nan, 400]),
+        ChartLine("ideal", sizes, [100, 200, 400, 800], guide=True),
+    ]
+    scatter = [
+        ChartLine("", [10, 14], [11, 13], labels=[name, "other"]),
+        ChartLine("exact", [9, 15], [9, 15], guide=True),
+    ]
+    group = ChartGroup(
+        name,
+        [
+            Chart("Scaling", "", scaling, "scaling", name),
+            Chart("Scatter", "ms", scatter, "scatter", "measured"),
+            BarChart("Bars", [(name, 3, "3 ms"), ("constructor", 0.5, "0.5 ms")]),
+            Chart("One run", "%", [ChartLine("", [1.7e9], [0])]),
+            Chart("No values", "ms", [ChartLine("empty", [1.7e9, 1.8e9], gaps, failed=[1])]),
+        ],
+    )
+    (tmp_path / "charts.png").write_bytes(to_png(group))
+    assert len(Image.open(tmp_path / "charts.png").getcolors(10**6)) > 50
+    file = tmp_path / "page.html"
+    file.write_text(to_html(Report("run", "", "", [Section("S", figures=[group])])), "utf-8")
+    page, problems = browser.new_page(), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.goto(file.as_uri())
+    page.wait_for_function("() => document.querySelectorAll('.chart svg').length === 5")
+    for chart, tip in enumerate([f"{HOSTILE}.*: 100", f"{HOSTILE}.*predicted 11 ms, measured 10"]):
+        page.locator(".chart").nth(chart).locator(".dot path").first.hover(force=True)
+        pattern = tip.replace(HOSTILE, re.escape(HOSTILE))
+        assert re.search(pattern, page.locator(".tip").nth(chart).inner_text(), re.S)
+    assert page.locator(".bar path").count() == 2 and page.locator(".failed path").count() == 1
+    assert problems == [] and page.locator("img").count() == 0

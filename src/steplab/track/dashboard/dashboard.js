@@ -9,7 +9,7 @@ const widths = new ResizeObserver((entries) => {
 
 function redraw(chart) {
   chart.drawnAt = chart.clientWidth;
-  if (chart.drawnAt) drawChart(chart, chart.classList.contains("small") ? SMALL_RUNS : chart.runs);
+  if (chart.drawnAt) showChart(chart, chart.classList.contains("small") ? SMALL_RUNS : chart.runs);
 }
 
 function choices(label, names, first, choose) {
@@ -30,8 +30,7 @@ function addChartControls(section) {
     const show = (chosen) => figures.forEach((figure, at) => { figure.hidden = at !== chosen; });
     controls.append(choices("Charts", figures.map((figure) => figure.dataset.title), 0, show));
   }
-  const timed = charts.map((chart) => chartData.charts[chart.dataset.chart]).filter((chart) => chart.kind === "time");
-  const length = Math.max(0, ...timed.map((chart) => chartData.axes[chart.lines[0].x].length));
+  const length = Math.max(0, ...charts.map(runCount));
   const ranges = [...RANGES.filter((runs) => runs < length), length];
   if (ranges.length > 1) {
     const limit = (chosen) => charts.forEach((chart) => {
@@ -52,7 +51,7 @@ function addFilter(table) {
   const search = make("input", { type: "search", class: "button", placeholder: "Filter", "aria-label": `Filter ${name}` });
   const kinds = [...new Set(statuses)].filter(Boolean).sort();
   const options = [make("option", { value: "" }, "all"), ...kinds.map((kind) => make("option", {}, kind))];
-  const status = make("select", { class: "button", "aria-label": `Show of ${name}` }, ...options);
+  const status = make("select", { class: "button", "aria-label": `Filter ${name} by status` }, ...options);
   const count = make("output", { class: "note" });
   status.hidden = kinds.length < 2;
   search.oninput = status.onchange = () => {
@@ -65,7 +64,7 @@ function addFilter(table) {
   table.parentElement.before(make("div", { class: "controls" }, search, status, count));
 }
 
-function enliven(root) {
+function addControls(root) {
   root.querySelectorAll("section").forEach(addChartControls);
   root.querySelectorAll("table.sortable").forEach(addFilter);
   root.querySelectorAll(".chart").forEach((chart) => widths.observe(chart));
@@ -75,10 +74,13 @@ function enliven(root) {
 function showCase() {
   const view = document.getElementById(location.hash.replace(/^#case-(\d+)$/, "view-$1"));
   if (!view) return dialog.close();
-  dialog.querySelectorAll(".chart").forEach((chart) => widths.unobserve(chart));
+  dialog.querySelectorAll(".chart").forEach((chart) => {
+    widths.unobserve(chart);
+    chart.view?.then((view) => view.finalize());
+  });
   dialog.innerHTML = view.textContent; // escaped when the page was written
   dialog.querySelector("header button").onclick = () => dialog.close();
-  enliven(dialog);
+  addControls(dialog);
   if (!dialog.open) dialog.showModal();
   dialog.scrollTop = 0;
 }
@@ -88,5 +90,5 @@ dialog.addEventListener("close", () => {
   if (!dialog.open && location.hash.startsWith("#case-")) history.replaceState(null, "", location.href.split("#")[0]);
 });
 addEventListener("hashchange", showCase);
-enliven(document);
+addControls(document);
 showCase();

@@ -1,75 +1,69 @@
-"""A report as one page. Charts go in as data, and the page draws those that are looked at."""
+"""A report as one HTML page. Vega is embedded in it, and draws each chart when it is shown."""
 
 import base64
+import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import vl_convert
 
-from steplab.track.dashboard.content import Chart, ChartLine, Numbers, Report, case_link, tone_of
+from steplab.track.dashboard.chart_specs import COLOURS, chart_rows, chart_spec, json_numbers
+from steplab.track.dashboard.content import BarChart, Chart, Numbers, Report, case_link, tone_of
 from steplab.track.dashboard.pictures import slug
 from steplab.ui.html.page import render
 
 _TEMPLATE = Path(__file__).with_name("dashboard.html")
-
+_CSS_COLOURS = {name: f"var(--chart-{name})" for name in COLOURS}  # which follow the dark mode
 _PACKED_FROM = 16
 _GAP = 0xFFFF
 
 
 def to_html(report: Report) -> str:
-    charts = _Charts()
+    values = {"report": report, "charts": _PageCharts(), "colours": COLOURS, "vega": _vega()}
     helpers = {"slug": slug, "case_link": case_link, "tone_of": tone_of}
-    return render(_TEMPLATE, title=report.title, report=report, charts=charts, **helpers)
+    return render(_TEMPLATE, title=report.title, **values, **helpers)
 
 
-class _Charts:
-    """Collects the charts as the template meets them, for `charts.js`."""
+@cache
+def _vega() -> str:
+    """The library's JavaScript, from the same package that draws the PNG files."""
+    return vl_convert.javascript_bundle()
+
+
+class _PageCharts:
+    """Writes charts for `charts.js`. Specifications and x values are stored once, and numbered."""
 
     def __init__(self) -> None:
-        self._charts: list[dict[str, Any]] = []
+        self._specs: dict[str, int] = {}
         self._axes: dict[bytes, int] = {}
 
-    def add(self, chart: Chart) -> int:
-        lines = [self._line(line) for line in chart.lines]
-        self._charts.append({"kind": chart.kind, "unit": chart.unit, "lines": lines})
-        if chart.x_title:
-            self._charts[-1]["xTitle"] = chart.x_title
-        return len(self._charts) - 1
-
-    def document(self) -> dict[str, Any]:
-        axes = [np.frombuffer(axis).tolist() for axis in self._axes]
-        return {"charts": self._charts, "axes": axes}
-
-    def _line(self, line: ChartLine) -> dict[str, Any]:
-        axis = self._axes.setdefault(np.asarray(line.x, float).tobytes(), len(self._axes))
-        optional = {
-            "name": line.name,
-            "band": line.band and list(map(_packed, line.band)),
-            "marks": dict(line.marks),
-            "failed": _spans(line.failed),
-            "labels": list(line.labels),
-            "guide": line.guide,
+    def add(self, chart: Chart | BarChart, small: bool = False) -> dict[str, Any]:
+        spec = json.dumps(chart_spec(chart, _CSS_COLOURS, small))
+        return {
+            "spec": self._specs.setdefault(spec, len(self._specs)),
+            "rows": chart_rows(chart, self._axis, _packed),
+            "overTime": isinstance(chart, Chart) and chart.kind == "time",
         }
-        return {"x": axis, "y": _packed(line.y)} | {k: v for k, v in optional.items() if v}
+
+    def shared(self) -> dict[str, Any]:
+        axes = [np.frombuffer(axis).tolist() for axis in self._axes]
+        return {"specs": list(map(json.loads, self._specs)), "axes": axes}
+
+    def _axis(self, values: Numbers) -> int:
+        return self._axes.setdefault(np.asarray(values, float).tobytes(), len(self._axes))
 
 
 def _packed(values: Numbers) -> Any:
-    """A long series takes two bytes a point: steps of equal ratio from its least to its most."""
+    """A long series as two bytes a point, on a logarithmic scale from its minimum to its maximum."""
     values = np.asarray(values, float)
     seen = np.isfinite(values)
     if len(values) < _PACKED_FROM or not seen.any() or values[seen].min() <= 0:
-        return [float(f"{v:.6g}") if ok else None for v, ok in zip(values, seen, strict=True)]
+        return [value and float(f"{value:.6g}") for value in json_numbers(values)]
     logs = np.log(values[seen])
     step = np.ptp(logs) / (_GAP - 1) or 1.0
     codes = np.full(len(values), _GAP, "<u2")
     codes[seen] = np.rint((logs - logs.min()) / step)
     text = base64.b64encode(codes.tobytes()).decode()
     return {"least": float(values[seen].min()), "step": float(step), "codes": text}
-
-
-def _spans(places: Numbers) -> list[list[int]]:
-    """As first and last, since a case that fails tends to go on failing."""
-    if not len(places):
-        return []
-    runs = np.split(np.asarray(places), np.flatnonzero(np.diff(places) > 1) + 1)
-    return [[int(run[0]), int(run[-1])] for run in runs]
