@@ -1,9 +1,8 @@
 """Accuracy and speed of the change detector.
 
-    python benchmarks/changes.py [--seed N] [--count N] [--data ../shared/data/changes]
-                                 [--steps-only]
+    python benchmarks/changes.py [--seed N] [--count N] [--data DIR] [--steps-only]
 
-The defaults were chosen on seeds below 100. Made-up series have 100 nights and 1% noise.
+The defaults were chosen on seeds below 100. Synthetic series have 100 nights and 1% noise.
 """
 
 import argparse
@@ -122,7 +121,7 @@ def trials(rng, noise, count, steps, drifts=True):
     return sum(tally(stepped(noise(rng, NIGHTS), each), list(each), drifts) for each in drawn)
 
 
-def made_up(rng, count):
+def report_steps(rng, count):
     def one(size):
         return lambda: {int(rng.integers(15, 86)): size * rng.choice([-1, 1])}
 
@@ -148,9 +147,9 @@ def made_up(rng, count):
     print(f"F1 of a 5% step on a drift of 10%: {f1(on_drift):.3f}")
 
 
-def drifted(rng, count):
-    """A drift is found if a change goes its way, and sized if all the changes together come
-    within a quarter of it. The ends are those of the reported drifts."""
+def report_drifts(rng, count):
+    """A drift is "found" if a change is reported in its direction, and "sized" if all reported
+    changes add up to within 25% of it. The last column is the median error of its ends."""
     print(f"{'found / sized':34}", *(f"{noise.__name__:15}" for noise in NOISES), "ends off by")
     for name, shape in DRIFTS.items():
         moving = np.flatnonzero(np.diff(shape)) + 1
@@ -167,9 +166,9 @@ def drifted(rng, count):
         print(f"{name:34}", *cells, f"{np.median(ends):.0f}" if ends else "")
 
 
-def ceiling(rng, count):
-    """For autocorrelated noise: the likelihood-ratio test, told the true noise and that there is
-    at most one step, at the threshold that gives 2% alarms."""
+def report_best_possible(rng, count):
+    """An upper bound for autocorrelated noise: a likelihood-ratio test that knows the true noise
+    and that there is at most one step, with its threshold set for 2% false alarms."""
 
     def white(rows):
         return lfilter([1, -0.6], [1], rows)[..., 1:]
@@ -191,7 +190,7 @@ def ceiling(rng, count):
     print(f"autocorrelated, by a test that is told the noise: F1 {f1(counts):.3f}")
 
 
-def labelled(folder):
+def report_public_data(folder):
     for name, otava in OTAVA.items():
         rows = json.loads((folder / name / "labelled.json").read_text("utf-8")).values()
         counts = [tally(row["values"], row["labels"][0]) for row in rows]
@@ -207,7 +206,7 @@ def labelled(folder):
         )
 
 
-def speed(rng):
+def report_speed(rng):
     def series(number, length):
         places = rng.integers(3, length - 3, length // 180)
         return stepped(
@@ -230,9 +229,9 @@ if __name__ == "__main__":
     parser.add_argument("--steps-only", action="store_true", help="without the search for drift")
     options = parser.parse_args()
     detect = find_shifts if options.steps_only else find_changes
-    made_up(np.random.default_rng(options.seed), options.count)
-    drifted(np.random.default_rng(options.seed), options.count // 5)
-    ceiling(np.random.default_rng(options.seed), options.count)
+    report_steps(np.random.default_rng(options.seed), options.count)
+    report_drifts(np.random.default_rng(options.seed), options.count // 5)
+    report_best_possible(np.random.default_rng(options.seed), options.count)
     if options.data.is_dir():
-        labelled(options.data)
-    speed(np.random.default_rng(options.seed))
+        report_public_data(options.data)
+    report_speed(np.random.default_rng(options.seed))

@@ -1,4 +1,4 @@
-"""A made-up year of nights, with the zoo's names, for timing the report and for its screenshot."""
+"""A synthetic year of nights with the zoo's model names, to time and screenshot the report."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ from steplab.zoo import catalogue
 GPU = Gpu(name="Synthetic GPU", memory_mb=80_000, capability="9.0")
 MACHINE = Hardware(cpu="Synthetic CPU", cores=32, cpus=64, memory_mb=256_000, gpus=[GPU])
 SUITES = ("torchbench", "huggingface", "timm")
-WAYS = list(itertools.product(("inductor", "cudagraphs"), ("amp-bf16", "fp32")))
+SETUPS = list(itertools.product(("inductor", "cudagraphs"), ("amp-bf16", "fp32")))
 OPERATORS = "mm addmm bmm convolution native_layer_norm gelu _softmax add mul copy_ sum view"
 LAST_NIGHT = datetime(2026, 3, 31, 2, tzinfo=UTC)
 WRONG = "the gradient of encoder.layer.3.output.dense.weight is off by 12%"
@@ -37,43 +37,41 @@ class Model:
     compile_s: float
     shares: dict[str, float]
     slowdowns: dict[int, float] = field(default_factory=dict)
-    """By the night on which each begins."""
+    """The factor on the step time, by the night on which it begins."""
     broken: range = range(0)
 
 
 def fill(folder: Path, nights: int, cases: int) -> None:
-    dice = random.Random(0)
-    models = _models(cases, dice)
-    _plant(models, nights, dice)
+    rng = random.Random(0)
+    models = _models(cases, rng)
+    _add_changes(models, nights, rng)
     with Store(folder, create=True) as store:
         for night in range(nights):
             if night % 97 in (50, 51) and night < nights - 10:  # the machine was down
                 continue
             started = LAST_NIGHT - timedelta(days=nights - 1 - night)
-            results = [_result(model, night, dice) for model in models]
+            results = [_result(model, night, rng) for model in models]
             info = NightInfo(sweep="synthetic data")
             store.add_run(results, _environment(night), started, night=info)
 
 
-def _models(cases: int, dice: random.Random) -> list[Model]:
+def _models(cases: int, rng: random.Random) -> list[Model]:
     zoo = catalogue.entries().values()
     suites = [[(e.name, suite) for e in zoo if suite in e.suites] for suite in SUITES]
     mixed = (each for row in itertools.zip_longest(*suites) for each in row if each)
     models = []
-    for (name, suite), (backend, precision) in itertools.product(dict(mixed).items(), WAYS):
+    for (name, suite), (backend, precision) in itertools.product(dict(mixed).items(), SETUPS):
         keys = {"compile": backend, "precision": precision, "batch": 32, "threads": 8}
-        weights = [dice.lognormvariate(-rank / 3, 0.5) for rank in range(len(OPERATORS.split()))]
+        weights = [rng.lognormvariate(-rank / 3, 0.5) for rank in range(len(OPERATORS.split()))]
         compiles, half = backend == "inductor", precision != "fp32"
         model = Model(
             name,
             suite,
             Setup(device="cuda", accum=1, global_batch=32, **keys),
-            eager_ms=dice.lognormvariate(4.2, 0.7),
-            speedup=dice.lognormvariate(
-                0.25 + 0.2 * half if compiles else 0.08 + 0.06 * half, 0.08
-            ),
-            memory_mb=dice.lognormvariate(8.3, 0.6),
-            compile_s=dice.lognormvariate(3.5 if compiles else 2.0, 0.45),
+            eager_ms=rng.lognormvariate(4.2, 0.7),
+            speedup=rng.lognormvariate(0.25 + 0.2 * half if compiles else 0.08 + 0.06 * half, 0.08),
+            memory_mb=rng.lognormvariate(8.3, 0.6),
+            compile_s=rng.lognormvariate(3.5 if compiles else 2.0, 0.45),
             shares={
                 f"aten::{operator}": weight / sum(weights)
                 for operator, weight in zip(OPERATORS.split(), weights, strict=True)
@@ -83,17 +81,17 @@ def _models(cases: int, dice: random.Random) -> list[Model]:
     return models[:cases]
 
 
-def _plant(models: list[Model], nights: int, dice: random.Random) -> None:
-    """Regressions that were fixed, compiler releases that help, and a few fresh troubles."""
-    for model in dice.sample(models, len(models) // 12):
-        start, size = dice.randrange(nights * 5 // 6), dice.uniform(1.04, 1.25)
-        model.slowdowns |= {start: size, start + dice.randint(5, 12): 1 / size}
-    for model in dice.sample(models, len(models) // 30):
-        start = dice.randrange(nights * 5 // 6)
-        model.broken = range(start, start + dice.randint(2, 9))
+def _add_changes(models: list[Model], nights: int, rng: random.Random) -> None:
+    """Adds fixed regressions, compiler releases that help, and a few changes in the last nights."""
+    for model in rng.sample(models, len(models) // 12):
+        start, size = rng.randrange(nights * 5 // 6), rng.uniform(1.04, 1.25)
+        model.slowdowns |= {start: size, start + rng.randint(5, 12): 1 / size}
+    for model in rng.sample(models, len(models) // 30):
+        start = rng.randrange(nights * 5 // 6)
+        model.broken = range(start, start + rng.randint(2, 9))
     for model in models:
         if model.setup.compile == "inductor":
-            model.slowdowns[120 * dice.randint(1, 2)] = dice.uniform(0.85, 0.96)
+            model.slowdowns[120 * rng.randint(1, 2)] = rng.uniform(0.85, 0.96)
     models[0].slowdowns[nights - 4] = 1.12
     models[5].slowdowns[nights - 6] = 0.91
     models[4].broken = range(nights - 1, nights)
@@ -110,7 +108,7 @@ def _environment(night: int) -> Environment:
     )
 
 
-def _result(model: Model, night: int, dice: random.Random) -> NightlyResult:
+def _result(model: Model, night: int, rng: random.Random) -> NightlyResult:
     case = {"workload": model.name, "setup": model.setup}
     breaks = len(model.name) % 3
     if night in model.broken:
@@ -118,8 +116,8 @@ def _result(model: Model, night: int, dice: random.Random) -> NightlyResult:
         found = {"reason": WRONG, "check": check, "graph_breaks": breaks}
         return NightlyResult(**case, **found, suite=model.suite, status="wrong")
     slowdown = math.prod(size for start, size in model.slowdowns.items() if start <= night)
-    usual_ms, noise = model.eager_ms / model.speedup, dice.gauss(1, 0.008)
-    speedup, compile_s = model.speedup / slowdown / noise, model.compile_s * dice.gauss(1, 0.03)
+    usual_ms, noise = model.eager_ms / model.speedup, rng.gauss(1, 0.008)
+    speedup, compile_s = model.speedup / slowdown / noise, model.compile_s * rng.gauss(1, 0.03)
     operators = {name: 1000 * usual_ms * noise * share for name, share in model.shares.items()}
     operators = {name: round(us * min(1, slowdown)) for name, us in operators.items()}
     operators["aten::native_layer_norm"] += round(1000 * usual_ms * max(0, slowdown - 1))
@@ -145,8 +143,8 @@ def _result(model: Model, night: int, dice: random.Random) -> NightlyResult:
         step_ms=model.eager_ms / speedup,
         speedup=speedup,
         speedup_ci=(speedup * 0.99, speedup * 1.01),
-        peak_memory_mb=model.memory_mb * dice.gauss(1, 0.002),
-        memory_ratio=model.speedup**0.3 * dice.gauss(1, 0.004),
+        peak_memory_mb=model.memory_mb * rng.gauss(1, 0.002),
+        memory_ratio=model.speedup**0.3 * rng.gauss(1, 0.004),
         compile_s=compile_s,
         compile_cache="cold",
         graphs=compiled.graphs,

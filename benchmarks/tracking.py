@@ -1,9 +1,9 @@
-"""From a bad commit to its name: `nightly`, `compare` and `bisect` on a scratch repository.
+"""Checks that `nightly`, `compare` and `bisect` find two bad commits in a scratch repository.
 
     python benchmarks/tracking.py [FOLDER]
 
 Ten nights run on one commit. Then twelve commits land, of which one slows an operator and another
-breaks a compiler backend's gradient. FOLDER keeps the repository and its store.
+breaks a compiler backend's gradient. Give FOLDER to keep the repository and its store.
 """
 
 import itertools
@@ -84,7 +84,7 @@ compile = "lab/backend.py:dense"
 """
 
 
-class Lab:
+class ScratchProject:
     def __init__(self, root: Path) -> None:
         self.root = root
         (root / "lab").mkdir(parents=True)
@@ -110,7 +110,7 @@ class Lab:
         done = subprocess.run(command, cwd=self.root, stdout=subprocess.PIPE, check=False)
         return done.returncode, json.loads(done.stdout)
 
-    def land_faults(self) -> tuple[str, str]:
+    def commit_faults(self) -> tuple[str, str]:
         planted = {
             2: ("Sum again", {"lab/mixing.py": MIXING.format(repeats=30)}),
             5: ("Rename a module", {"lab/__init__.py": "from lab import renamed"}),
@@ -122,7 +122,7 @@ class Lab:
 
 
 def track(root: Path) -> bool:
-    lab, verdicts = Lab(root), []
+    lab, verdicts = ScratchProject(root), []
 
     def verdict(name: str, figure: object, met: object) -> None:
         show(name, str(figure), bool(met))
@@ -135,7 +135,7 @@ def track(root: Path) -> bool:
     called = sum(lab.steplab("compare", *pair)[0] for pair in pairs)
     verdict("compare fails on unchanged nights", f"{called} of {len(pairs)}", not called)
 
-    slow, wrong = lab.land_faults()
+    slow, wrong = lab.commit_faults()
     status, night = lab.steplab("nightly", "sweep.toml")
     failing = {(c["workload"], c["metric"]): c for c in night["changes"] if c["failing"]}
     slower = failing.get(("models.py:mixer", "time"))

@@ -41,7 +41,7 @@ jobs:
 
       - name: Warn of a lost store
         if: ${{ !steps.restore.outputs.cache-matched-key }}
-        run: echo "::warning::No store was restored, so this night has nothing to be compared with."
+        run: echo "::warning::No store was restored, so this night has no history to compare with."
 
       - name: Acknowledge
         if: inputs.acknowledge
@@ -55,7 +55,7 @@ jobs:
         timeout-minutes: 300 # under the job's limit, so that the store is still saved
         run: steplab nightly nightly-quick --keep-traces 3
 
-      # A night that fails must be kept too, unless the earlier ones could not be restored.
+      # Save after a failed night too, but not if restoring failed: that would lose the history.
       - name: Save the store
         if: always() && steps.restore.outcome == 'success'
         uses: actions/cache/save@v4

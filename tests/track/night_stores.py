@@ -87,5 +87,5 @@ class Nights:
     def changes(self, **keys):
         return changes(self.store, self.history(), **keys)
 
-    def told(self):
+    def change_kinds(self):
         return [(change.kind, change.metric, change.index) for change in self.changes()]

@@ -73,9 +73,9 @@ def failing(workload, reason):
 
 def write_nights(folder):
     """`slowed` loses 20%, `patchy` misses nights, and HOSTILE fails on the last."""
-    dice = random.Random(1)
+    rng = random.Random(1)
     for day in (day for day in range(NIGHTS) if day not in DOWN):
-        noise = [dice.gauss(1, 0.003) for _ in range(3)]
+        noise = [rng.gauss(1, 0.003) for _ in range(3)]
         results = [
             passing("slowed", (120 if day >= SLOWED_FROM else 100) * noise[0], 200),
             passing("steady", 0.9 * noise[1], 1.8),

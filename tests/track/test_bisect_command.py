@@ -1,4 +1,4 @@
-"""`steplab bisect` on real repositories. Slowdowns are gross sleeps."""
+"""`steplab bisect` on real repositories. Slowdowns are long sleeps."""
 
 import json
 import os

@@ -43,20 +43,20 @@ def search(repository, ids, verdict):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_any_commit_of_a_tangled_history_is_found(tmp_path, seed):
-    dice, parents, tips = random.Random(seed), [[]], [0]
+    rng, parents, tips = random.Random(seed), [[]], [0]
     while len(parents) < 30 or len(tips) > 1:
-        if len(tips) > 1 and (dice.random() < 0.3 or len(parents) >= 30):
-            own = dice.sample(tips, min(len(tips), dice.choice([2, 2, 3])))
+        if len(tips) > 1 and (rng.random() < 0.3 or len(parents) >= 30):
+            own = rng.sample(tips, min(len(tips), rng.choice([2, 2, 3])))
         else:
-            own = [dice.choice(tips) if dice.random() < 0.7 else dice.randrange(len(parents))]
+            own = [rng.choice(tips) if rng.random() < 0.7 else rng.randrange(len(parents))]
         tips = [*(tip for tip in tips if tip not in own), len(parents)]
         parents.append(own)
     repository, ids = graph(tmp_path, parents)
     reach = []
     for number, own in enumerate(parents):
         reach.append({number}.union(*(reach[p] for p in own)))
-    for culprit in dice.sample(range(1, len(ids)), 6):
-        broken = set(dice.sample(range(1, len(ids) - 1), dice.choice([0, 4])))
+    for culprit in rng.sample(range(1, len(ids)), 6):
+        broken = set(rng.sample(range(1, len(ids) - 1), rng.choice([0, 4])))
 
         def verdict(n, culprit=culprit, broken=broken):
             return "skip" if n in broken else "bad" if culprit in reach[n] else "good"
@@ -77,8 +77,8 @@ def test_a_long_broken_stretch_is_not_tested_whole(tmp_path):
     assert span == (ids[99], ids[250], False) and len(asked) < 30
 
 
-class Dice:
-    """Stands for the machine: each commit is named by its step time."""
+class FakeRunner:
+    """Replaces CommitRunner. Each commit's name is its step time."""
 
     controls = Controls()
 
@@ -96,7 +96,7 @@ class Dice:
 
 
 def test_a_close_call_is_sampled_more_and_seldom_wrong():
-    quiet, noisy = Dice(0.002), Dice(0.06)
+    quiet, noisy = FakeRunner(0.002), FakeRunner(0.06)
     for machine in (quiet, noisy):
         judge = SlowdownTest(machine, 0.01, lambda _: None)
         judge.slowdown = 1.1
@@ -106,7 +106,7 @@ def test_a_close_call_is_sampled_more_and_seldom_wrong():
     assert all(judge.is_slower("1", "1").verdict != "bad" for _ in range(30))
 
 
-def test_failures_are_alike_by_their_words():
+def test_failures_are_matched_by_their_messages():
     shapes = "RuntimeError: mat1 and mat2 shapes cannot be multiplied ({}) (at {})"
     fault = CommitOutcome("error", shapes.format("8x4 and 5x4", "a.py:3"))
     assert fault.is_like(

@@ -64,7 +64,7 @@ def runs(tmp_path):
     return Runs(tmp_path / "steplab-results")
 
 
-def test_the_command_says_all_that_differs(cli, runs):
+def test_the_command_lists_every_difference(cli, runs):
     repo = Repo(cli.folder)
     first, second = repo.commit(), repo.commit("Change the kernel")
     runs.add(
@@ -93,12 +93,12 @@ def test_the_command_says_all_that_differs(cli, runs):
 
 
 def test_a_history_narrows_the_interval(runs):
-    dice = random.Random(0)
+    rng = random.Random(0)
     for day in range(20):
         runs.add(
-            timed("steady", 10 * dice.gauss(1, 0.001)),
-            timed("grows", (10.5 if day >= 18 else 10) * dice.gauss(1, 0.003)),
-            timed("jumpy", 10 * dice.lognormvariate(0, 0.3)),
+            timed("steady", 10 * rng.gauss(1, 0.001)),
+            timed("grows", (10.5 if day >= 18 else 10) * rng.gauss(1, 0.003)),
+            timed("jumpy", 10 * rng.lognormvariate(0, 0.3)),
         )
     assert not runs.compare(10, 19)
     assert runs.verdicts == {"steady": "same", "grows": "slower", "jumpy": "cannot tell"}
@@ -107,11 +107,11 @@ def test_a_history_narrows_the_interval(runs):
     assert runs.compare(10, 19, min_effect="10%") and runs.verdicts["grows"] == "same"
 
 
-def test_the_control_takes_out_the_machine(runs):
-    dice = random.Random(1)
+def test_the_control_corrects_for_machine_speed(runs):
+    rng = random.Random(1)
     for day in range(12):
-        pace = 1.25 if day == 11 else dice.lognormvariate(0, 0.1)
-        noise = [pace * dice.gauss(1, 0.004) for _ in range(2)]
+        pace = 1.25 if day == 11 else rng.lognormvariate(0, 0.1)
+        noise = [pace * rng.gauss(1, 0.004) for _ in range(2)]
         grown = 1.15 if day == 11 else 1
         runs.add(
             night("same", 10 * noise[0], 2 * pace), night("grows", 10 * grown * noise[1], 2 * pace)
@@ -132,7 +132,7 @@ def test_a_slow_machine_is_not_a_slow_case_however_quiet_the_history(runs):
     assert runs.verdicts["ignores"] == "cannot tell"
 
 
-def test_a_change_that_the_control_mostly_shares_is_not_the_case_s(runs):
+def test_a_change_that_the_control_mostly_shares_is_not_reported(runs):
     steps = [4.39, 4.70, 4.56, 3.65, 5.23, 4.44, 4.84, 4.92, 2.90, 4.76]
     controls = [2.14, 2.19, 2.47, 2.34, 2.53, 2.49, 2.38, 2.29, 1.71, 2.42]
     for day, (step, control) in enumerate(zip(steps, controls, strict=True)):
@@ -155,18 +155,18 @@ def test_speed_ups_settle_only_what_the_times_show_too(runs):
 
 
 def test_unchanged_runs_of_many_cases_seldom_fail(runs):
-    dice, state = random.Random(2), [0.0] * 12
+    rng, state = random.Random(2), [0.0] * 12
     for _ in range(24):
-        state = [0.6 * each + dice.gauss(0, 0.02) for each in state]
+        state = [0.6 * each + rng.gauss(0, 0.02) for each in state]
         runs.add(*(timed(f"model{n}", 10 * (1 + each)) for n, each in enumerate(state)))
     verdicts = Counter()
     for _ in range(10):
-        runs.compare(*dice.sample(range(24), 2))
+        runs.compare(*rng.sample(range(24), 2))
         verdicts.update(runs.verdicts.values())
     assert verdicts["cannot tell"] >= 119 and not verdicts["same"]
 
 
-def test_other_hardware_is_said_and_not_judged(cli, runs):
+def test_different_hardware_is_reported_and_gets_no_verdict(cli, runs):
     runs.add(timed("a", 10))
     there = replace(HERE, hardware=replace(HERE.hardware, cpu="Chip B"))
     runs.add(timed("a", 30), environment=there)
@@ -193,7 +193,7 @@ def test_checks_compare_by_status(runs):
     assert list(runs.verdicts.values()) == ["cannot tell"]
 
 
-def test_what_is_no_comparison(runs):
+def test_runs_that_cannot_be_compared(runs):
     runs.add(timed("a", 10))
     with pytest.raises(steplab.InputError, match="no bench run before"):
         runs.compare()

@@ -103,7 +103,7 @@ def test_the_minimum_effect():
 
 
 @pytest.mark.parametrize("unit", [1e-200, 1, 1e200, -1])
-def test_the_unit_plays_no_part(unit):
+def test_the_unit_does_not_matter(unit):
     values = series(
         series(NOISES["gaussian"](np.random.default_rng(10)), 30, 0.1) / 100 - 1, 60, -0.2
     )

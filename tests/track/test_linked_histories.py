@@ -1,4 +1,4 @@
-"""A history goes on across the night from which a step has the costs that recur."""
+"""A history continues across the upgrade after which step times include periodic costs."""
 
 import pytest
 from night_stores import Nights, result
@@ -30,18 +30,18 @@ def after_median_nights(folder, samples):
 
 
 @pytest.mark.parametrize("samples", [[20.0] * 8, ([20.0] * 9 + [420.0]) * 5])
-def test_a_cost_that_was_always_there_is_no_change(cli, samples):
+def test_a_periodic_cost_that_older_results_left_out_is_not_a_change(cli, samples):
     nights = after_median_nights(cli.folder, samples)
     for _ in range(4):
         nights.night(lambda: night(60, 20, periods=[10]))
-    assert nights.told() == [] and nights.measured == 0
+    assert nights.change_kinds() == [] and nights.measured == 0
     assert '"slower"' not in cli("compare", nights.runs[11], nights.runs[12], "--json").stdout
     nights.night(lambda: night(100, 20, periods=[10]))
-    assert ("regression", "time", 16) in nights.told()
+    assert ("regression", "time", 16) in nights.change_kinds()
 
 
 @pytest.mark.parametrize(("step_ms", "median_ms"), [(60, 20), (80, 40)])
-def test_a_true_change_on_that_night_is_still_one(tmp_path, step_ms, median_ms):
+def test_a_real_change_on_the_night_of_the_upgrade_is_found(tmp_path, step_ms, median_ms):
     nights = after_median_nights(tmp_path, [20.0] * (50 if median_ms == 20 else 8))
     nights.night(lambda: night(step_ms, median_ms, periods=[10]))
-    assert ("regression", "time", 12) in nights.told()
+    assert ("regression", "time", 12) in nights.change_kinds()

@@ -1,4 +1,4 @@
-"""What a night raises, on made-up machines."""
+"""Which regressions a night reports, on simulated machines."""
 
 import math
 import random
@@ -19,20 +19,20 @@ class Machine:
     """Its speed differs from night to night. The control sees only part of that."""
 
     def __init__(self, drift=0.0, seed=0):
-        self.dice, self.drift, self.pace = random.Random(seed), drift, 1.0
+        self.rng, self.drift, self.pace = random.Random(seed), drift, 1.0
 
     def next_night(self):
-        self.pace = math.exp(self.dice.uniform(-self.drift, self.drift))
+        self.pace = math.exp(self.rng.uniform(-self.drift, self.drift))
 
     def case(self, name="net", tanh=1.0, every=1.0, **fields):
         def measure():
-            pace = self.pace * self.dice.lognormvariate(0, 0.01 + self.drift / 10)
+            pace = self.pace * self.rng.lognormvariate(0, 0.01 + self.drift / 10)
             times = OPERATORS | {"aten::tanh": OPERATORS["aten::tanh"] * tanh}
             operators = {
-                operator: ms * every * pace * self.dice.lognormvariate(0, 0.01 + self.drift / 5)
+                operator: ms * every * pace * self.rng.lognormvariate(0, 0.01 + self.drift / 5)
                 for operator, ms in times.items()
             }
-            control = self.pace**0.7 * self.dice.lognormvariate(0, 0.01)
+            control = self.pace**0.7 * self.rng.lognormvariate(0, 0.01)
             return result(name, operators=operators, control_ms=control, **fields)
 
         return measure
@@ -76,7 +76,7 @@ def test_a_regression_of_one_night_ends_on_the_next(nights):
     machine.run(nights, 6)
     assert not machine.run(nights, 1, machine.case(tanh=5))[0]
     assert all(machine.run(nights, 4))
-    assert nights.told() == [("improvement", "time", 7), ("regression", "time", 6)]
+    assert nights.change_kinds() == [("improvement", "time", 7), ("regression", "time", 6)]
 
 
 def test_a_small_slow_down_is_raised_by_its_third_night(nights):
@@ -111,13 +111,13 @@ def test_a_second_regression_is_not_hidden_by_the_acknowledged_first(nights):
 
 
 @pytest.mark.parametrize(("status", "forgiven"), [("error", True), ("wrong", False)])
-def test_a_crash_that_does_not_come_back_is_forgiven_and_a_wrong_answer_is_not(
-    nights, status, forgiven
+def test_a_crash_that_does_not_recur_is_flaky_and_a_wrong_result_always_counts(
+    nights, status, is_flaky
 ):
     nights.night(result)
     tries = iter([status, "ok"])
     outcome = nights.night(lambda: result(status=next(tries)))
-    assert bool(outcome) == forgiven and "flaky" in outcome.results[0].notes[0]
+    assert bool(outcome) == is_flaky and "flaky" in outcome.results[0].notes[0]
 
 
 def test_a_case_that_never_passed_fails_the_job_until_it_is_acknowledged(nights):
@@ -166,7 +166,7 @@ def test_a_measurement_at_the_old_level_refutes_an_alarm_after_a_failed_one(nigh
     assert nights.night(in_turn(machine.case(every=2), failure("error"), machine.case()))
 
 
-def test_a_forgiven_crash_does_not_hide_a_regression(nights):
+def test_a_flaky_crash_does_not_hide_a_regression(nights):
     machine = Machine()
     machine.run(nights, 6)
     outcome = nights.night(in_turn(failure("error"), *[machine.case(every=2)] * 3))
@@ -184,7 +184,7 @@ def test_a_cached_compile_does_not_refute_a_slow_cold_one(nights):
     assert not nights.night(in_turn(cold, cached, cached))
 
 
-def test_a_creep_fails_the_night_and_an_acknowledged_one_hides_no_jump(nights):
+def test_a_drift_fails_the_night_and_an_acknowledged_one_hides_no_jump(nights):
     machine = Machine()
     for night in range(40):
         nights.add(machine.case(every=1.008**night)())
@@ -199,7 +199,7 @@ def test_a_creep_fails_the_night_and_an_acknowledged_one_hides_no_jump(nights):
     assert not any(machine.run(nights, 5, machine.case(every=1.008**46 * 1.12)))
 
 
-def test_a_creep_that_was_confirmed_piece_by_piece_becomes_one_change(nights):
+def test_a_drift_that_was_confirmed_piece_by_piece_becomes_one_change(nights):
     machine = Machine()
     machine.run(nights, 15)
     for night in range(25):

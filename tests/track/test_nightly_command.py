@@ -125,7 +125,7 @@ def test_bad_input_is_refused_before_the_build(cli):
     assert not (cli.folder / "built").exists()
 
 
-def test_workloads_stand_for_a_sweep(cli):
+def test_workloads_can_be_given_in_place_of_a_sweep(cli):
     assert "nightly-quick" in cli.refusal("nightly", "nightly-quik")
     assert "name one sweep" in cli.refusal("nightly", "nightly", "--sweep", "nightly-quick")
     keys = ["--size", "tiny", "--steps", "2", "--no-report", "--batch", "2,4"]

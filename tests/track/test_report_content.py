@@ -54,7 +54,7 @@ def test_one_night_and_a_night_whose_build_failed(tmp_path):
     assert sections["What changed"].tone == "bad" and "no rule" in page
 
 
-def test_a_night_is_reported_with_the_minimum_effect_that_judged_it(tmp_path):
+def test_a_night_is_reported_with_its_own_minimum_effect(tmp_path):
     for day in range(24):
         step_ms = (10 if day < 16 else 11) * (1 + 0.002 * (day % 3))
         add(tmp_path, "nightly", [passing("net", step_ms, 20)], day)
@@ -73,7 +73,7 @@ def test_a_sweep_has_scaling_curves_and_its_cases_their_check_and_profile(tmp_pa
     ]
     add(tmp_path, "bench", results, 2)
     sections, page = report(tmp_path)
-    (figure,) = sections["Scaling"].figures
+    (figure,) = sections["Scaling"].chart_groups
     measured, ideal = figure.charts[0].lines
     assert measured.x == [1, 2, 4, 8] and ideal.y == [100, 200, 400, 800]
     assert measured.y == pytest.approx([100, 180, float("nan"), 400], nan_ok=True)
@@ -92,7 +92,7 @@ def test_a_check_is_compared_with_the_one_before_on_the_same_hardware(tmp_path):
     assert [(card.subject, card.verdict) for card in changed.cards] == [("net", "ok → wrong")]
 
 
-def test_predictions_meet_their_validation_or_a_bench_of_the_same_case_and_hardware(tmp_path):
+def test_predictions_are_paired_with_their_validation_or_a_matching_bench(tmp_path):
     gpu = Gpu(name="NVIDIA H100 80GB HBM3", memory_mb=85_000, capability="9.0")
     on_gpu = {"device": "cuda"}
     add(tmp_path, "bench", [result(BenchResult, step_ms=12, data_wait_ms=2)])
@@ -122,7 +122,7 @@ def test_a_plan_gives_its_command(tmp_path):
 
 
 def test_any_text_stays_text_in_markdown():
-    dice = random.Random(0)
+    rng = random.Random(0)
     pieces = [
         *"`|\\*_~<>[]!$&-+= \n\r:a1",
         "``",
@@ -133,7 +133,7 @@ def test_any_text_stays_text_in_markdown():
         "1. ",
         "&#64;x",
     ]
-    texts = ["".join(dice.choices(pieces, k=dice.randint(1, 6))) for _ in range(400)]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(1, 6))) for _ in range(400)]
     for text in filter(str.strip, [HOSTILE, *texts]):
         table = DisplayTable("T", [DisplayColumn(name, [text], is_text=True) for name in "abc"])
         card = Card(text, text, facts=[("reason", text)])

@@ -130,7 +130,7 @@ def test_each_kind_of_chart_is_drawn_on_the_page_and_as_png_with_text_as_text(br
     (tmp_path / "charts.png").write_bytes(to_png(group))
     assert len(Image.open(tmp_path / "charts.png").getcolors(10**6)) > 50
     file = tmp_path / "page.html"
-    file.write_text(to_html(Report("run", "", "", [Section("S", figures=[group])])), "utf-8")
+    file.write_text(to_html(Report("run", "", "", [Section("S", chart_groups=[group])])), "utf-8")
     page, problems = browser.new_page(), []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: problems.append(message.text))

@@ -25,8 +25,8 @@ def nights(tmp_path):
 
 def noisy(*levels, noise=0.01, seed=0):
     """From pairs of a count and a level."""
-    dice = random.Random(seed)
-    return [level * dice.gauss(1, noise) for count, level in levels for _ in range(count)]
+    rng = random.Random(seed)
+    return [level * rng.gauss(1, noise) for count, level in levels for _ in range(count)]
 
 
 def test_a_summary_counts_only_checked_models_and_clamps_nothing(nights):
@@ -77,23 +77,23 @@ def test_a_shift_is_a_regression_until_it_is_fixed(nights, field, metric, worse)
     assert change.failing and change.ratio == pytest.approx(worse, abs=0.015)
     assert nights.changes(min_effect=0.4) == []
     nights.series(noisy((5, 20), noise=0.005, seed=1), field)
-    assert nights.told() == [("improvement", metric, 36), ("regression", metric, 30)]
+    assert nights.change_kinds() == [("improvement", metric, 36), ("regression", metric, 30)]
     assert not any(change.open for change in nights.changes())
 
 
-def test_half_a_fix_is_none(nights):
+def test_a_half_fixed_regression_stays_open(nights):
     nights.series(noisy((20, 10), (8, 20), (8, 12)))
     assert [(c.index, c.failing) for c in nights.changes()] == [(20, True), (28, False)]
 
 
-def test_a_cold_cache_is_no_shift(nights):
+def test_cold_and_cached_compile_times_are_not_compared(nights):
     for cache, seconds in [("cached", 2), ("cold", 40), ("partly cached", 15), ("cached", 2)]:
         for value in noisy((8, seconds)):
             nights.add(result(compile_s=value, compile_cache=cache))
-    assert nights.told() == []
+    assert nights.change_kinds() == []
     for value in noisy((6, 80)):
         nights.add(result(compile_s=value, compile_cache="cold"))
-    assert nights.told() == [("regression", "compile", 32)]
+    assert nights.change_kinds() == [("regression", "compile", 32)]
 
 
 @pytest.mark.parametrize(("step", "control"), [(13, 1.3), (10, 0.7)])
@@ -101,14 +101,14 @@ def test_neither_a_slower_machine_nor_a_faster_control_is_a_regression(nights, s
     steps, controls = noisy((20, 10), (10, step)), noisy((20, 1), (10, control), seed=1)
     for step_ms, control_ms in zip(steps, controls, strict=True):
         nights.add(result(step_ms=step_ms, control_ms=control_ms))
-    assert nights.told() == []
+    assert nights.change_kinds() == []
 
 
 def test_the_control_shows_a_small_shift_on_a_machine_that_drifts(nights):
     paces = noisy((40, 1), noise=0.15, seed=1)
     for pace, own in zip(paces, noisy((32, 10), (8, 10.8)), strict=True):
         nights.add(result(step_ms=own * pace, control_ms=pace))
-    assert nights.told() == [("regression", "time", 32)]
+    assert nights.change_kinds() == [("regression", "time", 32)]
 
 
 def test_hardware_divides_histories_and_host_names_do_not(nights):
@@ -139,7 +139,7 @@ def test_cases_fail_recover_and_vanish(nights):
     assert found[0].reason == "off"
 
 
-def test_a_series_outlives_other_cuts_and_a_workload_that_does_not_load(nights):
+def test_a_series_survives_a_new_pipeline_split_and_a_workload_that_does_not_load(nights):
     asked = Case(workload="net", setup=Setup(pp=2))
     for status, keys in [
         ("ok", {"batch": 32, "cuts": "a", "schedule": "1f1b"}),
@@ -149,10 +149,10 @@ def test_a_series_outlives_other_cuts_and_a_workload_that_does_not_load(nights):
         run = nights.store.begin("nightly", Controls(), place(), {"key": asked})
         nights.store.add(run, "key", result("net", status, Setup(pp=2, **keys)), place())
     assert len(nights.history().cases) == 1
-    assert nights.told() == [("fails", "status", 2)]
+    assert nights.change_kinds() == [("fails", "status", 2)]
 
 
-def test_a_series_key_holds_only_what_is_not_usual():
+def test_a_series_key_holds_only_non_default_keys():
     """So a setup key of a later release leaves it as it is. Stores depend on this very key."""
     case = Case(workload="a", setup=Setup(compile="inductor"))
     assert SeriesCase.of(case, case).key == "a192ea6759e28b5d4e013735"
@@ -166,7 +166,7 @@ def test_bench_runs_form_a_history_of_their_own(nights):
         timed = BenchResult(workload="net", setup=Setup(), status="ok", step_ms=value)
         nights.add(timed, command="bench")
     assert nights.history().kind == "bench"
-    assert nights.told() == [("regression", "time", 15)]
+    assert nights.change_kinds() == [("regression", "time", 15)]
 
 
 def test_a_regression_is_explained(nights, cli):

@@ -43,7 +43,7 @@ def test_neither_a_machine_nor_a_control_that_drifts_is_a_regression(nights, ste
     pairs = zip(ramp(10, 40, 0, 10, step), ramp(10, 40, 0, 1, control, seed=1), strict=True)
     for step_ms, control_ms in pairs:
         nights.add(result(step_ms=step_ms, control_ms=control_ms))
-    assert nights.told() == []
+    assert nights.change_kinds() == []
 
 
 def test_an_acknowledged_drift_fails_again_when_it_has_grown(nights):

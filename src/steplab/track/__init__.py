@@ -1,6 +1,6 @@
 """Did it change? Nightly runs, their history, comparisons, bisection and the report.
 
-The other questions use only the names below.
+The other packages for questions (`bench`, `check`, `compat` and so on) import only the names below.
 """
 
 from typing import TYPE_CHECKING

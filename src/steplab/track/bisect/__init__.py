@@ -1,1 +1,5 @@
-"""Finds the commit that made a case slow, wrong or fail, in scratch checkouts."""
+"""`steplab bisect`: finds the commit that made a case slow, wrong or fail.
+
+It does not use `git bisect`, which checks commits out in the user's work tree, one at a time.
+Timing by alternation needs two commits at once, so each commit gets a temporary clone.
+"""

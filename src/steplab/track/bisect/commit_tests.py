@@ -1,4 +1,4 @@
-"""Says of one commit whether it is good or bad, or that it cannot tell."""
+"""Tests one commit, and returns `good`, `bad` or `skip`, as in `git bisect`."""
 
 import dataclasses
 import difflib
@@ -22,9 +22,11 @@ from steplab.track.bisect.scratch import UNBUILT, ScratchCheckouts
 
 _ROUNDS = 4
 _FIRST_BUDGET_S = 8.0  # for each side; it doubles in each round
-_PROCESS_BIAS = 0.02  # by which two processes of one case may differ for life
+_PROCESS_BIAS = 0.02
+"""Two processes that run the same case may differ in speed by this much, for their whole lives."""
 _STEPS_TO_RUN = 5
 _INCIDENTAL = re.compile(r"^rank \d+: |\(at .*|0x[0-9a-f]+|\d+")
+"""The parts of an error message that vary for the same fault: rank, location and numbers."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class CommitOutcome:
         return self.status == "ok"
 
     def is_like(self, other: "CommitOutcome") -> bool:
-        """Whether two failures are one fault, as far as their words can tell."""
+        """Whether two failures seem to be the same fault, judging by status and message."""
         if self.status != other.status or self.status != "error":
             return self.status == other.status
         texts = (_INCIDENTAL.sub("", each.reason).partition(":") for each in (self, other))
@@ -46,14 +48,14 @@ class CommitOutcome:
         return kind == other_kind and alike > 0.5
 
 
-class _Timed(TimedCase):
+class _TimedWithoutFlops(TimedCase):
     def count_flops(self) -> None:
-        """Nobody reads them here."""
+        """Does nothing, because bisect does not report FLOPs."""
 
 
 @dataclass(frozen=True)
 class CommitRunner:
-    """Runs the one case at any commit. Its setup was resolved once, so all do the same work."""
+    """Runs the case at any commit. Its setup is resolved once, so all commits do the same work."""
 
     scratch: ScratchCheckouts
     task: Task
@@ -68,11 +70,13 @@ class CommitRunner:
             result = workers.perform(CHECK, dataclasses.replace(self.task, case=case))
         except CaseFailed as failure:
             return self.outcome(failure)
-        return CommitOutcome(result.status, self._plain(result.reason or "passes its check"))
+        return CommitOutcome(
+            result.status, self._clean_message(result.reason or "passes its check")
+        )
 
     def run(self, commit: str) -> CommitOutcome:
         try:
-            with _Timed(*self._at(commit, BENCH, self.controls)).running() as side:
+            with _TimedWithoutFlops(*self._at(commit, BENCH, self.controls)).running() as side:
                 side.sample(self.controls.steps or _STEPS_TO_RUN)
         except CaseFailed as failure:
             return self.outcome(failure)
@@ -80,14 +84,16 @@ class CommitRunner:
 
     def alternate(self, commit: str, against: str, controls: Controls) -> PairedTimes:
         """Raises CaseFailed."""
-        case = _Timed(*self._at(commit, BENCH, controls))
-        return alternate(case, _Timed(*self._at(against, BENCH, controls), is_baseline=True))
+        case = _TimedWithoutFlops(*self._at(commit, BENCH, controls))
+        return alternate(
+            case, _TimedWithoutFlops(*self._at(against, BENCH, controls), is_baseline=True)
+        )
 
     def outcome(self, failure: CaseFailed) -> CommitOutcome:
-        return CommitOutcome(failure.status, self._plain(failure.reason))
+        return CommitOutcome(failure.status, self._clean_message(failure.reason))
 
-    def _plain(self, text: str) -> str:
-        return self.scratch.plain(text, self.task.case)
+    def _clean_message(self, text: str) -> str:
+        return self.scratch.clean_message(text, self.task.case)
 
     def _at(
         self, commit: str, command: CaseCommandSpec, controls: Controls
@@ -99,7 +105,7 @@ class CommitRunner:
 
 
 class FailureTest:
-    """A commit is bad when it breaks as the bad one does. One that breaks otherwise is skipped."""
+    """A commit is bad if it fails the way the bad commit does. Any other failure skips it."""
 
     def __init__(self, probe: Callable[[str], CommitOutcome], fault: CommitOutcome) -> None:
         self._probe, self._fault = probe, fault
@@ -115,48 +121,51 @@ class FailureTest:
 
 
 class SlowdownTest:
-    """A commit is bad when it has over half of the bad one's slowdown."""
+    """A commit is bad if it shows more than half of the bad commit's slowdown."""
 
-    def __init__(self, rig: CommitRunner, min_effect: float, doing: Callable[[str], None]) -> None:
-        self._rig, self._least, self._doing = rig, 1 + min_effect, doing
+    def __init__(
+        self, runner: CommitRunner, min_effect: float, doing: Callable[[str], None]
+    ) -> None:
+        self._runner, self._least, self._doing = runner, 1 + min_effect, doing
         self.slowdown = math.nan
-        """The bad commit's time over the good one's."""
+        """The bad commit's step time divided by the good one's."""
 
     def is_slower(self, commit: str, against: str) -> CommitVerdict:
-        """By more than the minimum effect."""
-        return self._weigh(commit, against, self._least, _unsure)
+        """`bad` if the commit is slower than `against` by more than the minimum effect."""
+        return self._compare_with(commit, against, self._least, _always_skip)
 
     def test(self, commit: str, against: str | None = None) -> CommitVerdict:
         assert against is not None
-        return self._weigh(commit, against, math.sqrt(self.slowdown), self._nearest)
+        return self._compare_with(commit, against, math.sqrt(self.slowdown), self._nearest)
 
     def _nearest(self, ratio: Estimate) -> str:
-        """For a commit about half way, as when two commits share the blame."""
+        """Decides for a commit with about half the slowdown, as when two commits each cause
+        some."""
         if ratio.low > self._least and (ratio.value**2 > self.slowdown):
             return "bad"
         return "good" if ratio.high < self.slowdown and ratio.value**2 <= self.slowdown else "skip"
 
-    def _weigh(
-        self, commit: str, against: str, line: float, otherwise: Callable[[Estimate], str]
+    def _compare_with(
+        self, commit: str, against: str, threshold: float, otherwise: Callable[[Estimate], str]
     ) -> CommitVerdict:
         pairs, verdict = PairedTimes("steps"), None
         for number in range(_ROUNDS):
             try:
-                _extend(pairs, self._rig.alternate(commit, against, self._controls(number)))
+                _extend(pairs, self._runner.alternate(commit, against, self._controls(number)))
             except CaseFailed as failure:
-                seen = self._rig.outcome(failure)
+                seen = self._runner.outcome(failure)
                 return CommitVerdict(
                     commit=commit, verdict="skip", reason=seen.reason, status=seen.status
                 )
             ratio = _ratio(pairs)
-            if verdict := _side_of(line, ratio, strict=number < _ROUNDS - 1):
+            if verdict := _side_of(threshold, ratio, strict=number < _ROUNDS - 1):
                 break
             if number < _ROUNDS - 1:
-                self._doing(f"  {_words(ratio, against)} is too close to call; sampling more")
+                self._doing(f"  {_describe(ratio, against)} is too close to call; sampling more")
         return CommitVerdict(
             commit=commit,
             verdict=verdict or otherwise(ratio),
-            reason=_words(ratio, against),
+            reason=_describe(ratio, against),
             status="ok",
             ratio=ratio.value,
             ratio_ci=(ratio.low, ratio.high),
@@ -164,8 +173,8 @@ class SlowdownTest:
         )
 
     def _controls(self, number: int) -> Controls:
-        """A large slowdown shows in a first rough look. Each further one is twice as long."""
-        given = self._rig.controls
+        """A large slowdown shows in a short first round. Each further round is twice as long."""
+        given = self._runner.controls
         return replace(
             given,
             budget=(given.budget or _FIRST_BUDGET_S) * 2**number,
@@ -174,15 +183,18 @@ class SlowdownTest:
         )
 
 
-def _unsure(_: Estimate) -> str:
+def _always_skip(_: Estimate) -> str:
     return "skip"
 
 
-def _side_of(line: float, ratio: Estimate, strict: bool) -> str | None:
-    """One wrong turn spoils a bisection, so while more can be sampled 95% is not enough."""
-    reach = 1.5 if strict else 1.0
-    low, high = (ratio.value * (end / ratio.value) ** reach for end in (ratio.low, ratio.high))
-    return "bad" if low > line else "good" if high < line else None
+def _side_of(threshold: float, ratio: Estimate, strict: bool) -> str | None:
+    """`bad` or `good` if the interval is wholly above or below the threshold, else None.
+
+    One wrong verdict spoils a bisection, so `strict` widens the 95% interval while rounds remain.
+    """
+    widening = 1.5 if strict else 1.0
+    low, high = (ratio.value * (end / ratio.value) ** widening for end in (ratio.low, ratio.high))
+    return "bad" if low > threshold else "good" if high < threshold else None
 
 
 def _extend(pairs: PairedTimes, more: PairedTimes) -> None:
@@ -195,9 +207,9 @@ def _extend(pairs: PairedTimes, more: PairedTimes) -> None:
 def _ratio(pairs: PairedTimes) -> Estimate:
     speedup = pairs.speedup()
     bias = _PROCESS_BIAS if len(pairs.sittings) == 1 else 0.0
-    reach = math.exp(math.hypot(math.log(speedup.high / speedup.value), bias))
-    return Estimate(1 / speedup.value, 1 / speedup.value / reach, reach / speedup.value)
+    widening = math.exp(math.hypot(math.log(speedup.high / speedup.value), bias))
+    return Estimate(1 / speedup.value, 1 / speedup.value / widening, widening / speedup.value)
 
 
-def _words(ratio: Estimate, against: str) -> str:
+def _describe(ratio: Estimate, against: str) -> str:
     return f"{ratio.value:.3f}× ({ratio.low:.3f}–{ratio.high:.3f}) the time of {against[:10]}"

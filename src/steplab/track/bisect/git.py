@@ -1,4 +1,7 @@
-"""Reads the user's repository, and makes checkouts of it elsewhere. Nothing here writes to it."""
+"""Reads the user's repository, and clones it elsewhere. Nothing here writes to the original.
+
+It calls the `git` program, so that shallow clones, worktrees and submodules work as for the user.
+"""
 
 import os
 import shutil
@@ -10,8 +13,8 @@ from pathlib import Path
 from steplab.core.errors import InputError
 from steplab.track.bisect.result import Revision
 
-# A hook or `git bisect run` sets these, and they would aim every command at the user's index.
-_LOCAL = (
+# Hooks and `git bisect run` set these, which would point every command at the user's repository.
+_REPOSITORY_VARIABLES = (
     *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"),
     *("GIT_NAMESPACE", "GIT_PREFIX", "GIT_SHALLOW_FILE", "GIT_GRAFT_FILE"),
 )
@@ -20,17 +23,17 @@ _SUBMODULE = "160000"
 
 
 class GitFailed(InputError):
-    """With git's own last line."""
+    """A git command failed. The message has git's own error line."""
 
 
 def variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in _LOCAL}
+    return {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
 
 
 def git(folder: Path, *words: str | Path) -> str:
     command = ["git", "--no-optional-locks", "--literal-pathspecs", *_SETTINGS, "-C", folder]
     if (folder / "HEAD").is_file() and (folder / "objects").is_dir():
-        command.append("--work-tree=.")  # a removed submodule's own setting leads nowhere
+        command.append("--work-tree=.")  # a removed submodule's core.worktree does not exist
     try:
         done = subprocess.run(
             [*map(str, (*command, *words))],
@@ -48,7 +51,7 @@ def git(folder: Path, *words: str | Path) -> str:
     return os.fsdecode(done.stdout).removesuffix("\n")
 
 
-def _answer(folder: Path, *words: str | Path) -> str | None:
+def _git_or_none(folder: Path, *words: str | Path) -> str | None:
     try:
         return git(folder, *words)
     except GitFailed:
@@ -58,19 +61,21 @@ def _answer(folder: Path, *words: str | Path) -> str | None:
 @dataclass(frozen=True)
 class Repository:
     root: Path
-    """The top of the work tree. For a submodule that has none, its git folder."""
+    """The top of the work tree, or the git folder of a submodule that has no work tree."""
 
     @classmethod
     def around(cls, folder: Path) -> "Repository":
-        """Raises GitFailed."""
+        """The repository that contains the folder. Raises GitFailed."""
         return cls(Path(git(folder, "rev-parse", "--show-toplevel")).resolve())
 
     def resolve(self, name: str) -> str | None:
-        """The id of the commit that a user names."""
+        """The full id of the commit with this name, or None if there is none."""
         if name.startswith(("-", "^")):
             return None
-        found = _answer(self.root, "rev-parse", "--verify", "--quiet", name)
-        return found and _answer(self.root, "rev-parse", "--verify", "-q", f"{found}^{{commit}}")
+        found = _git_or_none(self.root, "rev-parse", "--verify", "--quiet", name)
+        return found and _git_or_none(
+            self.root, "rev-parse", "--verify", "-q", f"{found}^{{commit}}"
+        )
 
     def revisions(self, *span: str) -> list[Revision]:
         layout = ("--no-show-signature", "--encoding=UTF-8", "--format=%H%x00%s%x00%an%x00%aI")
@@ -86,10 +91,11 @@ class Repository:
         return git(self.root, "rev-parse", f"{commit}^@").split()
 
     def merge_base(self, one: str, other: str) -> str | None:
-        return _answer(self.root, "merge-base", one, other)
+        return _git_or_none(self.root, "merge-base", one, other)
 
     def line(self, good: str, bad: str) -> list[str]:
-        """Commits from `good` to `bad`, each a parent of the next: the first where both lead on."""
+        """A chain of commits from `good` to `bad`, each a parent of the next. At a merge it takes
+        the first parent that descends from `good`."""
         rows = git(self.root, "rev-list", "--parents", "--ancestry-path", f"{good}..{bad}", "--")
         parents = {commit: rest for commit, *rest in map(str.split, rows.splitlines())}
         line = [bad]
@@ -110,12 +116,12 @@ class Repository:
         )
 
     def is_dirty(self) -> bool:
-        return bool(_answer(self.root, "status", "--porcelain", "-uno"))
+        return bool(_git_or_none(self.root, "status", "--porcelain", "-uno"))
 
     def check_out(self, commit: str, target: Path) -> list[str]:
-        """Returns the submodules that are left empty, because the user has never fetched them.
+        """Clones the commit into `target`. Raises GitFailed.
 
-        Raises GitFailed.
+        Returns the submodules that stay empty because the user has never fetched them.
         """
         git(target.parent, "clone", "-q", "--shared", "--no-checkout", "--", self.root, target)
         # The clone of a shallow repository shares nothing, and lacks commits that no branch has.
@@ -153,7 +159,7 @@ class Repository:
         if (self.root / path / ".git").exists():
             yield Repository(self.root / path)
         query = ("config", "-z", "--blob", f"{commit}:.gitmodules", "--get-regexp", r"\.path$")
-        for entry in (_answer(self.root, *query) or "").split("\0"):
+        for entry in (_git_or_none(self.root, *query) or "").split("\0"):
             key, _, value = entry.partition("\n")
             name = key.removeprefix("submodule.").removesuffix(".path")
             for which in ("--git-dir", "--git-common-dir") if value == path else ():
@@ -162,5 +168,5 @@ class Repository:
 
 
 def readable(text: str) -> str:
-    """Git allows any bytes in names and messages, and JSON does not."""
+    """Replaces invalid bytes. Git allows any in names and messages, but JSON does not."""
     return os.fsencode(text).decode(errors="replace")

@@ -24,18 +24,18 @@ class CommitVerdict(msgspec.Struct, frozen=True, kw_only=True):
 
     commit: str
     verdict: str
-    """`good`, `bad`, or `skip` when the commit cannot tell."""
+    """`good`, `bad`, or `skip` if the commit could not be judged."""
     reason: str
     status: str | None = None
-    """That of the case, or `unbuilt`."""
+    """The case's status, or `unbuilt` if the checkout or the build failed."""
     ratio: float | None = None
-    """Its step time over that of the commit `against`, by alternation."""
+    """Its step time divided by that of the commit `against`, timed in alternation."""
     ratio_ci: Range | None = None
     against: str | None = None
 
 
 class Bisection(msgspec.Struct, kw_only=True):
-    """It is true only when one commit was found, which is when the command exits with 0."""
+    """It is truthy when exactly one commit was found, which is when the command exits with 0."""
 
     workload: str
     symptom: str | None = None
@@ -50,9 +50,9 @@ class Bisection(msgspec.Struct, kw_only=True):
     candidates: list[Revision] = []
     """The commits that may be the first bad one, the newest first."""
     files: list[str] = []
-    """Those that the first bad commit changed."""
+    """The files that the first bad commit changed."""
     ratio: float | None = None
-    """Its step time over that of the last good commit."""
+    """The first bad commit's step time divided by the last good commit's."""
     ratio_ci: Range | None = None
     notes: list[str] = []
     tested: list[CommitVerdict] = []

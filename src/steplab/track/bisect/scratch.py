@@ -1,4 +1,4 @@
-"""A fresh, built checkout for each commit, so that nothing of one commit outlives it."""
+"""Gives each commit its own temporary clone and build, so that no commit affects another."""
 
 import dataclasses
 import os
@@ -29,12 +29,13 @@ from steplab.track.nightly.build import run_build
 UNBUILT = "unbuilt"
 """The status of a commit whose checkout or build failed."""
 _COPY_BYTES = 10_000_000
-_UNDERLAY = "~underlay.pth"  # read last, after what a build installs
+_PARENT_PTH = "~underlay.pth"
+"""Adds the user's packages. The `~` sorts it last, so that what a build installs comes first."""
 
 
 @dataclass(frozen=True)
 class Checkout:
-    place: CheckoutLocation
+    location: CheckoutLocation
     launcher: Launcher
 
     def case(self, case: Case) -> Case:
@@ -50,28 +51,28 @@ class Checkout:
             return "hf:" + self._value(name.removeprefix("hf:"))
         if (file := file_of(name)) is None:
             return name
-        return f"{self.place.move.moved(str(file)) or file}:{name.rpartition(':')[2]}"
+        return f"{self.location.move.moved(str(file)) or file}:{name.rpartition(':')[2]}"
 
     def _paths(self, value: str) -> str:
         return os.pathsep.join(self._value(part) for part in value.split(os.pathsep))
 
     def _value(self, value: Any) -> Any:
-        """A relative path within the work tree needs no change: the workers run in the checkout."""
+        """Moves a path into the checkout. Workers run there, so a relative one needs no change."""
         is_path = isinstance(value, str) and value.startswith(("/", "../"))
         if not is_path or not os.path.exists(value):  # noqa: PTH110 (Path raises on long text)
             return value
-        moved = self.place.move.moved(value)
+        moved = self.location.move.moved(value)
         return moved if moved and Path(moved).exists() else str(Path(value).absolute())
 
 
 def file_of(name: str) -> Path | None:
-    """That of `file.py:name`."""
+    """The file in a name such as `file.py:name`, or None for any other name."""
     where = name.rpartition(":")[0]
     return Path(where).expanduser().resolve() if where.endswith(".py") else None
 
 
 class ScratchCheckouts:
-    """Lives in `folder`, which the caller removes."""
+    """Makes checkouts inside `folder`, which the caller removes."""
 
     def __init__(
         self,
@@ -108,14 +109,14 @@ class ScratchCheckouts:
         return made
 
     def keep_only(self, commits: Collection[str]) -> None:
-        """A built checkout may take gigabytes."""
+        """Deletes the other checkouts, because a built one may take gigabytes."""
         for commit in [each for each in self._homes if each not in commits]:
             shutil.rmtree(self._homes.pop(commit), ignore_errors=True)
             if isinstance(self._made.get(commit), Checkout):
                 del self._made[commit]
 
-    def plain(self, text: str, case: Case) -> str:
-        """A failure's words, with the paths that the user knows and without secrets."""
+    def clean_message(self, text: str, case: Case) -> str:
+        """Removes secrets and the temporary clones' paths from a failure's message."""
         for home in self._homes.values():
             text = text.replace(f"{home / self._repository.root.name}{os.sep}", "")
         return git.readable(secrets.scrub(text, secrets.known_secrets(case)))
@@ -125,31 +126,34 @@ class ScratchCheckouts:
         root = self._repository.root
         tree = home / root.name  # the same name, for a repository that is itself a package
         for empty in self._repository.check_out(commit, tree):
-            self._note(f"submodule {git.readable(empty)} is left empty: it was never fetched here")
+            self._note(f"submodule {git.readable(empty)} is empty: run git submodule update --init")
         for path in self._carried:
             _carry(root / path, tree, path)
         packages = _overlay(home / ".environment")
         steplab = str(Path(redirect.__file__).parents[3])
-        move = redirect.CheckoutPaths(str(root), str(tree), str(packages), self._spared(), steplab)
+        move = redirect.CheckoutPaths(
+            str(root), str(tree), str(packages), self._excluded_folders(), steplab
+        )
         cwd = Path(move.moved(".") or Path.cwd())
         cwd.mkdir(parents=True, exist_ok=True)
-        place = CheckoutLocation(move, cwd, self._startup, home / ".caches")
+        location = CheckoutLocation(move, cwd, self._startup, home / ".caches")
         if self._build:
-            self._run_build(self._build, place, home / ".environment")
-            installed = any(each.name != _UNDERLAY for each in packages.iterdir())
-            place = dataclasses.replace(place, has_packages=installed)
-        return Checkout(place, CheckoutLauncher(self._servers, place))
+            self._run_build(self._build, location, home / ".environment")
+            installed = any(each.name != _PARENT_PTH for each in packages.iterdir())
+            location = dataclasses.replace(location, has_packages=installed)
+        return Checkout(location, CheckoutLauncher(self._servers, location))
 
-    def _spared(self) -> list[str]:
+    def _excluded_folders(self) -> list[str]:
+        """Folders inside the work tree that belong to no commit, such as a virtual environment."""
         root = self._repository.root
         folders = (Path(each).resolve() for each in (sys.prefix, sys.base_prefix, self._folder))
         return [str(each) for each in folders if each != root and each.is_relative_to(root)]
 
-    def _run_build(self, command: str, place: CheckoutLocation, overlay: Path) -> None:
-        variables = git.variables() | place.variables({})
+    def _run_build(self, command: str, location: CheckoutLocation, overlay: Path) -> None:
+        variables = git.variables() | location.variables({})
         variables["PATH"] = os.pathsep.join([str(overlay / "bin"), variables.get("PATH", "")])
-        variables |= {"VIRTUAL_ENV": str(overlay), "PWD": place.move.checkout}
-        tree, log = Path(place.move.checkout), self._folder / "build.log"
+        variables |= {"VIRTUAL_ENV": str(overlay), "PWD": location.move.checkout}
+        tree, log = Path(location.move.checkout), self._folder / "build.log"
         built = run_build(command, tree, self._build_timeout, log, variables)
         if built.failure:
             last = built.output.strip().rpartition("\n")[2].strip()[:300]
@@ -157,7 +161,7 @@ class ScratchCheckouts:
 
 
 def carried_path(root: Path, given: Path) -> Path:
-    """Within the repository. Raises InputError."""
+    """A `--carry` path, relative to the top of the work tree. Raises InputError."""
     path = given.expanduser()
     path = path.parent.resolve() / path.name if path.name != ".." else path.resolve()
     if not path.exists():
@@ -168,7 +172,7 @@ def carried_path(root: Path, given: Path) -> Path:
 
 
 def _carry(source: Path, tree: Path, path: Path) -> None:
-    """Small things are copied, so that nothing can be written through them to the work tree."""
+    """Copies small files, so that a build cannot change the originals. Large ones are linked."""
     target = tree / path
     if not target.parent.resolve().is_relative_to(tree):
         return  # it lies in a folder that is linked already
@@ -195,9 +199,9 @@ def _is_large(source: Path) -> bool:
 
 
 def _overlay(folder: Path) -> Path:
-    """An empty environment over the user's, so that a build's `pip install` leaves theirs alone.
+    """Makes an empty virtual environment that also sees the user's packages.
 
-    Returns where it installs.
+    A build's `pip install` then leaves the user's environment alone. Returns its site-packages.
     """
     venv.EnvBuilder(symlinks=True).create(folder)
     scheme = {"base": str(folder), "platbase": str(folder)}
@@ -205,7 +209,7 @@ def _overlay(folder: Path) -> Path:
     theirs = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
     only_here = f"sys.prefix == {str(folder)!a}"  # workers read this file too
     lines = [f"import site, sys; {only_here} and site.addsitedir({each!a})\n" for each in theirs]
-    (packages / _UNDERLAY).write_text("".join(lines))
+    (packages / _PARENT_PTH).write_text("".join(lines))
     for name in ("pip", "pip3"):
         script = folder / "bin" / name
         python = shlex.quote(str(folder / "bin" / "python"))

@@ -1,8 +1,8 @@
-"""Which commit to test next.
+"""Chooses which commit to test next.
 
-The search first follows one line of parents, and goes into a merged branch only when the merge
-is to blame. There the branch's starting point is the good commit: a branch that lacks a later
-speed-up of the main line would else look slow from its first commit on.
+The search first follows one chain of parents, and enters a merged branch only if the merge is bad.
+There it compares with the branch's starting point. Otherwise a branch that lacks a later speed-up
+on the main line would look slow from its first commit on.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,15 +12,16 @@ from typing import NamedTuple
 from steplab.track.bisect.git import Repository
 
 _MOST_PROBES = 10
-"""Of the commits that lie between skipped ones. They are likely to be as broken."""
+"""How many commits between skipped ones to try. They are likely to be just as broken."""
 _MOST_STEPS_BACK = 3
 
 Test = Callable[[str, str], str]
-"""From a commit and the good one to compare it with, to `good`, `bad` or `skip`."""
+"""Takes a commit and the good one to compare it with. Returns `good`, `bad` or `skip`."""
 
 
 class CommitRange(NamedTuple):
-    """The first bad commit comes after `good`, and is `bad` unless skipped ones lie between."""
+    """The first bad commit comes after `good`. If `clear`, it is `bad`; otherwise skipped commits
+    lie between the two."""
 
     good: str
     bad: str
@@ -40,22 +41,22 @@ class BisectSearch:
     def run(self, good: str, bad: str) -> CommitRange:
         """`good` is an ancestor of `bad`."""
         line = self._repository.line(good, bad)
-        low, high = self._along(line)
+        low, high = self._bisect_line(line)
         clear = high == low + 1
         for at in range(high, low, -1):
             for fork, tip in self._branches(line[at], line[low], line[at - 1]):
-                end, verdict = self._latest_that_runs(fork, tip)
+                end, verdict = self._latest_testable(fork, tip)
                 if verdict == "bad" and (fork == line[low] or self._test(fork, fork) == "good"):
                     return self.run(fork, end)
-                if (end, verdict) != (tip, "good"):  # so the merge cannot be given the blame
+                if (end, verdict) != (tip, "good"):  # the branch may hold the cause
                     clear = False
                     self._note(
                         f"the branch that {line[at][:10]} merges was not searched: its start "
-                        f"{fork[:10]} is not known to be good, or its end {tip[:10]} to be bad"
+                        f"{fork[:10]} was not shown to be good, or its tip {tip[:10]} to be bad"
                     )
         return CommitRange(line[low], line[high], clear)
 
-    def _along(self, line: Sequence[str]) -> tuple[int, int]:
+    def _bisect_line(self, line: Sequence[str]) -> tuple[int, int]:
         low, high, probes = 0, len(line) - 1, 0
         skipped: set[int] = set()
         while gaps := _gaps(low, high, skipped):
@@ -76,14 +77,15 @@ class BisectSearch:
         return low, high
 
     def _branches(self, merge: str, good: str, previous: str) -> Iterator[tuple[str, str]]:
-        """The start and end of each that brings in commits which `good` lacks."""
+        """The start and tip of each merged branch that has commits which `good` lacks."""
         for tip in self._repository.parents(merge):
             fork = tip != previous and self._repository.merge_base(good, tip)
             if fork and fork != tip:
                 yield fork, tip
 
-    def _latest_that_runs(self, fork: str, tip: str) -> tuple[str, str]:
-        """With its verdict. A branch is often mended only by its merge."""
+    def _latest_testable(self, fork: str, tip: str) -> tuple[str, str]:
+        """The newest commit of the branch that is not skipped, and its verdict. A branch's tip is
+        often broken until the merge."""
         for commit in self._repository.line(fork, tip)[:0:-1][:_MOST_STEPS_BACK]:
             if (verdict := self._test(commit, fork)) != "skip":
                 return commit, verdict
@@ -91,6 +93,6 @@ class BisectSearch:
 
 
 def _gaps(low: int, high: int, skipped: set[int]) -> list[list[int]]:
-    """The runs of commits that are yet to be tested."""
+    """The runs of consecutive commits that have not been tested."""
     runs = groupby(range(low + 1, high), key=skipped.__contains__)
     return [list(run) for is_skipped, run in runs if not is_skipped]

@@ -1,4 +1,4 @@
-"""What to bisect: one case between two commits, from flags or from a stored regression."""
+"""Works out what to bisect: one case and two commits, from flags or from a stored regression."""
 
 import dataclasses
 import re
@@ -47,7 +47,7 @@ class BisectTarget:
     bad: str
 
 
-def read_question(request: Request, options: BisectOptions, notice: Notice) -> BisectTarget:
+def read_target(request: Request, options: BisectOptions, notice: Notice) -> BisectTarget:
     """Raises InputError."""
     if options.symptom not in (None, *SYMPTOMS):
         raise unknown("symptom", str(options.symptom), SYMPTOMS)
@@ -81,7 +81,8 @@ def _commit(repository: Repository, flag: str, name: str) -> str:
 
 
 def _repository(case: Case, named: Path | None, good: str) -> Repository:
-    """The named one; else that of the working folder or of the workload, if it has the commit."""
+    """The one that `--repo` names. Otherwise the working folder's or the workload's, whichever has
+    the good commit."""
     file = file_of(case.loads)
     folders = [named.expanduser()] if named else [Path.cwd(), *([file.parent] if file else [])]
     found, failures = [], []
@@ -91,14 +92,14 @@ def _repository(case: Case, named: Path | None, good: str) -> Repository:
         except GitFailed as failure:
             failures.append(failure)
     if not found:
-        raise InputError(f"{folders[0]} is in no git work tree; see --repo ({failures[0]})")
+        raise InputError(f"{folders[0]} is in no git work tree; give --repo ({failures[0]})")
     return next((each for each in found if each.resolve(good)), found[0])
 
 
 def _stored(
     name: str, request: Request, options: BisectOptions, notice: Notice
 ) -> tuple[Case, Controls, BisectOptions]:
-    """What is given beside the id overrides what is stored."""
+    """Reads the case and the commits of a stored change. Flags override what is stored."""
     with Store(request.store, notice=notice) as store:
         change, position = _change(store, name, options.min_effect)
         if change.previous_run is None:
@@ -114,19 +115,21 @@ def _stored(
     packages = sorted({package for package, _ in old.versions.items() ^ new.versions.items()})
     if good == bad:
         cause = f"{', '.join(packages)} changed" if packages else "no commit is to blame"
-        raise InputError(f"both runs of {name} were of commit {str(bad)[:10]}: {cause}")
+        raise InputError(f"the runs before and after {name} used commit {str(bad)[:10]}: {cause}")
     if packages:
-        notice(f"{', '.join(packages)} changed too; every commit is tested with today's")
+        notice(f"{', '.join(packages)} also changed; all commits use the versions installed now")
     if any(each.git and each.git.dirty for each in (old, new)):
-        notice("a run had edits that are in no commit, and the cause may lie in those")
+        notice("one of the two runs had uncommitted edits, which may be the cause")
     if night and night.build and not options.build:
         notice("the night had a build command, which is not reused: give --build if one is needed")
-    # A case that did not load has no batch of its own, so then it is resolved anew.
+    # A case that failed to load has no resolved batch, so resolve it again from the request.
     case = replace(asked, against={}, setup=ran.setup if ran.ok else asked.setup)
     case = _overridden(case, request.given)
     if secrets.HIDDEN.encode() in case.identity():
         raise InputError(f"the case of {name} used a secret, which is not stored; give it again")
-    folder = _home(case, good, Path(night.repository) if night and night.repository else None)
+    folder = _repository_of_stored(
+        case, good, Path(night.repository) if night and night.repository else None
+    )
     options = dataclasses.replace(
         options,
         good=good,
@@ -137,8 +140,9 @@ def _stored(
     return case, replace(replace(after.controls, steps=None), **request.controls), options
 
 
-def _home(case: Case, good: str | None, of_the_night: Path | None) -> Path | None:
-    """A store may be read in another clone, whose workload no commit of the night's would move."""
+def _repository_of_stored(case: Case, good: str | None, of_the_night: Path | None) -> Path | None:
+    """Prefers the clone that holds the workload's file, because a store can be used with another
+    clone than the night ran in."""
     if good and (file := file_of(case.loads)):
         with suppress(GitFailed):
             if (own := Repository.around(file.parent)).resolve(good):
@@ -155,18 +159,18 @@ def _overridden(case: Case, given: Matrix) -> Case:
 
 
 def _change(store: Store, name: str, min_effect: float) -> tuple[HistoryChange, int]:
-    """With the case's position in the change's last run."""
+    """The change with this id, and its case's position in the change's last run."""
     from steplab.track.history import acknowledgements, changes, series
 
     for history in series.load_histories(store):
         every = changes.changes(store, history, min_effect, never_passed=True)
-        if called := [each for each in every if acknowledgements.is_called(history, each, name)]:
-            worse = [each for each in called if each.kind in ("regression", "fails")]
+        if matching := [each for each in every if acknowledgements.has_id(history, each, name)]:
+            worse = [each for each in matching if each.kind in ("regression", "fails")]
             for change in sorted(worse, key=lambda each: each.metric != "status"):
                 if change.metric in ("status", "time", "speedup"):
                     return change, int(history.position[change.case, change.last_index])
             raise InputError(
-                f"{name} ({called[0].text}) is no slowdown or failure, and bisect finds only those"
+                f"{name} ({matching[0].text}) cannot be bisected: it is not a slowdown or a failure"
             )
     raise InputError(f"no change has the id {name!r}; `steplab changes` lists them")
 

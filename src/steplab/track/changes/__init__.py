@@ -1,1 +1,1 @@
-"""`steplab changes`: finds shifts and drifts, in the store or in a CSV."""
+"""`steplab changes`: finds steps and drifts in the store's histories or in a CSV file."""

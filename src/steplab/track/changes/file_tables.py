@@ -1,4 +1,4 @@
-"""The level shifts and drifts of a CSV for the terminal."""
+"""Prints the steps and drifts found in a CSV file."""
 
 from collections.abc import Iterator, Sequence
 
@@ -27,7 +27,7 @@ def lines(
         yield from table([Column("series", [c.series for c in found], left=True)], columns, width)
     rows = plural(sum(len(series.values) for series in measured), "row")
     count = plural(len(found), "change") if found else "No change"
-    yield Text(f"{count} in {len(measured):,} series of {rows} in all.", "dim")
+    yield Text(f"{count} in {len(measured):,} series with {rows} in total.", "dim")
 
 
 def _span(change: SeriesChange) -> str:

@@ -1,4 +1,4 @@
-"""The changes of a store, and acknowledging them."""
+"""Finds the changes in a store's histories, and records acknowledgements of them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,13 +16,13 @@ from steplab.track.history.series import History, load_histories
 class StoreChanges(NamedTuple):
     history: History
     changes: list[HistoryChange]
-    """With the cases that have never passed."""
+    """Includes a failure for each case that has never passed."""
 
 
 def stored_changes(
     store: Store, min_effect: float, repository: Path | None = None
 ) -> list[StoreChanges]:
-    """Of every history, that of the latest run first. Raises InputError."""
+    """One entry for each history, starting with the latest run's. Raises InputError."""
     if repository and not repository.is_dir():
         raise InputError(f"--repo: there is no folder {repository}")
     if not (histories := load_histories(store)):
@@ -34,24 +34,28 @@ def stored_changes(
 
 
 def acknowledge(store: Store, names: Sequence[str], note: str, min_effect: float) -> None:
-    """`all` names everything that fails the job. One unknown id, and nothing is written."""
+    """The name `all` means every change that fails the job. If an id is unknown, writes nothing."""
     if not note.strip():
-        raise InputError("say why with --note")
+        raise InputError("--acknowledge needs --note to say why the change is accepted")
     found = stored_changes(store, min_effect)
     chosen = [
-        (history, _called(history, own, name), name) for history, own in found for name in names
+        (history, _changes_with_id(history, own, name), name)
+        for history, own in found
+        for name in names
     ]
     for name in names:
-        if not any(accepted for _, accepted, its in chosen if its == name):
+        if not any(accepted for _, accepted, given in chosen if given == name):
             what = "fails the job" if name == "all" else f"that is open has the id {name!r}"
             raise InputError(f"no regression or failure {what}; see `steplab changes`")
     for history, accepted, _ in chosen:
         acknowledgements.acknowledge(store, history, accepted, secrets.scrub(note.strip(), []))
 
 
-def _called(history: History, found: list[HistoryChange], name: str) -> list[HistoryChange]:
+def _changes_with_id(
+    history: History, found: list[HistoryChange], name: str
+) -> list[HistoryChange]:
     if name == "all":
         return [change for change in found if change.failing]
     if any(change.id == name for change in found):
         return [change for change in found if change.open and change.id == name]
-    return [c for c in found if c.open and acknowledgements.is_called(history, c, name)]
+    return [c for c in found if c.open and acknowledgements.has_id(history, c, name)]

@@ -5,11 +5,8 @@ import msgspec
 from steplab.core.environment import Hardware
 from steplab.trace import result as traces
 
-Growth = traces.TimeChange
-"""An operator, or a cause of idle time, before and after."""
-
-METRICS = {"time": "ms", "speedup": "×", "memory": "MB", "compile": "s"}
-"""With their units. `status` is the metric of a case that fails, recovers or vanishes."""
+OperatorGrowth = traces.TimeChange
+"""The time of an operator, or of a cause of idle time, before and after a change."""
 
 
 class Commit(msgspec.Struct, frozen=True):
@@ -23,79 +20,83 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     commit_before: str | None = None
     commit_after: str | None = None
     commits: list[Commit] = []
-    """The newest first, and at most 50. Empty where the repository is not at hand."""
+    """The newest first, and at most 50. Empty if no clone with these commits was found."""
     commit_count: int = 0
     versions: dict[str, tuple[str | None, str | None]] = {}
-    """Each package that differs: before and after."""
+    """For each package whose version differs, the old and the new version."""
     flags: dict[str, tuple[str | None, str | None]] = {}
-    operators: list[Growth] = []
-    """Those that grew by more than the machine's speed explains, the most first."""
+    operators: list[OperatorGrowth] = []
+    """Operators that grew by more than the machine's speed explains, the largest first."""
     notes: list[str] = []
 
 
 class Acknowledgement(msgspec.Struct, frozen=True, kw_only=True):
+    """A stored note that accepts a regression or failure, so that it no longer fails the job."""
+
     id: str
     note: str
     time: str
     kind: str
-    """Of the history; with the next three, it finds the change again when its id has moved."""
+    """The history's kind. With the next three fields, it finds the change if its id has moved."""
     hardware: Hardware
     series: str
     run: str
     metric: str
     ratio: float | None = None
-    """The size that was accepted. A much larger one is not."""
+    """The size that was accepted. If the change grows well beyond it, it fails the job again."""
     status: str | None = None
     end_run: str | None = None
-    """Where the drift that was accepted had got to."""
+    """For a drift, its last run at the time it was accepted."""
 
 
 class HistoryChange(msgspec.Struct, frozen=True, kw_only=True):
     id: str
-    """Short. The changes of one case on one night share it."""
+    """Eight hex digits. All changes of one case on one night share them."""
     kind: str
     """`regression`, `improvement`, `fails`, `recovers` or `vanishes`."""
     metric: str
-    """One of METRICS, or `status`."""
+    """`time`, `speedup`, `memory` or `compile`; `status` if the case fails, recovers or
+    vanishes."""
     series: str
     """The case's label."""
     workload: str
     case: int
-    """Its row in the history."""
+    """The case's row in the history's arrays."""
     index: int
     """The history's column of the first night at the new level."""
     run: str
     time: str
-    """That night's start."""
+    """When that night started."""
     previous_run: str | None
     """The last night at the old level. None for a case that has failed from the start."""
     end_index: int | None = None
     end_run: str | None = None
     end_time: str | None = None
-    """Of a drift: the first night at the new level, or the latest if the figure still moves.
-    `index`, `run` and `time` are then of the first night that had left the old level."""
+    """The `end_` fields are set for a drift. They give the first night at the new level, or the
+    latest night if the figure is still moving. `index`, `run` and `time` then give the first night
+    that had left the old level."""
     before: float | None = None
     after: float | None = None
     """The levels, in the metric's unit."""
     ratio: float | None = None
-    """After over before; for times, with the machine's own change taken out where that is known."""
+    """`after` divided by `before`. Times are corrected for the machine's speed if it is known."""
     status_before: str | None = None
     status_after: str | None = None
     reason: str | None = None
-    """What the failing case said."""
+    """The failing case's own reason, or why a retest did not settle the change."""
     nights: int = 1
-    """How many of the case's nights have passed since, that one included."""
+    """On how many nights the case has run since the change, counting the first."""
     open: bool = False
-    """Whether it is a regression or a failure that is not fixed, of a case that is still run."""
+    """Whether it is an unfixed regression or failure of a case that the sweep still runs."""
     confirmed: bool | None = None
-    """Whether new processes showed it too. None if it was not measured again."""
+    """Whether a retest in new processes showed it too. None if there was no retest."""
     acknowledged: Acknowledgement | None = None
     failing: bool = False
     """Whether it fails the job: open, and not acknowledged."""
     text: str = ""
     """The change in a few words, without the case's name."""
     explanation: Explanation | None = None
-    """Of a regression or a failure."""
+    """Set for a regression or a failure."""
 
     @property
     def last_index(self) -> int:

@@ -1,4 +1,4 @@
-"""A CSV of measurements: `series,time,value`."""
+"""Reads a CSV file of measurements, with the columns `series,time,value`."""
 
 import math
 import re
@@ -20,18 +20,18 @@ ROLES = {
     "time": ("time", "date", "timestamp", "datetime", "night", "day"),
     "value": ("value", "values", "result", "measurement"),
 }
-"""The titles that a column may have, the best first."""
+"""The titles that are recognised for each column, in order of preference."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CsvConventions:
-    """Settles what a file leaves open."""
+    """The user's flags for what the file itself leaves ambiguous."""
 
     decimal: str | None = None
     dates: str | None = None
     keep_order: bool = False
     columns: Mapping[str, str] = field(default_factory=dict)
-    """The title of the column for each role, where it has none of the usual ones."""
+    """For `series`, `time` or `value`, the title of its column if that is not one in ROLES."""
 
     def __post_init__(self) -> None:
         for kind, word, valid in (
@@ -45,7 +45,7 @@ class CsvConventions:
 
 @dataclass(frozen=True)
 class MeasuredSeries:
-    """In time order."""
+    """One series, with its rows in time order."""
 
     name: str
     times: list[str]
@@ -54,22 +54,22 @@ class MeasuredSeries:
 
 
 def read_series(
-    path: Path, spelling: CsvConventions, notice: Callable[[str], None]
+    path: Path, conventions: CsvConventions, notice: Callable[[str], None]
 ) -> list[MeasuredSeries]:
-    """By name. Raises InputError."""
-    table, names, times, cells = _columns(path, spelling, notice)
+    """Returns the series sorted by name. Raises InputError."""
+    table, names, times, cells = _columns(path, conventions, notice)
     try:
-        numbers = read_numbers(cells, table.delimiter, spelling.decimal)
+        numbers = read_numbers(cells, table.delimiter, conventions.decimal)
         order = [float(line) for line, _ in times]
-        if not spelling.keep_order:
-            order = read_times(times, table.delimiter, spelling.decimal, spelling.dates)
+        if not conventions.keep_order:
+            order = read_times(times, table.delimiter, conventions.decimal, conventions.dates)
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
     gaps = [cell.line for cell, number in zip(cells, numbers, strict=True) if math.isnan(number[0])]
     if len(gaps) == len(cells):
         raise InputError(f"{path} has no values")
     if gaps:
-        notice(f"{path}: rows without a value keep their index ({_lines(gaps)})")
+        notice(f"{path}: rows without a value are gaps, but count in the index ({_lines(gaps)})")
     rows: dict[str, list[int]] = defaultdict(list)
     for row in sorted(range(len(order)), key=order.__getitem__):
         rows[names[row].text].append(row)
@@ -77,9 +77,9 @@ def read_series(
         times[b].line for own in rows.values() for a, b in pairwise(own) if order[a] == order[b]
     ]
     if ties:
-        notice(f"{path}: rows with the time of another stay in the file's order ({_lines(ties)})")
-    if twins := _look_alike(rows):
-        notice(f"{path}: {twins[0]!r} and {twins[1]!r} look alike, but count as two series")
+        notice(f"{path}: rows with equal times stay in the file's order ({_lines(ties)})")
+    if similar := _look_alike(rows):
+        notice(f"{path}: {similar[0]!r} and {similar[1]!r} look alike, but count as two series")
     for own in rows.values():
         _check_units(path, [(cells[row], numbers[row]) for row in own])
     return [
@@ -89,20 +89,20 @@ def read_series(
 
 
 def _columns(
-    path: Path, spelling: CsvConventions, notice: Callable[[str], None]
+    path: Path, conventions: CsvConventions, notice: Callable[[str], None]
 ) -> tuple[CsvTable, list[Cell], list[Cell], list[Cell]]:
-    wanted = ",".join(spelling.columns.get(role, role) for role in ROLES)
+    wanted = ",".join(conventions.columns.get(role, role) for role in ROLES)
     wanted += "; name other columns as in --column value=TITLE"
-    table = read_table(path, lambda row: bool(_roles(row, spelling)), wanted, MAX_BYTES)
-    roles = _roles(table.titles, spelling)
-    if not spelling.keep_order and roles["time"] == "time" and "date" in table.titles:
+    table = read_table(path, lambda row: bool(_roles(row, conventions)), wanted, MAX_BYTES)
+    roles = _roles(table.titles, conventions)
+    if not conventions.keep_order and roles["time"] == "time" and "date" in table.titles:
         table = _with_dates(table)
     while table.rows and _is_footer(table, roles):
         notice(f"{path}, line {table.rows.pop()[0]} is left out as a footer")
     names, times, cells = (table.column(roles.get(role, "?")) for role in ROLES)
     if "series" not in roles:
         names = [Cell(line, path.stem) for line, _ in names]
-    for role, column in {"series": names, "time": [] if spelling.keep_order else times}.items():
+    for role, column in {"series": names, "time": [] if conventions.keep_order else times}.items():
         if line := next((line for line, text in column if not text), None):
             raise InputError(f"{path}, line {line} has no {role}; fill it in, or delete the row")
     if not cells:
@@ -110,22 +110,24 @@ def _columns(
     return table, names, times, cells
 
 
-def _roles(row: list[str], spelling: CsvConventions) -> dict[str, str]:
-    """Each role's title, or nothing if this is not the header."""
-    bare = {re.sub(r"_?[(\[].*|:$", "", title): title for title in row} | {t: t for t in row}
+def _roles(row: list[str], conventions: CsvConventions) -> dict[str, str]:
+    """The title of each role's column. Empty if this row is not the header."""
+    by_plain_title = {re.sub(r"_?[(\[].*|:$", "", title): title for title in row} | {
+        t: t for t in row
+    }
     found = {}
     for role, usual in ROLES.items():
-        names = titles([spelling.columns[role]]) if role in spelling.columns else usual
-        if title := next((bare[name] for name in names if name in bare), None):
+        names = titles([conventions.columns[role]]) if role in conventions.columns else usual
+        if title := next((by_plain_title[name] for name in names if name in by_plain_title), None):
             found[role] = title
-    needed = {"value", *spelling.columns} | (set() if spelling.keep_order else {"time"})
+    needed = {"value", *conventions.columns} | (set() if conventions.keep_order else {"time"})
     if sum(map(bool, row)) > len(found):  # another column may be what tells the series apart
         needed.add("series")
     return found if needed <= found.keys() and len(found) > 1 else {}
 
 
 def _with_dates(table: CsvTable) -> CsvTable:
-    """A time of day belongs to the date in the column beside it."""
+    """Joins each time of day with the date in its row."""
     date, time = table.titles.index("date"), table.titles.index("time")
     rows = [
         (line, [*row[:time], f"{row[date]} {row[time]}", *row[time + 1 :]])
@@ -137,7 +139,7 @@ def _with_dates(table: CsvTable) -> CsvTable:
 
 
 def _is_footer(table: CsvTable, roles: dict[str, str]) -> bool:
-    """A last row of sums, or of one remark."""
+    """Whether the last row holds sums or a single remark, and not a measurement."""
     row = table.rows[-1][1]
     filled = [cell for cell in row if cell]
     timed = "time" not in roles or re.search(r"\d", row[table.titles.index(roles["time"])])
@@ -145,6 +147,7 @@ def _is_footer(table: CsvTable, roles: dict[str, str]) -> bool:
 
 
 def _look_alike(names: Iterable[str]) -> tuple[str, str] | None:
+    """Two names that differ only in case, spacing, Unicode form or a final full stop."""
     first: dict[str, str] = {}
     for name in names:
         plain = " ".join(normalize("NFKC", name).casefold().rstrip(".").split())

@@ -1,6 +1,6 @@
-"""A store's changes with their explanations, for the terminal."""
+"""Prints the changes found in a store, with their explanations."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.text import Text
@@ -8,19 +8,14 @@ from rich.text import Text
 from steplab.store.series import hardware_name
 from steplab.trace import IDLE_NAMES
 from steplab.track.changes.result import Explanation, HistoryChange
+from steplab.track.history.metrics import METRICS
 from steplab.track.history.series import History
 from steplab.ui.layout import paragraph
-from steplab.ui.numbers import duration, memory, milliseconds, plural, times
+from steplab.ui.numbers import duration, plural
 from steplab.ui.runs import command_on
 
 MOST_PAST = 20
 _MOST_COMMITS = 5
-_LEVELS: dict[str, Callable[[float], str]] = {
-    "time": milliseconds,
-    "speedup": times,
-    "memory": memory,
-    "compile": duration,
-}
 
 
 def history_lines(
@@ -39,7 +34,7 @@ def history_lines(
             [*(change for change in changes if change.open), *shown], store, width
         )
         if len(shown) < len(past):
-            yield Text(f"and {len(past) - len(shown):,} earlier; --all lists them", "dim")
+            yield Text(f"and {len(past) - len(shown):,} earlier changes; --all lists them", "dim")
         if not changes:
             yield Text("Nothing changed.")
 
@@ -48,32 +43,34 @@ def change_lines(changes: Sequence[HistoryChange], store: Path, width: int) -> I
     for change in changes:
         style = "red" if change.failing else "green" if not change.explanation else ""
         yield paragraph(
-            f"{change.id}  {change.kind}  {change.series}: {_what(change)}", width, style
+            f"{change.id}  {change.kind}  {change.series}: {_headline(change)}", width, style
         )
         details = [change.reason] if change.reason else []
         if change.acknowledged:
             details.append(f"acknowledged: {change.acknowledged.note}")
         elif change.open and change.explanation:
-            details += _why(change.explanation)
+            details += _explanation_lines(change.explanation)
         yield from (paragraph(f"  {text}", width) for text in details)
     if failing := [change for change in changes if change.failing]:
         accept = command_on(store, f"changes --acknowledge {failing[0].id} --note WHY")
-        yield paragraph(f"To stop one from failing the job: {accept}", width, "dim")
+        yield paragraph(
+            f"To accept a change, so that it no longer fails the job: {accept}", width, "dim"
+        )
 
 
-def _what(change: HistoryChange) -> str:
+def _headline(change: HistoryChange) -> str:
     text = change.text
     if change.before is not None and change.after is not None:
-        write = _LEVELS[change.metric]
+        write = METRICS[change.metric].write
         text += f" ({write(change.before)} to {write(change.after)})"
         if change.ratio and abs(change.after / change.before / change.ratio - 1) > 0.03:
-            text += ", net of the machine's speed" + " and drift" * (change.end_run is None)
-    is_over = change.kind in ("regression", "fails") and not change.open
+            text += ", corrected for the machine's speed" + " and drift" * (change.end_run is None)
+    is_fixed = change.kind in ("regression", "fails") and not change.open
     until = f" to {change.end_time[:10]}" if change.end_time else ""
-    return f"{text}, from {change.time[:10]}{until}{', now over' * is_over}"
+    return f"{text}, from {change.time[:10]}{until}{', no longer open' * is_fixed}"
 
 
-def _why(explanation: Explanation) -> Iterator[str]:
+def _explanation_lines(explanation: Explanation) -> Iterator[str]:
     old, new = explanation.commit_before, explanation.commit_after
     if old and new and old != new:
         count = f" ({plural(explanation.commit_count, 'commit')})" * bool(explanation.commits)

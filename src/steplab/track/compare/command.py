@@ -1,4 +1,4 @@
-"""Two stored runs, case by case."""
+"""Compares two stored runs, case by case."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from steplab.track.changes.result import Explanation
 from steplab.track.compare.ratios import PastFigures, Timed, ratio
 from steplab.track.compare.result import ComparedCase, Comparison
 from steplab.track.history import explain
-from steplab.track.history.definitions import linked
+from steplab.track.history.older_results import linked
 from steplab.track.history.series import History, load_histories
 
 Labeller = Callable[[list[Result]], list[str]]
@@ -45,10 +45,10 @@ def compare(
     names = labels([each.result for each in listed])
     hardware = old.environment.hardware, new.environment.hardware
     timed = sum(all(_timed(each.result) for each in pair) for pair in pairs)
-    judge = _Judge(store, old, new, same_hardware(*hardware), timed, min_effect)
-    cases = [judge.compared(name, *pair) for name, pair in zip(names, pairs, strict=False)]
-    lone = iter(names[len(pairs) :])
-    cases += [_unrun(next(lone), each.result) for each in unrun]
+    comparer = _CaseComparer(store, old, new, same_hardware(*hardware), timed, min_effect)
+    cases = [comparer.compared(name, *pair) for name, pair in zip(names, pairs, strict=False)]
+    unpaired_names = iter(names[len(pairs) :])
+    cases += [_unrun(next(unpaired_names), each.result) for each in unrun]
     return Comparison(
         before=old.id,
         after=new.id,
@@ -57,8 +57,8 @@ def compare(
         hardware=(hardware_name(hardware[0]), hardware_name(hardware[1])),
         differences=_differences(store, old, new, repository),
         cases=sorted(cases, key=lambda c: (_ORDER.index(c.verdict), -abs(math.log(c.ratio or 1)))),
-        only_before=[_lone(next(lone), each.result, "removed") for each in removed],
-        only_after=[_lone(next(lone), each.result, "added") for each in added],
+        only_before=[_unpaired(next(unpaired_names), each.result, "removed") for each in removed],
+        only_after=[_unpaired(next(unpaired_names), each.result, "added") for each in added],
         notes=list(_notes(old, new, cases)),
     )
 
@@ -75,17 +75,22 @@ def _runs(store: Store, before: str | None, after: str | None) -> tuple[StoredRu
         raise InputError(f"there is no {new.command} run before {new.id} to compare it with")
     for run in (old, new):
         if run.command not in _COMMANDS:
-            raise InputError(f"run {run.id} is of {run.command}, not of bench, nightly or check")
+            raise InputError(f"run {run.id} is a {run.command} run, not bench, nightly or check")
     if old.id == new.id:
-        raise InputError(f"that compares run {old.id} with itself; see `steplab runs`")
+        raise InputError(
+            f"cannot compare run {old.id} with itself; `steplab runs` lists the others"
+        )
     return old, new
 
 
 def _matched(
     old: list[StoredResult], new: list[StoredResult]
 ) -> tuple[list[tuple[StoredResult, StoredResult]], list[StoredResult], list[StoredResult]]:
-    """As they ran, else as they were asked for: a case that did not load has no batch, and on
-    another machine it has other threads. Last, whatever their baselines."""
+    """Returns the pairs, and the cases that only the old and only the new run has.
+
+    It first matches resolved setups, then requested ones: a case that failed to load has no batch,
+    and another machine resolves to other threads. Then it tries both again, ignoring baselines.
+    """
     pairs = []
     for as_asked, baseline in ((False, True), (True, True), (False, False), (True, False)):
         waiting: dict[str, list[StoredResult]] = {}
@@ -93,11 +98,11 @@ def _matched(
             waiting.setdefault(_key(record, as_asked, baseline), []).append(record)
         left = []
         for record in new:
-            if twins := waiting.get(_key(record, as_asked, baseline)):
-                pairs.append((twins.pop(0), record))
+            if candidates := waiting.get(_key(record, as_asked, baseline)):
+                pairs.append((candidates.pop(0), record))
             else:
                 left.append(record)
-        old, new = [record for twins in waiting.values() for record in twins], left
+        old, new = [record for candidates in waiting.values() for record in candidates], left
     return pairs, old, new
 
 
@@ -109,7 +114,7 @@ def _key(record: StoredResult, as_asked: bool = False, baseline: bool = True) ->
     return (subject if baseline else replace(subject, against={})).key
 
 
-def _lone(name: str, result: Result, verdict: str) -> ComparedCase:
+def _unpaired(name: str, result: Result, verdict: str) -> ComparedCase:
     case = ComparedCase(case=name, workload=result.workload, verdict=verdict, reason=result.reason)
     step_ms = getattr(result, "step_ms", None)
     if verdict == "added":
@@ -118,29 +123,29 @@ def _lone(name: str, result: Result, verdict: str) -> ComparedCase:
 
 
 def _unrun(name: str, before: Result) -> ComparedCase:
-    return replace(_lone(name, before, "missing"), reason="the second run has no result for it")
+    return replace(_unpaired(name, before, "missing"), reason="the second run has no result for it")
 
 
 def _timed(result: Result) -> Timed | None:
     return result if isinstance(result, Timed) and result.step_ms else None
 
 
-class _Judge:
+class _CaseComparer:
     def __init__(
         self,
         store: Store,
         old: StoredRun,
         new: StoredRun,
-        one_machine: bool,
+        is_same_hardware: bool,
         timed: int,
         min_effect: float,
     ) -> None:
-        self._runs, self._one_machine = (old.id, new.id), one_machine
+        self._runs, self._is_same_hardware = (old.id, new.id), is_same_hardware
         self._timed, self._min_effect = timed, min_effect
-        histories = load_histories(store) if timed and one_machine else []
+        histories = load_histories(store) if timed and is_same_hardware else []
         own = (h for h in histories if old.id in h.columns and new.id in h.columns)
         self._history: History | None = next(own, None)
-        """None for a night against a run of bench: they are measured in different ways."""
+        """None when comparing a night with a run of `bench`, which measure differently."""
 
     def compared(self, name: str, before: StoredResult, after: StoredResult) -> ComparedCase:
         old, new = _timed(before.result), _timed(after.result)
@@ -162,30 +167,32 @@ class _Judge:
         elif by_status := _by_status(before.result, after.result):
             case.verdict, case.reason = by_status
         elif old and new:
-            self._weigh(case, old, new, self._past(after))
+            self._compare_times(case, old, new, self._past(after))
         else:
             case.verdict = "cannot tell" if old or new else "passes"
             case.reason = "only one of the runs timed it" if old or new else None
         return case
 
-    def _weigh(self, case: ComparedCase, old: Timed, new: Timed, past: PastFigures | None) -> None:
+    def _compare_times(
+        self, case: ComparedCase, old: Timed, new: Timed, past: PastFigures | None
+    ) -> None:
         keys = ("device", "batch", "accum", "threads")
         changed = [key for key in keys if getattr(old.setup, key) != getattr(new.setup, key)]
-        alike = self._one_machine and not changed and past is not None
+        alike = self._is_same_hardware and not changed and past is not None
         found = ratio(old, new, past if alike and past else PastFigures.none(), self._timed, alike)
         case.ratio, case.ratio_ci = math.exp(found.log), found.interval
         case.basis, case.history = found.basis, found.history
-        if not self._one_machine or past is None:
+        if not self._is_same_hardware or past is None:
             case.reason = "it ran on different hardware"
         elif changed:
-            case.reason = f"it ran with another {' and '.join(changed)}"
+            case.reason = f"the two runs differ in {' and '.join(changed)}"
         else:
             case.verdict = found.verdict(self._min_effect)
         if case.verdict == "slower":
             case.operators = explain.grown_operators([old], [new])[0]
 
     def _past(self, record: StoredResult) -> PastFigures | None:
-        """None if the case itself moved to other hardware, as when `env` hides a GPU."""
+        """The case's history. None if this case changed hardware, as when `env` hides a GPU."""
         if (history := self._history) is None:
             return PastFigures.none()
         key, pair = _key(record), [history.columns[run] for run in self._runs]
@@ -205,7 +212,7 @@ def _by_status(old: Result, new: Result) -> tuple[str, str | None] | None:
     if new.status == "wrong" != old.status:
         return "fails", new.reason
     if new.ok and isinstance(new, BenchResult) and old.status in ("wrong", "inconclusive"):
-        return "cannot tell", f"it was {old.status}, and bench does not check"
+        return "cannot tell", f"it was {old.status}, and bench does not check correctness"
     if new.ok:
         return "recovers", None
     if _timed(old) and _timed(new):  # such as a check that stays inconclusive
@@ -233,7 +240,7 @@ def _differences(
         flags=explain.differing(
             *(each.flags | {"platform": each.platform, "host": each.host} for each in (then, now))
         ),
-        notes=[f"run {run} had edits that are in no commit" for run in edited],
+        notes=[f"run {run} had edits that were not committed" for run in edited],
     )
 
 
@@ -247,7 +254,6 @@ def _notes(old: StoredRun, new: StoredRun, cases: list[ComparedCase]) -> Iterato
             yield f"run {run.id} has no result for {run.missing} of its cases"
     if any(c.verdict == "cannot tell" and not c.reason and not c.history for c in cases):
         yield (
-            "without five other runs of a case, its drift between runs is assumed to be large; "
-            "to see a small change, run it more often, or alternate with `bench --against` or "
-            "`steplab bisect`"
+            "a case with fewer than 5 other runs is assumed to vary a lot between runs; to see a "
+            "small change, run it more often, or use `steplab bench --against` or `steplab bisect`"
         )

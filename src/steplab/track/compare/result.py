@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from steplab.core.result import Range
-from steplab.track.changes.result import Explanation, Growth
+from steplab.track.changes.result import Explanation, OperatorGrowth
 
 FAILING = ("slower", "fails", "missing")
 _UNCOMPARED = {"skipped", "still fails"}
@@ -15,7 +15,7 @@ class ComparedCase(msgspec.Struct, kw_only=True):
     """One case, in the first run and in the second."""
 
     case: str
-    """The workload, with the keys that tell the case from the others."""
+    """The workload's name, with the keys that distinguish this case from the others."""
     workload: str
     verdict: str = "cannot tell"
     """`faster`, `slower`, `same` or `cannot tell`; else `fails`, `recovers`, `still fails`,
@@ -25,19 +25,20 @@ class ComparedCase(msgspec.Struct, kw_only=True):
     before_ms: float | None = None
     after_ms: float | None = None
     ratio: float | None = None
-    """The second run's step time over the first's: above 1 is slower."""
+    """The second run's step time divided by the first's. Above 1 is slower."""
     ratio_ci: Range | None = None
     basis: str | None = None
-    """What the ratio is of: `time`, `control` (time, net of the machine's speed) or `speedup`."""
+    """What the ratio compares: `time`, `control` (time corrected for machine speed) or
+    `speedup`."""
     history: int = 0
-    """How many other runs showed the drift that the interval allows for. With 0 it is assumed."""
+    """How many other runs the interval is estimated from. With 0, a fixed variation is assumed."""
     reason: str | None = None
-    operators: list[Growth] = []
-    """Those that grew, if it is slower and both runs have a profile."""
+    operators: list[OperatorGrowth] = []
+    """The operators that grew, if the case is slower and both runs have a profile."""
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
-    """It is true only when the command would exit with 0."""
+    """It is truthy when the command would exit with 0."""
 
     before: str
     after: str
@@ -46,15 +47,15 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     same_hardware: bool
     hardware: tuple[str, str]
     differences: Explanation
-    """In commits, packages and settings."""
+    """The commits, package versions and settings that differ."""
     cases: list[ComparedCase]
-    """Those that both runs have, the worst first."""
+    """The cases that both runs have, the worst first."""
     only_before: list[ComparedCase]
     only_after: list[ComparedCase]
     notes: list[str]
 
     def __bool__(self) -> bool:
-        """Runs in which no case could be compared prove nothing, so they are no pass."""
+        """False if no case could be compared, because such runs prove nothing."""
         verdicts = {case.verdict for case in self.cases} - _UNCOMPARED
         return bool(verdicts) and verdicts.isdisjoint(FAILING)
 

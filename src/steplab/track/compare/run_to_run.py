@@ -1,7 +1,7 @@
-"""How far apart two runs of an unchanged case may lie.
+"""Estimates how much two runs of an unchanged case can differ.
 
-Runs are not alternated, so their own intervals say little. The case's other runs say more: each
-is taken as a residual from the level that it belongs to. Everything here is in logarithms.
+Two stored runs were not timed in alternation, so their own intervals are far too narrow. This uses
+the case's other runs, each as a residual from its level. All values are logarithms.
 """
 
 import math
@@ -13,40 +13,45 @@ import numpy as np
 from steplab.track.changes.detection import find_shifts
 from steplab.track.history.series import Floats
 
-_FEWEST = 4
-"""Degrees of freedom. With fewer, the assumed drift stands."""
-_MOST = 12  # however long the history: timings have heavier tails than a Gaussian
+_MIN_FREEDOM = 4
+"""With fewer degrees of freedom, the assumed variation is used."""
+_MAX_FREEDOM = 12
+"""The cap for a long history, because timings have heavier tails than a Gaussian."""
 _WINDOW = 60
 
 
 class RunToRunVariation(NamedTuple):
-    reach: float
-    """Half the interval for the difference of two runs."""
+    half_width: float
+    """Half the width of the interval for the difference of two runs."""
     runs: int
-    """How many other runs it rests on. With 0 it is the assumed one."""
+    """How many other runs it is estimated from. With 0, it is the assumed value."""
 
 
-def drift(values: Floats, pair: Sequence[int], assumed: float, cases: int) -> RunToRunVariation:
-    """`pair` has the places of the compared runs. The reach holds for all `cases` together."""
+def run_to_run_variation(
+    values: Floats, pair: Sequence[int], assumed: float, cases: int
+) -> RunToRunVariation:
+    """`pair` has the indexes of the compared runs. The interval holds for all `cases` together."""
     from scipy.special import stdtrit  # slow to import
 
     residuals, levels = _residuals(values, pair)
     freedom = len(residuals) - levels
-    if freedom < _FEWEST:
+    if freedom < _MIN_FREEDOM:
         return RunToRunVariation(assumed, 0)
     power = float(residuals @ residuals)
-    # Neighbours that are alike have shown less of the range than their number suggests.
-    likeness = max(0.0, float(residuals[1:] @ residuals[:-1]) / power) if power else 0.0
-    worth = min(_MOST, max(_FEWEST, freedom * (1 - likeness) / (1 + likeness)))
+    # Autocorrelated runs carry less information than as many independent ones.
+    autocorrelation = max(0.0, float(residuals[1:] @ residuals[:-1]) / power) if power else 0.0
+    effective_freedom = min(
+        _MAX_FREEDOM, max(_MIN_FREEDOM, freedom * (1 - autocorrelation) / (1 + autocorrelation))
+    )
     error = math.sqrt(2 * power / freedom)
-    alone, together = (float(stdtrit(worth, 1 - 0.025 / n)) * error for n in (1, cases))
+    alone, together = (float(stdtrit(effective_freedom, 1 - 0.025 / n)) * error for n in (1, cases))
     apart = np.abs(residuals[:, None] - residuals)
     seen = float(np.quantile(apart, 1 - 0.05 / cases))  # rare spikes hardly show in a variance
     return RunToRunVariation(max(min(together, max(alone, assumed)), seen), len(residuals))
 
 
 def _residuals(values: Floats, pair: Sequence[int]) -> tuple[Floats, int]:
-    """Of the other runs near the pair, with the number of levels that they are measured from."""
+    """The residuals of the other runs near the pair, and the number of levels that they have."""
     columns = np.flatnonzero(values > 0)
     logs = np.log(values[columns])
     own = np.flatnonzero(np.isin(columns, pair))
@@ -62,9 +67,10 @@ def _residuals(values: Floats, pair: Sequence[int]) -> tuple[Floats, int]:
 
 
 def _with_pair(logs: Floats, level: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """Marks the neighbour of a compared run if the two make a level that is too new to detect."""
+    """Marks runs that share a new level with a compared run, too recent for the detector to
+    find."""
     marked = np.zeros(len(level), dtype=bool)
-    if len(level) > 2 * _FEWEST:
+    if len(level) > 2 * _MIN_FREEDOM:
         off = logs[level] - np.median(logs[level])
         far = np.abs(off) > 8 * np.median(np.abs(off))
         for at in np.flatnonzero(np.isin(level, own) & far):

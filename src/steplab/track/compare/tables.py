@@ -12,8 +12,8 @@ from steplab.ui.runs import tally
 
 _MOST_COMMITS = 10
 _BASES = {
-    "control": "control: the time, net of the machine's speed as each night measured it.",
-    "speedup": "speedup: the time relative to the case's baseline, by alternation in each run.",
+    "control": "control: step times are corrected for the machine's speed on each night.",
+    "speedup": "speedup: the ratio compares each run's speed-up over the case's baseline.",
 }
 
 
@@ -22,7 +22,7 @@ def lines(found: Comparison, width: int) -> Iterator[Text]:
     if not found.same_hardware:
         then, now = found.hardware
         memory = " (their memory differs)" * (then == now)
-        text = f"Different hardware, so no change in time can be put down to the code: {then}, "
+        text = f"Different hardware, so a change in time may not come from the code: {then}, "
         yield paragraph(f"{text}then {now}{memory}.", width, "yellow")
     yield from (paragraph(text, width, "dim") for text in _differences(found))
     cases = [*found.cases, *found.only_before, *found.only_after]
@@ -89,5 +89,5 @@ def _legend(found: Comparison) -> Iterator[str]:
     bases = {case.basis for case in found.cases if case.basis}
     if bases:
         least = f"{found.min_effect * 100:g}%"
-        yield f"Intervals allow for drift between runs. `same` needs one within ±{least}."
+        yield f"Intervals allow for run-to-run variation. `same` means it is all within ±{least}."
     yield from (text for basis, text in _BASES.items() if basis in bases)

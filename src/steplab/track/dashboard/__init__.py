@@ -1,4 +1,4 @@
-"""The report of a stored run: `build` says what is in it, and `files` lays it out and writes it."""
+"""`steplab report`: `build` decides what a run's report says, and `files` writes it."""
 
 from steplab.track.dashboard.build import LAST, build_report
 from steplab.track.dashboard.files import write_report

@@ -1,4 +1,4 @@
-"""Reads the store, and puts a run's report together."""
+"""Reads the store, and assembles the sections of a run's report."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,33 +6,43 @@ from collections.abc import Iterator
 from steplab.store.nights import NightInfo
 from steplab.store.series import hardware_name
 from steplab.store.store import Store, StoredRun
-from steplab.track.dashboard import agreement, changed, curves, overview, trends
+from steplab.track.dashboard import (
+    night_summary,
+    overview,
+    prediction_errors,
+    scaling,
+    what_changed,
+)
 from steplab.track.dashboard.case_view import case_view
 from steplab.track.dashboard.cases import day, shown_cases
 from steplab.track.dashboard.content import Report, Section
 from steplab.track.dashboard.history_view import HistoryView
 from steplab.track.dashboard.related import RelatedRuns
-from steplab.track.dashboard.rerun import since_last_run
+from steplab.track.dashboard.since_last_run import since_last_run
 from steplab.ui.numbers import memory, plural
 from steplab.ui.runs import tally
 
 LAST = 365
-"""How many runs the charts show, unless told."""
+"""How many runs the charts show by default."""
 _NAMES = {"bench": "Benchmark", "predict": "Prediction"}
 
 
 def build_report(store: Store, run: StoredRun, last: int = LAST) -> Report:
-    past = HistoryView.of(store, run, last)
-    cases = shown_cases(store, run, past)
+    history_view = HistoryView.of(store, run, last)
+    cases = shown_cases(store, run, history_view)
     related, night = RelatedRuns(store, run), store.night(run.id)
     sections = [
-        changed.section(past, cases, run) if past else since_last_run(cases, related, run),
-        trends.section(past) if past and night else overview.summary(cases, past),
-        curves.section(cases) if run.command not in ("plan", "check") else None,
-        agreement.section(cases, related),
-        trends.warning_section(past, cases) if past and night else None,
+        what_changed.section(history_view, cases, run)
+        if history_view
+        else since_last_run(cases, related, run),
+        night_summary.section(history_view)
+        if history_view and night
+        else overview.summary(cases, history_view),
+        scaling.section(cases) if run.command not in ("plan", "check") else None,
+        prediction_errors.section(cases, related),
+        night_summary.warning_section(history_view, cases) if history_view and night else None,
         overview.case_section(cases),
-        changed.earlier(past, cases) if past else None,
+        what_changed.earlier(history_view, cases) if history_view else None,
         _about(run, night),
     ]
     name = "Coverage" if night and night.coverage else _NAMES.get(run.command, run.command.title())
@@ -43,7 +53,7 @@ def build_report(store: Store, run: StoredRun, last: int = LAST) -> Report:
         title=f"{name} report, {day(run.started)}",
         byline=" · ".join(filter(None, [*byline, f"run {run.id}"])),
         sections=[section for section in sections if section],
-        cases=[case_view(case, past, related) for case in cases],
+        cases=[case_view(case, history_view, related) for case in cases],
     )
 
 

@@ -1,4 +1,4 @@
-"""One case in full: its figures, history, check and profile."""
+"""The panel that opens for one case: its figures, history, check and profile."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,13 +7,13 @@ from steplab.check import tables as check
 from steplab.core.result import Result
 from steplab.predict import PredictResult
 from steplab.trace import REST, ProfileResult, short_name
-from steplab.track.changes.result import METRICS
-from steplab.track.dashboard import changed
+from steplab.track.dashboard import what_changed
 from steplab.track.dashboard.cases import ReportCase, day
 from steplab.track.dashboard.content import BarChart, CaseView, ChartGroup, Section, tone_of
 from steplab.track.dashboard.history_view import HistoryView
 from steplab.track.dashboard.overview import figures_of
 from steplab.track.dashboard.related import RelatedRuns
+from steplab.track.history.metrics import METRICS
 from steplab.track.nightly.result import NightlyResult
 from steplab.ui import pipeline
 from steplab.ui.cases import flat_keys, shared_keys
@@ -23,12 +23,12 @@ _MOST_BARS, _MOST_FINDINGS = 8, 3
 _TRACEBACK_END = 3000
 
 
-def case_view(case: ReportCase, past: HistoryView | None, related: RelatedRuns) -> CaseView:
+def case_view(case: ReportCase, history_view: HistoryView | None, related: RelatedRuns) -> CaseView:
     result = case.result
-    checked, check_source = _part(case, related, "check", CheckResult)
-    profiled, profile_source = _part(case, related, "profile", ProfileResult)
+    checked, check_source = _check_or_profile(case, related, "check", CheckResult)
+    profiled, profile_source = _check_or_profile(case, related, "profile", ProfileResult)
     sections = [
-        _history(case, past),
+        _history(case, history_view),
         _result(result),
         _breakdown(result),
         _check(checked, check_source) if isinstance(checked, CheckResult) else _unchecked(result),
@@ -41,7 +41,7 @@ def case_view(case: ReportCase, past: HistoryView | None, related: RelatedRuns) 
     return CaseView(case.label, result.status, [section for section in sections if section])
 
 
-def _part(
+def _check_or_profile(
     case: ReportCase, related: RelatedRuns, name: str, kind: type
 ) -> tuple[Result | None, list[str]]:
     """The case's check or profile, and a note if it comes from another run."""
@@ -56,14 +56,14 @@ def _part(
     return None, []
 
 
-def _history(case: ReportCase, past: HistoryView | None) -> Section | None:
-    if past is None or case.row is None:
+def _history(case: ReportCase, history_view: HistoryView | None) -> Section | None:
+    if history_view is None or case.row is None:
         return None
-    charts = [chart for metric in METRICS if (chart := past.chart(case.row, metric))]
-    cards = changed.cards_of_case(past, case.row)
+    charts = [chart for metric in METRICS if (chart := history_view.chart(case.row, metric))]
+    cards = what_changed.cards_of_case(history_view, case.row)
     if not (charts or cards):
         return None
-    return Section("History", cards=cards, figures=[ChartGroup("", charts)] * bool(charts))
+    return Section("History", cards=cards, chart_groups=[ChartGroup("", charts)] * bool(charts))
 
 
 def _result(result: Result) -> Section:
@@ -89,7 +89,7 @@ def _breakdown(result: Result) -> Section | None:
         "bubble": parts.bubble_ms,
     }
     charts = [*_bars("The step", step), *_bars("Compute, by kind", parts.by_kind_ms)]
-    return Section("Prediction", figures=[ChartGroup("", charts)])
+    return Section("Prediction", chart_groups=[ChartGroup("", charts)])
 
 
 def _unchecked(result: Result) -> Section:
@@ -125,13 +125,13 @@ def _profile(result: ProfileResult, source: list[str]) -> Section | None:
     return Section(
         "Profile",
         facts=[("finding", f"{each.text} {each.advice}") for each in findings],
-        figures=[ChartGroup("", charts)] * bool(charts),
-        notes=["Times are of one step under the profiler.", *source],
+        chart_groups=[ChartGroup("", charts)] * bool(charts),
+        notes=["Times are for one step, with the profiler running.", *source],
     )
 
 
 def _bars(title: str, parts_ms: Mapping[str, float]) -> Iterator[BarChart]:
-    """The largest parts, then the rest as one, so that the bars add up to the whole."""
+    """The largest parts, and one bar for all the rest, so that the bars add up to the whole."""
     named = sorted(
         ((t, name) for name, t in parts_ms.items() if t > 0 and name != REST), reverse=True
     )

@@ -1,6 +1,6 @@
-"""What a report says, before it is laid out as a page, as pictures or as Markdown.
+"""What a report says, before it is laid out as HTML, Markdown or PNG.
 
-Every string here is plain text, and may be a user's: each layout escapes all of them.
+Every string here is plain text and may come from a user, so each layout must escape all of them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,15 +20,15 @@ class ChartLine:
     x: Numbers
     y: Numbers
     band: tuple[Numbers, Numbers] | None = None
-    """The ends of each point's interval."""
+    """The low and the high end of each point's interval."""
     marks: Mapping[int, str] = field(default_factory=dict)
-    """The points at which a new level starts, and what changed there."""
+    """For the index of each point where a change begins or ends, its description."""
     failed: Sequence[int] = ()
-    """The points that are gaps because the case failed."""
+    """The indexes of the points that are gaps because the case failed."""
     labels: Sequence[str] = ()
-    """Each point's own name."""
+    """A name for each point of a scatter plot."""
     guide: bool = False
-    """Whether it is there for comparison, like ideal scaling."""
+    """Whether it is a dashed reference line, such as ideal scaling."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Chart:
 class BarChart:
     title: str
     rows: Sequence[tuple[str, float, str]]
-    """A name, a length, and the figure as it is written."""
+    """For each bar: its name, its value, and that value as text."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Card:
     facts: Sequence[tuple[str, str]] = ()
     chart: Chart | None = None
     case: int | None = None
-    """The place of its case in `Report.cases`."""
+    """The index of its case in `Report.cases`."""
 
 
 @dataclass(frozen=True)
@@ -85,14 +85,14 @@ class Section:
     title: str
     lead: str = ""
     tone: Tone = "plain"
-    """Of `lead`."""
+    """The colour of `lead`, the sentence that opens the section."""
     tiles: Sequence[Tile] = ()
     cards: Sequence[Card] = ()
     facts: Sequence[tuple[str, str]] = ()
-    figures: Sequence[ChartGroup] = ()
+    chart_groups: Sequence[ChartGroup] = ()
     tables: Sequence[DisplayTable] = ()
     verbatim: str = ""
-    """A command, a traceback or a drawing, whose spacing matters."""
+    """Preformatted text, such as a command or a traceback."""
     notes: Sequence[str] = ()
 
 

@@ -42,7 +42,7 @@ function addChartControls(section) {
   if (controls.children.length) figures[0].before(controls);
 }
 
-// A row stays if it holds every word that is typed, and has the status that is chosen.
+// A row stays visible if it contains every typed word and has the chosen status.
 function addFilter(table) {
   const rows = [...table.tBodies[0].rows], name = table.parentElement.getAttribute("aria-label");
   if (rows.length < FILTERED_FROM) return;
@@ -70,7 +70,7 @@ function addControls(root) {
   root.querySelectorAll(".chart").forEach((chart) => widths.observe(chart));
 }
 
-// The address names the open case, so that it can be sent to someone, and Back closes it.
+// The URL names the open case, so that it can be shared, and so that Back closes the panel.
 function showCase() {
   const view = document.getElementById(location.hash.replace(/^#case-(\d+)$/, "view-$1"));
   if (!view) return dialog.close();

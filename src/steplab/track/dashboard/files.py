@@ -10,7 +10,8 @@ from steplab.track.dashboard.build import LAST, build_report
 from steplab.track.dashboard.content import Report
 from steplab.track.dashboard.markdown import PAGE, to_markdown
 from steplab.track.dashboard.page import to_html
-from steplab.track.dashboard.pictures import pictures, slug
+from steplab.track.dashboard.png import to_png
+from steplab.track.dashboard.png_files import png_files, slug
 
 MARKDOWN = "report.md"
 _KEPT_PAGES = 30
@@ -38,22 +39,22 @@ def write_report(
         return _write(target, to_markdown(report, None).encode())
     page = _write_all(report, target)
     if output is None:
-        _tidy(target, is_latest=store.run(command=run.command).id == run.id, command=run.command)
+        _prune_and_link(
+            target, is_latest=store.run(command=run.command).id == run.id, command=run.command
+        )
     return page
 
 
 def _write_all(report: Report, folder: Path) -> Path:
     page = _write(folder / PAGE, to_html(report).encode())
     _write(folder / MARKDOWN, to_markdown(report).encode())
-    for picture in pictures(report):
-        from steplab.track.dashboard.png import to_png
-
-        _write(folder / picture.file, to_png(picture.figure))
+    for png in png_files(report):
+        _write(folder / png.file, to_png(png.group))
     return page
 
 
 def _write(path: Path, data: bytes) -> Path:
-    """Whoever opens the file meanwhile gets the old one or the new one."""
+    """Writes atomically, so that a browser never reads half a file."""
     fresh = path.with_name(f".steplab-{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,8 +67,8 @@ def _write(path: Path, data: bytes) -> Path:
         raise InputError(f"cannot write {path}: {cause}") from None
 
 
-def _tidy(folder: Path, is_latest: bool, command: str) -> None:
-    """Keeps a link to bookmark. Each page holds the whole history, so old ones would pile up."""
+def _prune_and_link(folder: Path, is_latest: bool, command: str) -> None:
+    """Deletes old pages, which each hold the whole history, and updates the `latest-` link."""
     with suppress(OSError):
         pages = [page for page in folder.parent.glob(f"*/{PAGE}") if not page.parent.is_symlink()]
         for page in sorted(pages, key=lambda page: page.stat().st_mtime)[:-_KEPT_PAGES]:

@@ -9,24 +9,19 @@ from functools import cached_property
 import numpy as np
 
 from steplab.store.store import Store, StoredRun
-from steplab.track.changes.result import METRICS, HistoryChange
+from steplab.track.changes.result import HistoryChange
 from steplab.track.dashboard.content import Chart, ChartLine
 from steplab.track.history.changes import changes
-from steplab.track.history.series import OK, Floats, History, Whole, load_history
+from steplab.track.history.metrics import METRICS
+from steplab.track.history.series import OK, Floats, History, Ints, load_history
 
-_FIGURES = {
-    "time": ("Step time", "step_ms"),
-    "speedup": ("Speed-up", "speedup"),
-    "memory": ("Peak memory", "memory_mb"),
-    "compile": ("Compile time", "compile_s"),
-}
 _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
 class HistoryView:
     history: History
-    """All of it, so that the report's changes are those of `steplab changes`."""
+    """The whole history, so that the report finds the same changes as `steplab changes`."""
     changes: list[HistoryChange]
     last: int
 
@@ -40,12 +35,12 @@ class HistoryView:
 
     @cached_property
     def rows(self) -> list[int]:
-        """The run's own cases."""
+        """The history's rows for the cases of this run."""
         return np.flatnonzero(self.history.status[:, -1]).tolist()
 
     @cached_property
-    def columns(self) -> Whole:
-        """The last runs that have any of these cases, and nights of this sweep that have none."""
+    def columns(self) -> Ints:
+        """The runs to chart: the last ones that have any of these cases or ran the same sweep."""
         history = self.history
         sweep = history.nights[-1].info.sweep
         alike = [history.kind != "bench" and night.info.sweep == sweep for night in history.nights]
@@ -68,12 +63,9 @@ class HistoryView:
             found[change.case].append(change)
         return dict(found)
 
-    def figure(self, metric: str) -> Floats:
-        return getattr(self.history, _FIGURES[metric][1])
-
     def chart(self, row: int, metric: str) -> Chart | None:
-        """Of one case. None if it never had the figure."""
-        values = self.figure(metric)[row, self.columns]
+        """One metric of one case over time. None if the case has no value for it."""
+        values = self.history.values(metric)[row, self.columns]
         if not np.isfinite(values).any():
             return None
         own = [each for each in self.by_case.get(row, ()) if each.metric == metric]
@@ -87,18 +79,23 @@ class HistoryView:
             marks=marks(self.columns, [mark for each in own for mark in _ends(each)]),
             failed=np.flatnonzero(failed).tolist(),
         )
-        return Chart(_FIGURES[metric][0], METRICS[metric], [line])
+        return Chart(METRICS[metric].title, METRICS[metric].unit, [line])
 
-    def marks_of(self, rows: Iterable[int], metric: str, columns: Whole) -> dict[int, str]:
-        """The changes of several cases, for the line that sums them up."""
+    def marks_of(self, rows: Iterable[int], metric: str, columns: Ints) -> dict[int, str]:
+        """The changes of several cases, to mark on the line that sums them up."""
         own = (each for row in rows for each in self.by_case.get(row, ()) if each.metric == metric)
         own = (each for each in own if each.previous_run)
         return marks(columns, ((each.index, f"{each.workload}: {each.text}") for each in own))
 
-    def against_median(self, rows: Iterable[int], metric: str, columns: Whole) -> Floats:
-        """The geometric mean of each case over its own median: one that is absent moves nothing."""
+    def against_median(self, rows: Iterable[int], metric: str, columns: Ints) -> Floats:
+        """The geometric mean of each case's value divided by its own median.
+
+        Dividing first keeps the line steady when a slow or a fast case is missing.
+        """
         cells = np.ix_(np.fromiter(rows, np.int64), columns)
-        values = np.where(self.history.status[cells] == OK, self.figure(metric)[cells], np.nan)
+        values = np.where(
+            self.history.status[cells] == OK, self.history.values(metric)[cells], np.nan
+        )
         logs = np.ma.log(np.ma.masked_invalid(values))
         if not logs.count():
             return np.full(len(columns), np.nan)
@@ -115,8 +112,8 @@ def _ends(change: HistoryChange) -> list[tuple[int, str]]:
     ]
 
 
-def marks(columns: Whole, changed: Iterable[tuple[int, str]]) -> dict[int, str]:
-    """From the history's columns to places among those shown."""
+def marks(columns: Ints, changed: Iterable[tuple[int, str]]) -> dict[int, str]:
+    """Converts the history's columns to indexes among those shown, and joins their texts."""
     texts = defaultdict(list)
     for column, text in changed:
         if columns[0] <= column <= columns[-1]:

@@ -1,7 +1,7 @@
-"""A report as GitHub's Markdown.
+"""Writes a report as GitHub Markdown.
 
-GitHub finds mentions and issue numbers after it has undone backslashes and entities, so only a code
-span keeps `@name` and `#12` as text.
+GitHub looks for mentions and issue numbers after it has resolved backslashes and entities. So
+escaping does not work, and only a code span keeps `@name` and `#12` as plain text.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from steplab.track.dashboard.content import Card, Report, Section
-from steplab.track.dashboard.pictures import pictures
+from steplab.track.dashboard.png_files import png_files
 from steplab.ui.html.table import DisplayTable
 from steplab.ui.layout import printable
 
@@ -21,13 +21,13 @@ _PLAIN = re.compile(r"(?:[^\W_]|[ ,.;%×±–−→·'()/=+-]|:(?= )|(?<=\d):(?=
 _ACTIVE = re.compile(
     r"www\.|[a-z]-\d|\b[0-9a-f]{7,}\b|^([-+]|\d+[.)])( |$)|^[- =]+$|__", re.IGNORECASE
 )
-"""Plain characters that still make a link (GH-12, a commit), a list, a heading or bold type."""
+"""Harmless-looking text that GitHub turns into a link (GH-12, a commit), list, heading or bold."""
 _CUT = "\n*Cut to fit a comment. The page from `steplab report` has the rest.*\n"
 
 
 @dataclass(frozen=True)
 class _MarkdownBlock:
-    """It may be cut between its rows, and is valid Markdown with any number of them."""
+    """Markdown that can be cut between its rows, and stays valid with any number of them."""
 
     head: str
     rows: Sequence[str] = ()
@@ -39,19 +39,19 @@ class _MarkdownBlock:
         ending = f"\nand {more:,} more\n" * bool(more)
         return f"{self.head}{''.join(rows)}{ending}{self.tail}\n"
 
-    def within(self, room: int) -> str:
-        """With as many rows as fit; nothing if that is none."""
+    def within(self, space: int) -> str:
+        """The block with as many rows as fit in `space` characters. Empty if no row fits."""
         used, count = len(self.written(0)), 0
-        while count < len(self.rows) and used + len(self.rows[count]) <= room:
+        while count < len(self.rows) and used + len(self.rows[count]) <= space:
             used += len(self.rows[count])
             count += 1
         return self.written(count) if count else ""
 
 
 def to_markdown(report: Report, hosted_at: str | None = "", limit: int | None = None) -> str:
-    """`hosted_at` comes before the names of the report's files; with None they are left out.
+    """`hosted_at` is the prefix for links to the page and the charts. None leaves them out.
 
-    What is over `limit` characters is cut from the end, so what changed is the last to go.
+    Text beyond `limit` characters is cut from the end, so "What changed" is the last to go.
     """
     blocks = list(_blocks(report, hosted_at))
     whole = "".join(block.written() for block in blocks)
@@ -59,9 +59,9 @@ def to_markdown(report: Report, hosted_at: str | None = "", limit: int | None = 
         return whole
     kept = ""
     for block in blocks:
-        room = limit - len(_CUT) - len(kept)
-        if len(block.written()) > room:
-            kept += block.within(room)
+        space = limit - len(_CUT) - len(kept)
+        if len(block.written()) > space:
+            kept += block.within(space)
             break
         kept += block.written()
     return re.sub(r"#+ [^\n]*\n+\Z", "", kept) + _CUT
@@ -77,8 +77,8 @@ def code(text: str) -> str:
     return f"{fence}{space}{text}{space}{fence}" if text else ""
 
 
-def plain(text: str) -> str:
-    """As it is where nothing in it means anything to GitHub, else as code."""
+def as_text(text: str) -> str:
+    """The text as it is if GitHub would not interpret any of it, and otherwise as a code span."""
     text = " ".join(text.split())
     harmless = len(text) <= _LONGEST_TEXT and _PLAIN.fullmatch(text) and not _ACTIVE.search(text)
     return text if harmless else code(text)
@@ -86,31 +86,32 @@ def plain(text: str) -> str:
 
 def _blocks(report: Report, hosted_at: str | None) -> Iterator[_MarkdownBlock]:
     link = "" if hosted_at is None else f" · [the full page]({hosted_at}{PAGE})"
-    byline = " · ".join(map(plain, report.byline.split(" · ")))
-    yield _MarkdownBlock(f"## {plain(report.title)}\n\n{byline}{link}\n")
-    drawn = [] if hosted_at is None else pictures(report)
+    byline = " · ".join(map(as_text, report.byline.split(" · ")))
+    yield _MarkdownBlock(f"## {as_text(report.title)}\n\n{byline}{link}\n")
+    drawn = [] if hosted_at is None else png_files(report)
     for section in report.sections:
         images = [
-            f"![{picture.description}]({hosted_at}{picture.file})\n"
-            for picture in drawn
-            if picture.section is section
+            f"![{png.description}]({hosted_at}{png.file})\n"
+            for png in drawn
+            if png.section is section
         ]
         if parts := list(_section(section, images)):
-            yield _MarkdownBlock(f"### {plain(section.title)}\n")
+            yield _MarkdownBlock(f"### {as_text(section.title)}\n")
             yield from parts
 
 
 def _section(section: Section, images: list[str]) -> Iterator[_MarkdownBlock]:
     if section.lead:
         mark = "" if section.tone == "plain" else _MARKS[section.tone] + " "
-        yield _MarkdownBlock(f"{mark}**{plain(section.lead)}**\n")
+        yield _MarkdownBlock(f"{mark}**{as_text(section.lead)}**\n")
     items = [
         *(
-            f"- {plain(tile.title)}: **{plain(tile.value)}** {plain(tile.note)}".rstrip() + "\n"
+            f"- {as_text(tile.title)}: **{as_text(tile.value)}** {as_text(tile.note)}".rstrip()
+            + "\n"
             for tile in section.tiles
         ),
         *map(_card, section.cards),
-        *(f"- {plain(name)}: {plain(text)}\n" for name, text in section.facts),
+        *(f"- {as_text(name)}: {as_text(text)}\n" for name, text in section.facts),
     ]
     if items:
         yield _MarkdownBlock("", items)
@@ -119,12 +120,12 @@ def _section(section: Section, images: list[str]) -> Iterator[_MarkdownBlock]:
     if section.verbatim:
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", section.verbatim)), default=0))
         yield _MarkdownBlock(f"{fence}\n{printable(section.verbatim)}\n{fence}\n")
-    yield from (_MarkdownBlock(plain(note) + "\n") for note in section.notes)
+    yield from (_MarkdownBlock(as_text(note) + "\n") for note in section.notes)
 
 
 def _card(card: Card) -> str:
-    facts = "".join(f"  - {plain(name)}: {plain(text)}\n" for name, text in card.facts)
-    return f"- {_MARKS[card.tone]} {code(card.subject)}: **{plain(card.verdict)}**\n{facts}"
+    facts = "".join(f"  - {as_text(name)}: {as_text(text)}\n" for name, text in card.facts)
+    return f"- {_MARKS[card.tone]} {code(card.subject)}: **{as_text(card.verdict)}**\n{facts}"
 
 
 def _table(table: DisplayTable, section: Section) -> _MarkdownBlock:
@@ -133,15 +134,15 @@ def _table(table: DisplayTable, section: Section) -> _MarkdownBlock:
 
     fields = [field for field in table.filled if not field.detail]
     columns = [
-        list(map(code if field is fields[0] and field.is_text else plain, field.cells))
+        list(map(code if field is fields[0] and field.is_text else as_text, field.cells))
         for field in fields
     ]
-    head = row([plain(field.title) for field in fields])
+    head = row([as_text(field.title) for field in fields])
     head += row([":--" if field.is_text else "--:" for field in fields])
     rows = [row(cells) for cells in zip(*columns, strict=True)]
-    note = f"\n{plain(table.note)}\n" if table.note else ""
+    note = f"\n{as_text(table.note)}\n" if table.note else ""
     if table.length >= _FOLDED_FROM:
-        fold = f"<details><summary>{table.title} ({table.length:,})</summary>\n\n"  # our own words
+        fold = f"<details><summary>{table.title} ({table.length:,})</summary>\n\n"  # no user text
         return _MarkdownBlock(fold + head, rows, f"{note}\n</details>\n")
-    title = "" if table.title == section.title else f"**{plain(table.title)}**\n\n"
+    title = "" if table.title == section.title else f"**{as_text(table.title)}**\n\n"
     return _MarkdownBlock(title + head, rows, note)

@@ -1,4 +1,4 @@
-"""The table of a run's cases, and the summary of a run that is not a night."""
+"""The section "Cases", and the section "Summary" for any run but a night."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from steplab.core.result import Result
 from steplab.predict import PlanResult, PredictResult
 from steplab.trace import ProfileResult
-from steplab.track.dashboard.cases import ReportCase, case_field, seconds, status_field
+from steplab.track.dashboard.cases import ReportCase, case_column, seconds, status_column
 from steplab.track.dashboard.content import (
     BarChart,
     Card,
@@ -51,14 +51,14 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "flops_per_s": ("FLOP/s", magnitude),
     "utilisation": ("of peak", "{:.1%}".format),
 }
-"""By the result's field. A column that no case fills is left out."""
+"""Each column's title and format, by the result's field. Empty columns are left out."""
 _ONLY_IN_PAGE = ("step_ci_ms", "resolution", "tokens_per_s", "flops_per_s", "graph_breaks")
 _BARS = {"step_ms": "Step time", "peak_memory_mb": "Peak memory", "resolution": "Resolution"}
 _MOST_BARS, _MOST_FINDINGS, _MOST_LINES = 16, 6, 8
 
 
 def figures_of(result: Result) -> Iterator[tuple[str, str]]:
-    """One case's figures, as the table has them."""
+    """The title and text of each column that this result fills."""
     for path, (title, write) in _COLUMNS.items():
         if (value := _value(result, path)) is not None:
             yield title, write(value)
@@ -69,8 +69,8 @@ def case_section(cases: Sequence[ReportCase]) -> Section | None:
         return None
     results = [case.result for case in cases]
     fields = [
-        case_field([case.label for case in cases], [case.place for case in cases]),
-        status_field([result.status for result in results]),
+        case_column([case.label for case in cases], [case.place for case in cases]),
+        status_column([result.status for result in results]),
         DisplayColumn(
             "suite", [getattr(result, "suite", None) for result in results], is_text=True
         ),
@@ -88,27 +88,27 @@ def case_section(cases: Sequence[ReportCase]) -> Section | None:
     return Section("Cases", tables=[DisplayTable("Cases", fields, note)])
 
 
-def summary(cases: Sequence[ReportCase], past: HistoryView | None) -> Section | None:
+def summary(cases: Sequence[ReportCase], history_view: HistoryView | None) -> Section | None:
     if not cases:
         return None
     best = next((case for case in cases if getattr(case.result, "recommended", False)), None)
     bars = [chart for field in _BARS if (chart := _bars(cases, field))]
     figures = [ChartGroup("This run", bars)] * bool(bars)
-    if past and len(past.columns) > 1:
-        figures = [*_over_time(cases, past), *figures]
+    if history_view and len(history_view.columns) > 1:
+        figures = [*_over_time(cases, history_view), *figures]
     return Section(
         "Summary",
         lead=f"The best setup is {best.label}" if best else "",
         tiles=list(_tiles(cases)),
         cards=_findings(cases),
-        figures=figures,
+        chart_groups=figures,
         verbatim=(best and isinstance(best.result, PlanResult) and best.result.command) or "",
     )
 
 
 def _value(result: Result, path: str) -> Any:
     if path in ("speedup", "speedup_ci") and not (result.ok and getattr(result, "checked", True)):
-        return None  # of a step that may compute something else
+        return None  # an unchecked step may be fast because it is wrong
     value: Any = result
     for name in path.split("."):
         value = getattr(value, name, None)
@@ -120,7 +120,7 @@ def _tiles(cases: Sequence[ReportCase]) -> Iterator[Tile]:
     passed = sum(result.ok for result in ran)
     skipped = f"{len(cases) - len(ran):,} skipped" * (len(ran) < len(cases))
     if isinstance(cases[0].result, PlanResult):
-        yield Tile("Setups that fit and run", f"{passed:,} of {len(ran):,}", skipped)
+        yield Tile("Setups that fit in memory and run", f"{passed:,} of {len(ran):,}", skipped)
     else:
         tone: Tone = "plain" if ran and passed == len(ran) else "bad"
         yield Tile("Cases ok", f"{passed:,} of {len(ran):,}", skipped, tone)
@@ -161,22 +161,22 @@ def _bars(cases: Sequence[ReportCase], field: str) -> BarChart | None:
     return BarChart(title, rows[:_MOST_BARS]) if rows else None
 
 
-def _over_time(cases: Sequence[ReportCase], past: HistoryView) -> Iterator[ChartGroup]:
+def _over_time(cases: Sequence[ReportCase], history_view: HistoryView) -> Iterator[ChartGroup]:
     own = {case.label: [case.row] for case in cases if case.row is not None}
     if len(own) > _MOST_LINES:
-        own = {"the geometric mean of the cases": past.rows}
+        own = {"the geometric mean of the cases": history_view.rows}
     charts = []
     for metric, name in (("time", "Step time"), ("memory", "Peak memory")):
         lines = [
             ChartLine(
                 label,
-                past.seconds[past.columns],
-                past.against_median(rows, metric, past.columns),
-                marks=past.marks_of(rows, metric, past.columns),
+                history_view.seconds[history_view.columns],
+                history_view.against_median(rows, metric, history_view.columns),
+                marks=history_view.marks_of(rows, metric, history_view.columns),
             )
             for label, rows in own.items()
         ]
         if any(np.isfinite(line.y).any() for line in lines):
-            charts.append(Chart(f"{name}, against each case's median", "×", lines))
+            charts.append(Chart(f"{name}, relative to each case's median", "×", lines))
     if charts:
-        yield ChartGroup(f"The last {len(past.columns)} runs", charts)
+        yield ChartGroup(f"The last {len(history_view.columns)} runs", charts)

@@ -11,7 +11,7 @@ import vl_convert
 
 from steplab.track.dashboard.chart_specs import COLOURS, chart_rows, chart_spec, json_numbers
 from steplab.track.dashboard.content import BarChart, Chart, Numbers, Report, case_link, tone_of
-from steplab.track.dashboard.pictures import slug
+from steplab.track.dashboard.png_files import slug
 from steplab.ui.html.page import render
 
 _TEMPLATE = Path(__file__).with_name("dashboard.html")
@@ -56,7 +56,7 @@ class _PageCharts:
 
 
 def _packed(values: Numbers) -> Any:
-    """A long series as two bytes a point, on a logarithmic scale from its minimum to its maximum."""
+    """Packs a long series into two bytes a point, on a log scale from its minimum to maximum."""
     values = np.asarray(values, float)
     seen = np.isfinite(values)
     if len(values) < _PACKED_FROM or not seen.any() or values[seen].min() <= 0:

@@ -1,4 +1,4 @@
-"""What other runs found out about the same cases."""
+"""Finds results for the same case in other runs, such as the check of a benchmarked case."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class RelatedResult:
 
 
 class RelatedRuns:
-    """Looks through the latest runs of each command, and reads them only when asked."""
+    """Searches the latest runs of each command, and reads them only when first needed."""
 
     def __init__(self, store: Store, run: StoredRun) -> None:
         self._store, self._run = store, run
@@ -37,19 +37,23 @@ class RelatedRuns:
         named = getattr(case.result, "hardware", None)
         for each in self._matches(self._run.command, case, before=True):
             same = getattr(each.result, "hardware", None) == named
-            if same and each.result.against == case.result.against and (named or self._here(each)):
+            if (
+                same
+                and each.result.against == case.result.against
+                and (named or self._on_this_hardware(each))
+            ):
                 return each
         return None
 
     def latest(self, command: str, case: ReportCase) -> RelatedResult | None:
-        """The case's latest result on this hardware. Only a check counts when it is not `ok`."""
+        """The case's latest result on this hardware. It must be `ok`, unless it is a check."""
         for each in self._matches(command, case):
-            told = each.result.ok or (command == "check" and each.result.status != "skipped")
-            if told and _agree(RelatedResult(self._run, case.result), each):
+            is_usable = each.result.ok or (command == "check" and each.result.status != "skipped")
+            if is_usable and _same_hardware(RelatedResult(self._run, case.result), each):
                 return each
         return None
 
-    def _here(self, found: RelatedResult) -> bool:
+    def _on_this_hardware(self, found: RelatedResult) -> bool:
         return same_hardware(found.run.environment.hardware, self._run.environment.hardware)
 
     def _matches(self, command: str, case: ReportCase, before: bool = False) -> list[RelatedResult]:
@@ -58,8 +62,8 @@ class RelatedRuns:
         index = self._indexes[command, before]
         if not index:
             return []
-        asked = index.get(_asked(case.request), [])
-        # A case that fails to load is not resolved, and is known only by how it was asked for.
+        asked = index.get(_request_key(case.request), [])
+        # A case that failed to load was never resolved, so it matches only by its request.
         unresolved = [each for each in asked if not (each.result.ok and case.result.ok)]
         found = index.get(_key(case.request, case.result), []) + unresolved
         return sorted(found, key=lambda each: each.run.started, reverse=True)
@@ -77,25 +81,25 @@ class RelatedRuns:
         index = defaultdict(list)
         for run in (self._store.run(name) for (name,) in rows):
             for record in self._store.records(run):
-                for key in (_key(record.request, record.result), _asked(record.request)):
+                for key in (_key(record.request, record.result), _request_key(record.request)):
                     index[key].append(RelatedResult(run, record.result))
         return index
 
 
 def _key(request: Case, result: Result) -> str:
-    """A baseline does not change the case itself, and a prediction for a GPU has no threads."""
+    """Ignores the baseline, and on a GPU the threads, which a prediction does not have."""
     subject = SeriesCase.of(request, result)
     on_gpu = result.setup.device == "cuda"
     setup = {key: value for key, value in subject.setup.items() if key != "threads" or not on_gpu}
     return replace(subject, setup=setup, against={}).key
 
 
-def _asked(request: Case) -> str:
+def _request_key(request: Case) -> str:
     return request.identity().decode()
 
 
-def _agree(one: RelatedResult, other: RelatedResult) -> bool:
-    """Whether both are about the same hardware. One may be a prediction for a GPU by its name."""
+def _same_hardware(one: RelatedResult, other: RelatedResult) -> bool:
+    """Whether both are for the same hardware. One may be a prediction for a GPU given by name."""
     for named, measured in ((one, other), (other, one)):
         if name := getattr(named.result, "hardware", None):
             profile = _builtin(name)
@@ -106,7 +110,7 @@ def _agree(one: RelatedResult, other: RelatedResult) -> bool:
 
 @cache
 def _builtin(name: str) -> HardwareProfile | None:
-    """A profile's file may have changed since, so it is not read."""
+    """None for a hardware profile in a file, which may have changed since the prediction."""
     try:
         return load_profile(name) if name.lower().replace("_", "-") in builtin_names() else None
     except InputError:

@@ -1,1 +1,1 @@
-"""What the store says over time: series, their level shifts, and summaries."""
+"""Reads the store as series over time, and finds their changes and each night's summary."""

@@ -14,11 +14,12 @@ from steplab.store.documents import decoded
 from steplab.store.series import fingerprint, hardware_name, same_hardware
 from steplab.store.store import Store
 from steplab.track.changes.result import Acknowledgement, HistoryChange
-from steplab.track.history.levels import NEAR
+from steplab.track.history.levels import MAX_MOVE
 from steplab.track.history.series import History
 
 ID_LENGTH = 8
-_GROWTH = 1.5  # of the accepted size, beyond which it is a new regression
+_MAX_GROWTH = 1.5
+"""A change that grows beyond this multiple of its accepted size fails the job again."""
 
 
 def change_id(history: History, case: int, column: int) -> str:
@@ -27,11 +28,13 @@ def change_id(history: History, case: int, column: int) -> str:
     return fingerprint(parts)[:ID_LENGTH]
 
 
-def is_called(history: History, change: HistoryChange, name: str) -> bool:
-    """Whether it has this id, or had it before its change point moved."""
+def has_id(history: History, change: HistoryChange, name: str) -> bool:
+    """Whether the change has this id, or had it before later nights moved its change point."""
     if name == change.id or change.metric == "status":
         return name == change.id
-    return any(name == change_id(history, change.case, at) for at in _near(history, change))
+    return any(
+        name == change_id(history, change.case, at) for at in _nearby_columns(history, change)
+    )
 
 
 def stored(store: Store) -> list[Acknowledgement]:
@@ -71,7 +74,8 @@ def withdraw(store: Store, names: Sequence[str]) -> None:
 
 
 def applied(store: Store, history: History, found: list[HistoryChange]) -> list[HistoryChange]:
-    """Each acknowledgement goes to the one change nearest to its night, which keeps its id."""
+    """Marks the acknowledged changes. Each acknowledgement applies to the one change nearest to its
+    night, and gives that change the id that was acknowledged."""
     places = defaultdict(list)
     for at, change in enumerate(found):
         if change.kind in ("regression", "fails"):
@@ -82,7 +86,9 @@ def applied(store: Store, history: History, found: list[HistoryChange]) -> list[
         if record.kind != history.kind or column is None:
             continue
         own = [
-            at for at in places[record.series, record.metric] if _fits(history, found[at], record)
+            at
+            for at in places[record.series, record.metric]
+            if _matches(history, found[at], record)
         ]
         if own:
             alike = [at for at in own if bool(found[at].end_run) == bool(record.end_run)]
@@ -92,25 +98,26 @@ def applied(store: Store, history: History, found: list[HistoryChange]) -> list[
     return found
 
 
-def _fits(history: History, change: HistoryChange, record: Acknowledgement) -> bool:
+def _matches(history: History, change: HistoryChange, record: Acknowledgement) -> bool:
     if not same_hardware(history.cases[change.case].hardware, record.hardware):
         return False
     if change.metric == "status":
         return change.run == record.run
     first = history.columns[record.run]
     last = history.columns.get(record.end_run or record.run, first)
-    return any(first <= column <= last for column in _near(history, change))
+    return any(first <= column <= last for column in _nearby_columns(history, change))
 
 
 def _has_grown(change: HistoryChange, record: Acknowledgement) -> bool:
     if not change.ratio or not record.ratio:
         return False
-    return abs(math.log(change.ratio)) > _GROWTH * abs(math.log(record.ratio)) + 0.02
+    return abs(math.log(change.ratio)) > _MAX_GROWTH * abs(math.log(record.ratio)) + 0.02
 
 
-def _near(history: History, change: HistoryChange) -> list[int]:
-    """Counted in the nights on which the case ran. The start of a drift is less sure."""
+def _nearby_columns(history: History, change: HistoryChange) -> list[int]:
+    """The case's nights within and next to the change. A drift gets more before its start, which is
+    less certain than a step's."""
     columns = np.flatnonzero(history.ran[change.case])
     first, last = np.searchsorted(columns, [change.index, change.last_index]).tolist()
-    reach = max(NEAR, (last - first) // 4)
-    return columns[max(0, first - reach) : last + NEAR + 1].tolist()
+    reach = max(MAX_MOVE, (last - first) // 4)
+    return columns[max(0, first - reach) : last + MAX_MOVE + 1].tolist()

@@ -1,4 +1,4 @@
-"""What changed in a history: shifts, drifts, and cases that fail, recover or vanish."""
+"""Lists what changed in a history: steps, drifts, and cases that fail, recover or vanish."""
 
 import math
 from collections.abc import Iterator
@@ -9,14 +9,16 @@ from steplab.store.store import Store
 from steplab.track.changes.detection import MIN_EFFECT
 from steplab.track.changes.result import Explanation, HistoryChange
 from steplab.track.history import acknowledgements
-from steplab.track.history.drifts import TrackedDrift, apart, drifts_of
+from steplab.track.history.drifts import TrackedDrift, drifts_of, steps_outside_drifts
 from steplab.track.history.explain import ChangeExplainer, results_at
 from steplab.track.history.levels import LevelChange, Series, series_of, steps_of
+from steplab.track.history.metrics import METRICS
 from steplab.track.history.series import CACHES, STATUSES, History
-from steplab.track.history.statuses import StatusChange, turns
+from steplab.track.history.statuses import StatusChange, status_changes
 
-_NAMES = {"time": "step time", "speedup": "speed-up", "memory": "memory", "compile": "compile time"}
-_PROFILES = 3
+_UNSETTLED = "too few retests succeeded to confirm or refute it, so it counts as a regression"
+_PROFILED_NIGHTS = 3
+"""An explanation compares the profiles of this many nights on each side of a change."""
 
 
 def changes(
@@ -26,51 +28,58 @@ def changes(
     repository: Path | None = None,
     never_passed: bool = False,
 ) -> list[HistoryChange]:
-    """Every change of the history: those that fail the job first, then the latest first.
+    """Every change in the history: those that fail the job first, then the latest first.
 
-    `never_passed` adds a failure for each case that has failed ever since its first night.
+    `never_passed` adds a failure for each case that has failed on every night it ran.
     """
-    happened = list(turns(history))
-    gone = {turn.case for turn in happened if turn.kind == "vanishes" and turn.lasts}
-    writer = _ChangeBuilder(store, history, ChangeExplainer(store, history, repository), gone)
+    happened = list(status_changes(history))
+    vanished = {event.case for event in happened if event.kind == "vanishes" and event.lasts}
+    builder = _ChangeBuilder(store, history, ChangeExplainer(store, history, repository), vanished)
     found = [
-        writer.turn(turn)
-        for turn in happened
-        if turn.previous is not None or (never_passed and turn.lasts and history.kind != "bench")
+        builder.status(event)
+        for event in happened
+        if event.previous is not None or (never_passed and event.lasts and history.kind != "bench")
     ]
-    found += _of_figures(history, writer, min_effect)
+    found += _metric_changes(history, builder, min_effect)
     found = acknowledgements.applied(store, history, found)
     return sorted(found, key=lambda c: (not c.failing, -c.index, c.series, c.metric != "time"))
 
 
-def _of_figures(
-    history: History, writer: "_ChangeBuilder", min_effect: float
+def _metric_changes(
+    history: History, builder: "_ChangeBuilder", min_effect: float
 ) -> Iterator[HistoryChange]:
     for case in range(len(history.cases)):
         for series in series_of(history, case):
             steps = steps_of(history, series, min_effect)
             drifts = list(drifts_of(series, steps, min_effect))
-            yield from (writer.drift(series, drift) for drift in drifts)
-            for step in apart(series, steps, drifts, min_effect):
+            yield from (builder.drift(series, drift) for drift in drifts)
+            for step in steps_outside_drifts(series, steps, drifts, min_effect):
                 if step.confirmed is not False:
-                    yield writer.step(series, step)
+                    yield builder.step(series, step)
 
 
 def _in_words(series: Series, ratio: float) -> str:
-    name = f"{CACHES[series.cache]} {_NAMES[series.metric]}".strip()
+    name = f"{CACHES[series.cache]} {METRICS[series.metric].label}".strip()
     return f"{name} {ratio - 1:+.1%}" if ratio < 2 else f"{name} × {ratio:.1f}"
 
 
 class _ChangeBuilder:
     def __init__(
-        self, store: Store, history: History, explainer: ChangeExplainer, gone: set[int]
+        self, store: Store, history: History, explainer: ChangeExplainer, vanished: set[int]
     ) -> None:
-        self._store, self._history, self._explainer, self._gone = store, history, explainer, gone
+        self._store, self._history, self._explainer, self._vanished = (
+            store,
+            history,
+            explainer,
+            vanished,
+        )
 
     def step(self, series: Series, step: LevelChange) -> HistoryChange:
         worse, ratio = step.effect > 0, math.exp(step.effect * series.sign)
-        before = series.columns[max(step.start, step.split - _PROFILES) : step.split].tolist()
-        after = series.columns[step.split : min(step.end, step.split + _PROFILES)].tolist()
+        before = series.columns[
+            max(step.start, step.split - _PROFILED_NIGHTS) : step.split
+        ].tolist()
+        after = series.columns[step.split : min(step.end, step.split + _PROFILED_NIGHTS)].tolist()
         unsettled = step.known and not step.confirmed
         return self._change(
             series.case,
@@ -83,7 +92,7 @@ class _ChangeBuilder:
             after=series.level(step.split, step.end),
             ratio=ratio,
             confirmed=step.confirmed,
-            reason="measuring it again gave too few figures, so it stands" if unsettled else None,
+            reason=_UNSETTLED if unsettled else None,
             text=_in_words(series, ratio),
             explanation=self._explain(series, before, after) if worse else None,
         )
@@ -91,8 +100,8 @@ class _ChangeBuilder:
     def drift(self, series: Series, drift: TrackedDrift) -> HistoryChange:
         trend, columns = drift.trend, series.columns.tolist()
         worse, ratio = trend.size > 0, math.exp(trend.size * series.sign)
-        before = columns[max(0, trend.start + 1 - _PROFILES) : trend.start + 1]
-        after = columns[trend.end : trend.end + _PROFILES]
+        before = columns[max(0, trend.start + 1 - _PROFILED_NIGHTS) : trend.start + 1]
+        after = columns[trend.end : trend.end + _PROFILED_NIGHTS]
         last = self._history.nights[after[0]]
         return self._change(
             series.case,
@@ -112,28 +121,32 @@ class _ChangeBuilder:
         )
 
     def _explain(self, series: Series, before: list[int], after: list[int]) -> Explanation:
-        timed = series.metric in ("time", "speedup")
+        timed = METRICS[series.metric].explained_by_operators
         return self._explainer.explain(series.case, before, after, timed)
 
-    def turn(self, turn: StatusChange) -> HistoryChange:
-        history, fails = self._history, turn.kind == "fails"
-        then = None if turn.previous is None else STATUSES[history.status[turn.case, turn.previous]]
-        now = STATUSES[history.status[turn.case, turn.column]] or None
-        said = results_at(self._store, history, turn.case, [turn.column] if now else [])
-        retest = history.retests.get((turn.case, "status"), {}).get(turn.column)
+    def status(self, event: StatusChange) -> HistoryChange:
+        history, fails = self._history, event.kind == "fails"
+        then = (
+            None if event.previous is None else STATUSES[history.status[event.case, event.previous]]
+        )
+        now = STATUSES[history.status[event.case, event.column]] or None
+        results = results_at(self._store, history, event.case, [event.column] if now else [])
+        retest = history.retests.get((event.case, "status"), {}).get(event.column)
         explanation = None
-        if fails and turn.previous is not None:
-            explanation = self._explainer.explain(turn.case, [turn.previous], [turn.column], False)
+        if fails and event.previous is not None:
+            explanation = self._explainer.explain(
+                event.case, [event.previous], [event.column], False
+            )
         return self._change(
-            turn.case,
-            turn.previous,
-            turn.column,
-            fails and turn.lasts,
-            kind=turn.kind,
+            event.case,
+            event.previous,
+            event.column,
+            fails and event.lasts,
+            kind=event.kind,
             metric="status",
             status_before=then,
             status_after=now,
-            reason=said[0].reason if said else None,
+            reason=results[0].reason if results else None,
             confirmed=retest.confirmed if retest and fails else None,
             text=f"{now or 'no longer run'}, was {then}" if then else f"{now} from the start",
             explanation=explanation,
@@ -144,7 +157,7 @@ class _ChangeBuilder:
     ) -> HistoryChange:
         history = self._history
         night, tracked = history.nights[column], history.cases[case]
-        is_open = unfixed and case not in self._gone
+        is_open = unfixed and case not in self._vanished
         return HistoryChange(
             id=acknowledgements.change_id(history, case, column),
             series=tracked.label,

@@ -1,4 +1,4 @@
-"""Why a case changed: what differs between two nights, and which operators grew."""
+"""Explains a change: what differs between two nights, and which operators got slower."""
 
 import re
 import statistics
@@ -9,7 +9,7 @@ from pathlib import Path
 from steplab.core.result import Result
 from steplab.store.store import Store
 from steplab.trace import REST, TraceDigest
-from steplab.track.changes.result import Commit, Explanation, Growth
+from steplab.track.changes.result import Commit, Explanation, OperatorGrowth
 from steplab.track.history.series import History, Night
 from steplab.track.nightly.result import NightlyResult
 
@@ -20,7 +20,7 @@ _Part = tuple[str, str]
 
 
 class ChangeExplainer:
-    """Asks git once for each pair of commits."""
+    """Caches `git log` for each pair of commits, because many cases change on the same night."""
 
     def __init__(self, store: Store, history: History, repository: Path | None) -> None:
         self._store, self._history, self._repository = store, history, repository
@@ -29,14 +29,14 @@ class ChangeExplainer:
     def explain(
         self, case: int, before: Sequence[int], after: Sequence[int], operators: bool
     ) -> Explanation:
-        """`before` and `after` are the columns of a few nights on each side."""
+        """`before` and `after` are the columns of a few nights on each side of the change."""
         old, new = self._history.nights[before[-1]], self._history.nights[after[0]]
         commits, notes = self._commits(old, new)
-        grown: list[Growth] = []
+        grown: list[OperatorGrowth] = []
         if operators:
             sides = (results_at(self._store, self._history, case, side) for side in (before, after))
-            grown, said = grown_operators(*sides)
-            notes += said
+            grown, operator_notes = grown_operators(*sides)
+            notes += operator_notes
         if old.same_code(new):
             notes.append("the commit, the packages and the settings are the same on both nights")
         then, now = old.environment, new.environment
@@ -55,14 +55,14 @@ class ChangeExplainer:
 
     def _commits(self, old: Night, new: Night) -> tuple[list[Commit], list[str]]:
         edited = any(night.environment.git and night.environment.git.dirty for night in (old, new))
-        notes = ["the work tree had edits that are in no commit"] * edited
+        notes = ["the work tree had uncommitted edits"] * edited
         if not old.commit or not new.commit or old.commit == new.commit:
             return [], notes
         pair = (old.commit, new.commit)
         if pair not in self._logs:
             self._logs[pair] = find_commits(*pair, self._repository, new.info.repository)
         if (log := self._logs[pair]) is None:
-            notes.append("to list the commits, give steplab changes a clone with --repo")
+            notes.append("to list the commits, run steplab changes --repo PATH_OF_A_CLONE")
         elif not log:
             notes.append("the later night ran an earlier commit")
         return log or [], notes
@@ -77,19 +77,19 @@ def results_at(store: Store, history: History, case: int, columns: Sequence[int]
 
 def grown_operators(
     before: Sequence[Result], after: Sequence[Result]
-) -> tuple[list[Growth], list[str]]:
-    """With remarks on what the profiles could not tell."""
+) -> tuple[list[OperatorGrowth], list[str]]:
+    """Returns the operators that grew, and notes on what the profiles could not tell."""
     old, new = _parts(before), _parts(after)
     if not old or not new:
         return [], []
     excess, notes = _excess(old, new), []
-    if sum(new.values()) > sum(old.values()) and not _leads(excess, old, new, 0.25):
+    if sum(new.values()) > sum(old.values()) and not _stands_out(excess, old, new, 0.25):
         excess = {part: time - old.get(part, 0.0) for part, time in new.items()}
-        notes = ["no operator stands out: most grew alike"]
+        notes = ["no operator stands out: most slowed down by a similar factor"]
     least = max(0.01 * sum(old.values()), 0.1 * max(excess.values()))
     largest = sorted((p for p in excess if excess[p] >= least), key=lambda part: -excess[part])
     return [
-        Growth(
+        OperatorGrowth(
             kind="idle" if part[0] == "idle" else "operator",
             name=part[1],
             before_us=old.get(part, 0.0),
@@ -102,15 +102,19 @@ def grown_operators(
 
 
 def leading_operator(before: Sequence[Result], after: Sequence[Result]) -> str | None:
-    """The one that, beyond what happened to the others, has half the step's growth."""
+    """The operator that accounts for half of the step's growth beyond the machine's, if any."""
     old, new = _parts(before), _parts(after)
     if not old or not new:
         return None
     excess = _excess(old, new)
-    return max(excess, key=lambda part: excess[part])[1] if _leads(excess, old, new, 0.5) else None
+    return (
+        max(excess, key=lambda part: excess[part])[1]
+        if _stands_out(excess, old, new, 0.5)
+        else None
+    )
 
 
-def _leads(
+def _stands_out(
     excess: Mapping[_Part, float],
     old: Mapping[_Part, float],
     new: Mapping[_Part, float],
@@ -121,15 +125,15 @@ def _leads(
 
 
 def _excess(old: Mapping[_Part, float], new: Mapping[_Part, float]) -> dict[_Part, float]:
-    """Each part's growth beyond the median part's, which is put down to the machine."""
+    """Each part's growth beyond that of the median part, which is attributed to the machine."""
     least = 0.002 * sum(old.values())
     ratios = [new[part] / time for part, time in old.items() if time > least and part in new]
-    pace = statistics.median_low(ratios) if len(ratios) > 2 else 1.0
-    return {part: time - pace * old.get(part, 0.0) for part, time in new.items()}
+    machine_ratio = statistics.median_low(ratios) if len(ratios) > 2 else 1.0
+    return {part: time - machine_ratio * old.get(part, 0.0) for part, time in new.items()}
 
 
 def _parts(results: Sequence[Result]) -> dict[_Part, float]:
-    """The median over the profiles, so that one disturbed night names nothing."""
+    """Each operator's median time over the profiles, so that one noisy night blames nothing."""
     profiles = [each.profile for each in results if isinstance(each, NightlyResult)]
     times = [_times(profile.digest) for profile in profiles if profile and profile.digest]
     parts = dict.fromkeys(part for each in times for part in each if part[1] != REST)
@@ -149,7 +153,7 @@ def differing(
 
 
 def find_commits(before: str, after: str, *folders: Path | str | None) -> list[Commit] | None:
-    """In the first of these repositories that has both, or else in the working folder's."""
+    """Lists them from the first of `folders` that has both commits, else the working folder."""
     known = dict.fromkeys(Path(folder) for folder in (*folders, ".") if folder)
     logs = (commits_between(folder, before, after) for folder in known)
     return next((log for log in logs if log is not None), None)

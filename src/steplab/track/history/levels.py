@@ -1,7 +1,7 @@
-"""One figure of one case over the nights, cut into levels.
+"""Splits one metric of one case into levels over the nights.
 
-The detector needs three nights at a new level. A night whose alarm was confirmed in new processes
-starts a level at once, and that level ends as soon as the figure is back.
+The detector needs three nights at a new level. A regression that a retest confirmed starts a level
+on its first night, and that level ends as soon as the figure is back.
 """
 
 import math
@@ -11,35 +11,38 @@ from functools import cached_property
 
 import numpy as np
 
-from steplab.track.changes.detection.shifts import Scaled, Shift, shifts_of
-from steplab.track.history.series import CACHES, Floats, History, Whole
+from steplab.track.changes.detection.evidence import median
+from steplab.track.changes.detection.shifts import ScaledSeries, Shift, shifts_of
+from steplab.track.history.metrics import METRICS
+from steplab.track.history.series import CACHES, Floats, History, Ints
 from steplab.track.nightly.result import Retest
 
 WINDOW = 30
-NEAR = 2
-"""By so many nights a change point may move as more nights come in."""
+"""A level is measured over at most this many nights."""
+MAX_MOVE = 2
+"""A change point may move by this many nights as more nights come in."""
 
-# The noise that is assumed until the history has shown its own, and the least that is believed.
-_PRIOR = {"time": 0.10, "speedup": 0.05, "memory": 0.03, "compile": 0.20}
-_FLOOR = {"time": 0.002, "speedup": 0.002, "memory": 0.002, "compile": 0.02}
 LEAST_COMPILE_S = 0.5
+"""A smaller change in compile time is ignored."""
 _FEWEST_TO_CHOOSE = 8
 
 
 @dataclass(frozen=True)
 class Series:
+    """One metric of one case, on the nights that have a value for it."""
+
     case: int
     metric: str
     cache: int
-    """For compile time, the state of the cache: each has a series of its own."""
-    columns: Whole
+    """An index into CACHES. Cold and cached compile times form separate series."""
+    columns: Ints
     values: Floats
     controls: Floats | None
-    """The machine's speed on each night, for a figure that depends on it."""
+    """Each night's time for the control, if the metric depends on the machine's speed."""
 
     @cached_property
-    def _views(self) -> tuple[Floats, Floats | None]:
-        """As it was measured, and with the machine's speed taken out: the quieter one first."""
+    def _cost_variants(self) -> tuple[Floats, Floats | None]:
+        """The costs as measured, and relative to the control. The less noisy comes first."""
         plain = np.log(self.values) * self.sign
         if self.controls is None:
             return plain, None
@@ -49,71 +52,73 @@ class Series:
 
     @property
     def costs(self) -> Floats:
-        """Logarithms, of which higher is worse."""
-        return self._views[0]
+        """The logarithms of the values, signed so that higher is worse."""
+        return self._cost_variants[0]
 
     @property
     def other_costs(self) -> Floats | None:
-        return self._views[1]
+        """The variant that `costs` did not choose. None without a control."""
+        return self._cost_variants[1]
 
     @cached_property
     def shifts(self) -> dict[int, Shift]:
-        """Every clear one, however small, by its position."""
-        scaled = Scaled.of(np.exp(self.costs * self.sign), 0)
+        """Every significant step, however small, by its position."""
+        scaled = ScaledSeries.of(np.exp(self.costs * self.sign), 0)
         return shifts_of(scaled) if scaled else {}
 
     @property
     def sign(self) -> int:
-        return -1 if self.metric == "speedup" else 1
+        return -1 if METRICS[self.metric].higher_is_better else 1
 
     def noise(self, start: int, end: int) -> float:
-        """Of one night's cost, from those nights and from the whole series."""
-        prior = _PRIOR[self.metric] * math.exp(-(len(self.values) - 2) / 8)
-        own = max(_spread(self.costs[start:end]), self._jitter, _FLOOR[self.metric])
+        """The standard deviation of one night's cost, from these nights and the whole series."""
+        prior = METRICS[self.metric].assumed_noise * math.exp(-(len(self.values) - 2) / 8)
+        own = max(_spread(self.costs[start:end]), self._jitter, METRICS[self.metric].least_noise)
         return math.hypot(own, prior)
 
     @cached_property
     def _jitter(self) -> float:
-        """Without the last night, which may be the one on trial."""
+        """Leaves out the last night, which may be the one being judged."""
         return _jitter(self.costs[:-1]) if len(self.costs) > 5 else 0.0
 
     def with_last(self, value: float, control: float | None) -> "Series":
-        """With another measurement in place of the last night's."""
+        """A copy with a retest's measurement in place of the last night's."""
         controls = self.controls
         if controls is not None and control:
             controls = np.append(controls[:-1], control)
         return replace(self, values=np.append(self.values[:-1], value), controls=controls)
 
     def level(self, start: int, end: int) -> float:
-        return middle(self.values[start:end])
+        return median(self.values[start:end])
 
-    def is_real(self, start: int, split: int, end: int, effect: float) -> bool:
-        """Not if the other view clearly lacks it: then the machine changed, or the control did."""
+    def is_beyond_machine(self, start: int, split: int, end: int, effect: float) -> bool:
+        """False if `other_costs` clearly lacks the step: then the machine or the control
+        changed."""
         moved = abs(self.level(split, end) - self.level(start, split))
         if self.metric == "compile" and moved < LEAST_COMPILE_S:
             return False
         other = self.other_costs
         if other is None:
             return True
-        seen = (middle(other[split:end]) - middle(other[start:split])) * math.copysign(1, effect)
+        seen = (median(other[split:end]) - median(other[start:split])) * math.copysign(1, effect)
         error = _spread(other[start:split]) * math.sqrt(1 / (split - start) + 1 / (end - split))
         return seen >= min(abs(effect) / 2, abs(effect) - 2 * error)
 
 
 @dataclass(frozen=True)
 class LevelChange:
-    """A change of level. Positions count the series' own nights."""
+    """A step. Its positions index the series, which has only the nights with a value."""
 
     start: int
     split: int
     end: int
-    """The nights around it that give its levels."""
+    """The levels are measured from `start` to `split`, and from `split` to `end`."""
     before: float
     after: float
-    """Costs."""
+    """`before` and `after` are on the scale of `Series.costs`."""
     fixed: bool = False
     known: bool = False
-    """Whether it counts from its first night, because measuring again did not refute it."""
+    """Whether it counts from its first night, because a retest did not refute it."""
     confirmed: bool | None = None
 
     @property
@@ -122,50 +127,48 @@ class LevelChange:
 
 
 def series_of(history: History, case: int) -> Iterator[Series]:
-    figures = [
-        ("time", 0, history.step_ms[case]),
-        ("speedup", 0, history.speedup[case]),
-        ("memory", 0, history.memory_mb[case]),
-    ]
-    for cache in range(CACHES.index("partly cached")):  # which may be anything in between
+    figures = [(name, 0, history.values(name)[case]) for name in METRICS if name != "compile"]
+    for cache in range(CACHES.index("partly cached")):  # a partly cached time says nothing
         values = np.where(history.cache[case] == cache, history.compile_s[case], np.nan)
         figures.append(("compile", cache, values))
     for metric, cache, values in figures:
         columns = np.flatnonzero((values > 0) & (values < np.inf))
         if len(columns) > 1:
             controls = history.control_ms[case, columns]
-            paced = metric in ("time", "compile") and bool((controls > 0).all())
-            yield Series(case, metric, cache, columns, values[columns], controls if paced else None)
+            has_control = METRICS[metric].follows_machine_speed and bool((controls > 0).all())
+            yield Series(
+                case, metric, cache, columns, values[columns], controls if has_control else None
+            )
 
 
 def steps_of(history: History, series: Series, min_effect: float) -> list[LevelChange]:
-    verdicts = _verdicts(history, series)
-    known = {split: at for at, (split, retest) in verdicts.items() if retest.stands and split}
+    retested = _retests_by_night(history, series)
+    known = {split: at for at, (split, retest) in retested.items() if retest.stands and split}
     found = _detected(series, min_effect)
     sizes = {
         split: size
         for split, size in found.items()
-        if size < 0 or all(abs(split - other) > NEAR for other in known)
+        if size < 0 or all(abs(split - other) > MAX_MOVE for other in known)
     }
     splits = sorted({*sizes, *known})
     for start, split, end in list(_around(splits, len(series.values), whole=True)):
         high = series.costs[known[split]] if split in known else None
-        if (back := _return(series, max(start, split - WINDOW), split, end, high)) is not None:
+        if (back := _recovery(series, max(start, split - WINDOW), split, end, high)) is not None:
             splits.append(back)
     steps = []
     for start, split, end in _around(sorted(splits), len(series.values)):
-        before, after = middle(series.costs[start:split]), middle(series.costs[split:end])
+        before, after = median(series.costs[start:split]), median(series.costs[split:end])
         after = before + sizes[split] if len(splits) == len(found) and split in sizes else after
         steps.append(LevelChange(start, split, end, before, after))
     return [
-        _judged(series, step, steps[n + 1 :], step.split in known, verdicts)
+        _with_outcome(series, step, steps[n + 1 :], step.split in known, retested)
         for n, step in enumerate(steps)
         if abs(math.expm1(step.effect * series.sign)) >= min_effect * (1 - 1e-9) and step.effect
     ]
 
 
-def _verdicts(history: History, series: Series) -> dict[int, tuple[int, Retest]]:
-    """By the night of each retest: where its level began, and what came of it."""
+def _retests_by_night(history: History, series: Series) -> dict[int, tuple[int, Retest]]:
+    """For the position of each retested night: where its level began, and the retest."""
     retests = history.retests.get((series.case, series.metric), {})
     return {
         int(np.searchsorted(series.columns, column)): (
@@ -178,14 +181,14 @@ def _verdicts(history: History, series: Series) -> dict[int, tuple[int, Retest]]
 
 
 def _detected(series: Series, min_effect: float) -> dict[int, float]:
-    """The detector's shifts that also stand out of the noise that a short history may hide."""
+    """The detector's steps that also exceed the noise assumed for a short history."""
     shifts = [shift for shift in series.shifts.values() if shift.reaches(min_effect)]
     found = {}
     around = _around([shift.index for shift in shifts], len(series.values))
     for shift, (start, split, end) in zip(shifts, around, strict=True):
         effect = math.log(shift.after / shift.before) * series.sign
         error = series.noise(start, split) * math.sqrt(1 / (split - start) + 1 / (end - split))
-        if abs(effect) > 3 * error and series.is_real(start, split, end, effect):
+        if abs(effect) > 3 * error and series.is_beyond_machine(start, split, end, effect):
             found[split] = effect
     return found
 
@@ -196,50 +199,47 @@ def _around(splits: list[int], length: int, whole: bool = False) -> Iterator[tup
         yield max(start, split - reach), split, min(end, split + reach)
 
 
-def _return(series: Series, start: int, split: int, end: int, high: float | None) -> int | None:
-    """The night from which a raised level is back. Of a large rise, one night may show that."""
-    costs, before = series.costs[split:end], middle(series.costs[start:split])
-    effect = (middle(costs[:WINDOW]) if high is None else high) - before
+def _recovery(series: Series, start: int, split: int, end: int, high: float | None) -> int | None:
+    """The night from which a raised level is back to normal. After a large rise, one is enough."""
+    costs, before = series.costs[split:end], median(series.costs[start:split])
+    effect = (median(costs[:WINDOW]) if high is None else high) - before
     if effect <= 0 or len(costs) < 2:
         return None
     noise = series.noise(start, split)
     votes = np.where(costs < fixed_below(before, effect, noise), 1, -1)
-    lead = np.cumsum(votes[::-1])[::-1][1:]  # nights that are back over those that are not
+    lead = np.cumsum(votes[::-1])[::-1][1:]  # nights that are back, minus the others
     needed = 1 if effect > 6 * noise or high is not None else 3
     return split + 1 + int(lead.argmax()) if lead.max() >= needed else None
 
 
 def fixed_below(before: float, effect: float, noise: float) -> float:
-    """Below it a regression is fixed. Half a fix is none."""
+    """The cost below which a regression counts as fixed. Winning back half of it is not enough."""
     return before + min(effect / 2, max(3 * noise, 0.01))
 
 
-def _judged(
+def _with_outcome(
     series: Series,
     step: LevelChange,
     later: list[LevelChange],
     known: bool,
-    verdicts: dict[int, tuple[int, Retest]],
+    retested: dict[int, tuple[int, Retest]],
 ) -> LevelChange:
-    line = fixed_below(step.before, step.effect, series.noise(step.start, step.split))
-    own = {at: each for at, (since, each) in verdicts.items() if abs(since - step.split) <= NEAR}
+    threshold = fixed_below(step.before, step.effect, series.noise(step.start, step.split))
+    own = {
+        at: each for at, (since, each) in retested.items() if abs(since - step.split) <= MAX_MOVE
+    }
     tonight = own.get(len(series.values) - 1)
     refuted = tonight is not None and not tonight.stands and step.effect > 0
     proven = known and any(each.confirmed for each in own.values())
-    fixed = any(each.after < line for each in later)
+    fixed = any(each.after < threshold for each in later)
     return replace(step, fixed=fixed, known=known, confirmed=proven or (False if refuted else None))
 
 
-def middle(values: Floats) -> float:
-    """The median, several times as fast as numpy's on a few values."""
-    ordered = np.sort(values)
-    return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
-
-
 def _spread(values: Floats) -> float:
-    return 1.4826 * middle(np.abs(values - middle(values)))
+    """The standard deviation, estimated from the median absolute deviation."""
+    return 1.4826 * median(np.abs(values - median(values)))
 
 
 def _jitter(values: Floats) -> float:
-    """Noise from the differences of neighbours, which shifts and drift hardly touch."""
-    return 1.0484 * middle(np.abs(np.diff(values)))
+    """The standard deviation from neighbours' differences, which steps and drift hardly affect."""
+    return 1.0484 * median(np.abs(np.diff(values)))

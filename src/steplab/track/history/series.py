@@ -1,4 +1,4 @@
-"""Histories: the runs of one kind on one kind of hardware, as arrays of cases by nights."""
+"""Loads histories. A history is all runs of one command on one kind of hardware, as arrays."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,8 @@ from steplab.store.nights import NightInfo
 from steplab.store.points import CACHES, COLUMNS, FIGURES, STATUSES, UNSETTLED
 from steplab.store.series import SeriesCase, same_hardware
 from steplab.store.store import Store
-from steplab.track.history.definitions import link_nights
+from steplab.track.history.metrics import METRICS
+from steplab.track.history.older_results import rescale_older_nights
 from steplab.track.nightly.result import Retest
 
 __all__ = [
@@ -29,12 +30,12 @@ __all__ = [
 ]
 
 Floats = NDArray[np.float64]
-Whole = NDArray[np.int64]
+Ints = NDArray[np.int64]
 OK, SKIPPED = STATUSES.index("ok"), STATUSES.index("skipped")
 
 
 class Night(msgspec.Struct, frozen=True, kw_only=True):
-    """One run of a history. That of `bench` counts as one too."""
+    """One run in a history. A run of `bench` is also called a night here."""
 
     run: str
     started: str
@@ -62,7 +63,7 @@ class TrackedCase(msgspec.Struct, frozen=True, kw_only=True):
     suite: str | None
     hardware: Hardware
     label: str
-    """The workload, with the keys that tell the case from the workload's others."""
+    """The workload's name, with the keys that distinguish this case from its other cases."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,17 +78,17 @@ class History:
     hardware: Hardware
     nights: list[Night]
     cases: list[TrackedCase]
-    status: Whole
+    status: Ints
     """An index into STATUSES; 0 where the night has no result for the case."""
     checked: NDArray[np.bool_]
-    cache: Whole
-    """An index into CACHES: what `compile_s` was measured with."""
-    position: Whole
+    cache: Ints
+    """An index into CACHES: the state of the compiler's cache when `compile_s` was measured."""
+    position: Ints
     """`store.result(night.run, position)` is the whole result."""
     step_ms: Floats
     control_ms: Floats
     speedup: Floats
-    """In a night, only of cases that passed their check."""
+    """For `nightly`, only cases that passed their check have one."""
     speedup_low: Floats
     speedup_high: Floats
     memory_mb: Floats
@@ -107,6 +108,10 @@ class History:
         """Each run's column."""
         return {night.run: column for column, night in enumerate(self.nights)}
 
+    def values(self, metric: str) -> Floats:
+        """The array of one of METRICS."""
+        return getattr(self, METRICS[metric].history_field)
+
     def previous(self, night: int = -1) -> int | None:
         """The last night before this one that ran the same sweep to its end."""
         sweep = self.nights[night].info.sweep
@@ -120,7 +125,7 @@ class History:
 def load_history(store: Store, run: str | None = None, last: int | None = None) -> History:
     """The history that ends with this run (by default the latest of `nightly` or `bench`).
 
-    `last` keeps so many nights. Raises InputError if the run is of another command.
+    `last` keeps only the last so many nights. Raises InputError if the run is of another command.
     """
     wanted = None if run in (None, "latest") else store.run(run).id
     groups = _groups(store)
@@ -135,7 +140,7 @@ def load_history(store: Store, run: str | None = None, last: int | None = None) 
 
 
 def load_histories(store: Store) -> list[History]:
-    """Every history in the store, that of the latest run first."""
+    """Every history in the store, starting with the one that has the latest run."""
     return [_read(store, kind, members) for kind, members in _groups(store)]
 
 
@@ -145,21 +150,21 @@ _Members = list[tuple[int, Night]]
 def _groups(store: Store) -> list[tuple[str, _Members]]:
     environments, infos = _environments(store), store.nights()
     groups: list[tuple[str, _Members]] = []
-    for number, run, command, started, place in store.database.rows(
+    for number, run, command, started, environment_id in store.database.rows(
         "SELECT number, id, command, started, environment FROM runs "
         "WHERE command IN ('nightly', 'bench') ORDER BY started, number"
     ):
         info = infos.get(run, NightInfo())
-        night = Night(run=run, started=started, environment=environments[place], info=info)
+        night = Night(run=run, started=started, environment=environments[environment_id], info=info)
         kind = "coverage" if info.coverage else command
         fresh: tuple[str, _Members] = (kind, [])
-        own = next((g for g in groups if g[0] == kind and _alike(g[1][0][1], night)), fresh)
+        own = next((g for g in groups if g[0] == kind and _same_hardware(g[1][0][1], night)), fresh)
         own[1].append((number, night))
         groups = [own, *(group for group in groups if group is not own)]
     return groups
 
 
-def _alike(one: Night, other: Night) -> bool:
+def _same_hardware(one: Night, other: Night) -> bool:
     return same_hardware(one.environment.hardware, other.environment.hardware)
 
 
@@ -191,7 +196,9 @@ def _read(store: Store, kind: str, members: _Members) -> History:
 
     position = grid("position", -1, np.int64)
     figures = {name: grid(name, np.nan, np.float64) for name in FIGURES}
-    link_nights(store, [(number, night.run) for number, night in members], position, figures)
+    rescale_older_nights(
+        store, [(number, night.run) for number, night in members], position, figures
+    )
     return History(
         kind=kind,
         hardware=members[-1][1].environment.hardware,
@@ -206,18 +213,27 @@ def _read(store: Store, kind: str, members: _Members) -> History:
     )
 
 
-def _cases(store: Store, series: Floats, places: Floats) -> tuple[list[TrackedCase], Whole]:
-    """A case's own hardware may not be its run's: `env` can hide GPUs, and a run can move."""
+def _cases(store: Store, series: Floats, environment_ids: Floats) -> tuple[list[TrackedCase], Ints]:
+    """Returns the cases, and each point's row.
+
+    A case's hardware can differ from its run's: `env` can hide GPUs, and a run can resume
+    elsewhere.
+    """
     kinds: list[Hardware] = []
     environments = _environments(store)
     kind_of = np.zeros(max(environments) + 1, dtype=np.int64)
-    for place in np.unique(places).astype(int).tolist():
-        own = environments[place].hardware
+    for environment_id in np.unique(environment_ids).astype(int).tolist():
+        own = environments[environment_id].hardware
         if not any(same_hardware(own, kind) for kind in kinds):
             kinds.append(own)
-        kind_of[place] = next(n for n, kind in enumerate(kinds) if same_hardware(own, kind))
-    described = np.isin(places, [place for place, each in environments.items() if each.described])
-    own_kinds = _as_last_run(kind_of[places.astype(np.int64)], series, described)
+        kind_of[environment_id] = next(
+            n for n, kind in enumerate(kinds) if same_hardware(own, kind)
+        )
+    described = np.isin(
+        environment_ids,
+        [environment_id for environment_id, each in environments.items() if each.described],
+    )
+    own_kinds = _inherit_hardware(kind_of[environment_ids.astype(np.int64)], series, described)
     codes = series.astype(np.int64) * len(kinds) + own_kinds
     distinct, case_rows = np.unique(codes, return_inverse=True)
     query = "SELECT id, key, suite, document FROM series"
@@ -233,8 +249,8 @@ def _cases(store: Store, series: Floats, places: Floats) -> tuple[list[TrackedCa
     return cases, case_rows
 
 
-def _as_last_run(kinds: Whole, series: Floats, described: NDArray[np.bool_]) -> Whole:
-    """A failure that never reached a cluster's node belongs with the case's results there."""
+def _inherit_hardware(kinds: Ints, series: Floats, described: NDArray[np.bool_]) -> Ints:
+    """Gives a failure that never reached a cluster node the hardware of the case's last result."""
     if described.any():
         last = dict(zip(series[~described].tolist(), kinds[~described].tolist(), strict=True))
         for row in np.flatnonzero(described):
@@ -249,19 +265,19 @@ def _labels(subjects: list[SeriesCase]) -> list[str]:
         siblings.setdefault(subject.workload, []).append(own)
 
     def label(workload: str, own: dict[str, Any]) -> str:
-        telling = [
+        distinguishing = [
             f"{key}={value}"
             for key, value in own.items()
             if key in ("compile", "precision")
             or any(o.get(key) != value for o in siblings[workload])
         ]
-        return " ".join([workload, *telling])
+        return " ".join([workload, *distinguishing])
 
     return [label(subject.workload, own) for subject, own in zip(subjects, keys, strict=True)]
 
 
 def _retests(
-    store: Store, column_of: dict[int, int], position: Whole
+    store: Store, column_of: dict[int, int], position: Ints
 ) -> dict[tuple[int, str], dict[int, Retest]]:
     found: dict[tuple[int, str], dict[int, Retest]] = {}
     for run, at, metric, since, verdict in store.database.rows("SELECT * FROM retests"):

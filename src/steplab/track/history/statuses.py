@@ -1,4 +1,4 @@
-"""When cases began to fail, recovered or vanished."""
+"""Finds the nights on which cases began to fail, recovered or vanished from the sweep."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from steplab.track.history.series import OK, STATUSES, History
 
-# A crash that turns into a hang is one failure. One that turns into a wrong answer is another.
+# A crash that becomes a timeout is the same failure. One that becomes `wrong` is a new failure.
 _CLASSES = np.array(
     [n if name in ("ok", "wrong", "inconclusive") else -1 for n, name in enumerate(STATUSES)]
 )
@@ -19,11 +19,11 @@ class StatusChange(NamedTuple):
     previous: int | None
     column: int
     lasts: bool
-    """Whether the case has stayed so."""
+    """Whether the case is still in this state."""
 
 
-def turns(history: History) -> Iterator[StatusChange]:
-    """A case that failed on its first night has a turn without a previous night."""
+def status_changes(history: History) -> Iterator[StatusChange]:
+    """For a case that failed on its first night, `previous` is None."""
     for case in range(len(history.cases)):
         columns = np.flatnonzero(history.ran[case])
         classes = _CLASSES[history.status[case, columns]]
@@ -36,7 +36,7 @@ def turns(history: History) -> Iterator[StatusChange]:
 
 
 def _vanishings(history: History) -> Iterator[StatusChange]:
-    """Between whole nights of one sweep. `bench` runs whatever it is asked for."""
+    """Compares finished nights of the same sweep. `bench` has no fixed set of cases to compare."""
     if history.kind == "bench":
         return
     latest: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""A night in a few figures for each suite, backend and precision, and its warnings."""
+"""Sums up a night for each suite, backend and precision, and lists its warnings."""
 
 from collections.abc import Iterator
 
@@ -7,27 +7,27 @@ import numpy as np
 
 from steplab.core import stats
 from steplab.core.result import Range
-from steplab.track.history.series import CACHES, OK, STATUSES, Floats, History, Whole
+from steplab.track.history.series import CACHES, OK, STATUSES, Floats, History, Ints
 
-# Those of PyTorch's dashboard, so that its users see the warnings that they know.
-SLOW_BELOW, LONG_COMPILE_S, HUNGRY_BELOW = 0.95, 120.0, 0.9
+# The thresholds of PyTorch's compiler benchmark dashboard, so that its users see the same warnings.
+SLOW_BELOW, LONG_COMPILE_S, MEMORY_RATIO_BELOW = 0.95, 120.0, 0.9
 NO_SUITE = "other"
 
 
 class NightTrend(msgspec.Struct, frozen=True, kw_only=True):
-    """Against the night before, over the cases that have the figure on both. Ratios are new/old."""
+    """The change since the night before, as new/old, over cases that have the figure on both."""
 
     since: str
-    """That night's run."""
+    """The id of that earlier run."""
     cases: int
-    """Those that ran on both nights."""
+    """How many cases ran on both nights."""
     passed_before: int
     passed_now: int
     speedup: float | None
     speedup_count: int
     time: float | None
     compile: float | None
-    """Only of cases that met the compiler's cache in the same state."""
+    """Only over cases whose compiler cache was in the same state on both nights."""
     memory_ratio: float | None
 
 
@@ -36,23 +36,24 @@ class NightSummary(msgspec.Struct, frozen=True, kw_only=True):
     backend: str
     precision: str
     variant: str = ""
-    """The device and mode, where the history has several."""
+    """The device and mode, if they vary within the history."""
     cases: int
-    """Those that ran. A skipped case neither passes nor fails."""
+    """How many cases ran. Skipped cases are not counted."""
     passed: int
     skipped: int
     pass_rate: float | None
     speedup: float | None
-    """The geometric mean over the checked cases, unclamped."""
+    """The geometric mean over the checked cases. Speed-ups below 1 are not raised to 1."""
     speedup_ci: Range | None
-    """95%, for the mean over models like these; never narrower than their measurements allow."""
+    """The 95% interval of the mean, with the models as a sample. It is never narrower than the
+    error of their own measurements."""
     speedup_count: int
     compile_s: float | None
     """The mean over the cases that passed."""
     compile_cache: str | None
     """`cold`, `cached`, `partly cached` or `mixed`."""
     memory_ratio: float | None
-    """The geometric mean of eager's peak over the case's."""
+    """The geometric mean of eager's peak memory divided by the case's."""
     graph_breaks: int | None
     trend: NightTrend | None = None
 
@@ -65,7 +66,7 @@ class ModelWarning(msgspec.Struct, frozen=True, kw_only=True):
     """A warning about one model."""
 
     case: int
-    """Its row in the history."""
+    """The case's row in the history's arrays."""
     label: str
     kind: str
     """`status`, `speedup`, `compile` or `memory`."""
@@ -75,7 +76,7 @@ class ModelWarning(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def summaries(history: History, night: int = -1) -> list[NightSummary]:
-    """Of one night, by its column."""
+    """`night` is a column of the history."""
     before = history.previous(night)
     return [
         _summary(history, group, present, night, before)
@@ -89,38 +90,38 @@ def warnings(history: History, night: int = -1) -> list[ModelWarning]:
     found = []
     for case in np.flatnonzero(history.ran[:, night]).tolist():
         compared = before is not None and bool(history.ran[case, before])
-        known = dict(_cautions(history, case, before)) if before is not None else {}
-        for kind, text in _cautions(history, case, night):
+        known = dict(_case_warnings(history, case, before)) if before is not None else {}
+        for kind, text in _case_warnings(history, case, night):
             label, new = history.cases[case].label, compared and kind not in known
             found.append(ModelWarning(case=case, label=label, kind=kind, text=text, new=new))
     return found
 
 
-def _cautions(history: History, case: int, night: int) -> Iterator[tuple[str, str]]:
+def _case_warnings(history: History, case: int, night: int) -> Iterator[tuple[str, str]]:
     if history.status[case, night] != OK:
         yield "status", STATUSES[history.status[case, night]]
     if (speedup := history.speedup[case, night]) < SLOW_BELOW:
-        yield "speedup", f"slower than its baseline: {speedup:.2f}×"
+        yield "speedup", f"is slower than its baseline: speed-up {speedup:.2f}×"
     if (seconds := history.compile_s[case, night]) > LONG_COMPILE_S:
         yield "compile", f"compiles for {seconds:.0f} s"
-    if 0 < (ratio := history.memory_ratio[case, night]) < HUNGRY_BELOW:
+    if 0 < (ratio := history.memory_ratio[case, night]) < MEMORY_RATIO_BELOW:
         yield "memory", f"needs {1 / ratio:.2f}× its baseline's memory"
 
 
-def groups(history: History) -> dict[tuple[str, str, str, str], Whole]:
+def groups(history: History) -> dict[tuple[str, str, str, str], Ints]:
     setups = [case.subject.setup for case in history.cases]
-    ways = [(setup.get("device", ""), setup.get("mode", "train")) for setup in setups]
-    varies = [len(set(column)) > 1 for column in zip(*ways, strict=True)]
+    variants = [(setup.get("device", ""), setup.get("mode", "train")) for setup in setups]
+    varies = [len(set(column)) > 1 for column in zip(*variants, strict=True)]
     found: dict[tuple[str, str, str, str], list[int]] = {}
-    for row, (case, way) in enumerate(zip(history.cases, ways, strict=True)):
-        variant = " ".join(word for word, said in zip(way, varies, strict=True) if said)
+    for row, (case, keys) in enumerate(zip(history.cases, variants, strict=True)):
+        variant = " ".join(word for word, differs in zip(keys, varies, strict=True) if differs)
         group = (case.suite or NO_SUITE, case.subject.backend, case.subject.precision, variant)
         found.setdefault(group, []).append(row)
     return {group: np.array(rows) for group, rows in sorted(found.items())}
 
 
 def _summary(
-    history: History, group: tuple[str, str, str, str], rows: Whole, night: int, before: int | None
+    history: History, group: tuple[str, str, str, str], rows: Ints, night: int, before: int | None
 ) -> NightSummary:
     ran = rows[history.ran[rows, night]]
     passed = ran[history.status[ran, night] == OK]
@@ -148,7 +149,7 @@ def _summary(
     )
 
 
-def _interval(history: History, rows: Whole, night: int) -> Range | None:
+def _interval(history: History, rows: Ints, night: int) -> Range | None:
     logs = np.log(history.speedup[rows, night])
     with np.errstate(all="ignore"):
         own = np.log(history.speedup_high[rows, night] / history.speedup_low[rows, night]) / 2
@@ -161,7 +162,7 @@ def _interval(history: History, rows: Whole, night: int) -> Range | None:
     return float(np.exp(logs.mean() - half)), float(np.exp(logs.mean() + half))
 
 
-def _trend(history: History, rows: Whole, before: int, night: int) -> NightTrend | None:
+def _trend(history: History, rows: Ints, before: int, night: int) -> NightTrend | None:
     both = rows[history.ran[rows, before]]
     if not len(both):
         return None
@@ -171,7 +172,7 @@ def _trend(history: History, rows: Whole, before: int, night: int) -> NightTrend
     alike = passed[history.cache[passed, before] == history.cache[passed, night]]
     alike = alike[history.cache[alike, night] != CACHES.index("partly cached")]
 
-    def ratios(figure: Floats, cases: Whole) -> Floats:
+    def ratios(figure: Floats, cases: Ints) -> Floats:
         cases = cases[(figure[cases, before] > 0) & (figure[cases, night] > 0)]
         return figure[cases, night] / figure[cases, before]
 

@@ -1,1 +1,1 @@
-"""A night: build, check and measure each case, re-measure what looks worse, and report."""
+"""`steplab nightly`: builds, checks and measures each case, retests what got worse, and reports."""

@@ -1,4 +1,4 @@
-"""What a night should measure again before it raises it, and what the new measurements say."""
+"""Picks the suspected regressions (alarms) to retest, and judges what the retests measured."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,64 +7,64 @@ from dataclasses import dataclass
 import numpy as np
 
 from steplab.store.store import Store
-from steplab.track.changes.detection.noise import SHORTEST
-from steplab.track.history.drifts import apart, drifts_of
+from steplab.track.changes.detection.evidence import median
+from steplab.track.changes.detection.noise import MIN_LEVEL_LENGTH
+from steplab.track.history.drifts import drifts_of, steps_outside_drifts
 from steplab.track.history.explain import leading_operator, results_at
-from steplab.track.history.levels import NEAR, WINDOW, Series, middle, series_of, steps_of
+from steplab.track.history.levels import MAX_MOVE, WINDOW, Series, series_of, steps_of
+from steplab.track.history.metrics import METRICS
 from steplab.track.history.series import CACHES, History
 from steplab.track.nightly.result import NightlyResult
 
-# In standard deviations of a night: enough for a second look, or with an operator to blame;
-# and enough without one.
+# In standard deviations of one night. A jump of _SUSPECT is retested, and is confirmed if the
+# profiles blame one operator. Without such an operator it must reach _CERTAIN.
 _SUSPECT, _CERTAIN = 2.5, 4.0
-_LEAST_SUDDEN = 0.05  # anything smaller waits for the detector's three nights
-_SAME_CODE = 1.5
-_FIGURES = {
-    "time": "step_ms",
-    "speedup": "speedup",
-    "memory": "peak_memory_mb",
-    "compile": "compile_s",
-}
+_LEAST_SUDDEN = 0.05
+"""A smaller jump is left to the detector, which needs three nights."""
+_SAME_CODE_FACTOR = 1.5
+"""Raises the thresholds when the code did not change between the two nights."""
 
 
 @dataclass(frozen=True)
 class Alarm:
+    """A suspected regression in one series, which began with the run `since`."""
+
     series: Series
     since: str
     start: int
     split: int
-    bar: float
-    """What a measurement must cost beyond the old level."""
-    bar_with_operator: float
-    """The same when the profiles agree on one operator."""
+    threshold: float
+    """How far above the old level a retest's cost must be to confirm it."""
+    threshold_with_operator: float
+    """The lower threshold that applies when all profiles blame the same operator."""
     sudden: bool
-    """Whether it rests on tonight, so that every measurement has to clear the bar."""
+    """Whether tonight is the only evidence. Then every retest must exceed the threshold."""
 
     def value(self, result: NightlyResult) -> float | None:
-        """None if that result has nothing comparable."""
+        """The result's value for this metric, or None if it has none that is comparable."""
         metric = self.series.metric
         if metric == "compile" and CACHES[self.series.cache] != (result.compile_cache or ""):
             return None
-        return getattr(result, _FIGURES[metric]) or None
+        return getattr(result, METRICS[metric].result_field) or None
 
 
-def fresh_alarms(history: History, case: int, min_effect: float) -> Iterator[Alarm]:
-    """Those of the history's last night that no retest has confirmed."""
+def new_alarms(history: History, case: int, min_effect: float) -> Iterator[Alarm]:
+    """The alarms on the history's last night that no retest has confirmed yet."""
     tonight = len(history.nights) - 1
     for series in series_of(history, case):
         if series.columns[-1] != tonight:
             continue
         steps = steps_of(history, series, min_effect)
         drifts = list(drifts_of(series, steps, min_effect))
-        steps = apart(series, steps, drifts, min_effect)
+        steps = steps_outside_drifts(series, steps, drifts, min_effect)
         last = steps[-1] if steps else None
         # After a drift, only its last nights are at today's level.
-        first = max([last.split if last else 0, *(d.trend.end - SHORTEST for d in drifts)])
+        first = max([last.split if last else 0, *(d.trend.end - MIN_LEVEL_LENGTH for d in drifts)])
         if alarm := _sudden(history, series, first, min_effect):
             yield alarm
         elif last and last.effect > 0 and last.confirmed is None and _is_recent(series, last.split):
-            since, bar = history.nights[series.columns[last.split]].run, last.effect / 2
-            yield Alarm(series, since, last.start, last.split, bar, bar, sudden=False)
+            since, threshold = history.nights[series.columns[last.split]].run, last.effect / 2
+            yield Alarm(series, since, last.start, last.split, threshold, threshold, sudden=False)
 
 
 def _is_recent(series: Series, split: int) -> bool:
@@ -72,13 +72,15 @@ def _is_recent(series: Series, split: int) -> bool:
 
 
 def _sudden(history: History, series: Series, first: int, min_effect: float) -> Alarm | None:
-    """Tonight alone stands far out of the level that began at `first`."""
+    """An alarm if tonight's value is far above the level that began at position `first`."""
     costs, split = series.costs, len(series.costs) - 1
     start = max(first, split - WINDOW)
     if start >= split:
         return None
-    effect = costs[-1] - middle(costs[start:split])
-    while split - start > 2 and len(costs) - split <= NEAR:  # it may have begun unconfirmed
+    effect = costs[-1] - median(costs[start:split])
+    while (
+        split - start > 2 and len(costs) - split <= MAX_MOVE
+    ):  # it may have begun a night or two ago
         if abs(costs[split - 1] - costs[-1]) > effect / 4:
             break
         split -= 1
@@ -86,18 +88,20 @@ def _sudden(history: History, series: Series, first: int, min_effect: float) -> 
     error = series.noise(start, split) * math.sqrt(1 + 1 / len(before))
     least = math.log1p(max(min_effect, _LEAST_SUDDEN))
     weak = max(_SUSPECT * error, least)
-    if costs[-1] - middle(before) <= weak or not series.is_real(start, split, len(costs), effect):
+    if costs[-1] - median(before) <= weak or not series.is_beyond_machine(
+        start, split, len(costs), effect
+    ):
         return None
-    # What the machine has done to an unchanged case before, it can do again.
-    bar = max(_CERTAIN * error, least, 1.5 * (before.max() - middle(before)))
+    # Stay above the worst night at the old level: noise that large can come again.
+    threshold = max(_CERTAIN * error, least, 1.5 * (before.max() - median(before)))
     old, new = (history.nights[series.columns[at]] for at in (split - 1, split))
     if old.same_code(new) and series.metric != "memory":
-        bar, weak = bar * _SAME_CODE, weak * _SAME_CODE
-    return Alarm(series, new.run, start, split, bar, weak, sudden=True)
+        threshold, weak = threshold * _SAME_CODE_FACTOR, weak * _SAME_CODE_FACTOR
+    return Alarm(series, new.run, start, split, threshold, weak, sudden=True)
 
 
 class RetestEvidence:
-    """Weighs the measurements of an alarm."""
+    """Decides whether the measurements of a retest confirm an alarm."""
 
     def __init__(self, store: Store, history: History, alarm: Alarm) -> None:
         self.alarm, series = alarm, alarm.series
@@ -106,15 +110,17 @@ class RetestEvidence:
         self._earlier = [each for each in earlier if isinstance(each, NightlyResult)]
 
     def holds(self, measured: Sequence[NightlyResult]) -> bool:
-        """Each of them has the figure."""
+        """Every result in `measured` must have a value for the alarm's metric."""
         alarm = self.alarm
-        blamed = alarm.series.metric in ("time", "speedup") and self._one_operator(measured)
+        blamed = METRICS[alarm.series.metric].explained_by_operators and self._one_operator(
+            measured
+        )
         excess = [self._excess(result, blamed) for result in measured]
         least = min(excess) if alarm.sudden else float(np.mean(excess[1:] or excess))
-        return bool(least > (alarm.bar_with_operator if blamed else alarm.bar))
+        return bool(least > (alarm.threshold_with_operator if blamed else alarm.threshold))
 
     def _one_operator(self, measured: Sequence[NightlyResult]) -> bool:
-        """A busy machine slows every operator, or now one and now another."""
+        """Whether all profiles blame one operator. A busy machine slows all, or varying ones."""
         names = {leading_operator(self._earlier, [result]) for result in measured}
         return len(names) == 1 and None not in names
 
@@ -124,16 +130,17 @@ class RetestEvidence:
         assert value is not None
         tried = series.with_last(value, result.control_ms)
         last = len(tried.values) - 1
-        effect = tried.costs[last] - middle(tried.costs[alarm.start : alarm.split])
-        if alarm.sudden and not tried.is_real(alarm.start, last, last + 1, effect):
+        effect = tried.costs[last] - median(tried.costs[alarm.start : alarm.split])
+        if alarm.sudden and not tried.is_beyond_machine(alarm.start, last, last + 1, effect):
             return -math.inf
         if series.metric == "memory":
             return effect
-        usual = middle(np.array([_crowding(each) for each in self._earlier] or [0.0]))
-        return effect - max(0.0, _crowding(result) - usual) * (0.5 if blamed else 1.0)
+        usual = median(np.array([_cpu_contention(each) for each in self._earlier] or [0.0]))
+        return effect - max(0.0, _cpu_contention(result) - usual) * (0.5 if blamed else 1.0)
 
 
-def _crowding(result: NightlyResult) -> float:
-    """What waiting for a core may have cost. Threads that wait for each other multiply it."""
+def _cpu_contention(result: NightlyResult) -> float:
+    """The cost that waiting for a CPU core may have added. It is tripled for several threads or
+    ranks, which also wait for each other."""
     lost = -math.log1p(-min(result.waited or 0.0, 0.9))
     return lost * (3 if (result.setup.threads or 1) * result.setup.ranks > 1 else 1)

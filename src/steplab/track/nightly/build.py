@@ -1,4 +1,4 @@
-"""The command that updates and builds the code under test."""
+"""Runs the user's command that updates and builds the code under test."""
 
 import os
 import signal
@@ -18,7 +18,8 @@ _GRACE_S = 5
 def run_build(
     command: str, folder: Path, timeout: float, log: Path, env: dict[str, str] | None = None
 ) -> Build:
-    """Runs it in a shell, with its output in `log`. Nothing that it started outlives a failure."""
+    """Runs the command in a shell, writing to `log`. If it fails, its child processes are
+    killed."""
     start, known = time.monotonic(), secrets.known_secrets(Case(workload=""))
     with log.open("wb") as output:
         shell = subprocess.Popen(
@@ -35,10 +36,10 @@ def run_build(
         status = shell.wait(timeout)
         failure = f"the build ended with status {status}" if status else None
     except subprocess.TimeoutExpired:
-        failure = f"the build took over {timeout:g} s (see --build-timeout)"
+        failure = f"the build took over {timeout:g} s; raise --build-timeout to allow more"
     finally:
         if shell.returncode != 0:
-            _end(shell)
+            _kill_group(shell)
         secrets.scrub_file(log, known)
     return Build(
         command=secrets.scrub(command, known),
@@ -48,8 +49,8 @@ def run_build(
     )
 
 
-def _end(shell: subprocess.Popen[bytes]) -> None:
-    """Politely first: a git that is killed leaves its lock behind."""
+def _kill_group(shell: subprocess.Popen[bytes]) -> None:
+    """Sends SIGTERM first, because git leaves its lock file behind after SIGKILL."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(shell.pid, number)

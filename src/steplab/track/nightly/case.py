@@ -1,4 +1,4 @@
-"""What a night does to one task: check it, time it against eager, and profile it."""
+"""What a night does with one case: check it, time it against eager, and profile it."""
 
 import dataclasses
 from contextlib import suppress
@@ -17,57 +17,65 @@ from steplab.trace import PROFILE, ProfileResult
 from steplab.track.nightly.control import TimedWithControl
 from steplab.track.nightly.result import NightlyResult
 
-_SITTINGS = 3
+_PROCESSES = 3
 _PROFILED_STEPS = 3
-_STILL_TIMED = ("ok", "inconclusive", "oom")  # the check's reference may be all that did not fit
+_STILL_TIMED = ("ok", "inconclusive", "oom")
+"""Statuses of the check after which the case is still timed. After `oom`, it may be only the
+check's reference model that did not fit."""
 
 
-def track(task: Task, workers: TaskWorkers) -> NightlyResult:
+def measure_case(task: Task, workers: TaskWorkers) -> NightlyResult:
     result = _checked(task, workers)
     if result.status not in _STILL_TIMED:
         return result
-    if plan := result.plan:  # the cuts that were checked are the cuts that are timed
+    if plan := result.plan:  # time the same pipeline split that was checked
         case, baseline = (
             each and replace(each, setup=each.setup.following(plan))
             for each in (task.case, task.baseline)
         )
         task = dataclasses.replace(task, case=case or task.case, baseline=baseline)
     try:
-        _time(task, _for(BENCH, task, workers), result)
+        _time(task, _workers_for(BENCH, task, workers), result)
     except CaseFailed as failure:
-        _fail(result, task, failure, "in the timing")
+        _fail(result, task, failure, "while timing the step")
         return result
     try:
         controls = replace(workers.controls, steps=_PROFILED_STEPS)
         profile = dataclasses.replace(workers, controls=controls).perform(PROFILE, task)
         result.profile = profile if isinstance(profile, ProfileResult) else None
     except CaseFailed as failure:
-        result.notes.append(f"there is no profile: recording it ended in {failure.status}")
+        result.notes.append(
+            f"there is no profile, because profiling ended with status {failure.status}"
+        )
     return result
 
 
-def cover(task: Task, workers: TaskWorkers) -> NightlyResult:
-    """Graphs and compile time come from the check, and memory from three steps of each side."""
+def measure_coverage(task: Task, workers: TaskWorkers) -> NightlyResult:
+    """The check gives graphs and compile time. Three steps of the case and of eager give memory."""
     result = _checked(task, workers)
     if result.status in _STILL_TIMED:
-        workers = _for(BENCH, task, workers)
+        workers = _workers_for(BENCH, task, workers)
         try:
             result.peak_memory_mb = peak = _peak_mb(task.case, workers)
         except CaseFailed as failure:
-            _fail(result, task, failure, "in measuring memory")
+            _fail(result, task, failure, "while measuring memory")
             return result
-        with suppress(CaseFailed):  # that eager does not fit is no fault of the case
+        with suppress(CaseFailed):  # the case is fine even if eager runs out of memory
             if task.baseline and peak:
                 result.memory_ratio = _peak_mb(task.baseline, workers) / peak
     return result
 
 
-# Every compile is cold, so its time compares, and no stale kernel passes for new code.
-NIGHTLY = CaseCommandSpec("nightly", CHECK.job, track, needs_own_cores=True, compiles_cold=True)
-COVERAGE = CaseCommandSpec("nightly", CHECK.job, cover, needs_own_cores=False, compiles_cold=True)
+# An empty compiler cache keeps compile times comparable, and keeps stale kernels out of the check.
+NIGHTLY = CaseCommandSpec(
+    "nightly", CHECK.job, measure_case, needs_own_cores=True, compiles_cold=True
+)
+COVERAGE = CaseCommandSpec(
+    "nightly", CHECK.job, measure_coverage, needs_own_cores=False, compiles_cold=True
+)
 
 
-def _for(command: CaseCommandSpec, task: Task, workers: TaskWorkers) -> TaskWorkers:
+def _workers_for(command: CaseCommandSpec, task: Task, workers: TaskWorkers) -> TaskWorkers:
     workers.launcher.warm([command.job.partition(":")[0]], task.case.setup.env)
     return dataclasses.replace(workers, job=command.job)
 
@@ -81,7 +89,7 @@ def _checked(task: Task, workers: TaskWorkers) -> NightlyResult:
     try:
         check = usual_steps.perform(CHECK, alone)
     except CaseFailed as failure:
-        _fail(result, task, failure, "in the check")
+        _fail(result, task, failure, "during the check")
         return result
     assert isinstance(check, CheckResult)
     result.check, result.checked, result.resolution = check, check.ok, check.resolution
@@ -99,13 +107,13 @@ def _fail(result: NightlyResult, task: Task, failure: CaseFailed, stage: str) ->
     known = secrets.known_secrets(task.case)
     result.status, result.reason = failure.status, secrets.scrub(failure.reason, known)
     result.detail = failure.detail and secrets.scrub(failure.detail, known)
-    result.notes.append(f"the {failure.status} came {stage}")
+    result.notes.append(f"the status {failure.status} arose {stage}")
 
 
 def _time(task: Task, workers: TaskWorkers, result: NightlyResult) -> None:
     side = TimedWithControl(task.case, workers)
     if task.baseline is None:
-        bench = _alone(side, task)
+        bench = _time_alone(side, task)
     else:
         bench = compare(task, side, TimedCase(task.baseline, workers, is_baseline=True))
     result.bench, result.control_ms, result.waited = bench, side.control_ms, side.waited
@@ -118,14 +126,15 @@ def _time(task: Task, workers: TaskWorkers, result: NightlyResult) -> None:
         result.memory_ratio = bench.baseline.peak_memory_mb / bench.peak_memory_mb
 
 
-def _alone(side: TimedCase, task: Task) -> BenchResult:
-    """In several processes, because one differs from the next for as long as it lives."""
+def _time_alone(side: TimedCase, task: Task) -> BenchResult:
+    """Times a case without a baseline. It uses several processes, because each process has its own
+    lasting bias in speed."""
     steps = side.controls.steps
-    sittings = _SITTINGS if steps is None or steps >= 4 * _SITTINGS else 1
-    for sitting in range(sittings):
+    processes = _PROCESSES if steps is None or steps >= 4 * _PROCESSES else 1
+    for process in range(processes):
         with side.running():
-            sample(side, steps and (steps + sitting) // sittings, side.budget / sittings)
-            if sitting == sittings - 1:
+            sample(side, steps and (steps + process) // processes, side.budget / processes)
+            if process == processes - 1:
                 side.count_flops()
     return summarise(side, task.environment)
 

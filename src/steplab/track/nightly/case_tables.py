@@ -1,4 +1,4 @@
-"""The figures of a night's cases, as columns."""
+"""The terminal table's columns for the results of a night."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -25,4 +25,4 @@ def columns(results: Sequence[NightlyResult]) -> list[Column]:
 
 def legend(results: Sequence[NightlyResult]) -> Iterator[str]:
     if any(result.speedup or result.memory_ratio for result in results):
-        yield "The speed-up and the memory ratio are eager's figure over the case's."
+        yield "speed-up and ratio: eager's time and memory divided by the case's; higher is better."

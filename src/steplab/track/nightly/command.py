@@ -1,4 +1,4 @@
-"""One night from its build to its report."""
+"""Runs one night, from the build to the report."""
 
 import dataclasses
 import platform
@@ -33,7 +33,7 @@ from steplab.store.series import fingerprint
 from steplab.store.store import Store
 from steplab.track.nightly.build import run_build
 from steplab.track.nightly.case import COVERAGE, NIGHTLY
-from steplab.track.nightly.locking import latest_night, own_turn, resumable
+from steplab.track.nightly.locking import latest_night, machine_lock, resumable
 from steplab.track.nightly.outcome import NightOutcome, conclude
 from steplab.track.nightly.prune import prune
 from steplab.track.nightly.result import NightlyResult
@@ -41,19 +41,19 @@ from steplab.track.nightly.retest import retest
 
 
 def run_night(request: Request, given: Mapping[str, Any], observer: RunObserver) -> NightOutcome:
-    """`given` overrides the sweep's NightOptions. Raises InputError."""
+    """`given` overrides the NightOptions of the sweep file. Raises InputError."""
     night_of_sweep = read_sweep(request.sweep).night if request.sweep else {}
     options = NightOptions(**night_of_sweep | dict(given))
     repository = Path(options.repository or ".").expanduser().resolve()
     if not repository.is_dir():
         raise InputError(f"repository: there is no folder {repository}")
     with tempfile.TemporaryDirectory(prefix="steplab-", ignore_cleanup_errors=True) as scratch:
-        night = _Night(request, options, repository, Path(scratch), observer)
+        night = _NightRunner(request, options, repository, Path(scratch), observer)
         if request.dry_run:
             return NightOutcome(run=None, results=night.planned())
         with (
             Store(request.store, create=True, notice=observer.notice) as store,
-            own_turn(store, options.wait, observer.notice),
+            machine_lock(store, options.wait, observer.notice),
         ):
             run = night.run(store)
             if options.keep_traces is not None:
@@ -61,7 +61,7 @@ def run_night(request: Request, given: Mapping[str, Any], observer: RunObserver)
             return conclude(store, run, options, observer.notice)
 
 
-class _Night:
+class _NightRunner:
     def __init__(
         self,
         request: Request,
@@ -74,7 +74,7 @@ class _Night:
         self._repository, self._scratch = repository, scratch
         self._command = COVERAGE if options.coverage else NIGHTLY
         self._info = NightInfo(
-            sweep=_scope(request),
+            sweep=_sweep_name(request),
             coverage=options.coverage,
             finished=False,
             repository=str(repository),
@@ -83,14 +83,14 @@ class _Night:
 
     def planned(self) -> list[NightlyResult]:
         with Launcher() as launcher:
-            return [_own(planned(self._command, t), t) for t in self._plan(launcher)]
+            return [_with_suite(planned(self._command, t), t) for t in self._plan(launcher)]
 
     def run(self, store: Store) -> str:
         if build := self._build(store):
             self._info = replace(self._info, build=build)
             if build.failure:
                 return self._record_failure(store, build)
-        # Only now, so that the servers import what was built.
+        # Start the fork servers only now, so that they import what was just built.
         with Launcher() as launcher:
             try:
                 tasks = self._plan(launcher)
@@ -111,12 +111,14 @@ class _Night:
 
     def _plan(self, launcher: Launcher) -> list[Task]:
         selection, self._controls = self._request.read("nightly", self._observer.notice)
-        request, controls, log = self._request, self._controls, self._scratch / "survey.log"
-        self._site = executor_for(request, controls, launcher, self._observer.notice)
+        request, controls, log = self._request, self._controls, self._scratch / "preflight.log"
+        self._executor = executor_for(request, controls, launcher, self._observer.notice)
         self._resolver = Resolver(
-            launcher, self._command.job, request.objects, log, controls, room=self._site.room
+            launcher, self._command.job, request.objects, log, controls, room=self._executor.room
         )
-        tasks = self._resolver.tasks([(_paired(case), matrix) for case, matrix in selection.cases])
+        tasks = self._resolver.tasks(
+            [(_with_eager_baseline(case), matrix) for case, matrix in selection.cases]
+        )
         git = git_state(self._repository)
         return [
             dataclasses.replace(task, environment=replace(task.environment, git=git))
@@ -136,12 +138,14 @@ class _Night:
         def measure(task: Task, number: int) -> NightlyResult:
             done: list[FinishedTask] = []
             again = dataclasses.replace(work, attempt=number)
-            self._site.run(again, [task], RunObserver(), done.append)
-            return _own(next(each.result for each in reversed(done) if each.key == task.key), task)
+            self._executor.run(again, [task], RunObserver(), done.append)
+            return _with_suite(
+                next(each.result for each in reversed(done) if each.key == task.key), task
+            )
 
         with store.holding(run):
             self._keep_build_log(store, run)
-            complete(store, run, self._site, work, tasks, observer, annotated=_own)
+            complete(store, run, self._executor, work, tasks, observer, annotated=_with_suite)
             retest(store, run, tasks, measure, self._options.min_effect, observer.notice)
             store.update_night(run, replace(store.night(run) or self._info, finished=True))
         return run
@@ -151,7 +155,7 @@ class _Night:
         environment, notice = tasks[0].environment, self._observer.notice
         run = resumable(store, self._info, tasks, self._request.resume, notice)
         if run and standard(store.run(run).controls) != standard(self._controls):
-            notice(f"night {run} was checked to another standard: this is a new one")
+            notice(f"starting a new night: night {run} was checked with different settings")
         elif run:
             store.extend(run, cases)
             stored = store.night(run) or self._info
@@ -160,7 +164,7 @@ class _Night:
         return store.begin("nightly", self._controls, environment, cases, self._info)
 
     def _record_failure(self, store: Store, build: Build) -> str:
-        environment = _without_torch(store, self._repository)
+        environment = _environment_without_torch(store, self._repository)
         info = replace(self._info, build=build, finished=True)
         run = store.begin("nightly", Controls(), environment, {}, info)
         with store.holding(run):
@@ -172,26 +176,27 @@ class _Night:
             shutil.copyfile(log, store.folder / "runs" / run / log.name)
 
 
-def _paired(case: Case) -> Case:
+def _with_eager_baseline(case: Case) -> Case:
     return case if case.setup.compile == "none" else replace(case, against={"compile": "none"})
 
 
-def _own(result: object, task: Task) -> NightlyResult:
+def _with_suite(result: object, task: Task) -> NightlyResult:
     assert isinstance(result, NightlyResult)
     result.suite = task.request.standing.suite
     return result
 
 
-def _scope(request: Request) -> str:
-    """A night that flags have narrowed is not the sweep with cases missing."""
+def _sweep_name(request: Request) -> str:
+    """Adds a hash of any flags that narrow the sweep, so that the cases which they leave out are
+    not reported as vanished."""
     name, given = Path(request.sweep or "cases").stem, request.given
     axes = secrets.hide({key: axis.values for key, axis in given.axes.items()})
     flags = (axes, given.selection, request.part != ModelShard() and request.part, request.fast)
     return f"{name} ({fingerprint(flags)[:6]})" if any(flags) else name
 
 
-def _without_torch(store: Store, repository: Path) -> Environment:
-    """A failed build may have broken torch, so the GPUs are those of an earlier night here."""
+def _environment_without_torch(store: Store, repository: Path) -> Environment:
+    """A failed build may have broken torch, so this copies the GPUs from an earlier night."""
     hardware = Hardware(
         cpu=machine.cpu_name(),
         cores=machine.cores(),

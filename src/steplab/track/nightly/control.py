@@ -1,7 +1,7 @@
-"""A fixed piece of work, timed in turns with a case, that tells how fast the machine is tonight.
+"""The control: a fixed piece of CPU work, timed between a case's steps, that shows machine speed.
 
-It runs in the coordinator and without torch, so that no change to the code under test can move it.
-Stored histories depend on its length: it must never change.
+It runs in the coordinator and without torch, so no change to the code under test affects it. Never
+change the work that it does: stored histories compare its time across nights.
 """
 
 import statistics
@@ -19,7 +19,7 @@ _REPEATS = 3
 
 
 class TimedWithControl(TimedCase):
-    """After each of its turns, stops its workers and times the control."""
+    """After each batch of timed steps, pauses the case's workers and times the control."""
 
     def __init__(self, case: Case, workers: TaskWorkers) -> None:
         super().__init__(case, workers)
@@ -37,7 +37,7 @@ class TimedWithControl(TimedCase):
 
     @property
     def waited(self) -> float:
-        """The share of the timed steps that the worst rank spent waiting for a core."""
+        """The share of the timed steps that the worst rank spent waiting for a CPU core."""
         seconds = sum(ranks[0].ends[-1] for ranks in self.timed)
         queued = sum(max(block.queued for block in ranks) for ranks in self.timed)
         return round(min(1.0, queued / seconds), 4)
@@ -49,7 +49,7 @@ def _arrays() -> tuple[NDArray[np.float32], NDArray[np.float32], NDArray[np.floa
 
 
 def _control() -> float:
-    """About 2 ms, of what a step is made of: the interpreter, arithmetic and memory."""
+    """Takes about 2 ms, and uses what a training step uses: interpreter, arithmetic and memory."""
     small, other, large = _arrays()
     start = time.perf_counter()
     table = {}

@@ -1,4 +1,4 @@
-"""Keeps nights apart: one at a time on a machine, and each in its own run."""
+"""Lets one night run on a machine at a time, and decides whether to resume an earlier night."""
 
 import fcntl
 import platform
@@ -21,22 +21,22 @@ _SAME_NIGHT = timedelta(hours=20)
 
 
 @contextmanager
-def own_turn(store: Store, patience: float, notice: Notice) -> Iterator[None]:
+def machine_lock(store: Store, max_wait_s: float, notice: Notice) -> Iterator[None]:
     """Two nights on one machine would slow each other, and one's build would change the other's
-    code. The system lets go of the lock if this process dies."""
+    code. The operating system releases the lock if this process dies."""
     path = store.folder / f"nightly-{fingerprint(platform.node())[:8]}.lock"
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + max_wait_s
     with path.open("w") as lock:
-        if not _take(lock) and patience:
+        if not _try_lock(lock) and max_wait_s:
             notice("another night is running on this machine; waiting for it to end")
-        while not _take(lock):
+        while not _try_lock(lock):
             if time.monotonic() >= deadline:
-                raise InputError(f"another night is still running in {store.folder} (see --wait)")
+                raise InputError(f"another night is still running in {store.folder}; raise --wait")
             time.sleep(0.2)
         yield
 
 
-def _take(lock: IO[str]) -> bool:
+def _try_lock(lock: IO[str]) -> bool:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -47,7 +47,7 @@ def _take(lock: IO[str]) -> bool:
 
 
 def latest_night(store: Store, info: NightInfo) -> str | None:
-    """Of this sweep and mode, among those that got past their build."""
+    """The latest run of this sweep and mode whose build did not fail."""
     own = (info.sweep, info.coverage, None)
     nights = reversed(store.nights().items())
     return next((run for run, n in nights if (n.sweep, n.coverage, n.failure) == own), None)
@@ -56,31 +56,33 @@ def latest_night(store: Store, info: NightInfo) -> str | None:
 def resumable(
     store: Store, info: NightInfo, tasks: Sequence[Task], asked: bool, notice: Notice
 ) -> str | None:
-    """The night to go on with. One night never mixes two states of the code."""
+    """The night to resume, if any. A night never mixes results from two versions of the code."""
     name, environment = latest_night(store, info), tasks[0].environment
     if name is None:
         if asked:
-            notice("no stored night ran this sweep, so this is a new one")
+            notice("starting a new night: the store has no night of this sweep to resume")
         return None
     run, stored = store.run(name), store.night(name)
     is_recent = datetime.now(UTC) - datetime.fromisoformat(run.started) < _SAME_NIGHT
-    if not asked and (not stored or stored.finished or not is_recent or _is_held(store, name)):
+    if not asked and (not stored or stored.finished or not is_recent or _is_locked(store, name)):
         return None
     changed = differences(run.environment, environment)
     if "hardware" in changed and same_hardware(run.environment.hardware, environment.hardware):
         changed.remove("hardware")
     if changed:
-        notice(f"since night {name} began, its {' and '.join(changed)} changed: this is a new one")
+        notice(
+            f"starting a new night: the {' and '.join(changed)} changed since night {name} began"
+        )
         return None
     if old := outdated(store, name, tasks):
-        notice(f"since night {name} began, {old}: this is a new one")
+        notice(f"starting a new night: since night {name} began, {old}")
         return None
     notice(f"resuming night {name}")
     return name
 
 
-def _is_held(store: Store, run: str) -> bool:
-    """By another machine that shares the store."""
+def _is_locked(store: Store, run: str) -> bool:
+    """Whether another machine that shares the store is writing to this run."""
     try:
         with store.holding(run):
             return False

@@ -1,4 +1,4 @@
-"""What a stored night comes to."""
+"""Judges a stored night: whether it passed, with its summaries, changes and report."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,12 @@ from steplab.track.history.series import History, load_history
 from steplab.track.history.summaries import ModelWarning, NightSummary, summaries, warnings
 from steplab.track.nightly.result import NightlyResult
 
-_NEWS_NIGHTS = 3  # the detector's delay
+_RECENT_NIGHTS = 3
+"""The detector needs three nights at a new level, so a change this old is still new to the user."""
 
 
 class NightOutcome(msgspec.Struct, frozen=True, kw_only=True):
-    """It is true only when the command would exit with 0."""
+    """The result of a night. It is truthy when the command would exit with 0."""
 
     run: str | None
     """None for a dry run."""
@@ -28,10 +29,10 @@ class NightOutcome(msgspec.Struct, frozen=True, kw_only=True):
     summaries: list[NightSummary] = []
     warnings: list[ModelWarning] = []
     changes: list[HistoryChange] = []
-    """Of tonight's cases: what is open, and what is new."""
+    """The open and the recent changes of tonight's cases."""
     build: Build | None = None
     report: str | None = None
-    """The page's path."""
+    """The path of the report's HTML page."""
 
     def __bool__(self) -> bool:
         return self.passed
@@ -64,8 +65,8 @@ def _concerns_tonight(history: History, change: HistoryChange) -> bool:
     if change.index == len(history.nights) - 1:
         return True
     since = int(history.ran[change.case, change.last_index :].sum())
-    is_news = change.metric != "status" and since <= _NEWS_NIGHTS
-    return bool(history.ran[change.case, -1]) and (change.open or is_news)
+    is_recent = change.metric != "status" and since <= _RECENT_NIGHTS
+    return bool(history.ran[change.case, -1]) and (change.open or is_recent)
 
 
 def _report(store: Store, run: str, notice: Callable[[str], None]) -> str | None:
@@ -73,6 +74,6 @@ def _report(store: Store, run: str, notice: Callable[[str], None]) -> str | None
 
     try:
         return str(write_report(store, run))
-    except InputError as error:  # the night is stored, and its verdict stands
-        notice(f"there is no report: {error}")
+    except InputError as error:  # the night is already stored, so do not fail it
+        notice(f"the report was not written: {error}")
         return None

@@ -1,4 +1,4 @@
-"""Deletes old nights' traces. Their figures, analyses and digests stay."""
+"""Deletes the profiler traces of old nights. Their figures and per-operator times are kept."""
 
 import shutil
 
@@ -6,7 +6,7 @@ from steplab.store.store import Store
 
 
 def prune(store: Store, keep: int) -> int:
-    """Keeps those of each sweep's last nights. Returns how many bytes it freed."""
+    """Keeps the traces of each sweep's last `keep` nights. Returns how many bytes it freed."""
     freed, seen = 0, dict[str, int]()
     for run, info in reversed(store.nights().items()):
         folder = store.folder / "runs" / run

@@ -1,4 +1,4 @@
-"""What a night found out about one case."""
+"""The result of one case on one night."""
 
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from steplab.trace import ProfileResult
 
 
 class Retest(msgspec.Struct, frozen=True, kw_only=True):
-    """A fresh alarm, measured again in new processes."""
+    """The outcome of measuring a suspected regression or a new failure again, in new processes."""
 
     metric: str
     """`time`, `speedup`, `memory`, `compile`, or `status` for a new failure."""
@@ -19,38 +19,39 @@ class Retest(msgspec.Struct, frozen=True, kw_only=True):
     """The first run at the new level."""
     confirmed: bool
     values: list[float] = []
-    """The first measurement, then the further ones."""
+    """The first measurement, followed by those of the retest."""
     unsettled: bool = False
     """Whether too few further measurements succeeded to confirm or to refute it."""
 
     @property
     def stands(self) -> bool:
+        """Whether the regression still counts, because the retest did not refute it."""
         return self.confirmed or self.unsettled
 
 
 class NightlyResult(Result, kw_only=True):
-    """Its status is that of the check, unless the timing then failed."""
+    """Its status is the check's, unless timing the case failed afterwards."""
 
     _names_baseline: ClassVar[bool] = False  # it is always eager
     _has_history: ClassVar[bool] = True
 
     suite: str | None = None
     checked: bool = False
-    """Whether the check compared the case and found it right. No speed-up counts without."""
+    """Whether the case passed its check. Only then does it get a speed-up."""
     resolution: float | None = None
     step_ms: float | None = None
     step_ci_ms: Range | None = None
     samples_per_s: float | None = None
     control_ms: float | None = None
-    """A fixed piece of work, timed in turns with the case: how fast the machine was."""
+    """The time of a fixed piece of CPU work between the case's steps. It shows machine speed."""
     waited: float | None = None
-    """The share of the timed steps that was spent waiting for a core."""
+    """The share of the timed steps that was spent waiting for a CPU core."""
     speedup: float | None = None
-    """Eager's step time over this case's, by alternation. An eager case has none."""
+    """Eager's step time divided by this case's, timed in alternation. None for an eager case."""
     speedup_ci: Range | None = None
     peak_memory_mb: float | None = None
     memory_ratio: float | None = None
-    """Eager's peak memory over this case's: above 1, compiling saves memory."""
+    """Eager's peak memory divided by this case's. Above 1, compiling saves memory."""
     compile_s: float | None = None
     compile_cache: str | None = None
     """`cold`, `cached` or `partly cached`."""
@@ -62,4 +63,4 @@ class NightlyResult(Result, kw_only=True):
     check: CheckResult | None = None
     bench: BenchResult | None = None
     profile: ProfileResult | None = None
-    """Its `digest` stays when its traces are pruned."""
+    """Pruning deletes its trace files, but keeps its `digest`."""

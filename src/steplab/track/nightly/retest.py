@@ -1,4 +1,4 @@
-"""Measures again, in new processes, each case that looks worse tonight than it was."""
+"""Runs each case that got worse tonight again, in new processes."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,12 +8,13 @@ from steplab.core.environment import Environment
 from steplab.run.tasks import Task
 from steplab.store.store import Store
 from steplab.track.history.changes import changes
+from steplab.track.history.metrics import METRICS
 from steplab.track.history.series import OK, History, load_history
-from steplab.track.nightly.alarms import Alarm, RetestEvidence, fresh_alarms
+from steplab.track.nightly.alarms import Alarm, RetestEvidence, new_alarms
 from steplab.track.nightly.result import NightlyResult, Retest
 
 Measure = Callable[[Task, int], NightlyResult]
-"""Runs a task for the n-th time."""
+"""Runs a task again. The number says which attempt this is."""
 _REPEATS = 2
 
 
@@ -25,7 +26,8 @@ def retest(
     min_effect: float,
     notice: Callable[[str], None],
 ) -> None:
-    """Replaces those cases' results. It comes last, so that a passing disturbance has passed."""
+    """Retests, and replaces the stored results. It runs after all cases, so that a short
+    disturbance of the machine is over."""
     by_key, keys = {task.key: task for task in tasks}, store.keys(run)
 
     def tonight(history: History, case: int) -> tuple[Task, NightlyResult, Environment] | None:
@@ -39,17 +41,17 @@ def retest(
     for case in _newly_failing(history):
         if (found := tonight(history, case)) and not found[1].retests:
             task, first, environment = found
-            notice(f"measuring {history.cases[case].label} again, for its status ({first.status})")
+            notice(f"running {history.cases[case].label} again: its status is now {first.status}")
             store.add(run, task.key, _retest_failure(run, first, measure(task, 2)), environment)
     history = load_history(store, run)  # a case that passed at its second try has figures now
     for case, alarms in _looking_worse(store, history, min_effect):
         if (found := tonight(history, case)) and _awaits_retest(found[1]):
             task, first, environment = found
-            what = " and ".join(alarm.series.metric for alarm in alarms)
-            notice(f"measuring {history.cases[case].label} again, for its {what}")
-            trials = [RetestEvidence(store, history, alarm) for alarm in alarms]
+            what = " and ".join(METRICS[alarm.series.metric].label for alarm in alarms)
+            notice(f"measuring {history.cases[case].label} again: its {what} got worse")
+            evidences = [RetestEvidence(store, history, alarm) for alarm in alarms]
             store.add(
-                run, task.key, _retest_figures(run, task, first, trials, measure), environment
+                run, task.key, _retest_figures(run, task, first, evidences, measure), environment
             )
 
 
@@ -75,23 +77,23 @@ def _looking_worse(
     for case in np.flatnonzero(history.status[:, -1] == OK).tolist():
         if alarms := [
             alarm
-            for alarm in fresh_alarms(history, case, min_effect)
+            for alarm in new_alarms(history, case, min_effect)
             if (case, alarm.series.metric, alarm.since) not in accepted
         ]:
             yield case, alarms
 
 
 def _retest_failure(run: str, first: NightlyResult, second: NightlyResult) -> NightlyResult:
-    """A crash that does not come back is forgiven. A wrong answer never is."""
+    """A crash that does not recur counts as flaky. A `wrong` result always counts."""
     kept = second if first.status != "wrong" and second.status in ("ok", "wrong") else first
     if second.ok:
-        kept.notes.append(f"flaky: one try was {first.status} ({first.reason}), and the next ok")
+        kept.notes.append(f"flaky: one attempt was {first.status} ({first.reason}), another was ok")
     kept.retests = [Retest(metric="status", since=run, confirmed=not second.ok)]
     return kept
 
 
 def _retest_figures(
-    run: str, task: Task, first: NightlyResult, trials: list[RetestEvidence], measure: Measure
+    run: str, task: Task, first: NightlyResult, evidences: list[RetestEvidence], measure: Measure
 ) -> NightlyResult:
     further: list[NightlyResult] = []
     failures: list[NightlyResult] = []
@@ -101,35 +103,35 @@ def _retest_figures(
         if result.status == "wrong":
             return _retest_failure(run, result, first)
         (further if result.ok else failures).append(result)
-        if all(_is_refuted(trial, further) for trial in trials):
+        if all(_is_refuted(evidence, further) for evidence in evidences):
             break
-    verdicts = [_verdict(trial, first, further, bool(failures)) for trial in trials]
+    verdicts = [_verdict(evidence, first, further, bool(failures)) for evidence in evidences]
     retests = [each for each in verdicts if each]
-    # A figure that stands is stored, though another measurement may have lacked it.
-    ranked = [t.alarm for t, each in zip(trials, verdicts, strict=True) if each and each.stands]
-    kept = _typical([first, *further], ranked[0] if ranked else trials[0].alarm)
+    # Choose by an alarm that was not refuted, so that the stored result has a value for it.
+    ranked = [t.alarm for t, each in zip(evidences, verdicts, strict=True) if each and each.stands]
+    kept = _typical([first, *further], ranked[0] if ranked else evidences[0].alarm)
     kept.notes += [note for note in first.notes if note.startswith("flaky") and kept is not first]
-    kept.notes += [f"flaky: measuring it again ended in {e.status} ({e.reason})" for e in failures]
-    kept.notes += [_remark(each) for each in retests if not each.confirmed]
+    kept.notes += [f"flaky: a retest ended with status {e.status} ({e.reason})" for e in failures]
+    kept.notes += [_retest_note(each) for each in retests if not each.confirmed]
     kept.retests = [*first.retests, *retests]
     return kept
 
 
-def _is_refuted(trial: RetestEvidence, further: list[NightlyResult]) -> bool:
-    """One measurement at the old level is enough against an alarm that rests on one night."""
-    usable = [each for each in further if trial.alarm.value(each) is not None]
-    return trial.alarm.sudden and bool(usable) and not trial.holds(usable)
+def _is_refuted(evidence: RetestEvidence, further: list[NightlyResult]) -> bool:
+    """One measurement at the old level refutes an alarm whose only evidence is tonight."""
+    usable = [each for each in further if evidence.alarm.value(each) is not None]
+    return evidence.alarm.sudden and bool(usable) and not evidence.holds(usable)
 
 
 def _verdict(
-    trial: RetestEvidence, first: NightlyResult, further: list[NightlyResult], failed: bool
+    evidence: RetestEvidence, first: NightlyResult, further: list[NightlyResult], failed: bool
 ) -> Retest | None:
-    """A measurement that failed, or lacks the figure, speaks neither for nor against an alarm."""
-    alarm = trial.alarm
+    """Measurements that failed, or that lack the metric, count neither for nor against an alarm."""
+    alarm = evidence.alarm
     usable = [each for each in further if alarm.value(each) is not None]
     if not usable and not alarm.sudden:
-        return None  # as when a cold compile is now cached: the history stands
-    holds = trial.holds(usable) if usable else failed or trial.holds([first])
+        return None  # nothing to compare, as when a cold compile is now cached
+    holds = evidence.holds(usable) if usable else failed or evidence.holds([first])
     return Retest(
         metric=alarm.series.metric,
         since=alarm.since,
@@ -139,16 +141,15 @@ def _verdict(
     )
 
 
-def _remark(retest: Retest) -> str:
+def _retest_note(retest: Retest) -> str:
+    name = METRICS[retest.metric].label
     if retest.unsettled:
-        return (
-            f"its {retest.metric} looked worse and could not be measured twice more, so it stands"
-        )
-    return f"its {retest.metric} looked worse, which new processes did not confirm"
+        return f"its {name} got worse and fewer than 2 retests succeeded, so the regression counts"
+    return f"its {name} looked worse at first, but a retest in new processes did not confirm that"
 
 
 def _typical(measured: list[NightlyResult], alarm: Alarm) -> NightlyResult:
-    """The middle one of three, or the better of two."""
+    """The result to store: the median of three, or the better of two."""
     comparable = [each for each in measured if alarm.value(each) is not None]
     comparable.sort(key=lambda each: (alarm.value(each) or 0) * alarm.series.sign)
     return comparable[(len(comparable) - 1) // 2]

@@ -42,7 +42,7 @@ def _trend(summary: NightSummary) -> str:
 
 def warning_lines(warnings: Sequence[ModelWarning], width: int) -> Iterator[Text]:
     for each in warnings:
-        if each.kind != "status":  # the changes say those
+        if each.kind != "status":  # failures are printed with the changes
             yield paragraph(
                 f"{'new ' * each.new}warning: {each.label} {each.text}", width, "yellow"
             )

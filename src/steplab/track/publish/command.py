@@ -1,4 +1,4 @@
-"""Posts a run's Markdown to an issue or pull request: one comment for each run."""
+"""Posts a run's report to an issue or pull request, as one comment for each run."""
 
 import os
 import re
@@ -39,7 +39,7 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Issue:
-    """Or a pull request, whose comments GitHub treats alike."""
+    """An issue or a pull request. GitHub treats their comments alike."""
 
     repository: str
     number: int
@@ -56,26 +56,27 @@ class PostedComment:
 
 
 def read_issue(text: str, repository: str | None, api: httpx.URL) -> Issue:
-    """From `owner/name#12`, the issue's address, or its number in `repository`."""
+    """Accepts `owner/name#12`, the issue's URL, or just its number if `repository` is given."""
     text = text.strip()
     if re.fullmatch(r"#?\d+", text):
         if not repository:
-            raise InputError("a bare number needs --repo OWNER/NAME or GITHUB_REPOSITORY")
+            raise InputError("an issue number alone needs --repo OWNER/NAME or GITHUB_REPOSITORY")
         text = f"{repository.strip()}#{text.lstrip('#')}"
     found = next(filter(None, (re.fullmatch(form, text, re.ASCII) for form in _FORMS)), None)
     if found is None:
-        raise InputError("--issue must look like OWNER/NAME#12, or be the issue's address")
+        raise InputError("--issue must look like OWNER/NAME#12, or be the issue's URL")
     host = (found.groupdict().get("host") or "").lower().removeprefix("www.")
     if host and not _serves(api, host.partition(":")[0]):
         raise InputError(
-            f"the issue is on {host}, but the API is {api.host}'s; "
+            f"the issue is on {host}, but the API is on {api.host}; "
             "give the issue's own API with --api-url or GITHUB_API_URL"
         )
     return Issue(found["repository"], int(found["number"]))
 
 
 def _serves(api: httpx.URL, host: str) -> bool:
-    """Another server may have a repository of the same name, and would get the comment."""
+    """Whether the API belongs to this host. If not, a repository of the same name on the API's
+    server would get the comment."""
     if LOOPBACK.fullmatch(api.host):  # a tunnel, which may lead to any server but the public one
         return host != "github.com"
     return api.host in (host, f"api.{host}", f"www.{host}")
@@ -91,7 +92,7 @@ def read_token() -> str:
 
 
 def comment_body(report: Report, hosted_at: str | None) -> str:
-    """`hosted_at` is the address of the report's folder. `{run}` in it stands for the run's id."""
+    """`hosted_at` is the URL of the report's folder. `{run}` in it is replaced by the run's id."""
     if hosted_at is not None:
         hosted_at = _folder_address(hosted_at.replace("{run}", quote(report.run)))
     marker = _marker(report.run)
@@ -103,7 +104,7 @@ def comment_body(report: Report, hosted_at: str | None) -> str:
 
 
 def publish(github: GitHub, issue: Issue, run: str, body: str) -> PostedComment:
-    """Raises InputError when GitHub refuses, and Unavailable when it is worth another try."""
+    """Raises InputError if GitHub refuses, and GitHubUnavailable if a later attempt may work."""
     try:
         login = _login(github)
         while True:
@@ -112,7 +113,7 @@ def publish(github: GitHub, issue: Issue, run: str, body: str) -> PostedComment:
             except GitHubUnanswered as failure:  # the comment may be there by now, so search again
                 github.wait(str(failure))
     except GitHubRefused as refusal:
-        advice = _ADVICE.get(refusal.status, "check the API's address")
+        advice = _ADVICE.get(refusal.status, "check --api-url")
         raise InputError(f"cannot comment on {issue}: {advice} ({refusal})") from None
 
 
@@ -127,7 +128,7 @@ def _folder_address(text: str) -> str:
 
 
 def _login(github: GitHub) -> str | None:
-    """None for an app's token, such as that of GitHub Actions, which may not ask who it is."""
+    """The token's user. None for an app's token, such as that of GitHub Actions, which has none."""
     try:
         return github.call("GET", "user").get("login")
     except GitHubRefused as refusal:
@@ -137,7 +138,8 @@ def _login(github: GitHub) -> str | None:
 
 
 def _own_comments(github: GitHub, issue: Issue, run: str, login: str | None) -> Iterator[int]:
-    """A reply that quotes the comment has the marker too, but not at its start."""
+    """Our comments on this run. A reply that quotes one has the marker too, but not at its
+    start."""
     for comment in github.items(f"repos/{issue.repository}/issues/{issue.number}/comments"):
         author = comment.get("user") or {}
         ours = author.get("login") == login if login else author.get("type") == "Bot"

@@ -1,1 +1,1 @@
-"""Self-contained pages: one shell, style sheet and sortable table for all of them."""
+"""What all of steplab's offline HTML pages share: a base template, styles and a sortable table."""

@@ -1,4 +1,4 @@
-"""Fills in a template. Each extends the `page.html` of this folder, and all values are escaped."""
+"""Renders a Jinja template that extends this folder's `page.html`. All values are HTML-escaped."""
 
 from pathlib import Path
 

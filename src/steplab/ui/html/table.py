@@ -1,4 +1,4 @@
-"""A table before it is laid out. The macro in `table.html` makes a sortable one of it."""
+"""A table's content, apart from its layout. `table.html` renders it as a sortable HTML table."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -7,18 +7,18 @@ from typing import Any
 
 @dataclass(frozen=True)
 class DisplayColumn:
-    """A column. It is sorted by its values, and None is an empty cell."""
+    """A column. The page sorts by `values`, and shows None as an empty cell."""
 
     title: str
     values: Sequence[Any]
     write: Callable[[Any], str] = str
     is_text: bool = False
     detail: bool = False
-    """Whether a terminal or a comment goes without it."""
+    """Whether to show it only in HTML, and not in a terminal or in Markdown."""
     links: Sequence[str | None] = ()
-    """Where each cell of text leads, within the page."""
+    """For a column of text, each cell's link within the page."""
     tones: Sequence[str] = ()
-    """For a column of statuses: the colour of each, as the dashboard names them."""
+    """For a column of statuses, each cell's colour: `good`, `bad`, `warn` or `plain`."""
 
     @property
     def cells(self) -> list[str]:
@@ -29,11 +29,12 @@ class DisplayColumn:
 class DisplayTable:
     title: str
     fields: Sequence[DisplayColumn]
-    """The first names the rows."""
+    """The columns. The first one names the rows."""
     note: str = ""
 
     @property
     def filled(self) -> list[DisplayColumn]:
+        """The columns that are not entirely empty."""
         return [field for field in self.fields if any(field.cells)]
 
     @property
@@ -41,7 +42,7 @@ class DisplayTable:
         return len(self.fields[0].values)
 
     def rows(self) -> Iterable[Iterable[tuple[DisplayColumn, Any, str]]]:
-        """Each cell with its column and its value."""
+        """For each row, its cells as (column, value, text)."""
         columns = (
             [(field, *pair) for pair in zip(field.values, field.cells, strict=True)]
             for field in self.filled

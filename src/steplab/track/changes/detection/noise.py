@@ -1,4 +1,4 @@
-"""What a series does between its shifts: spikes, scatter, and memory of the value before."""
+"""Models the noise between steps: its spikes, its variance and its autocorrelation."""
 
 import math
 from dataclasses import dataclass
@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-SHORTEST = 3
+MIN_LEVEL_LENGTH = 3
 """The fewest values that make a level. One or two cannot be told from a spike."""
 
-_SPIKE = 3.0
-"""In standard deviations from the running median."""
-_MOST_MEMORY = 0.9
-_CHOSEN_EDGE = 6.5
-"""What a fitted segment takes out of the autocorrelation, times the length of the series."""
+_SPIKE_SIGMAS = 3.0
+"""A value is a spike if it is this many standard deviations from the running median."""
+_MAX_AUTOCORRELATION = 0.9
+_SEGMENT_BIAS = 6.5
+"""Each fitted segment lowers the measured autocorrelation by about this, over the series'
+length."""
 _FULL_SEGMENT = 10
 _FLOOR = 1e-9
 """Values are scaled to about 1, so this is above rounding and below any real noise."""
@@ -23,33 +24,34 @@ _FLOOR = 1e-9
 
 @dataclass(frozen=True)
 class Noise:
-    """First-order autoregression: each deviation is `memory` times the last, plus a shock."""
+    """First-order autoregression: each residual is `autocorrelation` times the previous one, plus
+    an independent shock."""
 
-    shock: float
-    """The variance of the shocks."""
-    memory: float
-    freedom: int
+    shock_variance: float
+    autocorrelation: float
+    degrees_of_freedom: int
 
     @property
     def variance(self) -> float:
-        return self.shock / (1 - self.memory**2)
+        return self.shock_variance / (1 - self.autocorrelation**2)
 
 
 def without_spikes(values: Floats) -> Floats:
-    """A value far from its neighbours' median becomes that median, which keeps an edge sharp."""
-    middle = running_median(values, 2 * SHORTEST - 1)
-    return np.where(np.abs(values - middle) > _SPIKE * scatter(values), middle, values)
+    """Replaces each spike with its neighbours' median. Unlike smoothing, this keeps a step
+    sharp."""
+    middle = running_median(values, 2 * MIN_LEVEL_LENGTH - 1)
+    return np.where(np.abs(values - middle) > _SPIKE_SIGMAS * scatter(values), middle, values)
 
 
 def rough_noise(values: Floats) -> Noise:
-    """Before any shift is known. It errs low, so that no shift is missed for it."""
-    limit = _SPIKE * scatter(values)
+    """A first estimate, before any step is known. It errs low, so that no step is missed."""
+    limit = _SPIKE_SIGMAS * scatter(values)
     return _noise(np.clip(values - running_median(values, 21), -limit, limit), [])
 
 
 def noise_around(values: Floats, fitted: Floats, edges: list[int]) -> Noise:
     residuals = values - fitted
-    # A stormy stretch must not deafen the quiet ones: each test also looks at its own scatter.
+    # Clip, so that one noisy segment does not hide steps elsewhere. Tests also use local noise.
     limit = 4 * _quantile(np.abs(residuals), 0.75) / 1.15
     return _noise(np.clip(residuals, -limit, limit), np.diff(edges).tolist())
 
@@ -65,20 +67,23 @@ def fitted_lines(values: Floats, edges: list[int]) -> Floats:
 
 def _noise(residuals: Floats, sizes: list[int]) -> Noise:
     count, power = len(residuals), float(residuals @ residuals)
-    freedom = max(2, count - 2 * len(sizes))
+    degrees_of_freedom = max(2, count - 2 * len(sizes))
     seen = float(residuals[1:] @ residuals[:-1]) / power if power else 0.0
-    # Edges go where the noise happened to wander, which hides part of its memory.
+    # Edges are put where the noise happened to wander, which hides some of its autocorrelation.
     segments = sum(min(1.0, size / _FULL_SEGMENT) for size in sizes)
-    hidden = _CHOSEN_EDGE * segments / count * (0.4 + max(seen, 0))
-    memory = min(max(seen + hidden, 0.0), _MOST_MEMORY)
-    shock = power * (1 + memory**2 - 2 * memory * seen) / freedom
-    return Noise(max(shock, _FLOOR**2), memory, freedom)
+    hidden = _SEGMENT_BIAS * segments / count * (0.4 + max(seen, 0))
+    autocorrelation = min(max(seen + hidden, 0.0), _MAX_AUTOCORRELATION)
+    shock_variance = (
+        power * (1 + autocorrelation**2 - 2 * autocorrelation * seen) / degrees_of_freedom
+    )
+    return Noise(max(shock_variance, _FLOOR**2), autocorrelation, degrees_of_freedom)
 
 
 def scatter(values: Floats) -> float:
-    """A standard deviation from the differences, which a shift barely touches.
+    """Estimates the standard deviation from neighbours' differences, which a step barely affects.
 
-    The upper quartile, and not the median, so that a series with two modes counts as noisy.
+    It uses their upper quartile and not their median, so that a series with two modes counts as
+    noisy.
     """
     return _quantile(np.abs(values[1:] - values[:-1]), 0.75) / (1.15 * math.sqrt(2))
 
@@ -89,7 +94,7 @@ def _quantile(values: Floats, share: float) -> float:
 
 
 def running_median(values: Floats, width: int) -> Floats:
-    """Near the ends the window stays inside the series."""
+    """Near the ends, the window is moved to stay inside the series."""
     width = min(width, len(values))
     starts = np.clip(np.arange(len(values)) - width // 2, 0, len(values) - width)
     return np.sort(values[starts[:, None] + np.arange(width)], axis=1)[:, width // 2]

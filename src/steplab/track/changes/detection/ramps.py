@@ -1,7 +1,7 @@
-"""Fits ramps to a series: stretches over which its level moves in a straight line.
+"""Fits ramps to a series. A ramp is a stretch over which the level moves in a straight line.
 
-A ramp competes with noise that may remember its past and wander as a random walk. The cosine
-transform makes the terms of such noise nearly independent, so each fit is weighted least squares.
+The noise may be autocorrelated, and may include a random walk. After a discrete cosine transform
+the terms of such noise are nearly independent, so each fit is weighted least squares.
 """
 
 import math
@@ -15,16 +15,17 @@ import numpy as np
 from steplab.track.changes.detection.noise import Floats
 
 Ramp = tuple[int, int]
-"""The last place at the old level, and the first at the new."""
+"""The last position at the old level, and the first at the new."""
 
 SHORTEST_RAMP = 5
 MARGIN = 7
-"""A ramp starts so far from the series' end, and ends so far from its start: less may be spikes."""
+"""A ramp starts at least this far from the series' end, and ends at least this far from its start.
+Anything closer could be a few spikes."""
 
-_MEMORIES = (0.0, 0.3, 0.6, 0.8)
+_AUTOCORRELATIONS = (0.0, 0.3, 0.6, 0.8)
 _WALKS = (0.0, 0.003, 0.015, 0.06, 0.25, 1.0, 4.0, 100.0)
-"""The variance of a random walk's steps, over that of the other noise's shocks."""
-_NOISES = list(product(_MEMORIES, _WALKS))
+"""The variance of the random walk's steps, relative to that of the autoregression's shocks."""
+_NOISES = list(product(_AUTOCORRELATIONS, _WALKS))
 _SLIGHT_WALK = 0.015
 _KNOTS = 26
 _REACHES = (1, 2, 4, 7, 12, 20)
@@ -36,20 +37,20 @@ class Fit:
     splits: tuple[int, ...]
     ramps: tuple[Ramp, ...]
     sizes: Floats
-    """Of the steps, then of the ramps."""
+    """The sizes of the steps, followed by those of the ramps."""
     cost: float
-    """Minus twice the logarithm of the likelihood, with the noise that suits the fit best."""
-    memory: float
-    """Of that noise. That of a random walk is 1."""
+    """Minus twice the log-likelihood, under the noise model that suits the fit best."""
+    autocorrelation: float
+    """That of the chosen noise model, or 1 for a random walk."""
     residuals: Floats
-    """Transformed, with a row for each kind of noise."""
+    """After the cosine transform, with a row for each noise model."""
 
     @property
     def rises(self) -> Floats:
         return self.sizes[len(self.splits) :]
 
     def levels(self, count: int) -> Floats:
-        """From 0."""
+        """The fitted level at each position, relative to the first."""
         return self.sizes @ _columns(self.splits, self.ramps, count)
 
 
@@ -67,12 +68,14 @@ class RampFitter:
         residuals = self._terms - sizes @ columns
         costs = self._cost((self._weights * residuals**2).sum(axis=1))
         best = int(costs.argmin())
-        memory, walk = _NOISES[best]
-        memory = 1.0 if walk > _SLIGHT_WALK else memory
-        return Fit(tuple(splits), tuple(ramps), sizes[best], float(costs[best]), memory, residuals)
+        autocorrelation, walk = _NOISES[best]
+        autocorrelation = 1.0 if walk > _SLIGHT_WALK else autocorrelation
+        return Fit(
+            tuple(splits), tuple(ramps), sizes[best], float(costs[best]), autocorrelation, residuals
+        )
 
     def with_another(self, fit: Fit, across: int | None = None) -> Fit:
-        """With the ramp that explains the most of what is left, or the best one across a place."""
+        """Adds the ramp that explains most of the residuals. It must span `across`, if given."""
         if across is None:
             ramps, terms, norms = _grid(self._count)
         else:
@@ -82,8 +85,8 @@ class RampFitter:
         added = [ramps[self._best(fit.residuals, terms, norms)]] if ramps else []
         return self.fit(fit.splits, [*fit.ramps, *added])
 
-    def settled(self, fit: Fit) -> Fit:
-        """Moves the ends of each ramp to the best places nearby."""
+    def refined(self, fit: Fit) -> Fit:
+        """Moves the ends of each ramp to the best positions nearby."""
         reach = math.ceil(self._count / _KNOTS)
         moves = sorted({0, *(sign * max(1, reach >> n) for n in range(4) for sign in (-1, 1))})
         for number in [*reversed(range(len(fit.ramps)))] * 2:
@@ -118,7 +121,10 @@ def _columns(splits: Sequence[int], ramps: Sequence[Ramp], count: int) -> Floats
 
 
 def _cosine_terms(rows: Floats) -> Floats:
-    """Without the first, so that the level plays no part. scipy's own is slow to import."""
+    """The discrete cosine transform without its constant term, so that the mean does not matter.
+
+    `scipy.fft` has one, but is slow to import.
+    """
     count = rows.shape[-1]
     turns = np.exp(-0.5j * np.pi * np.arange(1, count) / count) * math.sqrt(2 / count)
     return (np.fft.rfft(rows, 2 * count)[..., 1:count] * turns).real
@@ -126,16 +132,18 @@ def _cosine_terms(rows: Floats) -> Floats:
 
 @lru_cache(maxsize=16)
 def _noises(count: int) -> tuple[Floats, Floats]:
-    """For each kind of noise: one over the variance of each term, and the cost of that spread."""
+    """For each noise model, the inverse variance of each term, and the sum of log variances."""
     cosines = np.cos(np.pi * np.arange(1, count) / count)
-    memory, walk = np.array(_NOISES).T[..., None]
-    variances = 1 / (1 + memory**2 - 2 * memory * cosines) + walk / (2 - 2 * cosines)
+    autocorrelation, walk = np.array(_NOISES).T[..., None]
+    variances = 1 / (1 + autocorrelation**2 - 2 * autocorrelation * cosines) + walk / (
+        2 - 2 * cosines
+    )
     return 1 / variances, np.log(variances).sum(axis=1)
 
 
 @lru_cache(maxsize=16)
 def _grid(count: int) -> tuple[list[Ramp], Floats, Floats]:
-    """Ramps of every length and place."""
+    """Candidate ramps of every length and position, on a coarse grid."""
     knots = np.unique(np.linspace(0, count - 1, _KNOTS).round().astype(int)).tolist()
     ramps = _allowed(list(product(knots, knots)), count)
     return ramps, *_terms_and_norms(ramps, count)

@@ -1,4 +1,4 @@
-"""Prunes the candidates until each that is left earns its place."""
+"""Drops candidate steps until each that remains has enough evidence."""
 
 import math
 from dataclasses import replace
@@ -9,9 +9,9 @@ import numpy as np
 from steplab.track.changes.detection.candidates import candidate_edges
 from steplab.track.changes.detection.evidence import (
     StepEvidence,
-    against_spikes,
     best_step,
-    of_both,
+    evidence_against_spikes,
+    evidence_for_pair,
 )
 from steplab.track.changes.detection.noise import (
     Floats,
@@ -22,20 +22,21 @@ from steplab.track.changes.detection.noise import (
     without_spikes,
 )
 
-REACH = 100
-"""The most values on each side that bear on a step."""
+STEP_WINDOW = 100
+"""A step is judged on at most this many values on each side."""
 _EVIDENCE = 15.0
-"""What a step needs in 100 values. More values offer more places to be lucky."""
+"""The evidence that a step needs in 100 values. A longer series needs more, because noise gets more
+chances to look like a step."""
 _PER_LOG_LENGTH = 3.0
-_PAIR = 1.7
+_PAIR_FACTOR = 1.7
 """Two steps together need this many times as much as one."""
-_NEWEST = 3.0
-"""A run of spikes could be anywhere, but has only one chance to end the series."""
+_NEWEST_BONUS = 3.0
+"""Extra evidence for the last level: a run of spikes is unlikely to come exactly at the end."""
 _MOST_ROUNDS = 40
 
 
 def steps_in(raw: Floats) -> list[StepEvidence]:
-    """Every clear step, however small: one below the minimum effect still separates two levels."""
+    """Every significant step, however small. Even a tiny one separates two levels."""
     values = without_spikes(raw)
     edges = candidate_edges(values, rough_noise(values))
     length = math.log(len(raw) / 100)
@@ -44,12 +45,12 @@ def steps_in(raw: Floats) -> list[StepEvidence]:
     for _ in range(_MOST_ROUNDS):
         if len(edges) == 2:
             return []
-        # Each false edge hid some noise, so the noise is estimated again as they go.
+        # A false edge hides some noise, so estimate the noise again after dropping edges.
         fitted = fitted_lines(values, edges)
         noise = noise_around(values, fitted, edges)
-        steps = _settle(values, edges, noise)
-        steps = _doubt_spikes(raw, edges, steps, np.sort(raw - fitted), needed)
-        steps = _doubt_pairs(values, edges, steps, noise, needed)
+        steps = _refine_edges(values, edges, noise)
+        steps = _discount_spikes(raw, edges, steps, np.sort(raw - fitted), needed)
+        steps = _discount_pairs(values, edges, steps, noise, needed)
         kept = [step for step in steps if step.evidence >= needed]
         if len(kept) == len(steps):
             break
@@ -69,55 +70,62 @@ def sides(
     return near[: step.split - start], near[step.split - start :]
 
 
-def _settle(values: Floats, edges: list[int], noise: Noise) -> list[StepEvidence]:
-    """Moves each edge to the best place between its neighbours, and weighs it there."""
+def _refine_edges(values: Floats, edges: list[int], noise: Noise) -> list[StepEvidence]:
+    """Moves each edge to the best position between its neighbours, and scores it there."""
     steps = []
     for number in range(1, len(edges) - 1):
-        start = max(edges[number - 1], edges[number] - REACH)
-        end = min(edges[number + 1], edges[number] + REACH)
+        start = max(edges[number - 1], edges[number] - STEP_WINDOW)
+        end = min(edges[number + 1], edges[number] + STEP_WINDOW)
         found = best_step(values[start:end], noise)
         edges[number] = start + found.split
         steps.append(replace(found, split=edges[number]))
     return steps
 
 
-def _doubt_spikes(
+def _discount_spikes(
     raw: Floats, edges: list[int], steps: list[StepEvidence], residuals: Floats, needed: float
 ) -> list[StepEvidence]:
-    doubted = list(steps)
+    """Lowers the evidence of each step that a run of spikes could explain."""
+    discounted = list(steps)
     for number, step in enumerate(steps):
         if step.evidence < needed:
             continue
         start, split, end = edges[number : number + 3]
-        most = against_spikes(*sides(raw, start, end, step, REACH), step.size, residuals)
-        # Spikes come and go, so a level that does the same is one event that makes two steps.
+        most = evidence_against_spikes(
+            *sides(raw, start, end, step, STEP_WINDOW), step.size, residuals
+        )
+        # A level that comes and goes, as spikes do, is one event although it has two steps.
         other = number + 1 if end - split <= split - start else number - 1
         if 0 <= other < len(steps) and abs(step.size + steps[other].size) < abs(step.size) / 2:
-            most /= _PAIR
+            most /= _PAIR_FACTOR
         elif other == len(steps):
-            most += _NEWEST
-        doubted[number] = replace(step, evidence=min(step.evidence, most))
-    return doubted
+            most += _NEWEST_BONUS
+        discounted[number] = replace(step, evidence=min(step.evidence, most))
+    return discounted
 
 
-def _doubt_pairs(
+def _discount_pairs(
     values: Floats, edges: list[int], steps: list[StepEvidence], noise: Noise, needed: float
 ) -> list[StepEvidence]:
-    doubted = list(steps)
+    """Lowers the evidence of the weaker of two close steps that a smooth curve could explain."""
+    discounted = list(steps)
     for number, (one, two) in enumerate(pairwise(steps)):
         weak, strong = sorted((one.evidence, two.evidence))
-        if needed <= weak and strong < 4 * needed and two.split - one.split < REACH:
-            start = max(edges[number], one.split - REACH)
-            end = min(edges[number + 3], two.split + REACH)
-            both = of_both(values[start:end], (one.split - start, two.split - start), noise)
+        if needed <= weak and strong < 4 * needed and two.split - one.split < STEP_WINDOW:
+            start = max(edges[number], one.split - STEP_WINDOW)
+            end = min(edges[number + 3], two.split + STEP_WINDOW)
+            both = evidence_for_pair(
+                values[start:end], (one.split - start, two.split - start), noise
+            )
             weaker = number + (two.evidence < one.evidence)
-            evidence = min(doubted[weaker].evidence, both / _PAIR)
-            doubted[weaker] = replace(steps[weaker], evidence=evidence)
-    return doubted
+            evidence = min(discounted[weaker].evidence, both / _PAIR_FACTOR)
+            discounted[weaker] = replace(steps[weaker], evidence=evidence)
+    return discounted
 
 
 def _weakest(steps: list[StepEvidence], needed: float) -> set[int]:
-    """Those that fail, but never two neighbours: without the one, the other may hold."""
+    """The steps with too little evidence. It never returns two neighbours, because dropping one may
+    give the other enough."""
     dropped: set[int] = set()
     for evidence, number in sorted((step.evidence, number) for number, step in enumerate(steps)):
         if evidence < needed and not dropped & {number - 1, number + 1}:

@@ -1,4 +1,4 @@
-"""Chooses the ramps that a series needs beside its steps, or in place of them."""
+"""Chooses the ramps that explain a series, in addition to its steps or in place of them."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,19 +13,21 @@ from steplab.track.changes.detection.noise import Floats, scatter
 from steplab.track.changes.detection.ramps import MARGIN, Fit, RampFitter, shapes
 
 _USUAL, _STRICT = (12.0, 10.0), (26.0, 22.0)
-"""The evidence that a ramp needs, and that each further ramp of the same curve needs."""
-_STRAYS = {0.6: 0.08, 0.8: 0.2, 1.0: 0.2}
-"""How far noise with so much memory may carry a timing. A smaller drift in it needs `_STRICT`."""
+"""The evidence needed for a ramp, and for each further ramp that bends the same curve."""
+_NOISE_WANDER = {0.6: 0.08, 0.8: 0.2, 1.0: 0.2}
+"""By autocorrelation, the relative change that noise alone can produce. A smaller drift in such
+noise needs `_STRICT` evidence."""
 _MOST_BENDS = 3
-_STEP = 15.0
-"""What a step on a ramp needs to be reported apart from it."""
+_STEP_EVIDENCE = 15.0
+"""The evidence that a step on a ramp needs to be reported separately."""
 _LEAST_SIZE = 3.5
-"""In standard deviations of one value around the fit."""
-_JUMP = 6.0
-_LASTS = 8
+"""The smallest drift, in standard deviations of one value around the fit."""
+_JUMP_SIGMAS = 6.0
+_MIN_LASTING = 8
 _MOST_RAMPS = 12
 _MOST_VALUES, _MOST_STEPS = 400, 24
-"""Beyond these a series is averaged in blocks, and its steps are taken as they are."""
+"""With more values, a series is first averaged in blocks. With more steps, they are not
+refitted."""
 
 
 @dataclass(frozen=True)
@@ -33,29 +35,29 @@ class RampTrend:
     """A stretch over which the level keeps moving one way."""
 
     start: int
-    """The last place at the old level."""
+    """The last position at the old level."""
     end: int
-    """The first at the new."""
+    """The first position at the new level."""
     before: float
     size: float
-    """Without the steps in it that are reported themselves."""
+    """Excludes the steps within it that are reported separately."""
     absorbs: tuple[int, ...] = ()
-    """The steps that turned out to be a part of it."""
+    """The positions of the steps that turned out to be part of it."""
 
 
 def trends_in(values: Floats, steps: Mapping[int, float]) -> list[RampTrend]:
-    """`values` have no spikes. `steps` has the size of each step that was found, by its place."""
+    """`values` must have no spikes. `steps` has the size of each step, by position."""
     if len(values) <= MARGIN + 2:
         return []
     if len(values) > _MOST_VALUES:
-        return _of_long(values, steps)
+        return _trends_in_long(values, steps)
     splits = sorted(steps) if len(steps) <= _MOST_STEPS else []
     rest = values if splits else values - _stepped(steps, len(values))
     return _shifted(_fitted(rest, splits, scatter(values)), 1, values - rest)
 
 
-def _of_long(values: Floats, steps: Mapping[int, float]) -> list[RampTrend]:
-    """Finds them in the means of blocks, then looks more closely at each short one."""
+def _trends_in_long(values: Floats, steps: Mapping[int, float]) -> list[RampTrend]:
+    """Finds trends in the means of blocks, then fits each short one again at full resolution."""
     sharp = {at: size for at, size in steps.items() if _is_sharp(values, at)}
     count, stepped = len(values), _stepped(sharp, len(values))
     width = math.ceil(count / _MOST_VALUES)
@@ -64,12 +66,12 @@ def _of_long(values: Floats, steps: Mapping[int, float]) -> list[RampTrend]:
     found: list[RampTrend] = []
     for rough in _shifted(_fitted(means, [], scatter(values), jumps=True), width, stepped):
         blurred = _within([at for at in steps if at not in sharp], rough.start, rough.end)
-        closer = _closer(values, steps, replace(rough, absorbs=blurred))
+        closer = _refit_locally(values, steps, replace(rough, absorbs=blurred))
         found += [each for each in closer if not found or each.start >= found[-1].end]
     return found
 
 
-def _closer(values: Floats, steps: Mapping[int, float], rough: RampTrend) -> list[RampTrend]:
+def _refit_locally(values: Floats, steps: Mapping[int, float], rough: RampTrend) -> list[RampTrend]:
     reach = rough.end - rough.start
     first, last = max(0, rough.start - reach), min(len(values), rough.end + reach)
     if 2 * (last - first) > len(values):
@@ -86,7 +88,7 @@ def _stepped(steps: Mapping[int, float], count: int) -> Floats:
 
 
 def _shifted(trends: list[RampTrend], width: int, taken_out: Floats) -> list[RampTrend]:
-    """From blocks of values with something taken out, to the values themselves."""
+    """Converts positions from blocks of `width` to single values, and adds `taken_out` back."""
     last = len(taken_out) - 1
     return [
         replace(
@@ -107,7 +109,7 @@ def _moved(trend: RampTrend, by: int) -> RampTrend:
 def _fitted(
     values: Floats, splits: list[int], noise: float, jumps: bool = False
 ) -> list[RampTrend]:
-    """`jumps` is for the means of blocks, in which a drift may be a single jump."""
+    """`jumps` accepts a trend that is one jump, as a drift can be in the means of blocks."""
     blurred = [at for at in splits if not _is_sharp(values, at)]
     if not blurred and _is_flat(values, splits, noise):
         return []
@@ -132,35 +134,35 @@ def _fitted(
         )
         for start, end, size in _runs(fit, len(values))
         if abs(size) >= least and (jumps or _is_gradual(rest, start, end, size, noise))
-        if not _rounds_a_step(steps, start, end, size)
+        if not _is_edge_of_step(steps, start, end, size)
     ]
 
 
 def _misfit(residuals: Floats, noise: float, at: int) -> float:
-    """By how much a straight ramp clearly misses a curve there."""
+    """How far the values near `at` are from the fitted ramp, or 0 if that is within the noise."""
     near = residuals[max(0, at - 3) : at + 4]
     return median(near) * (abs(median(near)) > noise)
 
 
-def _rounds_a_step(steps: Mapping[int, float], start: int, end: int, size: float) -> bool:
-    """A figure that jumps often takes a few values to leave its level, or to settle."""
+def _is_edge_of_step(steps: Mapping[int, float], start: int, end: int, size: float) -> bool:
+    """Whether a short ramp is only a step that took a few values to begin or to settle."""
     near = _within(list(steps), start, end)
-    return end - start <= 2 * _LASTS and any(abs(steps[at]) > abs(size) / 2 for at in near)
+    return end - start <= 2 * _MIN_LASTING and any(abs(steps[at]) > abs(size) / 2 for at in near)
 
 
 def _is_gradual(values: Floats, start: int, end: int, size: float, noise: float) -> bool:
-    """Not if one jump has half of it, which was refused as a step, or if it does not last."""
+    """False if one jump makes up half of the change, or if the new level does not last."""
     jump = np.abs(np.diff(values[max(0, start - 1) : end + 2])).max()
-    if jump > max(abs(size) / 2, _JUMP * noise):
+    if jump > max(abs(size) / 2, _JUMP_SIGMAS * noise):
         return False
-    reach = max(_LASTS, (end - start) // 4)
+    reach = max(_MIN_LASTING, (end - start) // 4)
     near = values[max(0, start - reach) : end + reach + 1]
     reach = min(reach, len(near) // 3)
     return (median(near[-reach:]) - median(near[:reach])) / size > 0.4
 
 
 def _is_sharp(values: Floats, split: int) -> bool:
-    """Whether the values next to a step have most of the difference of those further away."""
+    """Whether most of a step's size already shows in the two values on each side of it."""
     near, far = (
         median(values[split : split + reach]) - median(values[max(0, split - reach) : split])
         for reach in (2, 12)
@@ -169,19 +171,20 @@ def _is_sharp(values: Floats, split: int) -> bool:
 
 
 def _is_flat(values: Floats, splits: list[int], noise: float) -> bool:
-    """Most series are, and this tells it at a fraction of a fit's cost."""
+    """A cheap test that spares most series the cost of fitting ramps."""
     rest = np.concatenate([part - part.mean() for part in np.split(values, splits)])
     return bool(np.ptp(np.convolve(rest, np.full(5, 0.2), "valid")) <= _LEAST_SIZE * noise * 0.8)
 
 
 def _improved(fitter: RampFitter, fit: Fit, blurred: list[int]) -> Fit | None:
-    """With one more ramp if it earns its place. A curve may need several before any does."""
-    tried = [_pruned(fitter, fitter.settled(each)) for each in _proposals(fitter, fit, blurred)]
+    """The fit with one more ramp, or None if that lacks evidence. A curve may need several ramps
+    before they have enough together."""
+    tried = [_pruned(fitter, fitter.refined(each)) for each in _proposals(fitter, fit, blurred)]
     best = max(tried, key=lambda each: _surplus(fit, each), default=None)
     if best is None or _surplus(fit, best) >= 0:
         return best
     for _ in range(_MOST_BENDS):
-        bent = _pruned(fitter, fitter.settled(fitter.with_another(best)))
+        bent = _pruned(fitter, fitter.refined(fitter.with_another(best)))
         if best.cost - bent.cost < _USUAL[1] / 2 or not _one_way(bent, len(fit.ramps)):
             return None
         if _surplus(fit, best := bent) >= 0:
@@ -190,9 +193,9 @@ def _improved(fitter: RampFitter, fit: Fit, blurred: list[int]) -> Fit | None:
 
 
 def _proposals(fitter: RampFitter, fit: Fit, blurred: list[int]) -> Iterator[Fit]:
-    """A ramp beside the steps, in place of one that is blurred, and in place of all of those."""
+    """Fits with a new ramp: beside the steps, in place of one blurred step, or in place of all."""
     beside = fitter.with_another(fit)
-    if beside.memory == 1 or fit.cost - beside.cost > _USUAL[0] / 2:
+    if beside.autocorrelation == 1 or fit.cost - beside.cost > _USUAL[0] / 2:
         yield beside
     doubtful = [at for at in blurred if at in fit.splits]
     groups = [[at] for at in doubtful] + [doubtful] * bool(doubtful)
@@ -202,35 +205,35 @@ def _proposals(fitter: RampFitter, fit: Fit, blurred: list[int]) -> Iterator[Fit
         ramps = fitter.with_another(without, across).ramps
         if len(ramps) > len(fit.ramps):
             kept = [at for at in fit.splits if at not in _within(group, *ramps[-1])]
-            yield fitter.settled(fitter.fit(kept, ramps))
+            yield fitter.refined(fitter.fit(kept, ramps))
 
 
 def _pruned(fitter: RampFitter, fit: Fit) -> Fit:
-    """Without the steps that its ramps explain."""
+    """Drops the steps that the fit's ramps already explain."""
     for at in {at for ramp in fit.ramps for at in _within(list(fit.splits), *ramp)}:
         without = fitter.fit([other for other in fit.splits if other != at], fit.ramps)
-        fit = without if without.cost - fit.cost < _STEP else fit
+        fit = without if without.cost - fit.cost < _STEP_EVIDENCE else fit
     return fit
 
 
 def _surplus(old: Fit, new: Fit) -> float:
-    """The evidence beyond what is needed. A ramp must clearly beat a single step in its place."""
-    spared = _STEP * max(0, len(old.splits) - len(new.splits) - 1)
+    """How much more evidence `new` has than it needs. A ramp must clearly beat a single step."""
+    spared = _STEP_EVIDENCE * max(0, len(old.splits) - len(new.splits) - 1)
     added = new.rises[len(old.ramps) :]
-    strays = _STRAYS.get(new.memory, 0) * min(2, len(added))
-    first, further = _STRICT if abs(added.sum()) < min(strays, _STRAYS[1]) else _USUAL
+    outliers = _NOISE_WANDER.get(new.autocorrelation, 0) * min(2, len(added))
+    first, further = _STRICT if abs(added.sum()) < min(outliers, _NOISE_WANDER[1]) else _USUAL
     return old.cost - new.cost + spared - first - further * (len(added) - 1)
 
 
 def _one_way(fit: Fit, first: int) -> bool:
-    """Whether the ramps from this one on make a curve that hardly turns back."""
+    """Whether the ramps from index `first` on make a curve that hardly turns back."""
     ramps = fit.ramps[first:]
     moves = np.diff(fit.rises[first:] @ shapes(ramps, max(end for _, end in ramps) + 1))
     return bool(abs(moves.sum()) >= 0.8 * np.abs(moves).sum())
 
 
 def _within(splits: list[int], start: int, end: int) -> tuple[int, ...]:
-    """A ramp's corners pass for steps, so a few places beyond them count too."""
+    """The steps on a ramp or just outside it, because a ramp's corners also look like steps."""
     return tuple(at for at in splits if start - 2 <= at <= end + 3)
 
 

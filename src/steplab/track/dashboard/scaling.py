@@ -1,4 +1,4 @@
-"""Scaling curves: for each numeric key that a sweep varies, the cases that differ in it alone."""
+"""The section "Scaling": a curve for each number that a sweep varies, with the other keys fixed."""
 
 import math
 from collections import defaultdict
@@ -21,11 +21,11 @@ _LINES_TOGETHER, _MOST_FIGURES = 8, 40
 
 Keys = dict[str, Any]
 Family = list[tuple[Keys, Result]]
-"""In the order of the axis."""
+"""The cases of one curve, sorted by the key on its x axis."""
 
 
 def section(cases: Sequence[ReportCase]) -> Section | None:
-    members = [(_asked(case), case.result) for case in cases]
+    members = [(_requested_keys(case), case.result) for case in cases]
     names = dict.fromkeys(name for keys, _ in members for name in keys if name.startswith("arg."))
     figures = [figure for axis in (*_AXES, *names) for figure in _figures(axis, members)]
     if not figures:
@@ -33,11 +33,11 @@ def section(cases: Sequence[ReportCase]) -> Section | None:
     notes = ["Both axes are logarithmic. A case that failed is a gap."]
     if len(figures) > _MOST_FIGURES:
         notes.append(f"These are the first {_MOST_FIGURES} of {len(figures)} sets of curves.")
-    return Section("Scaling", figures=figures[:_MOST_FIGURES], notes=notes)
+    return Section("Scaling", chart_groups=figures[:_MOST_FIGURES], notes=notes)
 
 
-def _asked(case: ReportCase) -> Keys:
-    """As asked for, since resolving derives threads from `dp`, and accum from the global batch."""
+def _requested_keys(case: ReportCase) -> Keys:
+    """The keys before resolving, which would make `threads` vary with `dp`, and `accum` too."""
     keys = flat_keys(Result.of(case.request, "ok"))
     return {"workload": case.result.workload, "hardware": case.request.hardware, **keys}
 
@@ -46,7 +46,7 @@ def _families(axis: str, members: Family) -> list[Family]:
     families: dict[str, Family] = defaultdict(list)
     for keys, result in members:
         if type(keys.get(axis)) in (int, float) and keys[axis] > 0:
-            families[repr(_others(axis, keys))].append((keys, result))
+            families[repr(_fixed_keys(axis, keys))].append((keys, result))
     return [
         sorted(family, key=lambda member: member[0][axis])
         for family in families.values()
@@ -55,19 +55,21 @@ def _families(axis: str, members: Family) -> list[Family]:
     ]
 
 
-def _others(axis: str, keys: Keys) -> Keys:
-    following = {axis, "nodes"} if axis in ("dp", "pp") else {axis}
+def _fixed_keys(axis: str, keys: Keys) -> Keys:
+    varying = {axis, "nodes"} if axis in ("dp", "pp") else {axis}
     if keys["accum"] and keys["global_batch"] and axis in ("dp", "batch"):
-        following |= {"accum", "global_batch"}  # an imported case comes resolved
-    return {key: value for key, value in keys.items() if key not in following}
+        varying |= {"accum", "global_batch"}  # an imported case comes resolved
+    return {key: value for key, value in keys.items() if key not in varying}
 
 
 def _figures(axis: str, members: Family) -> Iterator[ChartGroup]:
     families = _families(axis, members)
-    others = [_others(axis, family[0][0]) for family in families]
+    others = [_fixed_keys(axis, family[0][0]) for family in families]
     keys = dict.fromkeys(key for own in others for key in own if key != "workload")
-    telling = [key for key in keys if len({repr(own.get(key)) for own in others}) > 1]
-    named = [(_name(own, telling), family) for own, family in zip(others, families, strict=True)]
+    distinguishing = [key for key in keys if len({repr(own.get(key)) for own in others}) > 1]
+    named = [
+        (_name(own, distinguishing), family) for own, family in zip(others, families, strict=True)
+    ]
     parts = math.ceil(len(named) / _LINES_TOGETHER)
     for part in range(parts):
         together = named[part * _LINES_TOGETHER :][:_LINES_TOGETHER]
@@ -76,9 +78,13 @@ def _figures(axis: str, members: Family) -> Iterator[ChartGroup]:
             yield ChartGroup(title, charts)
 
 
-def _name(keys: Keys, telling: list[str]) -> str:
-    said = (f"{k.removeprefix('arg.')}={show(keys[k])}" for k in telling if keys.get(k) is not None)
-    return " ".join([keys["workload"], *said])
+def _name(keys: Keys, distinguishing: list[str]) -> str:
+    parts = (
+        f"{k.removeprefix('arg.')}={show(keys[k])}"
+        for k in distinguishing
+        if keys.get(k) is not None
+    )
+    return " ".join([keys["workload"], *parts])
 
 
 def _chart(axis: str, field: str, families: list[tuple[str, Family]]) -> Chart | None:

@@ -1,4 +1,4 @@
-"""Which of a report's charts become PNG files, and by what names."""
+"""Decides which of a report's charts become PNG files, and names the files."""
 
 import re
 from dataclasses import dataclass
@@ -9,22 +9,22 @@ _MOST_OF_A_SECTION = 6
 
 
 @dataclass(frozen=True)
-class PngFigure:
+class PngFile:
     file: str
-    """It holds the run's id, so that older comments keep their charts in a shared folder."""
+    """It includes the run's id, so that runs can share a folder without replacing each other's."""
     description: str
     section: Section
-    figure: ChartGroup
+    group: ChartGroup
 
 
-def pictures(report: Report) -> list[PngFigure]:
+def png_files(report: Report) -> list[PngFile]:
     found = []
     for section in report.sections:
         of_cards = [card.chart for card in section.cards if card.chart]
-        figures = [ChartGroup("", of_cards)] * bool(of_cards) + list(section.figures)
-        for number, figure in enumerate(figures[:_MOST_OF_A_SECTION], 1):
+        groups = [ChartGroup("", of_cards)] * bool(of_cards) + list(section.chart_groups)
+        for number, group in enumerate(groups[:_MOST_OF_A_SECTION], 1):
             file = f"{slug(report.run)}-{slug(section.title)}-{number}.png"
-            found.append(PngFigure(file, f"{section.title}, chart {number}", section, figure))
+            found.append(PngFile(file, f"{section.title}, chart {number}", section, group))
     return found
 
 

@@ -1,4 +1,4 @@
-"""A night's summaries and warnings, and the summaries of the nights before it."""
+"""The sections "Summary" and "Warnings" of a night, with charts of the nights before it."""
 
 import math
 from collections import defaultdict
@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from steplab.track.dashboard.cases import ReportCase, case_field, percent_change, seconds
+from steplab.track.dashboard.cases import ReportCase, case_column, percent_change, seconds
 from steplab.track.dashboard.content import Chart, ChartGroup, ChartLine, Section, Tile, Tone
 from steplab.track.dashboard.history_view import HistoryView
-from steplab.track.history.series import OK, Whole
+from steplab.track.history.series import OK, Ints
 from steplab.track.history.summaries import NightSummary, groups, summaries, warnings
 from steplab.ui.html.table import DisplayColumn, DisplayTable
 from steplab.ui.numbers import plural, times
@@ -17,54 +17,57 @@ from steplab.ui.numbers import plural, times
 _CHARTS = (
     ("Speed-up, geometric mean", "×", "speedup", "speedup"),
     ("Pass rate", "%", "pass_rate", "status"),
-    ("Step time, against each case's median", "×", None, "time"),
+    ("Step time, relative to each case's median", "×", None, "time"),
     ("Compile time, mean", "s", "compile_s", "compile"),
-    ("Memory ratio, eager over compiled", "×", "memory_ratio", "memory"),
+    ("Memory ratio, eager / compiled", "×", "memory_ratio", "memory"),
     ("Graph breaks", "", "graph_breaks", ""),
 )
-"""A title, a unit, the summary's field, and the metric whose changes are marked."""
+"""For each chart: its title, unit and `NightSummary` field, and the metric whose changes it
+marks."""
 _BANDS_UP_TO = 2
 _NOTE = (
-    "Speed-up is the geometric mean over the checked models, with its 95% interval. A change is "
-    "against the night before, over the models that have the figure on both nights. Compile "
-    "times are cold unless a column says otherwise."
+    "Speed-up is the geometric mean over the models that passed their check, with its 95% "
+    "interval. Changes are since the night before, over the models measured on both nights. "
+    "Compile times are with an empty cache, unless a cache column says otherwise."
 )
 _MARKS = "A diamond marks a night on which a model changed. Point at it to see which."
 
 Group = tuple[str, str, str, str]
 
 
-def section(past: HistoryView) -> Section | None:
-    history = past.history
+def section(history_view: HistoryView) -> Section | None:
+    history = history_view.history
     sweep = history.nights[-1].info.sweep
-    columns = np.array([c for c in past.columns if history.nights[c].info.sweep == sweep])
+    columns = np.array([c for c in history_view.columns if history.nights[c].info.sweep == sweep])
     nights = [{each.group: each for each in summaries(history, int(c))} for c in columns]
     if not any(nights):
         return None
     tonight = list(nights[-1].values())
-    figures = list(_figures(past, columns, nights)) if len(columns) > 1 else []
+    figures = list(_chart_groups(history_view, columns, nights)) if len(columns) > 1 else []
     return Section(
         "Summary",
-        tiles=list(_tiles(past, tonight)),
-        figures=figures,
+        tiles=list(_tiles(history_view, tonight)),
+        chart_groups=figures,
         tables=[_table(tonight)],
         notes=[_MARKS if figures else "Charts over time start with the second night."],
     )
 
 
-def warning_section(past: HistoryView, cases: Sequence[ReportCase]) -> Section | None:
-    found = sorted(warnings(past.history), key=lambda each: (not each.new, each.kind != "status"))
+def warning_section(history_view: HistoryView, cases: Sequence[ReportCase]) -> Section | None:
+    found = sorted(
+        warnings(history_view.history), key=lambda each: (not each.new, each.kind != "status")
+    )
     if not found:
         return None
     by_row = {case.row: case for case in cases}
-    old = None if past.history.previous() is None else "standing"
+    old = None if history_view.history.previous() is None else "not new"
     ages = ["new" if each.new else old for each in found]
     own = [by_row.get(each.case) for each in found]
     reasons = [
         c and e.kind == "status" and c.result.reason for c, e in zip(own, found, strict=True)
     ]
     fields = [
-        case_field([each.label for each in found], [c.place if c else None for c in own]),
+        case_column([each.label for each in found], [c.place if c else None for c in own]),
         DisplayColumn(
             "age", ages, is_text=True, tones=["bad" if each.new else "plain" for each in found]
         ),
@@ -74,7 +77,7 @@ def warning_section(past: HistoryView, cases: Sequence[ReportCase]) -> Section |
     return Section("Warnings", tables=[DisplayTable("Warnings", fields)])
 
 
-def _tiles(past: HistoryView, tonight: Sequence[NightSummary]) -> Iterator[Tile]:
+def _tiles(history_view: HistoryView, tonight: Sequence[NightSummary]) -> Iterator[Tile]:
     ran, passed = sum(each.cases for each in tonight), sum(each.passed for each in tonight)
     if not ran:
         return
@@ -90,7 +93,7 @@ def _tiles(past: HistoryView, tonight: Sequence[NightSummary]) -> Iterator[Tile]
         count = sum(each.speedup_count for each in own)
         mean = math.exp(sum(math.log(e.speedup or 1) * e.speedup_count for e in own) / count)
         yield Tile(f"Speed-up, {backend}", times(mean), f"over {plural(count, 'checked case')}")
-    history = past.history
+    history = history_view.history
     compiled = history.compile_s[history.status[:, -1] == OK, -1]
     if len(compiled := compiled[np.isfinite(compiled)]):
         note = f"mean of {plural(len(compiled), 'case')}"
@@ -98,7 +101,7 @@ def _tiles(past: HistoryView, tonight: Sequence[NightSummary]) -> Iterator[Tile]
 
 
 def _rate(share: float) -> str:
-    """Rounded down, so that a failure never shows as 100%."""
+    """Rounds down, so that a night with a failure never shows 100%."""
     return f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
 
 
@@ -131,10 +134,10 @@ def _table(tonight: Sequence[NightSummary]) -> DisplayTable:
     return DisplayTable("By suite, backend and precision", fields, _NOTE)
 
 
-def _figures(
-    past: HistoryView, columns: Whole, nights: list[dict[Group, NightSummary]]
+def _chart_groups(
+    history_view: HistoryView, columns: Ints, nights: list[dict[Group, NightSummary]]
 ) -> Iterator[ChartGroup]:
-    rows, by_suite = groups(past.history), defaultdict(list)
+    rows, by_suite = groups(history_view.history), defaultdict(list)
     for group in sorted({group for night in nights for group in night}):
         by_suite[group[0]].append(group)
     for suite, own in by_suite.items():
@@ -146,16 +149,16 @@ def _figures(
                 if field:
                     values = np.array([getattr(each, field, None) for each in series], float)
                 else:
-                    values = past.against_median(rows[group], metric, columns)
+                    values = history_view.against_median(rows[group], metric, columns)
                 banded = field == "speedup" and len(own) <= _BANDS_UP_TO
                 line = ChartLine(
                     " ".join(
                         filter(None, ["eager" if group[1] == "none" else group[1], *group[2:]])
                     ),
-                    past.seconds[columns],
+                    history_view.seconds[columns],
                     values,
                     band=_band(series) if banded else None,
-                    marks=past.marks_of(rows[group].tolist(), metric, columns),
+                    marks=history_view.marks_of(rows[group].tolist(), metric, columns),
                 )
                 lines.append(line)
             if any((line.y > 0).any() for line in lines) or field == "pass_rate":

@@ -1,4 +1,4 @@
-"""What changed, for a run that has a history."""
+"""The sections "What changed" and "Earlier changes", for runs of `nightly` and `bench`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,22 +6,23 @@ from dataclasses import replace
 
 from steplab.store.store import StoredRun
 from steplab.trace import signed
-from steplab.track.changes.detection.noise import SHORTEST
-from steplab.track.changes.result import METRICS, Explanation, HistoryChange
-from steplab.track.dashboard.cases import ReportCase, case_field, day, percent_change
+from steplab.track.changes.detection.noise import MIN_LEVEL_LENGTH
+from steplab.track.changes.result import Explanation, HistoryChange
+from steplab.track.dashboard.cases import ReportCase, case_column, day, percent_change
 from steplab.track.dashboard.content import Card, Section, Tone
 from steplab.track.dashboard.history_view import HistoryView
+from steplab.track.history.metrics import METRICS
 from steplab.ui.html.table import DisplayColumn, DisplayTable
 from steplab.ui.numbers import plural
 
 TITLE = "What changed"
 MOST_CARDS = 6
 _RECENT = 7
-"""For so many runs a change is news, even if nothing is to be done about it."""
+"""A change stays under "What changed" for this many runs, even if it is not open."""
 _MOST_EARLIER, _MOST_NAMED = 1000, 3
 _NEXT_STEPS = (
-    "With a change's id, steplab bisect ID finds its commit, and "
-    "steplab changes --acknowledge ID --note WHY stops it from failing the job."
+    "To find the commit behind a change, run steplab bisect ID. To accept it, so that it no longer "
+    "fails the job, run steplab changes --acknowledge ID --note WHY."
 )
 _STATES: dict[str, Tone] = {
     "open": "bad",
@@ -31,31 +32,37 @@ _STATES: dict[str, Tone] = {
     "recovered": "good",
     "closed": "plain",
 }
-"""The most urgent first."""
+"""The colour of each state of a change, the most urgent first."""
 
 
-def section(past: HistoryView, cases: Sequence[ReportCase], run: StoredRun) -> Section:
-    news = sorted((each for each in past.changes if _is_news(each, past)), key=_urgency)
-    events = _events(news)
+def section(history_view: HistoryView, cases: Sequence[ReportCase], run: StoredRun) -> Section:
+    current = sorted(
+        (each for each in history_view.changes if _is_current(each, history_view)), key=_urgency
+    )
+    events = _events(current)
     places = {case.row: case.place for case in cases}
-    cards = [_card(own, past, places.get(own[0].case)) for own in events[:MOST_CARDS]]
-    lead, tone = _lead([own[0] for own in events], past, cases, run)
-    tables = [table(f"All {len(news):,} changes", news, cases)] * (len(events) > len(cards))
-    notes = [_NEXT_STEPS] * any(change.failing for change in news)
+    cards = [_card(own, history_view, places.get(own[0].case)) for own in events[:MOST_CARDS]]
+    lead, tone = _lead([own[0] for own in events], history_view, cases, run)
+    tables = [table(f"All {len(current):,} changes", current, cases)] * (len(events) > len(cards))
+    notes = [_NEXT_STEPS] * any(change.failing for change in current)
     return Section(TITLE, lead, tone, cards=cards, tables=tables, notes=notes)
 
 
 def _events(changes: Sequence[HistoryChange]) -> list[list[HistoryChange]]:
-    """Those of one case on one night belong together, in the order given."""
+    """Groups the changes of one case on one night, keeping their order."""
     events = defaultdict(list)
     for change in changes:
         events[change.id].append(change)
     return list(events.values())
 
 
-def earlier(past: HistoryView, cases: Sequence[ReportCase]) -> Section | None:
-    shown = [e for e in past.changes if e.index >= past.columns[0] and not _is_news(e, past)]
-    shown = [each for each in shown if _concerns(each, past)]
+def earlier(history_view: HistoryView, cases: Sequence[ReportCase]) -> Section | None:
+    shown = [
+        e
+        for e in history_view.changes
+        if e.index >= history_view.columns[0] and not _is_current(e, history_view)
+    ]
+    shown = [each for each in shown if _concerns(each, history_view)]
     shown.sort(key=lambda change: -change.index)
     if not shown:
         return None
@@ -71,7 +78,7 @@ def table(
     states = [_state(change) for change in changes]
     why = [dict(_explained(each.explanation)) for each in changes]
     fields = [
-        case_field([each.series for each in changes], [places.get(each.case) for each in changes]),
+        case_column([each.series for each in changes], [places.get(each.case) for each in changes]),
         DisplayColumn("state", states, is_text=True, tones=[_STATES[state] for state in states]),
         DisplayColumn("change", [each.text for each in changes], is_text=True),
         DisplayColumn("ratio", [each.ratio for each in changes], percent_change, detail=True),
@@ -86,24 +93,26 @@ def table(
     return DisplayTable(title, fields)
 
 
-def cards_of_case(past: HistoryView, row: int) -> list[Card]:
-    """Each headed by its day, the latest first."""
-    own = sorted(past.by_case.get(row, ()), key=lambda change: (-change.index, _urgency(change)))
+def cards_of_case(history_view: HistoryView, row: int) -> list[Card]:
+    """The case's own changes, the latest first, each titled with its date."""
+    own = sorted(
+        history_view.by_case.get(row, ()), key=lambda change: (-change.index, _urgency(change))
+    )
     return [
         Card(day(event[0].time), event[0].text, _STATES[_state(event[0])], list(_facts(event)))
         for event in _events(own)[:MOST_CARDS]
     ]
 
 
-def run_troubles(cases: Sequence[ReportCase], run: StoredRun) -> list[str]:
-    """What must not pass for a quiet run, though it may be nothing new."""
+def run_problems(cases: Sequence[ReportCase], run: StoredRun) -> list[str]:
+    """Sentences on failed or missing cases, so that a run with no new change does not look fine."""
     failed = sum(case.result.status not in ("ok", "skipped") for case in cases)
-    troubles = [f"{failed:,} of {plural(len(cases), 'case')} did not pass."] * bool(failed)
+    problems = [f"{failed:,} of {plural(len(cases), 'case')} did not pass."] * bool(failed)
     if run.missing:
-        troubles.append(f"The run is unfinished: {plural(run.missing, 'case')} without a result.")
+        problems.append(f"The run is unfinished: {plural(run.missing, 'case')} without a result.")
     elif all(case.result.status == "skipped" for case in cases):
-        troubles.append("No case ran.")
-    return troubles
+        problems.append("No case ran.")
+    return problems
 
 
 def _state(change: HistoryChange) -> str:
@@ -113,14 +122,16 @@ def _state(change: HistoryChange) -> str:
     return named.get(change.kind, "closed")
 
 
-def _concerns(change: HistoryChange, past: HistoryView) -> bool:
-    """All runs of `bench` share a history, whatever their cases."""
-    return past.history.kind != "bench" or bool(past.history.status[change.case, -1])
+def _concerns(change: HistoryChange, history_view: HistoryView) -> bool:
+    """Whether the change is about this run. All `bench` runs share a history, whatever they ran."""
+    return history_view.history.kind != "bench" or bool(
+        history_view.history.status[change.case, -1]
+    )
 
 
-def _is_news(change: HistoryChange, past: HistoryView) -> bool:
-    recent = change.last_index >= past.columns[-_RECENT:][0]
-    return _concerns(change, past) and (change.open or recent)
+def _is_current(change: HistoryChange, history_view: HistoryView) -> bool:
+    recent = change.last_index >= history_view.columns[-_RECENT:][0]
+    return _concerns(change, history_view) and (change.open or recent)
 
 
 def _urgency(change: HistoryChange) -> tuple[int, int, float]:
@@ -129,39 +140,42 @@ def _urgency(change: HistoryChange) -> tuple[int, int, float]:
 
 
 def _lead(
-    events: Sequence[HistoryChange], past: HistoryView, cases: Sequence[ReportCase], run: StoredRun
+    events: Sequence[HistoryChange],
+    history_view: HistoryView,
+    cases: Sequence[ReportCase],
+    run: StoredRun,
 ) -> tuple[str, Tone]:
-    if failure := past.history.nights[-1].info.failure:
+    if failure := history_view.history.nights[-1].info.failure:
         return f"The build failed, so no case ran: {failure}", "bad"
     states = Counter(_state(each) for each in events)
     failing = Counter(each.kind for each in events if each.failing)
     counts = [plural(failing[kind], noun) for kind, noun in _OPEN.items() if failing[kind]]
     rest = [f"{count:,} {state}" for state, count in states.items() if state != "open"]
-    said = [f"Open: {' and '.join(counts)}."] * bool(counts)
-    said += [f"{'Also' if counts else 'Nothing open'}: {', '.join(rest)}."] * bool(rest)
-    troubles = run_troubles(cases, run)
-    runs = int(past.history.ran[past.rows].sum(axis=1).max(initial=0))
+    parts = [f"Open: {' and '.join(counts)}."] * bool(counts)
+    parts += [f"{'Also' if counts else 'Nothing open'}: {', '.join(rest)}."] * bool(rest)
+    problems = run_problems(cases, run)
+    runs = int(history_view.history.ran[history_view.rows].sum(axis=1).max(initial=0))
     if runs == 1:
-        said.append("This is the first run of these cases on this hardware.")
-    elif 1 < runs < 2 * SHORTEST:
-        said.append(
-            f"{runs} runs are too few to tell a shift from noise; that takes {2 * SHORTEST}."
+        parts.append("This is the first run of these cases on this hardware.")
+    elif 1 < runs < 2 * MIN_LEVEL_LENGTH:
+        parts.append(
+            f"Telling a change from noise takes {2 * MIN_LEVEL_LENGTH} runs, and there are {runs}."
         )
     elif runs and not events:
-        said.append("No change was found.")
+        parts.append("No change was found.")
     if counts:
-        return " ".join(said + troubles), "bad"
-    quiet: Tone = "good" if runs >= 2 * SHORTEST else "plain"
-    return " ".join(said + troubles), "warn" if troubles or states["vanished"] else quiet
+        return " ".join(parts + problems), "bad"
+    quiet: Tone = "good" if runs >= 2 * MIN_LEVEL_LENGTH else "plain"
+    return " ".join(parts + problems), "warn" if problems or states["vanished"] else quiet
 
 
 _OPEN = {"regression": "regression", "fails": "failure"}
 
 
-def _card(event: Sequence[HistoryChange], past: HistoryView, place: int | None) -> Card:
-    """The changes of one case on one night, headed by the most urgent."""
+def _card(event: Sequence[HistoryChange], history_view: HistoryView, place: int | None) -> Card:
+    """One card for the changes of one case on one night, titled with the most urgent."""
     first = event[0]
-    chart = past.chart(first.case, first.metric if first.metric in METRICS else "time")
+    chart = history_view.chart(first.case, first.metric if first.metric in METRICS else "time")
     chart = chart and replace(chart, title=f"{first.series}: {chart.title.lower()}")
     since = ("since", f"{day(first.time)}, {plural(first.nights, 'run')}")
     until = [("until", day(first.end_time))] if first.end_time else []

@@ -1,4 +1,4 @@
-"""Predicted against measured."""
+"""The section "Predicted against measured": each prediction beside a timing of the same case."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from steplab.bench import BenchResult
 from steplab.predict import PlanResult, PredictResult
-from steplab.track.dashboard.cases import ReportCase, case_field, percent_change
+from steplab.track.dashboard.cases import ReportCase, case_column, percent_change
 from steplab.track.dashboard.content import Chart, ChartGroup, ChartLine, Section, Tile
 from steplab.track.dashboard.related import RelatedRuns
 from steplab.track.nightly.result import NightlyResult
@@ -17,8 +17,8 @@ from steplab.ui.numbers import memory, milliseconds, plural
 _TITLE = "Predicted against measured"
 _FIGURES = {"step": ("Step time", "ms", milliseconds), "memory": ("Peak memory", "MB", memory)}
 _NOTE = (
-    "An error is the prediction over the measurement, less one. A measured step is without its "
-    "wait for data."
+    "An error of +10% means that the prediction is 10% above the measurement. Measured step times "
+    "exclude the wait for data."
 )
 
 
@@ -31,7 +31,7 @@ class _Pair:
     source: str
 
     def figures(self, name: str) -> tuple[float | None, float | None]:
-        """Predicted, then measured."""
+        """The predicted value, then the measured one."""
         if name == "step":
             return self.predicted.step_ms, self.step_ms
         return self.predicted.peak_memory_mb, self.memory_mb
@@ -46,7 +46,7 @@ def section(cases: Sequence[ReportCase], related: RelatedRuns) -> Section | None
     compared = [name for name in _FIGURES if any(pair.ratio(name) for pair in pairs)]
     if not compared:
         return None
-    fields = [case_field([p.case.label for p in pairs], [p.case.place for p in pairs])]
+    fields = [case_column([p.case.label for p in pairs], [p.case.place for p in pairs])]
     for name in compared:
         predicted, measured = zip(*(pair.figures(name) for pair in pairs), strict=True)
         fields += [
@@ -58,7 +58,7 @@ def section(cases: Sequence[ReportCase], related: RelatedRuns) -> Section | None
     return Section(
         _TITLE,
         tiles=[_tile(name, pairs) for name in compared],
-        figures=[ChartGroup(_TITLE, [_chart(name, pairs) for name in compared])],
+        chart_groups=[ChartGroup(_TITLE, [_chart(name, pairs) for name in compared])],
         tables=[DisplayTable(_TITLE, fields, _NOTE)],
     )
 
@@ -82,7 +82,7 @@ def _pair(case: ReportCase, related: RelatedRuns) -> _Pair | None:
 
 
 def _measured(case: ReportCase, predicted: PredictResult, timed: Any, source: str) -> _Pair | None:
-    if not timed.step_ms:  # a night of coverage
+    if not timed.step_ms:  # --coverage times nothing
         return None
     bench = timed.bench if isinstance(timed, NightlyResult) else timed
     step_ms = timed.step_ms - (getattr(bench, "data_wait_ms", None) or 0)

@@ -1,7 +1,8 @@
-"""Links results whose step is a plain median to those whose step has the costs that recur.
+"""Makes older results comparable with newer ones, whose step time is defined differently.
 
-A result of the second kind has both figures. Earlier ones are scaled by their ratio, so that a
-case does not seem to slow down on the night when steplab began to see all of its work.
+An older result's step time is a plain median. A newer one also includes periodic costs, such as
+work on every tenth step, and stores the plain median too. Older results are scaled by the ratio of
+those two figures, so that upgrading steplab does not look like a slowdown.
 """
 
 import statistics
@@ -18,7 +19,8 @@ from steplab.track.nightly.result import NightlyResult
 
 Timed = BenchResult | NightlyResult
 _LINKING_NIGHTS = 3
-_PERIODS_TO_MISS_NONE = 4  # the samples come from several processes
+_PERIODS_TO_MISS_NONE = 4
+"""With this many periods of samples, from several processes, a periodic cost must have shown."""
 _HAS_BOTH = (
     "SELECT coalesce(json_extract(document, '$.median_step_ms'), "
     "json_extract(document, '$.bench.median_step_ms')) FROM results "
@@ -26,13 +28,13 @@ _HAS_BOTH = (
 )
 
 
-def link_nights(
+def rescale_older_nights(
     store: Store,
     runs: Sequence[tuple[int, str]],
     position: NDArray[np.int64],
     figures: Mapping[str, NDArray[np.float64]],
 ) -> None:
-    """Scales the figures of a history in place. `runs` has each night's number and id."""
+    """Scales the arrays in `figures` in place. `runs` has each night's number and id."""
     has_both = np.array([any(row[0] for row in store.database.rows(_HAS_BOTH, n)) for n, _ in runs])
     for case, timed in enumerate(figures["step_ms"] > 0):
         old, new = np.flatnonzero(timed & ~has_both), np.flatnonzero(timed & has_both)
@@ -49,7 +51,7 @@ def link_nights(
 
 
 def linked(result: Timed, other: Timed) -> Timed:
-    """The result in the terms of the other, if that one is of the later kind."""
+    """`result` scaled to the newer definition, if only `other` already uses it."""
     time, speedup = _scales(result, other)
     return replace(
         result,
@@ -65,7 +67,7 @@ def _times(ends: Range | None, factor: float) -> Range | None:
 
 
 def _scales(earlier: Result, later: Result) -> tuple[float, float]:
-    """Of the step and of the speed-up."""
+    """The factors for the earlier result's step time and speed-up."""
     old, new = _bench(earlier), _bench(later)
     if not (new and new.step_ms and new.median_step_ms) or (old and old.median_step_ms):
         return 1.0, 1.0
@@ -76,7 +78,7 @@ def _scales(earlier: Result, later: Result) -> tuple[float, float]:
 
 
 def _lacked_the_cost(old: BenchResult, periods: list[int], scale: float) -> bool:
-    """Then the cost is new, and a true change."""
+    """Whether the older samples show no periodic cost. The cost is then new, and a real change."""
     samples = old.step_samples_ms
     if not (periods and old.step_ms) or len(samples) < _PERIODS_TO_MISS_NONE * max(periods):
         return False

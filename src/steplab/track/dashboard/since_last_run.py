@@ -1,4 +1,4 @@
-"""What changed, for a run of a command that has no history: each case against its last result."""
+"""The section "What changed" for commands without a history: each case against its last result."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,16 +6,16 @@ from steplab.check import CheckResult
 from steplab.core.result import Result
 from steplab.predict import PlanResult, PredictResult
 from steplab.store.store import StoredRun
-from steplab.track.dashboard.cases import ReportCase, case_field, day
-from steplab.track.dashboard.changed import MOST_CARDS, TITLE, run_troubles
+from steplab.track.dashboard.cases import ReportCase, case_column, day
 from steplab.track.dashboard.content import Card, Section, Tone
 from steplab.track.dashboard.related import RelatedRuns
+from steplab.track.dashboard.what_changed import MOST_CARDS, TITLE, run_problems
 from steplab.ui.html.table import DisplayColumn, DisplayTable
 from steplab.ui.numbers import memory, milliseconds, plural
 
 _LEAST_CHANGE = 0.01
 _ORDER = ("bad", "warn", "good", "plain")
-_PROFILES = "The times of two profiles are not compared: steplab trace --diff does that."
+_PROFILES = "To compare the times of two profiles, run steplab trace --diff."
 
 
 def since_last_run(cases: Sequence[ReportCase], related: RelatedRuns, run: StoredRun) -> Section:
@@ -29,31 +29,31 @@ def since_last_run(cases: Sequence[ReportCase], related: RelatedRuns, run: Store
         for verdict, tone in _differences(before.result, case.result):
             cards.append(Card(case.label, verdict, tone, facts, case=case.place))
     cards.sort(key=lambda card: _ORDER.index(card.tone))
-    said = f"{plural(len(cards), 'change') if cards else 'No change'} in the "
-    said += f"{plural(compared, 'case')} with an earlier result."
-    said = said if compared else "This is the first run of these cases on this hardware."
-    troubles = run_troubles(cases, run) if run.command != "plan" else _plan_troubles(cases)
+    parts = f"{plural(len(cards), 'change') if cards else 'No change'} in the "
+    parts += f"{plural(compared, 'case')} with an earlier result."
+    parts = parts if compared else "This is the first run of these cases on this hardware."
+    problems = run_problems(cases, run) if run.command != "plan" else _plan_problems(cases)
     quiet: Tone = "good" if compared and not cards else "plain"
     fields = [
-        case_field([card.subject for card in cards], [card.case for card in cards]),
+        case_column([card.subject for card in cards], [card.case for card in cards]),
         DisplayColumn("change", [card.verdict for card in cards], is_text=True),
     ]
     return Section(
         TITLE,
-        " ".join([said, *troubles]),
-        "bad" if cards and cards[0].tone == "bad" else "warn" if troubles else quiet,
+        " ".join([parts, *problems]),
+        "bad" if cards and cards[0].tone == "bad" else "warn" if problems else quiet,
         cards=cards[:MOST_CARDS],
         tables=[DisplayTable(f"All {len(cards):,} changes", fields)] * (len(cards) > MOST_CARDS),
         notes=[_PROFILES] * (run.command == "profile" and compared > 0),
     )
 
 
-def _plan_troubles(cases: Sequence[ReportCase]) -> list[str]:
-    """A candidate that does not fit is no failure of the plan."""
+def _plan_problems(cases: Sequence[ReportCase]) -> list[str]:
+    """A setup that does not fit in memory is a normal result of `plan`, and not a problem."""
     results = [case.result for case in cases if isinstance(case.result, PlanResult)]
     wrong = sum(result.status == "wrong" for result in results)
-    troubles = [f"{plural(wrong, 'setup')} failed the check."] * bool(wrong)
-    return troubles + ["No setup is recommended."] * (not any(r.recommended for r in results))
+    problems = [f"{plural(wrong, 'setup')} failed the check."] * bool(wrong)
+    return problems + ["No setup is recommended."] * (not any(r.recommended for r in results))
 
 
 def _differences(old: Result, new: Result) -> Iterator[tuple[str, Tone]]:

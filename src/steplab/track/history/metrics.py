@@ -1,0 +1,82 @@
+"""The figures that are tracked from night to night, and all that differs between them.
+
+A row here gets change detection, retests, acknowledgements and a chart in the report.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from steplab.ui.numbers import duration, memory, milliseconds, times
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackedMetric:
+    label: str
+    """Its name in a sentence."""
+    title: str
+    """Its name above a chart."""
+    unit: str
+    write: Callable[[float], str]
+    result_field: str
+    """The attribute of `NightlyResult` that holds one night's value."""
+    history_field: str
+    """The attribute of `History` that holds all values."""
+    assumed_noise: float
+    """The relative standard deviation to assume while a history is too short to show its own."""
+    least_noise: float
+    """The noise is never taken to be below this, however steady the history is."""
+    higher_is_better: bool = False
+    follows_machine_speed: bool = False
+    """Whether a slower machine raises it, so that it is also judged relative to the control."""
+    explained_by_operators: bool = False
+    """Whether the profiles can say which operators made it worse."""
+
+
+METRICS = {
+    "time": TrackedMetric(
+        label="step time",
+        title="Step time",
+        unit="ms",
+        write=milliseconds,
+        result_field="step_ms",
+        history_field="step_ms",
+        assumed_noise=0.10,
+        least_noise=0.002,
+        follows_machine_speed=True,
+        explained_by_operators=True,
+    ),
+    "speedup": TrackedMetric(
+        label="speed-up",
+        title="Speed-up",
+        unit="×",
+        write=times,
+        result_field="speedup",
+        history_field="speedup",
+        assumed_noise=0.05,
+        least_noise=0.002,
+        higher_is_better=True,
+        explained_by_operators=True,
+    ),
+    "memory": TrackedMetric(
+        label="memory",
+        title="Peak memory",
+        unit="MB",
+        write=memory,
+        result_field="peak_memory_mb",
+        history_field="memory_mb",
+        assumed_noise=0.03,
+        least_noise=0.002,
+    ),
+    "compile": TrackedMetric(
+        label="compile time",
+        title="Compile time",
+        unit="s",
+        write=duration,
+        result_field="compile_s",
+        history_field="compile_s",
+        assumed_noise=0.20,
+        least_noise=0.02,
+        follows_machine_speed=True,
+    ),
+}
+"""By the name that JSON and the store use for `metric`."""
