@@ -8,6 +8,7 @@ Users' text goes in only as data or as a literal title, never into an expression
 """
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -68,6 +69,8 @@ def chart_rows(
     if isinstance(chart, BarChart):
         return [{"name": name, "size": size, "text": text} for name, size, text in chart.rows]
 
+    x_scale = 1000 if chart.kind == "time" else 1  # Vega counts time in milliseconds
+
     def row(line: ChartLine) -> dict[str, Any]:
         optional = {
             "name": line.name,
@@ -79,14 +82,15 @@ def chart_rows(
             "guide": line.guide,
         }
         given = {key: value for key, value in optional.items() if value}
-        return {"xs": write_x(line.x), "ys": write_y(line.y)} | given
+        xs = np.asarray(line.x, float) * x_scale
+        return {"xs": write_x(xs), "ys": write_y(line.y)} | given
 
     return [row(line) for line in chart.lines]
 
 
 def json_numbers(values: Numbers) -> list[float | None]:
     """With None for a gap, because JSON has no NaN."""
-    return [value if np.isfinite(value) else None for value in np.asarray(values, float).tolist()]
+    return [value if math.isfinite(value) else None for value in np.asarray(values, float).tolist()]
 
 
 def _flags(indexes: Sequence[int]) -> str:
@@ -103,19 +107,21 @@ def _signals(chart: Chart) -> list[Spec]:
         y_domain = f"[max(0, yRange[0] - margin), {top}]"
     else:
         margin, y_domain = str(_LOG_MARGIN), "[yRange[0] / margin, yRange[1] * margin]"
+    has_bands = any(line.band for line in chart.lines)
+    with_bands = "extent([yDomain[0], yDomain[1], lowRange[0], highRange[1]])"
     return [
         {"name": "runs", "value": 0, "description": "Shows only the last so many; 0 shows all."},
         {"name": "xTitle", "value": chart.x_title},
         {"name": "pointer", "value": None, "on": [_POINTER]},
         *(
             {"name": f"{field}Range", "update": f"extent(pluck(data('points'), '{field}'))"}
-            for field in ("x", "y", "low", "high")
+            for field in ("x", "y", *(("low", "high") if has_bands else ()))
         ),
         {"name": "margin", "update": margin},
         {"name": "yDomain", "update": f"isValid(yRange[0]) ? {y_domain} : [0, 1]"},
         {
             "name": "withBands",
-            "update": "extent([yDomain[0], yDomain[1], lowRange[0], highRange[1]])",
+            "update": with_bands if has_bands else "yDomain",
         },
         {"name": "days", "update": f"span(xRange) / {_DAY_MS}"},
         {"name": "xTicks", "update": "max(2, floor(width / 100))"},
@@ -128,11 +134,14 @@ def _data(chart: Chart) -> list[Spec]:
     points = [
         {"type": "flatten", "fields": ["xs", "ys"], "as": ["x", "y"], "index": "index"},
         _filter("!runs || datum.index >= length(datum.xs) - runs"),
-        _formula("x", "1000 * datum.xs[datum.index]" if is_time else "datum.x"),
-        _formula("low", "datum.lows ? datum.lows[datum.index] : null"),
-        _formula("high", "datum.highs ? datum.highs[datum.index] : null"),
     ]
+    if any(line.band for line in chart.lines):
+        points += [
+            _formula(end, f"datum.{end}s ? datum.{end}s[datum.index] : null")
+            for end in ("low", "high")
+        ]
     failed = "datum.failures && datum.failures[datum.index] == '1'"
+    pointable = f"pointer && !datum.guide && (isValid(datum.y) || {failed})"
     alone = "!isValid(datum.ys[datum.index - 1]) && !isValid(datum.ys[datum.index + 1])"
     few = f"length(data('measured')) <= {_MOST_DOTS}" if is_time else "true"
     return [
@@ -142,12 +151,9 @@ def _data(chart: Chart) -> list[Spec]:
         _derived("dotted", "measured", _filter(f"{few} || ({alone})")),
         _derived("changed", "measured", _filter("datum.changes && datum.changes[datum.index]")),
         _derived("failing", "points", _filter(failed)),
-        _derived(
-            "pointed",
-            "points",
-            _filter(f"pointer && !datum.guide && (isValid(datum.y) || {failed})"),
-            *_tooltip(chart),
-        ),
+        # In two steps, because Vega copies all rows that enter a data set with a formula.
+        _derived("pointable", "points", _filter(pointable)),
+        _derived("pointed", "pointable", *_tooltip(chart)),
     ]
 
 

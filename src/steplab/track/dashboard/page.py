@@ -1,11 +1,11 @@
 """A report as one HTML page. Vega is embedded in it, and draws each chart when it is shown."""
 
 import base64
-import json
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import vl_convert
 
@@ -29,18 +29,18 @@ def to_html(report: Report) -> str:
 @cache
 def _vega() -> str:
     """The library's JavaScript, from the same package that draws the PNG files."""
-    return vl_convert.javascript_bundle()
+    return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
 
 
 class _PageCharts:
     """Writes charts for `charts.js`. Specifications and x values are stored once, and numbered."""
 
     def __init__(self) -> None:
-        self._specs: dict[str, int] = {}
+        self._specs: dict[bytes, int] = {}
         self._axes: dict[bytes, int] = {}
 
     def add(self, chart: Chart | BarChart, small: bool = False) -> dict[str, Any]:
-        spec = json.dumps(chart_spec(chart, _CSS_COLOURS, small))
+        spec = msgspec.json.encode(chart_spec(chart, _CSS_COLOURS, small))
         return {
             "spec": self._specs.setdefault(spec, len(self._specs)),
             "rows": chart_rows(chart, self._axis, _packed),
@@ -49,7 +49,7 @@ class _PageCharts:
 
     def shared(self) -> dict[str, Any]:
         axes = [np.frombuffer(axis).tolist() for axis in self._axes]
-        return {"specs": list(map(json.loads, self._specs)), "axes": axes}
+        return {"specs": list(map(msgspec.json.decode, self._specs)), "axes": axes}
 
     def _axis(self, values: Numbers) -> int:
         return self._axes.setdefault(np.asarray(values, float).tobytes(), len(self._axes))
