@@ -110,7 +110,7 @@ def test_a_second_regression_is_not_hidden_by_the_acknowledged_first(nights):
     assert not any(machine.run(nights, 4, machine.case(tanh=12)))
 
 
-@pytest.mark.parametrize(("status", "forgiven"), [("error", True), ("wrong", False)])
+@pytest.mark.parametrize(("status", "is_flaky"), [("error", True), ("wrong", False)])
 def test_a_crash_that_does_not_recur_is_flaky_and_a_wrong_result_always_counts(
     nights, status, is_flaky
 ):
