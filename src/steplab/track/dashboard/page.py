@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import vl_convert
 
 from steplab.track.dashboard.chart_specs import COLOURS, chart_rows, chart_spec, json_numbers
 from steplab.track.dashboard.content import BarChart, Chart, Numbers, Report, case_link, tone_of
@@ -29,6 +28,8 @@ def to_html(report: Report) -> str:
 @cache
 def _vega() -> str:
     """The library's JavaScript, from the same package that draws the PNG files."""
+    import vl_convert  # only here, to keep --help fast
+
     return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;")
 
 

@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-import vl_convert
-
 from steplab.track.dashboard.chart_specs import COLOURS, Spec, chart_rows, chart_spec, json_numbers
 from steplab.track.dashboard.content import BarChart, Chart, ChartGroup
 
@@ -13,6 +11,8 @@ _WIDTH = 440
 
 
 def to_png(group: ChartGroup) -> bytes:
+    import vl_convert  # only here, to keep --help fast
+
     spec = {
         "background": _LIGHT["paper"],
         "padding": 12,
