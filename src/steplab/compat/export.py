@@ -10,9 +10,9 @@ import msgspec
 
 from steplab.bench import with_scaling
 from steplab.check import CheckResult
+from steplab.compat.formulas import escape_formula
 from steplab.core.result import Result
 from steplab.predict import PredictResult
-from steplab.readers.tables import inert
 from steplab.store.series import hardware_name
 from steplab.store.store import Store, StoredRun
 from steplab.trace import ProfileResult
@@ -73,4 +73,4 @@ def _row(run: StoredRun, result: Result) -> dict[str, Any]:
 def _cell(value: Any) -> str:
     if value is None:
         return ""
-    return inert(value) if isinstance(value, str) else show(value)
+    return escape_formula(value) if isinstance(value, str) else show(value)

@@ -1,4 +1,9 @@
-"""A CSV as a spreadsheet saves it: any delimiter, titles above the header, blank rows."""
+"""Reads a CSV as a spreadsheet saves it.
+
+`csv` splits the rows. This module adds what `csv` lacks: it finds the header below any title rows,
+and skips blank rows and comments. The delimiter is the one that yields the expected header, because
+`csv.Sniffer` is misled by title rows and by decimal commas.
+"""
 
 import csv
 import io
@@ -14,13 +19,12 @@ from steplab.core.errors import InputError
 from steplab.readers.text import MAX_TEXT_BYTES, read_text
 
 DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 200
-_FORMULA = re.compile(r"\s*(?:[=@]|[+-](?![\d.,]*$))")
-_AS_TEXT = re.compile(r"=\"(.*)\"|'(.*?)'?")
+_MAX_ROWS_ABOVE_HEADER = 200
+_MARKED_AS_TEXT = re.compile(r"=\"(.*)\"|'(.*?)'?")
 _SUMS = re.compile(r"((grand |sub)?totals?|sum|average|(geo)?mean):?", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
-"""With the number of its last line."""
+"""The number of the row's last line in the file, and its cells."""
 
 
 class Cell(NamedTuple):
@@ -34,12 +38,12 @@ class CsvTable:
     delimiter: str
     titles: list[str]
     rows: list[Row]
-    """Those below the header that hold something, each with a clean cell for every title."""
+    """The data rows. Each has one cell for each title, passed through `clean`."""
 
     def column(self, title: str) -> list[Cell]:
-        """Empty cells, if there is no such column."""
+        """The cells under this title, or empty cells if the table has no such column."""
         if self.titles.count(title) > 1:
-            raise InputError(f"{self.path} has two columns of {title}")
+            raise InputError(f"{self.path} has two columns named {title}; rename or delete one")
         if title not in self.titles:
             return [Cell(line, "") for line, _ in self.rows]
         place = self.titles.index(title)
@@ -49,7 +53,10 @@ class CsvTable:
 def read_table(
     path: Path, is_header: Callable[[list[str]], bool], wanted: str, limit: int = MAX_TEXT_BYTES
 ) -> CsvTable:
-    """`is_header` gets a row's titles; `wanted` describes them in a refusal. Raises InputError."""
+    """The table below the first row whose titles pass `is_header`. Raises InputError.
+
+    `wanted` describes the expected header, for the error when there is none.
+    """
     text = read_text(path, limit)
     delimiter, start = find_header(path, text, is_header, wanted)
     rows = islice(split_rows(path, text, delimiter), start, None)
@@ -59,7 +66,7 @@ def read_table(
     table = CsvTable(path, delimiter, titles(header), [])
     for line, row in rows:
         cells = [clean(cell) for cell in row]
-        if is_remark(cells) or cells[: len(header)] == header:
+        if _is_remark(cells) or cells[: len(header)] == header:
             continue
         _check_row(table, line, cells)
         table.rows.append((line, cells + [""] * (len(header) - len(cells))))
@@ -72,7 +79,9 @@ def find_header(
     """The delimiter, and the header's index among the rows."""
     declared = re.match(r'"?sep=(.)', text, re.IGNORECASE)
     for delimiter in (declared[1].strip('"') if declared else "") + DELIMITERS:
-        for index, (_, row) in enumerate(islice(split_rows(path, text, delimiter), _HEADER_WITHIN)):
+        for index, (_, row) in enumerate(
+            islice(split_rows(path, text, delimiter), _MAX_ROWS_ABOVE_HEADER)
+        ):
             if is_header(titles(row)):
                 return delimiter, index
     raise InputError(f"{path} lacks the header {wanted}")
@@ -88,33 +97,30 @@ def split_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
 
 
 def titles(row: list[str]) -> list[str]:
+    """A header's cells in one spelling: `Batch Size` becomes `batch_size`."""
     return [re.sub(r"[\s-]+", "_", clean(cell).lower()) for cell in row]
 
 
 def clean(cell: str) -> str:
-    """Without padding, and without the marks that keep a spreadsheet from converting text."""
+    """The cell without padding or invisible characters, and without the `'...` or `="..."` that
+    keeps a spreadsheet from converting text."""
     if not cell.isascii():
         cell = normalize("NFC", re.sub("[\u200b\u200e\ufeff]", "", cell))
     text = cell.strip()
-    if text.startswith(("'", '="')) and (marked := _AS_TEXT.fullmatch(text)):
+    if text.startswith(("'", '="')) and (marked := _MARKED_AS_TEXT.fullmatch(text)):
         return marked[1] or marked[2] or ""
     return text
 
 
-def is_remark(cells: list[str]) -> bool:
-    """A blank row, a comment, or a line of Markdown around the table."""
+def _is_remark(cells: list[str]) -> bool:
+    """Whether the row is blank, a comment, or a line of Markdown around the table."""
     line = "".join(cells)
     return not line.strip("-:") or line.startswith("```") or re.match("#($|[ #])", line) is not None
 
 
 def is_sum(cell: str) -> bool:
-    """Whether it is the label of a spreadsheet's row of sums."""
+    """Whether the cell labels a spreadsheet's summary row, as `Total` or `Average` does."""
     return _SUMS.fullmatch(cell) is not None
-
-
-def inert(cell: str) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def _check_row(table: CsvTable, line: int, cells: list[str]) -> None:
@@ -122,10 +128,10 @@ def _check_row(table: CsvTable, line: int, cells: list[str]) -> None:
     if any(cells[count:]):
         advice = "; quote a number or name that holds a comma" if table.delimiter == "," else ""
         raise InputError(
-            f"{table.path}, line {line} has {len(cells)} cells and the header {count}{advice}"
+            f"{table.path}, line {line} has {len(cells)} cells, but the header has {count}{advice}"
         )
     for cell in cells:
-        # A note may have several lines, but those do not look like rows.
+        # A quoted cell may span lines. If those lines look like rows, its closing quote is missing.
         if "\n" in cell and any(
             part.count(table.delimiter) >= count - 1 for part in cell.split("\n")[1:]
         ):

@@ -1,6 +1,5 @@
 """Reads a user's text file, however an editor or a shell saved it."""
 
-import codecs
 import re
 import tomllib
 from pathlib import Path
@@ -9,10 +8,13 @@ from typing import Any
 from steplab.core.errors import InputError
 
 MAX_TEXT_BYTES = 4_000_000
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# chardet would take a log with many colour codes, or a short file with Ctrl-Z, for binary data.
+_BLANK_CONTROLS = bytes.maketrans(b"\a\b\x1a\x1b", b"    ")
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """The text with plain line ends and no byte-order mark. Raises InputError."""
+    """The file's text, with Unix line ends and no byte-order mark. Raises InputError."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -20,29 +22,22 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > limit:
         raise InputError(f"{path} is over the limit of {limit // 10**6} MB")
-    text = _decode(data)
+    try:
+        text = _decode(data)
+    except UnicodeDecodeError:
+        text = None
     if text is None or "\0" in text:
-        raise InputError(f"{path} is not a text file; save it as UTF-8")
+        raise InputError(f"{path} is not text in an encoding that steplab reads; save it as UTF-8")
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _decode(data: bytes) -> str | None:
-    for encoding in likely_encodings(data):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return None
+    import chardet  # here, so that only the commands that read a file pay for the import
 
-
-def likely_encodings(data: bytes) -> tuple[str, ...]:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return ("utf-32",)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ("utf-16",)
-    if b"\0" in data[:2]:  # UTF-16 without its mark, starting with an ASCII character
-        return ("utf-16-le" if data[0] else "utf-16-be",)
-    return ("utf-8", "cp1252")
+    found = chardet.detect(
+        data.translate(_BLANK_CONTROLS), max_bytes=len(data) + 1, include_encodings=_ENCODINGS
+    )
+    return data.decode(found["encoding"]) if found["encoding"] else None
 
 
 def parse_toml(text: str, name: str) -> dict[str, Any]:

@@ -1,4 +1,9 @@
-"""Dates as spreadsheets write them. A whole column decides what `01/02/2024` means."""
+"""Reads dates as spreadsheets write them.
+
+`datetime` and dateutil parse each date. This module adds the choice between day first and month
+first, which dateutil makes silently, and anew for each cell. Here one order must fit the whole
+column, and the file is refused if two orders fit and sort the rows differently.
+"""
 
 import re
 from collections.abc import Sequence
@@ -18,9 +23,10 @@ _YEAR = 365 * 86400
 def read_times(
     cells: Sequence[Cell], delimiter: str, decimal: str | None, dates: str | None
 ) -> list[float]:
-    """Numbers that put the cells in time order. Errors begin with the line.
+    """For each cell, a number by which to sort it in time. The cells are all dates or all numbers.
 
-    Cells are dates, or all numbers. `dates` is one of DATE_ORDERS, or None to let the cells say.
+    `dates` is one of DATE_ORDERS, or None to infer it from the cells. Raises InputError, with a
+    message that starts at the line number.
     """
     lines = {text: line for line, text in reversed(cells)}
     distinct = sorted(Cell(line, text) for text, line in lines.items())
@@ -28,25 +34,26 @@ def read_times(
     if len(numbers) == len(distinct):
         times = [number.value for number in read_numbers(distinct, delimiter, decimal)]
     elif odd := next((cell for cell in numbers if len(cell.text) != len("20240131")), None):
-        raise InputError(f"line {odd.line}: the time {odd.text!r} is a number, and others are not")
+        raise InputError(f"line {odd.line}: the time {odd.text!r} is a number, but others are not")
     else:
-        times = _dates(distinct, dates)
+        times = _timestamps(distinct, dates)
     by_text = {cell.text: time for cell, time in zip(distinct, times, strict=True)}
     return [by_text[text] for _, text in cells]
 
 
 def read_date(text: str) -> datetime | None:
-    """One date that needs no order to be understood. Without a zone it is in UTC."""
+    """The date, in UTC unless it names a zone. None if the text is not a date, or if its meaning
+    depends on the order of day and month, as that of 01/02/2024 does."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
-        if _NUMERIC.fullmatch(text) or not (spelt := _spelt(text)):
+        if _NUMERIC.fullmatch(text) or not (parsed := _with_dateutil(text)):
             return None
-        moment = spelt
+        moment = parsed
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _dates(cells: list[Cell], order: str | None) -> list[float]:
+def _timestamps(cells: list[Cell], order: str | None) -> list[float]:
     readings = [_readings(cell, [order] if order else DATE_ORDERS) for cell in cells]
     possible = list(readings[0])
     for cell, reading in zip(cells, readings, strict=True):
@@ -58,7 +65,7 @@ def _dates(cells: list[Cell], order: str | None) -> list[float]:
         possible = left
     columns = {each: [reading[each] for reading in readings] for each in possible}
     spans = {each: max(times) - min(times) for each, times in columns.items()}
-    # Days taken for years spread a few weeks over decades.
+    # Reading the days as years would spread a few weeks over decades, so such orders are dropped.
     likely = [each for each in possible if spans[each] < 5 * max(min(spans.values()), _YEAR)]
     first, *others = (sorted(range(len(cells)), key=columns[each].__getitem__) for each in likely)
     for other in others:
@@ -72,18 +79,12 @@ def _dates(cells: list[Cell], order: str | None) -> list[float]:
 
 
 def _readings(cell: Cell, orders: Sequence[str]) -> dict[str, float]:
-    """By the orders in which the cell is a date."""
+    """The cell's timestamp under each of these orders in which it is a valid date."""
     match, found = _NUMERIC.fullmatch(cell.text), {}
     for order in orders:
-        text = cell.text
-        if match:
-            parts = dict(zip(order, map(int, match.group(1, 3, 4)), strict=True))
-            year = parts["y"] + (0 if parts["y"] > 99 else 1900 if parts["y"] > 68 else 2000)
-            if parts["m"] > 12 or parts["d"] > 31:
-                continue
-            text = f"{year}-{parts['m']:02}-{parts['d']:02} {match[5] or ''}".strip()
-        if moment := read_date(text):
-            found[order] = moment.timestamp()
+        with suppress(ValueError):
+            if moment := read_date(_as_iso(match, order) if match else cell.text):
+                found[order] = moment.timestamp()
     if not found:
         how = f" in the order {orders[0]}" if len(orders) == 1 else " with a year"
         raise InputError(
@@ -93,10 +94,18 @@ def _readings(cell: Cell, orders: Sequence[str]) -> dict[str, float]:
     return found
 
 
-def _spelt(text: str) -> datetime | None:
-    from dateutil import parser  # most files have ISO dates
+def _as_iso(match: re.Match[str], order: str) -> str:
+    """Raises ValueError if the three numbers are not a date in this order."""
+    parts = dict(zip(order, match.group(1, 3, 4), strict=True))
+    form = "%d %m %Y" if len(parts["y"]) == 4 else "%d %m %y"
+    day = datetime.strptime("{d} {m} {y:0>2}".format_map(parts), form)
+    return f"{day.date()} {match[5] or ''}".strip()
 
-    # The parser fills what is missing from a default: two of them show whether anything is.
+
+def _with_dateutil(text: str) -> datetime | None:
+    from dateutil import parser  # imported late, because most files have ISO dates
+
+    # dateutil takes a missing year or month from `default`. Two different defaults reveal that.
     with suppress(ValueError, OverflowError):
         one, two = (
             parser.parse(text[:100], default=datetime(year, month, 1), tzinfos=_zone)
@@ -107,5 +116,5 @@ def _spelt(text: str) -> datetime | None:
 
 
 def _zone(_name: str | None, offset: int | None) -> int:
-    """A zone given by name alone shifts a whole column alike, so it can count as UTC."""
+    """Treats a zone that has only a name as UTC. That shifts the whole column equally."""
     return offset or 0

@@ -18,8 +18,8 @@ from steplab.compat.dynamo.file_names import (
     file_name,
 )
 from steplab.compat.expected.file import WORDS
+from steplab.compat.formulas import escape_formula
 from steplab.core.result import Result
-from steplab.readers.tables import inert
 from steplab.run.cases.pytorch_names import SUITE_OF
 from steplab.store.store import StoredRun
 from steplab.track import NightlyResult
@@ -149,7 +149,7 @@ def _table(rows: list[_Row]) -> str:
 
 def _cell(value: str | float | None) -> str:
     if isinstance(value, str):
-        return inert(value)
+        return escape_formula(value)
     return "" if value is None else f"{value:.12g}"
 
 

@@ -8,6 +8,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from steplab.compat.formulas import escape_formula
 from steplab.core import values
 from steplab.core.errors import InputError, unknown
 from steplab.core.keys import at
@@ -90,7 +91,7 @@ class ExpectedFile:
         try:
             with draft.open("w", encoding="utf-8", newline="") as file:
                 writer = csv.writer(file, delimiter=self._delimiter, lineterminator="\n")
-                writer.writerows(map(tables.inert, row) for row in self._rows)
+                writer.writerows(map(escape_formula, row) for row in self._rows)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():

@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import itertools
+import json
 import os
 import zlib
 from collections.abc import Iterator
@@ -13,7 +14,6 @@ from pathlib import Path
 from isal import isal_zlib
 
 from steplab.core.errors import InputError
-from steplab.readers.text import likely_encodings
 from steplab.trace.reading.damage import Damage
 
 MAX_UNPACKED_BYTES = 4 * 10**9
@@ -101,9 +101,11 @@ def _limited(path: Path, source: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _as_utf8(source: Iterator[bytes]) -> Iterator[bytes]:
+    """Chooses the encoding as `json.loads` does. That needs only the first four bytes, so damage
+    further on cannot change the choice. UTF-8 is passed on without being decoded, for speed."""
     first = b"".join(itertools.islice(source, 3))  # a block may be shorter than a byte-order mark
-    encoding = likely_encodings(first)[0]
-    if encoding == "utf-8":
+    encoding = json.detect_encoding(first)
+    if encoding.startswith("utf-8"):
         return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], source)
     texts = codecs.iterdecode(itertools.chain([first], source), encoding, errors="replace")
     return (text.encode() for text in texts)
