@@ -1,10 +1,11 @@
-"""What `steplab trace` costs: against Holistic Trace Analysis, and on a trace of 1 GB.
+"""The time and memory of `steplab trace`, on a 1 GB trace and compared with HTA.
 
     python benchmarks/traces.py TRACE --hta PYTHON    # PYTHON's environment has HTA
     python benchmarks/traces.py TRACE --large         # repeats TRACE's events to 250 MB and 1 GB
 
-TRACE is df_index_resolver.json.gz from HTA's test data. Figures are the CPU time and peak memory
-of whole processes, run in turns, so they need no quiet machine.
+HTA is Holistic Trace Analysis, Meta's library for PyTorch profiler traces. TRACE is
+df_index_resolver.json.gz from its test data. The figures are the CPU time and peak memory of whole
+processes, which run alternately, so the machine need not be idle.
 """
 
 import argparse
@@ -29,7 +30,7 @@ print(analysis.get_temporal_breakdown(visualize=False))
 print(analysis.get_comm_comp_overlap(visualize=False))
 print(analysis.get_gpu_kernel_breakdown(visualize=False))
 """
-RISING = re.compile(
+INCREASING_NUMBERS = re.compile(
     rb'("(?:ts|id|correlation|[Ee]xternal id|Sequence number)": |ProfilerStep#)([1-9]\d*)'
 )
 
@@ -65,7 +66,7 @@ def repeat(trace: Path, path: Path, size: int) -> None:
     """Writes the events again and again, as later steps with new ids, up to `size` bytes."""
     head, opening, rest = gzip.decompress(trace.read_bytes()).partition(b'"traceEvents": [')
     events, closing, tail = rest.rpartition(b"]")
-    parts = RISING.split(events)
+    parts = INCREASING_NUMBERS.split(events)
     keys, numbers = parts[1::3], list(map(int, parts[2::3]))
     ranges: dict[bytes, list[int]] = {}
     for key, number in zip(keys, numbers, strict=True):

@@ -11,7 +11,7 @@ NODE = "autograd::engine::evaluate_function: "
 ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
 
 
-class Sketch:
+class TraceBuilder:
     def __init__(self, rank=0, world=None, clock=0, gpu=None):
         self.events, self.clock, self.launches = [], clock, 100
         self.head = {"distributedInfo": {"rank": rank} | ({"world_size": world} if world else {})}
@@ -51,8 +51,8 @@ class Sketch:
 
 def analysed(folder, *sketches, **options):
     paths = [folder / f"{i}.json" for i in range(len(sketches))]
-    for path, sketch in zip(paths, sketches, strict=True):
-        path.write_text(json.dumps(sketch.head | {"traceEvents": sketch.events}))
+    for path, builder in zip(paths, sketches, strict=True):
+        path.write_text(json.dumps(builder.head | {"traceEvents": builder.events}))
     return analysed_files(*paths, **options)
 
 
@@ -64,39 +64,39 @@ def kinds(analysis):
     return [finding.kind for finding in analysis.findings]
 
 
-def tangle(seed, gpu=True, rank=0):
+def random_trace(seed, gpu=True, rank=0):
     """Random steps of nested operators, on two threads and three streams, some launches lost."""
-    dice, sketch = random.Random(seed), Sketch(rank)
+    rng, builder = random.Random(seed), TraceBuilder(rank)
     free = dict.fromkeys((7, 8, 9), 0)
 
     def launch(at, tid):
-        stream = dice.choice(list(free))
-        start = max(free[stream], at + 1) + dice.randrange(30)
-        free[stream] = start + dice.randrange(1, 90)
-        name = {8: ALL_REDUCE, 9: "Memcpy"}.get(stream, f"k{dice.randrange(5)}")
-        cat = "gpu_memcpy" if stream == 9 and dice.random() < 0.5 else "kernel"
-        recorded = at if dice.random() < 0.8 else None
-        sketch.kernel(f"{name} {cat}", start, free[stream], recorded, stream, tid, cat)
+        stream = rng.choice(list(free))
+        start = max(free[stream], at + 1) + rng.randrange(30)
+        free[stream] = start + rng.randrange(1, 90)
+        name = {8: ALL_REDUCE, 9: "Memcpy"}.get(stream, f"k{rng.randrange(5)}")
+        cat = "gpu_memcpy" if stream == 9 and rng.random() < 0.5 else "kernel"
+        recorded = at if rng.random() < 0.8 else None
+        builder.kernel(f"{name} {cat}", start, free[stream], recorded, stream, tid, cat)
 
     def fill(start, end, tid, names):
-        while (start := start + dice.randrange(1, 20)) < end - 8:
-            stop = min(start + dice.randrange(4, 200), end - 1)
-            if gpu and dice.random() < 0.4:
+        while (start := start + rng.randrange(1, 20)) < end - 8:
+            stop = min(start + rng.randrange(4, 200), end - 1)
+            if gpu and rng.random() < 0.4:
                 launch(start, tid)
                 start += 1
             else:
-                sketch.op(dice.choice(names), start, stop, tid)
+                builder.op(rng.choice(names), start, stop, tid)
                 fill(start, stop, tid, ["aten::mm", "aten::add", "aten::view"])
                 start = stop
 
     for number in range(4):
         at = 1000 * number
-        sketch.step(number, at, at + 995)
-        sketch.mark(LOADER, at + 1, at + dice.randrange(2, 100))
+        builder.step(number, at, at + 995)
+        builder.mark(LOADER, at + 1, at + rng.randrange(2, 100))
         fill(at + 100, at + 500, 1, ["aten::linear", "aten::relu"])
         fill(at + 450, at + 800, 2, [NODE + "MmBackward0"])
-        sketch.mark("Optimizer.step#SGD.step", at + 800, at + 950)
+        builder.mark("Optimizer.step#SGD.step", at + 800, at + 950)
         fill(at + 800, at + 950, 1, ["aten::add_"])
-        sketch.mark("gloo:all_reduce", at + 700, at + dice.randrange(701, 990), 3)
-        sketch.call("cudaStreamSynchronize", at + 960, at + 990)
-    return sketch
+        builder.mark("gloo:all_reduce", at + 700, at + rng.randrange(701, 990), 3)
+        builder.call("cudaStreamSynchronize", at + 960, at + 990)
+    return builder

@@ -24,16 +24,16 @@ def event(name="aten::mm", ts=100, dur=5, cat="cpu_op", ph="X", pid=1, tid=1, **
 
 
 def random_events(seed, count, tricky=True):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     events = []
     for index in range(count):
-        name = dice.choice(TRICKY) if tricky and dice.random() < 0.2 else f"op{index}"
-        ts, dur = EPOCH_US + 10 * index, dice.randrange(1000)
-        events.append(event(name, ts, dur, dice.choice(list(KINDS)), correlation=index))
+        name = rng.choice(TRICKY) if tricky and rng.random() < 0.2 else f"op{index}"
+        ts, dur = EPOCH_US + 10 * index, rng.randrange(1000)
+        events.append(event(name, ts, dur, rng.choice(list(KINDS)), correlation=index))
         events[-1]["args"]["Input Dims"] = [[index, 2], []]
-        if tricky and dice.random() < 0.2:
+        if tricky and rng.random() < 0.2:
             events[-1]["args"]["nested"] = [{"name": "a"}, {"name": "b"}, {"ts": [{}, {"c": 1}]}]
-        if dice.random() < 0.3:
+        if rng.random() < 0.3:
             events.append({"ph": "s", "id": index, "pid": 1, "tid": 1, "ts": ts, "name": "ac2g"})
     return events
 

@@ -1,4 +1,4 @@
-"""`steplab profile`, on workloads whose delays are planted."""
+"""`steplab profile`, on workloads whose delays are known."""
 
 import csv
 import gzip
@@ -35,7 +35,7 @@ accum = 2
 workload = "talker.py:workload"
 arg.api_token = "{SECRET}"
 """
-TALKER = """
+SECRET_IN_ANNOTATION = """
 import torch, steplab
 
 def workload(api_token):
@@ -48,7 +48,7 @@ def workload(api_token):
 
 @pytest.fixture(scope="module")
 def results(module_cli):
-    module_cli.write("talker.py", TALKER)
+    module_cli.write("talker.py", SECRET_IN_ANNOTATION)
     sweep = module_cli.write("sweep.toml", SWEEP)
     files = ("--html", "page.html", "--overheads", "overheads.json")
     return module_cli.results("profile", "--sweep", sweep, *files)

@@ -5,7 +5,16 @@ import random
 
 import msgspec
 import pytest
-from analysis_files import ALL_REDUCE, LOADER, NODE, Sketch, analysed, analysed_files, kinds, tangle
+from analysis_files import (
+    ALL_REDUCE,
+    LOADER,
+    NODE,
+    TraceBuilder,
+    analysed,
+    analysed_files,
+    kinds,
+    random_trace,
+)
 from pytest import approx
 
 from steplab.core.errors import InputError
@@ -26,7 +35,7 @@ def own_times(rank):
 
 
 def test_kinds_of_time_and_shares(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     s.kernel("a", 0, 40)
     s.kernel("b", 20, 50, stream=8)
     s.kernel(ALL_REDUCE, 30, 70, stream=9)
@@ -42,7 +51,7 @@ def test_kinds_of_time_and_shares(tmp_path):
 
 
 def test_each_cause_of_idling(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     s.step(1, 0, 1000)
     s.mark(LOADER, 0, 300)
     s.kernel("a", 320, 400, at=310)
@@ -58,7 +67,7 @@ def test_each_cause_of_idling(tmp_path):
 
 
 def test_the_host_explains_a_gap_only_until_the_launch(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     s.step(1, 0, 3000)
     s.kernel("first", 800, 900, at=99)
     s.kernel("late", 2000, 2100, at=999)
@@ -71,7 +80,7 @@ def test_the_host_explains_a_gap_only_until_the_launch(tmp_path):
 
 
 def test_a_loader_that_the_gpu_does_not_wait_for_is_not_blamed(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     for n in range(3):
         s.step(n, 100 * n, 100 * n + 100)
         s.mark(LOADER, 100 * n + 10, 100 * n + 95)
@@ -84,7 +93,7 @@ def test_a_loader_that_the_gpu_does_not_wait_for_is_not_blamed(tmp_path):
 
 
 def test_work_launched_before_recording_belongs_to_no_step(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     s.step(1, 0, 100)
     s.kernel("earlier", 0, 500, by=5)
     s.kernel("mine", 500, 700, at=10)
@@ -97,7 +106,7 @@ def test_work_launched_before_recording_belongs_to_no_step(tmp_path):
 
 
 def test_kernels_go_to_the_operator_that_launched_them(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     s.op("aten::linear", 0, 50)
     s.op("aten::addmm", 10, 40)
     s.kernel("gemm", 100, 101, at=20)
@@ -124,7 +133,7 @@ def test_kernels_go_to_the_operator_that_launched_them(tmp_path):
 
 @pytest.mark.parametrize(("stated", "forward"), [(False, 100), (True, 120)])
 def test_phases(tmp_path, stated, forward):
-    s = Sketch()
+    s = TraceBuilder()
     s.step(1, 0, 500)
     s.mark(LOADER, 0, 50)
     s.op("aten::to", 55, 60)
@@ -204,7 +213,7 @@ def test_phases(tmp_path, stated, forward):
     ],
 )
 def test_rates(tmp_path, name, dims, values, flops, elements):
-    s = Sketch(gpu="Tesla V100-SXM2-32GB")
+    s = TraceBuilder(gpu="Tesla V100-SXM2-32GB")
     types = ["c10::Half" if shape else "Scalar" for shape in dims]
     for at in (0, 10):
         s.op(f"aten::{name}", at, at + 5, dims=dims, types=types, values=values)
@@ -219,7 +228,7 @@ def test_rates(tmp_path, name, dims, values, flops, elements):
 
 
 def test_old_convolutions_take_their_shapes_from_the_backward_call(tmp_path):
-    s, (image, weight, out) = Sketch(), ([2, 4, 9, 9], [6, 4, 3, 3], [2, 6, 5, 5])
+    s, (image, weight, out) = TraceBuilder(), ([2, 4, 9, 9], [6, 4, 3, 3], [2, 6, 5, 5])
     s.op("aten::cudnn_convolution", 0, 5, dims=[image, weight])
     s.kernel("k", 5, 7, at=1)
     s.op("aten::cudnn_convolution_backward", 10, 20, dims=[image, out, weight])
@@ -230,7 +239,7 @@ def test_old_convolutions_take_their_shapes_from_the_backward_call(tmp_path):
 
 
 def test_in_a_cuda_graph_the_costliest_kernel_is_named(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     graph = s.call("cudaGraphLaunch", 0, 5)
     s.kernel("small", 5, 30, by=graph)
     s.kernel("large", 30, 100, by=graph)
@@ -239,7 +248,7 @@ def test_in_a_cuda_graph_the_costliest_kernel_is_named(tmp_path):
 
 
 def test_a_long_pause_is_not_taken_for_the_cost_of_launching(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     s.op("aten::conv2d", 0, 900_000)
     s.kernel("k", 899_000, 899_500, at=898_000)
     s.call("cudaLaunchKernel", 950_000, 950_001)
@@ -250,7 +259,7 @@ def test_a_long_pause_is_not_taken_for_the_cost_of_launching(tmp_path):
 
 
 def test_each_gpu_of_a_file_has_its_busy_share(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     s.kernel("a", 0, 100)
     s.kernel("a", 0, 25, args={"device": 1})
     assert any("GPU 0 for 100%, GPU 1 for 25%" in note for note in analysed(tmp_path, s).notes)
@@ -258,7 +267,7 @@ def test_each_gpu_of_a_file_has_its_busy_share(tmp_path):
 
 @pytest.mark.parametrize("cut", [False, True])
 def test_kernels_that_the_file_lost_are_not_idle_time(tmp_path, cut):
-    s, path = Sketch(), tmp_path / "a.json"
+    s, path = TraceBuilder(), tmp_path / "a.json"
     for n in range(4):
         s.step(n, 100 * n, 100 * n + 100)
         s.op("aten::mm", 100 * n, 100 * n + 5)
@@ -272,7 +281,7 @@ def test_kernels_that_the_file_lost_are_not_idle_time(tmp_path, cut):
 
 
 def test_an_unknown_peak_stays_unknown_until_it_is_given(tmp_path):
-    s = Sketch(gpu="Some GPU")
+    s = TraceBuilder(gpu="Some GPU")
     s.op("aten::mm", 0, 5, dims=[[100, 100], [100, 100]], types=["float", "float"])
     s.kernel("k", 5, 7, at=1)
     [row] = analysed(tmp_path, s).ranks[0].shapes
@@ -282,7 +291,7 @@ def test_an_unknown_peak_stays_unknown_until_it_is_given(tmp_path):
 
 
 def test_a_cpu_trace_is_broken_down(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     s.step(1, 0, 1000)
     s.mark(LOADER, 0, 100)
     s.op("aten::stack", 10, 90)
@@ -306,7 +315,7 @@ def test_a_cpu_trace_is_broken_down(tmp_path):
 
 
 def overheads_of(folder, calls, gap):
-    s, at = Sketch(), 0
+    s, at = TraceBuilder(), 0
     for i in range(calls):
         at += 5000 if i == 5 else gap
         s.op("aten::linear", at, at + 100)
@@ -354,7 +363,7 @@ def test_overheads_are_pooled_saved_and_read(tmp_path):
 
 
 def test_the_timeline_is_bounded_and_loses_no_event(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     for i in range(20_000):
         s.kernel("tiny", 3 * i, 3 * i + 2)
     s.kernel("long", 60_000, 70_000)
@@ -368,7 +377,7 @@ SEEDS = [(seed, seed % 3 > 0) for seed in range(12)]
 
 @pytest.mark.parametrize(("seed", "gpu"), SEEDS)
 def test_parts_add_up_to_the_whole_and_steps_to_the_range(tmp_path, seed, gpu):
-    [rank] = analysed(tmp_path, tangle(seed, gpu), steps=range(1, 3)).ranks
+    [rank] = analysed(tmp_path, random_trace(seed, gpu), steps=range(1, 3)).ranks
     for time in (rank.whole, rank.selected, *(step.time for step in rank.steps)):
         busy = time.compute_us + time.exposed_comm_us + time.exposed_memory_us
         assert busy + sum(time.idle_causes_us.values()) == approx(time.wall_us)
@@ -383,14 +392,14 @@ def test_parts_add_up_to_the_whole_and_steps_to_the_range(tmp_path, seed, gpu):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_figures_agree_with_counting_microseconds(tmp_path, seed):
-    sketch = tangle(seed)
+    builder = random_trace(seed)
     compute, comm, busy = set(), set(), set()
-    for event in (e for e in sketch.events if "stream" in e["args"]):
+    for event in (e for e in builder.events if "stream" in e["args"]):
         instants = range(event["ts"], event["ts"] + event["dur"])
         busy.update(instants)
         if event["cat"] == "kernel":
             (comm if "nccl" in event["name"] else compute).update(instants)
-    [rank] = analysed(tmp_path, sketch).ranks
+    [rank] = analysed(tmp_path, builder).ranks
     assert (rank.compute_us, rank.overlap_us) == (len(compute), len(compute & comm))
     assert rank.idle_us == max(busy) + 1 - min(busy) - len(busy)
 
@@ -398,19 +407,19 @@ def test_the_figures_agree_with_counting_microseconds(tmp_path, seed):
 @pytest.mark.parametrize(("seed", "gpu"), SEEDS[:6])
 def test_the_order_of_events_does_not_matter(tmp_path, seed, gpu):
     def figures():
-        text = msgspec.json.encode(analysed(tmp_path, sketch))
+        text = msgspec.json.encode(analysed(tmp_path, builder))
         return msgspec.json.Decoder(float_hook=lambda x: round(float(x), 4)).decode(text)
 
-    sketch = tangle(seed, gpu)
+    builder = random_trace(seed, gpu)
     before = figures()
-    random.Random(seed).shuffle(sketch.events)
+    random.Random(seed).shuffle(builder.events)
     assert figures() == before
 
 
 @pytest.mark.parametrize(("seed", "gpu"), SEEDS[:6])
 def test_a_diff_adds_up_also_from_stored_records(tmp_path, seed, gpu):
-    after = analysed(tmp_path, tangle(seed, gpu))
-    before = analysed(tmp_path, tangle(seed + 50, gpu), steps=range(1, 3))
+    after = analysed(tmp_path, random_trace(seed, gpu))
+    before = analysed(tmp_path, random_trace(seed + 50, gpu), steps=range(1, 3))
     stored = msgspec.json.decode(msgspec.json.encode(before), type=Analysis)
     compact = msgspec.json.decode(msgspec.json.encode(digest(before)), type=TraceDigest)
     expected = after.ranks[0].selected.wall_us / 4 - before.ranks[0].selected.wall_us / 2

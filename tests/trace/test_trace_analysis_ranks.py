@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from analysis_files import ALL_REDUCE, LOADER, Sketch, analysed, kinds
+from analysis_files import ALL_REDUCE, LOADER, TraceBuilder, analysed, kinds
 
 STEP = 100_000
 TRANSFER = 2000
@@ -12,7 +12,7 @@ SEND_RECV = "ncclDevKernel_SendRecv"
 
 def data_parallel(lateness, clocks=(0, 0, 0), gloo=False, marked=True, recorded=None):
     """Each step has 10 ms of compute, after as much loading as `lateness[step][rank]`."""
-    sketches = [Sketch(rank, len(clocks), clock) for rank, clock in enumerate(clocks)]
+    sketches = [TraceBuilder(rank, len(clocks), clock) for rank, clock in enumerate(clocks)]
     for n, delays in enumerate(lateness):
         at = STEP * n
         done = at + max(delays) + 10_010 + TRANSFER
@@ -78,8 +78,8 @@ def test_no_straggler_is_named_when_there_is_none(tmp_path, lateness, waiting):
 @pytest.mark.parametrize(("steps", "marked"), [(1, True), (2, True), (5, True), (5, False)])
 def test_noise_seldom_names_a_rank_and_does_not_hide_a_slow_one(tmp_path, steps, marked):
     def named(seed, delay):
-        dice = random.Random(seed)
-        lateness = [(dice.randrange(20_000), dice.randrange(20_000) + delay) for _ in range(steps)]
+        rng = random.Random(seed)
+        lateness = [(rng.randrange(20_000), rng.randrange(20_000) + delay) for _ in range(steps)]
         late = analysed(tmp_path, *data_parallel(lateness, (0, 0), marked=marked)).across.straggler
         return late and late.rank
 
@@ -113,7 +113,7 @@ def test_files_that_begin_at_different_steps_and_mark_none(tmp_path, second):
 
 
 def test_groups_are_kept_apart(tmp_path):
-    sketches = [Sketch(rank, 5) for rank in range(4)]
+    sketches = [TraceBuilder(rank, 5) for rank in range(4)]
     for rank, s in enumerate(sketches):
         for members, start in (
             (f"[{rank % 2}, {rank % 2 + 2}]", 100 * rank),
@@ -133,7 +133,7 @@ def test_groups_are_kept_apart(tmp_path):
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_sends_meet_their_receives(tmp_path, world):
-    sketches = [Sketch(rank, world) for rank in range(world)]
+    sketches = [TraceBuilder(rank, world) for rank in range(world)]
     for n in range(2):
         for rank in range(world - 1):
             sent = STEP * n + 10_000 * (rank + 1)
@@ -151,7 +151,7 @@ def described(name, members, more):
 
 
 def test_sequence_numbers_match_files_that_begin_apart_on_different_clocks(tmp_path):
-    sketches = [Sketch(0, 2), Sketch(1, 2, clock=7_000_000)]
+    sketches = [TraceBuilder(0, 2), TraceBuilder(1, 2, clock=7_000_000)]
     for rank, s in enumerate(sketches):
         for n in range(rank, 4 + rank):
             at, args = 1000 * n, described("allreduce", [0, 1], {"Seq": n})
@@ -161,16 +161,16 @@ def test_sequence_numbers_match_files_that_begin_apart_on_different_clocks(tmp_p
     assert (across.unmatched, across.waits[1].clock_offset_us) == (2, 7_000_000)
 
 
-def post(sketch, at, name, peer, members):
+def post(builder, at, name, peer, members):
     """As ProcessGroupNCCL records it: the peer is a global rank."""
     side = "Dst Rank" if name == "send" else "Src Rank"
-    sketch.op("c10d::send" if name == "send" else "c10d::recv_", at, at + 8)
+    builder.op("c10d::send" if name == "send" else "c10d::recv_", at, at + 8)
     args = described(name, members, {side: peer}) if members else None
-    sketch.op("record_param_comms", at + 1, at + 7, args=args)
+    builder.op("record_param_comms", at + 1, at + 7, args=args)
 
 
 def test_transfers_find_their_peer_in_a_group_of_some_ranks(tmp_path):
-    sketches = {rank: Sketch(rank, 8) for rank in (1, 3, 5)}
+    sketches = {rank: TraceBuilder(rank, 8) for rank in (1, 3, 5)}
     for sender, receiver, at in ((3, 1, 1000), (1, 5, 2000)):
         for rank, name, peer, begin in (
             (sender, "send", receiver, at),
@@ -186,7 +186,7 @@ def test_transfers_find_their_peer_in_a_group_of_some_ranks(tmp_path):
 @pytest.mark.parametrize("members", [[0, 1, 2, 3], None])
 @pytest.mark.parametrize("annotated", [True, False])
 def test_a_pipeline_s_batched_transfers_pair_neighbours(tmp_path, members, annotated):
-    sketches = [Sketch(rank, 4) for rank in range(4)]
+    sketches = [TraceBuilder(rank, 4) for rank in range(4)]
 
     def batch(rank, name, peer, start, end):
         post(sketches[rank], start - 20, name, peer, members)
@@ -212,7 +212,7 @@ def test_the_timeline_s_detail_goes_to_the_ranks_that_are_drawn(tmp_path):
 
 
 def test_files_of_one_rank_are_not_compared(tmp_path):
-    sketch = data_parallel([(0, 0, 0)])[0]
-    analysis = analysed(tmp_path, sketch, sketch)
+    builder = data_parallel([(0, 0, 0)])[0]
+    analysis = analysed(tmp_path, builder, builder)
     assert analysis.across is None and len(analysis.ranks) == 2
     assert "same rank" in analysis.notes[-1]

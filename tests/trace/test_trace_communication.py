@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from analysis_files import Sketch, analysed, kinds
+from analysis_files import TraceBuilder, analysed, kinds
 
 import steplab
 
@@ -35,13 +35,13 @@ COMPUTE = [
 ]
 
 
-def kinds_of_kernels(tmp_path, sketch, **options):
-    [rank] = analysed(tmp_path, sketch, **options).ranks
+def kinds_of_kernels(tmp_path, builder, **options):
+    [rank] = analysed(tmp_path, builder, **options).ranks
     return {kernel.name: kernel.kind for kernel in rank.kernels}
 
 
 def test_kernels_are_known_by_their_functions_names(tmp_path):
-    s = Sketch()
+    s = TraceBuilder()
     for i, name in enumerate(COMMUNICATION + COMPUTE):
         s.kernel(name, 10 * i, 10 * i + 10)
     expected = dict.fromkeys(COMMUNICATION, "comm") | dict.fromkeys(COMPUTE, "compute")
@@ -66,7 +66,7 @@ def test_kernels_are_known_by_their_functions_names(tmp_path):
     ],
 )
 def test_kernels_are_known_by_the_operator_that_launched_them(tmp_path, operators, kernel, kind):
-    s = Sketch()
+    s = TraceBuilder()
     for depth, name in enumerate(operators):
         s.op(name, depth, 20 - depth)
     s.kernel(kernel, 30, 40, at=10, cat="gpu_memcpy" if "Memcpy" in kernel else "kernel")
@@ -74,7 +74,7 @@ def test_kernels_are_known_by_the_operator_that_launched_them(tmp_path, operator
 
 
 def test_a_pattern_names_kernels_operators_and_annotations(cli):
-    s = Sketch()
+    s = TraceBuilder()
     s.kernel("my_Swap_kernel", 100, 101, at=1)
     s.op("lib::swap", 10, 20)
     s.op("aten::add", 11, 19)
@@ -96,7 +96,7 @@ def test_a_pattern_names_kernels_operators_and_annotations(cli):
 
 @pytest.mark.parametrize("exchange", [COMMUNICATION[0], COMMUNICATION[6]])
 def test_a_straggler_shows_in_a_library_s_own_kernels(tmp_path, exchange):
-    sketches = [Sketch(rank, 2) for rank in range(2)]
+    sketches = [TraceBuilder(rank, 2) for rank in range(2)]
     for s, work in zip(sketches, (300, 800), strict=True):
         for at in range(0, 4000, 1000):
             s.step(at // 1000, at, at + 1000)

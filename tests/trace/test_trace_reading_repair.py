@@ -37,8 +37,8 @@ PASTED = {
 }
 
 
-def small_blocks(monkeypatch, dice):
-    monkeypatch.setattr(source, "BLOCK_BYTES", dice.choice([200, 1500, 2**18]))
+def small_blocks(monkeypatch, rng):
+    monkeypatch.setattr(source, "BLOCK_BYTES", rng.choice([200, 1500, 2**18]))
 
 
 @pytest.mark.parametrize("pasted", PASTED)
@@ -100,17 +100,17 @@ def test_damaged_gzip_is_reported(tmp_path):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_cut_anywhere_keeps_exactly_the_whole_events(tmp_path, monkeypatch, packed):
     for seed in SEEDS:
-        dice = random.Random(seed)
-        small_blocks(monkeypatch, dice)
+        rng = random.Random(seed)
+        small_blocks(monkeypatch, rng)
         events = random_events(seed, 20)
-        style = dice.choice(list(LAYOUTS.values()))
+        style = rng.choice(list(LAYOUTS.values()))
         text, ends = b'{"traceEvents": [', []
         for each in events:
             text += b",\n" * bool(ends) + json.dumps(each, **style).encode()
             ends.append(len(text))
         text += b'], "traceName": "x"}'
         data = gzip.compress(text) if packed else text
-        data = data[: dice.randrange(len(data) // 2, len(data))]
+        data = data[: rng.randrange(len(data) // 2, len(data))]
         length = len(zlib.decompressobj(31).decompress(data) if packed else data)
         whole = expected_rows([e for e, end in zip(events, ends, strict=True) if end <= length])
         trace = read(tmp_path, data)
@@ -119,25 +119,23 @@ def test_a_cut_anywhere_keeps_exactly_the_whole_events(tmp_path, monkeypatch, pa
         assert "cut off" in trace.repairs[0], seed
 
 
-def mutated(data, dice):
-    for _ in range(dice.randint(1, 4)):
-        at = dice.randrange(len(data) + 1)
-        junk = dice.choice(
-            [b"", b"N/A", b"9" * 30, dice.randbytes(3), *b'" \\ { } [ ] , :'.split()]
-        )
-        data = data[:at] + junk + data[at + dice.choice([0, 1, 1, 9]) :]
+def mutated(data, rng):
+    for _ in range(rng.randint(1, 4)):
+        at = rng.randrange(len(data) + 1)
+        junk = rng.choice([b"", b"N/A", b"9" * 30, rng.randbytes(3), *b'" \\ { } [ ] , :'.split()])
+        data = data[:at] + junk + data[at + rng.choice([0, 1, 1, 9]) :]
     return data
 
 
-def test_random_damage_to_one_event_spares_the_others(tmp_path, monkeypatch):
+def test_random_damage_to_one_event_leaves_the_others_intact(tmp_path, monkeypatch):
     for seed in SEEDS:
-        dice = random.Random(seed)
-        small_blocks(monkeypatch, dice)
+        rng = random.Random(seed)
+        small_blocks(monkeypatch, rng)
         events = random_events(seed, 12, tricky=False)
-        style = dice.choice(list(LAYOUTS.values()))
+        style = rng.choice(list(LAYOUTS.values()))
         texts = [json.dumps(each, **style).encode() for each in events]
-        hit = dice.randrange(len(events))
-        texts[hit] = mutated(texts[hit], dice)
+        hit = rng.randrange(len(events))
+        texts[hit] = mutated(texts[hit], rng)
         trace = read(tmp_path, b'{"traceEvents": [%s]}' % b",\n".join(texts))
         others = events[:hit] + events[hit + 1 :]
         assert set(expected_rows(others)) <= set(rows(trace)), seed
@@ -151,12 +149,12 @@ def test_random_damage_to_one_event_spares_the_others(tmp_path, monkeypatch):
 def test_random_damage_anywhere_is_read_or_refused(tmp_path, monkeypatch):
     outcomes = []
     for seed in SEEDS:
-        dice = random.Random(seed)
-        small_blocks(monkeypatch, dice)
+        rng = random.Random(seed)
+        small_blocks(monkeypatch, rng)
         info = {"rank": 1, "world_size": 2, "pg_config": [{"pg_name": "0", "ranks": [0, 1]}]}
-        data = document(random_events(seed, 4), dice.choice(list(LAYOUTS)), distributedInfo=info)
+        data = document(random_events(seed, 4), rng.choice(list(LAYOUTS)), distributedInfo=info)
         try:
-            trace = read(tmp_path, mutated(dice.choice([data, data, gzip.compress(data)]), dice))
+            trace = read(tmp_path, mutated(rng.choice([data, data, gzip.compress(data)]), rng))
         except InputError:
             outcomes.append(False)
             continue
@@ -166,24 +164,24 @@ def test_random_damage_anywhere_is_read_or_refused(tmp_path, monkeypatch):
     assert sum(outcomes) > len(outcomes) / 2
 
 
-def random_value(dice, depth=0):
-    text = "".join(dice.choices('"\\,:{}[] a\n\u00e9😀', k=dice.randrange(6)))
-    shape = dice.randrange(6 if depth < 3 else 4) if depth else dice.choice([4, 5])
-    items = [random_value(dice, depth + 1) for _ in range(dice.randrange(4) * (shape > 3))]
+def random_value(rng, depth=0):
+    text = "".join(rng.choices('"\\,:{}[] a\n\u00e9😀', k=rng.randrange(6)))
+    shape = rng.randrange(6 if depth < 3 else 4) if depth else rng.choice([4, 5])
+    items = [random_value(rng, depth + 1) for _ in range(rng.randrange(4) * (shape > 3))]
     members = {f"{text}{index}": item for index, item in enumerate(items)}
-    return [text, text, dice.uniform(-1, 1) * 1e20, dice.choice([None, 7]), items, members][shape]
+    return [text, text, rng.uniform(-1, 1) * 1e20, rng.choice([None, 7]), items, members][shape]
 
 
-def test_mending_keeps_valid_json_and_makes_only_valid_json():
+def test_repair_keeps_valid_json_and_makes_only_valid_json():
     for seed in range(10 * len(SEEDS)):
-        dice = random.Random(seed)
-        value = random_value(dice)
-        style = dice.choice(list(LAYOUTS.values()))
+        rng = random.Random(seed)
+        value = random_value(rng)
+        style = rng.choice(list(LAYOUTS.values()))
         text = json.dumps(value, ensure_ascii=seed % 2, **style).encode()
         mender = JsonRepairer(text)
-        assert (json.loads(mender.mended()), mender.faults) == (value, set()), seed
+        assert (json.loads(mender.repaired()), mender.faults) == (value, set()), seed
         try:
-            mended = JsonRepairer(mutated(text, dice)).mended()
+            repaired = JsonRepairer(mutated(text, rng)).repaired()
         except BeyondRepair:
             continue
-        assert isinstance(json.loads(mended), list | dict), seed
+        assert isinstance(json.loads(repaired), list | dict), seed

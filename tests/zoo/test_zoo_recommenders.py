@@ -54,12 +54,10 @@ def test_sharders(sharder, places):
 
 
 def test_every_table_gets_one_rank_and_greedy_loads_are_even():
-    dice = random.Random(0)
+    rng = random.Random(0)
     for seed in range(200):
-        ranks, count = dice.randint(1, 9), dice.randint(1, 20)
-        tables = [
-            EmbeddingTable(dice.randint(1, 999), 1, dice.randint(1, 50)) for _ in range(count)
-        ]
+        ranks, count = rng.randint(1, 9), rng.randint(1, 20)
+        tables = [EmbeddingTable(rng.randint(1, 999), 1, rng.randint(1, 50)) for _ in range(count)]
         for sharder in SHARDERS:
             places = place_tables(sharder, tables, ranks, seed)
             assert len(places) == count
@@ -82,7 +80,7 @@ def test_dlrm_is_its_formula_with_sparse_gradients(batched):
     model = build_model(workload, 0)
     dense, indices, _ = workload.batch(5)
     model(dense, indices)
-    model.double()  # which parts the tables again
+    model.double()  # which separates the tables again
     columns = indices.split([2, 1, 9, 4, 6], dim=1)
     vectors = [model.bottom(dense.double())]
     vectors += [model.tables[str(i)].weight[rows].sum(1) for i, rows in enumerate(columns)]
@@ -173,7 +171,7 @@ def test_a_pipeline_keeps_batched_tables_together(cli):
 
 
 @pytest.mark.slow
-def test_an_idle_sharder_makes_no_second_case(cli):
+def test_a_sharder_without_effect_makes_no_second_case(cli):
     flags = ["--dp", "1,2", "--sharder", "auto,round_robin,random", "--dry-run"]
     results = cli.results("bench", "DLRM_MLPerf", "ncf", *flags)
     assert [(r["setup"]["dp"], r["setup"]["sharder"]) for r in results] == [

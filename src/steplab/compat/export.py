@@ -29,7 +29,7 @@ def results_of(store: Store, run: StoredRun) -> list[Result]:
 
 
 def run_document(run: StoredRun, results: Sequence[Result] | None = None) -> dict[str, Any]:
-    """A run in JSON. With its results it is a superset of what the command itself printed."""
+    """A run as JSON. Given `results`, it includes everything that the command itself printed."""
     fields = msgspec.structs.asdict(run)
     document = {"run": fields.pop("id"), **fields, "missing": run.missing}
     return document if results is None else document | {"results": results}

@@ -1,6 +1,6 @@
 """Where does the time go? Records steps, and reads and analyses profiler traces.
 
-The other questions use only the names below.
+The other feature packages, such as `track` and `predict`, may import only the names below.
 """
 
 from typing import TYPE_CHECKING

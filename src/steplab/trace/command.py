@@ -1,4 +1,4 @@
-"""From trace files to their analysis, and to the files that are asked for beside it."""
+"""`steplab trace`: analyses trace files, and writes the files of --html and --overheads."""
 
 import os
 import re
@@ -34,7 +34,7 @@ def analyse_files(
     focus: int | None = None,
     comm_pattern: str | None = None,
 ) -> Analysis:
-    """`notice` is told what was repaired, lost or passed over. Raises InputError."""
+    """`notice` is called with a line for each repair, loss or skipped file. Raises InputError."""
     from steplab.trace.analysis import analyse
     from steplab.trace.reading import read_traces
 
@@ -43,7 +43,7 @@ def analyse_files(
 
 
 def read_steps(given: str | int | range | None) -> range | None:
-    """From `7`, `7:9` (both included), `7:`, `:9` or `file`."""
+    """Parses the value of --steps: `7`, `7:9` (both included), `7:`, `:9`, `all` or `file`."""
     if given is None or isinstance(given, range):
         return given
     text = str(given).strip().lower()
@@ -63,12 +63,12 @@ def without_lanes(analysis: Analysis) -> Analysis:
 
 
 def shortened(analysis: Analysis, top: int) -> Analysis:
-    """With that many rows in each table, and one that sums the rest."""
+    """The analysis with `top` rows in each table, plus one row that sums the rest."""
     return replace(analysis, ranks=[_short_rank(rank, top) for rank in analysis.ranks])
 
 
 def compact(analysis: Analysis, top: int) -> Analysis:
-    """The form that is stored. What it leaves out can be had again from the traces."""
+    """The analysis as it is stored. `steplab trace` can recompute the rest from the traces."""
     across = analysis.across
     if across:
         longest = sorted(across.collectives, key=lambda each: -max(each.waits_us, default=0))[:top]
@@ -103,12 +103,12 @@ def _largest(rows: list[Row], top: int) -> list[Row]:
 
 
 class OutputFiles:
-    """The files that a command is to write. They are checked before the work begins."""
+    """The paths of --html and --overheads. They are checked before the slow work begins."""
 
     def __init__(self, html: Path | None, overheads: Path | None) -> None:
         self.html, self.overheads = (path and path.expanduser() for path in (html, overheads))
         if self.html and self.html == self.overheads:
-            raise InputError(f"the page and the overheads cannot both go to {html}")
+            raise InputError(f"--html and --overheads both name {html}; give each its own file")
         require_room(self.html, _is_page, "a page")
         require_room(self.overheads, _is_overheads, "a file of overheads")
 
@@ -122,7 +122,10 @@ class OutputFiles:
 
 
 def require_room(path: Path | None, replaceable: Callable[[Path], bool], what: str) -> None:
-    """In `--html *.json` the flag takes the first trace, which must not be overwritten."""
+    """Raises InputError if `path` cannot be written, or is a file of another kind.
+
+    In `--html *.json`, the shell gives the flag the first trace, which must not be overwritten.
+    """
     try:
         if path is None:
             return
@@ -131,7 +134,7 @@ def require_room(path: Path | None, replaceable: Callable[[Path], bool], what: s
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}")
         if path.is_file() and path.stat().st_size and not replaceable(path):
-            raise InputError(f"{path} exists and is not {what}, so it is kept; name another file")
+            raise InputError(f"{path} exists and is not {what}; name another file to write")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 

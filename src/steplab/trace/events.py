@@ -1,4 +1,4 @@
-"""One profiler file as NumPy columns: what the reader makes and the analyses use."""
+"""One profiler file as NumPy columns. `reading` builds it, and `analysis` uses it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +11,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 ABSENT = -1
-"""What an integer column or field holds where the file gives no value."""
+"""The value of an integer column or field for which the file has no value."""
 LEGACY_CUDA_PROCESS = "CUDA functions"
-"""Where the profiler before Kineto put each operator's span on the GPU, which is not read."""
+"""The process under which the profiler before Kineto listed GPU times. They are not analysed."""
 
 
 class EventKind(IntEnum):
@@ -44,7 +44,7 @@ class OperatorInputs(Struct, frozen=True):
 
 
 class CollectiveInfo(Struct, frozen=True):
-    """What `record_param_comms`, and in newer files its kernel, says of a collective."""
+    """A collective's details, from `record_param_comms` or, in newer files, from its kernel."""
 
     name: str  # "allreduce", "_allgather_base", "send", "wait", ...
     group: str = ""  # the process group's name, which is the same on all its ranks
@@ -89,7 +89,7 @@ class TracedDevice(Struct, frozen=True):
 
 @dataclass
 class Trace:
-    """A file's complete events, a row each, ordered by start, then longest first, then as filed.
+    """A file's complete events, one row each, sorted by start, then longest first, then file order.
 
     A table, such as `names`, holds each distinct value once, and its column holds indexes into it.
     Begin and end pairs are joined into rows. Flow, instant and counter events have no row, nor
@@ -100,7 +100,7 @@ class Trace:
 
     start: NDArray[np.int64]  # nanoseconds, with `base_ns` added: comparable between ranks
     duration: NDArray[np.int64]  # nanoseconds, never negative
-    kind: NDArray[np.uint8]  # a Kind
+    kind: NDArray[np.uint8]  # an EventKind
     name: NDArray[np.int32]  # into `names`
     process: NDArray[np.int32]  # into `processes`
     thread: NDArray[np.int32]  # into `threads`; one tid in two processes is two threads
@@ -122,8 +122,8 @@ class Trace:
     waits: dict[int, SyncTarget] = field(default_factory=dict)  # by row, for each SYNC
     thread_names: dict[int, str] = field(default_factory=dict)  # by thread, where the file has one
 
-    rank: int = 0  # the file's own, else from its name, else the lowest that no earlier file has
-    rank_stated: bool = False  # whether `rank` is the file's own. Two files may state the same
+    rank: int = 0  # as the file states it, else from its name, else the lowest unused rank
+    rank_stated: bool = False  # whether the file states `rank`. Two files may state the same one
     world_size: int | None = None
     backend: str | None = None
     groups: tuple[TracedProcessGroup, ...] = ()
@@ -133,7 +133,7 @@ class Trace:
     has_shapes: bool = False
     has_stacks: bool = False
     cut_off: bool = False  # the file ends early, so events are missing
-    repairs: list[str] = field(default_factory=list)  # what was repaired or lost, as was noticed
+    repairs: list[str] = field(default_factory=list)  # a line for each repair or loss
 
     def __len__(self) -> int:
         return len(self.start)

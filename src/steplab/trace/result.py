@@ -18,7 +18,7 @@ REST = "(other)"
 UNLINKED = "(launch not recorded)"
 NO_OPERATOR = "(no operator)"
 WHOLE_FILE = range(0)
-"""The choice of steps that ignores the steps' marks."""
+"""The value of `steps` that selects the whole file and ignores its ProfilerStep annotations."""
 
 Kind = Literal["compute", "comm", "memory"]
 
@@ -37,19 +37,19 @@ class PhaseTime(TraceRecord, frozen=True, kw_only=True):
 
 
 class TimeBreakdown(TraceRecord, frozen=True, kw_only=True):
-    """A stretch of time: wall = compute + exposed_comm + exposed_memory + idle."""
+    """How an interval of time divides: wall = compute + exposed_comm + exposed_memory + idle."""
 
     wall_us: float
     host_us: float
-    """The same stretch on the host, which may run ahead of the device."""
+    """The length of the same steps on the host, which may run ahead of the device."""
     compute_us: float
     comm_us: float
     memory_us: float
     overlap_us: float
     exposed_comm_us: float
-    """Communication with no compute beside it."""
+    """Communication that does not overlap compute."""
     exposed_memory_us: float
-    """Copies and fills with neither compute nor communication beside them."""
+    """Memcpy and memset time that overlaps neither compute nor communication."""
     idle_us: float
     idle_causes_us: dict[str, float]
     """By IDLE_CAUSES; adds up to `idle_us`. Without a GPU, `host` is Python between operators."""
@@ -76,7 +76,8 @@ class KernelTime(TraceRecord, frozen=True, kw_only=True):
     calls: int
     total_us: float
     wall_us: float
-    """Its share of the busy time. Concurrent work splits an instant, and compute comes first."""
+    """Its share of the device's busy time. Kernels of one kind that overlap share that time
+    equally. Where kinds overlap, compute gets the time, then communication, then memory."""
     operator: str
     """The operator that launched most of its time."""
 
@@ -88,7 +89,7 @@ class OperatorTime(TraceRecord, frozen=True, kw_only=True):
     calls: int
     total_us: float
     wall_us: float
-    """As for kernels. Over a rank's operators it adds up to wall less idle."""
+    """As for kernels. Summed over a rank's operators, it equals wall time minus idle time."""
     host_us: float
     """Self time on the host."""
     shapes: str | None = None
@@ -105,8 +106,8 @@ class DevicePeaks(TraceRecord, frozen=True, kw_only=True):
     """What one device can do at most."""
 
     flops_per_s: dict[str, float] = {}
-    """By `fp32`, `tf32`, `half` and, where it is slower than that, `bf16`. Float32 takes `tf32`
-    unless its kernel's name rules it out."""
+    """The keys are `fp32`, `tf32`, `half`, and `bf16` where that is slower than `half`. A float32
+    operator is compared with the `tf32` peak unless its kernel's name shows plain float32."""
     bytes_per_s: float | None = None
 
 
@@ -129,11 +130,11 @@ class HostDelay(TraceRecord, frozen=True, kw_only=True):
     """What the host does while the GPU waits for it, over the selected steps."""
 
     paused_us: float = 0.0
-    """In gaps of 50 ms or more, which no overhead of launching explains."""
+    """Time in gaps of 50 ms or more, which are too long to be launch overhead."""
     outside_us: float = 0.0
-    """In no operator or runtime call."""
+    """Time outside all operators and runtime calls."""
     operators_us: dict[str, float] = {}
-    """By top-level operator or runtime call: the largest few."""
+    """Time in each top-level operator or runtime call, for the three with the most."""
 
 
 class RankAnalysis(TraceRecord, frozen=True, kw_only=True):
@@ -149,9 +150,9 @@ class RankAnalysis(TraceRecord, frozen=True, kw_only=True):
     top_kernels: list[TopKernel]
     source: str
     cpu_only: bool
-    """The figures above are then zero, and all that follows is about the CPU."""
+    """If true, the times above are zero, and the fields below describe the CPU."""
     partial: bool = False
-    """The file has no kernels although the run had, or may have had: idle time then says little."""
+    """The run used a GPU, or may have, but the file has no kernels. Idle time is unreliable."""
     device: str | None
     peaks: DevicePeaks
     device_events: int
@@ -161,7 +162,7 @@ class RankAnalysis(TraceRecord, frozen=True, kw_only=True):
     """From the file's first event to its last, on the host or the device."""
     steps: list[TracedStep]
     selected_steps: list[int]
-    """What everything below covers. Empty when that is the whole file."""
+    """The steps that the fields below cover. Empty if they cover the whole file."""
     selected: TimeBreakdown
     """A total, like the tables below: divide by `step_count` for one step."""
     operators: list[OperatorTime]
@@ -176,16 +177,16 @@ class RankAnalysis(TraceRecord, frozen=True, kw_only=True):
 
 
 class MatchedCollective(TraceRecord, frozen=True, kw_only=True):
-    """One exchange, matched between ranks. The lists follow `ranks`."""
+    """One collective or send/recv, matched across ranks. The lists are in the order of `ranks`."""
 
     name: str
     step: int | None
     bytes: int | None
     ranks: list[int]
     last_rank: int
-    """The last to arrive."""
+    """The rank that entered the call last."""
     transfer_us: float
-    """From that arrival until the first rank is done."""
+    """From when the last rank entered the call until the first rank left it."""
     waits_us: list[float]
     durations_us: list[float]
 
@@ -198,28 +199,28 @@ class RankWait(TraceRecord, frozen=True, kw_only=True):
     """What was subtracted from its times to align them with the others'."""
     wait_us: float
     exposed_wait_us: float
-    """Waiting with no compute beside it."""
+    """The part of `wait_us` that does not overlap compute."""
     transfer_us: float
     caused_us: float
-    """The exposed waiting of the others, on average, while this rank had not arrived."""
+    """How long the other ranks waited for this one, on average, without overlapping compute."""
     times_last: int
 
 
 class Straggler(TraceRecord, frozen=True, kw_only=True):
     rank: int
     cost_us: float
-    """Per step."""
+    """How long the other ranks wait for it in each step."""
     cause: str
-    """Where it spends more than the others: `compute`, `memory` or one of IDLE_CAUSES.
+    """What takes it longer than the other ranks: `compute`, `memory` or one of IDLE_CAUSES.
 
     In a single step it may be `start`: it began the step late.
     """
     excess_us: float
-    """How much more, per step."""
+    """How much longer, per step."""
 
 
 class CriticalPathSegment(TraceRecord, frozen=True, kw_only=True):
-    """A stretch of the critical path on one rank."""
+    """A part of the critical path that runs on one rank."""
 
     rank: int
     start_us: float
@@ -243,7 +244,7 @@ class RankComparison(TraceRecord, frozen=True, kw_only=True):
     world_size: int | None
     matched: int
     unmatched: int
-    """Calls for which the given ranks show no partner."""
+    """The number of calls for which no matching call was found in another rank's trace."""
     collectives: list[MatchedCollective]
     """In order; only those with the longest waits, where there are many."""
     waits: list[RankWait]
@@ -257,9 +258,9 @@ class TraceFinding(TraceRecord, frozen=True, kw_only=True):
     text: str
     advice: str
     stake_us: float
-    """Per step, or in the whole file when no steps are selected."""
+    """The time that the finding is about: per step, or in the whole file if it has no steps."""
     share: float
-    """The same as a fraction of that time."""
+    """`stake_us` as a fraction of the step, or of the file."""
     rank: int | None = None
 
 
@@ -271,9 +272,9 @@ class Analysis(TraceRecord, frozen=True, kw_only=True):
     overheads: Overheads
     """Pooled over the ranks."""
     notes: list[str] = []
-    """What limits the figures, such as missing launches."""
+    """Warnings about the figures, such as that launches are missing from the file."""
     comm_pattern: str | None = None
-    """What the user named as communication."""
+    """The value of --comm-pattern."""
 
 
 class TraceDigest(TraceRecord, frozen=True, kw_only=True):
@@ -308,7 +309,7 @@ class Diff(TraceRecord, frozen=True, kw_only=True):
     parts: list[TimeChange]
     """Operators and idle causes. They add up to `change_us`."""
     kernels: list[TimeChange]
-    """The operators' part again, by kernel."""
+    """The operators' part of the change, broken down by kernel."""
     phases: list[TimeChange]
     summary: str
     notes: list[str] = []

@@ -1,1 +1,1 @@
-"""Ready-made workloads, and the loader of named ones."""
+"""The built-in workloads, and the code that loads any workload by its name."""

@@ -20,7 +20,7 @@ Rank = Annotated[int, values.whole(0)]
 
 
 def for_builder(builder: Callable[..., Any], arg: Mapping[str, Any]) -> dict[str, Any]:
-    """The clean values of `arg`, for one of the zoo's builders."""
+    """The values of `arg`, checked and converted for one of the zoo's builders."""
     parameters = inspect.signature(builder).parameters.values()
     _check_names(arg, [p.name for p in parameters if p.kind is p.KEYWORD_ONLY])
     hints = typing.get_type_hints(builder, include_extras=True)
@@ -49,7 +49,7 @@ def for_function(function: Callable[..., Any], arg: Mapping[str, Any], size: str
         required = p.default is p.empty
         if p.kind is p.POSITIONAL_ONLY:
             if required:
-                raise InputError(f"{p.name!r} is positional-only, but arguments go by keyword")
+                raise InputError(f"{p.name!r} is positional-only, but steplab passes keywords")
         elif _takes_size(p) and (required or size == "tiny"):
             given.setdefault("size", size)
         elif required and p.name not in given:
@@ -58,7 +58,7 @@ def for_function(function: Callable[..., Any], arg: Mapping[str, Any], size: str
 
 
 def _takes_size(parameter: inspect.Parameter) -> bool:
-    """A `size` that is a number is a dimension of the model, and cannot be full or tiny."""
+    """Whether it takes "full" or "tiny". A numeric `size` is a dimension of the model instead."""
     if parameter.name != "size" or parameter.annotation in (int, "int"):
         return False
     return parameter.default is parameter.empty or isinstance(parameter.default, str | None)

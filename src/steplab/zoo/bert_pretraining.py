@@ -44,7 +44,7 @@ PHASE_2 = Phase(max_masked=80, rate=0.004, warmup_share=0.128, steps=1563, defau
 
 
 class MaskedOnlyBert(BertForPreTraining):
-    """Runs the vocabulary-sized head on the masked positions, a sixth of all, and no others."""
+    """Runs the vocabulary-sized head only on the masked positions, about a sixth of the tokens."""
 
     def forward(
         self, input_ids: Tensor, token_type_ids: Tensor, positions: Tensor
@@ -99,8 +99,8 @@ def _batch(vocabulary: int, seq_len: int, slots: int, n: int) -> dict[str, Tenso
 def _loss(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     words, order = model(batch["input_ids"], batch["token_type_ids"], batch["positions"])
     total, count = token_loss(words, batch["labels"])
-    # One count divides both terms. Every sequence masks equally many tokens, so weighting its
-    # next-sentence loss by that number leaves the plain mean over sequences.
+    # Both terms are divided by the count of masked tokens. Every sequence masks equally many, so
+    # weighting its next-sentence loss by that number gives the plain mean over sequences.
     weights = (batch["labels"] != IGNORE).sum(dim=1)
     sentences = F.cross_entropy(widened(order), batch["next_sentence"], reduction="none")
     return total + (weights * sentences).sum(), count

@@ -23,7 +23,7 @@ def workload(name: str, build: Callable[..., nn.Module], image_size: int | None)
     if fixed and size != fixed:
         raise InputError(f"image_size must be {fixed} for this model, not {size}")
     require_size(size, minimum=32)
-    # Left alone, a detector scales every image to its usual size.
+    # By default, a detector scales every image to its usual size.
     resize = {} if fixed else {"min_size": size, "max_size": size}
     return Workload(
         model=partial(build, weights_backbone=None, **resize),

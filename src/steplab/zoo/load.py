@@ -15,7 +15,7 @@ _SIZES = ("full", "tiny")
 
 
 def load(name: str, arg: Mapping[str, Any] | None = None, size: str = "full") -> Workload:
-    """The workload of this name. What a user's own code raises is passed on unchanged."""
+    """The workload of this name. An exception in the user's code is passed on unchanged."""
     if size not in _SIZES:
         raise unknown("size", size, _SIZES)
     catalogue.check_name(name)
@@ -29,17 +29,17 @@ def load(name: str, arg: Mapping[str, Any] | None = None, size: str = "full") ->
         return _build(name, entry.builder, entry.arguments(size), arg or {})
     if prefix in catalogue.SOURCES:
         return _build(name, catalogue.SOURCES[prefix], {"name": rest.strip()}, arg or {})
-    return _own(name, arg or {}, size)
+    return _user_workload(name, arg or {}, size)
 
 
 def _build(name: str, builder: str, fixed: dict[str, Any], arg: Mapping[str, Any]) -> Workload:
     build = pkgutil.resolve_name(builder)
-    with _about(name):
+    with _errors_naming(name):
         workload = build(**fixed | arguments.for_builder(build, arg))
     return dataclasses.replace(workload, name=name)
 
 
-def _own(name: str, arg: Mapping[str, Any], size: str) -> Workload:
+def _user_workload(name: str, arg: Mapping[str, Any], size: str) -> Workload:
     found = load_object(name)
     if isinstance(found, Workload):
         if arg:
@@ -53,7 +53,7 @@ def _own(name: str, arg: Mapping[str, Any], size: str) -> Workload:
             f"{name} must be a steplab.Workload or a function that returns one, "
             f"not {found.__name__ if isinstance(found, type) else type(found).__name__}"
         )
-    with _about(name):
+    with _errors_naming(name):
         given = arguments.for_function(found, arg, size)
     workload = found(**given)
     if not isinstance(workload, Workload):
@@ -62,8 +62,8 @@ def _own(name: str, arg: Mapping[str, Any], size: str) -> Workload:
 
 
 @contextlib.contextmanager
-def _about(name: str) -> Iterator[None]:
-    """Says which workload a refusal is about, since a sweep has many."""
+def _errors_naming(name: str) -> Iterator[None]:
+    """Puts the workload's name in front of an InputError, since a sweep has many workloads."""
     try:
         yield
     except InputError as error:

@@ -9,7 +9,7 @@ IGNORE = -100
 
 
 def widened(values: Tensor) -> Tensor:
-    """At least fp32, since a sum over many tokens overflows fp16. fp64 stays as it is."""
+    """Casts to at least fp32, since a sum over many tokens overflows fp16. fp64 stays fp64."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -19,7 +19,7 @@ def class_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def token_loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy of the labelled positions, and how many they are."""
+    """The summed cross-entropy of the labelled positions, and their count."""
     total = F.cross_entropy(
         widened(logits).flatten(0, -2), labels.flatten(), ignore_index=IGNORE, reduction="sum"
     )

@@ -1,8 +1,8 @@
-"""Tiny forms of convolutional networks whose constructors fix their widths and depths.
+"""Makes tiny versions of convolutional networks whose constructors fix their widths and depths.
 
-The library's own model is built without storage, blocks are taken out, and one forward pass fits
-every layer that is left to the input that now reaches it. The classes and their `forward` methods
-are untouched, so the tiny form has the connections of the full one.
+The library's model is built on the meta device, and some blocks are removed. One forward pass then
+resizes each remaining layer to fit its input. The classes and their `forward` methods do not
+change, so the tiny version is wired like the full one.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-_NARROWEST = 4  # Behind fewer ReLUs than this, a gradient is too often all zeros.
+_NARROWEST = 4  # With fewer channels, ReLU too often makes a whole gradient zero.
 
 
 def shrunk(
@@ -51,7 +51,7 @@ def _drop(model: nn.Module, pattern: str) -> None:
         parent = model.get_submodule(path)
         if isinstance(parent, nn.Sequential | nn.ModuleDict):
             delattr(parent, child)
-        else:  # The parent calls it by name. Stand in with a kind of module that is there anyway.
+        else:  # The parent calls it by name. Use a no-op of a type that the model already has.
             setattr(parent, child, nn.Identity() if has_identity else nn.Sequential())
 
 
@@ -86,7 +86,7 @@ def _narrowed(width: int, divide: int) -> int:
 
 
 def _new_weights(layer: nn.Conv2d | nn.Linear, *shape: int) -> None:
-    # Unit gain: a network without norms neither fades out nor saturates its softmax.
+    # Unit gain: without norm layers, activations then neither vanish nor saturate the softmax.
     weight = nn.init.kaiming_normal_(torch.empty(shape), nonlinearity="linear")
     layer.weight = nn.Parameter(weight)
     if layer.bias is not None:

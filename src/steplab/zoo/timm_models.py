@@ -28,7 +28,7 @@ def named(
     """Any classifier that `timm.list_models` lists. `options` go to its constructor.
 
     `shrink` holds the arguments of `shrunk`. Parameters whose names end in one of `gains` start at
-    one half, where timm's zero would keep every gradient out of the branch that they scale.
+    0.5. timm starts them at zero, which gives the branch that they scale no gradient.
     """
     config = _config(name)
     channels, height, width = config.input_size
@@ -65,7 +65,7 @@ def _create(name: str, settings: dict[str, Any]) -> nn.Module:
 
 
 def _stages(stages: list[list[dict[str, Any]]]) -> tuple[tuple[ByoBlockCfg, ...], ...]:
-    """The catalogue's tables as the records that timm's bring-your-own-blocks networks take."""
+    """Converts the catalogue's TOML tables to the block configs of timm's ByobNet."""
     return tuple(tuple(ByoBlockCfg(**block) for block in stage) for stage in stages)
 
 

@@ -1,1 +1,1 @@
-"""The CSVs and the archive of PyTorch's dynamo benchmarks."""
+"""The CSVs and the archive of PyTorch's benchmarks/dynamo scripts, here called the harness."""

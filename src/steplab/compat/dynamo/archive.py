@@ -15,7 +15,7 @@ _FOLDER = re.compile(r"day_(\d{1,3})_(\d\d)_(\d\d)_(\d\d)_")
 
 
 def listed_folders(lookup: Path, notice: Callable[[str], None]) -> list[Path]:
-    """Those of performance runs, in the file's order. Raises InputError."""
+    """The folders of the performance runs, in the file's order. Raises InputError."""
     listed = dict(_entries(lookup))
     if not listed:
         raise InputError(f"{lookup} has no row of day,mode,dtype,directory")
@@ -35,18 +35,18 @@ def listed_folders(lookup: Path, notice: Callable[[str], None]) -> list[Path]:
 
 
 def result_files(folder: Path) -> list[Path]:
-    """Without the dashboard's summaries, and the hidden files that some systems leave."""
+    """The folder's result CSVs, without the dashboard's summaries or hidden and lock files."""
     named = (p for p in folder.glob("*") if not p.name.startswith((".", "~$")))
     return sorted(p for p in named if re.search(r"_(performance|accuracy)\.csv$", p.name.lower()))
 
 
 def day_of(folder: Path) -> datetime | None:
-    """`lookup.csv` has no year, but a folder's name has. Raises InputError."""
+    """The date in a folder's name, or None. `lookup.csv` lacks the year. Raises InputError."""
     if not (match := _FOLDER.match(folder.name)):
         return None
     ordinal, first, second, year = map(int, match.groups())
     day = datetime(2000 + year, 1, 1, tzinfo=UTC) + timedelta(ordinal - 1)
-    # The day of the year settles the order of the other two.
+    # Month and day may be in either order, so the day of the year gives the date.
     if sorted((day.month, day.day)) != sorted((first, second)) or day.year != 2000 + year:
         raise InputError(f"{folder}: day {ordinal} is {day:%Y-%m-%d}, which its name contradicts")
     return day

@@ -31,7 +31,7 @@ class DynamoRow:
     name: str
     tag: str
     accuracy: str | None
-    """The harness's word. None in a performance file."""
+    """The harness's status, such as `fail_accuracy`. None in a performance file."""
     figures: dict[str, float]
     """By title, without the empty cells."""
 
@@ -65,13 +65,15 @@ def _table(path: Path, notice: Callable[[str], None]) -> CsvTable:
         path, lambda row: "name" in row and ("speedup" in row or "accuracy" in row), _WANTED
     )
     if "speedup" in table.titles and "accuracy" in table.titles:
-        raise InputError(f"{path} has both speedup and accuracy; the harness gives each a file")
+        raise InputError(
+            f"{path} has both speedup and accuracy; the harness writes them to two files"
+        )
     for title in table.titles:  # a figure under a misspelt title would be lost unnoticed
         guess = nearest(title, _TITLES) or ""
         if guess not in table.titles and title.replace("_", "") == guess.replace("_", "") != "":
             table.titles[table.titles.index(title)] = guess
         elif guess and guess not in table.titles and title.startswith(guess):
-            notice(f"{path}: the column {title} is not read; the harness calls it {guess}")
+            notice(f"{path}: the column {title} is ignored; rename it to {guess} to import it")
     while table.rows and _is_footer(table):
         notice(f"{path}, line {table.rows.pop()[0]} is left out as a footer")
     if len(table.rows) > MAX_ROWS:
@@ -95,7 +97,7 @@ def _word(text: str) -> str:
 
 
 def _figures(table: CsvTable, decimal: str | None) -> list[dict[str, float]]:
-    """All columns together decide on the decimal mark."""
+    """Each row's numbers by title. The decimal mark is inferred from all columns together."""
     titles = [title for title in (*_WHOLE, *TIMINGS) if title in table.titles]
     places = [(row, t, cell) for t in titles for row, cell in enumerate(table.column(t))]
     try:
@@ -106,15 +108,15 @@ def _figures(table: CsvTable, decimal: str | None) -> list[dict[str, float]]:
     for (row, title, cell), (value, unit) in zip(places, numbers, strict=True):
         if math.isnan(value):
             continue
-        if fault := _fault(title, value, unit):
-            raise InputError(f"{table.path}, line {cell.line}: {title} {cell.text!r} {fault}")
+        if problem := _problem(title, value, unit):
+            raise InputError(f"{table.path}, line {cell.line}: {title} {cell.text!r} {problem}")
         figures[row][title] = value
     return figures
 
 
-def _fault(title: str, value: float, unit: str) -> str | None:
+def _problem(title: str, value: float, unit: str) -> str | None:
     if unit and unit.lower() not in _UNITS.get(title, ()):
-        return "is not in the harness's unit"
+        return f"is not in {_UNITS[title][0]}" if title in _UNITS else "must not have a unit"
     if value < 0 and title != "compilation_latency":  # which is a difference of two times
         return "is negative"
     if abs(value) > 1e12 or 0 < abs(value) < 1e-12:

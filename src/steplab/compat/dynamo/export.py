@@ -61,7 +61,7 @@ def archive_files(runs: Iterable[tuple[StoredRun, Sequence[Result]]]) -> dict[st
 
 
 def _only_checked(results: list[Result]) -> bool:
-    """A run without timing would give a performance file of nothing but its failures."""
+    """Whether nothing was timed. A performance file would then list only the failures."""
     timed = (getattr(each, name, None) for each in results for name in ("step_ms", "speedup"))
     return any(result.ok for result in results) and not any(timed)
 
@@ -97,7 +97,7 @@ def _tags(results: list[Result]) -> list[str]:
     return list(map(tag, results))
 
 
-def _head(result: Result) -> _Row:
+def _leading_columns(result: Result) -> _Row:
     batch = result.setup.batch or (None if result.ok else 0)
     return {"dev": result.setup.device, "name": result.workload, "batch_size": batch, "tag": ""}
 
@@ -108,7 +108,11 @@ def _performance(result: Result) -> _Row | None:
         return None
     if not (result.step_ms or result.speedup):
         untimed = result.status in ("ok", "inconclusive")
-        return None if untimed else _head(result) | dict.fromkeys(TIMINGS, 0) | _counters(None)
+        return (
+            None
+            if untimed
+            else _leading_columns(result) | dict.fromkeys(TIMINGS, 0) | _counters(None)
+        )
     eager = result.against == {"compile": "none"} or isinstance(result, NightlyResult)
     peak, ratio = result.peak_memory_mb, result.memory_ratio
     baseline = result.baseline if isinstance(result, BenchResult) and eager else None
@@ -118,14 +122,14 @@ def _performance(result: Result) -> _Row | None:
         *(result.speedup if eager else None, result.step_ms, result.compile_s, ratio),
         *(peak * ratio / 1000 if peak and ratio else None, peak and peak / 1000),
     )
-    return _head(result) | dict(zip(TIMINGS, figures, strict=True)) | _counters(result)
+    return _leading_columns(result) | dict(zip(TIMINGS, figures, strict=True)) | _counters(result)
 
 
 def _accuracy(result: Result) -> _Row | None:
     check = result.check if isinstance(result, NightlyResult) else result
     if isinstance(check, CheckResult) and check.rule == RULE:
         word = (check.reason or "").partition(" ")[0]
-        return _head(check) | {"accuracy": word} | _counters(result)
+        return _leading_columns(check) | {"accuracy": word} | _counters(result)
     if isinstance(result, BenchResult) or result.status == "skipped":
         return None
     if isinstance(check, CheckResult):
@@ -133,7 +137,7 @@ def _accuracy(result: Result) -> _Row | None:
     else:
         unchecked = result.ok and not getattr(result, "checked", False)
         word = WORDS["inconclusive" if unchecked else result.status]
-    return _head(result) | {"accuracy": word} | _counters(result)
+    return _leading_columns(result) | {"accuracy": word} | _counters(result)
 
 
 def _counters(result: Result | None) -> _Row:

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 UNKNOWN = "unknown"
-"""What neither a file nor a flag says is stored as this, never as a default."""
+"""Stored for a key that neither the file nor a flag gives. A default value would be a guess."""
 
 SUITES = {"torchbench": "torchbench", "huggingface": "huggingface", "timm": "timm_models"}
 MODES = {"train": "training", "infer": "inference"}
@@ -16,7 +16,7 @@ DTYPES = {
     "amp-fp16": "amp_fp16",
     "amp-bf16": "amp_bf16",
 }
-"""Each by steplab's word. The harness's plain `amp` depends on the device."""
+"""These three map steplab's names to the harness's. Its plain `amp` depends on the device."""
 
 TIMINGS = (
     *("speedup", "abs_latency", "compilation_latency", "compression_ratio"),
@@ -47,7 +47,7 @@ class FileLabels(NamedTuple):
 
 
 def labels_of(stem: str) -> FileLabels:
-    """From the harness's own form of a name, else from the words in it that are known."""
+    """Parses a file name in the harness's format. From any other name, it takes the known words."""
     if match := _FULL_NAME.match(stem):
         compiler, suite, dtype, mode, device = match.groups()
     else:
@@ -61,7 +61,13 @@ def labels_of(stem: str) -> FileLabels:
                 ("cuda", "cpu"),
             )
         )
-    words = (compiler, _ours(SUITES, suite), _ours(DTYPES, dtype), _ours(MODES, mode), device)
+    words = (
+        compiler,
+        _steplab_name(SUITES, suite),
+        _steplab_name(DTYPES, dtype),
+        _steplab_name(MODES, mode),
+        device,
+    )
     return FileLabels(*("" if word in (UNKNOWN, "other") else word for word in words))
 
 
@@ -85,7 +91,7 @@ def precision_on(precision: str, device: str) -> str:
     return usual.get(device, precision) if precision == "amp" else precision
 
 
-def _ours(words: dict[str, str], theirs: str) -> str:
+def _steplab_name(words: dict[str, str], theirs: str) -> str:
     return next((ours for ours, word in words.items() if word == theirs), theirs)
 
 

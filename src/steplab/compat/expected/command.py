@@ -1,4 +1,4 @@
-"""Holds the results of `check` against an expected-accuracy file, and rewrites that file."""
+"""Compares the results of `check` with an expected-accuracy file, and updates that file."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from steplab.run.tasks import UNBUILT
 
 _CRASHES = ("error", "oom", "timeout")
 _COMPILED = (None, "ok", "wrong", "inconclusive")
-"""PyTorch writes 0 graph breaks for any other status, and that is no measurement."""
+"""The statuses with a real count of graph breaks. For any other, PyTorch writes 0."""
 
 
 def read_expected(path: Path, *, update: bool) -> ExpectedFile:
@@ -31,26 +31,24 @@ def gate(
     *,
     update: bool,
 ) -> Gate:
-    found = _found(results, expected)
-    verdicts = [_judge(name, now, expected.models.get(name)) for name, now in found.items()]
+    found = _by_model(results, expected)
+    verdicts = [_verdict(name, actual, expected.models.get(name)) for name, actual in found.items()]
     verdicts += [
-        _absent(name, then, leaves_out)
-        for name, then in expected.models.items()
-        if name not in found
+        _absent(name, row, leaves_out) for name, row in expected.models.items() if name not in found
     ]
     if update:
         # Read again: another part of the suite may have written its rows meanwhile.
         fresh = read_expected(expected.path, update=True)
-        for name, now in found.items():
-            fresh.set(name, now.status or "error", now.graph_breaks)
+        for name, actual in found.items():
+            fresh.set(name, actual.status or "error", actual.graph_breaks)
         fresh.write()
     ran = any(result.status != "skipped" for result in results)
     passed = ran and (update or not any(verdict.fails for verdict in verdicts))
     return Gate(file=str(expected.path), passed=passed, updated=update, models=verdicts)
 
 
-def _found(results: Sequence[Result], expected: ExpectedFile) -> dict[str, Expectation]:
-    """The file has one row for a model, so of its cases the worst counts."""
+def _by_model(results: Sequence[Result], expected: ExpectedFile) -> dict[str, Expectation]:
+    """The file has one row for a model, so the model's worst case counts."""
     by_name: dict[str, list[Result]] = defaultdict(list)
     workloads = {result.workload for result in results}
     for result in results:
@@ -72,49 +70,55 @@ def _graph_breaks(results: Sequence[Result]) -> int | None:
     return max((compilation.graph_breaks for compilation in compiled), default=None)
 
 
-def _judge(name: str, now: Expectation, then: Expectation | None) -> ExpectedVerdict:
-    verdict = "new" if then is None else _compare(now, then)
-    unexcused = (then is None or then.status is None) and now.status not in ("ok", "skipped")
-    if unexcused and then is not None:
+def _verdict(name: str, actual: Expectation, expected: Expectation | None) -> ExpectedVerdict:
+    verdict = "new" if expected is None else _compare(actual, expected)
+    failed = actual.status not in ("ok", "skipped")
+    unexpected_failure = failed and (expected is None or expected.status is None)
+    if unexpected_failure and expected is not None:
         verdict = "worse"
     return ExpectedVerdict(
         name=name,
         verdict=verdict,
-        fails=unexcused or verdict not in ("same", "new"),
-        status=now.status,
-        expected_status=then.status if then else None,
-        graph_breaks=now.graph_breaks,
-        expected_graph_breaks=then.graph_breaks if then else None,
+        fails=unexpected_failure or verdict not in ("same", "new"),
+        status=actual.status,
+        expected_status=expected.status if expected else None,
+        graph_breaks=actual.graph_breaks,
+        expected_graph_breaks=expected.graph_breaks if expected else None,
     )
 
 
-def _compare(now: Expectation, then: Expectation) -> str:
-    changes = {_status_change(now.status, then.status), _breaks_change(now, then)}
+def _compare(actual: Expectation, expected: Expectation) -> str:
+    changes = {_status_change(actual.status, expected.status), _breaks_change(actual, expected)}
     return next(word for word in ("worse", "changed", "better", "same") if word in changes)
 
 
-def _status_change(now: str | None, then: str | None) -> str:
-    if then in (None, now) or (now in _CRASHES and then in _CRASHES):
+def _status_change(actual: str | None, expected: str | None) -> str:
+    if expected in (None, actual) or (actual in _CRASHES and expected in _CRASHES):
         return "same"
-    if now == "ok":
+    if actual == "ok":
         return "better"
-    return "worse" if then in ("ok", "skipped", "inconclusive") and _below(now, then) else "changed"
+    worse = expected in ("ok", "skipped", "inconclusive") and _below(actual, expected)
+    return "worse" if worse else "changed"
 
 
-def _below(now: str | None, then: str | None) -> bool:
+def _below(actual: str | None, expected: str | None) -> bool:
     order: list[str | None] = [*WORDS]
-    return order.index(now) < order.index(then)
+    return order.index(actual) < order.index(expected)
 
 
-def _breaks_change(now: Expectation, then: Expectation) -> str:
-    if now.graph_breaks is None or then.graph_breaks is None or then.status not in _COMPILED:
+def _breaks_change(actual: Expectation, expected: Expectation) -> str:
+    if (
+        actual.graph_breaks is None
+        or expected.graph_breaks is None
+        or expected.status not in _COMPILED
+    ):
         return "same"
-    if now.graph_breaks == then.graph_breaks:
+    if actual.graph_breaks == expected.graph_breaks:
         return "same"
-    return "worse" if now.graph_breaks > then.graph_breaks else "better"
+    return "worse" if actual.graph_breaks > expected.graph_breaks else "better"
 
 
-def _absent(name: str, then: Expectation, leaves_out: Callable[[str], bool]) -> ExpectedVerdict:
+def _absent(name: str, expected: Expectation, leaves_out: Callable[[str], bool]) -> ExpectedVerdict:
     verdict = "left_out" if leaves_out(name) else "missing"
     if names.is_unbuilt(name):
         verdict = "not_built"
@@ -122,6 +126,6 @@ def _absent(name: str, then: Expectation, leaves_out: Callable[[str], bool]) -> 
         name=name,
         verdict=verdict,
         fails=verdict == "missing",
-        expected_status=then.status,
-        expected_graph_breaks=then.graph_breaks,
+        expected_status=expected.status,
+        expected_graph_breaks=expected.graph_breaks,
     )

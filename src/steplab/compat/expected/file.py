@@ -45,11 +45,11 @@ _COLUMNS = ("name", "accuracy", "graph_breaks")
 class Expectation:
     status: str | None
     graph_breaks: int | None
-    """An empty cell expects nothing."""
+    """Either is None if its cell is empty, and is then not compared."""
 
 
 class ExpectedFile:
-    """Reading one raises InputError. It keeps all its rows and columns, to write them back."""
+    """Keeps all rows and columns, to write them back. The constructor raises InputError."""
 
     def __init__(self, path: Path, *, may_be_new: bool = False) -> None:
         self.path = path.expanduser()
@@ -73,7 +73,8 @@ class ExpectedFile:
             raise InputError(f"cannot write {self.path}: its folder is missing or read-only")
 
     def set(self, name: str, status: str, graph_breaks: int | None) -> None:
-        """A word that already means this status stays, as does a count that was not measured."""
+        """Updates a model's row. It keeps a status word that means the same, such as `infra_error`
+        for `error`, and keeps the old count if `graph_breaks` is None."""
         if name not in self._row_of:
             self._rows.append([""] * len(self._header))
             self._row_of[name] = [self._rows[-1]]
@@ -87,20 +88,20 @@ class ExpectedFile:
     def write(self) -> None:
         """Replaces the file in one step, so that a reader never sees half of it."""
         target = self.path.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
         try:
-            with draft.open("w", encoding="utf-8", newline="") as file:
+            with temporary.open("w", encoding="utf-8", newline="") as file:
                 writer = csv.writer(file, delimiter=self._delimiter, lineterminator="\n")
                 writer.writerows(map(escape_formula, row) for row in self._rows)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror}") from None
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def _table(self, text: str) -> tuple[str, list[tables.Row], int]:
         """The delimiter, the rows with their line numbers, and the index of the header."""
@@ -115,7 +116,7 @@ class ExpectedFile:
         line = "".join(row).strip()
         if not line or row[0].lstrip().startswith(("#", "```")) or row == self._header:
             return
-        if any("\n" in self._get(row, title) for title in _COLUMNS) or _swallows_rows(row):
+        if any("\n" in self._get(row, title) for title in _COLUMNS) or _has_unclosed_quote(row):
             raise InputError("a quote before this line is not closed")
         name, word, breaks = (self._get(row, title) for title in _COLUMNS)
         if tables.is_sum(name) and not word:
@@ -147,15 +148,15 @@ def _is_header(titles: list[str]) -> bool:
 
 
 def _check_titles(titles: list[str]) -> None:
-    """A misspelt column would be taken for an extra one, and gate nothing."""
+    """Refuses a misspelt title, whose column would otherwise be ignored without warning."""
     for wanted in _COLUMNS:
         if titles.count(wanted) > 1:
-            raise InputError(f"there are two columns of {wanted}")
+            raise InputError(f"there are two columns named {wanted}")
         close = difflib.get_close_matches(wanted, titles, n=1, cutoff=0.85)
         if close and wanted not in titles:
             raise unknown("column", close[0], [wanted])
 
 
-def _swallows_rows(row: list[str]) -> bool:
+def _has_unclosed_quote(row: list[str]) -> bool:
     """An open quote in a column that we do not read would hide the models below it."""
     return any(re.search(r"\n\S+[,;\t|](pass|fail_\w+)\b", cell) for cell in row)

@@ -1,4 +1,4 @@
-"""How the results of `check` stand against an expected-accuracy file."""
+"""The comparison of `check`'s results with an expected-accuracy file."""
 
 import msgspec
 
@@ -19,4 +19,4 @@ class Gate(msgspec.Struct, frozen=True, kw_only=True):
     passed: bool
     updated: bool
     models: list[ExpectedVerdict]
-    """Held against the file as it was before any update."""
+    """Compared with the file as it was before any update."""

@@ -25,16 +25,16 @@ def lines(verdicts: Gate, width: int) -> Iterator[Text]:
     yield paragraph(_summary(verdicts), width)
 
 
-def _change(then: object, now: object) -> str:
-    if then is None or now is None or then == now:
-        return "" if now is None else str(now)
-    return f"{then} -> {now}"
+def _change(expected: object, actual: object) -> str:
+    if expected is None or actual is None or expected == actual:
+        return "" if actual is None else str(actual)
+    return f"{expected} -> {actual}"
 
 
 def _summary(verdicts: Gate) -> str:
     models = verdicts.models
     counts = tally(Counter(_ONLY_COUNTED.get(model.verdict, model.verdict) for model in models))
-    summary = f"Against {verdicts.file}: {counts or 'no models'}."
+    summary = f"Compared with {verdicts.file}: {counts or 'no models'}."
     counted = (model.expected_graph_breaks is not None for model in models)
     if any(counted) and all(model.graph_breaks is None for model in models):
         summary += " Graph breaks were not compared, since nothing was compiled."
@@ -43,5 +43,5 @@ def _summary(verdicts: Gate) -> str:
     if any(model.fails and model.verdict != "missing" for model in models):
         summary += " To accept these results, add --update-expect."
     if any(model.verdict == "missing" for model in models):
-        summary += " To go without a missing model, --exclude it or delete its row."
+        summary += " To ignore a missing model, --exclude it or delete its row."
     return summary

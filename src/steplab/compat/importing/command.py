@@ -1,4 +1,4 @@
-"""Stores imported results once, on a machine of their own."""
+"""Adds imported results to the store, each run only once and under a machine name of its own."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from steplab.store.series import SeriesCase, fingerprint
 from steplab.store.store import Store
 from steplab.track import NightlyResult, load_histories
 
-_KNOWN_BY = (
+_IDENTIFYING_FIELDS = (
     *("status", "suite", "step_ms", "speedup", "compile_s", "peak_memory_mb", "memory_ratio"),
     *("graphs", "graph_breaks"),
 )
@@ -36,19 +36,22 @@ def import_files(
             _add(stored, known, *each, notice) for each in zip(sources, runs, machines, strict=True)
         ]
     if not options.machine and any(source.archive is None for source in sources):
-        notice("the files name no machine, so they join no history; --machine NAME makes one")
+        notice("the files name no machine; pass --machine NAME to put the run in a history")
     if not all(source.dated for source in sources):
-        notice("the run is dated by when its files were last written; --date sets another time")
+        notice("the run's date is its files' modification time; pass --date to set another")
     return done
 
 
 def _run_id(source: ImportSource, options: ImportOptions) -> str:
-    """The same for the same results, wherever their files lie and however they were saved."""
+    """An id that depends on the results, not on the files' location or format."""
     day = f"{source.started:%Y%m%d}-" * source.dated
     place = (options.machine, source.folder or (source.started if source.dated else None))
-    # Only these, so that a field of a later release does not make an old import new.
+    # A fixed list, so that a field added in a later release does not change the id of an import.
     figures = fingerprint(
-        [(_subject(r).key, [getattr(r, name, None) for name in _KNOWN_BY]) for r in source.results]
+        [
+            (_subject(r).key, [getattr(r, name, None) for name in _IDENTIFYING_FIELDS])
+            for r in source.results
+        ]
     )[:8]
     if source.folder:
         return f"{day}import-{fingerprint((place, options.labels))[:6]}-{figures}"
@@ -58,7 +61,7 @@ def _run_id(source: ImportSource, options: ImportOptions) -> str:
 def _machines(
     store: Store, known: set[str], runs: list[tuple[ImportSource, str]], given: str | None
 ) -> list[str]:
-    """An archive keeps the name that it first had, though it moves or loses its old folders."""
+    """Each run's machine name. An archive keeps its first name, even if it moves or is pruned."""
     seen = {source.archive: run for source, run in runs if source.archive and run in known}
     names = {archive: store.run(run).environment.host for archive, run in seen.items()}
     return [
@@ -68,7 +71,7 @@ def _machines(
 
 
 def _environment(machine: str) -> Environment:
-    """No real machine has this hardware, so no history of steplab's own joins it."""
+    """Made-up hardware, so that imported runs never share a history with steplab's own runs."""
     hardware = Hardware(cpu=f"{machine} (imported)", cores=0, cpus=0, memory_mb=0)
     return Environment(host=machine, platform="", hardware=hardware, versions={}, flags={})
 
@@ -78,9 +81,11 @@ def _add(
 ) -> ImportedRun:
     stem = run.rpartition("-")[0]
     earlier = (each for each in known if source.folder and each.startswith(stem))
-    if run not in known and (twin := next(earlier, None)):
-        notice(f"{source.folder} has changed since it became run {twin}, which stays as it is")
-        run = twin
+    if run not in known and (earlier_run := next(earlier, None)):
+        notice(
+            f"{source.folder} has changed since run {earlier_run} was imported; that run is kept"
+        )
+        run = earlier_run
     added, night = run not in known, _night(source.results)
     command = "nightly" if night else "bench"
     store.add_run(
@@ -99,7 +104,11 @@ def _add(
 
 
 def _night(results: list[Result]) -> NightInfo | None:
-    """The archive has a run for each precision, so a case vanishes only within its own."""
+    """Names a sweep for each precision, mode and device.
+
+    The archive has a separate run for each precision. As one sweep, each run would seem to have
+    lost the cases of the others.
+    """
     if not isinstance(results[0], NightlyResult):
         return None
     ways = {f"{r.setup.precision} {r.setup.mode} on {r.setup.device}" for r in results}
@@ -108,7 +117,10 @@ def _night(results: list[Result]) -> NightInfo | None:
 
 
 def _fill_batches(store: Store, hardware: Hardware, sources: list[ImportSource]) -> None:
-    """A model that crashed has no batch, yet its failure belongs to the series that has one."""
+    """Gives a crashed model the batch size of its other runs, so that they form one series.
+
+    The harness writes no batch size for a model that crashed.
+    """
     results = [result for source in sources for result in source.results]
     if all(result.setup.batch for result in results):
         return

@@ -1,7 +1,7 @@
-"""The rows of one run of the dynamo harness, as results.
+"""Converts the CSV rows of one run of PyTorch's dynamo benchmarks (the harness) to results.
 
-With accuracy rows they make a night. Performance rows alone make a run of `bench`, which claims
-no check.
+With accuracy rows, they become a run of `nightly`. Performance rows alone become a run of `bench`,
+which does not claim that the results were checked.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -24,22 +24,22 @@ _Model = tuple[FileLabels, str, str]
 
 
 def results_of(rows: Iterable[DynamoRow], notice: Callable[[str], None]) -> list[Result]:
-    """In an order that does not depend on that of the rows."""
-    verdicts: dict[_Model, list[DynamoRow]] = {}
+    """The results, sorted so that the order of the rows does not matter."""
+    accuracy_rows: dict[_Model, list[DynamoRow]] = {}
     timings: dict[_Model, list[DynamoRow]] = {}
     for row in rows:
-        own = (timings if row.accuracy is None else verdicts).setdefault(_model(row), [])
-        # The harness appends when a model is run again. A failure has no batch.
+        own = (timings if row.accuracy is None else accuracy_rows).setdefault(_model(row), [])
+        # The harness appends a row when a model is run again. A failure's row has no batch size.
         old = [each for each in own if None in (each.batch, row.batch) or each.batch == row.batch]
         if any(each != row for each in old):
-            notice(f"{row.name} has several rows of one kind; the last counts")
+            notice(f"{row.name} has several rows for the same test; the last counts")
         own[:] = [*(each for each in own if each not in old), row]
-    if not verdicts:
+    if not accuracy_rows:
         return [_bench(row) for model in sorted(timings) for row in _by_batch(timings[model])]
     return [
         result
-        for model in sorted({*verdicts, *timings})
-        for result in _nights(verdicts.get(model, []), timings.get(model, []))
+        for model in sorted({*accuracy_rows, *timings})
+        for result in _nights(accuracy_rows.get(model, []), timings.get(model, []))
     ]
 
 
@@ -94,23 +94,25 @@ def _bench(timing: DynamoRow) -> BenchResult:
     return BenchResult.of(case, status, reason=reason, notes=[_NOTE], **_figures(timing))
 
 
-def _nights(verdicts: list[DynamoRow], timings: list[DynamoRow]) -> Iterator[NightlyResult]:
-    """The accuracy test has a batch of its own, so a case's is that of its timing."""
-    worst = next((row for row in verdicts if row.accuracy != "pass"), None)
+def _nights(accuracy_rows: list[DynamoRow], timings: list[DynamoRow]) -> Iterator[NightlyResult]:
+    """One model's results. Their batch size is the timing's; the accuracy test uses another."""
+    worst = next((row for row in accuracy_rows if row.accuracy != "pass"), None)
     for timing in _by_batch(timings):
-        same = next((row for row in verdicts if row.batch == timing.batch), None)
-        yield _night(timing, same or worst or next(iter(verdicts), None), timing)
+        same = next((row for row in accuracy_rows if row.batch == timing.batch), None)
+        yield _night(timing, same or worst or next(iter(accuracy_rows), None), timing)
     if not timings:
-        yield _night(verdicts[0], worst or verdicts[0], None)
+        yield _night(accuracy_rows[0], worst or accuracy_rows[0], None)
 
 
-def _night(row: DynamoRow, verdict: DynamoRow | None, timing: DynamoRow | None) -> NightlyResult:
+def _night(
+    row: DynamoRow, accuracy_row: DynamoRow | None, timing: DynamoRow | None
+) -> NightlyResult:
     case = _case(row, timing.batch if timing else None)
-    check = _check(verdict) if verdict and verdict.accuracy else None
+    check = _check(accuracy_row) if accuracy_row and accuracy_row.accuracy else None
     status, reason = _status(check, timing)
     counts = timing.figures if timing and not _failed(timing) else {}
-    if verdict and (check is None or check.status in ("ok", "wrong")):
-        counts = verdict.figures | counts
+    if accuracy_row and (check is None or check.status in ("ok", "wrong")):
+        counts = accuracy_row.figures | counts
     graphs, breaks = (counts.get(title) for title in ("unique_graphs", "graph_breaks"))
     return NightlyResult.of(
         case,
@@ -126,16 +128,16 @@ def _night(row: DynamoRow, verdict: DynamoRow | None, timing: DynamoRow | None) 
     )
 
 
-def _check(verdict: DynamoRow) -> CheckResult:
-    """Its reason begins with the harness's word, which `export` writes again."""
-    word = verdict.accuracy or ""
+def _check(accuracy_row: DynamoRow) -> CheckResult:
+    """The reason starts with the harness's status word, which `export` reads back from there."""
+    word = accuracy_row.accuracy or ""
     reason = f"{word} by the dynamo harness's rule, not steplab's"
-    case = _case(verdict, verdict.batch)
+    case = _case(accuracy_row, accuracy_row.batch)
     return CheckResult.of(case, STATUSES[word.lower()], reason=reason, rule=RULE)
 
 
 def _status(check: CheckResult | None, timing: DynamoRow | None) -> tuple[str, str | None]:
-    """What was timed but not compared is no pass, though the harness counts it as one."""
+    """A model that was timed but not checked is inconclusive. The harness counts it as a pass."""
     if check is not None and check.status not in ("ok", "skipped", "inconclusive"):
         return check.status, check.reason
     if timing and _failed(timing):

@@ -10,4 +10,4 @@ class ImportedRun(msgspec.Struct, frozen=True, kw_only=True):
     machine: str
     statuses: dict[str, int]
     added: bool
-    """False if the store had it already."""
+    """False if the run was already in the store."""

@@ -1,4 +1,8 @@
-"""The BERT scan's throughputs, as the cases of the bundled sweep `bert-scan`."""
+"""Converts the BERT scan's throughputs to results of the bundled sweep `bert-scan`.
+
+The BERT scan is a set of shell scripts that time NVIDIA's BERT pretraining at several precisions
+and numbers of GPUs.
+"""
 
 from collections.abc import Iterable
 from statistics import median
@@ -18,13 +22,13 @@ _DERIVED = "the step time is derived from the throughput, with {} accumulation"
 
 
 def results_of(lines: Iterable[Throughput], accum: int | None) -> list[Result]:
-    """A case that several launches measured has their median."""
+    """If several launches measured one case, its result is their median."""
     rates: dict[tuple[str, int, int, int], list[float]] = {}
     for line in sorted(lines):
         rates.setdefault(line[:4], []).append(line.per_second)
     note = _DERIVED.format("the given" if accum else "the recipe's")
     results = [_result(_case(*launch, accum), own, note) for launch, own in rates.items()]
-    # Accumulation follows from the number of GPUs, so it must not keep a case from its family.
+    # Accumulation varies with the number of GPUs, so ignore it when grouping cases for scaling.
     with_scaling([StoredResult("", each.case().changed({"accum": None}), each) for each in results])
     return list(results)
 

@@ -1,4 +1,4 @@
-"""The throughput lines of the BERT pretraining scan, gathered with grep or in their own log."""
+"""Reads the BERT scan's throughput lines, from its logs or from the output of `grep -H`."""
 
 import math
 import re
@@ -33,7 +33,7 @@ def read_throughputs(path: Path, decimal: str | None) -> list[Throughput]:
         if not (mark := _MARK.search(line)):
             continue
         prefix = line[max(0, mark.start() - _LONGEST_LINE) : mark.start()]
-        if prefix.lstrip().startswith("+"):  # the shell's trace of the command that prints it
+        if prefix.lstrip().startswith("+"):  # `set -x` echoing the command that prints the line
             continue
         if not (figure := _FIGURE.match(line[mark.end() : mark.end() + _LONGEST_LINE])):
             raise InputError(f"{path}, line {number} does not end in `phase1: X sequences/second`")

@@ -1,4 +1,4 @@
-"""What the given paths hold: the results of one run for each folder, and one for all files."""
+"""Groups the given paths into runs: one for each folder, and one for all the single files."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Notice = Callable[[str], None]
 
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions:
-    """What the files leave open."""
+    """The command's flags, which supply what the files do not state."""
 
     machine: str | None = None
     date: datetime | None = None
@@ -62,15 +62,15 @@ def read_sources(
 
 def _archive(lookup: Path, options: ImportOptions, notice: Notice) -> Iterator[ImportSource]:
     if options.date:
-        raise InputError("--date does not go with an archive: its folders have their own dates")
+        raise InputError("--date does not apply to an archive, whose folders have their own dates")
     folders = archive.listed_folders(lookup, notice)
     days: list[datetime] = []
     for folder in folders:
         day = archive.day_of(folder)
         assert day
         if not (results := _dynamo(archive.result_files(folder), options, notice)):
-            notice(f"{folder} holds no results, and is left out")
-        # Two archives may have one name, but not one first folder.
+            notice(f"{folder} holds no results, so it is skipped")
+        # Two archives may have the same name, so the name of the first folder tells them apart.
         name = f"archive {lookup.parent.name} {fingerprint(folders[0].name)[:4]}"
         started = day + timedelta(seconds=days.count(day))  # keeps a day's runs in order
         days.append(day)
@@ -97,14 +97,16 @@ def _files(paths: list[Path], options: ImportOptions, notice: Notice) -> ImportS
     if len(tables) == len(paths):
         results = _dynamo(tables, options, notice)
     elif tables:
-        raise InputError(f"{tables[0]} has no throughput line, as the others do; import it apart")
+        raise InputError(f"{tables[0]} has no throughput line, unlike the others; import it alone")
     elif any(options.labels):
-        raise InputError("the BERT scan's lines say their own setup; of its keys give only --accum")
+        raise InputError(
+            "the BERT scan's logs state their setup; only --accum can be given for them"
+        )
     else:
         results = scan.results_of((line for own in scans.values() for line in own), options.accum)
     days = {archive.day_of(path.parent) for path in paths}
     if len(days - {None}) > 1:
-        raise InputError("the files are of several nights; name their folders, or the archive")
+        raise InputError("the files are from several days; import their folders, or the archive")
     day = options.date or (days.pop() if len(days) == 1 else None)
     written = datetime.fromtimestamp(max(path.stat().st_mtime for path in paths), UTC)
     return ImportSource(results=results, started=day or written, dated=day is not None)
@@ -115,5 +117,5 @@ def _dynamo(paths: list[Path], options: ImportOptions, notice: Notice) -> list[R
         row for path in paths for row in read_rows(path, options.labels, options.decimal, notice)
     ]
     if options.accum:
-        raise InputError("--accum goes with the BERT scan's lines")
+        raise InputError("--accum applies only to the BERT scan's logs")
     return dynamo.results_of(rows, lambda text: notice(f"{paths[0].parent}: {text}"))

@@ -8,7 +8,7 @@ import numpy as np
 from steplab.trace.analysis.calls import CommunicationCall
 from steplab.trace.analysis.matching import Match, has_partner, match_calls
 from steplab.trace.analysis.spans import Ints, Mask
-from steplab.trace.analysis.straggler import UNMARKED_STRETCHES, Caused, find_straggler
+from steplab.trace.analysis.straggler import SAMPLES_WITHOUT_STEPS, WaitsCaused, find_straggler
 from steplab.trace.analysis.summary import TraceSummary
 from steplab.trace.result import (
     CriticalPath,
@@ -19,7 +19,7 @@ from steplab.trace.result import (
 )
 
 _COLLECTIVES_KEPT = 200
-_LEGS_KEPT = 100
+_SEGMENTS_KEPT = 100
 
 
 @dataclass
@@ -42,11 +42,11 @@ def compare_ranks(summaries: dict[int, TraceSummary]) -> tuple[RankComparison, d
         return not numbers or numbers[0] <= call.step <= numbers[-1]
 
     given, done = set(summaries), {call for match in all_matches for call in match}
-    lonely = [c for s in summaries.values() for c in s.calls if c not in done and selected(c)]
+    unmatched = [c for s in summaries.values() for c in s.calls if c not in done and selected(c)]
     matches = [match for match in all_matches if any(map(selected, match))]
     matches.sort(key=lambda match: min(call.start + shifts[call.rank] for call in match))
     waits = _waits(matches, shifts)
-    exposed, caused = _blame(summaries, waits)
+    exposed, caused = _waiting_caused(summaries, waits)
     earliest = min(summary.origin for summary in summaries.values())
     totals = [
         RankWait(
@@ -64,7 +64,7 @@ def compare_ranks(summaries: dict[int, TraceSummary]) -> tuple[RankComparison, d
     across = RankComparison(
         world_size=max((s.world_size for s in summaries.values() if s.world_size), default=None),
         matched=len(matches),
-        unmatched=sum(has_partner(call, given) for call in lonely),
+        unmatched=sum(has_partner(call, given) for call in unmatched),
         collectives=_collectives(matches, shifts),
         waits=totals,
         straggler=find_straggler({rank: summaries[rank].rank for rank in waits}, caused, began),
@@ -120,12 +120,12 @@ def _collectives(matches: list[Match], shifts: dict[int, int]) -> list[MatchedCo
     return rows
 
 
-def _blame(
+def _waiting_caused(
     summaries: dict[int, TraceSummary], waits: dict[int, _Waits]
-) -> tuple[dict[int, float], Caused]:
-    """Each rank's exposed waiting, and by step what it caused each other rank on average."""
+) -> tuple[dict[int, float], WaitsCaused]:
+    """Each rank's exposed wait, and per step the mean wait that it caused the other ranks."""
     exposed = {}
-    caused: Caused = {rank: defaultdict(float) for rank in waits}
+    caused: WaitsCaused = {rank: defaultdict(float) for rank in waits}
     for rank, own in waits.items():
         # Two calls may wait at once, and that time counts once.
         reached = np.append(0, np.maximum.accumulate(own.ready)[:-1])
@@ -134,57 +134,57 @@ def _blame(
         times = (np.maximum(own.ready - start - hidden, 0) / 1000).tolist()
         exposed[rank] = sum(times)
         for last, time in zip(own.last, times, strict=True):
-            caused[last.rank][_stretch(last, summaries[last.rank])] += time / (len(waits) - 1)
+            caused[last.rank][_sample_number(last, summaries[last.rank])] += time / (len(waits) - 1)
     return exposed, caused
 
 
-def _stretch(call: CommunicationCall, summary: TraceSummary) -> int:
+def _sample_number(call: CommunicationCall, summary: TraceSummary) -> int:
     if summary.rank.selected_steps:
         return call.step
     begin, end = summary.window
-    return UNMARKED_STRETCHES * (call.start - begin) // (end - begin + 1)
+    return SAMPLES_WITHOUT_STEPS * (call.start - begin) // (end - begin + 1)
 
 
 def _critical_path(
     summaries: dict[int, TraceSummary], waits: dict[int, _Waits], shifts: dict[int, int]
 ) -> CriticalPath:
-    """Walks back from the end, and crosses to the late rank at each wait that held a rank up."""
-    gates = {}
+    """Walks back from the end. At each wait that blocked a rank, it moves to the late rank."""
+    blocking = {}
     for rank, own in waits.items():
-        held = np.flatnonzero(_held_up(summaries[rank], own))
-        gates[rank] = held[np.argsort(own.end[held], kind="stable")], np.sort(own.end[held])
+        held = np.flatnonzero(_blocking_calls(summaries[rank], own))
+        blocking[rank] = held[np.argsort(own.end[held], kind="stable")], np.sort(own.end[held])
     rank = max(waits, key=lambda rank: summaries[rank].window[1] + shifts[rank])
     time, until = summaries[rank].window[1], "end"
-    stretches = []
+    segments = []
     while True:
-        own, (held, ends) = waits[rank], gates[rank]
+        own, (held, ends) = waits[rank], blocking[rank]
         at = int(np.searchsorted(ends, time, "right")) - 1
         while at >= 0 and own.ready[held[at]] >= time:
             at -= 1
         begin = min(summaries[rank].window[0], time)
         if at < 0 or own.ready[held[at]] <= begin:
-            stretches.append((rank, begin, time, until))
-            return _path(stretches[::-1], summaries, shifts)
+            segments.append((rank, begin, time, until))
+            return _path(segments[::-1], summaries, shifts)
         ready, last = int(own.ready[held[at]]), own.last[held[at]]
-        stretches.append((rank, ready, time, until))
+        segments.append((rank, ready, time, until))
         rank, time, until = last.rank, ready + shifts[rank] - shifts[last.rank], last.name
 
 
-def _held_up(summary: TraceSummary, own: _Waits) -> Mask:
-    """The calls that waited, and that ended with no compute left to run beside them."""
+def _blocking_calls(summary: TraceSummary, own: _Waits) -> Mask:
+    """The calls that waited for another rank, and whose end did not overlap compute."""
     tail = (own.end - own.ready) // 10 + 1
     computing = summary.curves["compute"].within(own.end - tail, own.end) > tail / 2
     return np.asarray((own.ready > own.start) & ~computing)
 
 
 def _path(
-    stretches: list[tuple[int, int, int, str]],
+    segments: list[tuple[int, int, int, str]],
     summaries: dict[int, TraceSummary],
     shifts: dict[int, int],
 ) -> CriticalPath:
     by_rank, by_kind = {}, defaultdict[str, float](float)
-    for rank in sorted({stretch[0] for stretch in stretches}):
-        starts, ends = np.array([s[1:3] for s in stretches if s[0] == rank], np.int64).T
+    for rank in sorted({segment[0] for segment in segments}):
+        starts, ends = np.array([s[1:3] for s in segments if s[0] == rank], np.int64).T
         by_rank[rank] = int((ends - starts).sum()) / 1000
         for state, curve in summaries[rank].curves.items():
             by_kind[state] += float(curve.within(starts, ends).sum()) / 1000
@@ -193,9 +193,9 @@ def _path(
         CriticalPathSegment(
             rank=r, start_us=(a + shifts[r] - zero) / 1000, duration_us=(b - a) / 1000, until=until
         )
-        for r, a, b, until in stretches
+        for r, a, b, until in segments
     ]
-    legs = sorted(legs, key=lambda leg: -leg.duration_us)[:_LEGS_KEPT]
+    legs = sorted(legs, key=lambda leg: -leg.duration_us)[:_SEGMENTS_KEPT]
     return CriticalPath(
         total_us=sum(by_rank.values()),
         by_rank_us=by_rank,

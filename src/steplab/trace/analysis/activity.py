@@ -31,7 +31,7 @@ class Activity:
         self.states = by_priority(self.kinds) | idle_causes(
             host, work, self.busy, self.phases["data"]
         )
-        """Every instant is in exactly one: by KINDS and IDLE_CAUSES."""
+        """Spans by KINDS and IDLE_CAUSES. Every instant is in exactly one of them."""
 
     def wall_shares(self, window: Window) -> Floats:
         """Each piece of work's share of the busy time in the window."""
@@ -44,7 +44,7 @@ class Activity:
         return result
 
     def breakdowns(self, host_edges: Ints, device_edges: Ints) -> Iterator[TimeBreakdown]:
-        """One for each stretch between two edges."""
+        """A breakdown of each interval between two consecutive edges."""
 
         def microseconds(running_total: Ints | Floats) -> list[float]:
             return [(later - earlier) / 1000 for earlier, later in pairwise(running_total.tolist())]
@@ -82,7 +82,7 @@ class Activity:
             )
 
     def _by_phase(self, edges: Ints) -> Iterator[tuple[str, Ints]]:
-        """Each phase's busy time before each edge. Of two at once, the earlier phase counts."""
+        """Each phase's busy time up to each edge. Where two overlap, the earlier phase counts."""
         work = self.work
         launched_in = {name: spans.holds(work.launched) for name, spans in self.phases.items()}
         totals = {name: np.zeros(len(edges), np.int64) for name in PHASES}

@@ -1,4 +1,4 @@
-"""A rank's part in collectives and point-to-point transfers."""
+"""Finds one rank's collective calls, sends and receives."""
 
 import math
 import re
@@ -34,14 +34,14 @@ class CommunicationCall:
     sequence: int = -1
     peer: int | None = None
     batch: frozenset[int] | None = None  # of batched sends and receives: the peers, if known
-    may_end_alone: bool = False  # a library's own kernel, which may only put data or a signal
+    may_end_alone: bool = False  # a non-NCCL kernel that may be one-sided, such as an NVSHMEM put
 
     @property
     def is_transfer(self) -> bool:
         return self.name in ("send", "recv")
 
     @property
-    def joins_all(self) -> bool:
+    def synchronises_all(self) -> bool:
         """Whether no rank can finish before every rank has begun."""
         rooted = ("broadcast", "reduce", "gather", "scatter")
         partial = self.is_transfer or self.batch is not None or self.may_end_alone
@@ -58,7 +58,7 @@ def find_calls(activity: Activity) -> list[CommunicationCall]:
 
 
 def _gloo_calls(activity: Activity) -> list[CommunicationCall]:
-    trace, rows = activity.trace, activity.host.marks("^gloo:")
+    trace, rows = activity.trace, activity.host.annotations("^gloo:")
     starts, ends = activity.host.times(rows)
     # A transfer's annotation opens only after the operator has posted it.
     host = activity.host
@@ -68,7 +68,7 @@ def _gloo_calls(activity: Activity) -> list[CommunicationCall]:
     columns = np.stack([rows, starts, ends, activity.steps.number_at(starts)], 1).tolist()
     calls = []
     for row, start, end, step in columns:
-        name, size = _called(trace, row), _input_bytes(trace, row)
+        name, size = _collective_name(trace, row), _input_bytes(trace, row)
         # Gloo's threads may begin two calls in either order, and it does not name the group.
         family = f"gloo {name} {size if name in _EQUAL_SIZES else ''}"
         calls.append(CommunicationCall(trace.rank, start, end, name, family, step, size))
@@ -80,26 +80,29 @@ def _gpu_calls(activity: Activity) -> list[CommunicationCall]:
     chosen = np.flatnonzero((work.kind == COMM) & (trace.kind[work.row] == EventKind.KERNEL))
     chosen = chosen[np.argsort(work.launched[chosen], kind="stable")]
     launched, launch = work.launched[chosen], work.launch[chosen]
-    marks = host.marks("^nccl:")
-    mark_starts, mark_ends = host.times(marks)
-    latest = np.searchsorted(mark_starts, launched, "right") - 1
-    around = (launch >= 0) & (launched <= pick(mark_ends, latest))
+    annotations = host.annotations("^nccl:")
+    annotation_starts, annotation_ends = host.times(annotations)
+    latest = np.searchsorted(annotation_starts, launched, "right") - 1
+    around = (launch >= 0) & (launched <= pick(annotation_ends, latest))
     columns = [
         work.row[chosen],
         pick(host.row, pick(host.parent, launch)),
-        np.where(around, pick(marks, latest), -1),
+        np.where(around, pick(annotations, latest), -1),
         work.start[chosen],
         work.end[chosen],
         activity.steps.number_at(launched),
     ]
     calls = []
-    for row, operator, mark, start, end, step in np.stack(columns, 1).tolist():
+    for row, operator, annotation, start, end, step in np.stack(columns, 1).tolist():
         family, alone = _family(trace.name_of(row))
         call = CommunicationCall(
             trace.rank, start, end, family, family, step, None, may_end_alone=alone
         )
-        if mark >= 0:
-            call.name, call.bytes = _called(trace, mark), _input_bytes(trace, mark)
+        if annotation >= 0:
+            call.name, call.bytes = (
+                _collective_name(trace, annotation),
+                _input_bytes(trace, annotation),
+            )
         if details := trace.collectives.get(row) or trace.collectives.get(operator):
             _describe(call, details, trace)
         calls.append(call)
@@ -109,7 +112,7 @@ def _gpu_calls(activity: Activity) -> list[CommunicationCall]:
 
 @lru_cache(maxsize=1024)
 def _family(kernel: str) -> tuple[str, bool]:
-    """What its calls on all ranks have in common, and whether one may end before another begins."""
+    """A name that the call has on every rank, and whether it may end before a peer's begins."""
     if NCCL.search(kernel):
         found = _KERNEL.search(kernel)
         return found[0] if found else "nccl", False
@@ -154,7 +157,7 @@ def _describe(call: CommunicationCall, details: CollectiveInfo, trace: Trace) ->
         call.sequence = details.sequence
 
 
-def _called(trace: Trace, row: int) -> str:
+def _collective_name(trace: Trace, row: int) -> str:
     name = trace.name_of(row).partition(":")[2].partition(" ")[0]
     return "recv" if name == "recvAnySource" else name
 

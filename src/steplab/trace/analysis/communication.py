@@ -23,8 +23,8 @@ _LIBRARY = re.compile(
     r"deep_?ep(?![a-z])|hybrid_ep::|pplx|(nv|roc)shmem|_on_stream_kernel|symm(etric)?_?mem"
     r"|multimem|msccl|userbuffers|quickreduce|custom_ar::"
 )
-# They compute, whatever else their names say. Inductor names a kernel after the operators around
-# it, FSDP packs a collective's buffer, and a warp's or a block's threads reduce among themselves.
+# These are compute even if their names mention a collective. Inductor names kernels after nearby
+# operators, FSDP's kernels only pack a buffer, and a warp or block all-reduce stays on one GPU.
 _COMPUTES = re.compile(
     r"(?i)gemm|matmul|_mm(\b|_)|cutlass|nvjet|^Cijk_|at::native::|^triton_(poi|red|per|tem|for|spl)"
     r"|^fsdp::|(warp|block)_?all_?reduce"
@@ -34,12 +34,15 @@ _DEEPEST_BRACKETS = 32
 
 
 def on_gpu(host: HostEvents, rows: Ints, launch: Ints, owner: Ints, pattern: str | None) -> Mask:
-    """Of the trace's device events `rows`, whose launches and operators are rows of the host."""
+    """Which of the device events `rows` are communication.
+
+    `launch` and `owner` give each event's launch call and operator, as rows of `host`.
+    """
     trace, names = host.trace, host.trace.name[rows]
     is_kernel = trace.kind[rows] == EventKind.KERNEL
     by_name = _passing(host, names, lambda name: NCCL.search(name) or _communicates(name))
     operators = host.named(C10D) | _passing(host, host.name, _communicates)
-    # Only what an operator launches itself: a copy or a division inside it has an operator too.
+    # Only kernels that the operator launches directly. A nested copy or division is compute.
     by_operator = pick(operators, owner, False)
     by_operator[by_operator] = ~_passing(host, names[by_operator], _computes)
     # Symmetric memory moves data with the copy engines too, also between its fused products.
@@ -54,7 +57,7 @@ def on_gpu(host: HostEvents, rows: Ints, launch: Ints, owner: Ints, pattern: str
 
 
 def on_cpu(host: HostEvents, pattern: str | None) -> Mask:
-    """Of the host's rows."""
+    """Which rows of `host` are communication."""
     found = host.inside(host.named(C10D))
     return found | _chosen_by(host, pattern) if pattern else found
 
@@ -62,17 +65,17 @@ def on_cpu(host: HostEvents, pattern: str | None) -> Mask:
 def _chosen_by(host: HostEvents, pattern: str) -> Mask:
     """The host's rows in an operator that matches, or in such an annotation of their thread."""
     pattern = f"(?i){pattern}"
-    chosen, marks = host.named(pattern) & host.is_operator, host.marks(pattern)
-    threads = host.trace.thread[marks]
+    chosen, annotations = host.named(pattern) & host.is_operator, host.annotations(pattern)
+    threads = host.trace.thread[annotations]
     for thread in distinct(threads).tolist():
-        spans = Spans.of(*host.times(marks[threads == thread]))
+        spans = Spans.of(*host.times(annotations[threads == thread]))
         whole = spans.within(host.start, host.end) == host.end - host.start
         chosen |= (host.thread == thread) & spans.holds(host.start) & whole
     return host.inside(chosen)
 
 
 def function_name(name: str) -> str:
-    """With its namespaces, and without the types of its arguments and templates."""
+    """A kernel's function name, with namespaces but without template and argument types."""
     for _ in range(_DEEPEST_BRACKETS):
         name, removed = _INNERMOST_BRACKETS.subn("", name)
         if not removed:

@@ -1,4 +1,9 @@
-"""An operator's arithmetic and memory traffic, from the shapes of its inputs."""
+"""Counts an operator's FLOPs and bytes moved, from the input shapes that the trace recorded.
+
+torch.utils.flop_counter has such formulas, but `trace` does not import torch, and a trace lacks the
+output shapes that they need. They also count neither bytes nor backend operators such as
+`mkldnn_convolution`.
+"""
 
 import json
 import math
@@ -20,10 +25,10 @@ _BYTES = {
     }.items()
     for name in names.split(",")
 }
-# Where the first of the two factors stands.
+# The argument index of the left matrix.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_int_mm": 0, "addmm": 1, "baddbmm": 1}
 _PRODUCTS |= {"addmm_": 1, "baddbmm_": 1, "_addmm_activation": 1}
-# Where stride, padding and dilation stand.
+# The argument indexes of stride, padding and dilation.
 _CONVOLUTIONS = {
     "cudnn_convolution": (3, 2, 4),
     "mkldnn_convolution": (4, 3, 5),
@@ -32,7 +37,7 @@ _CONVOLUTIONS = {
     "_conv_depthwise2d": (4, 5, 6),
     "_slow_conv2d_forward": (4, 5, None),
 }
-# The dimension of the sequence, and where the causal flag and a sliding window stand.
+# The sequence dimension, and the argument indexes of the causal flag and the sliding window.
 _ATTENTION = {
     "_scaled_dot_product_flash_attention_for_cpu": (2, 4, None),
     "_scaled_dot_product_flash_attention_for_cpu_backward": (2, 7, None),
@@ -45,8 +50,8 @@ _ATTENTION = {
     "_cudnn_attention_forward": (2, 10, None),
     "_cudnn_attention_backward": (2, 14, None),
 }
-# These read each input once and write one tensor of the inputs' common shape. They stand by the
-# number of arguments that may be inputs: a later tensor is the `out` of that overload.
+# These read each input once and write one tensor of the inputs' common shape. The number says how
+# many leading arguments may be inputs. A tensor after those is an `out=` argument.
 _ELEMENTWISE = {
     name: count
     for count, names in {
@@ -68,7 +73,7 @@ Outputs = dict[tuple[Any, ...], Any]
 class OperatorWork(NamedTuple):
     flops: float | None = None
     bytes: float | None = None
-    """The least that must be read and written."""
+    """A lower bound on the bytes read and written."""
 
 
 def element_bytes(dtype: str) -> int | None:
@@ -81,7 +86,7 @@ def tensor_type(inputs: OperatorInputs) -> str | None:
 
 
 def cost_of(name: str, inputs: OperatorInputs, outputs: Outputs | None = None) -> OperatorWork:
-    """Unknown wherever the file leaves out something that the answer depends on."""
+    """A field is None if the trace lacks something that it depends on."""
     try:
         flops, elements = _count(name.removeprefix("aten::"), inputs, outputs or {})
         size = element_bytes(tensor_type(inputs) or "")
@@ -92,13 +97,12 @@ def cost_of(name: str, inputs: OperatorInputs, outputs: Outputs | None = None) -
             float(flops) or None, float(elements * size) if elements and size else None
         )
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
-        return (
-            OperatorWork()
-        )  # an overload with other arguments, or arguments that were not recorded
+        # An overload with other arguments, or arguments that were not recorded.
+        return OperatorWork()
 
 
 def _count(name: str, inputs: OperatorInputs, outputs: Outputs) -> tuple[float, int]:
-    """Operations, and elements moved; 0 where unknown."""
+    """The FLOPs, and the number of elements moved. Each is 0 if unknown."""
     dims = inputs.dims
     if name in _PRODUCTS:
         at = _PRODUCTS[name]
@@ -107,14 +111,20 @@ def _count(name: str, inputs: OperatorInputs, outputs: Outputs) -> tuple[float, 
         return 2 * out * inner, out and out + sum(_stored(inputs, i) for i in range(at + 2))
     if name in _CONVOLUTIONS:
         stated = any(inputs.values)
-        out = _convolved(inputs, *_CONVOLUTIONS[name]) if stated else _size(outputs[dims[:2]])
+        out = (
+            _convolution_output_size(inputs, *_CONVOLUTIONS[name])
+            if stated
+            else _size(outputs[dims[:2]])
+        )
         return 2 * out * _size(dims[1][1:]), out + _size(dims[0]) + _size(dims[1])
     if name == "convolution_backward":
         gradients = inputs.values[10].split(",")[:2]
         positions = dims[1] if inputs.values[7] == "True" else dims[0]
         return 2 * _size(positions) * _size(dims[2][1:]) * sum("True" in g for g in gradients), 0
-    weighed = name == "cudnn_convolution_backward_weight" and dims[0]  # with its caller's inputs
-    if weighed or name == "cudnn_convolution_backward_input":
+    weight_gradient = (
+        name == "cudnn_convolution_backward_weight" and dims[0]
+    )  # with its caller's inputs
+    if weight_gradient or name == "cudnn_convolution_backward_input":
         return 2 * _size(dims[1]) * _size(dims[2][1:]), 0
     if name in ("copy_", "fill_", "zero_"):
         return 0, _size(dims[0])
@@ -146,7 +156,7 @@ def _elementwise(name: str, inputs: OperatorInputs) -> int:
     return _size(out) + sum(_stored(inputs, i) for i in tensors)
 
 
-def _convolved(inputs: OperatorInputs, *places: int | None) -> int:
+def _convolution_output_size(inputs: OperatorInputs, *places: int | None) -> int:
     """The number of elements in the output."""
     (batch, _, *image), (channels, _, *window) = inputs.dims[:2]
     settings = [[1] if at is None else json.loads(inputs.values[at]) for at in places]
@@ -157,7 +167,7 @@ def _convolved(inputs: OperatorInputs, *places: int | None) -> int:
 
 
 def _attention(name: str, inputs: OperatorInputs) -> float:
-    """Two products forward and five backward; a causal mask spares half of each."""
+    """Two products forward and five backward; a causal mask halves each."""
     length_at, causal_at, window_at = _ATTENTION[name]
     backward = "backward" in name
     query, key, value = inputs.dims[backward : backward + 3]

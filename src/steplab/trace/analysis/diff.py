@@ -30,7 +30,7 @@ def diff(analysis: Analysis | TraceDigest, other: Analysis | TraceDigest) -> Dif
     """The change from `other` to `analysis`: positive where `analysis` takes longer."""
     if isinstance(analysis, Analysis) and isinstance(other, Analysis):
         after, before = _per_step(analysis.ranks), _per_step(other.ranks)
-    else:  # both are cut alike, or every small row would seem new
+    else:  # shorten both, or each small row that only one of them kept would look like a change
         after, before = (x if isinstance(x, TraceDigest) else digest(x) for x in (analysis, other))
     parts = _changes("idle", before.idle_us, after.idle_us)
     parts += _changes("operator", before.operators_us, after.operators_us)
@@ -43,7 +43,7 @@ def diff(analysis: Analysis | TraceDigest, other: Analysis | TraceDigest) -> Dif
         kernels=_changes("kernel", before.kernels_us, after.kernels_us),
         phases=_changes("phase", before.phases_us, after.phases_us),
         summary=_summary(before, after, parts),
-        notes=_notes(before, after) + _unlike_ranks(analysis, other),
+        notes=_notes(before, after) + _rank_count_note(analysis, other),
     )
 
 
@@ -104,17 +104,17 @@ def _summary(before: TraceDigest, after: TraceDigest, parts: list[TimeChange]) -
     )
 
 
-def _unlike_ranks(*sides: Analysis | TraceDigest) -> list[str]:
+def _rank_count_note(*sides: Analysis | TraceDigest) -> list[str]:
     counts = [len(side.ranks) for side in sides if isinstance(side, Analysis)]
     if len(set(counts)) < 2:
         return []
-    return [f"This side is the mean of {counts[0]} traces, and the other of {counts[1]}."]
+    return [f"This analysis averages {counts[0]} traces, but the other averages {counts[1]}."]
 
 
 def _notes(before: TraceDigest, after: TraceDigest) -> list[str]:
     notes = []
     if bool(before.steps) != bool(after.steps):
-        notes.append("Only one side has steps: the other's whole file is taken as one step.")
+        notes.append("Only one trace has steps, so all of the other trace counts as one step.")
     if before.cpu_only != after.cpu_only:
-        notes.append("Only one side has a GPU: kernel time is compared with time on the CPU.")
+        notes.append("Only one trace has GPU kernels, so their time is compared with CPU time.")
     return notes

@@ -1,4 +1,4 @@
-"""The few things most worth knowing, each with the time at stake and what to try."""
+"""The findings of an analysis: the largest uses of time, each with advice on what to try."""
 
 import re
 from collections import defaultdict
@@ -15,28 +15,30 @@ from steplab.trace.result import (
     TraceFinding,
 )
 
-_MOST = 5
-_LEAST_SHARE = 0.05
+_MAX_FINDINGS = 5
+_MIN_SHARE = 0.05
 _LONGEST_USUAL_GAP_US = 20
-_NO_WORK = "^(gloo:|c10d::)"
-_OPAQUE = r"^\(|GraphLaunch|^Torch-Compiled Region|^Compiled(Function|FxGraph)|^## Call |^triton_"
+_COMMUNICATION = "^(gloo:|c10d::)"
+_GRAPH_OR_UNKNOWN = (
+    r"^\(|GraphLaunch|^Torch-Compiled Region|^Compiled(Function|FxGraph)|^## Call |^triton_"
+)
 
-_STACKS = "with stacks (steplab's --with-stack, torch's with_stack=True)"
+_STACKS = "with --with-stack (with_stack=True in torch.profiler)"
 _ADVICE = {
     "data": "Give the DataLoader more workers (num_workers), or do less work on each sample.",
     "host": "Launch fewer, larger kernels: a larger batch, torch.compile or CUDA graphs. Look for "
-    "slow Python between operators. The profiler adds to this time, most of all with stacks.",
-    "python": f"To find the Python that runs in these gaps, record {_STACKS}. If it is spread "
-    "thin, a larger batch or torch.compile dilutes it.",
+    "slow Python between operators. The profiler adds to this time, especially with stacks.",
+    "python": f"To see which Python code runs in these gaps, record {_STACKS}. If the gaps are "
+    "many and short, a larger batch or torch.compile reduces their share.",
     "sync": "Avoid .item(), .cpu() and printing tensors in the step, and copy from pinned memory "
     "with non_blocking=True.",
     "queue": "Fuse small kernels with torch.compile, and look for streams that wait on each other.",
-    "rank": "Remove barriers and gloo collectives from the step, and give all ranks' traces to "
-    "see which is late.",
-    "waiting": "Even out the ranks' work in each step, for example with batches of like length.",
-    "pauses": "Look for start-up, compilation, autotuning, data loading or a checkpoint there. "
-    f"Record after warm-up, and to see the Python, {_STACKS}.",
-    "partial": "This is the host's time alone. Record again, with ProfilerActivity.CUDA if the "
+    "rank": "Remove barriers and gloo collectives from the step. To see which rank is late, "
+    "analyse the traces of all ranks together.",
+    "waiting": "Even out the ranks' work in each step, for example by batching similar lengths.",
+    "pauses": "Look for start-up, compilation, autotuning, data loading or a checkpoint in the "
+    f"pauses. Record after warm-up. To see the Python code, record {_STACKS}.",
+    "partial": "The file has only CPU events. Record again, with ProfilerActivity.CUDA if the "
     "run uses a GPU.",
     "unsure": "Profile more steps, to tell a slow rank from noise or from a single delay.",
     "pipeline": "In a pipeline this is the bubble: use more microbatches or an interleaved "
@@ -47,26 +49,29 @@ _ADVICE = {
     "memory": "Copy from pinned memory with non_blocking=True on a second stream, or copy less.",
     "optimizer": "Try the optimizer's fused=True or foreach=True, or more samples per step.",
     "operator": "Look at its largest shapes and their rates; try mixed precision or torch.compile.",
-    "uneven": "Look at that step alone, for compilation, a checkpoint, logging or a slow batch.",
+    "uneven": "Select that step with --steps, and look for compilation, a checkpoint, logging or "
+    "a slow batch.",
     "slow rank": "Check that it gets no more work than the others, and that its device is not "
     "shared or throttled.",
     "start": "Profile several steps to see whether that repeats: the profiler's own start can "
     "delay a rank once.",
-    "unseen": "The file probably lacks kernels. If not, another process uses the GPU, or a stream "
-    "waits for another GPU.",
+    "missing kernels": "Kernels are probably missing from the file. Otherwise, another process is "
+    "using the GPU, or a stream is waiting for another GPU.",
     "late rank": "Look for what only this rank does, such as logging or checkpoints, and for "
     "other processes on its cores.",
 }
 
 
 def find(ranks: list[RankAnalysis], across: RankComparison | None) -> list[TraceFinding]:
-    """Largest first. Times are those of a mean step of a mean rank."""
+    """The straggler first, then the rest by size. Times are means over the steps and ranks."""
     finder = _FindingSearch(ranks, across)
     if not finder.wall:
         return []
     found = [*finder.idle(), *finder.communication(), *finder.work(), *finder.uneven()]
-    found = [finding for finding in found if finding.share >= _LEAST_SHARE]
-    return [*finder.straggler(), *sorted(found, key=lambda finding: -finding.stake_us)][:_MOST]
+    found = [finding for finding in found if finding.share >= _MIN_SHARE]
+    return [*finder.straggler(), *sorted(found, key=lambda finding: -finding.stake_us)][
+        :_MAX_FINDINGS
+    ]
 
 
 def _why_waiting(across: RankComparison) -> tuple[str, str]:
@@ -76,7 +81,7 @@ def _why_waiting(across: RankComparison) -> tuple[str, str]:
         return "Ranks wait for each other's sends and receives for @.", "pipeline"
     most, *others = sorted(across.waits, key=lambda wait: -wait.caused_us)
     if others and most.caused_us > 2 * others[0].caused_us:
-        text = f"Most of it is for rank {most.rank}, but these steps do not show it to be slower."
+        text = f"They wait mostly for rank {most.rank}, but these steps do not prove it is slower."
         return f"Ranks wait for each other for @. {text}", "unsure"
     return "Ranks wait for each other for @, and no one rank stands out as the cause.", "waiting"
 
@@ -100,7 +105,7 @@ class _FindingSearch:
     def finding(
         self, kind: str, stake: float, text: str, advice: str = "", rank: int | None = None
     ) -> TraceFinding:
-        """In `text`, the first @ stands for the time at stake."""
+        """In `text`, the first @ is replaced by `stake`, as in "12% of each step (3 ms)"."""
         share = stake / self.wall
         amount = f"{share:.0%} of {self.period} ({duration(stake)})"
         return TraceFinding(
@@ -121,17 +126,17 @@ class _FindingSearch:
             yield self.finding("data", idle["data"], "Waiting for the data loader takes @.")
             text = "No operator runs for @: that time goes to Python, or to sleep."
             if self.partial:
-                text = "The file shows no operator for @, and too little to say why."
+                text = "No operator runs for @, and the file is too incomplete to show why."
             yield self.finding("host", idle["host"], text, "partial" if self.partial else "python")
             return
         kernels = fmean(sum(k.calls for k in r.kernels) / r.step_count for r in self.ranks)
         if idle["queue"] > _LONGEST_USUAL_GAP_US * kernels:
             text = "The GPU shows no work for @, although the host has launched some."
-            yield self.finding("queue", idle.pop("queue"), text, "unseen")
+            yield self.finding("queue", idle.pop("queue"), text, "missing kernels")
         for cause, text in {
             "data": "The GPU waits for the data loader for @.",
-            "sync": "The GPU idles for @ because the host stops to wait for it.",
-            "queue": "The GPU idles between kernels that are already queued for @.",
+            "sync": "The GPU idles for @ because the host synchronises with it.",
+            "queue": "The GPU idles for @ in the gaps between kernels that are already queued.",
             "rank": "The GPU idles for @ while the host waits for other ranks.",
         }.items():
             yield self.finding(cause, idle.get(cause, 0.0), text)
@@ -173,7 +178,7 @@ class _FindingSearch:
         doing = {"compute": "computing", "memory": "copying memory", **IDLE_NAMES}[late.cause]
         if late.cause == "host" and not self.on_gpu:
             doing = "outside operators"
-        text += f"It spends {duration(late.excess_us)} more than they do {doing}."
+        text += f"It spends {duration(late.excess_us)} longer {doing} than they do."
         if all(len(rank.selected_steps) == 1 for rank in self.ranks):
             text += " One step cannot show whether that repeats."
         advice = {"compute": "slow rank", "host": "late rank"}.get(late.cause, late.cause)
@@ -183,48 +188,50 @@ class _FindingSearch:
         exposed = self.mean(lambda time: time.exposed_comm_us)
         across = self.across
         if not (across and across.matched):
-            text = "Communication with no compute beside it takes @, waiting for ranks included."
+            text = "Communication that does not overlap compute takes @, including waiting."
             yield self.finding("comm", exposed, text)
             return
         steps = {rank.rank: rank.step_count for rank in self.ranks}
         waiting = sum(w.exposed_wait_us / steps[w.rank] for w in across.waits) / len(self.ranks)
         if not across.straggler:
             yield self.finding("waiting", waiting, *_why_waiting(across))
-        text = "Transfers between ranks with no compute beside them take @."
+        text = "Transfers between ranks that do not overlap compute take @."
         if across.unmatched or len(across.waits) < (across.world_size or 0):
-            text += " Some of that may be waiting for ranks whose part is not in these files."
+            text += " Some of that may be waiting for ranks whose calls are not in these files."
         yield self.finding("comm", max(exposed - waiting, 0), text)
 
     def work(self) -> Iterator[TraceFinding]:
         copying = self.mean(lambda time: time.exposed_memory_us)
-        yield self.finding("memory", copying, "Copies with no compute beside them take @.")
+        yield self.finding("memory", copying, "Copies that do not overlap compute take @.")
         optimizer = self.mean(
             lambda time: time.phases["optimizer"].device_us + time.phases["optimizer"].idle_us
         )
         if optimizer > 0.15 * self.wall and not self.partial:
             yield self.finding(
-                "optimizer", optimizer, "The optimizer, with the idle time in it, takes @."
+                "optimizer", optimizer, "The optimizer takes @, including its idle time."
             )
         yield from self._costliest()
 
     def _costliest(self) -> Iterator[TraceFinding]:
-        """The operator or, where that is unknown or a whole graph, the kernel."""
+        """The costliest operator, or the costliest kernel of a compiled graph or unknown operator."""
         operators, kernels = defaultdict[str, float](float), defaultdict[str, float](float)
         for rank in self.ranks:
             parts = rank.step_count * len(self.ranks)
             computing = [k for k in rank.kernels if k.kind == "compute" and k.name != REST]
             moving = {k.operator for k in rank.kernels} - {k.operator for k in computing}
             for row in rank.operators:
-                if row.name not in moving and not re.search(f"{_NO_WORK}|{_OPAQUE}", row.name):
+                if row.name not in moving and not re.search(
+                    f"{_COMMUNICATION}|{_GRAPH_OR_UNKNOWN}", row.name
+                ):
                     operators[row.name] += row.wall_us / parts
             for kernel in computing:
-                if re.search(_OPAQUE, kernel.operator):
+                if re.search(_GRAPH_OR_UNKNOWN, kernel.operator):
                     kernels[kernel.name] += kernel.wall_us / parts
         name = max(operators, key=lambda name: operators[name], default="")
-        hidden = max(kernels, key=lambda name: kernels[name], default="")
-        if kernels[hidden] > max(operators[name], 0.1 * self.wall):
-            text = f"The costliest kernel takes @: {_brief(hidden)}."
-            yield self.finding("kernel", kernels[hidden], text)
+        top_kernel = max(kernels, key=lambda name: kernels[name], default="")
+        if kernels[top_kernel] > max(operators[name], 0.1 * self.wall):
+            text = f"The costliest kernel takes @: {_brief(top_kernel)}."
+            yield self.finding("kernel", kernels[top_kernel], text)
         elif operators[name] > 0.1 * self.wall and name != "aten::copy_":
             text = f"The costliest operator takes @: {_brief(name)}{self._rate(name)}."
             yield self.finding("operator", operators[name], text, "partial" * self.partial)
@@ -248,6 +255,6 @@ class _FindingSearch:
             of = f" of rank {rank.rank}" if len(self.ranks) > 1 else ""
             text = (
                 f"Step {slowest}{of} takes {duration(times[slowest])} against a median of "
-                f"{duration(usual)}. Spread over the steps, the excess is @."
+                f"{duration(usual)}. Averaged over all steps, the extra time is @."
             )
             yield self.finding("uneven", (times[slowest] - usual) / len(times), text)

@@ -9,12 +9,14 @@ from steplab.trace.events import DEVICE_WORK, LEGACY_CUDA_PROCESS, EventKind, Tr
 
 STEP = r"^ProfilerStep#(\d{1,18})$"
 LOADER = r"^enumerate\(Data(Loader|Pipe)\)"
-# Some versions file these annotations as operators.
-_MARKS = rf"{STEP}|{LOADER}|^(gloo|nccl):|^Optimizer\.\w+#|^steplab::(data|\w+ward|optimizer)$"
+# Some profiler versions give these annotations the category of operators.
+_ANNOTATIONS = (
+    rf"{STEP}|{LOADER}|^(gloo|nccl):|^Optimizer\.\w+#|^steplab::(data|\w+ward|optimizer)$"
+)
 
 
 class HostEvents:
-    """Columns in the order of thread, then start. Times count from the trace's first event."""
+    """Columns sorted by thread, then start. Times are nanoseconds since the trace's first event."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -27,10 +29,12 @@ class HostEvents:
         self.length = int(trace.end[known].max()) - self.origin if known.any() else 0
 
         operators = trace.of_kind(EventKind.OPERATOR)
-        marks = trace.of_kind(EventKind.ANNOTATION) | (operators & self.test(_MARKS)[trace.name])
-        self._marks = np.flatnonzero(marks)
+        annotations = trace.of_kind(EventKind.ANNOTATION) | (
+            operators & self.test(_ANNOTATIONS)[trace.name]
+        )
+        self._annotations = np.flatnonzero(annotations)
         calls = trace.of_kind(EventKind.LAUNCH) & self.has_gpu
-        rows = np.flatnonzero((operators & ~marks) | calls)
+        rows = np.flatnonzero((operators & ~annotations) | calls)
         self.row = rows[np.argsort(trace.thread[rows], kind="stable")]
         self.start, self.end = self.times(self.row)
         self.thread, self.name = trace.thread[self.row], trace.name[self.row]
@@ -51,7 +55,7 @@ class HostEvents:
             self.test(r"^nccl:|LaunchKernel|^aten::(cudnn|miopen)_conv").any()
             or LEGACY_CUDA_PROCESS in trace.processes
         )
-        """Whether the run used a GPU of which the file shows nothing."""
+        """Whether the run used a GPU although the file has no GPU events."""
 
     def test(self, pattern: str) -> Mask:
         """Which of the trace's distinct names match."""
@@ -63,12 +67,12 @@ class HostEvents:
     def named(self, pattern: str) -> Mask:
         return self.test(pattern)[self.name]
 
-    def marks(self, pattern: str) -> Ints:
+    def annotations(self, pattern: str) -> Ints:
         """The trace's rows of the annotations that match."""
-        return self._marks[self.test(pattern)[self.trace.name[self._marks]]]
+        return self._annotations[self.test(pattern)[self.trace.name[self._annotations]]]
 
-    def marked(self, pattern: str) -> Spans:
-        return Spans.of(*self.times(self.marks(pattern)))
+    def annotated(self, pattern: str) -> Spans:
+        return Spans.of(*self.times(self.annotations(pattern)))
 
     def times(self, rows: Ints) -> tuple[Ints, Ints]:
         """Starts and ends of rows of the trace."""
@@ -86,14 +90,14 @@ class HostEvents:
         return chosen
 
     def self_times(self, window: Window) -> Ints:
-        """Each operator's time less that of the operators in it."""
+        """Each operator's time, minus that of the operators nested in it."""
         starts, ends = clipped(self.start, self.end, window)
         times = (ends - starts) * self.is_operator
         nested = self.parent >= 0
         return times - sums(self.parent[nested], times[nested], len(times)).astype(np.int64)
 
-    def own_stretches(self) -> tuple[Ints, Ints, Ints]:
-        """Start, end and row of every stretch in which a row is the innermost of its thread."""
+    def self_time_intervals(self) -> tuple[Ints, Ints, Ints]:
+        """Start, end and row of every interval in which a row is the innermost of its thread."""
         children = np.flatnonzero(self.parent >= 0)
         children = children[np.argsort(self.parent[children], kind="stable")]
         parents = self.parent[children]
@@ -129,7 +133,7 @@ class HostEvents:
     def _main_thread(self) -> int:
         """The thread of the training loop."""
         for pattern in (STEP, r"^Optimizer\.step#"):
-            if len(rows := self.marks(pattern)):
+            if len(rows := self.annotations(pattern)):
                 return int(self.trace.thread[rows[0]])
         forward = self.top[~self.named("^autograd::|Backward")[self.top]]
         return int(np.bincount(self.thread[forward]).argmax()) if len(forward) else -1

@@ -1,4 +1,4 @@
-"""Why the device has nothing to do."""
+"""Finds the cause of each interval in which the device is idle."""
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def host_delay(host: HostEvents, waiting: Spans, window: Window) -> HostDelay:
     if not host.has_gpu:
         return HostDelay()
     waiting &= Spans.of(window[:1], window[1:])
-    # Other threads, such as NCCL's watchdog and the loader's, hold up no launch.
+    # Other threads, such as NCCL's watchdog and the loader's, do not delay launches.
     training = np.append(host.thread[host.named(r"^autograd::|Backward|Launch")], host.main_thread)
     rows = np.flatnonzero((host.parent < 0) & np.isin(host.thread, training))
     names = host.trace.names
@@ -59,7 +59,7 @@ def host_delay(host: HostEvents, waiting: Spans, window: Window) -> HostDelay:
 def _queued(host: HostEvents, work: DeviceWork, busy: Spans) -> Spans:
     """The part of each gap in which the host has already launched the work that ends it.
 
-    An idle GPU needs a few microseconds to start a kernel. That is a cost of the host's being late.
+    An idle GPU needs a few microseconds to start a kernel. That time is charged to the host.
     """
     starts, ends = np.append(0, busy.ends)[:-1], busy.starts
     launch = work.launch[np.searchsorted(work.start, ends)]
@@ -72,15 +72,19 @@ def _queued(host: HostEvents, work: DeviceWork, busy: Spans) -> Spans:
 def _awaiting_ranks(host: HostEvents) -> Spans:
     barriers = host.spans(host.named(r"^c10d::(monitored_)?barrier"))
     working = host.spans(host.top[~host.named(C10D)[host.top]])
-    return barriers | (host.marked("^gloo:") - working)
+    return barriers | (host.annotated("^gloo:") - working)
 
 
 def _after_blocking(host: HostEvents, work: DeviceWork, busy: Spans) -> Spans:
-    """A blocking call, and as long again as it waited: the lead that it cost the host."""
+    """Each blocking call, extended by the time that it waited for the GPU.
+
+    The host was that far ahead of the GPU and has lost that lead, so idle time just after the call
+    is still due to it.
+    """
     launching = np.isin(host.thread, host.thread[work.launch[work.launch >= 0]])
     calls = blocking_calls(host, work) & (launching | (host.thread == host.main_thread))
     starts, ends = host.start[calls], host.end[calls]
     waited = busy.within(starts, ends)
-    # A free may last far longer than it waits, as the one that starts CUDA does: that is host work.
+    # A cudaFree may take far longer than it waits, as when it initialises CUDA. That is host work.
     ends = np.where(host.named("Free$")[calls], starts + waited, ends)
     return Spans.of(starts, ends + waited)

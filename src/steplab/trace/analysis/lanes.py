@@ -1,4 +1,4 @@
-"""A timeline of bounded size: lanes of slices, in which tiny neighbours are merged."""
+"""Builds the timeline's rows, called lanes. Tiny neighbouring slices are merged to limit size."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,23 +10,23 @@ from steplab.trace.analysis.spans import Ints, Spans, Window, clipped, distinct,
 from steplab.trace.analysis.work import COMM, KINDS
 from steplab.trace.result import IDLE_CAUSES, PHASES, TimelineLane
 
-_PER_LANE = 3000
-_IN_ALL = 60_000
+_MAX_SLICES_PER_LANE = 3000
+_MAX_SLICES = 60_000
 _THREADS = 4
 _STREAMS = 8
 
 
 @dataclass
-class Slices:
+class DraftLane:
     name: str
-    kind: Any  # as in Lane
+    kind: Any  # as in TimelineLane
     starts: Ints
     ends: Ints
     labels: Ints
     counts: Ints
     names: list[str]
 
-    def merged(self, limit: int) -> "Slices":
+    def merged(self, limit: int) -> "DraftLane":
         """At most about `limit` slices. Those too short to see join others of their interval."""
         if len(self.starts) <= limit:
             return self
@@ -46,7 +46,7 @@ class Slices:
         )
 
 
-def draft_lanes(activity: Activity, window: Window) -> list[Slices]:
+def draft_lanes(activity: Activity, window: Window) -> list[DraftLane]:
     trace, host, work, steps = activity.trace, activity.host, activity.work, activity.steps
     lanes = []
 
@@ -57,8 +57,10 @@ def draft_lanes(activity: Activity, window: Window) -> list[Slices]:
         if (seen := ends > starts).any():
             used, labels = np.unique(labels[order][seen], return_inverse=True)
             names = [names[i][:200] for i in used]
-            lane = Slices(name, kind, starts[seen], ends[seen], labels, np.ones_like(labels), names)
-            lanes.append(lane.merged(_PER_LANE))
+            lane = DraftLane(
+                name, kind, starts[seen], ends[seen], labels, np.ones_like(labels), names
+            )
+            lanes.append(lane.merged(_MAX_SLICES_PER_LANE))
 
     def add_named(name: str, kind: str, parts: dict[str, Spans]) -> None:
         starts = np.concatenate([spans.starts for spans in parts.values()])
@@ -93,10 +95,10 @@ def _busiest(rows: Ints, track: Any, lengths: Ints, count: int) -> list[Ints]:
     return [rows[group == i] for i in order[:count]]
 
 
-def finish_lanes(drafts: list[Slices], shift_ns: int, lanes_in_all: int) -> list[TimelineLane]:
+def finish_lanes(drafts: list[DraftLane], shift_ns: int, lane_count: int) -> list[TimelineLane]:
     lanes = []
     for draft in drafts:
-        lane = draft.merged(max(_IN_ALL // lanes_in_all, 20))
+        lane = draft.merged(max(_MAX_SLICES // lane_count, 20))
         used, labels = np.unique(lane.labels, return_inverse=True)
         lanes.append(
             TimelineLane(

@@ -1,4 +1,4 @@
-"""Finds which calls of different ranks are one exchange, and how the ranks' clocks differ."""
+"""Matches each collective or send/recv across ranks, and estimates the ranks' clock offsets."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -12,11 +12,11 @@ Match = list[CommunicationCall]
 _SLACK_NS = 50_000
 """How far aligned clocks may still disagree."""
 _TOGETHER_NS = 1_000_000
-"""How far apart the ends of one exchange may be."""
+"""How far apart in time the ranks may finish one collective."""
 
 
 def match_calls(summaries: dict[int, TraceSummary]) -> tuple[list[Match], dict[int, int]]:
-    """The exchanges, and what to add to each rank's times to put them on one clock."""
+    """The matched calls, and what to add to each rank's times to put them on one clock."""
     matches = list(_by_order(summaries))
     shifts = _align(summaries, matches)
     matches = [match for match in matches if _possible(match, shifts)]
@@ -77,7 +77,7 @@ def _align(summaries: dict[int, TraceSummary], matches: list[Match]) -> dict[int
                 if (other := next((c for c in match if c.rank in shifts), None))
             ]
             if pairs:
-                pairs = [pair for pair in pairs if pair[0].joins_all] or pairs
+                pairs = [pair for pair in pairs if pair[0].synchronises_all] or pairs
                 host = summaries[rank].host_name
                 local = bool(host) and host == summaries[pairs[0][1].rank].host_name
                 carried = shifts[pairs[0][1].rank] - stated[pairs[0][1].rank]
@@ -94,7 +94,7 @@ def _shift(
     stated: int,
     local: bool,
 ) -> int:
-    """The clock is believed unless the collectives speak against it."""
+    """What to add to this rank's times: `stated`, unless the collectives contradict its clock."""
     gaps = [other.end + shifts[other.rank] - call.end for call, other in pairs]
     fitted = median_low(gaps)
 
@@ -105,14 +105,19 @@ def _shift(
         )
 
     scatter = median_low([abs(gap - fitted) for gap in gaps])
-    # Files that begin a step apart are paired one step off, and their clocks fit better as stated.
+    # If two files begin a step apart, their calls are paired one step off. The stated clocks then
+    # line up the ends of the calls at least as well as the fitted offset does, and are kept.
     theirs = sorted(other.end + shifts[other.rank] for _, other in pairs)
     if median_low([_distance(call.end + stated, theirs) for call, _ in pairs]) <= scatter:
         return stated
     systematic = abs(fitted - stated) > 3 * scatter + _SLACK_NS
-    systematic &= not local and pairs[0][0].joins_all
-    mended = impossible(stated) - impossible(fitted)
-    return fitted if mended > 0 or (mended == 0 and systematic) else stated
+    systematic &= not local and pairs[0][0].synchronises_all
+    contradictions_removed = impossible(stated) - impossible(fitted)
+    return (
+        fitted
+        if contradictions_removed > 0 or (contradictions_removed == 0 and systematic)
+        else stated
+    )
 
 
 def _distance(time: int, ordered: list[int]) -> int:
@@ -123,12 +128,12 @@ def _distance(time: int, ordered: list[int]) -> int:
 def _possible(match: Match, shifts: dict[int, int]) -> bool:
     """No call can end before those that it depends on have begun."""
     if not match[0].is_transfer:
-        return not match[0].joins_all or _meet(match, shifts)
+        return not match[0].synchronises_all or _overlap(match, shifts)
     send, recv = match if match[0].name == "send" else match[::-1]
     return send.start + shifts[send.rank] <= recv.end + shifts[recv.rank] + _SLACK_NS
 
 
-def _meet(match: Match, shifts: dict[int, int]) -> bool:
+def _overlap(match: Match, shifts: dict[int, int]) -> bool:
     """Whether there is an instant at which all the calls run."""
     last_start = max(call.start + shifts[call.rank] for call in match)
     ends = [call.end + shifts[call.rank] for call in match]
@@ -149,7 +154,7 @@ def _by_time(
         match: dict[int, CommunicationCall] = {}
         for call in queue:
             first = next(iter(match.values()), call)
-            if call.rank in match or not _meet([first, call], shifts):
+            if call.rank in match or not _overlap([first, call], shifts):
                 if len(match) > 1:
                     yield list(match.values())
                 match = {}
@@ -198,7 +203,7 @@ def _batches_by_time(calls: list[CommunicationCall], shifts: dict[int, int]) -> 
         if later - end <= _TOGETHER_NS
         and _may_reach(call, other.rank)
         and _may_reach(other, call.rank)
-        and _meet([call, other], shifts)
+        and _overlap([call, other], shifts)
     ]
     taken: set[CommunicationCall] = set()
     for _, pair in sorted(pairs, key=lambda pair: pair[0]):

@@ -1,4 +1,8 @@
-"""Measures the host's overheads T1 to T5 of each top-level operator."""
+"""Measures the host's overheads for each top-level operator.
+
+T1 is the gap before the operator, T2 the time until its first kernel launch, T3 the time after its
+last, T4 one launch call, and T5 the time between two launches.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +14,7 @@ from steplab.trace.analysis.activity import Activity
 from steplab.trace.analysis.idle import blocking_calls
 from steplab.trace.analysis.spans import Ints, Window, sums
 
-# What recording adds to each event. These are assumed: a trace does not show them.
+# What the profiler adds to each event. These are assumptions, because a trace does not show them.
 OPERATOR_COST_NS = 2000
 LAUNCH_COST_NS = 4000
 _NODE = "autograd::engine::evaluate_function: "
@@ -62,12 +66,12 @@ def _around_launches(activity: Activity) -> Iterator[Samples]:
     calls = np.flatnonzero(launching & (host.parent >= 0))
     nested = (host.start[calls[1:]] < host.end[calls[:-1]]) & (np.diff(host.root[calls]) == 0)
     calls = np.delete(calls, np.flatnonzero(nested) + 1)
-    # An operator that waits for the device measures the device, and one that lost a launch
-    # would seem to have none.
-    spoilt = np.zeros(len(host.row), bool)
-    spoilt[host.root[blocking_calls(host, work)]] = True
-    spoilt[host.root[work.owner[(work.launch < 0) & (work.owner >= 0)]]] = True
-    calls = calls[~spoilt[host.root[calls]]]
+    # Exclude operators that wait for the device, since their time is the device's, and those with
+    # a launch missing from the file.
+    excluded = np.zeros(len(host.row), bool)
+    excluded[host.root[blocking_calls(host, work)]] = True
+    excluded[host.root[work.owner[(work.launch < 0) & (work.owner >= 0)]]] = True
+    calls = calls[~excluded[host.root[calls]]]
     owners = host.root[calls]
 
     cost = np.append(0, np.cumsum(host.is_operator)) * OPERATOR_COST_NS  # of the rows before
@@ -81,13 +85,13 @@ def _around_launches(activity: Activity) -> Iterator[Samples]:
     yield "t4", owners, host.end[calls] - host.start[calls] - LAUNCH_COST_NS
     last, call = calls[~closes], calls[~opens]
     yield "t5", owners[~opens], host.start[call] - host.end[last] - (cost[call] - cost[last])
-    spoilt[owners] = True
-    top = host.top[~spoilt[host.top]]
+    excluded[owners] = True
+    top = host.top[~excluded[host.top]]
     yield "whole", top, host.end[top] - host.start[top] - (cost[after[top]] - cost[top])
 
 
 def _means(groups: Ints, times: Ints) -> Iterator[tuple[int, TrimmedMean]]:
-    """Each group's mean within Tukey's fences, 1.5 times the quartiles' distance beyond them."""
+    """Each group's mean, without outliers more than 1.5 interquartile ranges beyond a quartile."""
     order = np.lexsort((times, groups))
     times = times[order]
     names, first, sizes = np.unique(groups[order], return_index=True, return_counts=True)

@@ -30,7 +30,7 @@ def analyse(
     `steps` are the numbers of ProfilerStep#N that tables and findings cover: by default all,
     and with WHOLE_FILE (an empty range) the whole file. `peaks` replaces the datasheet's.
     `timeline` fills the `lanes` of the first ranks, the straggler and the rank `focus`.
-    `alone` promises a single trace, which spares the search for its collectives.
+    `alone` says that there is only one trace, so its collectives need not be looked for.
     `comm_pattern` names more kernels, operators or annotations as communication.
     """
     summaries = []
@@ -48,12 +48,12 @@ def analyse(
         notes.append("Some files have the same rank, so the ranks are not compared.")
     elif len(summaries) > 1:
         across, shifts = compare_ranks(by_rank)
-    # Files that exchange nothing may be days apart; each then starts the timeline at zero.
+    # Files with no matched collective may be days apart, so each starts the timeline at zero.
     aligned = shifts if across and across.matched else {}
     zero = min(aligned.values(), default=0)
     ranks = [summary.rank for summary in summaries]
-    telling = (focus, across.straggler.rank if across and across.straggler else None)
-    drawn = sorted(range(len(ranks)), key=lambda i: ranks[i].rank not in telling)[:_RANKS_DRAWN]
+    preferred = (focus, across.straggler.rank if across and across.straggler else None)
+    drawn = sorted(range(len(ranks)), key=lambda i: ranks[i].rank not in preferred)[:_RANKS_DRAWN]
     count = sum(len(summaries[i].lanes) for i in drawn)
     for i in drawn:
         lanes = finish_lanes(summaries[i].lanes, aligned.get(ranks[i].rank, 0) - zero, count)

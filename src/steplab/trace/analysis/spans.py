@@ -1,4 +1,4 @@
-"""Sets of time, in integer nanoseconds."""
+"""Sets of time intervals, in integer nanoseconds, and the array helpers that work on them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -80,7 +80,7 @@ class Spans:
 
 
 def by_priority(claims: dict[str, Spans]) -> dict[str, Spans]:
-    """Gives each instant to the first that claims it."""
+    """Makes the sets disjoint: time that is in several stays only in the first of them."""
     taken, parts = Spans.of(), {}
     for name, spans in claims.items():
         parts[name] = spans - taken
@@ -110,12 +110,12 @@ def sums(groups: NDArray[Any], values: NDArray[Any], count: int) -> Floats:
 
 
 def distinct(values: NDArray[Any]) -> NDArray[Any]:
-    """Sorted. Asked for nothing more, NumPy's `unique` would import its masked arrays."""
+    """The sorted distinct values. A plain `np.unique` would import numpy.ma, which is slow."""
     return np.unique(values, return_counts=True)[0]
 
 
 def lookup(keys: Ints, wanted: Ints) -> Ints:
-    """Where each wanted value first stands in `keys`; -1 if nowhere, or if it is negative."""
+    """The first index of each wanted value in `keys`, or -1 if it is absent or negative."""
     if not len(keys):
         return np.full(len(wanted), -1)
     order = np.argsort(keys, kind="stable")

@@ -35,7 +35,7 @@ class StepSelection:
 
 def find_steps(host: HostEvents, work: DeviceWork) -> StepBoundaries:
     """On the device a step begins once the host has begun it and earlier compute is done."""
-    rows = host.marks(STEP)
+    rows = host.annotations(STEP)
     numbers = np.array([int(host.trace.name_of(row).partition("#")[2]) for row in rows], np.int64)
     rising = numbers > np.maximum.accumulate(np.append(-1, numbers))[:-1]
     rows, numbers = rows[rising], numbers[rising]
@@ -51,7 +51,7 @@ def find_steps(host: HostEvents, work: DeviceWork) -> StepBoundaries:
 
 
 def _is_stub(host: HostEvents, starts: Ints, ends: Ints) -> bool:
-    """Whether the last step is only what lies between a last `step()` and the profiler's end."""
+    """Whether the last step is a nearly empty one, between the last `prof.step()` and the stop."""
     counts = np.diff(np.searchsorted(np.sort(host.start[host.top]), np.append(starts, ends[-1])))
     return bool(counts[-1] < 0.05 * counts[:-1].mean())
 
@@ -91,24 +91,25 @@ def _listed(first: int, last: int) -> str:
 def recorded_part(
     host: HostEvents, work: DeviceWork, steps: StepBoundaries
 ) -> StepSelection | None:
-    """What comes before the records of work stop, if they stop early. The rest would seem idle.
+    """The part of the trace before its kernels stop, or None if they do not stop early.
 
-    A file that is cut off loses its kernels first, and CUPTI stops once its buffers are full.
+    The rest would look like idle time. A file that is cut off loses its kernels first, and CUPTI
+    stops recording once its buffers are full.
     """
     if not len(work.row):
         return None
     last = int(work.launched.max())
-    whole = int(np.searchsorted(steps.host_edges[1:], last, "right"))
+    complete_steps = int(np.searchsorted(steps.host_edges[1:], last, "right"))
     if not (host.trace.cut_off or _launches_stop(host, steps, last)):
         return None
-    if whole:
-        part = select(host, steps, range(steps.numbers[whole - 1] + 1))
-        return part if whole < len(steps.numbers) else None
+    if complete_steps:
+        part = select(host, steps, range(steps.numbers[complete_steps - 1] + 1))
+        return part if complete_steps < len(steps.numbers) else None
     return StepSelection([], (0, last), (0, int(work.end.max())))
 
 
 def _launches_stop(host: HostEvents, steps: StepBoundaries, last: int) -> bool:
-    """Whether the last step runs the usual operators, and yet comes after all launches."""
+    """Whether the last step has the usual number of operators, but no recorded launch."""
     if not host.has_gpu or len(steps.numbers) < 2 or last >= steps.host_edges[-2]:
         return False
     counts = np.diff(np.searchsorted(np.sort(host.start[host.top]), steps.host_edges))

@@ -1,4 +1,4 @@
-"""All that is kept of one trace while the next is read."""
+"""Reduces one trace to a summary, so that its events can be freed before the next is read."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from steplab.sim.hardware.peaks import peak_bandwidth, peak_flops
 from steplab.trace.analysis.activity import Activity
 from steplab.trace.analysis.calls import CommunicationCall, find_calls
 from steplab.trace.analysis.idle import host_delay
-from steplab.trace.analysis.lanes import Slices, draft_lanes
+from steplab.trace.analysis.lanes import DraftLane, draft_lanes
 from steplab.trace.analysis.overheads import measure_overheads
 from steplab.trace.analysis.spans import Floats, Ints, Spans, Window, distinct, lookup, sums
 from steplab.trace.analysis.steps import StepSelection, recorded_part, select
@@ -28,7 +28,7 @@ _KNOTS = 4096
 
 
 class CumulativeTime:
-    """A set of time as its running total, which is interpolated where the set is large."""
+    """The running total of a set of intervals. A large set is sampled and interpolated."""
 
     def __init__(self, spans: Spans, length: int, exact_at: Ints) -> None:
         knots = np.append(spans.starts, spans.ends).clip(0, length)
@@ -52,7 +52,7 @@ class TraceSummary:
     calls: list[CommunicationCall]
     curves: dict[str, CumulativeTime]  # of the activity's states
     overheads: Overheads
-    lanes: list[Slices]
+    lanes: list[DraftLane]
     notes: list[str]
 
 
@@ -68,7 +68,11 @@ def summarise(
     host, notes = activity.host, _notes(activity)
     if comm_pattern and not host.test(f"(?i){comm_pattern}").any():
         notes.append(f"No kernel, operator or annotation matches the pattern {comm_pattern}.")
-    selection = _default(activity, notes) if steps is None else select(host, activity.steps, steps)
+    selection = (
+        _default_selection(activity, notes)
+        if steps is None
+        else select(host, activity.steps, steps)
+    )
     notes += _several_gpus(activity, selection.device)
     calls = [] if alone else find_calls(activity)
     edges = np.array([time for call in calls for time in (call.start, call.end)], np.int64)
@@ -91,16 +95,16 @@ def summarise(
     )
 
 
-def _default(activity: Activity, notes: list[str]) -> StepSelection:
-    """All steps, unless that would mislead: then it adds a note."""
+def _default_selection(activity: Activity, notes: list[str]) -> StepSelection:
+    """All steps. If that would mislead, it selects something else and says so in `notes`."""
     host, steps = activity.host, activity.steps
     if part := recorded_part(host, activity.work, steps):
         kept = f"steps up to {part.numbers[-1]}" if part.numbers else "time until then"
-        notes.append(f"The records of work stop early, so tables cover only the {kept}.")
+        notes.append(f"Recorded work stops early, so the tables cover only the {kept}.")
         return part
     selection = select(host, steps, None)
     if np.diff(activity.busy.before(np.array(selection.device)))[0] < activity.busy.total / 4:
-        notes.append("Most work lies outside the marked steps, so tables cover the whole file.")
+        notes.append("Most work is outside any ProfilerStep, so the tables cover the whole file.")
         return select(host, steps, WHOLE_FILE)
     return selection
 
@@ -116,7 +120,7 @@ def _several_gpus(activity: Activity, window: Window) -> list[str]:
         shares.append(f"GPU {device} for {busy / (window[1] - window[0]):.0%}")
     return [
         f"{len(used)} GPUs count as one device, which is idle only when all are. "
-        f"They are busy: {', '.join(shares)}."
+        f"Share of the time that each is busy: {', '.join(shares)}."
     ]
 
 
@@ -195,16 +199,16 @@ def _notes(activity: Activity) -> list[str]:
     if activity.host.has_gpu and (lost := (work.launch < 0).mean()) >= 0.05:
         notes.append(
             f"{lost:.0%} of the device events have no recorded launch, so their operators, "
-            "phases and the idle time before them are less sure."
+            "their phases and the causes of idle time before them are estimates."
         )
     calls = activity.host.named("LaunchKernel") & ~activity.host.is_operator
     numbers = trace.correlation[activity.host.row[calls]]
     if len(numbers) and (lost := (lookup(trace.correlation[work.row], numbers) < 0).mean()) >= 0.1:
         notes.append(
-            f"{lost:.0%} of the launches have no kernel in the file: idle time is too high."
+            f"{lost:.0%} of the launches have no kernel in the file, so idle time is overstated."
         )
     if activity.host.lacks_kernels:
-        notes.append("The run used a GPU, but the file has no kernels: all times are the host's.")
+        notes.append("The run used a GPU, but the file has no kernels, so all times are CPU times.")
     if not trace.has_shapes:
-        notes.append("Profile with record_shapes=True for time by shape, FLOP/s and bytes/s.")
+        notes.append("To see time by shape, FLOP/s and bytes/s, profile with record_shapes=True.")
     return notes

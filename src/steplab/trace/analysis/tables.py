@@ -28,7 +28,7 @@ _NO_TENSOR_CORES = "sgemm|scudnn|ffma|simt"
 
 
 class TimeTables:
-    """Work that crosses an edge of the selection counts with the part inside."""
+    """Builds the tables. Of work that crosses an edge of the selection, the part inside counts."""
 
     def __init__(self, activity: Activity, selection: StepSelection, peaks: DevicePeaks) -> None:
         self.trace, self.host, self.work = activity.trace, activity.host, activity.work
@@ -127,12 +127,12 @@ class TimeTables:
             cost = cost_of(name, inputs, outputs)
             if cost.flops is None and trace.flops[row] > 0:
                 cost = OperatorWork(float(trace.flops[row]), cost.bytes)
-            if host.lacks_kernels:  # the arithmetic did not happen in this time
+            if host.lacks_kernels:  # the time is only that of the launch, so a rate would be wrong
                 cost = OperatorWork()
-            shapes, dtype = _written(inputs.dims), tensor_type(inputs)
+            shapes, dtype = _shapes_text(inputs.dims), tensor_type(inputs)
             per_second = int(calls[i]) * 1e9 / spent[i]
             flops, moved = (x and x * per_second for x in cost)
-            # Copies may cross the bus, whose peak is not the memory's.
+            # A copy may cross PCIe, so the memory's peak bandwidth does not apply to it.
             bandwidth = None if copying[i] > total[i] / 2 else self.peaks.bytes_per_s
             merged[name, shapes, dtype].append(
                 replace(
@@ -149,7 +149,8 @@ class TimeTables:
         return sorted(table, key=lambda row: (-row.total_us, row.name, row.shapes))
 
     def _input_sets(self, chosen: Ints) -> Ints:
-        """An old weight gradient is not given the weight, but the operator around it is."""
+        """Each operator's recorded inputs. In old files a convolution's weight-gradient operator
+        lacks the weight's shape, so it gets the inputs of the operator that calls it."""
         host = self.host
         sets, above = self.trace.inputs[host.row], host.parent[chosen]
         lacking = host.named("^aten::cudnn_convolution_backward_weight$")[chosen]
@@ -184,7 +185,7 @@ def _ratio(rate: float | None, peak: float | None) -> float | None:
     return rate / peak if rate and peak else None
 
 
-def _written(dims: tuple[object, ...]) -> str:
+def _shapes_text(dims: tuple[object, ...]) -> str:
     text = ", ".join(re.sub(r",?\)", "]", str(d)).replace("(", "[") for d in dims if d)
     return text if len(text) <= 200 else text[:199] + "…"
 

@@ -16,7 +16,7 @@ COMPUTE, COMM, MEMORY = range(3)
 
 @dataclass
 class DeviceWork:
-    """Device events or, without a GPU, operators' own stretches and gloo's collectives."""
+    """The GPU's events or, without a GPU, the operators' self-time intervals and gloo's calls."""
 
     row: Ints  # in the trace
     start: Ints
@@ -52,7 +52,8 @@ def gpu_work(host: HostEvents, comm_pattern: str | None) -> DeviceWork:
 
 
 def _guess_launches(host: HostEvents, rows: Ints, calls: Ints) -> Ints:
-    """Correlations count up, so a lost call came after the one with the next lower number."""
+    """Estimates launch times. Correlation ids increase, so a launch that is missing from the file
+    came after the recorded launch with the next lower id."""
     numbers, wanted = host.trace.correlation[host.row[calls]], host.trace.correlation[rows]
     start = host.times(rows)[0]
     calls, numbers = calls[numbers >= 0], numbers[numbers >= 0]
@@ -69,15 +70,16 @@ def _owners(host: HostEvents, rows: Ints, launch: Ints) -> Ints:
     operators = np.flatnonzero(host.is_operator)
     ids = host.trace.external_id
     wanted = np.where(ids[rows] >= 0, ids[rows], pick(ids[host.row], launch))
-    claimed = pick(operators, lookup(ids[host.row[operators]], wanted))
-    # Some versions number launches apart from operators, so the ids must prove themselves.
+    by_id = pick(operators, lookup(ids[host.row[operators]], wanted))
+    # Some versions number launches and operators separately. So the ids are used only if, where
+    # both are recorded, over 90% of the launches lie inside the operator with the same id.
     called = pick(host.start, launch)
-    around = (pick(host.start, claimed) <= called) & (called <= pick(host.end, claimed))
-    testable = (launch >= 0) & (claimed >= 0)
+    around = (pick(host.start, by_id) <= called) & (called <= pick(host.end, by_id))
+    testable = (launch >= 0) & (by_id >= 0)
     trusted = not testable.any() or around[testable].mean() > 0.9
-    precedes = pick(host.start, claimed) <= host.times(rows)[0]
-    believed = np.where(launch >= 0, around, trusted & precedes)
-    owner = np.where((owner < 0) & believed, claimed, owner)
+    precedes = pick(host.start, by_id) <= host.times(rows)[0]
+    accepted = np.where(launch >= 0, around, trusted & precedes)
+    owner = np.where((owner < 0) & accepted, by_id, owner)
     above = pick(host.parent, owner)
     wrapper = pick(host.named("^record_param_comms$"), owner, False)
     return np.where(wrapper & (above >= 0), above, owner)
@@ -85,11 +87,11 @@ def _owners(host: HostEvents, rows: Ints, launch: Ints) -> Ints:
 
 def cpu_work(host: HostEvents, data: Spans, comm_pattern: str | None) -> DeviceWork:
     """Operators of the data loader are left out: their time is time spent waiting for data."""
-    start, end, owner = host.own_stretches()
+    start, end, owner = host.self_time_intervals()
     kept = ~data.holds(host.start[host.root[owner]])
     start, end, owner = start[kept], end[kept], owner[kept]
     kind = np.where(communication.on_cpu(host, comm_pattern)[owner], COMM, COMPUTE)
-    gloo = host.marks("^gloo:")
+    gloo = host.annotations("^gloo:")
     gloo_start, gloo_end = host.times(gloo)
     rows, start = np.append(host.row[owner], gloo), np.append(start, gloo_start)
     return DeviceWork(

@@ -1,4 +1,4 @@
-"""What `profile` does to one task: time it, record it, and analyse the stored traces."""
+"""`steplab profile` for one case: times it, records it, and analyses the stored traces."""
 
 import dataclasses
 import shutil
@@ -24,10 +24,10 @@ _STEPS = 5
 _UNPROFILED_S = 0.25
 _ROWS_STORED = 10
 _HEAVY_OVERHEAD = 0.25
-_CROWDED = 0.1
+_MAX_SHARE_WAITING_FOR_CPU = 0.1
 
 
-class _Recorded(TimedCase):
+class _ProfiledCase(TimedCase):
     def record(self, count: int, paths: list[Path]) -> StepSamples:
         self._call("record_next", max(1, 2 * self.steps_read_ahead), self.controls.with_stack)
         samples = self.sample(count)
@@ -44,19 +44,19 @@ class _Recorded(TimedCase):
 
 def profile(task: Task, workers: TaskWorkers) -> ProfileResult:
     folder = workers.log.with_suffix("")
-    shutil.rmtree(folder, ignore_errors=True)  # what an interrupted try at this case has left
+    shutil.rmtree(folder, ignore_errors=True)  # left by an interrupted attempt at this case
     paths = [folder / f"rank{rank}.pt.trace.json.gz" for rank in range(task.case.setup.ranks)]
     whole_steps = replace(workers.controls, compose=False)
-    side = _Recorded(task.case, dataclasses.replace(workers, controls=whole_steps))
-    with side.running():
-        # A loader's workers deliver in bursts, and the steps must span whole ones.
-        count = side.controls.steps or max(_STEPS, side.steps_read_ahead)
-        # These come first, because on a GPU the profiler slows launches even after it has stopped.
-        plain = side.sample(max(count, side.steps_in(_UNPROFILED_S))).estimate()
-        profiled = side.record(count, paths).estimate()
+    timed = _ProfiledCase(task.case, dataclasses.replace(workers, controls=whole_steps))
+    with timed.running():
+        # A DataLoader's workers deliver batches in bursts, so record at least one whole burst.
+        count = timed.controls.steps or max(_STEPS, timed.steps_read_ahead)
+        # Time without the profiler first: on a GPU it slows launches even after it has stopped.
+        plain = timed.sample(max(count, timed.steps_in(_UNPROFILED_S))).estimate()
+        profiled = timed.record(count, paths).estimate()
     notes: list[str] = []
     try:
-        analysis = analyse_files([folder], notes.append, comm_pattern=side.controls.comm_pattern)
+        analysis = analyse_files([folder], notes.append, comm_pattern=timed.controls.comm_pattern)
     except InputError as error:
         raise CaseFailed("error", f"the traces in {folder} cannot be analysed: {error}") from None
     overhead = profiled.value / plain.value - 1
@@ -68,12 +68,12 @@ def profile(task: Task, workers: TaskWorkers) -> ProfileResult:
         profiled_step_ms=profiled.value * 1000,
         profiler_overhead=overhead,
         recorded_steps=count,
-        traces=[_within_store(path, workers) for path in paths],
-        trace_folder=_within_store(folder, workers),
-        notes=[*notes, *analysis.notes, *_caveats(side, overhead, task.environment)],
+        traces=[_relative_to_store(path, workers) for path in paths],
+        trace_folder=_relative_to_store(folder, workers),
+        notes=[*notes, *analysis.notes, *_warnings(timed, overhead, task.environment)],
     )
-    _keep(analysis, result)
-    result.adopt(side.prepared[0].plan)
+    _add_analysis(analysis, result)
+    result.adopt(timed.prepared[0].plan)
     return result
 
 
@@ -82,11 +82,11 @@ PROFILE = CaseCommandSpec(
 )
 
 
-def _within_store(path: Path, workers: TaskWorkers) -> str:
+def _relative_to_store(path: Path, workers: TaskWorkers) -> str:
     return path.relative_to(workers.log.parents[2]).as_posix()
 
 
-def _keep(analysis: Analysis, result: ProfileResult) -> None:
+def _add_analysis(analysis: Analysis, result: ProfileResult) -> None:
     from steplab.trace.analysis import digest
 
     def mean_ms(field: str) -> float:
@@ -100,10 +100,10 @@ def _keep(analysis: Analysis, result: ProfileResult) -> None:
     result.analysis = compact(replace(analysis, ranks=ranks), _ROWS_STORED)
 
 
-def _caveats(side: TimedCase, overhead: float, environment: Environment) -> Iterator[str]:
-    setup, hardware, recorded = side.case.setup, environment.hardware, side.timed[-1]
-    if any(block.queued > _CROWDED * block.ends[-1] for block in recorded):
-        yield "noisy: recorded steps waited for a core, and the trace charges that to their work"
+def _warnings(timed: TimedCase, overhead: float, environment: Environment) -> Iterator[str]:
+    setup, hardware, recorded = timed.case.setup, environment.hardware, timed.timed[-1]
+    if any(block.queued > _MAX_SHARE_WAITING_FOR_CPU * block.ends[-1] for block in recorded):
+        yield "noisy: the recorded steps waited for a CPU core, and the trace counts that as work"
     elif overhead > _HEAVY_OVERHEAD:
         yield "the profiler slowed the step, so the trace overstates the host's share of it"
     if any(block.graphs for block in recorded):
@@ -111,7 +111,7 @@ def _caveats(side: TimedCase, overhead: float, environment: Environment) -> Iter
     if any(block.skipped for block in recorded):
         yield "loss scaling skipped the optimizer in some of the recorded steps"
     if shortage(setup, hardware):
-        yield "oversubscribed: ranks or threads shared devices, and waited for one another there"
+        yield "oversubscribed: ranks or threads shared a core or GPU, so times include their waits"
 
 
 def write_outputs(
@@ -120,7 +120,7 @@ def write_outputs(
     outputs: OutputFiles,
     notice: Callable[[str], None],
 ) -> None:
-    """From the stored traces, so that a resumed run's earlier cases are there too."""
+    """Writes --html and --overheads from the stored traces, so a resumed run includes all cases."""
     folders = {
         number: store.expanduser() / result.trace_folder
         for number, result in enumerate(results, 1)

@@ -9,18 +9,18 @@ class ProfileResult(Result, kw_only=True):
     """The median step just before the profiler was attached, as `bench` would give it."""
     step_ci_ms: Range | None = None
     profiled_step_ms: float | None = None
-    """The same of the recorded steps."""
+    """The median of the recorded steps."""
     profiler_overhead: float | None = None
-    """By what fraction the recorded steps are longer."""
+    """`profiled_step_ms / step_ms - 1`."""
     recorded_steps: int | None = None
     compute_ms: float | None = None
-    """Of a recorded step, as the mean over steps and ranks; so are the next two."""
+    """This and the next two are means over the recorded steps and the ranks."""
     exposed_comm_ms: float | None = None
     idle_ms: float | None = None
     trace_folder: str | None = None
-    """Within the store. `steplab trace` on it gives the analysis in full."""
+    """Relative to the store. Run `steplab trace` on it for the full analysis."""
     traces: list[str] = []
-    """Each rank's file, within the store."""
+    """Each rank's trace file, relative to the store."""
     analysis: Analysis | None = None
     """With only the largest rows of each table, and without overheads."""
     digest: TraceDigest | None = None

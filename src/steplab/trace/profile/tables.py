@@ -14,8 +14,8 @@ from steplab.ui.numbers import milliseconds
 from steplab.ui.runs import command_on
 
 _ROWS = 10
-_FINDINGS_OF_SEVERAL = 2
-_MOST_COMMANDS = 8
+_FINDINGS_PER_CASE = 2
+_MAX_COMMANDS = 8
 
 
 def fields(results: Sequence[ProfileResult]) -> list[DisplayColumn]:
@@ -42,13 +42,13 @@ def columns(results: Sequence[ProfileResult]) -> list[Column]:
 def legend(results: Sequence[ProfileResult]) -> Iterator[str]:
     if any(result.analysis for result in results):
         yield (
-            "Step and profiled are medians, without and with the profiler. All other times are "
-            "means of the profiled steps."
+            "Step is the median step time without the profiler, and profiled is the median with "
+            "it. All other times are means over the profiled steps."
         )
 
 
 def analyses(results: Sequence[ProfileResult], width: int) -> Iterator[Text]:
-    """One case in full; of several, the first findings."""
+    """The full analysis of a single case, or the first findings of each of several cases."""
     for number, result in enumerate(results, 1):
         if result.analysis is None:
             continue
@@ -57,17 +57,17 @@ def analyses(results: Sequence[ProfileResult], width: int) -> Iterator[Text]:
             yield from terminal.lines(result.analysis, width, _ROWS)
         else:
             yield paragraph(f"#{number} {result.workload}", width)
-            yield from terminal.findings(result.analysis.findings[:_FINDINGS_OF_SEVERAL], width)
+            yield from terminal.findings(result.analysis.findings[:_FINDINGS_PER_CASE], width)
 
 
 def next_commands(results: Sequence[ProfileResult], store: Path) -> Iterator[Text]:
-    """Each on one line, to be copied."""
+    """The command that shows each case's full analysis. It is not wrapped, so it can be copied."""
     folders = [(n, r.trace_folder) for n, r in enumerate(results, 1) if r.trace_folder]
-    for number, folder in folders[:_MOST_COMMANDS]:
+    for number, folder in folders[:_MAX_COMMANDS]:
         label = f"#{number} in full" if len(results) > 1 else "In full"
         path = shlex.quote(str(store.expanduser() / folder))
         if (analysis := results[number - 1].analysis) and analysis.comm_pattern:
             path += f" --comm-pattern={shlex.quote(analysis.comm_pattern)}"
         yield Text(printable(f"{label}: steplab trace {path}"))
-    if len(folders) > _MOST_COMMANDS:
+    if len(folders) > _MAX_COMMANDS:
         yield Text(printable(f"For another case: {command_on(store, 'runs latest --case N')}"))

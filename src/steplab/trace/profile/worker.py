@@ -1,4 +1,4 @@
-"""Records on one rank the very steps that `bench` times."""
+"""The worker of `profile`: runs the same steps as `bench` does, under torch.profiler."""
 
 import gzip
 import json
@@ -29,20 +29,21 @@ class ProfileWorker(BenchWorker):
     def prepare(self, case: Case, pickled: bytes | None, memory_limit: int | None) -> PreparedRank:
         prepared = super().prepare(case, pickled, memory_limit)
         self._case = case
-        self._lead: int | None = None
+        self._warmup: int | None = None
         return prepared
 
-    def record_next(self, lead: int, with_stack: bool) -> None:
-        """Has the next block recorded, after `lead` steps that run with the profiler attached.
+    def record_next(self, warmup: int, with_stack: bool) -> None:
+        """Makes the next timed block a recorded one, after `warmup` steps under the profiler.
 
-        They take its start-up costs, and use up what a loader has read ahead meanwhile.
+        Those steps absorb the profiler's start-up, and use up the batches that the DataLoader
+        prefetched in the meantime.
         """
-        self._lead, self._with_stack = lead, with_stack
+        self._warmup, self._with_stack = warmup, with_stack
         if self._feed.queued is not None:
-            self._feed = _Marked(self._feed)
+            self._feed = _AnnotatedFeed(self._feed)
 
     def save(self, paths: list[str]) -> bytes | None:
-        """Writes this rank's trace to its path among these.
+        """Writes this rank's trace to `paths[rank]`.
 
         On another machine, which may not have that folder, it returns the trace instead.
         """
@@ -61,7 +62,7 @@ class ProfileWorker(BenchWorker):
         return None
 
     def _time(self, count: int) -> tuple[list[float], list[float], list[Any], list[torch.Tensor]]:
-        if self._lead is None:
+        if self._warmup is None:
             return super()._time(count)
         on_gpu = [ProfilerActivity.CUDA] * (self._case.setup.device == "cuda")
         self._profiler = profile(
@@ -71,23 +72,23 @@ class ProfileWorker(BenchWorker):
         )
         self._profiler.prepare_trace()
         with phases.marking():
-            lead_losses = super()._time(self._lead)[3]
+            warmup_losses = super()._time(self._warmup)[3]
             if dist.is_initialized():
-                dist.barrier()  # before the trace, where its wait would pass for a straggler's
+                dist.barrier()  # before recording, or this wait would look like a straggler
             self._profiler.start_trace()
             steps = [self._named_step(number) for number in range(1, count + 1)]
             self._profiler.stop_trace()
-        self._lead = None
+        self._warmup = None
         lengths, waits, fed, losses = ([step[part][0] for step in steps] for part in range(4))
-        return list(accumulate(lengths)), waits, fed, [*lead_losses, *losses]
+        return list(accumulate(lengths)), waits, fed, [*warmup_losses, *losses]
 
     def _named_step(self, number: int) -> tuple[Any, ...]:
         with record_function(f"ProfilerStep#{number}"):
             return super()._time(1)
 
 
-class _Marked(Feed):
-    """A loader whose waits show in the trace."""
+class _AnnotatedFeed(Feed):
+    """Wraps a feed so that waiting for a batch shows in the trace as `steplab::data`."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed, self.shapes = feed, feed.shapes
@@ -111,6 +112,6 @@ def _pack(plain: Path, packed: Path, known: Sequence[str]) -> None:
 
 
 def _without(secret: bytes, chunk: bytes) -> bytes:
-    """Only within strings, since a numeric password may by chance be part of a timestamp."""
+    """Hides the secret in JSON strings only: a numeric password may also occur in a timestamp."""
     hidden = secrets.HIDDEN.encode()
     return _JSON_STRING.sub(lambda found: found[0].replace(secret, hidden), chunk)

@@ -1,4 +1,4 @@
-"""Turns profiler files, however damaged, into columns."""
+"""Reads profiler files into NumPy columns, and repairs damaged ones where it can."""
 
 from steplab.trace.reading.file import read_trace
 from steplab.trace.reading.folders import read_traces

@@ -1,6 +1,7 @@
 """Recognises the trace of an accelerator that steplab does not model.
 
-Read as a CPU's, its operators' launch times would pass for compute, and the rest for idle time.
+Such a trace is refused. If it were analysed as a CPU trace, the time to launch each operator would
+count as compute, and the accelerator's real work as idle time.
 """
 
 import re
@@ -14,10 +15,10 @@ from steplab.trace.events import DEVICE_WORK, LEGACY_CUDA_PROCESS, EventKind, Tr
 from steplab.trace.reading.columns import Columns
 
 _LEAST_SHARE = 0.01
-"""Of the trace's length. Less is a marker or a profiler's own overhead, and no device's work."""
+"""Unknown events that take less of the trace than this are markers or profiler overhead."""
 
 
-class _Signs(NamedTuple):
+class _AcceleratorSigns(NamedTuple):
     words: str
     """Any word of a category, such as mtia_runtime, or the name of a process, such as MLU 0."""
     processes: str = "(?!)"
@@ -26,18 +27,18 @@ class _Signs(NamedTuple):
 
 
 _ACCELERATORS = {
-    "Meta's MTIA": _Signs("mtia"),
-    "an Intel XPU": _Signs("xpu", names="xccl:"),
-    "an Intel Gaudi (HPU)": _Signs("hpu", names="hpu::"),
-    "a Glow accelerator": _Signs("glow"),
-    "an Ascend NPU": _Signs(
+    "Meta's MTIA": _AcceleratorSigns("mtia"),
+    "an Intel XPU": _AcceleratorSigns("xpu", names="xccl:"),
+    "an Intel Gaudi (HPU)": _AcceleratorSigns("hpu", names="hpu::"),
+    "a Glow accelerator": _AcceleratorSigns("glow"),
+    "an Ascend NPU": _AcceleratorSigns(
         "npu", "Ascend Hardware|CANN$", "npu::|npu_[a-z]+::|aclnn[A-Z]|(En|De)queue@|AscendCL@"
     ),
-    "a Cambricon MLU": _Signs("mlu", names="cncl:"),
-    "a Moore Threads GPU (MUSA)": _Signs("musa", names="musa[A-Z]"),
-    "a TPU or another XLA device": _Signs("tpu", "/device:TPU", "xla::"),
-    "an Apple GPU (MPS)": _Signs("mps", names=r"aten::_?(\w+_)?mps(_|$)"),
-    "a custom (PrivateUse1) accelerator": _Signs("privateuse1"),
+    "a Cambricon MLU": _AcceleratorSigns("mlu", names="cncl:"),
+    "a Moore Threads GPU (MUSA)": _AcceleratorSigns("musa", names="musa[A-Z]"),
+    "a TPU or another XLA device": _AcceleratorSigns("tpu", "/device:TPU", "xla::"),
+    "an Apple GPU (MPS)": _AcceleratorSigns("mps", names=r"aten::_?(\w+_)?mps(_|$)"),
+    "a custom (PrivateUse1) accelerator": _AcceleratorSigns("privateuse1"),
 }
 # torch sends these to every backend but its own CPU and CUDA kernels.
 _OVERRIDEABLE = re.compile(r"aten::\w+_overrideable")
@@ -45,7 +46,10 @@ _OTHER_RUNTIME = re.compile(r"(?!cuda_|hip_)\w+_(runtime|driver)")
 
 
 def check_accelerators(trace: Trace, columns: Columns) -> None:
-    """Raises InputError, unless the file has a GPU's work too: then it adds to `repairs`."""
+    """Raises InputError if the trace is from such an accelerator.
+
+    If it also has NVIDIA or AMD kernels, it is accepted, and `trace.repairs` says what is left out.
+    """
     categories = {str(category).lower() for category in columns.kinds}
     on_gpu = trace.of_kind(EventKind.LAUNCH).any() and trace.of_kind(*DEVICE_WORK).any()
     found = list(_known(trace, categories, columns.process_names, by_names=not on_gpu))
@@ -67,8 +71,10 @@ def _known(
     # A profiler names the processes of all devices that it knows, so only those with events count.
     processes = {name for pid in trace.processes for name in (pid, *process_names.get(pid, ()))}
     names = _names_of(trace, EventKind.OTHER, EventKind.OPERATOR) if by_names else []
-    marks = _names_of(trace, EventKind.ANNOTATION) if by_names else []
-    names += [name for name in marks if re.match(r"\wn?ccl:", name)]  # the others are the user's
+    annotations = _names_of(trace, EventKind.ANNOTATION) if by_names else []
+    names += [
+        name for name in annotations if re.match(r"\wn?ccl:", name)
+    ]  # the others are the user's
     for accelerator, signs in _ACCELERATORS.items():
         process = re.compile(rf"{signs.words.upper()}(\W*\d+)?$|{signs.processes}")
         if (
@@ -80,7 +86,7 @@ def _known(
 
 
 def _unknown(trace: Trace, categories: set[str], columns: Columns) -> str | None:
-    """What shows a device that has no entry above."""
+    """Describes the evidence of an accelerator that is not in _ACCELERATORS, if there is any."""
     if runtime := min(filter(_OTHER_RUNTIME.fullmatch, categories), default=None):
         return f"another accelerator (it has events of the category {runtime})"
     if (

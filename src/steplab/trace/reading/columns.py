@@ -67,7 +67,7 @@ _TYPES = {
 Arrays = dict[str, NDArray[Any]]
 
 
-class _Memo(dict[Any, int]):
+class _NumberingCache(dict[Any, int]):
     """Calls `number` once per distinct key, so that a column is filled without Python code."""
 
     def __init__(self, number: Callable[[Any], int]) -> None:
@@ -87,7 +87,9 @@ class Columns:
         self.names: dict[str, int] = {}
         self.threads: dict[tuple[str, str], int] = {}
         self.inputs: dict[bytes, int] = {}
-        self.kinds = _Memo(lambda category: _KINDS.get(_text(category).lower(), EventKind.OTHER))
+        self.kinds = _NumberingCache(
+            lambda category: _KINDS.get(_text(category).lower(), EventKind.OTHER)
+        )
         self.thread_names: dict[tuple[str, str], str] = {}
         self.process_names: dict[str, set[str]] = {}  # by pid, with its labels
         self.collectives: dict[int, CollectiveInfo] = {}
@@ -95,11 +97,11 @@ class Columns:
         self.has_call_stacks = False
         # These must not refer to self: in a cycle, the tables would outlive their file.
         names, threads = self.names, self.threads
-        self._name_ids = _Memo(lambda name: names.setdefault(_text(name), len(names)))
-        self._thread_ids = _Memo(
+        self._name_ids = _NumberingCache(lambda name: names.setdefault(_text(name), len(names)))
+        self._thread_ids = _NumberingCache(
             lambda ids: threads.setdefault((_text(ids[0]), _text(ids[1])), len(threads))
         )
-        self._recorder = details.Collectives()
+        self._collective_reader = details.CollectiveReader()
         # A buffer grows in place, where a list of small arrays would have to be held twice.
         self._buffers = {column: bytearray() for column in _TYPES}
 
@@ -123,14 +125,14 @@ class Columns:
         self.rows += len(events)
 
     def arrays(self) -> Arrays:
-        """Hands the columns over; no more can be added."""
+        """Returns the columns. No events can be added afterwards."""
         return {name: np.frombuffer(self._buffers.pop(name), _TYPES[name]) for name in _TYPES}
 
     def _common(self, events: list[TimedEvent], args: list[EventArgs]) -> Arrays:
         external = integers([each.external_id or each.old_external_id for each in args])
         external[external == 0] = ABSENT
         for row in [row for row, each in enumerate(args) if each.collective is not None]:
-            self.collectives[self.rows + row] = self._recorder.record(args[row])
+            self.collectives[self.rows + row] = self._collective_reader.record(args[row])
         return {
             "start": starts([event.ts for event in events]),
             "duration": durations([event.dur for event in events]),
@@ -145,13 +147,13 @@ class Columns:
         rows = np.flatnonzero(new["kind"] <= EventKind.ANNOTATION).tolist()
         host = [args[row] for row in rows]
         size = len(args)
-        new["sequence"] = _spread(size, rows, [each.sequence for each in host])
-        new["forward_thread"] = _spread(size, rows, [each.forward_thread for each in host])
-        new["flops"] = _spread(size, rows, [each.flops for each in host])
+        new["sequence"] = _scatter(size, rows, [each.sequence for each in host])
+        new["forward_thread"] = _scatter(size, rows, [each.forward_thread for each in host])
+        new["flops"] = _scatter(size, rows, [each.flops for each in host])
         shaped = [row for row, each in zip(rows, host, strict=True) if each.dims or each.old_dims]
         known = self.inputs
         ids = [known.setdefault(details.packed_inputs(args[row]), len(known)) for row in shaped]
-        new["inputs"] = _spread(size, shaped, ids)
+        new["inputs"] = _scatter(size, shaped, ids)
         if host and not self.has_call_stacks:  # if recorded, most operators have one
             self.has_call_stacks = any(len(each.stack) > len('""') for each in host[:16])
 
@@ -168,12 +170,12 @@ class Columns:
                 if streams[index] is None:
                     streams[index] = _stream_of(events[row].tid)
         size = len(events)
-        new["device"] = _spread(size, rows, devices)
-        new["stream"] = _spread(size, rows, streams)
+        new["device"] = _scatter(size, rows, devices)
+        new["stream"] = _scatter(size, rows, streams)
         new["stream"][new["stream"] == details.NO_STREAM] = ABSENT
-        new["nbytes"] = _spread(size, rows, [args[row].nbytes for row in rows])
+        new["nbytes"] = _scatter(size, rows, [args[row].nbytes for row in rows])
         for row in np.flatnonzero(new["kind"] == EventKind.SYNC).tolist():
-            self.waits[self.rows + row] = details.wait(_text(events[row].name), args[row])
+            self.waits[self.rows + row] = details.sync_target(_text(events[row].name), args[row])
 
     def _note_names(self, chunk: list[TraceEvent]) -> None:
         for event in chunk:
@@ -197,7 +199,7 @@ def _stream_of(tid: Label) -> int:
     return integer(match[1]) if match else ABSENT
 
 
-def _spread(size: int, rows: list[int], values: list[Any]) -> NDArray[np.int64]:
+def _scatter(size: int, rows: list[int], values: list[Any]) -> NDArray[np.int64]:
     column = np.full(size, ABSENT, np.int64)
     if values.count(ABSENT) < len(values):
         column[rows] = integers(values)

@@ -15,37 +15,39 @@ def counted(count: int, noun: str) -> str:
 
 @dataclass
 class Damage:
-    packing: str = ""  # "cut off" or "damaged", of the gzip data
+    gzip_fault: str = ""  # "cut off" or "damaged", or empty if the gzip data is intact
     cut_off: bool = False  # the list of events has no end
     faults: set[str] = field(default_factory=set)  # the kinds of invalid JSON that were repaired
-    mended: int = 0
+    repaired: int = 0
     unreadable: int = 0
-    unreadable_bytes: int = 0  # a stretch that was overwritten may have held many events
-    header_mended: bool = False
+    unreadable_bytes: int = 0  # an overwritten range may have held many events
+    header_repaired: bool = False
     header_lost: bool = False
-    dropped: dict[str, int] = field(default_factory=dict)  # by what was wrong with their times
+    dropped: dict[str, int] = field(
+        default_factory=dict
+    )  # events, by what was wrong with their times
 
     def sentences(self, kept: int) -> list[str]:
-        said = []
-        if self.packing == "damaged":
-            said.append("its gzip data is damaged, so what was read from it may be wrong")
+        lines = []
+        if self.gzip_fault == "damaged":
+            lines.append("its gzip data is damaged, so what was read from it may be wrong")
         if self.cut_off:
-            said.append(
+            lines.append(
                 f"the file is cut off: kept {counted(kept, 'event')}, and the rest is lost, "
                 "so the figures describe only a part of the recording"
             )
-        elif self.packing == "cut off":
-            said.append("the file is cut off after its last event; no event is lost")
-        if self.mended or self.header_mended:
-            places = ["the header"] * self.header_mended
-            places += [counted(self.mended, "event")] * bool(self.mended)
+        elif self.gzip_fault == "cut off":
+            lines.append("the file is cut off after its last event; no event is lost")
+        if self.repaired or self.header_repaired:
+            places = ["the header"] * self.header_repaired
+            places += [counted(self.repaired, "event")] * bool(self.repaired)
             kinds = f" ({', '.join(sorted(self.faults))})" if self.faults else ""
-            said.append(f"repaired invalid JSON in {' and '.join(places)}{kinds}")
+            lines.append(f"repaired invalid JSON in {' and '.join(places)}{kinds}")
         if self.header_lost:
-            said.append("lost some of the file's metadata, which is cut off or beyond repair")
+            lines.append("lost some of the file's metadata, which is cut off or beyond repair")
         if self.unreadable:
             kilobytes = self.unreadable_bytes // 1000
             extent = f", in {kilobytes:,} kB of the file" if kilobytes >= 10 else ""
-            said.append(f"lost at least {counted(self.unreadable, 'event')} beyond repair{extent}")
-        said += [f"dropped {counted(n, 'event')} with {why}" for why, n in self.dropped.items()]
-        return said
+            lines.append(f"lost at least {counted(self.unreadable, 'event')} beyond repair{extent}")
+        lines += [f"dropped {counted(n, 'event')} with {why}" for why, n in self.dropped.items()]
+        return lines

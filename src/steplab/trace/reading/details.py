@@ -1,4 +1,4 @@
-"""The records that only some events have, and what a file says of its ranks and devices."""
+"""Reads operators' inputs, collectives and syncs, and the file's metadata on ranks and devices."""
 
 import re
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ def _shape(value: Any, depth: int) -> tuple[Any, ...]:
     return ()
 
 
-def wait(name: str, args: EventArgs) -> SyncTarget:
+def sync_target(name: str, args: EventArgs) -> SyncTarget:
     stream = integer(args.wait_on_stream)
     return SyncTarget(
         str(args.sync_kind or name),
@@ -78,8 +78,8 @@ def wait(name: str, args: EventArgs) -> SyncTarget:
     )
 
 
-class Collectives:
-    """Makes the records, which share one tuple of ranks per group: it may have thousands."""
+class CollectiveReader:
+    """Builds CollectiveInfo records. A group's records share one tuple of ranks, to save memory."""
 
     def __init__(self) -> None:
         self._ranks: dict[tuple[str, int, int, int], tuple[int, ...]] = {}
@@ -105,7 +105,7 @@ class Collectives:
 
 
 def _group_ranks(listed: str, size: int, start: int, stride: int) -> tuple[int, ...]:
-    """The profiler shortens a long list with dots, but gives an even one's start and stride."""
+    """The profiler cuts a long list short with `...`, but gives start and stride if it has them."""
     ranks = tuple(map(int, re.findall(r"\d{1,9}", listed)))
     if ranks and "..." not in listed:
         return ranks

@@ -1,7 +1,9 @@
-"""Cuts a trace's JSON into chunks of whole events, and decodes each as fast as its state allows.
+"""Splits a trace's JSON into chunks of whole events, and decodes them one at a time.
 
-A chunk starts at an event, so if it decodes as a list, it also ended at one: cuts need only be
-guessed, and nothing but msgspec looks at every byte. A chunk that fails is taken event by event.
+Decoding the file in one call would need several times its size in memory, and would fail at the
+first invalid byte. The end of a chunk is guessed from the text around it. Each chunk starts at an
+event, so if it decodes as a list, the guess was right. Thus only msgspec reads every byte. A chunk
+that does not decode goes to `recovery`, which takes it event by event.
 """
 
 from collections.abc import Iterator
@@ -67,10 +69,12 @@ class TraceDocument:
                 return head[key.end() :]
             if len(head) > (MAX_PIECE_BYTES if head.startswith(b"{") else 2**20):
                 break
-        if self.damage.packing:
-            raise InputError(f"{self.path} is {self.damage.packing} before its first event")
+        if self.damage.gzip_fault:
+            raise InputError(f"{self.path} is {self.damage.gzip_fault} before its first event")
         if head.startswith(b"{") and b'"nodes"' in head[:1000]:
-            raise self._no_trace("it looks like an execution trace; give the Kineto file instead")
+            raise self._no_trace(
+                "it looks like an execution trace; give the file from export_chrome_trace"
+            )
         raise self._no_trace("it has no list of traceEvents" if head else "it is empty")
 
     def _no_trace(self, why: str) -> NotATrace:
@@ -83,16 +87,16 @@ class TraceDocument:
         try:
             return decode_events(chunk), following
         except DECODING_ERRORS:
-            events, used = self._rescue().one_by_one(chunk[1:-1])
+            events, used = self._recovery().one_by_one(chunk[1:-1])
             return events, following if used == end else used
 
     def _close_list(self, text: bytes) -> list[TraceEvent]:
         """The last few events, then the metadata that follows them."""
-        end = text.find(b"]", text.find(b"}", text.rfind(PHASE)))  # a guess, like a cut
+        end = text.find(b"]", text.find(b"}", text.rfind(PHASE)))  # a guess, checked below
         try:
             events, tail = decode_events(b"[" + text[: end + 1]), text[end + 1 :]
         except DECODING_ERRORS:
-            events, tail = self._rescue().last_events(text)
+            events, tail = self._recovery().last_events(text)
         if not self.bare and not self.damage.cut_off:
             self._read_metadata(b'{"traceEvents":0' + tail)
         return events
@@ -101,16 +105,16 @@ class TraceDocument:
         try:
             self.metadata |= msgspec.json.decode(text)
         except DECODING_ERRORS:
-            self.metadata |= self._rescue().metadata(text)
+            self.metadata |= self._recovery().metadata(text)
 
-    def _rescue(self) -> "EventRecovery":
+    def _recovery(self) -> "EventRecovery":
         from steplab.trace.reading.recovery import EventRecovery
 
         return EventRecovery(self.path, self.damage)
 
 
 def _last_cut(pending: bytearray, searched: int) -> tuple[int, int] | None:
-    """Where the last event but one ends, and where the last begins."""
+    """The offsets at which the second-to-last event ends and the last event begins."""
     phase = pending.rfind(PHASE, searched)
     reach = 256
     while phase >= 0:

@@ -15,7 +15,7 @@ from steplab.trace.reading.columns import Columns
 from steplab.trace.reading.damage import Damage, NotATrace
 from steplab.trace.reading.document import TraceDocument
 from steplab.trace.reading.numbers import integer
-from steplab.trace.reading.timeline import sound_rows
+from steplab.trace.reading.timeline import valid_rows
 
 _Record = TypeVar("_Record")
 
@@ -32,20 +32,20 @@ def read_trace(path: Path) -> Trace:
     for chunk in document.chunks():
         columns.add(chunk)
     trace = _assemble(path, columns, damage)
-    _mend_kinds(trace)
+    _correct_kinds(trace)
     trace.cut_off, trace.repairs = damage.cut_off, damage.sentences(len(trace))
     check_accelerators(trace, columns)
     _check_content(trace)
     document.metadata.pop("traceEvents", None)
     trace.metadata = document.metadata
-    _describe(trace)
+    _apply_metadata(trace)
     trace.has_stacks = columns.has_call_stacks or bool(trace.of_kind(EventKind.PYTHON).any())
     return trace
 
 
 def _assemble(path: Path, columns: Columns, damage: Damage) -> Trace:
     arrays = columns.arrays()
-    order = sound_rows(arrays, damage)
+    order = valid_rows(arrays, damage)
     for name in arrays:
         arrays[name] = arrays[name][order]
     new_row = np.full(columns.rows, ABSENT)
@@ -76,7 +76,7 @@ def _moved(records: dict[int, _Record], new_row: NDArray[np.int64]) -> dict[int,
     return {row: moved[row] for row in sorted(moved) if row != ABSENT}
 
 
-def _mend_kinds(trace: Trace) -> None:
+def _correct_kinds(trace: Trace) -> None:
     if "CPU functions" in trace.processes:  # the profiler before Kineto wrote no categories
         trace.kind[trace.process == trace.processes.index("CPU functions")] = EventKind.OPERATOR
     trace.kind[trace.of_kind(EventKind.OPERATOR) & trace.named(_ANNOTATION.match)] = (
@@ -95,17 +95,17 @@ def _check_content(trace: Trace) -> None:
         )
 
 
-def _describe(trace: Trace) -> None:
+def _apply_metadata(trace: Trace) -> None:
     info = details.distributed_info(trace.metadata)
     rank, world_size = integer(info.get("rank")), integer(info.get("world_size"))
     trace.rank, trace.rank_stated = max(rank, 0), rank >= 0
     trace.world_size = world_size if world_size > 0 else None
     trace.backend = str(info["backend"]) if info.get("backend") else None
     trace.groups, trace.devices = details.groups(info), details.devices(trace.metadata)
-    set_base(trace, integer(trace.metadata.get("baseTimeNanoseconds"), 0))
+    set_base_time(trace, integer(trace.metadata.get("baseTimeNanoseconds"), 0))
 
 
-def set_base(trace: Trace, base_ns: int) -> None:
+def set_base_time(trace: Trace, base_ns: int) -> None:
     if 0 < base_ns < _LATEST_BASE_NS - max(int(trace.start[-1]), 0):
         trace.base_ns = base_ns
         trace.start += base_ns

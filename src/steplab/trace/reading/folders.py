@@ -1,4 +1,4 @@
-"""Reads the files and folders that a user names, and settles which rank each trace is."""
+"""Reads the files and folders that the user names, and decides which rank each trace is."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from steplab.core.errors import InputError
 from steplab.trace.events import Trace
 from steplab.trace.reading.damage import NotATrace, counted
-from steplab.trace.reading.file import read_trace, set_base
+from steplab.trace.reading.file import read_trace, set_base_time
 
 Notice = Callable[[str], object]
 
@@ -19,23 +19,23 @@ _MAX_NOTES = 10
 
 
 def read_traces(paths: Iterable[Path | str], notice: Notice) -> Iterator[Trace]:
-    """One trace at a time: let go of each before asking for the next, and memory stays bounded.
+    """Yields one trace at a time. To bound memory, drop each before asking for the next.
 
-    `notice` gets a line for all that is repaired, lost, assumed or passed over. Raises InputError
+    `notice` is called with a line for each repair, loss, assumption or skip. Raises InputError
     for a named file that cannot be analysed, and for a folder that has none that can.
     """
     named = list(dict.fromkeys(map(Path, paths)))
     for path in named:
         if not os.path.exists(path):  # noqa: PTH110, as Path.exists raises on some bad names
             raise InputError(f"cannot read {path}: there is no such file or folder")
-    job = _Job(notice)
+    job = _JobReader(notice)
     for path in named:
         yield from job.folder(path) if path.is_dir() else job.file(path)
     yield from job.finish()
 
 
-class _Job:
-    """What the files of one call know of each other."""
+class _JobReader:
+    """Reads the traces of one job, and tracks what they share: ranks, world size and base time."""
 
     def __init__(self, notice: Notice) -> None:
         self.notice = notice
@@ -52,15 +52,15 @@ class _Job:
             return
         trace = read_trace(path)
         self.seen.add(path.resolve())
-        if _lost_its_base(trace) and not self.base_ns and path.is_file():
-            # The base time is at a file's end. Another rank has the same, so this one goes last.
+        if _lacks_base_time(trace) and not self.base_ns and path.is_file():
+            # The base time was at the lost end of the file. Read it last, and use another rank's.
             self.waiting.append(path)
         else:
-            yield self._settled(trace)
+            yield self._with_rank_and_base_time(trace)
 
     def folder(self, top: Path) -> Iterator[Trace]:
         """The traces in a folder or, if it has none, in the folders below it."""
-        folders, passed, found = deque([top]), [], False
+        folders, skipped, found = deque([top]), [], False
         while folders:
             entries = _entries(folders.popleft())
             below = [path for path in entries if path.is_dir() and not path.is_symlink()]
@@ -73,28 +73,28 @@ class _Job:
                     elif path not in below:
                         raise NotATrace(f"{path} is not a regular file")
                 except InputError as error:
-                    passed.append(error)
+                    skipped.append(error)
             if found_here:
-                passed += [NotATrace(f"{path} is a folder; name it to read it") for path in below]
+                skipped += [NotATrace(f"{path} is a folder; name it to read it") for path in below]
             else:
                 folders += below
-        self._pass_over(top, passed, found)
+        self._report_skipped(top, skipped, found)
 
-    def _pass_over(self, folder: Path, passed: list[InputError], found: bool) -> None:
-        passed.sort(key=lambda error: isinstance(error, NotATrace))  # lost traces come first
+    def _report_skipped(self, folder: Path, skipped: list[InputError], found: bool) -> None:
+        skipped.sort(key=lambda error: isinstance(error, NotATrace))  # lost traces come first
         if not found:
-            why = f": {passed[0]}" if passed else ""
-            more = f" (and {counted(len(passed) - 1, 'other file')})" if len(passed) > 1 else ""
+            why = f": {skipped[0]}" if skipped else ""
+            more = f" (and {counted(len(skipped) - 1, 'other file')})" if len(skipped) > 1 else ""
             raise InputError(f"{folder} holds no trace that can be analysed{why}{more}")
-        shown = max(_MAX_NOTES, sum(not isinstance(error, NotATrace) for error in passed))
-        for error in passed[:shown]:
-            self.notice(f"passed over: {error}")
-        if len(passed) > shown:
-            self.notice(f"passed over {counted(len(passed) - shown, 'more file')} in {folder}")
+        shown = max(_MAX_NOTES, sum(not isinstance(error, NotATrace) for error in skipped))
+        for error in skipped[:shown]:
+            self.notice(f"skipped: {error}")
+        if len(skipped) > shown:
+            self.notice(f"skipped {counted(len(skipped) - shown, 'more file')} in {folder}")
 
     def finish(self) -> Iterator[Trace]:
         for path in self.waiting:
-            yield self._settled(read_trace(path))
+            yield self._with_rank_and_base_time(read_trace(path))
         if self.count < 2:
             return
         for line in self.unstated:
@@ -105,10 +105,10 @@ class _Job:
         elif self.world_sizes and len(self.ranks) < (size := max(self.world_sizes)):
             self.notice(f"the files cover {len(self.ranks)} of the job's {size} ranks")
 
-    def _settled(self, trace: Trace) -> Trace:
-        if _lost_its_base(trace) and self.base_ns:
-            set_base(trace, self.base_ns)
-            trace.repairs.append("took the base time, which is lost, from the other files")
+    def _with_rank_and_base_time(self, trace: Trace) -> Trace:
+        if _lacks_base_time(trace) and self.base_ns:
+            set_base_time(trace, self.base_ns)
+            trace.repairs.append("its base time is lost, so that of the other files is used")
         self.base_ns = trace.base_ns or self.base_ns
         for repair in trace.repairs:
             self.notice(f"{trace.path}: {repair}")
@@ -130,12 +130,12 @@ class _Job:
         return next(rank for rank in range(len(self.ranks) + 1) if rank not in self.ranks)
 
 
-def _lost_its_base(trace: Trace) -> bool:
+def _lacks_base_time(trace: Trace) -> bool:
     return trace.cut_off and int(trace.start[0]) < _YEAR_NS
 
 
 def _entries(folder: Path) -> list[Path]:
-    """In the order that a person would give: rank2 before rank10."""
+    """The folder's entries in natural order: rank2 before rank10."""
     try:
         entries = list(folder.iterdir())
     except OSError as error:

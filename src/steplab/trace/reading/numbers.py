@@ -35,7 +35,7 @@ def integers(values: list[Any]) -> NDArray[np.int64]:
 
 
 def starts(texts: list[Raw]) -> NDArray[np.int64]:
-    """Microseconds, as the file spells them, in nanoseconds or as UNUSABLE."""
+    """Converts timestamps from text in microseconds to nanoseconds. A bad one gives UNUSABLE."""
     joined = b",".join(texts)
     try:
         floats = np.fromiter(_decode_floats(b"[%s]" % joined), np.float64, len(texts))

@@ -1,4 +1,4 @@
-"""The slow way through text that does not decode: saves each event that can be saved."""
+"""Recovers as many events as possible, one at a time, from a chunk that is not valid JSON."""
 
 import re
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ from steplab.trace.reading.repair import NEXT_OBJECT, BeyondRepair, JsonRepairer
 _PHASE_KEY = re.compile(PHASE + rb"\s*+:")
 _LIST_END = re.compile(rb'(?=\]\s*+(?:,\s*+"\w++"\s*+:|\}?\s*+\Z))')
 _NOT_GAP = re.compile(rb"[^\s,]|\Z")
-_VITAL_KEY = re.compile(
+_REQUIRED_KEY = re.compile(
     rb'"(distributedInfo|deviceProperties|baseTimeNanoseconds)"\s*+:\s*+(\d{1,19}(?=\s*+[,}]))?'
 )
-_SHORT_BYTES = 2**16  # objects without a phase are passed over only in a short stretch
+_SHORT_BYTES = 2**16  # objects without a phase are skipped only in text shorter than this
 _MAX_RESUMES = 8
 
 
@@ -29,10 +29,11 @@ class EventRecovery:
         self.path, self.damage = path, damage
 
     def one_by_one(self, text: bytes) -> tuple[list[TraceEvent], int]:
-        """Leaves a faulty last event unused, since the rest of it may follow.
+        """The events, and how many bytes they used. An invalid last event is left for the next
+        call, because the rest of it may be in the next block.
 
         A list of objects among an event's arguments also looks like a place to cut. So pieces
-        are joined until they decode, or until the next one brings a second phase.
+        are joined until they decode, or until the next piece has a second "ph" key.
         """
         events: list[TraceEvent] = []
         start, faulty_end = 0, 0
@@ -41,7 +42,7 @@ class EventRecovery:
                 faulty_end = faulty_end and end
                 continue
             if faulty_end:
-                events += self._rescued(text[start:faulty_end])
+                events += self._recovered(text[start:faulty_end])
                 start, faulty_end = begin, 0
             try:
                 events.append(decode_event(text[start:end]))
@@ -50,8 +51,8 @@ class EventRecovery:
                 faulty_end = end
         return events, start
 
-    def _rescued(self, text: bytes) -> list[TraceEvent]:
-        events, at = self._mend_events(text, 0)
+    def _recovered(self, text: bytes) -> list[TraceEvent]:
+        events, at = self._repair_events(text, 0)
         if EVENTS_KEY.search(text, at):
             raise InputError(f"{self.path} holds several traces end to end; give each its own file")
         if at < len(text):
@@ -61,38 +62,38 @@ class EventRecovery:
         return events
 
     def _resumed(self, text: bytes, at: int) -> tuple[list[TraceEvent], int]:
-        """An event that lost its end or its phase is joined to the next, which may be sound."""
+        """Looks for valid events after `at`. A damaged event may have run into the next one."""
         for start in islice(NEXT_OBJECT.finditer(text, at), _MAX_RESUMES):
             lost = self.damage.unreadable
-            events, end = self._mend_events(text, start.end())
+            events, end = self._repair_events(text, start.end())
             if events:
                 return events, end
             self.damage.unreadable = lost  # those were objects among an event's arguments
         return [], at
 
-    def _mend_events(self, text: bytes, at: int) -> tuple[list[TraceEvent], int]:
-        """The events from `at` on, and where the first thing that is none begins."""
+    def _repair_events(self, text: bytes, at: int) -> tuple[list[TraceEvent], int]:
+        """The events from `at` on, and the offset of the first text that is not an event."""
         events, at = [], _skip_gap(text, at)
         last_phase = text.rfind(PHASE)
         while text.startswith(b"{", at) and (at < last_phase or len(text) - at < _SHORT_BYTES):
-            mender = JsonRepairer(text, at)
+            repairer = JsonRepairer(text, at)
             try:
-                mended = mender.mended()
+                repaired = repairer.repaired()
             except BeyondRepair:
                 break
             try:
-                events.append(decode_event(mended))
-                self.damage.mended += bool(mender.faults)
-                self.damage.faults |= mender.faults
+                events.append(decode_event(repaired))
+                self.damage.repaired += bool(repairer.faults)
+                self.damage.faults |= repairer.faults
             except DECODING_ERRORS:
-                self.damage.unreadable += mended != b"{}"  # some writers end the list with one
-            at = _skip_gap(text, mender.at)
+                self.damage.unreadable += repaired != b"{}"  # some writers end the list with one
+            at = _skip_gap(text, repairer.at)
         return events, at
 
     def last_events(self, text: bytes) -> tuple[list[TraceEvent], bytes]:
         """The last few events, and what follows the bracket that closes their list."""
         events, at = self.one_by_one(text)
-        last, at = self._mend_events(text, at)
+        last, at = self._repair_events(text, at)
         if not _closes_list(text, at):
             resumed, at = self._resumed(text, at)
             last += resumed
@@ -107,14 +108,14 @@ class EventRecovery:
         return events + last, text[at + 1 :]
 
     def metadata(self, text: bytes) -> dict[str, Any]:
-        mender = JsonRepairer(text)
+        repairer = JsonRepairer(text)
         try:
-            metadata = msgspec.json.decode(mender.mended())
+            metadata = msgspec.json.decode(repairer.repaired())
         except (BeyondRepair, *DECODING_ERRORS):
             self.damage.header_lost = True
-            return _vital_metadata(text)
-        self.damage.header_mended = True
-        self.damage.faults |= mender.faults
+            return _required_metadata(text)
+        self.damage.header_repaired = True
+        self.damage.faults |= repairer.faults
         return metadata
 
 
@@ -145,13 +146,13 @@ def _skip_gap(text: bytes, at: int) -> int:
     return found.start() if found else len(text)
 
 
-def _vital_metadata(text: bytes) -> dict[str, Any]:
+def _required_metadata(text: bytes) -> dict[str, Any]:
     """The keys that the analyses need, from metadata that is beyond repair as a whole."""
     found = {}
-    for name, key in {match[1]: match for match in _VITAL_KEY.finditer(text)}.items():
+    for name, key in {match[1]: match for match in _REQUIRED_KEY.finditer(text)}.items():
         try:
             found[name.decode()] = msgspec.json.decode(
-                key[2] or JsonRepairer(text, key.end()).mended()
+                key[2] or JsonRepairer(text, key.end()).repaired()
             )
         except (BeyondRepair, *DECODING_ERRORS):
             continue

@@ -1,15 +1,15 @@
 """Rewrites the invalid JSON that the profiler writes as the JSON that it meant.
 
 The profiler pastes names and values into its output unescaped. So a quote closes a string only
-where what follows could follow a string. Valid JSON keeps its meaning, and no bracket is ever
-added: a value that is cut off stays lost, rather than becoming a shorter one.
+where what follows could follow a string. Valid JSON keeps its meaning. Unlike general JSON repair
+libraries, this never adds a bracket: a value that is cut off is lost, not read as a shorter one.
 """
 
 import json
 import re
 
 MAX_DEPTH = 64
-MAX_VALUES = 500_000  # mending is slow, and no event has nearly so many
+MAX_VALUES = 500_000  # repairing is slow, and no event has nearly so many
 
 _ESCAPE = (
     rb'\\(?:["\\/bfnrt]|u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
@@ -27,18 +27,18 @@ NEXT_OBJECT = re.compile(rb',\s*+(?=\{\s*+"\w++"\s*+:)')
 _GAP = re.compile(rb"[ \t\r\n,]*+")
 _KEY_HERE = re.compile(_KEY + _SPACE)
 _LOOSE_KEY = re.compile(rb'"([^\n]{0,200}?)"\s*+:\s*+')
-# Most of a faulty event is sound, and is passed in one match.
-_SOUND_MEMBERS = re.compile(
+# Most of a faulty event is valid, and is copied in one match.
+_VALID_MEMBERS = re.compile(
     rb"(?:%s%s(?:%s|%s)%s,%s(?=%s))++" % (_KEY, _SPACE, _STRING, _LITERAL, _SPACE, _SPACE, _KEY)
 )
-_SOUND_STRING = {
+_VALID_STRING = {
     b"{": re.compile(_STRING + _AFTER_MEMBER),
     b"[": re.compile(_STRING + _AFTER_ITEM),
 }
 _STRING_END = {b"{": re.compile(b'"' + _AFTER_MEMBER), b"[": re.compile(b'"' + _AFTER_ITEM)}
 _BARE = re.compile(rb'[^,\[\]{}"\n]*+')
 _IS_LITERAL = re.compile(_LITERAL)
-_SOUND_ESCAPES = re.compile(rb"(?:[^\\]++|%s)*+" % _ESCAPE)
+_VALID_ESCAPES = re.compile(rb"(?:[^\\]++|%s)*+" % _ESCAPE)
 _UNESCAPED = re.compile(rb'(\\.)|["\x00-\x1f]', re.DOTALL)
 _CLOSES = {b"{": b"}", b"[": b"]"}
 
@@ -48,14 +48,14 @@ class BeyondRepair(Exception):
 
 
 class JsonRepairer:
-    """Mends the object or list that starts at `at`, and leaves `at` just after it."""
+    """Repairs the object or list that starts at `at`, and leaves `at` just after it."""
 
     def __init__(self, text: bytes, at: int = 0) -> None:
         self.text, self.at = text, at
         self.faults: set[str] = set()
         self._values = 0
 
-    def mended(self) -> bytes:
+    def repaired(self) -> bytes:
         """Valid JSON. Raises BeyondRepair."""
         if self._next() not in _CLOSES:
             raise BeyondRepair
@@ -89,7 +89,7 @@ class JsonRepairer:
             if closed:
                 self.at += 1
                 return opener + b",".join(parts) + _CLOSES[opener]
-            key = self._take(_SOUND_MEMBERS) + self._key() if opener == b"{" else b""
+            key = self._take(_VALID_MEMBERS) + self._key() if opener == b"{" else b""
             parts.append(key + self._value(opener, depth))
 
     def _key(self) -> bytes:
@@ -109,7 +109,7 @@ class JsonRepairer:
         if first in _CLOSES:
             return self._container(depth + 1)
         if first == b'"':
-            return self._take(_SOUND_STRING[within]) or self._faulty_string(within)
+            return self._take(_VALID_STRING[within]) or self._faulty_string(within)
         word = self._take(_BARE)
         if not word and within == b"[":
             raise BeyondRepair
@@ -126,8 +126,8 @@ class JsonRepairer:
         return self._escaped(inside)
 
     def _escaped(self, inside: bytes) -> bytes:
-        if not _SOUND_ESCAPES.fullmatch(inside):
-            # One stray backslash shows that none is an escape: C:\Users\new has no line break.
+        if not _VALID_ESCAPES.fullmatch(inside):
+            # One stray backslash means that none is an escape: in C:\Users\new, \n is no newline.
             self.faults.add("unescaped backslashes")
             inside = inside.replace(b"\\", b"\\\\")
         return b'"%s"' % _UNESCAPED.sub(self._escape, inside)

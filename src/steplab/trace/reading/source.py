@@ -1,4 +1,4 @@
-"""A trace file's text as blocks of UTF-8, packed or not, up to a limit of size."""
+"""Reads a trace file, gzipped or not, as blocks of UTF-8, and enforces the size limit."""
 
 import codecs
 import contextlib
@@ -19,8 +19,8 @@ from steplab.trace.reading.damage import Damage
 MAX_UNPACKED_BYTES = 4 * 10**9
 BLOCK_BYTES = 2**19  # a block and its events stay in the processor's cache
 _BEST_RATIO = 1032  # of deflate
-_FAIR_PACKED_BYTES = 2**20  # enough that what gzip reads ahead hardly counts
-_FAIR_UNPACKED_BYTES = 2**27
+_SAMPLE_PACKED_BYTES = 2**20  # enough that what gzip reads ahead hardly counts
+_SAMPLE_UNPACKED_BYTES = 2**27
 
 
 def blocks(path: Path, damage: Damage) -> Iterator[bytes]:
@@ -47,7 +47,7 @@ def _unpacked(path: Path, file: io.BufferedReader, damage: Damage) -> Iterator[b
 
 def _inflated(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
     """ISA-L is five times as fast as zlib, but loses what it unpacked just before a fault.
-    So the standard library takes over wherever the file is not one sound gzip member."""
+    So the standard library takes over wherever the file is not one intact gzip member."""
     done = 0
     if file.seekable():
         inflater = isal_zlib.decompressobj(16 + isal_zlib.MAX_WBITS)
@@ -59,10 +59,10 @@ def _inflated(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
         if inflater.eof and not inflater.unused_data and not file.read(1):
             return
         file.seek(0)
-    yield from _inflated_with_care(file, done, damage)
+    yield from _inflated_with_gzip(file, done, damage)
 
 
-def _inflated_with_care(file: io.BufferedReader, skip: int, damage: Damage) -> Iterator[bytes]:
+def _inflated_with_gzip(file: io.BufferedReader, skip: int, damage: Damage) -> Iterator[bytes]:
     try:
         with gzip.GzipFile(fileobj=file) as packed:
             # Unlike read, read1 hands over all that came before a fault.
@@ -71,11 +71,11 @@ def _inflated_with_care(file: io.BufferedReader, skip: int, damage: Damage) -> I
                     yield block[skip:]
                 skip = max(skip - len(block), 0)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        damage.packing = "cut off" if isinstance(error, EOFError) else "damaged"
+        damage.gzip_fault = "cut off" if isinstance(error, EOFError) else "damaged"
 
 
 def _unpacks_too_large(file: io.BufferedReader, size: int) -> bool:
-    """Unpacks, without decoding, only for as long as the rate so far points past the limit.
+    """Estimates the unpacked size from the start of the file, and stops once the answer is clear.
 
     Gzip's own size field is of no use: it wraps at 4 GiB, and a cut-off file has none.
     """
@@ -83,9 +83,9 @@ def _unpacks_too_large(file: io.BufferedReader, size: int) -> bool:
     for block in _inflated(file, Damage()):
         unpacked += len(block)
         expected = unpacked * size / file.tell()
-        if expected <= MAX_UNPACKED_BYTES and file.tell() > _FAIR_PACKED_BYTES:
+        if expected <= MAX_UNPACKED_BYTES and file.tell() > _SAMPLE_PACKED_BYTES:
             return False
-        far_over = unpacked > _FAIR_UNPACKED_BYTES and expected > 2 * MAX_UNPACKED_BYTES
+        far_over = unpacked > _SAMPLE_UNPACKED_BYTES and expected > 2 * MAX_UNPACKED_BYTES
         if far_over or unpacked > MAX_UNPACKED_BYTES:
             return True
     return False
@@ -114,5 +114,5 @@ def _as_utf8(source: Iterator[bytes]) -> Iterator[bytes]:
 def _too_large(path: Path) -> InputError:
     return InputError(
         f"{path} is over the limit of {MAX_UNPACKED_BYTES / 10**9:g} GB unpacked; "
-        "record fewer steps, or leave out stacks"
+        "record fewer steps, or record with with_stack=False"
     )

@@ -16,7 +16,7 @@ _WEEK = 7 * 24 * _HOUR
 _FROM_EITHER_END = ("correlation", "external_id", "sequence", "nbytes", "inputs")
 
 
-def sound_rows(arrays: Arrays, damage: Damage) -> NDArray[np.intp]:
+def valid_rows(arrays: Arrays, damage: Damage) -> NDArray[np.intp]:
     """The rows to keep, by start and then longest first. Fills in the durations of pairs."""
     start, duration = arrays["start"], arrays["duration"]
     keep = np.ones(len(start), bool)

@@ -14,7 +14,7 @@ def diff_tables(diff: Diff, top: int) -> Iterator[DisplayTable]:
 
 
 def _changes(title: str, noun: str, changes: list[TimeChange], top: int) -> DisplayTable:
-    top += len(changes) == top + 1  # a row that sums one other would hide its name for nothing
+    top += len(changes) == top + 1  # show a single remaining row, not "(1 more)"
     rows, rest = changes[:top], changes[top:]
     names = [part_name(row.name) if row.kind == "idle" else row.name for row in rows]
 
@@ -24,8 +24,8 @@ def _changes(title: str, noun: str, changes: list[TimeChange], top: int) -> Disp
 
     fields = [
         DisplayColumn(noun, names + [f"({len(rest):,} more)"] * bool(rest), is_text=True),
-        DisplayColumn("other", of("before_us"), time),
-        DisplayColumn("this", of("after_us"), time),
+        DisplayColumn("other trace", of("before_us"), time),
+        DisplayColumn("this trace", of("after_us"), time),
         DisplayColumn("change", of("change_us"), signed),
     ]
     return DisplayTable(title, fields)

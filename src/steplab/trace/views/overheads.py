@@ -5,19 +5,19 @@ from steplab.ui.html.table import DisplayColumn, DisplayTable
 from steplab.ui.numbers import duration
 
 _MEANINGS = {
-    "t1": "the gap before it",
-    "t2": "until its first launch",
-    "t3": "after its last",
-    "t4": "a launch",
-    "t5": "between launches",
-    "whole": "a call that launches nothing",
+    "t1": "gap before the operator",
+    "t2": "time until its first launch",
+    "t3": "time after its last launch",
+    "t4": "one launch call",
+    "t5": "time between launches",
+    "whole": "time of a call that launches nothing",
 }
 
 
 def overheads_table(overheads: Overheads, top: int) -> DisplayTable:
     """The top-level operators that cost the host most over all their calls."""
     costs = overheads.operators
-    names = sorted(costs, key=lambda name: -_in_all(costs[name]))[:top]
+    names = sorted(costs, key=lambda name: -_total_us(costs[name]))[:top]
     fields, legend = [DisplayColumn("operator", names, is_text=True)], []
     for kind, meaning in _MEANINGS.items():
         means = [getattr(costs[name], kind) for name in names]
@@ -28,7 +28,7 @@ def overheads_table(overheads: Overheads, top: int) -> DisplayTable:
     return DisplayTable("Host overheads of one call", fields, f"{'; '.join(legend)}.")
 
 
-def _in_all(costs: OperatorOverheads) -> float:
+def _total_us(costs: OperatorOverheads) -> float:
     return float(sum(mean.us * mean.count for kind in KINDS if (mean := getattr(costs, kind))))
 
 

@@ -1,4 +1,4 @@
-"""The page of `trace --html` and `profile --html`. Its size has a bound, whatever the traces'."""
+"""The HTML page of `trace --html` and `profile --html`. Its size is capped for any trace."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -19,16 +19,16 @@ from steplab.ui.numbers import plural
 _TEMPLATE = Path(__file__).with_name("trace.html")
 
 _ROWS = 200
-_MOST_CASES = 8
-_MOST_SLICES = 80_000
-_MOST_NAMES = 2_000
+_MAX_CASES = 8
+_MAX_SLICES = 80_000
+_MAX_NAMES = 2_000
 _LONGEST_NAME = 300
 
 
 def trace_page(analysis: Analysis, diff: Diff | None, rank: int | None) -> str:
     first = Path(analysis.ranks[0].source)
     name = first.name if len(analysis.ranks) == 1 else first.absolute().parent.name
-    section = _section("", analysis, rank, _ROWS, _MOST_SLICES)
+    section = _section("", analysis, rank, _ROWS, _MAX_SLICES)
     if diff:
         section["diff"] = diff.summary
         section["tables"][:0] = _filled(diff_tables(diff, _ROWS))
@@ -40,10 +40,10 @@ def profile_page(results: Sequence[ProfileResult], analysis_of: Callable[[int], 
     """`analysis_of` takes a case's number, and is asked only for those that the page shows."""
     labels = cases.labels(results)
     recorded = [number for number, result in enumerate(results, 1) if result.trace_folder]
-    shown, sections = recorded[:_MOST_CASES], []
+    shown, sections = recorded[:_MAX_CASES], []
     for number in shown:
         title = f"#{number} {labels[number - 1]}" if len(results) > 1 else ""
-        rows, slices = _ROWS // min(len(shown), 4), _MOST_SLICES // len(shown)
+        rows, slices = _ROWS // min(len(shown), 4), _MAX_SLICES // len(shown)
         section = _section(title, analysis_of(number), None, rows, slices)
         sections.append(section | {"notes": results[number - 1].notes})
     fields = [
@@ -57,7 +57,7 @@ def profile_page(results: Sequence[ProfileResult], analysis_of: Callable[[int], 
     ]
     note = " ".join(profile.legend(results))
     if len(recorded) > len(shown):
-        note += f" The first {len(shown)} cases follow; `steplab trace --html` shows any other."
+        note += f" The first {len(shown)} cases follow. For others, run `steplab trace --html`."
     title = f"Profile of {labels[0] if len(results) == 1 else plural(len(results), 'case')}"
     return render(
         _TEMPLATE, title=title, summary=DisplayTable("Cases", fields, note), sections=sections
@@ -126,10 +126,10 @@ def _timeline(ranks: list[RankAnalysis]) -> dict[str, Any] | None:
 
 
 def _names(lanes: list[TimelineLane]) -> dict[str, int]:
-    """The number of each name that takes much time. All others go by number 0."""
+    """Numbers the names that take the most time. All other names share number 0, "(other)"."""
     times: dict[str, float] = {}
     for lane in lanes:
         for label, length in zip(lane.labels, lane.durations_us, strict=True):
             times[lane.names[label]] = times.get(lane.names[label], 0) + length
-    longest = sorted(times, key=lambda name: -times[name])[:_MOST_NAMES]
+    longest = sorted(times, key=lambda name: -times[name])[:_MAX_NAMES]
     return {name: number for number, name in enumerate(dict.fromkeys(["(other)", *longest]))}

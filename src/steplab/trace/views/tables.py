@@ -1,6 +1,6 @@
-"""The tables of a trace's analysis, which the terminal and the page lay out each in its way.
+"""The tables of a trace's analysis, shared by the terminal and the HTML page.
 
-Times are of one step, as the mean over the selected ones, or of the whole file where it has none.
+Times are means per step over the selected steps, or totals if the file has no steps.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ _CAUSES = {
     "rank": "another rank",
     "queue": "queued kernels",
 }
-_LEAST_LISTED = 16
+_ALWAYS_LISTED = 16
 
 
 def time(us: float) -> str:
@@ -55,9 +55,9 @@ def scope(analysis: Analysis) -> str:
     where = f"{plural(len(ranks), 'rank')} on {', '.join(devices)}."
     steps = sorted({number for rank in ranks for number in rank.selected_steps})
     if not steps:
-        return f"{where} Times are of the whole file."
+        return f"{where} Times are totals over the whole file."
     if len(steps) == 1:
-        return f"{where} Times are of step {steps[0]}."
+        return f"{where} Times are for step {steps[0]}."
     return f"{where} Times are per step, the mean of steps {steps[0]} to {steps[-1]}."
 
 
@@ -69,10 +69,10 @@ def _device(rank: RankAnalysis) -> str:
 
 def tables(analysis: Analysis, shown: RankAnalysis, top: int) -> Iterator[DisplayTable]:
     """`top` bounds the rows, though a few ranks or steps are always listed in full."""
-    listed = max(top, _LEAST_LISTED)
-    ranks = _telling_ranks(analysis.ranks, shown, listed)
+    listed = max(top, _ALWAYS_LISTED)
+    ranks = _ranks_to_list(analysis.ranks, shown, listed)
     left_out = len(analysis.ranks) - len(ranks)
-    note = f"The most and the least busy; {plural(left_out, 'rank')} left out." * bool(left_out)
+    note = f"Shows the most and least busy ranks, and omits {left_out:,} others." * bool(left_out)
     parts = [(rank.selected, rank.step_count) for rank in ranks]
     yield DisplayTable("Where the time goes", [*_named(ranks), *_breakdown(parts)], note)
     yield _idle(ranks, shown)
@@ -96,7 +96,7 @@ def _has_size(row: OperatorTime) -> bool:
     return any(letter.isdigit() for letter in row.shapes or "")
 
 
-def _telling_ranks(
+def _ranks_to_list(
     ranks: list[RankAnalysis], shown: RankAnalysis, count: int
 ) -> list[RankAnalysis]:
     if len(ranks) <= count:
@@ -154,7 +154,7 @@ def _host_delay(rank: RankAnalysis) -> str:
     parts |= {f"in {short_name(name, 40)}": us for name, us in delay.operators_us.items()}
     large = sorted((p for p in parts.items() if p[1] > 0.05 * total), key=lambda part: -part[1])
     shares = ", ".join(f"{us / total:.0%} {place}" for place, us in large)
-    return shares and f"Of the wait for rank {rank.rank}'s host: {shares}."
+    return shares and f"While rank {rank.rank}'s GPU waited for the host, the host was {shares}."
 
 
 def _waits(across: RankComparison, ranks: Sequence[RankAnalysis]) -> DisplayTable:
@@ -194,7 +194,7 @@ def _critical_path(across: RankComparison, steps: int) -> Iterator[DisplayTable]
         DisplayColumn("time", [us / steps for _, us in kinds], time),
         DisplayColumn("share", [us / path.total_us for _, us in kinds], "{:.1%}".format),
     ]
-    yield DisplayTable("Critical path", fields, f"It runs on {', '.join(shares)}.")
+    yield DisplayTable("Critical path", fields, f"The path runs on {', '.join(shares)}.")
 
 
 def part_name(kind: str) -> str:
@@ -246,7 +246,7 @@ def _steps(rank: RankAnalysis, of: str, count: int) -> DisplayTable:
         DisplayColumn("step", [step.number for step in shown]),
         *_breakdown([(step.time, 1) for step in shown]),
     ]
-    note = f"The {count} slowest of {len(steps):,}." if len(steps) > count else ""
+    note = f"Shows the {count} slowest of {len(steps):,} steps." if len(steps) > count else ""
     return DisplayTable(f"Steps{of}", fields, note)
 
 
@@ -293,7 +293,7 @@ def _operators(title: str, found: list[OperatorTime], rank: RankAnalysis, top: i
 
 def _remarks(rows: list[OperatorTime], rank: RankAnalysis) -> Iterator[str]:
     if any(row.total_us - row.wall_us > 0.02 * rank.selected.wall_us for row in rows):
-        yield "Where calls run at once, time sums them all, and share counts the instant once."
+        yield "Some calls overlap. The time column counts each in full; share counts overlaps once."
     rates = {"FLOP/s": "flops_per_s", "bytes/s": "bytes_per_s"}
     unknown = [
         unit
@@ -301,7 +301,7 @@ def _remarks(rows: list[OperatorTime], rank: RankAnalysis) -> Iterator[str]:
         if not getattr(rank.peaks, rate) and any(getattr(row, rate) for row in rows)
     ]
     if unknown:
-        yield f"The device's peak is unknown for {' and '.join(unknown)}."
+        yield f"The device's peak {' and '.join(unknown)} is unknown."
 
 
 def _kernels(rank: RankAnalysis, of: str, top: int) -> DisplayTable:

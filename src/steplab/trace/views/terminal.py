@@ -13,7 +13,7 @@ from steplab.ui.html.table import DisplayTable
 from steplab.ui.layout import Column, paragraph, printable, table
 
 NO_FINDING = "Nothing stands out: no single cause takes a large share of the time."
-_LEAST_ROOM = 14
+_MIN_TEXT_WIDTH = 14
 
 
 def lines(analysis: Analysis, width: int, top: int, rank: int | None = None) -> Iterator[Text]:
@@ -59,14 +59,15 @@ def _tables(tables: Iterable[DisplayTable], width: int) -> Iterator[Text]:
 
 
 def _columns(of: DisplayTable, width: int) -> list[Column]:
-    """Names get the room that the figures leave, and a short column passes its spare room on."""
+    """Text columns share the width that the numbers leave. What a narrow one does not use goes to
+    the next."""
     fields = [field for field in of.filled if not field.detail]
     columns = [Column(field.title, field.cells, field.is_text) for field in fields]
     texts = sorted((c.width, place) for place, c in enumerate(columns) if c.left)
-    room = width - 2 * (len(columns) - 1) - sum(c.width for c in columns if not c.left)
+    spare = width - 2 * (len(columns) - 1) - sum(c.width for c in columns if not c.left)
     for done, (_, place) in enumerate(texts):
-        own = max(_LEAST_ROOM, int(room * (1 if done == len(texts) - 1 else 0.42)))
+        own = max(_MIN_TEXT_WIDTH, int(spare * (1 if done == len(texts) - 1 else 0.42)))
         cells = [short_name(cell, own) for cell in columns[place].cells]
         columns[place] = Column(columns[place].title, cells, left=True)
-        room -= columns[place].width
+        spare -= columns[place].width
     return columns

@@ -120,61 +120,61 @@ class Timeline {
     this.readout.replaceChildren(name, `${merged}: ${when} (${lane.rank.title}, ${lane.name})`);
   }
 
-  pen(canvas, height) {
+  prepareCanvas(canvas, height) {
     const ratio = Math.min(devicePixelRatio, 2);
     canvas.style.height = `${height}px`;
     [canvas.width, canvas.height] = [canvas.clientWidth * ratio, height * ratio];
-    const pen = canvas.getContext("2d");
-    pen.scale(ratio, ratio);
-    pen.translate(GUTTER, 0);
-    return Object.assign(pen, { font: FONT, textBaseline: "middle" });
+    const context = canvas.getContext("2d");
+    context.scale(ratio, ratio);
+    context.translate(GUTTER, 0);
+    return Object.assign(context, { font: FONT, textBaseline: "middle" });
   }
 
   draw() {
     if (this.width <= 0) return;
     const style = getComputedStyle(this.root), colour = (name) => style.getPropertyValue(`--${name}`);
-    const pen = this.pen(this.canvas, this.height);
-    this.drawAxis(pen, colour);
+    const context = this.prepareCanvas(this.canvas, this.height);
+    this.drawAxis(context, colour);
     for (const lane of this.lanes) {
-      pen.fillStyle = colour("faint");
-      pen.fillText(lane.name, 6 - GUTTER, lane.top + ROW / 2, GUTTER - 10);
-      this.drawSlices(pen, lane);
+      context.fillStyle = colour("faint");
+      context.fillText(lane.name, 6 - GUTTER, lane.top + ROW / 2, GUTTER - 10);
+      this.drawSlices(context, lane);
     }
-    Object.assign(pen, { fillStyle: colour("ink"), font: `bold ${FONT}` });
-    for (const rank of this.data.ranks) pen.fillText(rank.title, 6 - GUTTER, rank.top + HEADING - 8);
+    Object.assign(context, { fillStyle: colour("ink"), font: `bold ${FONT}` });
+    for (const rank of this.data.ranks) context.fillText(rank.title, 6 - GUTTER, rank.top + HEADING - 8);
   }
 
-  drawAxis(pen, colour) {
-    const axis = this.pen(this.axis, AXIS), least = 100 / this.scale, power = 10 ** Math.floor(Math.log10(least));
+  drawAxis(context, colour) {
+    const axis = this.prepareCanvas(this.axis, AXIS), least = 100 / this.scale, power = 10 ** Math.floor(Math.log10(least));
     const tick = power * [1, 2, 5, 10].find((times) => times * power >= least);
     axis.fillStyle = colour("panel");
     axis.fillRect(-GUTTER, 0, this.width + GUTTER, AXIS);
-    [axis.fillStyle, pen.fillStyle] = [colour("faint"), colour("line")];
+    [axis.fillStyle, context.fillStyle] = [colour("faint"), colour("line")];
     for (let count = Math.ceil(this.from / tick); count * tick < this.from + this.length; count++) {
       const x = Math.round((count * tick - this.from) * this.scale);
-      pen.fillRect(x, 0, 1, this.height);
+      context.fillRect(x, 0, 1, this.height);
       axis.fillRect(x, AXIS - 6, 1, 6);
       axis.fillText(formatTime(count * tick, tick), x + 4, AXIS / 2);
     }
   }
 
-  drawSlices(pen, lane) {
+  drawSlices(context, lane) {
     const scale = this.scale, width = this.width;
     for (const [start, length, name, count] of lane.slices) {
       const left = Math.max(0, (start - this.from) * scale);
-      const room = Math.min(width, (start + length - this.from) * scale) - left;
-      if (room < 0) continue;
+      const pixels = Math.min(width, (start + length - this.from) * scale) - left;
+      if (pixels < 0) continue;
       // A merged slice also covers the gaps between its events, so it is paler.
-      pen.globalAlpha = this.matches && !this.matches[name] ? 0.12 : count > 1 ? 0.6 : 1;
-      pen.fillStyle = lane.colours[name] ??= sliceColour(lane.kind, this.data.labels[name]);
-      // At nearly its true width, however thin, so that a crowd of short kernels shows how busy it is.
-      pen.fillRect(left, lane.top, room > 4 ? room - 0.5 : Math.max(room, this.matches?.[name] ? 1 : 0.2), ROW - 2);
-      if (room < 30) continue;
-      const text = this.data.labels[name], fits = Math.floor((room - 6) / 6.2);
-      pen.fillStyle = "#10141a";
-      pen.fillText(text.length > fits ? `${text.slice(0, fits - 1)}…` : text, left + 3, lane.top + ROW / 2, room - 6);
+      context.globalAlpha = this.matches && !this.matches[name] ? 0.12 : count > 1 ? 0.6 : 1;
+      context.fillStyle = lane.colours[name] ??= sliceColour(lane.kind, this.data.labels[name]);
+      // Drawn at nearly its true width, however thin, so that many short kernels show how busy the lane is.
+      context.fillRect(left, lane.top, pixels > 4 ? pixels - 0.5 : Math.max(pixels, this.matches?.[name] ? 1 : 0.2), ROW - 2);
+      if (pixels < 30) continue;
+      const text = this.data.labels[name], fits = Math.floor((pixels - 6) / 6.2);
+      context.fillStyle = "#10141a";
+      context.fillText(text.length > fits ? `${text.slice(0, fits - 1)}…` : text, left + 3, lane.top + ROW / 2, pixels - 6);
     }
-    pen.globalAlpha = 1;
+    context.globalAlpha = 1;
   }
 }
 

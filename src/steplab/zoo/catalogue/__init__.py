@@ -1,4 +1,4 @@
-"""The zoo as plain data, and all that is known about a workload's name without torch.
+"""The list of built-in models, and the checks of a workload's name that need no torch.
 
 Each TOML file in this folder holds one family, with a table per model whose keys are the fields of
 `ZooEntry`. To add a model, add a table.
@@ -40,7 +40,7 @@ class ZooEntry:
     source: str
     """Where the architecture comes from, as in "torchvision resnet50"."""
     near: bool = False
-    """Whether it only resembles the model that the name stands for elsewhere."""
+    """Whether it only approximates the model of this name in PyTorch's benchmarks."""
     parameters: int
     """The number of parameters at full size."""
     builder: str
@@ -52,14 +52,14 @@ class ZooEntry:
     imports: tuple[str, ...] = ()
     """Slow modules that the builder imports only when it is called."""
     extra: str | None = None
-    """The one of `EXTRAS` that the builder needs."""
+    """The key in `EXTRAS` of the optional package that the builder needs."""
     sharders: bool = False
-    """Whether it spreads its tables over the replicas as the setup key `sharder` says. Its ranks
-    then differ in their work and memory, and `dp` does not combine with FSDP or a pipeline."""
+    """Whether it shards its embedding tables over the ranks, as the setup key `sharder` says. The
+    ranks then differ in work and memory, and `dp` cannot be combined with FSDP or a pipeline."""
 
     @property
     def installed(self) -> bool:
-        """Whether the library that it comes from is there. Imports nothing."""
+        """Whether the library that it comes from is installed. Imports nothing."""
         return self.extra is None or importlib.util.find_spec(EXTRAS[self.extra]) is not None
 
     def arguments(self, size: str) -> dict[str, Any]:
@@ -93,11 +93,11 @@ def check_name(name: str) -> None:
     elif not colon:
         raise _unknown_name(name)
     else:
-        _check_own(name)
+        _check_user_workload(name)
 
 
 def modules_for(name: str) -> list[str]:
-    """The slow modules that a workload needs, for a server to import before it forks."""
+    """The slow modules that a workload needs, for the fork server to import in advance."""
     if entry := entries().get(name):
         return [entry.builder.partition(":")[0], *entry.imports] if entry.installed else []
     builder = SOURCES.get(name.partition(":")[0])
@@ -105,7 +105,7 @@ def modules_for(name: str) -> list[str]:
 
 
 def has_sizes(name: str) -> bool:
-    """Whether the size can matter. True for a user's function unless its source shows otherwise."""
+    """Whether --size may change it. True for a user's function, unless it clearly takes none."""
     if name in entries():
         return True
     if name.partition(":")[0] in SOURCES:
@@ -126,7 +126,7 @@ def has_sizes(name: str) -> bool:
 
 
 def has_sharders(name: str) -> bool | None:
-    """Whether the setup key `sharder` applies. None for a user's own, which has to be loaded."""
+    """Whether the setup key `sharder` applies. None for a user's workload: load it to find out."""
     if entry := entries().get(name):
         return entry.sharders
     return False if name.partition(":")[0] in SOURCES else None
@@ -148,7 +148,7 @@ def _unknown_name(name: str) -> InputError:
     return InputError(f"unknown workload {name!r}; {hint} workload is one of: {_FORMS}")
 
 
-def _check_own(name: str) -> None:
+def _check_user_workload(name: str) -> None:
     place, _, function = name.rpartition(":")
     if place.endswith(".py"):
         _check_file(Path(place).expanduser())

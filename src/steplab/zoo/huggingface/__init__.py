@@ -110,7 +110,7 @@ def _build(
 ) -> nn.Module:
     config = copy.deepcopy(config)  # A model writes to its config.
     if model_class.config_class is config.sub_configs.get("text_config"):
-        config = config.get_text_config()  # The language model alone, of a composite.
+        config = config.get_text_config()  # Build only the language model of a multimodal model.
     options = {"dtype": torch.float32, "attn_implementation": attention}
     if checkpoint is not None:
         model = _from_checkpoint(model_class, checkpoint, config=config, **options)
@@ -124,7 +124,7 @@ def _build(
 
 def _from_config(model_class: Any, config: Any, **options: Any) -> nn.Module:
     try:
-        # What the Auto classes call, less their choice of class, which is already made.
+        # The Auto classes call this after choosing a class. Here the class is already chosen.
         return model_class._from_config(config, **options)
     except ValueError as error:
         raise InputError(f"{model_class.__name__} refuses its config: {error}") from error

@@ -12,7 +12,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from steplab.core.errors import InputError, nearest
 
 _LAYER_COUNTS = re.compile(r"(n|num|num_hidden)_layers?|(num_)?(en|de)coder_(num_hidden_)?layers")
-# Lists that may be as long as the model is deep by chance.
+# Lists that are not per layer, although their length may happen to equal the number of layers.
 _NOT_PER_LAYER = re.compile(r"token|conv|tdnn|architectures|(size|shape|dim|mean|std)$|^axial")
 _DERIVED_FROM_DEPTH = (
     "stage_names",
@@ -21,7 +21,7 @@ _DERIVED_FROM_DEPTH = (
     "_out_features",
     "_out_indices",
 )
-# These draw on the host which layers or frames to skip, so no two steps would do the same work.
+# These skip layers or audio frames at random, so no two steps would do the same work.
 _RANDOM_SKIPS = re.compile(r"(\w+_)?layerdrop|mask_(time|feature)_prob")
 
 
@@ -77,9 +77,9 @@ def prepare_for_training(config: Any, task: str) -> None:
             setattr(part, key, 0.0)
     text = config.get_text_config()
     if task == "causal-lm" and hasattr(text, "is_decoder"):
-        text.is_decoder = True  # Else BERT and its kin would see the tokens they predict.
+        text.is_decoder = True  # Otherwise BERT-like models would see the tokens they predict.
     if task == "sequence-classification" and getattr(text, "pad_token_id", None) is None:
-        text.pad_token_id = 0  # Decoders find the last token by it, and refuse batches without.
+        text.pad_token_id = 0  # Decoders need it to find each sequence's last token.
 
 
 def with_layers(config: Any, layers: int, text_only: bool = False) -> Any:
@@ -123,7 +123,7 @@ def _config_class(settings: dict[str, Any]) -> Any:
     if model_type is None and "architecture" in settings:
         raise InputError(f"this is a timm model; name it timm:{settings['architecture']}")
     if not isinstance(model_type, str):
-        raise InputError("the config has no model_type, so it is not a transformers model's")
+        raise InputError("the config has no model_type, so it is not a transformers config")
     if model_type not in CONFIG_MAPPING:
         guess = nearest(model_type, CONFIG_MAPPING.keys())
         raise InputError(

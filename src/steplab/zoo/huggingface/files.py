@@ -24,7 +24,7 @@ def read_config(name: str) -> tuple[str, dict[str, Any]]:
         raise InputError(f"there is no file or folder {name!r}")
     try:
         downloaded = hub.hf_hub_download(name, "config.json")
-    except Exception as error:  # Which HTTP library's errors these are depends on the version.
+    except Exception as error:  # The exception types vary with the version of huggingface_hub.
         raise _hub_error(error) from None
     return name, _read_json(Path(downloaded))
 
@@ -73,7 +73,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _special_float(value: dict[str, Any]) -> Any:
-    """transformers writes what JSON has no number for as `{"__float__": "Infinity"}`."""
+    """transformers writes infinity and NaN in the form `{"__float__": "Infinity"}`."""
     is_special = len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN")
     return float(value["__float__"]) if is_special else value
 
@@ -86,4 +86,4 @@ def _hub_error(error: Exception) -> InputError:
     if isinstance(error, errors.RepositoryNotFoundError):
         return InputError("there is no such folder, and the hub has no such model or it is private")
     cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0]
-    return InputError(f"there is no such folder, and the hub did not give its files: {cause}")
+    return InputError(f"there is no such folder, and downloading from the hub failed: {cause}")

@@ -13,7 +13,7 @@ from steplab.core.errors import InputError
 from steplab.zoo.huggingface.configs import parts
 from steplab.zoo.images import require_size
 
-Draw = Callable[[int], Tensor]
+Sampler = Callable[[int], Tensor]
 
 _SEQ_LEN = 128
 _IMAGE_SIZE = 224
@@ -44,8 +44,11 @@ class InputMaker:
         """Keyword arguments that the model's forward needs beside the batch."""
         self._seq_len, self._image_size, self._resizable = seq_len, image_size, resizable
 
-    def text(self, shortest: int = 1, closed: bool = False) -> Draw:
-        """Ordinary tokens. A `closed` sequence ends in the end token, where some models pool."""
+    def text(self, shortest: int = 1, ends_with_eos: bool = False) -> Sampler:
+        """Random tokens, none of them special.
+
+        With `ends_with_eos`, each sequence ends in the EOS token, at which some models pool.
+        """
         self.has_text = True
         config = self.config.get_text_config()
         length = self._length(config, shortest)
@@ -53,7 +56,7 @@ class InputMaker:
         special = self._special_tokens(vocabulary)
         if vocabulary <= len(special):
             raise InputError(f"the config's vocab_size, {vocabulary}, leaves no ordinary tokens")
-        end = getattr(config, "eos_token_id", None) if closed else None
+        end = getattr(config, "eos_token_id", None) if ends_with_eos else None
         end = end[0] if end and isinstance(end, list) else end
 
         def draw(n: int) -> Tensor:
@@ -66,8 +69,9 @@ class InputMaker:
 
         return draw
 
-    def images(self) -> Draw:
-        """Pixel values. Another size than the config's changes it, or else is interpolated."""
+    def images(self) -> Sampler:
+        """Random pixel values. If `image_size` differs from the config's, the config is changed. A
+        pretrained model interpolates its position embeddings instead."""
         self.has_images = True
         nested = getattr(self.config, "vision_config", None) or getattr(
             self.config, "encoder", None
@@ -86,7 +90,7 @@ class InputMaker:
         channels = getattr(config, "num_channels", 3)
         return lambda n: torch.randn(n, channels, height, width)
 
-    def audio(self) -> tuple[str, Draw]:
+    def audio(self) -> tuple[str, Sampler]:
         """The name of the model's input, and a waveform or spectrogram for it."""
         config, name = self.config, self.model_class.main_input_name
         shape: tuple[int, ...]
@@ -105,7 +109,7 @@ class InputMaker:
         return name, lambda n: torch.randn(n, *shape)
 
     def refuse_unused(self, task: str) -> None:
-        """An argument without effect would label equal cases as different."""
+        """Refuses an argument that has no effect, as it would make equal cases look different."""
         if self._seq_len and not self.has_text:
             raise InputError(f"seq_len does not apply: {task} takes no text")
         if self._image_size and not self.has_images:
@@ -131,7 +135,7 @@ class InputMaker:
         return length
 
     def _reserved_positions(self, config: Any) -> int:
-        """RoBERTa and its kin number positions from after the padding token's id."""
+        """RoBERTa-like models start their position ids after the padding token's id."""
         module = sys.modules[self.model_class.__module__]
         owners = [module, *filter(inspect.isclass, vars(module).values())]
         offset = any("create_position_ids_from_input_ids" in vars(owner) for owner in owners)

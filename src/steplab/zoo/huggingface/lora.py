@@ -40,7 +40,7 @@ def _targets(model: PreTrainedModel, usual: list[str]) -> dict[str, nn.Module]:
     linear = {
         name: layer
         for name, layer in layers.items()
-        # MultiheadAttention reads that subclass's weight without calling it.
+        # MultiheadAttention uses the weight of its output layer directly, bypassing an adapter.
         if isinstance(layer, nn.Linear | Conv1D)
         and not isinstance(layer, NonDynamicallyQuantizableLinear)
     }

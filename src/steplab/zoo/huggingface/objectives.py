@@ -1,7 +1,7 @@
 """The batch and the loss of each task.
 
-Losses are computed here from the logits. transformers' own return a mean, which accumulation
-would weight wrongly, and cast to fp32, which would spoil a run in fp64.
+Losses are computed here from the logits. The losses in transformers return a mean, which gradient
+accumulation would weight wrongly. They also cast to fp32, which would spoil a run in fp64.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steplab.core.errors import InputError
-from steplab.zoo.huggingface.inputs import Draw, InputMaker
+from steplab.zoo.huggingface.inputs import InputMaker, Sampler
 from steplab.zoo.losses import IGNORE, class_loss, token_loss, widened
 
 Batch = dict[str, Tensor]
@@ -36,7 +36,7 @@ def causal_lm(inputs: InputMaker) -> TaskObjective:
 
     def batch(n: int) -> Batch:
         tokens = text(n)
-        # Shifting the labels spares the copy of the logits that shifting those would make.
+        # Shift the labels, because shifting the logits would copy them.
         return {"input_ids": tokens, "labels": F.pad(tokens[:, 1:], (0, 1), value=IGNORE)}
 
     def score(output: Any, labels: Tensor) -> Loss:
@@ -51,7 +51,7 @@ def causal_lm(inputs: InputMaker) -> TaskObjective:
 def masked_lm(inputs: InputMaker) -> TaskObjective:
     text = inputs.text()
     config = inputs.config.get_text_config()
-    # The true mask token is in the tokenizer, which is not read. Any one token does its job.
+    # The true mask token is in the tokenizer, which is not read. Any fixed token will do.
     mask_token = getattr(config, "mask_token_id", None) or config.vocab_size // 2
 
     def batch(n: int) -> Batch:
@@ -79,7 +79,7 @@ def image_to_text(inputs: InputMaker) -> TaskObjective:
 
 
 def sequence_classification(inputs: InputMaker) -> TaskObjective:
-    return _classification(inputs, "input_ids", inputs.text(closed=True))
+    return _classification(inputs, "input_ids", inputs.text(ends_with_eos=True))
 
 
 def image_classification(inputs: InputMaker) -> TaskObjective:
@@ -132,7 +132,7 @@ def ctc(inputs: InputMaker) -> TaskObjective:
 
 
 def contrastive(inputs: InputMaker) -> TaskObjective:
-    text, images = inputs.text(closed=True), inputs.images()
+    text, images = inputs.text(ends_with_eos=True), inputs.images()
     sigmoid = inputs.config.model_type.startswith("siglip")
 
     def score(output: Any, _: None) -> Loss:
@@ -151,7 +151,7 @@ def embedding(inputs: InputMaker) -> TaskObjective:
     name, width = inputs.model_class.main_input_name, getattr(inputs.config, "hidden_size", None)
     if name not in ("input_ids", "pixel_values") or not width:
         raise InputError(f"cannot tell the inputs and outputs of {inputs.model_class.__name__}")
-    draw = inputs.text(closed=True) if name == "input_ids" else inputs.images()
+    draw = inputs.text(ends_with_eos=True) if name == "input_ids" else inputs.images()
 
     def score(output: Any, teacher: Tensor) -> Loss:
         pooled = getattr(output, "pooler_output", None)
@@ -161,7 +161,7 @@ def embedding(inputs: InputMaker) -> TaskObjective:
     return _objective(inputs, lambda n: {name: draw(n), "labels": torch.randn(n, width)}, score)
 
 
-def _decoding(inputs: InputMaker, name: str, source: Draw) -> TaskObjective:
+def _decoding(inputs: InputMaker, name: str, source: Sampler) -> TaskObjective:
     text = inputs.text()
     start = getattr(inputs.config, "decoder_start_token_id", None) or 0
     start = min(start, inputs.config.get_text_config().vocab_size - 1)
@@ -174,7 +174,7 @@ def _decoding(inputs: InputMaker, name: str, source: Draw) -> TaskObjective:
     return _objective(inputs, batch, _score_tokens)
 
 
-def _classification(inputs: InputMaker, name: str, draw: Draw) -> TaskObjective:
+def _classification(inputs: InputMaker, name: str, draw: Sampler) -> TaskObjective:
     classes, problem = inputs.config.num_labels, inputs.config.problem_type
     if classes < 1:
         raise InputError("the config has no labels to classify into")
@@ -206,7 +206,7 @@ def _objective(
     options = inputs.options
 
     def loss(model: Any, batch: Batch) -> Loss:
-        fed = {key: value for key, value in batch.items() if key != "labels"}
-        return score(model(**fed, **options), batch.get("labels"))
+        arguments = {key: value for key, value in batch.items() if key != "labels"}
+        return score(model(**arguments, **options), batch.get("labels"))
 
     return TaskObjective(batch, loss)

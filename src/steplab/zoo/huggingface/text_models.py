@@ -1,8 +1,8 @@
-"""The text model of a vision-language model, which steplab trains in its place.
+"""Extracts the text model of a vision-language model. steplab trains only that part.
 
-Image tokens are laid out by each model's own processor, which a config does not describe. Where
-transformers has a class for the text model, that is built. Else, and to load a checkpoint, the
-whole model is built and all but its text model is taken out.
+Each model's processor decides where image tokens go, and the config does not describe that, so
+steplab cannot make image inputs. If transformers has a class for the text model, that class is
+built. Otherwise, or to load a checkpoint, the whole model is built and the other parts are removed.
 """
 
 import copy
@@ -38,14 +38,14 @@ class TextModel(NamedTuple):
     task: str
     model_class: Any
     is_whole: bool
-    """Whether the class has the other towers too, for `strip` to take out."""
+    """Whether the class has the other encoders too, which `strip` must remove."""
     notes: tuple[str, ...]
 
 
 def find(config: Any, task: str | None, pretrained: bool) -> TextModel | None:
     """None for any other model, and where the task or the config asks for another head."""
     if not pretrained:
-        config = getattr(config, "thinker_config", config)  # Qwen's Omni models also speak
+        config = getattr(config, "thinker_config", config)  # Qwen Omni: skip the speech model
     whole = _whole_class(config)
     if whole is None or (task or _named_head(config) or _ON_TEXT[0]) not in _ON_TEXT:
         return None
@@ -67,7 +67,7 @@ def find(config: Any, task: str | None, pretrained: bool) -> TextModel | None:
 
 
 def strip(model: Any) -> None:
-    """Takes out what text does not pass through, so that it is neither counted nor trained."""
+    """Removes the modules that text does not pass through, so they are not counted or trained."""
     kept = [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()]
     _strip(model, [each for each in kept if each is not None])
 

@@ -1,1 +1,1 @@
-"""Models that no library of ours provides, written from their papers. A file holds one family."""
+"""Models that steplab's dependencies lack, written from their papers. One file per family."""

@@ -34,8 +34,8 @@ def dcgan(width: int, halvings: int, *, image_size: Count = 64) -> Workload:
                 layers.append(nn.BatchNorm2d(outputs))
             layers.append(nn.LeakyReLU(0.2, inplace=True))
             inputs = outputs
-        verdict = nn.Conv2d(inputs, 1, image_size >> halvings, bias=False)
-        return nn.Sequential(*layers, verdict, nn.Flatten(0))
+        head = nn.Conv2d(inputs, 1, image_size >> halvings, bias=False)
+        return nn.Sequential(*layers, head, nn.Flatten(0))
 
     def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         logits = widened(model(batch[0]))

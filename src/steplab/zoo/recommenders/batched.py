@@ -1,7 +1,8 @@
-"""Many tables looked up in one call, as FBGEMM does, with torch's own operators.
+"""Looks up many embedding tables in one call, as FBGEMM does, but with torch's own operators.
 
-The tables lie one after another in one block of memory, and each parameter is a view of its rows.
-Names, gradients and checkpoints are thus those of tables that are looked up one by one.
+That avoids a dependency on FBGEMM, Meta's library of embedding kernels. The tables lie one after
+another in one block of memory, and each parameter is a view of its rows. Parameter names, gradients
+and checkpoints are therefore the same as without batching.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ class _Columns(NamedTuple):
     """The layout of one sample's indices."""
 
     table: Tensor
-    """For each column, whose it is."""
+    """For each column, the index of its table."""
     first_row: Tensor
     """For each column, where its table starts in the block."""
     starts: Tensor
@@ -47,7 +48,7 @@ class BatchedLookup:
         return self._columns[device]
 
     def block(self, weights: Sequence[Tensor]) -> Tensor:
-        """Moving or casting a model parts its tables, so this looks at every call."""
+        """All tables as one tensor. `model.to()` separates them, so they are repacked if needed."""
         if not self._packed(weights):
             _pack(weights)
         width = weights[0].shape[1]
@@ -63,7 +64,7 @@ class BatchedLookup:
 
 @torch.no_grad()
 def _pack(weights: Sequence[Tensor]) -> None:
-    """By way of the host, so that a device never has to hold the tables twice."""
+    """Copies the tables into one block via the CPU, so that the device never holds them twice."""
     rows, width = [len(weight) for weight in weights], weights[0].shape[1]
     values = [weight.detach().cpu() for weight in weights]
     for weight in weights:

@@ -1,5 +1,7 @@
-"""DLRM (Naumov et al., 2019) as it is trained at scale: sparse gradients, and on several replicas
-each table on one of them, under MLPs that all of them hold."""
+"""DLRM (Naumov et al., 2019) as it is trained at scale, with sparse gradients.
+
+With several ranks, each embedding table lives on one rank, and every rank has a copy of the MLPs.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -70,7 +72,7 @@ class DLRM(nn.Module):
 
     def forward(self, dense: Tensor, indices: Tensor) -> Tensor:
         """The logit of a click. A row of `indices` has one sample's lookups, table after table."""
-        # The bottom MLP runs while the lookups travel, and its backward while their gradients do.
+        # The bottom MLP overlaps the all-to-all of the lookups, in both forward and backward.
         lookups = self.tables.start(indices, dense.dtype)
         features = self.bottom(dense)
         return self.top(interact(features, self.tables.finish(lookups))).squeeze(1)
@@ -89,5 +91,5 @@ def _init(model: nn.Module) -> None:
 
 
 def _parallelize(model: DLRM, group: ProcessGroup, sharder: str) -> list[nn.Parameter]:
-    model.tables.spread(group, sharder)
+    model.tables.shard(group, sharder)
     return list(model.tables.parameters())

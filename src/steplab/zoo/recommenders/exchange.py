@@ -1,7 +1,8 @@
 """The all-to-alls between the ranks that have the samples and those that have the tables.
 
 Indices go to the tables, pooled vectors come back, and their gradients go to the tables again.
-Every rank must bring the same number of samples.
+Every rank must have the same number of samples. The all-to-all in torch.distributed.nn blocks in
+both passes; the one here is split in two, so that the bottom MLP can overlap it.
 """
 
 from collections.abc import Sequence
@@ -14,15 +15,15 @@ from torch import Tensor
 from steplab.core.sharders import EmbeddingTable
 
 
-class _Route:
-    """One all-to-all and its reverse, by the rows of dimension 0 for and from each rank."""
+class _AllToAll:
+    """An all-to-all and its reverse. `sent` and `received` count the rows for each rank."""
 
     def __init__(self, sent: list[int], received: list[int], group: dist.ProcessGroup) -> None:
         self._sent, self._received, self._group = sent, received, group
         self._pending: Any = None
 
     def start(self, values: Tensor, reverse: bool = False) -> Tensor:
-        """What arrives. It must not be read before `wait`."""
+        """Starts the transfer and returns its output, which must not be read before `wait`."""
         sent, received = (self._received, self._sent) if reverse else (self._sent, self._received)
         arriving = values.new_empty(sum(received), *values.shape[1:])
         work = dist.all_to_all_single(
@@ -32,21 +33,21 @@ class _Route:
         return arriving
 
     def wait(self) -> Tensor:
-        """What has arrived."""
+        """Waits for the transfer, and returns its output."""
         (work, arrived), self._pending = self._pending, None
         work.wait()
         return arrived
 
 
-class InFlight(NamedTuple):
+class PendingLookups(NamedTuple):
     """Pooled vectors on their way to this rank."""
 
     vectors: Tensor
-    route: _Route
+    all_to_all: _AllToAll
     samples: int
 
 
-class Exchange:
+class LookupExchange:
     """`places` holds the rank of each table."""
 
     def __init__(
@@ -60,23 +61,25 @@ class Exchange:
         self._columns_at = [sum(self._lookups[index] for index in indices) for indices in held]
 
     def indices(self, indices: Tensor) -> Tensor:
-        """From this rank's samples in all tables to all ranks' samples in this rank's tables."""
+        """Sends each index to its table's rank. Returns all ranks' indices for the local tables."""
         samples, own = len(indices), self._columns_at[self._rank]
         by_table = indices.T.split_with_sizes(self._lookups)
-        route = _Route(self._columns_at, [own] * self._ranks, self._group)
-        route.start(torch.cat([by_table[index] for index in self._order]))
-        return route.wait().view(self._ranks, own, samples).mT.reshape(self._ranks * samples, own)
+        all_to_all = _AllToAll(self._columns_at, [own] * self._ranks, self._group)
+        all_to_all.start(torch.cat([by_table[index] for index in self._order]))
+        return (
+            all_to_all.wait().view(self._ranks, own, samples).mT.reshape(self._ranks * samples, own)
+        )
 
-    def send(self, pooled: Tensor) -> InFlight:
-        """Starts the way back for `pooled`: all ranks' samples × this rank's tables × width."""
+    def send(self, pooled: Tensor) -> PendingLookups:
+        """Starts sending `pooled` back. Its shape is all ranks' samples × local tables × width."""
         samples = len(pooled) // self._ranks
         rows = [samples * count for count in self._tables_at]
-        route = _Route([rows[self._rank]] * self._ranks, rows, self._group)
-        return InFlight(_Send.apply(pooled.flatten(0, 1), route), route, samples)
+        all_to_all = _AllToAll([rows[self._rank]] * self._ranks, rows, self._group)
+        return PendingLookups(_Send.apply(pooled.flatten(0, 1), all_to_all), all_to_all, samples)
 
-    def receive(self, flight: InFlight) -> list[Tensor]:
+    def receive(self, pending: PendingLookups) -> list[Tensor]:
         """This rank's samples × width, for each table of the model in turn."""
-        vectors, samples = _Receive.apply(flight.vectors, flight.route), flight.samples
+        vectors, samples = _Receive.apply(pending.vectors, pending.all_to_all), pending.samples
         counts = [count for count in self._tables_at if count]
         parts = vectors.split_with_sizes([samples * count for count in counts])
         arrived = [
@@ -93,22 +96,22 @@ class _Send(torch.autograd.Function):
     What runs between the two overlaps the transfer in both directions."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, route: _Route) -> Tensor:
-        ctx.route = route
-        return route.start(values)
+    def forward(ctx: Any, values: Tensor, all_to_all: _AllToAll) -> Tensor:
+        ctx.all_to_all = all_to_all
+        return all_to_all.start(values)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:
-        return ctx.route.wait(), None
+        return ctx.all_to_all.wait(), None
 
 
 class _Receive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, route: _Route) -> Tensor:
-        ctx.route = route
-        return route.wait()
+    def forward(ctx: Any, _: Tensor, all_to_all: _AllToAll) -> Tensor:
+        ctx.all_to_all = all_to_all
+        return all_to_all.wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        ctx.route.start(grad, reverse=True)
+        ctx.all_to_all.start(grad, reverse=True)
         return grad, None

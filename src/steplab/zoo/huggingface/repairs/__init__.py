@@ -1,4 +1,4 @@
-"""Mends the few things in transformers that keep a model's step from being checked.
+"""Works around the few bugs in transformers that would stop `check` from checking a model.
 
 Each model type that needs it has a module here, imported only for that type. Parameters and their
 names never change.

@@ -14,9 +14,9 @@ from transformers.models.big_bird import modeling_big_bird as stock
 
 
 class BigBirdBlockSparseAttention(stock.BigBirdBlockSparseAttention):
-    """Picks the blocks that transformers' picks in eager mode."""
+    """Picks the same blocks as the stock class does in eager mode."""
 
-    heads_planned = 0
+    heads_done = 0
 
     def bigbird_block_sparse_attention(self, *args: Any, **options: Any) -> Any:
         return super().bigbird_block_sparse_attention(*args, **options | {"seed": None})
@@ -29,9 +29,9 @@ class BigBirdBlockSparseAttention(stock.BigBirdBlockSparseAttention):
     @torch.compiler.disable
     def _bigbird_block_rand_mask(self, *args: Any, **options: Any) -> Any:
         """Called once for each head, at the paper's sequence lengths."""
-        if self.heads_planned == 0:
+        if self.heads_done == 0:
             np.random.seed(self.seed)
-        self.heads_planned = (self.heads_planned + 1) % self.num_attention_heads
+        self.heads_done = (self.heads_done + 1) % self.num_attention_heads
         return super()._bigbird_block_rand_mask(*args, **options)
 
 

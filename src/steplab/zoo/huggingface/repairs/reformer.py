@@ -1,9 +1,10 @@
-"""Makes transformers' Reformer repeatable, and its gradient that of its loss.
+"""Makes the Reformer of transformers deterministic, and its gradients correct.
 
-A reversible backward runs each block again, and needs the forward's dropout. transformers' seeds it
-from the operating system, and replays the wrong one after an LSH layer's hashing or a second
-forward. It also writes to `.grad` behind autograd's back, which DDP cannot follow. The reversible
-stack here runs the same blocks, keeps the generator's state with each call, and returns gradients.
+A reversible backward pass runs each block again, and needs the forward pass's dropout masks. The
+stock code seeds dropout from the operating system, and replays the wrong masks after an LSH layer's
+hashing or a second forward pass. It also writes to `.grad` directly, which bypasses DDP's hooks.
+The reversible stack here runs the same blocks, saves the RNG state with each call, and returns its
+gradients to autograd.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from transformers.models.reformer import modeling_reformer as stock
 
 
-class _Moment:
+class _ReplayState:
     """The random and autocast state that a block ran in."""
 
     def __init__(self, device: torch.device) -> None:
@@ -28,7 +29,7 @@ class _Moment:
         )
 
     @contextlib.contextmanager
-    def again(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         with (
             torch.random.fork_rng(_gpus(self._device)),
             torch.autocast(self._device.type, *self._autocast),
@@ -51,11 +52,11 @@ class _Reversible(torch.autograd.Function):
         target = source = hidden
         ctx.parameters, ctx.calls = parameters, []
         for layer in layers:
-            moment = _Moment(hidden.device)
+            state = _ReplayState(hidden.device)
             attended = layer.attention(source, **options)
-            ctx.calls.append((layer.attention, options | {"buckets": attended.buckets}, moment))
+            ctx.calls.append((layer.attention, options | {"buckets": attended.buckets}, state))
             target, source = source, target + attended.hidden_states
-            ctx.calls.append((layer.feed_forward, {}, _Moment(hidden.device)))
+            ctx.calls.append((layer.feed_forward, {}, _ReplayState(hidden.device)))
             target, source = source, target + layer.feed_forward(source)
         ctx.save_for_backward(target, source)
         return torch.cat([target, source], dim=-1)
@@ -63,20 +64,22 @@ class _Reversible(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         target, source = ctx.saved_tensors
-        of_target, of_source = gradient.chunk(2, dim=-1)
-        found: dict[Tensor, Tensor] = {}
-        for block, options, moment in reversed(ctx.calls):
-            with moment.again():
+        grad_target, grad_source = gradient.chunk(2, dim=-1)
+        grads: dict[Tensor, Tensor] = {}
+        for block, options, state in reversed(ctx.calls):
+            with state.restored():
                 # A view, because the hooks of torch's FLOP counter refuse a leaf in autograd.grad.
-                fed = target.detach().requires_grad_().view_as(target)
-                added = block(fed, **options)
+                block_input = target.detach().requires_grad_().view_as(target)
+                added = block(block_input, **options)
             added = getattr(added, "hidden_states", added)
-            own = [p for p in block.parameters() if p.requires_grad]
-            of_fed, *of_own = torch.autograd.grad(added, [fed, *own], of_source.to(added.dtype))
-            found.update(zip(own, of_own, strict=True))
+            params = [p for p in block.parameters() if p.requires_grad]
+            grad_input, *grad_params = torch.autograd.grad(
+                added, [block_input, *params], grad_source.to(added.dtype)
+            )
+            grads.update(zip(params, grad_params, strict=True))
             target, source = source - added.detach(), target
-            of_target, of_source = of_source, of_target + of_fed
-        return of_target + of_source, None, None, *map(found.get, ctx.parameters)
+            grad_target, grad_source = grad_source, grad_target + grad_input
+        return grad_target + grad_source, None, None, *map(grads.get, ctx.parameters)
 
 
 class ReformerEncoder(stock.ReformerEncoder):
@@ -95,7 +98,7 @@ class ReformerEncoder(stock.ReformerEncoder):
 
 
 class LSHSelfAttention(stock.LSHSelfAttention):
-    """Hashes without moving the generator, and in fp32, since each dtype draws other rotations."""
+    """Hashes without advancing the RNG, and in fp32, since the random rotations vary by dtype."""
 
     @torch.compiler.disable
     def _hash_vectors(self, vectors: Tensor, *args: Any, **options: Any) -> Tensor:

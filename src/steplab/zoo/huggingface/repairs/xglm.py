@@ -8,7 +8,7 @@ from transformers.models.xglm import modeling_xglm as stock
 
 
 class XGLMAttention(stock.XGLMAttention):
-    """transformers' puts its dtype's lowest number in a tensor of the default dtype."""
+    """The stock class puts fp64's lowest number in a default-dtype tensor, where it overflows."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         if hidden_states.dtype != torch.float64:

@@ -1,4 +1,4 @@
-"""Lets XLNet's two streams run in other formats than fp32."""
+"""Lets XLNet's two streams run in dtypes other than fp32."""
 
 from typing import Any
 
