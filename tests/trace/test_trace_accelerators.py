@@ -55,4 +55,4 @@ def test_beside_a_gpu_its_work_is_left_out_with_a_note(tmp_path):
 
 def test_a_gpu_run_from_before_kineto_is_said_to_show_only_the_host(tmp_path):
     events = [event(cat=None, pid="CPU functions"), event(cat=None, pid="CUDA functions")]
-    assert "all times are the host's" in analysed_files(read(tmp_path, events).path).notes[0]
+    assert "all times are CPU times" in analysed_files(read(tmp_path, events).path).notes[0]

@@ -277,7 +277,7 @@ def test_kernels_that_the_file_lost_are_not_idle_time(tmp_path, cut):
     path.write_text(text.partition("kernel3")[0])
     analysis = analysed_files(path)
     assert analysis.ranks[0].selected_steps == [0, 1] and "host" not in kinds(analysis)
-    assert any("stop early" in note for note in analysis.notes)
+    assert any("stops early" in note for note in analysis.notes)
 
 
 def test_an_unknown_peak_stays_unknown_until_it_is_given(tmp_path):

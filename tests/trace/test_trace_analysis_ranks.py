@@ -90,7 +90,7 @@ def test_noise_seldom_names_a_rank_and_does_not_hide_a_slow_one(tmp_path, steps,
 def test_a_rank_that_is_late_once_is_mentioned_but_not_blamed(tmp_path):
     analysis = analysed(tmp_path, *data_parallel([(0, 80_000, 0), (0, 0, 0), (0, 0, 0)]))
     [finding] = [finding for finding in analysis.findings if finding.kind == "waiting"]
-    assert "Most of it is for rank 1" in finding.text and "more steps" in finding.advice
+    assert "They wait mostly for rank 1" in finding.text and "more steps" in finding.advice
 
 
 def test_the_critical_path_follows_whichever_rank_is_late(tmp_path):

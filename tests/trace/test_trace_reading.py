@@ -232,8 +232,8 @@ def test_a_folder(tmp_path):
     assert ranks == [("a2", 0), ("a10", 1), ("b", 1), ("c", 2), ("rank-5.json", 5)]
     assert notes == [
         "b and a10 are both rank 1",
-        "passed over: notes.txt is not a profiler trace: it is neither JSON nor gzipped JSON",
-        "passed over: pipe is not a regular file",
+        "skipped: notes.txt is not a profiler trace: it is neither JSON nor gzipped JSON",
+        "skipped: pipe is not a regular file",
         "c states no rank; it is taken as rank 2",
         "rank-5.json states no rank; it is taken as rank 5",
         "the files cover 4 of the job's 8 ranks",

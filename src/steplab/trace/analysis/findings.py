@@ -213,7 +213,7 @@ class _FindingSearch:
         yield from self._costliest()
 
     def _costliest(self) -> Iterator[TraceFinding]:
-        """The costliest operator, or the costliest kernel of a compiled graph or unknown operator."""
+        """The costliest operator. Within a compiled graph or unknown operator, it is a kernel."""
         operators, kernels = defaultdict[str, float](float), defaultdict[str, float](float)
         for rank in self.ranks:
             parts = rank.step_count * len(self.ranks)

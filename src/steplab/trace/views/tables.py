@@ -169,6 +169,10 @@ def _waits(across: RankComparison, ranks: Sequence[RankAnalysis]) -> DisplayTabl
     note = f"{plural(across.matched, 'collective')} matched, {across.unmatched:,} unmatched."
     if straggler := across.straggler:
         note += f" Rank {straggler.rank} is the straggler."
+    note += (
+        " Exposed is waiting that does not overlap compute. Times last counts the collectives"
+        " that the rank entered last."
+    )
     fields = [
         DisplayColumn("rank", [each.rank for each in waits]),
         of("transferring", "transfer_us"),
@@ -301,7 +305,7 @@ def _remarks(rows: list[OperatorTime], rank: RankAnalysis) -> Iterator[str]:
         if not getattr(rank.peaks, rate) and any(getattr(row, rate) for row in rows)
     ]
     if unknown:
-        yield f"The device's peak {' and '.join(unknown)} is unknown."
+        yield f"The device's peak is unknown for {' and '.join(unknown)}."
 
 
 def _kernels(rank: RankAnalysis, of: str, top: int) -> DisplayTable:

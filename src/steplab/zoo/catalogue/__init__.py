@@ -105,7 +105,10 @@ def modules_for(name: str) -> list[str]:
 
 
 def has_sizes(name: str) -> bool:
-    """Whether --size may change it. True for a user's function, unless it clearly takes none."""
+    """Whether --size may change the workload.
+
+    For a user's function this is true, unless its source shows that it has no `size` parameter.
+    """
     if name in entries():
         return True
     if name.partition(":")[0] in SOURCES:
