@@ -79,7 +79,9 @@ def _arrival(match: Match, shifts: dict[int, int]) -> tuple[CommunicationCall, l
     time = last.start + shifts[last.rank]
     # A call that ended before then, like a buffered send, was not waiting for it.
     waits = [
-        time - shifts[c.rank] - c.start if c.end + shifts[c.rank] >= time or c.joins_all else 0
+        time - shifts[c.rank] - c.start
+        if c.end + shifts[c.rank] >= time or c.synchronises_all
+        else 0
         for c in match
     ]
     return last, [min(wait, c.end - c.start) for wait, c in zip(waits, match, strict=True)]
