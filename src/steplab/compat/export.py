@@ -10,9 +10,9 @@ import msgspec
 
 from steplab.bench import with_scaling
 from steplab.check import CheckResult
+from steplab.compat.formulas import escape_formula
 from steplab.core.result import Result
 from steplab.predict import PredictResult
-from steplab.readers.tables import inert
 from steplab.store.series import hardware_name
 from steplab.store.store import Store, StoredRun
 from steplab.trace import ProfileResult
@@ -29,7 +29,7 @@ def results_of(store: Store, run: StoredRun) -> list[Result]:
 
 
 def run_document(run: StoredRun, results: Sequence[Result] | None = None) -> dict[str, Any]:
-    """A run in JSON. With its results it is a superset of what the command itself printed."""
+    """A run as JSON. Given `results`, it includes everything that the command itself printed."""
     fields = msgspec.structs.asdict(run)
     document = {"run": fields.pop("id"), **fields, "missing": run.missing}
     return document if results is None else document | {"results": results}
@@ -73,4 +73,4 @@ def _row(run: StoredRun, result: Result) -> dict[str, Any]:
 def _cell(value: Any) -> str:
     if value is None:
         return ""
-    return inert(value) if isinstance(value, str) else show(value)
+    return escape_formula(value) if isinstance(value, str) else show(value)
