@@ -90,7 +90,7 @@ def composed() -> None:
             )
             with short.running(), whole.running():
                 turns = [
-                    lambda s=s, n=n: s.sample(n).estimate().value
+                    lambda s=s, n=n: s.sample(n).median_step().value
                     for s, n in ((short, 5), (whole, 1))
                 ]
                 compare(f"64 micro-batches, dp {dp}, composed over whole", turns, 12, 0.05)

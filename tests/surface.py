@@ -12,7 +12,7 @@ import msgspec
 
 import steplab
 from steplab.cli.main import steplab as group
-from steplab.compat.expected.result import Gate
+from steplab.compat.expected.result import ExpectedComparison
 from steplab.core.result_types import RESULT_TYPES, result_type
 from steplab.run.doctor.result import Diagnosis
 from steplab.sim.hardware.files import builtin_names
@@ -23,7 +23,11 @@ from steplab.track.compare.result import Comparison
 from steplab.track.nightly.outcome import NightOutcome
 
 RELEASED = Path(__file__).with_name("released.txt")
-DOCUMENTS = [Analysis, Bisection, Comparison, Diagnosis, Diff, Gate, NightOutcome, SeriesChange]
+DOCUMENTS = {
+    **{kind.__name__: kind for kind in (Analysis, Bisection, Comparison, Diagnosis, Diff)},
+    **{kind.__name__: kind for kind in (NightOutcome, SeriesChange)},
+    "Gate": ExpectedComparison,  # only its JSON is public
+}
 
 
 def flags():
@@ -64,8 +68,8 @@ def names():
         value = getattr(steplab, name)
         yield f"name {name}"
         yield from members(name, value) if inspect.isclass(value) else signature(name, value)
-    for kind in DOCUMENTS:
-        yield from members(kind.__name__, kind)
+    for name, kind in DOCUMENTS.items():
+        yield from members(name, kind)
 
 
 def records(hint):
@@ -78,7 +82,7 @@ def records(hint):
 def keys():
     """A record's keys stand under the shortest path to it, so that its class may be renamed."""
     waiting = [(command, result_type(command)) for command in RESULT_TYPES]
-    waiting += [(kind.__name__, kind) for kind in DOCUMENTS]
+    waiting += DOCUMENTS.items()
     seen = {kind for _, kind in waiting}
     for path, kind in waiting:
         for field in msgspec.structs.fields(kind):

@@ -8,14 +8,17 @@ from steplab.bench.pairs import TurnTimes, pair
 from steplab.bench.samples import StepSamples
 
 
-def timed(extra, count=110, processes=1, noise=0.02, seed=0, queued=0.0, composed=False):
+def timed(extra, count=110, processes=1, noise=0.02, seed=0, core_waits=0.0, composed=False):
     """Steps of 20, with `extra(number)` more. Warm-up differs from process to process."""
     rng, samples = random.Random(seed), StepSamples(composed=composed)
     for process in range(processes):
         for number in range(3 + process % 2, 3 + count):
             samples.steps.append((20 + extra(number)) * rng.lognormvariate(0, noise))
             samples.numbers.append(number)
-    samples.waits, samples.queued = [0.0] * len(samples.steps), [queued] * len(samples.steps)
+    samples.waits, samples.core_waits = (
+        [0.0] * len(samples.steps),
+        [core_waits] * len(samples.steps),
+    )
     return samples
 
 
@@ -58,7 +61,7 @@ def test_three_repeats_name_the_period_and_not_its_half():
 
 def test_noise_alone_leaves_the_median():
     runs = [timed(lambda n: 0, noise=0.1, seed=seed) for seed in range(100)]
-    assert sum(run.long_run() != run.estimate() for run in runs) <= 3
+    assert sum(run.long_run() != run.median_step() for run in runs) <= 3
 
 
 @pytest.mark.parametrize("processes", [1, 4])
@@ -76,12 +79,14 @@ def test_the_interval_covers_a_period_that_was_seen_once_or_twice(count):
 
 
 def test_stalls_without_a_period_count_unless_the_machine_explains_them():
-    def run(seed, queued=0.0):
+    def run(seed, core_waits=0.0):
         rng = random.Random(-seed)
-        return timed(lambda n: 200 * (rng.random() < 0.1), count=200, seed=seed, queued=queued)
+        return timed(
+            lambda n: 200 * (rng.random() < 0.1), count=200, seed=seed, core_waits=core_waits
+        )
 
     assert sum(covers(run(seed).long_run(), 40) for seed in range(100)) >= 89
-    assert run(1, queued=200).long_run().value == pytest.approx(20, rel=0.02)
+    assert run(1, core_waits=200).long_run().value == pytest.approx(20, rel=0.02)
 
 
 def in_turns(samples, length):

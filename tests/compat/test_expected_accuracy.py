@@ -6,7 +6,7 @@ import pytest
 
 from steplab import InputError, Setup
 from steplab.check.result import CheckResult
-from steplab.compat.expected.command import gate, read_expected
+from steplab.compat.expected.command import compare_with_expected, read_expected
 from steplab.run.cases.matrix import Matrix
 from steplab.run.cases.request import Request
 from steplab.run.cases.selection_keys import ModelShard
@@ -27,7 +27,9 @@ def path(tmp_path):
 def judge(path, text, results, leaves_out=lambda name: False, update=False):
     if text is not None:
         path.write_bytes(text.encode())
-    return gate(read_expected(path, update=update), results, leaves_out, update=update)
+    return compare_with_expected(
+        read_expected(path, update=update), results, leaves_out, update=update
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from steplab.core.environment import Gpu
 from steplab.predict import validation_tables
 from steplab.predict.result import PredictResult
-from steplab.predict.validate import is_of
+from steplab.predict.validate import describes_gpu
 from steplab.predict.validation import Validation
 from steplab.run.cases.matrix import expand
 from steplab.run.cases.sweep_file import read_sweep
@@ -84,4 +84,4 @@ def test_errors_of_opposite_signs_do_not_cancel():
 )
 def test_a_built_in_profile_is_validated_only_on_its_own_gpu(name, gib, profiles):
     gpu = Gpu(name=name, memory_mb=gib * 2**30 / 1e6, capability="")
-    assert [each for each in builtin_names() if is_of(load_profile(each), gpu)] == profiles
+    assert [each for each in builtin_names() if describes_gpu(load_profile(each), gpu)] == profiles

@@ -27,7 +27,7 @@ mesh, values = init_device_mesh("cpu", (2,)), torch.arange(15.0).view(5, 3)
 cases = [(values, 0), (values, 1), (values[:1], 0)]
 spread = [distribute_tensor(v, mesh, [Shard(dim)]).requires_grad_() for v, dim in cases]
 with torch.profiler.profile() as profile:
-    right = [torch.equal(shards.whole(s), v) for s, (v, _) in zip(spread, cases)]
+    right = [torch.equal(shards.full_tensor(s), v) for s, (v, _) in zip(spread, cases)]
 result = right, [event.name for event in profile.events()].count("c10d::allgather_")
 """
 RENAMED = """

@@ -92,7 +92,7 @@ class FakeRunner:
             [float(time) * self.random.lognormvariate(0, self.noise) for _ in range(count)]
             for time in (commit, against)
         )
-        return PairedTimes("steps", *sides, sittings=list(range(0, count, count // 4)))
+        return PairedTimes("steps", *sides, launch_starts=list(range(0, count, count // 4)))
 
 
 def test_a_close_call_is_sampled_more_and_seldom_wrong():

@@ -83,7 +83,7 @@ def test_what_autograd_keeps():
     assert [kept.data_ptr() for kept in pipeline.saved_for_backward([output])] == [
         source.data_ptr()
     ]
-    assert len(pipeline.backward_steps([output])) == 3
+    assert len(pipeline.autograd_nodes([output])) == 3
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -201,7 +201,7 @@ def test_the_compiler_s_settings(monkeypatch):
         lambda: dynamo.skip_fwd_side_effects_in_bwd_under_checkpoint
     )()
     with config.patch(fallback_random=False):
-        train.draw_as_eager_does()
+        train.use_eager_rng()
         assert config.fallback_random
     # A real lookup needs a C++ compiler and half a minute, so the counters are moved by hand.
     monkeypatch.setitem(
@@ -227,7 +227,7 @@ def test_the_dispatcher():
     assert "mm" in recording.autocast_operators("cpu") & recording.autocast_operators("cuda")
     with torch.autocast("cpu"), recording.without_autocast():
         assert (square @ square).dtype == torch.float32
-    with torch.device("meta"), recording.unobserved():
+    with torch.device("meta"), recording.without_function_modes():
         assert torch.ones(1).device.type == "cpu"
     assert recording.whole(aten.mm, square, square).grad_fn is None
     with recording.replaced("AutogradCPU", {"square": lambda source: source + 6}):

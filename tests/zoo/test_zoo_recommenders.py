@@ -149,10 +149,10 @@ def test_check_passes_sharded_tables_and_finds_a_fault_in_one(cli):
     cli.write("own.py", OWN)
     workloads = ["DLRM_DDP", "own.py:faulty", "own.py:without_sharders"]
     flags = ["--size", "tiny", "--dp", 2, "--sharder", "contiguous"]
-    honest, faulty, plain = cli.results("check", *workloads, *flags, status=1)
-    assert [r["status"] for r in (honest, faulty, plain)] == ["ok", "wrong", "ok"]
+    correct, faulty, plain = cli.results("check", *workloads, *flags, status=1)
+    assert [r["status"] for r in (correct, faulty, plain)] == ["ok", "wrong", "ok"]
     assert "tables.3.weight" in faulty["reason"]
-    assert [r["setup"]["sharder"] for r in (honest, faulty, plain)] == ["contiguous"] * 2 + [None]
+    assert [r["setup"]["sharder"] for r in (correct, faulty, plain)] == ["contiguous"] * 2 + [None]
     assert any("sharder has no effect" in note for note in plain["notes"])
 
 

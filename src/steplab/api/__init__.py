@@ -304,7 +304,7 @@ class _Warnings(RunObserver):
 
 
 def _run(command: CaseCommandSpec, workload: One | Sequence[One] | None, **keys: Any) -> Any:
-    if keys.get("hardware") is not None and command.aim is None:
+    if keys.get("hardware") is not None and command.targeting is None:
         raise InputError(
             f"{command.name} takes no `hardware`: it runs on this machine. To estimate other "
             "hardware, use predict"

@@ -29,7 +29,7 @@ def compare(task: Task, case: TimedCase, baseline: TimedCase) -> BenchResult:
             "the case and its baseline could not share the device, so they were timed in "
             "alternating blocks of steps, which widens the interval"
         )
-    if len(pairs.sittings) == 1:
+    if len(pairs.launch_starts) == 1:
         result.notes.append(
             "the case and its baseline were each started only once, so the interval leaves out "
             "the 1 to 2% by which two processes can differ"

@@ -16,17 +16,17 @@ class PairedTimes:
     alternation: str
     case: list[float] = field(default_factory=list)
     baseline: list[float] = field(default_factory=list)
-    sittings: list[int] = field(default_factory=list)
+    launch_starts: list[int] = field(default_factory=list)
     """The index of the first round of each launch."""
-    doubt: tuple[float, float] = (0.0, 0.0)
+    uncertainty: tuple[float, float] = (0.0, 0.0)
     """The uncertainty that recurring costs add to the speed-up's logarithm: downwards, upwards."""
     median_speedup: float | None = None
     """The speed-up without recurring costs."""
 
     def speedup(self) -> stats.Estimate:
-        found = stats.ratio(self.baseline, self.case, self.sittings)
+        found = stats.ratio(self.baseline, self.case, self.launch_starts)
         half_width = math.log(found.high / found.value)
-        down, up = (math.exp(math.hypot(half_width, each)) for each in self.doubt)
+        down, up = (math.exp(math.hypot(half_width, each)) for each in self.uncertainty)
         return stats.Estimate(found.value, found.value / down, found.value * up)
 
 

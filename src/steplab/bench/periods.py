@@ -69,7 +69,7 @@ def typical(values: Floats) -> stats.Estimate:
     if len(values) >= stats.FEWEST_FOR_INTERVAL:
         return stats.median(values.tolist())
     middle = float(np.median(values))
-    half = stats.student(len(values) - 1) * float(values.std(ddof=1)) / math.sqrt(len(values))
+    half = stats.t_quantile(len(values) - 1) * float(values.std(ddof=1)) / math.sqrt(len(values))
     return stats.Estimate(middle, middle - half, middle + half)
 
 

@@ -50,20 +50,24 @@ class RecurringCosts:
 
 
 def find_recurring_costs(
-    numbers: Sequence[int], times: Sequence[float], queued: Sequence[float], by_mean: bool
+    numbers: Sequence[int], times: Sequence[float], core_waits: Sequence[float], by_mean: bool
 ) -> RecurringCosts:
-    """`queued` is the most time that each step may have spent waiting for a core. Pass `by_mean` if
+    """`core_waits` is the most time that each step may have spent waiting for a core. Pass `by_mean` if
     the steps will be averaged: then all stalls count except the rare ones."""
-    return _TimedSeries(numbers, times, queued, by_mean).run()
+    return _TimedSeries(numbers, times, core_waits, by_mean).run()
 
 
 class _TimedSeries:
     def __init__(
-        self, numbers: Sequence[int], times: Sequence[float], queued: Sequence[float], by_mean: bool
+        self,
+        numbers: Sequence[int],
+        times: Sequence[float],
+        core_waits: Sequence[float],
+        by_mean: bool,
     ) -> None:
         self._numbers: Ints = np.array(numbers, dtype=np.int64)
         self._times: Floats = np.array(times)
-        self._queued, self._by_mean = np.array(queued), by_mean
+        self._queued, self._by_mean = np.array(core_waits), by_mean
         self._rest, self._found = self._times.copy(), RecurringCosts([])
 
     def run(self) -> RecurringCosts:

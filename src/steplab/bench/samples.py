@@ -28,12 +28,12 @@ class StepSamples:
     waits: list[float] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
     """Each step's number within its process, counting the warm-up steps."""
-    queued: list[float] = field(default_factory=list)
+    core_waits: list[float] = field(default_factory=list)
     """For each step, how long the block of steps that it was timed in waited for a core."""
     composed: bool = False
     _recurring: "RecurringCosts | None" = None
 
-    def estimate(self) -> stats.Estimate:
+    def median_step(self) -> stats.Estimate:
         """The median step, which leaves out what only some steps pay."""
         if self.composed:
             return stats.mean(self.steps)
@@ -52,9 +52,9 @@ class StepSamples:
         from steplab.bench.recurring import find_recurring_costs
 
         if self._recurring is None or len(self._recurring.usual) != len(self.steps):
-            queued = [0.0] * len(self.steps) if self.composed else self.queued
+            core_waits = [0.0] * len(self.steps) if self.composed else self.core_waits
             self._recurring = find_recurring_costs(
-                self.numbers, self._without_waits, queued, self.composed
+                self.numbers, self._without_waits, core_waits, self.composed
             )
         return self._recurring
 
@@ -81,7 +81,7 @@ class StepSamples:
 
     def since(self, index: int) -> "StepSamples":
         steps, waits, numbers = self.steps[index:], self.waits[index:], self.numbers[index:]
-        return StepSamples(steps, waits, numbers, self.queued[index:], self.composed)
+        return StepSamples(steps, waits, numbers, self.core_waits[index:], self.composed)
 
     @property
     def _without_waits(self) -> list[float]:

@@ -42,7 +42,7 @@ def summarise(
         "ok",
         step_ms=_ms(step.value),
         step_ci_ms=(_ms(step.low), _ms(step.high)),
-        median_step_ms=_ms(samples.estimate().value),
+        median_step_ms=_ms(samples.median_step().value),
         periods=samples.recurring.periods,
         samples_per_s=(setup.global_batch or 0) / seconds,
         tokens_per_s=tokens * timed_case.accum / seconds if tokens else None,
@@ -124,7 +124,7 @@ def _noise_notes(timed_case: TimedCase, figure: stats.Estimate) -> Iterator[str]
                 "malloc returns memory to the system and page-faults it back in on every step; "
                 "to stop that, pass --env MALLOC_MMAP_MAX_=0 --env MALLOC_TRIM_THRESHOLD_=-1"
             )
-    if sum(block.queued for block in timed) / seconds > _MAX_CORE_WAIT_SHARE:
+    if sum(block.core_wait_s for block in timed) / seconds > _MAX_CORE_WAIT_SHARE:
         yield "noisy: the step often waited for a core that other threads or processes were using"
 
 

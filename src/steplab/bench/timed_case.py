@@ -118,7 +118,7 @@ class TimedCase:
             steps = [step + (self.accum - length) * middle for step, middle, length in parts]
             waits = [wait * self.accum / n for wait, n in zip(waits, lengths, strict=True)]
         self.samples.numbers += numbers
-        self.samples.queued += [max(block.queued for block in blocks)] * count
+        self.samples.core_waits += [max(block.core_wait_s for block in blocks)] * count
         self.samples.steps += steps
         self.samples.waits += [min(pair) for pair in zip(waits, steps, strict=True)]
         return self.samples.since(first)

@@ -52,7 +52,7 @@ class TimedSteps(msgspec.Struct, frozen=True, kw_only=True):
     cache: str | None = None
     """The state of Inductor's cache for all compiling so far: `cold`, `cached` or `partly
     cached`."""
-    queued: float
+    core_wait_s: float
     """Time spent ready to run but waiting for a core."""
     page_faults: int
     peak_bytes: int

@@ -11,7 +11,7 @@ from steplab.bench.timings import FlopCount, PreparedRank, TimedSteps, composed_
 from steplab.core.case import Case
 from steplab.core.errors import CaseFailed
 from steplab.run.worker.feeds import feed_for
-from steplab.run.worker.loading import claim_device, room_for_tensors, workload_of
+from steplab.run.worker.loading import claim_device, tensor_memory_limit, workload_of
 from steplab.train.compiler import cache_state, compile_stats
 from steplab.train.flops import tally_of
 from steplab.train.meters import meter_for, page_faults, queued_seconds
@@ -27,7 +27,7 @@ class BenchWorker:
         idle = self._meter.held_bytes()
         workload = workload_of(case, pickled)
         self._trainer = Trainer(
-            workload, case.setup, memory_limit=room_for_tensors(case, memory_limit)
+            workload, case.setup, memory_limit=tensor_memory_limit(case, memory_limit)
         )
         self._feed = feed_for(workload, self._trainer)
         self._done = 0
@@ -50,9 +50,9 @@ class BenchWorker:
         skipped, recordings = self._trainer.skipped_steps, self._trainer.recordings
         if dist.is_initialized():
             dist.barrier()
-        queued, faults = queued_seconds(), page_faults()
+        core_wait, faults = queued_seconds(), page_faults()
         ends, waits, steps, losses = self._time(count)
-        queued = queued_seconds() - queued
+        core_wait = queued_seconds() - core_wait
         compiling_now, graphs_now = compile_stats()
         return TimedSteps(
             ends=ends,
@@ -66,7 +66,7 @@ class BenchWorker:
             graphs=graphs_now - graphs,
             recordings=self._trainer.recordings - recordings,
             cache=cache_state() if graphs_now else None,
-            queued=queued,
+            core_wait_s=core_wait,
             page_faults=page_faults() - faults,
             peak_bytes=self._meter.peak_bytes(),
             free_bytes=self._meter.free_bytes(),

@@ -36,7 +36,7 @@ def exit_status(outcome: SweepOutcome, flags: dict[str, Any]) -> int:
 def run(command: CaseCommandSpec, flags: dict[str, Any]) -> SweepOutcome:
     request = read_request(flags)
     if "launcher" not in request.controls:
-        request = replace(request, allocation=join_allocation(alone=bool(command.aim)))
+        request = replace(request, allocation=join_allocation(alone=bool(command.targeting)))
     with with_progress("run", flags) as progress:
         return run_sweep(command, request, progress)
 

@@ -10,7 +10,7 @@ from steplab.cli import output
 from steplab.cli.cases import print_outcome, run, run_cases
 from steplab.cli.flags import CaseCommand
 from steplab.compat.expected import tables as report
-from steplab.compat.expected.command import gate, read_expected
+from steplab.compat.expected.command import compare_with_expected, read_expected
 from steplab.core.errors import InputError
 
 
@@ -39,7 +39,9 @@ def command(expect: Path | None, update_expect: bool, **flags: Any) -> int:
     if expected is None or flags["dry_run"]:
         return run_cases(CHECK, flags)
     outcome = run(CHECK, flags)
-    verdicts = gate(expected, outcome.results, outcome.selection.leaves_out, update=update_expect)
+    verdicts = compare_with_expected(
+        expected, outcome.results, outcome.selection.leaves_out, update=update_expect
+    )
     print_outcome(outcome, flags, expect=verdicts)
     if not flags["as_json"]:
         output.print_lines(report.lines(verdicts, output.width()))

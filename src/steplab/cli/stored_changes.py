@@ -10,7 +10,7 @@ from steplab.cli import output
 from steplab.core.errors import InputError
 from steplab.store.store import Store
 from steplab.track.changes.in_store import acknowledge, stored_changes
-from steplab.track.changes.store_tables import MOST_PAST, history_lines
+from steplab.track.changes.store_tables import MAX_PAST_CHANGES, history_lines
 from steplab.track.history.acknowledgements import withdraw
 
 STORE_OPTIONS = [
@@ -36,7 +36,7 @@ STORE_OPTIONS = [
     click.Option(
         ["--all", "everything"],
         is_flag=True,
-        help=f"Print every past change, not the last {MOST_PAST}.",
+        help=f"Print every past change, not the last {MAX_PAST_CHANGES}.",
     ),
 ]
 

@@ -49,7 +49,7 @@ def mean(samples: Sequence[float]) -> Estimate:
     value = statistics.fmean(samples)
     if count < 2:
         return Estimate(value, value, value)
-    half = student(count - 1) * statistics.stdev(groups) / math.sqrt(count)
+    half = t_quantile(count - 1) * statistics.stdev(groups) / math.sqrt(count)
     return Estimate(value, value - half, value + half)
 
 
@@ -64,12 +64,12 @@ def ratio(tops: Sequence[float], bottoms: Sequence[float], groups: Sequence[int]
     clipped = [min(max(value, kept[0]), kept[-1]) for value in logs]
     variance = statistics.variance(clipped) * _variance_inflation(clipped)
     error = math.sqrt(variance * (len(logs) - 1) / (len(kept) * (len(kept) - 1)))
-    centre, half = statistics.fmean(kept), student(len(kept) - 1) * error
+    centre, half = statistics.fmean(kept), t_quantile(len(kept) - 1) * error
     runs = [clipped[a:b] for a, b in pairwise([*groups, len(logs)]) if b > a]
     if len(runs) > 1:  # a large group brings more of its bias into the mean
         weight = math.hypot(*map(len, runs)) / len(kept)
         between = statistics.stdev(map(statistics.fmean, runs)) * weight
-        half = max(half, student(len(runs) - 1) * between)
+        half = max(half, t_quantile(len(runs) - 1) * between)
     return Estimate(math.exp(centre), math.exp(centre - half), math.exp(centre + half))
 
 
@@ -91,7 +91,7 @@ def _variance_inflation(series: Sequence[float]) -> float:
     return inflation
 
 
-def student(freedom: int) -> float:
+def t_quantile(freedom: int) -> float:
     """Student's t quantile: multiplies a standard error into half of a 95% interval."""
     from scipy.special import stdtrit  # slow to import, and most runs never get here
 

@@ -20,5 +20,5 @@ def predict_command(notice: Callable[[str], None]) -> CaseCommandSpec:
         return result
 
     return CaseCommandSpec(
-        "predict", JOB, perform, needs_own_cores=False, aim=predictor.apply_hardware
+        "predict", JOB, perform, needs_own_cores=False, targeting=predictor.apply_hardware
     )

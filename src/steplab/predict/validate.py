@@ -14,7 +14,7 @@ from steplab.predict.result import PredictResult
 from steplab.predict.validation import Validation
 from steplab.run.command import TaskWorkers, what_is_lacking
 from steplab.run.tasks import Task
-from steplab.sim.hardware.profile import is_of
+from steplab.sim.hardware.profile import describes_gpu
 from steplab.trace import PROFILE, ProfileResult
 from steplab.ui.numbers import memory
 
@@ -54,7 +54,7 @@ def why_not_this_machine(task: Task, predictor: Predictor, workers: TaskWorkers)
         )
         same = here is not None and here.items() <= profile.machine.items()
     else:
-        same = bool(gpus) and all(is_of(profile, gpu) for gpu in gpus[: case.setup.ranks])
+        same = bool(gpus) and all(describes_gpu(profile, gpu) for gpu in gpus[: case.setup.ranks])
     return None if same else f"hardware {case.hardware} is not this machine"
 
 

@@ -58,7 +58,7 @@ class CaseCommandSpec:
     """Runs one task in the coordinator, by calling its workers. Raises CaseFailed."""
     needs_own_cores: bool
     """Whether sharing cores among ranks would falsify its results."""
-    aim: Targeting | None = None
+    targeting: Targeting | None = None
     """Adapts a case to the hardware it is predicted for. Set only by commands that do not run
     the case, and so need no device."""
     compiles_cold: bool = False
@@ -112,7 +112,7 @@ def what_is_lacking(
 ) -> str | None:
     """Why `machines` machines like this one cannot run the case, or None if they can."""
     setup, hardware = case.setup, environment.hardware
-    if command.aim:
+    if command.targeting:
         absent = case.hardware is None and setup.device == "cuda" and not hardware.gpus
         return "this machine has no CUDA device; name one with --hardware" if absent else None
     if setup.machines > machines:

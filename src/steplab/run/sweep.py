@@ -15,7 +15,7 @@ from steplab.run.cases.selection import CaseSelection
 from steplab.run.command import CaseCommandSpec, RunObserver, planned
 from steplab.run.executors.choose import executor_for
 from steplab.run.executors.sequential import Executor, has_slurm_jobs
-from steplab.run.executors.work import FinishedTask, RunContext
+from steplab.run.executors.task_runner import FinishedTask, RunContext
 from steplab.run.processes.launcher import Launcher
 from steplab.run.resuming import other_versions, outdated
 from steplab.run.tasks import Task
@@ -44,8 +44,8 @@ def run_sweep(command: CaseCommandSpec, request: Request, observer: RunObserver)
             Path(log.name),
             controls,
             checking=command.name == "check",
-            aim=command.aim,
-            room=executor.room,
+            targeting=command.targeting,
+            resources=executor.resources,
         )
         tasks = resolver.tasks(selection.cases)
         if request.dry_run:
@@ -59,14 +59,14 @@ def run_sweep(command: CaseCommandSpec, request: Request, observer: RunObserver)
                 libraries=resolver.libraries,
                 folder=store.run_folder(run),
             )
-            with store.holding(run):
-                complete(store, run, executor, context, tasks, observer)
+            with store.locked(run):
+                run_remaining(store, run, executor, context, tasks, observer)
             records = command.across_cases(store.records(store.run(run)))
     by_key = {record.key: record.result for record in records}
     return SweepOutcome(run, [by_key[task.key] for task in tasks], selection)
 
 
-def complete(
+def run_remaining(
     store: Store,
     run: str,
     executor: Executor,
@@ -143,7 +143,7 @@ def _open_run(
             run = None
     if run is None:
         return store.begin(command.name, controls, environment, cases)
-    if changes := differences(store.run(run).environment, environment):
+    if changes := environment_changes(store.run(run).environment, environment):
         observer.notice(f"since run {run} began, its {' and '.join(changes)} changed")
     store.extend(run, cases)
     return run
@@ -154,7 +154,7 @@ def _why_not_resumable(
 ) -> str | None:
     """Why the stored run cannot be resumed, or None if it can."""
     run, now = store.run(name), tasks[0].environment
-    if run.command == "check" and standard(run.controls) != standard(controls):
+    if run.command == "check" and check_settings(run.controls) != check_settings(controls):
         return (
             f"run {name} was checked to another standard (--rule, --reference, --second-shape, "
             "--strict, --allow or --steps differs)"
@@ -173,12 +173,12 @@ def _why_not_resumable(
     return f"since run {name} began, {old}" if old and (len(commits) > 1 or not partly) else None
 
 
-def standard(controls: Controls) -> tuple[object, ...]:
+def check_settings(controls: Controls) -> tuple[object, ...]:
     """The controls that a check's verdict depends on. A pass is valid only for the same values."""
     return tuple(getattr(controls, key) for key in (*CHECKING, "steps"))
 
 
-def differences(then: Environment, now: Environment) -> list[str]:
+def environment_changes(then: Environment, now: Environment) -> list[str]:
     """The parts of the environment that differ between the two."""
     parts = ("hardware", "versions", "flags", "git")
     return [part for part in parts if getattr(then, part) != getattr(now, part)]

@@ -23,7 +23,12 @@ _SUFFIXES = (
     *(".py", ".pyc", ".c", ".cpp", ".cu", ".cuh", ".h"),
     *(".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin"),
 )
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "STEPLAB_TEAM")
+_CACHES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "STEPLAB_WORKER_GROUP",
+)
 _GENERATED = ("_remote_module", "torch._inductor.runtime.compile_tasks.")
 _OWN = f"{Path(__file__).parents[1]}{os.sep}"
 _PYTHON = f"{Path(os.__file__).parent}{os.sep}"

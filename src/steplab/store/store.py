@@ -187,7 +187,7 @@ class Store:
         return self.folder.absolute() / "runs" / run
 
     @contextmanager
-    def holding(self, run: str) -> Iterator[None]:
+    def locked(self, run: str) -> Iterator[None]:
         """Locks the run, so that no other process resumes it. Freed if this one dies."""
         self._make_folder(folder := self.run_folder(run))
         with self._writable():

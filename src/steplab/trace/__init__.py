@@ -10,7 +10,7 @@ from steplab.core.lazy import lazy_exports
 if TYPE_CHECKING:
     from steplab.trace.analysis.wording import IDLE_NAMES as IDLE_NAMES
     from steplab.trace.command import analyse_files as analyse_files
-    from steplab.trace.command import require_room as require_room
+    from steplab.trace.command import check_output_path as check_output_path
     from steplab.trace.profile.command import PROFILE as PROFILE
     from steplab.trace.profile.result import ProfileResult as ProfileResult
     from steplab.trace.result import REST as REST
@@ -22,7 +22,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "analysis.wording": ["IDLE_NAMES"],
-        "command": ["analyse_files", "require_room"],
+        "command": ["analyse_files", "check_output_path"],
         "profile.command": ["PROFILE"],
         "profile.result": ["ProfileResult"],
         "result": ["REST", "TraceDigest"],

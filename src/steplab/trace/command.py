@@ -109,8 +109,8 @@ class OutputFiles:
         self.html, self.overheads = (path and path.expanduser() for path in (html, overheads))
         if self.html and self.html == self.overheads:
             raise InputError(f"--html and --overheads both name {html}; give each its own file")
-        require_room(self.html, _is_page, "a page")
-        require_room(self.overheads, _is_overheads, "a file of overheads")
+        check_output_path(self.html, _is_page, "a page")
+        check_output_path(self.overheads, _is_overheads, "a file of overheads")
 
     def write_page(self, page: str) -> None:
         assert self.html
@@ -121,7 +121,7 @@ class OutputFiles:
         _write(self.overheads, encode_overheads(overheads))
 
 
-def require_room(path: Path | None, replaceable: Callable[[Path], bool], what: str) -> None:
+def check_output_path(path: Path | None, replaceable: Callable[[Path], bool], what: str) -> None:
     """Raises InputError if `path` cannot be written, or is a file of another kind.
 
     In `--html *.json`, the shell gives the flag the first trace, which must not be overwritten.

@@ -72,7 +72,7 @@ def timeout() -> timedelta | None:
 
 def in_worker() -> bool:
     """Whether a steplab command started this process, as opposed to the user."""
-    return "STEPLAB_TEAM" in os.environ
+    return "STEPLAB_WORKER_GROUP" in os.environ
 
 
 def ranks_per_gpu() -> int:

@@ -36,7 +36,7 @@ def set_rng_state(state: Tensor, device: torch.device = _CPU) -> None:
 
 
 @contextmanager
-def rng_state_kept(device: torch.device = _CPU) -> Iterator[None]:
+def rng_state_restored(device: torch.device = _CPU) -> Iterator[None]:
     """Restores all generators on exit."""
     before = get_rng_state(device)
     try:
@@ -49,7 +49,7 @@ def rng_state_kept(device: torch.device = _CPU) -> Iterator[None]:
 def forked_rng(device: torch.device, *salt: int) -> Iterator[None]:
     """Reseeds all generators from torch's current state and `salt`, and restores them on exit."""
     seed = zlib.crc32(torch.get_rng_state().numpy().tobytes() + repr(salt).encode())
-    with rng_state_kept(device):
+    with rng_state_restored(device):
         random.seed(seed)
         np.random.seed(seed)
         # Not torch.manual_seed, which is slow: it formats a traceback for each unused device type.

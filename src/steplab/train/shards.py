@@ -24,7 +24,7 @@ def local_part(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Gathers the full tensor. This is a collective, so every rank with a shard must call it."""
     if not is_sharded(tensor):
         return tensor

@@ -19,7 +19,7 @@ from torch import Tensor
 from steplab.core.errors import InputError
 from steplab.train.batches import items_of, rebuild
 from steplab.train.pipeline.rollback import variables_restored
-from steplab.train.rng import rng_state_kept
+from steplab.train.rng import rng_state_restored
 
 _Path = tuple[Any, ...]
 _OR_BY_HAND = "pass micro_batches=[...]"
@@ -112,7 +112,7 @@ class Splitter:
     def _made_lengths(self) -> list[dict[_Path, int]]:
         """The lengths in `batch(size)` and `batch(size + 1)`. Empty if those fail or are equal."""
         try:
-            with rng_state_kept(), variables_restored(None, self._make):
+            with rng_state_restored(), variables_restored(None, self._make):
                 first, second = (_all_lengths(self._make(self._size + more)) for more in (0, 1))
         except Exception:  # a script with its own data need not have a working batch(n)
             return []

@@ -130,4 +130,4 @@ def host_copies(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def host_copy(tensor: Tensor) -> Tensor:
     """All of the tensor's values, in new host memory."""
     layout = torch.preserve_format if tensor.is_sparse else torch.contiguous_format
-    return shards.whole(tensor).detach().to("cpu", copy=True, memory_format=layout)
+    return shards.full_tensor(tensor).detach().to("cpu", copy=True, memory_format=layout)

@@ -241,7 +241,7 @@ def cache_lookups() -> tuple[int, int]:
     return counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]
 
 
-def draw_as_eager_does() -> None:
+def use_eager_rng() -> None:
     """Makes Inductor take its random numbers from torch's kernels instead of generating its own."""
     from torch._inductor import config
 

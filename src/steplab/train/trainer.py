@@ -24,13 +24,13 @@ from steplab.train.mesh import Mesh
 from steplab.train.model import build_replica, place_model, seed_replica
 from steplab.train.passes import Passes, SequentialPasses
 from steplab.train.phases import phase
+from steplab.train.pipeline_passes import PipelinePasses
 from steplab.train.precision import Precision
 from steplab.train.rank_tensors import RankTensors
 from steplab.train.recompute import Recompute
 from steplab.train.replicas import ModelWithLoss, Replicas, sparse_parameters
 from steplab.train.splitting import Splitter
 from steplab.train.stage_guard import StageGuard
-from steplab.train.staged import PipelinePasses
 from steplab.train.state import ModelState
 from steplab.train.update import WeightUpdate
 
@@ -249,11 +249,13 @@ class Trainer:
     def whole_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """`named_parameters`, gathered one at a time. Under FSDP every rank must iterate to the
         end."""
-        return ((name, shards.whole(parameter)) for name, parameter in self.named_parameters())
+        return (
+            (name, shards.full_tensor(parameter)) for name, parameter in self.named_parameters()
+        )
 
     def whole_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """`named_gradients`, gathered in the same way."""
-        return ((name, shards.whole(grad)) for name, grad in self.named_gradients())
+        return ((name, shards.full_tensor(grad)) for name, grad in self.named_gradients())
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""

@@ -47,15 +47,15 @@ def column_of(
     return Column(title, ["" if value is None else write(value) for value in values])
 
 
-def clipped(text: str, room: int, kept_at_end: int = 0) -> str:
-    if len(text) <= room:
+def clipped(text: str, max_length: int, kept_at_end: int = 0) -> str:
+    if len(text) <= max_length:
         return text
-    return f"{text[: room - kept_at_end - 1]}…{text[len(text) - kept_at_end :]}"
+    return f"{text[: max_length - kept_at_end - 1]}…{text[len(text) - kept_at_end :]}"
 
 
-def end_of(name: str, room: int = 28) -> str:
+def end_of(name: str, max_length: int = 28) -> str:
     """Shortens a name from the left, since the end of a path says more than its start."""
-    return clipped(name, room, room - 1)
+    return clipped(name, max_length, max_length - 1)
 
 
 def printable(text: str) -> str:
@@ -82,14 +82,14 @@ def fits(labels: Sequence[Column], columns: Sequence[Column], width: int) -> boo
 
 def _parts(labels: Sequence[Column], columns: Sequence[Column], width: int) -> list[list[Column]]:
     """Splits the columns into groups that each fit the width. Empty columns are left out."""
-    room = width - sum(label.width + len(_GAP) for label in labels) + len(_GAP)
+    max_length = width - sum(label.width + len(_GAP) for label in labels) + len(_GAP)
     parts: list[list[Column]] = [[]]
-    left = room
+    left = max_length
     for column in (column for column in columns if any(column.cells)):
         needed = column.width + len(_GAP)
         if parts[-1] and needed > left:
             parts.append([])
-            left = room
+            left = max_length
         parts[-1].append(column)
         left -= needed
     return parts

@@ -38,7 +38,7 @@ from steplab.core.pipeline_plan import PipelinePlan
 from steplab.core.setup import Setup
 from steplab.core.workload import Workload
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
-from steplab.run.worker.loading import claim_device, room_for_tensors, workload_of
+from steplab.run.worker.loading import claim_device, tensor_memory_limit, workload_of
 from steplab.train import group, torch_private
 from steplab.train.meters import meter_for
 from steplab.train.model import build_model
@@ -52,11 +52,11 @@ class CheckWorker:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         claim_device(case, controls.memory_limit)
         self._setup = case.setup
-        self._tensor_memory_limit = room_for_tensors(case, controls.memory_limit)
+        self._tensor_memory_limit = tensor_memory_limit(case, controls.memory_limit)
         device = group.join(case.setup.device or "cpu")
         workload = workload_of(case, pickled)
         if case.setup.compile != "none":
-            torch_private.draw_as_eager_does()
+            torch_private.use_eager_rng()
         self._inputs = CheckInputs(workload, case.setup, controls, device)
         model = build_model(workload, case.setup.seed).train()
         parameters = sum(weight.numel() for weight in model.parameters())

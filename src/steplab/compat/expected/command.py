@@ -6,7 +6,7 @@ from pathlib import Path
 
 from steplab.check import CheckResult
 from steplab.compat.expected.file import WORDS, Expectation, ExpectedFile
-from steplab.compat.expected.result import ExpectedVerdict, Gate
+from steplab.compat.expected.result import ExpectedComparison, ExpectedVerdict
 from steplab.core.result import Result
 from steplab.run.cases import names
 from steplab.run.tasks import UNBUILT
@@ -24,13 +24,13 @@ def read_expected(path: Path, *, update: bool) -> ExpectedFile:
     return expected
 
 
-def gate(
+def compare_with_expected(
     expected: ExpectedFile,
     results: Sequence[Result],
     leaves_out: Callable[[str], bool],
     *,
     update: bool,
-) -> Gate:
+) -> ExpectedComparison:
     found = _by_model(results, expected)
     verdicts = [_verdict(name, actual, expected.models.get(name)) for name, actual in found.items()]
     verdicts += [
@@ -44,7 +44,9 @@ def gate(
         fresh.write()
     ran = any(result.status != "skipped" for result in results)
     passed = ran and (update or not any(verdict.fails for verdict in verdicts))
-    return Gate(file=str(expected.path), passed=passed, updated=update, models=verdicts)
+    return ExpectedComparison(
+        file=str(expected.path), passed=passed, updated=update, models=verdicts
+    )
 
 
 def _by_model(results: Sequence[Result], expected: ExpectedFile) -> dict[str, Expectation]:

@@ -14,7 +14,7 @@ class ExpectedVerdict(msgspec.Struct, frozen=True, kw_only=True):
     expected_graph_breaks: int | None = None
 
 
-class Gate(msgspec.Struct, frozen=True, kw_only=True):
+class ExpectedComparison(msgspec.Struct, frozen=True, kw_only=True):
     file: str
     passed: bool
     updated: bool

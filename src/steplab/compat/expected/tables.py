@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from steplab.compat.expected.result import Gate
+from steplab.compat.expected.result import ExpectedComparison
 from steplab.ui.layout import Column, paragraph, table
 from steplab.ui.runs import tally
 
 _ONLY_COUNTED = {"same": "as expected", "left_out": "left out", "not_built": "not in the zoo"}
 
 
-def lines(verdicts: Gate, width: int) -> Iterator[Text]:
+def lines(verdicts: ExpectedComparison, width: int) -> Iterator[Text]:
     yield Text()
     if shown := [model for model in verdicts.models if model.verdict not in _ONLY_COUNTED]:
         breaks = [_change(m.expected_graph_breaks, m.graph_breaks) for m in shown]
@@ -31,7 +31,7 @@ def _change(expected: object, actual: object) -> str:
     return f"{expected} -> {actual}"
 
 
-def _summary(verdicts: Gate) -> str:
+def _summary(verdicts: ExpectedComparison) -> str:
     models = verdicts.models
     counts = tally(Counter(_ONLY_COUNTED.get(model.verdict, model.verdict) for model in models))
     summary = f"Compared with {verdicts.file}: {counts or 'no models'}."

@@ -8,7 +8,7 @@ from steplab.predict.calibrate import saved
 from steplab.predict.calibrate.workers import CalibrationWorkers
 from steplab.run.processes.launcher import Launcher
 from steplab.sim.hardware.profile import HardwareProfile
-from steplab.trace import require_room
+from steplab.trace import check_output_path
 
 
 def calibrate(
@@ -16,7 +16,7 @@ def calibrate(
 ) -> tuple[HardwareProfile, Path]:
     """The profile, and where it was saved. Raises InputError or CaseFailed."""
     output = output and output.expanduser()
-    require_room(output, saved.is_profile, "a calibrated profile")
+    check_output_path(output, saved.is_profile, "a calibrated profile")
     with Launcher() as launcher:
         machines = CalibrationWorkers(launcher, "cpu").machines()
         device = device or ("cuda" if "cuda" in machines else "cpu")

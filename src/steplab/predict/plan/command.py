@@ -41,7 +41,7 @@ def plan(request: Request, devices: int, confirmed: int, observer: RunObserver) 
     with Launcher() as launcher:
         module, nowhere = JOB.partition(":")[0], Path(os.devnull)
         resolver = Resolver(
-            launcher, module, request.objects, nowhere, controls, aim=predictor.apply_hardware
+            launcher, module, request.objects, nowhere, controls, targeting=predictor.apply_hardware
         )
         tasks = resolver.tasks(asked)
         _check_machine(
@@ -49,7 +49,7 @@ def plan(request: Request, devices: int, confirmed: int, observer: RunObserver) 
         )
         with Store(request.store, create=True) as store:
             run = store.begin("plan", controls, tasks[0].environment, {})
-            with store.holding(run):
+            with store.locked(run):
                 log = store.folder / "runs" / run / "plan.log"
                 workers = TaskWorkers(launcher, JOB, controls, request.objects, log)
                 try:

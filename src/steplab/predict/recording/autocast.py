@@ -86,7 +86,7 @@ def redirect_cuda_autocast() -> AbstractContextManager[Any]:
 
 def _run(name: str, rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     operator = torch_private.operator_named(f"aten.{name}")
-    with torch_private.without_autocast(), torch_private.unobserved():
+    with torch_private.without_autocast(), torch_private.without_function_modes():
         args, kwargs = rule(operator, args, kwargs)
         return operator(*args, **kwargs)
 

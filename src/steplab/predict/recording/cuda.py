@@ -41,7 +41,7 @@ def use_list_kernels(optimizer: torch.optim.Optimizer) -> None:
 def _run(name: str, choose: Callable[[Named], Any], /, *args: Any, **kwargs: Any) -> Any:
     """`choose` returns None if a GPU would run the same operators as a CPU."""
     operator = torch_private.operator_named(f"aten.{name}")
-    with torch_private.unobserved():
+    with torch_private.without_function_modes():
         result = choose(torch_private.by_name(operator, args, kwargs))
         return torch_private.composite(operator, *args, **kwargs) if result is None else result
 

@@ -116,7 +116,7 @@ class OperatorLog(OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch_private.unobserved():
+        with torch_private.without_function_modes():
             tensors = leaves((args, *kwargs.values()))
             if _is_meta(tensors, kwargs) or func.namespace == "profiler" or func in _ON_TYPES:
                 return func(*args, **kwargs)

@@ -24,7 +24,7 @@ from steplab.predict.recording.structure import call_of
 from steplab.predict.recording.trainer import RecordingTrainer
 from steplab.train.batches import ignores_size, map_tensors, tensors_in
 from steplab.train.model import seed_replica
-from steplab.train.rng import rng_state_kept
+from steplab.train.rng import rng_state_restored
 from steplab.zoo.load import load
 
 _LOADER = (
@@ -123,7 +123,7 @@ class Recorder:
         """Sets the process up for recording, and restores its state afterwards."""
         with ExitStack() as stack:
             stack.callback(_restore_environment, dict(os.environ))
-            stack.enter_context(rng_state_kept())
+            stack.enter_context(rng_state_restored())
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             if self._setup.dp > 1:
                 stack.enter_context(torch_private.fake_process_group(self._rank, self._setup.dp))

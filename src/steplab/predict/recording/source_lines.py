@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-from steplab.train.pipeline.hooks import is_machinery, is_users
+from steplab.train.pipeline.hooks import is_stdlib_or_trainer, is_user_code
 
 _STEPLAB = __file__.rpartition("/predict/recording/")[0]
 
@@ -24,9 +24,9 @@ def _source_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
         path = frame.f_code.co_filename
         if path == f"{_STEPLAB}/train/trainer.py":
             break
-        if is_users(path) and not path.startswith(_STEPLAB):
+        if is_user_code(path) and not path.startswith(_STEPLAB):
             return f"{path}:{line}"
         own = path.startswith(_STEPLAB) and not path.startswith(f"{_STEPLAB}/zoo/")
-        if not (is_machinery(path) or own or "/torch/" in path):
+        if not (is_stdlib_or_trainer(path) or own or "/torch/" in path):
             library = library or f"{path}:{line}"
     return library

@@ -122,7 +122,7 @@ def without_autocast() -> AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
-def unobserved() -> AbstractContextManager[Any]:
+def without_function_modes() -> AbstractContextManager[Any]:
     """A context in which no `TorchFunctionMode` is called."""
     return torch._C.DisableTorchFunction()
 

@@ -16,7 +16,7 @@ from steplab.predict.recording.autocast import Autocast
 from steplab.predict.recording.operator_log import OperatorLog, OperatorLogEntry
 from steplab.predict.recording.structure import ModuleCall, RecordedPass
 from steplab.train import torch_private
-from steplab.train.pipeline.torch_private import backward_steps
+from steplab.train.pipeline.torch_private import autograd_nodes
 from steplab.train.replicas import ModelWithLoss, Replicas
 from steplab.train.trainer import Trainer
 
@@ -150,7 +150,7 @@ class _RecordingReplica(Replicas):
     def backward(self, loss: Tensor, closing: bool) -> None:
         made = (storage for entry in self._log.entries for storage in entry.writes)
         self.recorded.kept = {storage for storage in made if not storage.freed}
-        for node in backward_steps([loss]):
+        for node in autograd_nodes([loss]):
             node.register_hook(self._log.finish_node)
         self._log.begin("backward")
         super().backward(loss, closing)

@@ -37,10 +37,10 @@ class Resolver:
         log: Path,
         controls: Controls,
         checking: bool = False,
-        aim: Targeting | None = None,
-        room: Resources | None = None,
+        targeting: Targeting | None = None,
+        resources: Resources | None = None,
     ) -> None:
-        self._targeting, self._resources = aim, room or Resources()
+        self._targeting, self._resources = targeting, resources or Resources()
         self._objects, self._controls, self._checking = objects, controls, checking
         described = self._resources.described
         self._preflight = Preflight(launcher, job, objects, log, controls.timeout, described)

@@ -15,7 +15,7 @@ import msgspec
 
 from steplab.core.environment import Environment
 from steplab.core.result_types import result_type
-from steplab.run.executors.work import FinishedTask
+from steplab.run.executors.task_runner import FinishedTask
 
 _SPEC_FILE = "job.json"
 _LOG_TAIL = 4000

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from steplab.core import machine
 from steplab.run.command import RunObserver
 from steplab.run.executors.sequential import Executor, Keep, refuse_if_slurm_jobs
-from steplab.run.executors.work import FinishedTask, RunContext, TaskRunner
+from steplab.run.executors.task_runner import FinishedTask, RunContext, TaskRunner
 from steplab.run.processes.launch_config import Affinity
 from steplab.run.processes.launcher import Launcher
 from steplab.run.tasks import Task
@@ -82,11 +82,11 @@ class ParallelExecutor(Executor):
 
     def _open_launchers(self, stack: ExitStack) -> tuple[list[Launcher], ThreadPoolExecutor]:
         """On exit the stack cancels the calls, joins the threads, then kills the workers."""
-        others = [stack.enter_context(Launcher()) for _ in range(self.room.parallel_cases - 1)]
+        others = [stack.enter_context(Launcher()) for _ in range(self.resources.parallel_cases - 1)]
         cancel_socket, trigger = socket.socketpair()
         stack.enter_context(cancel_socket)
         stack.callback(setattr, self.launcher, "cancel_socket", None)
-        pool = stack.enter_context(ThreadPoolExecutor(self.room.parallel_cases))
+        pool = stack.enter_context(ThreadPoolExecutor(self.resources.parallel_cases))
         stack.callback(trigger.close)
         for launcher in (launchers := [*others, self.launcher]):
             launcher.cancel_socket = cancel_socket

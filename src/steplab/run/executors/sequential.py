@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from steplab.core.errors import InputError
 from steplab.run.command import RunObserver
-from steplab.run.executors.work import FinishedTask, RunContext, TaskRunner
+from steplab.run.executors.task_runner import FinishedTask, RunContext, TaskRunner
 from steplab.run.processes.launcher import Launcher
 from steplab.run.resources import Resources
 from steplab.run.tasks import Task
@@ -23,8 +23,8 @@ class JobsDetached(Exception):
 
 
 class Executor:
-    def __init__(self, launcher: Launcher, room: Resources) -> None:
-        self.launcher, self.room = launcher, room
+    def __init__(self, launcher: Launcher, resources: Resources) -> None:
+        self.launcher, self.resources = launcher, resources
 
     def run(
         self, context: RunContext, tasks: Sequence[Task], observer: RunObserver, keep: Keep

@@ -22,7 +22,7 @@ from steplab.run.executors import local, slurm_commands, slurm_job
 from steplab.run.executors.job_folders import JobFolder, JobSpec
 from steplab.run.executors.sequential import JOBS_FOLDER, Executor, JobsDetached, Keep
 from steplab.run.executors.slurm_commands import JobResources, Partition, SlurmJob, SlurmUnreachable
-from steplab.run.executors.work import FinishedTask, RunContext
+from steplab.run.executors.task_runner import FinishedTask, RunContext
 from steplab.run.processes.launcher import Launcher
 from steplab.run.resources import Resources
 from steplab.run.tasks import Task

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steplab.run.executors.job_folders import JobFolder
-from steplab.run.executors.work import RunContext, TaskRunner
+from steplab.run.executors.task_runner import RunContext, TaskRunner
 from steplab.run.processes import multi_node
 from steplab.run.processes.allocation import Allocation
 from steplab.run.processes.rendezvous_stores import FileRendezvousStore

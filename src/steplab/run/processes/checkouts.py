@@ -24,7 +24,7 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"
 
 @dataclass(frozen=True)
 class CheckoutLocation:
-    move: CheckoutPaths
+    paths: CheckoutPaths
     cwd: Path
     startup: Path
     """A folder with `redirect.py` as `sitecustomize.py`."""
@@ -34,13 +34,13 @@ class CheckoutLocation:
 
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """The case's variables, plus those that redirect a new interpreter's imports."""
-        paths = [str(self.startup), self.move.packages, env.get("PYTHONPATH")]
+        paths = [str(self.startup), self.paths.packages, env.get("PYTHONPATH")]
         paths.append(os.environ.get("PYTHONPATH"))
         return {
             **env,
             **{name: str(self.caches / name) for name in _CACHES},
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            redirect.VARIABLE: json.dumps(self.move),
+            redirect.VARIABLE: json.dumps(self.paths),
         }
 
 
@@ -83,7 +83,7 @@ class CheckoutLauncher(Launcher):
                 f"{__name__}:InCheckout", env=host.variables(env), **options
             )
             variables, path = location.variables(env), environment.worker_path(env)
-            foreign = None if host == location else host.move.checkout
+            foreign = None if host == location else host.paths.checkout
             if all(worker_group.call("enter", location, variables, path, foreign, job)):
                 return worker_group
             worker_group.close()
@@ -107,7 +107,7 @@ class InCheckout:
         os.chdir(location.cwd)
         os.environ.update(variables)
         sys.path[:] = path
-        redirect.install(location.move)
+        redirect.install(location.paths)
         importlib.invalidate_caches()
         module, _, name = job.partition(":")
         self._job = getattr(importlib.import_module(module), name)()

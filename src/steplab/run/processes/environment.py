@@ -8,7 +8,7 @@ from pathlib import Path
 from steplab.run.processes.launch_config import NodeShare
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-_TORCHRUN_PREFIXES = ("TORCHELASTIC_", "STEPLAB_RENDEZVOUS", "STEPLAB_TEAM")
+_TORCHRUN_PREFIXES = ("TORCHELASTIC_", "STEPLAB_RENDEZVOUS", "STEPLAB_WORKER_GROUP")
 _TORCHRUN = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
     *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
@@ -46,7 +46,7 @@ def for_worker_group(
         "GROUP_RANK": str(node),
         "GROUP_WORLD_SIZE": str(nodes),
         "STEPLAB_RENDEZVOUS": rendezvous,
-        "STEPLAB_TEAM": str(scratch),
+        "STEPLAB_WORKER_GROUP": str(scratch),
     }
 
 

@@ -113,11 +113,11 @@ def kill_descendants(spare: Callable[[Process], bool] = lambda child: False) -> 
     me = os.getpid()
     while True:
         members = ProcessTree(look_up(me)).members()
-        spared = {p.pid for p in members if p.parent == me and spare(p)}
+        excluded = {p.pid for p in members if p.parent == me and spare(p)}
         for process in members:
-            if process.parent in spared:
-                spared.add(process.pid)
-        to_kill = [process for process in members if process.pid not in spared]
+            if process.parent in excluded:
+                excluded.add(process.pid)
+        to_kill = [process for process in members if process.pid not in excluded]
         if not to_kill:
             return
         for process in to_kill:
@@ -143,7 +143,7 @@ def kill_marked(folder: Path) -> None:
 
 def _is_marked(pid: int, folder: Path) -> bool:
     with contextlib.suppress(OSError):
-        variable = os.fsencode(f"STEPLAB_TEAM={folder}\0")
+        variable = os.fsencode(f"STEPLAB_WORKER_GROUP={folder}\0")
         if variable in Path(f"/proc/{pid}/environ").read_bytes():
             return True
         for link in Path(f"/proc/{pid}/fd").iterdir():

@@ -28,7 +28,7 @@ class CheckoutPaths(NamedTuple):
     checkout: str
     packages: str
     """Where the checkout's build installs. It comes before the user's environment."""
-    spared: list[str]
+    excluded: list[str]
     """Folders in the work tree that are not redirected, such as a virtual environment."""
     steplab: str
     """The folder that the coordinator imported steplab from. Workers must use the same one."""
@@ -36,7 +36,7 @@ class CheckoutPaths(NamedTuple):
     def moved(self, path: str) -> str | None:
         """The checkout's form of a path in the work tree. None for any other."""
         real = Path(os.path.realpath(path))
-        if not real.is_relative_to(self.work_tree) or any(map(real.is_relative_to, self.spared)):
+        if not real.is_relative_to(self.work_tree) or any(map(real.is_relative_to, self.excluded)):
             return None
         within = real.relative_to(self.work_tree)
         installed = {"site-packages", "dist-packages"}.intersection(within.parts)

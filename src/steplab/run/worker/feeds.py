@@ -13,7 +13,7 @@ from steplab.core.workload import Workload
 from steplab.run.worker.reused_batches import ReusedBatches, copied_if_mutated
 from steplab.train.batches import ignores_size, rows_of, shapes_of
 from steplab.train.model import seed_replica
-from steplab.train.rng import get_rng_state, rng_state_kept, set_rng_state
+from steplab.train.rng import get_rng_state, rng_state_restored, set_rng_state
 from steplab.train.trainer import Trainer
 
 _DISTINCT = 4
@@ -53,7 +53,7 @@ class SyntheticFeed(Feed):
         self.ignores_size = ignores_size(workload.batch, size, made[0])
 
         def remake() -> list[Any]:
-            with rng_state_kept():
+            with rng_state_restored():
                 set_rng_state(rng_state)
                 return [trainer.place(workload.batch(size)) for _ in range(count)]
 
@@ -98,7 +98,7 @@ class LoaderFeed(Feed):
         return batch
 
     def _next_with(self, rng_state: Tensor) -> Any:
-        with rng_state_kept():
+        with rng_state_restored():
             set_rng_state(rng_state)
             batch, self._rng_state = next(self._batches), get_rng_state()
         return batch
@@ -107,7 +107,7 @@ class LoaderFeed(Feed):
 def feed_for(workload: Workload, trainer: Trainer) -> Feed:
     """Each replica gets different data, and all stages of one pipeline get the same."""
     size = trainer.setup.batch or workload.usual_batch
-    with rng_state_kept():
+    with rng_state_restored():
         seed_replica(trainer.setup.seed, trainer.replica)
         if workload.loader is None:
             return SyntheticFeed(workload, trainer, size)

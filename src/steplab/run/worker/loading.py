@@ -45,7 +45,7 @@ def claim_device(case: Case, memory_limit: int | None) -> None:
         torch.cuda.set_per_process_memory_fraction(min(1.0, memory_limit / total))
 
 
-def room_for_tensors(case: Case, memory_limit: int | None) -> int | None:
+def tensor_memory_limit(case: Case, memory_limit: int | None) -> int | None:
     """The bytes left for tensors. On a CPU, the process's own memory counts too."""
     if memory_limit is None or case.setup.device == "cuda":
         return memory_limit

@@ -116,7 +116,7 @@ class TypicalGpu(msgspec.Struct, frozen=True, kw_only=True):
     """For `nvlink` and `pcie`, as `NodeLinks.lines`, of a link of 100 GB/s."""
 
 
-def is_of(profile: HardwareProfile, gpu: Gpu) -> bool:
+def describes_gpu(profile: HardwareProfile, gpu: Gpu) -> bool:
     """Whether a profile with a name like `a100-sxm-80` describes this GPU."""
     chip, *board = profile.name.lower().split("-")
     words = re.findall(r"[a-z0-9]+", re.sub(r"rtx (\d)", r"rtx\1", gpu.name.lower()))

@@ -52,8 +52,8 @@ def profile(task: Task, workers: TaskWorkers) -> ProfileResult:
         # A DataLoader's workers deliver batches in bursts, so record at least one whole burst.
         count = timed.controls.steps or max(_STEPS, timed.steps_read_ahead)
         # Time without the profiler first: on a GPU it slows launches even after it has stopped.
-        plain = timed.sample(max(count, timed.steps_in(_UNPROFILED_S))).estimate()
-        profiled = timed.record(count, paths).estimate()
+        plain = timed.sample(max(count, timed.steps_in(_UNPROFILED_S))).median_step()
+        profiled = timed.record(count, paths).median_step()
     notes: list[str] = []
     try:
         analysis = analyse_files([folder], notes.append, comm_pattern=timed.controls.comm_pattern)
@@ -102,7 +102,7 @@ def _add_analysis(analysis: Analysis, result: ProfileResult) -> None:
 
 def _warnings(timed: TimedCase, overhead: float, environment: Environment) -> Iterator[str]:
     setup, hardware, recorded = timed.case.setup, environment.hardware, timed.timed[-1]
-    if any(block.queued > _MAX_SHARE_WAITING_FOR_CPU * block.ends[-1] for block in recorded):
+    if any(block.core_wait_s > _MAX_SHARE_WAITING_FOR_CPU * block.ends[-1] for block in recorded):
         yield "noisy: the recorded steps waited for a CPU core, and the trace counts that as work"
     elif overhead > _HEAVY_OVERHEAD:
         yield "the profiler slowed the step, so the trace overstates the host's share of it"

@@ -198,15 +198,17 @@ def _side_of(threshold: float, ratio: Estimate, strict: bool) -> str | None:
 
 
 def _extend(pairs: PairedTimes, more: PairedTimes) -> None:
-    pairs.sittings += [len(pairs.case) + at for at in more.sittings or range(len(more.case))]
+    pairs.launch_starts += [
+        len(pairs.case) + at for at in more.launch_starts or range(len(more.case))
+    ]
     pairs.case += more.case
     pairs.baseline += more.baseline
-    pairs.doubt = (max(more.doubt), max(more.doubt))
+    pairs.uncertainty = (max(more.uncertainty), max(more.uncertainty))
 
 
 def _ratio(pairs: PairedTimes) -> Estimate:
     speedup = pairs.speedup()
-    bias = _PROCESS_BIAS if len(pairs.sittings) == 1 else 0.0
+    bias = _PROCESS_BIAS if len(pairs.launch_starts) == 1 else 0.0
     widening = math.exp(math.hypot(math.log(speedup.high / speedup.value), bias))
     return Estimate(1 / speedup.value, 1 / speedup.value / widening, widening / speedup.value)
 

@@ -51,7 +51,7 @@ class Checkout:
             return "hf:" + self._value(name.removeprefix("hf:"))
         if (file := file_of(name)) is None:
             return name
-        return f"{self.location.move.moved(str(file)) or file}:{name.rpartition(':')[2]}"
+        return f"{self.location.paths.moved(str(file)) or file}:{name.rpartition(':')[2]}"
 
     def _paths(self, value: str) -> str:
         return os.pathsep.join(self._value(part) for part in value.split(os.pathsep))
@@ -61,7 +61,7 @@ class Checkout:
         is_path = isinstance(value, str) and value.startswith(("/", "../"))
         if not is_path or not os.path.exists(value):  # noqa: PTH110 (Path raises on long text)
             return value
-        moved = self.location.move.moved(value)
+        moved = self.location.paths.moved(value)
         return moved if moved and Path(moved).exists() else str(Path(value).absolute())
 
 
@@ -152,8 +152,8 @@ class ScratchCheckouts:
     def _run_build(self, command: str, location: CheckoutLocation, overlay: Path) -> None:
         variables = git.variables() | location.variables({})
         variables["PATH"] = os.pathsep.join([str(overlay / "bin"), variables.get("PATH", "")])
-        variables |= {"VIRTUAL_ENV": str(overlay), "PWD": location.move.checkout}
-        tree, log = Path(location.move.checkout), self._folder / "build.log"
+        variables |= {"VIRTUAL_ENV": str(overlay), "PWD": location.paths.checkout}
+        tree, log = Path(location.paths.checkout), self._folder / "build.log"
         built = run_build(command, tree, self._build_timeout, log, variables)
         if built.failure:
             last = built.output.strip().rpartition("\n")[2].strip()[:300]

@@ -14,7 +14,7 @@ from steplab.ui.layout import paragraph
 from steplab.ui.numbers import duration, plural
 from steplab.ui.runs import command_on
 
-MOST_PAST = 20
+MAX_PAST_CHANGES = 20
 _MOST_COMMITS = 5
 
 
@@ -29,7 +29,7 @@ def history_lines(
             f"{history.kind} on {hardware_name(history.hardware)}: {size}", width, "bold"
         )
         past = [change for change in changes if not change.open]
-        shown = past if everything else past[:MOST_PAST]
+        shown = past if everything else past[:MAX_PAST_CHANGES]
         yield from change_lines(
             [*(change for change in changes if change.open), *shown], store, width
         )

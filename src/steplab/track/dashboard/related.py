@@ -10,7 +10,7 @@ from steplab.core.case import Case
 from steplab.core.errors import InputError
 from steplab.core.result import Result
 from steplab.sim.hardware.files import builtin_names, load_profile
-from steplab.sim.hardware.profile import HardwareProfile, is_of
+from steplab.sim.hardware.profile import HardwareProfile, describes_gpu
 from steplab.store.series import SeriesCase, same_hardware
 from steplab.store.store import Store, StoredRun
 from steplab.track.dashboard.cases import ReportCase
@@ -104,7 +104,7 @@ def _same_hardware(one: RelatedResult, other: RelatedResult) -> bool:
         if name := getattr(named.result, "hardware", None):
             profile = _builtin(name)
             gpus = measured.run.environment.hardware.gpus[: measured.result.setup.ranks]
-            return bool(profile and gpus and all(is_of(profile, gpu) for gpu in gpus))
+            return bool(profile and gpus and all(describes_gpu(profile, gpu) for gpu in gpus))
     return same_hardware(one.run.environment.hardware, other.run.environment.hardware)
 
 

@@ -24,7 +24,7 @@ _PERIODS_TO_MISS_NONE = 4
 _HAS_BOTH = (
     "SELECT coalesce(json_extract(document, '$.median_step_ms'), "
     "json_extract(document, '$.bench.median_step_ms')) FROM results "
-    "WHERE run = ? AND status = 'ok' LIMIT 1"
+    "WHERE run = ? AND status = 'ok' AND json_valid(document) LIMIT 1"
 )
 
 

@@ -158,7 +158,7 @@ def _interval(history: History, rows: Ints, night: int) -> Range | None:
         return None
     half = float(np.sqrt(np.sum(own**2))) / len(logs)
     if len(logs) > 1:
-        half = max(half, stats.student(len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5)
+        half = max(half, stats.t_quantile(len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5)
     return float(np.exp(logs.mean() - half)), float(np.exp(logs.mean() + half))
 
 

@@ -23,10 +23,10 @@ from steplab.run.cases.selection_keys import ModelShard
 from steplab.run.cases.sweep_file import read_sweep
 from steplab.run.command import RunObserver, planned
 from steplab.run.executors.choose import executor_for
-from steplab.run.executors.work import FinishedTask, RunContext
+from steplab.run.executors.task_runner import FinishedTask, RunContext
 from steplab.run.preflight import git_state
 from steplab.run.processes.launcher import Launcher
-from steplab.run.sweep import complete, standard
+from steplab.run.sweep import check_settings, run_remaining
 from steplab.run.tasks import Task
 from steplab.store.nights import Build, NightInfo
 from steplab.store.series import fingerprint
@@ -114,7 +114,12 @@ class _NightRunner:
         request, controls, log = self._request, self._controls, self._scratch / "preflight.log"
         self._executor = executor_for(request, controls, launcher, self._observer.notice)
         self._resolver = Resolver(
-            launcher, self._command.job, request.objects, log, controls, room=self._executor.room
+            launcher,
+            self._command.job,
+            request.objects,
+            log,
+            controls,
+            resources=self._executor.resources,
         )
         tasks = self._resolver.tasks(
             [(_with_eager_baseline(case), matrix) for case, matrix in selection.cases]
@@ -143,9 +148,9 @@ class _NightRunner:
                 next(each.result for each in reversed(done) if each.key == task.key), task
             )
 
-        with store.holding(run):
+        with store.locked(run):
             self._keep_build_log(store, run)
-            complete(store, run, self._executor, work, tasks, observer, annotated=_with_suite)
+            run_remaining(store, run, self._executor, work, tasks, observer, annotated=_with_suite)
             retest(store, run, tasks, measure, self._options.min_effect, observer.notice)
             store.update_night(run, replace(store.night(run) or self._info, finished=True))
         return run
@@ -154,7 +159,7 @@ class _NightRunner:
         cases = {task.key: secrets.public(task.request) for task in tasks}
         environment, notice = tasks[0].environment, self._observer.notice
         run = resumable(store, self._info, tasks, self._request.resume, notice)
-        if run and standard(store.run(run).controls) != standard(self._controls):
+        if run and check_settings(store.run(run).controls) != check_settings(self._controls):
             notice(f"starting a new night: night {run} was checked with different settings")
         elif run:
             store.extend(run, cases)
@@ -167,7 +172,7 @@ class _NightRunner:
         environment = _environment_without_torch(store, self._repository)
         info = replace(self._info, build=build, finished=True)
         run = store.begin("nightly", Controls(), environment, {}, info)
-        with store.holding(run):
+        with store.locked(run):
             self._keep_build_log(store, run)
         return run
 

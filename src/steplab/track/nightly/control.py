@@ -39,8 +39,8 @@ class TimedWithControl(TimedCase):
     def waited(self) -> float:
         """The share of the timed steps that the worst rank spent waiting for a CPU core."""
         seconds = sum(ranks[0].ends[-1] for ranks in self.timed)
-        queued = sum(max(block.queued for block in ranks) for ranks in self.timed)
-        return round(min(1.0, queued / seconds), 4)
+        core_wait = sum(max(block.core_wait_s for block in ranks) for ranks in self.timed)
+        return round(min(1.0, core_wait / seconds), 4)
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import IO
 
 from steplab.core.errors import InputError
 from steplab.run.resuming import outdated
-from steplab.run.sweep import differences
+from steplab.run.sweep import environment_changes
 from steplab.run.tasks import Task
 from steplab.store.nights import NightInfo
 from steplab.store.series import fingerprint, same_hardware
@@ -66,7 +66,7 @@ def resumable(
     is_recent = datetime.now(UTC) - datetime.fromisoformat(run.started) < _SAME_NIGHT
     if not asked and (not stored or stored.finished or not is_recent or _is_locked(store, name)):
         return None
-    changed = differences(run.environment, environment)
+    changed = environment_changes(run.environment, environment)
     if "hardware" in changed and same_hardware(run.environment.hardware, environment.hardware):
         changed.remove("hardware")
     if changed:
@@ -84,7 +84,7 @@ def resumable(
 def _is_locked(store: Store, run: str) -> bool:
     """Whether another machine that shares the store is writing to this run."""
     try:
-        with store.holding(run):
+        with store.locked(run):
             return False
     except InputError:
         return True

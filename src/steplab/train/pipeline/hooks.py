@@ -82,15 +82,17 @@ def _is_standard(path: str) -> bool:
 
 
 @cache
-def is_machinery(path: str) -> bool:
+def is_stdlib_or_trainer(path: str) -> bool:
     """Whether the file belongs to the standard library or to steplab.train."""
     return _is_standard(path) or path.startswith(_FRAMEWORK_DIRS[1])
 
 
 @cache
-def is_users(path: str) -> bool:
+def is_user_code(path: str) -> bool:
     """Whether the file is the user's own: not Python's, torch's, the trainer's or a package's."""
-    return not (is_machinery(path) or "-packages" in path or path.startswith(_FRAMEWORK_DIRS))
+    return not (
+        is_stdlib_or_trainer(path) or "-packages" in path or path.startswith(_FRAMEWORK_DIRS)
+    )
 
 
 def user_frames() -> Iterator[FrameType]:

@@ -211,7 +211,7 @@ class GraphRecorder:
             before = self._before[value].to(copy.device)
             if value.layout.strided and not torch.equal(before, copy):
                 self.graph.changed.add(value.storage_id)
-        for step in torch_private.backward_steps(tensors_in(loss)[:1]):
+        for step in torch_private.autograd_nodes(tensors_in(loss)[:1]):
             if (reached := self.lookup(getattr(step, "variable", None))) and reached.state:
                 self.graph.reached.add(reached.state)
         return self.graph

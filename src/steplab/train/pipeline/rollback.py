@@ -14,14 +14,14 @@ from torch import nn
 
 from steplab.train.pipeline import variables
 from steplab.train.pipeline.weights import Weights
-from steplab.train.rng import rng_state_kept
+from steplab.train.rng import rng_state_restored
 
 _MAX_RESTORED_ELEMENTS = 100_000
 
 
 @contextmanager
 def rolled_back(weights: Weights, loss: Any) -> Iterator[None]:
-    with rng_state_kept(weights.device), variables_restored(weights.model, loss):
+    with rng_state_restored(weights.device), variables_restored(weights.model, loss):
         yield
 
 

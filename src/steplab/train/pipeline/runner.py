@@ -37,7 +37,7 @@ from steplab.train.pipeline.profile import GroupProfiler
 from steplab.train.pipeline.stage import NamedStageRunner, NodeRange, SharedPassState, StageModule
 from steplab.train.pipeline.weights import Weights
 from steplab.train.recompute import Recompute
-from steplab.train.rng import get_rng_state, rng_state_kept
+from steplab.train.rng import get_rng_state, rng_state_restored
 
 _MAX_GRAPHS = 32
 _MAX_SCHEDULES = 4  # each keeps a receive buffer for every micro-batch
@@ -290,7 +290,7 @@ class Pipeline:
         """One or two sample batches, the same on every rank. Two reveal more of what can vary."""
         made: list[Any] = [None, None]
         if dist.get_rank() == 0:
-            with rng_state_kept(self._device):
+            with rng_state_restored(self._device):
                 seed_everything(self._setup.seed)
                 made = [map_tensors(_on_host, workload.batch(self._setup.batch or 1)) for _ in made]
         dist.broadcast_object_list(made)

@@ -141,7 +141,7 @@ def generator_id(generator: torch.Generator) -> int:
 
 def saved_for_backward(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
     """The tensors that autograd has saved for these outputs, except inside checkpoints."""
-    for step in backward_steps(outputs):
+    for step in autograd_nodes(outputs):
         for name in dir(step):
             if name.startswith("_raw_saved_"):
                 saved = getattr(step, name)
@@ -149,7 +149,7 @@ def saved_for_backward(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
                 yield from (tensor for tensor in kept if isinstance(tensor, Tensor))
 
 
-def backward_steps(outputs: Sequence[Tensor]) -> set[Any]:
+def autograd_nodes(outputs: Sequence[Tensor]) -> set[Any]:
     """The autograd nodes that a backward pass from these tensors would run."""
     pending = [tensor.grad_fn for tensor in outputs if tensor.grad_fn]
     seen = set(pending)

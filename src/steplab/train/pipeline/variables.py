@@ -43,9 +43,9 @@ class NamesInSource:
     def trace(self, frame: FrameType, event: str, _: Any) -> Any:
         """For `sys.settrace`. A library's function counts as one line."""
         code = frame.f_code
-        if hooks.is_machinery(code.co_filename):
+        if hooks.is_stdlib_or_trainer(code.co_filename):
             return None
-        own, (eager, module) = hooks.is_users(code.co_filename), self.inside()
+        own, (eager, module) = hooks.is_user_code(code.co_filename), self.inside()
         line = frame.f_lineno if own else None
         if (key := (code, line, eager, module)) not in self._seen:
             self._seen.add(key)
@@ -174,7 +174,7 @@ def _parts(holder: Any, names: set[str] | None) -> Iterable[Any]:
         items = holder.values() if isinstance(holder, dict | UserDict) else holder
         return list(items) if len(holder) <= MAX_CONTAINER_LENGTH else ()
     if isinstance(holder, FunctionType):
-        own = hooks.is_users(holder.__code__.co_filename)
+        own = hooks.is_user_code(holder.__code__.co_filename)
         scope = _Globals(holder.__code__, holder.__globals__) if own else None
         return scope, getattr(holder, "__wrapped__", None)
     if isinstance(holder, MethodType):
@@ -208,14 +208,14 @@ def _all_members(holder: Any, libraries: bool) -> list[tuple[Any, str, Any]]:
         used = _all_names(holder.code) & holder.scope.keys()
         return [(holder.scope, name, holder.scope[name]) for name in used]
     if isinstance(holder, FunctionType):
-        return list(_closure(holder)) if hooks.is_users(holder.__code__.co_filename) else []
+        return list(_closure(holder)) if hooks.is_user_code(holder.__code__.co_filename) else []
     if isinstance(holder, partial):
         return [(holder, "args", holder.args), (holder, "keywords", holder.keywords)]
     if isinstance(holder, type):
         items = vars(holder).items() if _is_users(holder) else ()
         return [(holder, k, v) for k, v in items if k == "__call__" or not k.startswith("__")]
     if isinstance(holder, ModuleType):
-        follows = hooks.is_users(vars(holder).get("__file__") or "<frozen>")
+        follows = hooks.is_user_code(vars(holder).get("__file__") or "<frozen>")
     else:
         follows = libraries or isinstance(holder, Simple | Namespace) or _is_users(type(holder))
     if not follows:
@@ -239,4 +239,4 @@ def _is_users(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     if module is None or kind.__module__ == "__main__":
         return True
-    return hooks.is_users(vars(module).get("__file__") or "<frozen>")
+    return hooks.is_user_code(vars(module).get("__file__") or "<frozen>")

@@ -2,7 +2,7 @@
 
 Each layer seeds numpy with its index, then picks blocks with `np.random.permutation`. torch.compile
 turns the first into `torch.manual_seed` and leaves the second to numpy, so the blocks are unseeded.
-Here both happen outside the compiled code. docs/findings.md has the smallest case.
+Here both happen outside the compiled code. docs/upstream-bugs.md has the smallest case.
 """
 
 from typing import Any

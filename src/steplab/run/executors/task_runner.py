@@ -75,7 +75,7 @@ class TaskRunner:
             machines = self._machines(task)
             task = dataclasses.replace(task, environment=machines[0])
             self._check_resources(task, machines)
-            if not context.command.aim:
+            if not context.command.targeting:
                 hosts = [Host(each.host, each.hardware) for each in machines]
             with self._recording(task):
                 result = self._perform(task)
