@@ -10,7 +10,7 @@ PYTEST := $(NO_GPU) $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[dev,diffusers,graphs,slurm]"
+	$(BIN)/pip install -c constraints.txt -e ".[dev,diffusers,graphs,slurm,torchao]"
 	touch $@
 
 demo: $(INSTALLED)

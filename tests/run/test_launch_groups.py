@@ -14,14 +14,16 @@ from steplab.train import group
 group.join("cpu")
 """
 TIMEOUTS = """
-from steplab.train.mesh import Mesh
-groups = dist.group.WORLD, Mesh(2, 1).across("gloo"), dist.new_group([0, 1])
+from steplab import Setup
+from steplab.train.parallel.mesh import Mesh
+groups = dist.group.WORLD, Mesh(Setup(dp=2)).across("gloo"), dist.new_group([0, 1])
 result = [g._get_backend(torch.device("cpu")).options._timeout.total_seconds() for g in groups]
 """
 GATHER = """
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
-from steplab.train import shards, torch_private
+from steplab.train import torch_private
+from steplab.train.parallel import shards
 torch_private.split_coalesced_all_gathers("CPU")
 mesh, values = init_device_mesh("cpu", (2,)), torch.arange(15.0).view(5, 3)
 cases = [(values, 0), (values, 1), (values[:1], 0)]

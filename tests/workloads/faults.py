@@ -6,7 +6,8 @@ import os
 import torch
 from torch import nn
 
-from steplab.train import data_parallel, losses, stepper, update
+from steplab.train import losses, stepper, update
+from steplab.train.parallel import data_parallel
 from steplab.zoo.load import load
 
 

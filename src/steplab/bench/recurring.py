@@ -52,8 +52,8 @@ class RecurringCosts:
 def find_recurring_costs(
     numbers: Sequence[int], times: Sequence[float], core_waits: Sequence[float], by_mean: bool
 ) -> RecurringCosts:
-    """`core_waits` is the most time that each step may have spent waiting for a core. Pass `by_mean` if
-    the steps will be averaged: then all stalls count except the rare ones."""
+    """`core_waits` is the most time that each step may have spent waiting for a core. Pass
+    `by_mean` if the steps will be averaged: then all stalls count except the rare ones."""
     return _TimedSeries(numbers, times, core_waits, by_mean).run()
 
 

@@ -7,13 +7,17 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from steplab.core.model_rules import ModelRules
-from steplab.core.setup import Setup
+from steplab.core.setup import USUAL, Setup
 
 TABLES = ("arg", "env", "compile_options")
 """Keys that hold a table. One entry of a table is named like `arg.seq_len`."""
 
 ALTERNATIVE_KEYS = {"accum": "global_batch", "global_batch": "accum"}
 """Pairs of keys that set the same thing. Overriding one clears the other."""
+
+_LATER_KEYS = {"recompute_policy", "attention_kernel", "shard_size", "sequence_parallel"}
+_LATER_KEYS |= {"tp", "cp", "ep"}
+"""Keys that the first release lacked. At their defaults, they leave a case's identity unchanged."""
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,4 +67,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         del fields["standing"]
         if self.hardware is None:  # stored runs have keys that were computed without this field
             del fields["hardware"]
+        fields["setup"] = {
+            key: value
+            for key, value in asdict(self.setup).items()
+            if key not in _LATER_KEYS or value != USUAL[key]
+        }
         return msgspec.json.encode(fields, order="deterministic")

@@ -13,10 +13,14 @@ class PrecisionTraits:
     """The name of the torch dtype that autocast computes in."""
     first_loss_scale: float | None = None
     """Set where gradients pass through fp16, and so need loss scaling."""
+    mixed: str | None = None
+    """The name of the torch dtype that the model computes in, from copies of its fp32 weights."""
+    float8: str | None = None
+    """torchao's recipe for the linear layers."""
 
     @property
     def computes_in(self) -> str:
-        return self.autocast or self.cast or "float32"
+        return self.autocast or self.cast or self.mixed or "float32"
 
 
 PRECISIONS = {
@@ -27,4 +31,7 @@ PRECISIONS = {
     # GradScaler's initial scale, 2**16, overflows fp16, in which a pure fp16 backward pass starts.
     "fp16": PrecisionTraits(2.0**-11, cast="float16", first_loss_scale=2.0**15),
     "bf16": PrecisionTraits(2.0**-8, cast="bfloat16"),
+    "mixed-bf16": PrecisionTraits(2.0**-8, mixed="bfloat16"),
+    "fp8": PrecisionTraits(2.0**-4, mixed="bfloat16", float8="tensorwise"),
+    "fp8-rowwise": PrecisionTraits(2.0**-4, mixed="bfloat16", float8="rowwise"),
 }

@@ -12,6 +12,7 @@ from steplab.core.keys import Key, one_of, read_keys, switch
 from steplab.core.pipeline_plan import PipelinePlan
 from steplab.core.precisions import PRECISIONS
 from steplab.core.schedules import SCHEDULES
+from steplab.core.setup_conflicts import refuse_conflicts
 from steplab.core.sharders import SHARDERS
 
 _COUNT = values.whole(1)
@@ -59,6 +60,21 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         bool, switch("Let Inductor treat the weights as constants; needs --mode infer.")
     ] = False
     recompute: Annotated[bool, switch("Use activation checkpointing.")] = False
+    recompute_policy: Annotated[
+        str,
+        one_of(
+            "full selective",
+            "With --recompute: rerun whole blocks (default), or keep attention's outputs and "
+            "every second matrix product's.",
+        ),
+    ] = "full"
+    attention_kernel: Annotated[
+        str,
+        one_of(
+            "auto flash cudnn efficient math",
+            "The kernel of scaled_dot_product_attention (default: torch chooses).",
+        ),
+    ] = "auto"
     channels_last: Annotated[
         bool, switch("Use the channels_last memory format for images and filters.")
     ] = False
@@ -69,7 +85,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         str, one_of("train forward-backward infer", "What a step does (default train).")
     ] = "train"
     optimizer: Annotated[
-        str | None, one_of("sgd adam adamw adamw-fused lamb", "Overrides the workload's optimizer.")
+        str | None,
+        one_of("sgd adam adamw adamw-fused lamb muon", "Overrides the workload's optimizer."),
     ] = None
     batch: Annotated[
         int | None, Key(_COUNT, "Samples in a micro-batch (default: the workload's).")
@@ -83,8 +100,27 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     dp: Annotated[int, Key(_COUNT, "Data-parallel replicas (default 1).")] = 1
     shard: Annotated[
         str,
-        one_of("none fsdp", "Whether to shard weights over the replicas; none (default) is DDP."),
+        one_of(
+            "none zero1 zero2 fsdp hsdp",
+            "What to shard over the replicas: nothing (DDP, the default), the optimizer's state, "
+            "the gradients too, the weights too, or all within groups of --shard-size.",
+        ),
     ] = "none"
+    shard_size: Annotated[
+        int | None,
+        Key(_COUNT, "Replicas that share one copy under hsdp (default: those of one machine)."),
+    ] = None
+    tp: Annotated[int, Key(_COUNT, "Tensor-parallel ranks (default 1).")] = 1
+    sequence_parallel: Annotated[
+        bool | None,
+        switch("With --tp, split norms and residuals by position (default: if the model allows)."),
+    ] = None
+    cp: Annotated[
+        int, Key(_COUNT, "Context-parallel ranks, which split each sample's positions (default 1).")
+    ] = 1
+    ep: Annotated[
+        int, Key(_COUNT, "Replicas, out of dp, that a layer's experts are spread over (default 1).")
+    ] = 1
     bucket_mb: Annotated[
         float, Key(values.positive, "DDP's bucket size in MiB (default 25).", "X")
     ] = 25.0
@@ -148,7 +184,17 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def ranks(self) -> int:
         """The number of processes that a step runs on."""
-        return self.dp * self.pp
+        return self.dp * self.ranks_per_replica
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """The number of processes that work on the same samples."""
+        return self.tp * self.cp * self.pp
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether FSDP is in use. It shards over context-parallel ranks as over replicas."""
+        return self.shard in ("zero2", "fsdp", "hsdp") and self.dp * self.cp > 1
 
     @property
     def machines(self) -> int:
@@ -179,7 +225,13 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             setup = replace(
                 setup, schedule=None, loops=None, loop_batch=None, prefetch=None, cuts=None
             )
-        return setup if setup.dp > 1 else replace(setup, sharder=None)
+        return replace(
+            setup,
+            sharder=setup.sharder if setup.dp > 1 else None,
+            recompute_policy=setup.recompute_policy if setup.recompute else "full",
+            shard_size=setup.shard_size if setup.shard == "hsdp" else None,
+            sequence_parallel=setup.sequence_parallel if setup.tp > 1 else None,
+        )
 
     def with_sharder(self, has_sharders: bool) -> "Setup":
         """A copy with the `sharder` in effect: None unless the workload and `dp` use one."""
@@ -193,7 +245,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         """
         batch = self.batch or usual_batch
         accum = self._accumulation(batch)
-        return replace(
+        resolved = replace(
             self,
             device=self.device or device,
             batch=batch,
@@ -201,7 +253,17 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             global_batch=batch * accum * self.dp,
             nodes=self.machines,
             threads=self.threads or self._default_threads(cores),
+            shard_size=self.shard_size or self._default_shard_size(),
         )
+        refuse_conflicts(resolved)
+        return resolved
+
+    def _default_shard_size(self) -> int | None:
+        """The most replicas that fit on one machine, if `dp` and `ep` allow that number."""
+        if self.shard != "hsdp":
+            return None
+        most = max(self.ep, self.ranks_per_node // self.ranks_per_replica)
+        return max((n for n in range(self.ep, most + 1, self.ep) if self.dp % n == 0), default=1)
 
     def _default_threads(self, cores: int) -> int:
         asked = self.env.get("OMP_NUM_THREADS", "")

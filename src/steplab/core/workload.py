@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,11 @@ class Workload:
     optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None
     """Builds the optimizer from the parameters. AdamW when not given."""
     _: KW_ONLY
+    optimizers: Callable[[nn.Module], Optimizer | Sequence[Optimizer]] | None = None
+    """In place of `optimizer`: builds one optimizer or several from the model. All are stepped."""
+    tp_plan: Mapping[str, str] | None = None
+    """Tensor-parallel styles by module pattern, in transformers' names: `{"layers.*.up":
+    "colwise"}`. The default is the model's own plan, else one that steplab works out."""
     loader: Callable[[int], Iterable[Any]] | Iterable[Any] | None = None
     """Real data: a function from the micro-batch size to a `DataLoader`, or a `DataLoader`."""
     default_batch: int | None = None
@@ -52,9 +57,16 @@ class Workload:
     def __post_init__(self) -> None:
         for field in ("model", "batch", "loss"):
             _require_function(field, getattr(self, field))
-        for field in ("optimizer", "tokens", "lr_schedule", "init", "parallelize"):
+        for field in ("optimizer", "optimizers", "tokens", "lr_schedule", "init", "parallelize"):
             if (value := getattr(self, field)) is not None:
                 _require_function(field, value)
+        if self.optimizer and self.optimizers:
+            raise InputError("Workload takes either optimizer or optimizers, not both")
+        if not isinstance(self.tp_plan, Mapping | None):
+            raise InputError(
+                f"Workload.tp_plan must map module patterns to styles, not be a "
+                f"{type(self.tp_plan).__name__}"
+            )
         if hasattr(self.model, "state_dict") and not isinstance(self.model, type):
             raise InputError("Workload.model must build the model: write model=lambda: MyNet()")
         if self.default_batch is not None and self.default_batch < 1:

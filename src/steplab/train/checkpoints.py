@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from steplab.train import shards
 from steplab.train.losses import LossAverage
 from steplab.train.model import seed_replica
 from steplab.train.optimizer_state import load_optimizer, optimizer_mismatch, save_optimizer
+from steplab.train.parallel import shards
 from steplab.train.plain_data import plain, random_state, set_random_state
 from steplab.train.state import ModelState, host_copies, wrong_shape
 from steplab.train.update import WeightUpdate

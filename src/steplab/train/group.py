@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from steplab.core.errors import InputError, Unsupported
+from steplab.core.setup import Setup
 from steplab.train import torch_private
 
 _NEVER = timedelta(days=20)  # in milliseconds, this still fits a socket's 32-bit timeout
@@ -24,13 +25,15 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
-def require_ranks(dp: int, pp: int) -> None:
-    """Raises InputError unless exactly dp × pp processes were launched."""
-    if (launched := world_size()) != dp * pp:
+def require_ranks(setup: Setup) -> None:
+    """Raises InputError unless exactly as many processes were launched as the setup needs."""
+    if (launched := world_size()) != setup.ranks:
+        keys = ["dp", *(key for key in ("tp", "cp") if getattr(setup, key) > 1), "pp"]
+        product = " × ".join(f"{key} {getattr(setup, key)}" for key in keys)
         raise InputError(
-            f"dp {dp} × pp {pp} needs {dp * pp} process(es), but this script runs on {launched}; "
-            f"launch it with `torchrun --standalone --nproc-per-node {dp * pp} SCRIPT`, "
-            f"or set dp and pp so that their product is {launched}"
+            f"{product} needs {setup.ranks} process(es), but this script runs on {launched}; "
+            f"launch it with `torchrun --standalone --nproc-per-node {setup.ranks} SCRIPT`, "
+            f"or set {', '.join(keys[:-1])} and pp so that their product is {launched}"
         )
 
 

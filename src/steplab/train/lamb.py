@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.train.shards import is_sharded, local_part
+from steplab.train.parallel.shards import is_sharded, local_part
 from steplab.train.torch_private import foreach
 
 

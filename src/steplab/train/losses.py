@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steplab.core.errors import InputError
-from steplab.train.replicas import Replicas
+from steplab.train.parallel.replicas import Replicas
 
 
 def read_loss(result: Any) -> tuple[Tensor, Tensor | None]:

@@ -10,7 +10,8 @@ from itertools import compress
 import torch
 from torch import Tensor, nn
 
-from steplab.train import shards, torch_private
+from steplab.train import torch_private
+from steplab.train.parallel import shards
 from steplab.train.parameters import parameter_like
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steplab.train import shards
 from steplab.train.batches import map_tensors
+from steplab.train.parallel import shards
 from steplab.train.plain_data import plain
 from steplab.train.state import ModelState
 from steplab.train.stepper import OptimizerStepper

@@ -1,6 +1,6 @@
 """What a parameter has besides its values: its class, its attributes and `requires_grad`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,14 @@ def parameter_like(parameter: Tensor, values: Tensor) -> nn.Parameter:
         new.__class__ = kind  # set directly, since its constructor may take other arguments
     share_attributes(parameter, new)
     return new
+
+
+def substitute(model: nn.Module, replacements: Mapping[Tensor, nn.Parameter]) -> None:
+    """Replaces parameters wherever they are registered, so that tied ones stay tied."""
+    for module in model.modules():
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if old in replacements:
+                setattr(module, name, replacements[old])
 
 
 @contextmanager

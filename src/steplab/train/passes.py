@@ -5,9 +5,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from steplab.train.parallel.mesh import Mesh
+from steplab.train.parallel.replicas import Replicas
+from steplab.train.parallel.same_data import SameData
 from steplab.train.phases import phase
 from steplab.train.precision import Precision
-from steplab.train.replicas import Replicas
 
 PrepareLoss = Callable[[Any], Tensor | None]
 """Takes the result of the workload's loss, and returns the tensor to differentiate, if any."""
@@ -27,8 +29,9 @@ class SequentialPasses:
     """Plain gradient accumulation."""
 
     def __init__(
-        self, replicas: Replicas, precision: Precision, place: Callable[[Any], Any]
+        self, replicas: Replicas, precision: Precision, place: Callable[[Any], Any], mesh: Mesh
     ) -> None:
+        self._same_data = SameData(mesh)
         self._replicas, self._precision, self._place = replicas, precision, place
 
     def run(self, micro_batches: Sequence[Any], prepare_loss: PrepareLoss, step: int) -> None:
@@ -38,6 +41,7 @@ class SequentialPasses:
 
     def _placed(self, micro_batch: Any) -> Any:
         with phase("data"):
+            self._same_data.require([micro_batch])
             return self._place(micro_batch)
 
     def _pass(self, micro_batch: Any, prepare_loss: PrepareLoss, closing: bool) -> None:

@@ -11,15 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.core.errors import InputError, Unsupported
-from steplab.train import shards, torch_private
-from steplab.train.batches import tensors_in
+from steplab.core.errors import Unsupported
+from steplab.train import torch_private
 from steplab.train.gradient_hooks import has_hooks
-from steplab.train.gradient_sums import sum_gradients
 from steplab.train.losses import LossAverage
+from steplab.train.parallel import shards
+from steplab.train.parallel.gradient_sums import sum_gradients
+from steplab.train.parallel.replicas import Replicas
+from steplab.train.parallel.same_data import SameData
 from steplab.train.passes import PrepareLoss
 from steplab.train.rank_tensors import RankTensors
-from steplab.train.replicas import Replicas
 from steplab.train.rng import forked_rng
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class PipelinePasses:
     ) -> None:
         self._pipeline, self._replicas, self._average = pipeline, replicas, average
         self._mesh, self._device = rank_tensors.mesh, device
-        self._compared = False
+        self._same_data = SameData(self._mesh)
         self._weights = dict(rank_tensors.model.named_parameters())
         self._trained = {name: p.requires_grad for name, p in self._weights.items()}
         self._shared = _by_holders(rank_tensors, self._weights.items())
@@ -53,7 +54,7 @@ class PipelinePasses:
         rng: AbstractContextManager[None] = nullcontext()
         if not self._pipeline.shares_rng_state:
             micro_batches = [micro_batches[index] for index in range(len(micro_batches))]
-            self._require_same_data(micro_batches)
+            self._same_data.require(micro_batches)
             # Stages draw different amounts of random numbers. They use separate streams, so that
             # the script's own shuffling stays the same on every rank.
             rng = forked_rng(self._device, self._mesh.stage, step)
@@ -102,32 +103,12 @@ class PipelinePasses:
                 "between steps, or try dp or loops 1"
             )
 
-    def _require_same_data(self, micro_batches: Sequence[Any]) -> None:
-        """Else one rank's inputs would meet another's labels. Only the first step is checked."""
-        if self._compared:
-            return
-        mesh = self._mesh
-        sums = mesh.exchange(list(map(_checksum, tensors_in(micro_batches))))
-        for rank, own in enumerate(sums):
-            if own != sums[first := rank - rank % mesh.pp]:
-                raise InputError(
-                    f"ranks {first} and {rank} are stages of one pipeline, but got different "
-                    "batches; choose the data by trainer.replica, not by the rank"
-                )
-        self._compared = True
-
     @torch.no_grad()
     def finish(self) -> None:
         # This comes after the average over replicas, which may round differently on each stage.
         for group, weights in self._shared:
             trained = [weight for weight in weights if weight.requires_grad]
             sum_gradients(trained, group, shards.local_part(weights[0]).device)
-
-
-def _checksum(tensor: Tensor) -> tuple[torch.Size, int]:
-    values = torch_private.stored_values(tensor.detach()).cpu()
-    packed = values.new_empty(values.shape).copy_(values).flatten()
-    return tensor.shape, zlib.crc32(packed.view(torch.uint8).numpy().data)
 
 
 @torch.no_grad()

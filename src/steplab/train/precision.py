@@ -23,7 +23,10 @@ class Precision:
         self.name, self.device = name, device
         self._traits = PRECISIONS[name]
         self.dtype = torch_dtype(self._traits.cast)
-        """What the model and its floating inputs are cast to, if anything."""
+        """What the model is cast to, if anything."""
+        self.param_dtype = torch_dtype(self._traits.mixed)
+        """The dtype of the copies that the model computes with, while its weights stay fp32."""
+        self.input_dtype = self.dtype or self.param_dtype
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for a forward pass."""

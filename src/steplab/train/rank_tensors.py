@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
+import torch
 from torch import Tensor, nn
 
-from steplab.train.mesh import Mesh
+from steplab.train.parallel import shards
+from steplab.train.parallel.mesh import Mesh
 
 
 class RankTensors:
@@ -52,6 +54,17 @@ class RankTensors:
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """The buffers that this rank holds."""
         return ((name, buffer) for name, buffer in self.model.named_buffers() if self.holds(name))
+
+    def move_unsharded(self, device: torch.device) -> None:
+        """Moves what this rank holds to its device. Shards are made there."""
+        for _, tensor in chain(self.named_parameters(), self.named_buffers()):
+            if not shards.is_sharded(tensor):
+                tensor.data = tensor.data.to(device)
+
+    def copies(self, name: str, weight: Tensor) -> int:
+        """The number of ranks that hold the same values of this weight as this rank."""
+        in_stage = self.mesh.size // self.mesh.pp // shards.shard_count(weight)
+        return in_stage * len(self.holders(name))
 
     def buffer_places(self) -> list[tuple[nn.Module, str]]:
         """The module and attribute name of each buffer that this rank holds."""

@@ -23,8 +23,9 @@ from torch import Tensor, nn
 from torch.quasirandom import SobolEngine
 
 from steplab.core.errors import Unsupported
-from steplab.train import shards, torch_private
+from steplab.train import torch_private
 from steplab.train.batches import rebuild
+from steplab.train.parallel import shards
 from steplab.train.pipeline import variables
 
 _SMALL = 2**14

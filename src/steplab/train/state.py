@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from steplab.core.errors import InputError, Unsupported
-from steplab.train import shards
+from steplab.train.parallel import shards
+from steplab.train.parallel.replicas import Replicas
 from steplab.train.rank_tensors import RankTensors
-from steplab.train.replicas import Replicas
 
 
 class ModelState:
@@ -46,7 +46,7 @@ class ModelState:
             first = self.mesh.exchange(set(own))[0]
             sent = {name: value for name, value in own.items() if name not in first}
         elif self.mesh.pp > 1:
-            sends = self.mesh.replica == 0 and self.mesh.rank > 0
+            sends = self.mesh.rank == self.mesh.stage * self.mesh.cp * self.mesh.tp > 0
             sent = {
                 name: own[name] for name in own if sends and self.rank_tensors.is_first_holder(name)
             }
@@ -66,7 +66,7 @@ class ModelState:
             self._load_whole(state)
             return
         self.refuse("cannot load this state", self.mismatch(state))
-        own = self._model.state_dict()
+        own = self._model.state_dict(keep_vars=True)
         for name in list(own):
             if self.rank_tensors.holds(name):
                 own[name] = shards.shard_like(state[name], own[name])

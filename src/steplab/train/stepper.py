@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.workload import Workload
-from steplab.train import shards, torch_private
+from steplab.train import torch_private
 from steplab.train.batches import map_tensors
 from steplab.train.optimizers import allow_regrouping, build_optimizer, keep_only, members
+from steplab.train.parallel import shards
 from steplab.train.rank_tensors import RankTensors
 
 _USE_GIVEN = "build it from the parameters that Workload.optimizer is given"

@@ -55,6 +55,16 @@ def _gather_each(
     return work.boxed()
 
 
+def flatten_mesh(mesh: Any, name: str) -> Any:
+    """The mesh's dimensions as one. The root mesh keeps the result, and its process groups."""
+    return mesh._flatten(name)
+
+
+def concatenate_meshes(meshes: list[Any]) -> Any:
+    """One mesh with the dimensions of all of these, which are parts of one root mesh."""
+    return type(meshes[0])._concatenate(meshes)
+
+
 def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> None:
     """Makes DDP leave these parameters and buffers alone."""
     vars(module)["_ddp_params_and_buffers_to_ignore"] = list(names)

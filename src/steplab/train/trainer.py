@@ -12,23 +12,26 @@ from torch import Tensor, nn
 
 from steplab.core import machine, values
 from steplab.core.errors import InputError, Unsupported
+from steplab.core.layout_report import LayoutReport
 from steplab.core.setup import Setup
 from steplab.core.torch_versions import warn_if_untested
 from steplab.core.workload import Workload
-from steplab.train import batches, compiler, group, shards
+from steplab.train import batches, compiler, group
 from steplab.train.checkpoints import Checkpoints
-from steplab.train.data_parallel import replicate
-from steplab.train.gradient_sums import allow_sparse_fp16_accumulation
 from steplab.train.losses import LossAverage, read_loss
-from steplab.train.mesh import Mesh
 from steplab.train.model import build_replica, place_model, seed_replica
+from steplab.train.parallel import shards
+from steplab.train.parallel.data_parallel import replicate
+from steplab.train.parallel.gradient_sums import allow_sparse_fp16_accumulation
+from steplab.train.parallel.layout import LayoutInputs, Layouts
+from steplab.train.parallel.mesh import Mesh
+from steplab.train.parallel.replicas import ModelWithLoss, Replicas, sparse_parameters
 from steplab.train.passes import Passes, SequentialPasses
 from steplab.train.phases import phase
 from steplab.train.pipeline_passes import PipelinePasses
 from steplab.train.precision import Precision
 from steplab.train.rank_tensors import RankTensors
 from steplab.train.recompute import Recompute
-from steplab.train.replicas import ModelWithLoss, Replicas, sparse_parameters
 from steplab.train.splitting import Splitter
 from steplab.train.stage_guard import StageGuard
 from steplab.train.state import ModelState
@@ -54,7 +57,7 @@ class Trainer:
         arg, size = keys.pop("arg", None), keys.pop("size", None)
         memory_limit = _read_memory_limit(keys.pop("memory_limit", None))
         setup = _override(setup, keys)
-        group.require_ranks(setup.dp, setup.pp)
+        group.require_ranks(setup)
         setup = replace(setup, nodes=group.machines(setup.nodes))
         os.environ.update(setup.env)
         self.workload = _load(workload, arg, size)
@@ -69,30 +72,39 @@ class Trainer:
         if setup.threads or setup.ranks > 1:
             torch.set_num_threads(self.setup.threads)
         self.device = group.join(self.setup.device)
-        self._mesh = Mesh(setup.dp, setup.pp)
+        self._mesh = Mesh(self.setup, self.device.type)
         self.rank, self.replica = self._mesh.rank, self._mesh.replica
         if self.rank == 0 and not group.in_worker():  # a command warns once for all its workers
             warn_if_untested(str(torch.__version__))
         self._trains = setup.mode != "infer"
         self._precision = Precision(setup.precision, self.device)
-        self._placement = batches.Placement(self.device, self._precision.dtype, setup.channels_last)
+        self._placement = batches.Placement(
+            self.device, self._precision.input_dtype, setup.channels_last
+        )
+        self.report = LayoutReport()
         self._splitter = Splitter(self.workload.batch, self._batch, self.setup.accum)
         self._build(self.workload, self.setup, memory_limit)
 
     def _build(self, workload: Workload, setup: Setup, memory_limit: int | None) -> None:
-        loss = compiler.compile_loss(workload.loss, setup)
         self._cuda_graphs = self.device.type == "cuda" and compiler.uses_cuda_graphs(setup)
         local = self._build_model(workload, setup)
         self._rank_tensors = rank_tensors = RankTensors(self.model, self._mesh)
+        self._inputs = LayoutInputs(
+            workload, setup, rank_tensors, self._precision, self._placement, self.report
+        )
+        self._layouts = Layouts(self._inputs)
+        self._recompute = Recompute(self.model) if setup.recompute and self._trains else None
         self._pipeline = self._split(memory_limit) if setup.pp > 1 else None
         self.plan = self._pipeline.plan if self._pipeline else None
+        self._apply_layouts()
+        loss = self._compiled_loss()
 
         self._replicas = replicas = self._replicate(ModelWithLoss(self.model, loss), local)
         self._average = LossAverage(replicas, self._batch)
         self._passes: Passes = (
             PipelinePasses(self._pipeline, rank_tensors, replicas, self._average, self.device)
             if self._pipeline
-            else SequentialPasses(replicas, self._precision, self._placement)
+            else SequentialPasses(replicas, self._precision, self._placement, self._mesh)
         )
         self._scaler = self._update = None
         if self._trains:
@@ -123,8 +135,19 @@ class Trainer:
         # Otherwise keep any layers that were put in eval mode on purpose.
         elif not self.model.training:
             self.model.train()
-        self._recompute = Recompute(self.model) if setup.recompute and self._trains else None
         return local
+
+    def _apply_layouts(self) -> None:
+        if not _is_split(self.setup):
+            return
+        self._layouts.apply()
+        if self.setup.tp > 1:
+            self.setup = replace(self.setup, sequence_parallel=self.report.sequence_parallel)
+        if not self.setup.shards_weights:  # FSDP moves them once it has sharded them
+            self._rank_tensors.move_unsharded(self.device)
+
+    def _compiled_loss(self) -> compiler.Loss:
+        return compiler.compile_loss(self._layouts.wrap_loss(self.workload.loss), self.setup)
 
     def _split(self, memory_limit: int | None) -> "Pipeline":
         from steplab.train.pipeline.runner import Pipeline
@@ -140,6 +163,7 @@ class Trainer:
                 autocast=self._precision.autocast,
                 place=self._placement,
                 recompute=self._recompute,
+                layouts=self._layouts,
                 memory_limit=memory_limit,
             )
         self._rank_tensors.set_holders(pipeline.holders)
@@ -148,13 +172,11 @@ class Trainer:
         return pipeline
 
     def _replicate(self, objective: ModelWithLoss, local: list[nn.Parameter]) -> Replicas:
-        if self.setup.shard == "none" or self.setup.dp == 1:
+        if not self.setup.shards_weights:
             return replicate(objective, self.setup, self._rank_tensors, local)
-        from steplab.train.fsdp import ShardedReplicas
+        from steplab.train.parallel.fsdp import ShardedReplicas
 
-        return ShardedReplicas(
-            objective, self.workload, self.setup, self._rank_tensors, self._placement
-        )
+        return ShardedReplicas(objective, self._inputs)
 
     def step(self, batch: Any = None, *, micro_batches: Sequence[Any] | None = None) -> Tensor:
         """One step on this replica's `batch × accum` samples, or on any number of micro-batches.
@@ -177,6 +199,7 @@ class Trainer:
             self._passes.run(micro_batches, self._prepare_loss, self.steps)
             loss, correction = self._average.finish()
             self._passes.finish()
+            self._layouts.finish_gradients()
             if self._update:
                 with phase("optimizer"):
                     self._update.apply(correction)
@@ -255,7 +278,9 @@ class Trainer:
 
     def whole_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """`named_gradients`, gathered in the same way."""
-        return ((name, shards.full_tensor(grad)) for name, grad in self.named_gradients())
+        weights = dict(self.named_parameters())
+        for name, grad in self.named_gradients():
+            yield name, shards.full_tensor(grad, weights[name])
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""
@@ -289,7 +314,7 @@ class Trainer:
         with self._stage_guard.disabled():
             yield
         if self.setup.freezing:  # the old weights are constants of the compiled code
-            self._replicas.objective.loss = compiler.compile_loss(self.workload.loss, self.setup)
+            self._replicas.objective.loss = self._compiled_loss()
 
 
 def _override(setup: Setup | None, keys: dict[str, Any]) -> Setup:
@@ -314,14 +339,14 @@ def _read_memory_limit(limit: Any) -> int | None:
 
 
 def _is_split(setup: Setup) -> bool:
-    return setup.pp > 1 or (setup.shard == "fsdp" and setup.dp > 1)
+    return setup.ranks_per_replica * setup.ep > 1 or setup.shards_weights
 
 
 def _refuse_two_splits(workload: Workload, setup: Setup) -> None:
     if workload.parallelize and _is_split(setup) and setup.dp > 1:
         raise Unsupported(
             "this workload shards itself over the replicas (`parallelize`), which cannot be "
-            "combined with a pipeline or FSDP; try pp 1 and shard none"
+            "combined with a pipeline, FSDP, tp, cp or ep; try dp alone, with shard none"
         )
 
 

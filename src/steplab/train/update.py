@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from steplab.core.errors import Unsupported
 from steplab.core.setup import Setup
 from steplab.core.workload import Workload
-from steplab.train import gradient_hooks, shards, torch_private
+from steplab.train import gradient_hooks, torch_private
 from steplab.train.master_weights import MasterWeights, placeholder_master, values_of
 from steplab.train.optimizers import refuses_sparse
+from steplab.train.parallel import shards
+from steplab.train.parallel.replicas import Replicas, sparse_parameters
 from steplab.train.precision import LossScaler
 from steplab.train.rank_tensors import RankTensors
-from steplab.train.replicas import Replicas, sparse_parameters
 from steplab.train.stepper import OptimizerStepper
 
 
@@ -51,14 +52,11 @@ class WeightUpdate:
         )
         """Whether the ranks have different gradients, and so must agree on norms and overflows."""
         self._has_fp64 = any(p.dtype == torch.float64 for p in trained)
-        self._counted = {
-            p
+        self._copies: dict[Tensor, int] = {
+            p: 1 if p in replicas.local else rank_tensors.copies(name, p)
             for name, p in held.items()
-            if rank_tensors.is_first_holder(name)
-            and (replicas.index == 0 or p in replicas.local or shards.is_sharded(p))
         }
-        """The parameters that this rank adds to the gradient norm, so that each value counts once.
-        """
+        """How many ranks add each gradient's values to the norm, in which they must count once."""
 
     def _given(self, name: str, parameter: nn.Parameter, held: bool) -> nn.Parameter:
         """What the optimizer is given for a parameter."""
@@ -83,7 +81,7 @@ class WeightUpdate:
 
     def wrap_hooks(self) -> None:
         """Call it before each backward pass, since the user may add a hook at any time."""
-        if self.scaler or self._mesh.dp > 1:
+        if self.scaler or self._mesh.peers is not None:
             gradient_hooks.wrap_hooks(self._parameters, self.scaler.scale if self.scaler else None)
 
     def _extra_tensors(self) -> list[Tensor]:
@@ -175,6 +173,9 @@ class WeightUpdate:
     def _norm(self, grads: dict[Tensor, Tensor]) -> Tensor:
         if not self._ranks_differ:
             return torch_private.total_norm(list(grads.values()))
-        own = torch_private.total_norm([g for p, g in grads.items() if p in self._counted])
-        norm = self._mesh.sum(own.to(self._device, torch.float64).square()).sqrt()
+        squares = torch.zeros((), dtype=torch.float64, device=self._device)
+        for copies in sorted(set(self._copies.values())):
+            alike = [grad for p, grad in grads.items() if self._copies[p] == copies]
+            squares += torch_private.total_norm(alike).to(squares).square() / copies
+        norm = self._mesh.sum(squares).sqrt()
         return norm if self._has_fp64 else norm.float()

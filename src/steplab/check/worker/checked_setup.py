@@ -92,7 +92,7 @@ class CheckedSetup:
         """The value on the rank that runs replica 0's last pipeline stage."""
         values = [value]
         if self.trainer.setup.pp > 1:
-            dist.broadcast_object_list(values, self.trainer.setup.pp - 1)
+            dist.broadcast_object_list(values, self.trainer.setup.ranks_per_replica - 1)
         return values[0]
 
     def _read_state(self) -> StepStart:

@@ -4,13 +4,14 @@ from collections import Counter
 
 from torch import Tensor, nn
 
+from steplab.core.setup import Setup
 from steplab.predict.recorded_step import RecordedParameter, RecordedUnit
 from steplab.predict.recording.operator_log import OperatorLog
 from steplab.predict.recording.structure import CallStructure, RecordedPass
 from steplab.predict.recording.trainer import RecordingTrainer
-from steplab.train import fsdp_layout
 from steplab.train.blocks import find_blocks, find_chains
-from steplab.train.mesh import Mesh
+from steplab.train.parallel import fsdp_layout
+from steplab.train.parallel.mesh import Mesh
 from steplab.train.rank_tensors import RankTensors
 
 
@@ -69,7 +70,7 @@ class ModelParts:
 
     def _units(self) -> list[RecordedUnit]:
         model = self._trainer.model
-        places = fsdp_layout.shardable(RankTensors(model, Mesh(1, 1)))
+        places = fsdp_layout.shardable(RankTensors(model, Mesh(Setup())))
         owned = fsdp_layout.own_parameters(model, places)
         blocks = {name: self._memory.record_of(p) for name, p in model.named_parameters()}
         indices = {name: index for index, name in enumerate(blocks)}

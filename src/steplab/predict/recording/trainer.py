@@ -16,8 +16,8 @@ from steplab.predict.recording.autocast import Autocast
 from steplab.predict.recording.operator_log import OperatorLog, OperatorLogEntry
 from steplab.predict.recording.structure import ModuleCall, RecordedPass
 from steplab.train import torch_private
+from steplab.train.parallel.replicas import ModelWithLoss, Replicas
 from steplab.train.pipeline.torch_private import autograd_nodes
-from steplab.train.replicas import ModelWithLoss, Replicas
 from steplab.train.trainer import Trainer
 
 

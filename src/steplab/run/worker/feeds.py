@@ -105,13 +105,15 @@ class LoaderFeed(Feed):
 
 
 def feed_for(workload: Workload, trainer: Trainer) -> Feed:
-    """Each replica gets different data, and all stages of one pipeline get the same."""
+    """Each replica gets different data, and all ranks of one replica get the same."""
     size = trainer.setup.batch or workload.usual_batch
     with rng_state_restored():
         seed_replica(trainer.setup.seed, trainer.replica)
         if workload.loader is None:
             return SyntheticFeed(workload, trainer, size)
-        return LoaderFeed(workload, size, get_rng_state() if trainer.setup.pp > 1 else None)
+        return LoaderFeed(
+            workload, size, get_rng_state() if trainer.setup.ranks_per_replica > 1 else None
+        )
 
 
 def _loader(workload: Workload, size: int) -> Iterable[Any]:

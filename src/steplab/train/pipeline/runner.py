@@ -26,6 +26,7 @@ from steplab.train.blocks import find_blocks
 from steplab.train.group import message_device
 from steplab.train.model import seed_everything
 from steplab.train.optimizers import build_optimizer, members
+from steplab.train.parallel.layout import Layouts
 from steplab.train.pipeline import placement, torch_private
 from steplab.train.pipeline.batch_signature import BatchScalars, signature_of
 from steplab.train.pipeline.capture import CaptureTarget, capture, digest
@@ -74,6 +75,7 @@ class Pipeline:
         autocast: Callable[[], AbstractContextManager[Any]],
         place: Callable[[Any], Any],
         recompute: Recompute | None,
+        layouts: Layouts,
         memory_limit: int | None,
     ) -> None:
         _refuse_unsupported(setup, device)
@@ -83,6 +85,8 @@ class Pipeline:
         self._weights = Weights(model, device)
         names = {module: name for name, module in model.named_modules()}
         eager_modules = {names[block] for block in find_blocks(model)} if recompute else set()
+        self._layouts = layouts
+        eager_modules |= layouts.uncut_modules()
         self._target = CaptureTarget(self._weights, workload.loss, autocast, eager_modules)
         self._schedules: dict[Any, tuple[Any, dict[int, StageModule]]] = {}
         self.is_last = group.rank() == group.size() - 1
@@ -111,7 +115,7 @@ class Pipeline:
             partial(_timed_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
         )
         profiler = GroupProfiler(self._target, cuts, samples[0], self._place, optimizer)
-        self._may_split = setup.compile == "none" and self._trains
+        self._may_split = setup.compile == "none" and self._trains and not self._layouts.each
         decision = PipelinePlanner(profiler, setup, self._group).decide(
             memory_limit, self._may_split
         )
@@ -279,7 +283,7 @@ class Pipeline:
 
     def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, CapturedConstants]:
         self.recordings += 1
-        with self._paused():
+        with self._paused(), self._layouts.paused(), self._weights.unsplit():
             graph, constants = capture(self._target, [self._place(batch) for batch in batches])
         return Cuts(graph), constants
 

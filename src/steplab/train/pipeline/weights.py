@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from steplab.train.gradient_hooks import has_hooks
-from steplab.train.gradient_sums import allow_sparse_fp16_accumulation
+from steplab.train.parallel import shards
+from steplab.train.parallel.gradient_sums import allow_sparse_fp16_accumulation
+from steplab.train.parallel.replicas import sparse_parameters
 from steplab.train.parameters import parameter_like
 from steplab.train.pipeline.graph import TensorLayout
-from steplab.train.replicas import sparse_parameters
 
 
 class Weights:
@@ -89,14 +90,27 @@ class Weights:
             for name, tensor in own.items():
                 self._assign(name, tensor)
 
+    @contextmanager
+    def unsplit(self) -> Iterator[None]:
+        """Temporarily replaces sharded weights with placeholders of their whole shape, which are
+        then treated like another rank's."""
+        own = {name: tensor for name, tensor in self.named() if shards.is_sharded(tensor)}
+        for name, tensor in own.items():
+            self._assign(name, parameter_like(tensor, self.layouts[name].placeholder("cpu")))
+        before, self.on_other_ranks = self.on_other_ranks, self.on_other_ranks | own.keys()
+        try:
+            yield
+        finally:
+            self.on_other_ranks = before
+            for name, tensor in own.items():
+                self._assign(name, tensor)
+
     def keep_only(self, held: set[str]) -> None:
-        """Moves these to the device. The others' data becomes zeros that take no memory."""
+        """The data of all others becomes zeros that take no memory."""
         self.on_other_ranks = self.layouts.keys() - held
         for name in self.on_other_ranks:
             if self.layouts[name].strided:
                 self[name].data = self.layouts[name].placeholder("cpu")
-        for name in held:
-            self[name].data = self[name].data.to(self.device)
 
     def _assign(self, name: str, tensor: Tensor) -> None:
         for module, own_name in self._aliases[name]:

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from steplab.train import shards, torch_private
+from steplab.train import torch_private
+from steplab.train.parallel import shards
 from steplab.train.parameters import trainable
 
 

@@ -8,6 +8,7 @@ A parameter that was frozen when the model was built may get a gradient later, a
 only. The ranks exchange flags for those in host memory, so the step does not wait for the device.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import compress
@@ -19,11 +20,12 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from steplab.core.setup import Setup
-from steplab.train import shards, torch_private
-from steplab.train.gradient_sums import sum_gradients
+from steplab.train import torch_private
+from steplab.train.parallel import shards
+from steplab.train.parallel.gradient_sums import sum_gradients
+from steplab.train.parallel.replicas import ModelWithLoss, Replicas, sparse_parameters
 from steplab.train.parameters import trainable
 from steplab.train.rank_tensors import RankTensors
-from steplab.train.replicas import ModelWithLoss, Replicas, sparse_parameters
 
 _DDP_BUCKET_MB = 25
 
@@ -32,9 +34,10 @@ def replicate(
     objective: ModelWithLoss, setup: Setup, rank_tensors: RankTensors, local: Iterable[Tensor]
 ) -> Replicas:
     """The strategy that the setup asks for. `local` parameters are not replicated."""
-    if setup.dp == 1:
+    if rank_tensors.mesh.peers is None:
         return Replicas(objective)
     bucketed = setup.allreduce == "buckets" and setup.mode != "infer" and setup.pp == 1
+    bucketed = bucketed and setup.tp * setup.ep == 1
     return (DdpReplicas if bucketed else SingleAllReduce)(
         objective, setup, rank_tensors, frozenset(local)
     )
@@ -55,9 +58,8 @@ class SingleAllReduce(Replicas):
         assert group is not None
         self.group, self.size, self.index, self.local = group, group.size(), group.rank(), local
         self._trains = setup.mode != "infer"
-        shared = [
-            p for p in rank_tensors.parameters() if p not in local and not shards.is_sharded(p)
-        ]
+        self._mesh = rank_tensors.mesh
+        shared = [p for p in rank_tensors.parameters() if p not in local and not _under_fsdp(p)]
         sparse = sparse_parameters(objective.model)
         self._dense: list[Tensor] = [p for p in shared if p.requires_grad and p not in sparse]
         self._flagged = self._dense
@@ -72,7 +74,11 @@ class SingleAllReduce(Replicas):
             if local.isdisjoint(module.parameters(recurse=False))
         ]
         self.sharded = any(rank_tensors.mesh.exchange(bool(local)))
-        torch_private.broadcast_from_first([*shared, *self._current_buffers()], group)
+        torch_private.broadcast_from_first(self._current_buffers(), group)
+        with torch.no_grad():
+            for peers, weights in self._by_peers(shared).items():
+                if peers is not None:
+                    torch_private.broadcast_from_first(list(map(shards.local_part, weights)), peers)
 
     def sum(self, value: Tensor) -> Tensor:
         total = value.clone()
@@ -125,28 +131,41 @@ class SingleAllReduce(Replicas):
         return used
 
     def _reduce_flat(self, parameters: list[Tensor]) -> None:
-        for alike in torch_private.by_dtype(parameters):
-            flat = _flatten_gradients(alike)
-            dist.all_reduce(flat.div_(self.size), group=self.group)
+        for peers, weights in self._by_peers(parameters).items():
+            for alike in torch_private.by_dtype(weights):
+                # An expert's gradient already holds the sum over the ranks that sent it tokens.
+                flat = _flatten_gradients(alike).div_(self.size)
+                if peers is not None:
+                    dist.all_reduce(flat, group=peers)
+
+    def _by_peers(self, parameters: list[Tensor]) -> dict[dist.ProcessGroup | None, list[Tensor]]:
+        found = defaultdict(list)
+        for parameter in parameters:
+            found[self._mesh.peers_of(parameter)].append(parameter)
+        return found
+
+
+def _under_fsdp(parameter: Tensor) -> bool:
+    return not shards.mesh_dims(parameter) <= {"tp", "ep"}
 
 
 def _flatten_gradients(parameters: list[Tensor]) -> Tensor:
     """Makes each gradient a view, with its parameter's strides, of one new tensor."""
-    sizes = [parameter.numel() for parameter in parameters]
-    flat = parameters[0].new_empty(sum(sizes))
+    parts = list(map(shards.local_part, parameters))
+    sizes = [part.numel() for part in parts]
+    flat = parts[0].new_empty(sum(sizes))
     views, grads = [], []
-    for parameter, piece in zip(parameters, flat.split(sizes), strict=True):
-        if parameter.is_contiguous():
-            view = piece.view_as(parameter)
+    for parameter, part, piece in zip(parameters, parts, flat.split(sizes), strict=True):
+        if part.is_contiguous():
+            view = piece.view_as(part)
         else:
-            strides = torch.empty_like(parameter, device="meta").stride()
-            view = piece.as_strided(parameter.shape, strides)
+            view = piece.as_strided(part.shape, torch.empty_like(part, device="meta").stride())
         if parameter.grad is None:
             view.zero_()
         else:
             views.append(view)
-            grads.append(parameter.grad.to_dense())
-        parameter.grad = view
+            grads.append(shards.local_part(parameter.grad).to_dense())
+        parameter.grad = shards.from_local_part(view, parameter)
     torch_private.copy_all(views, grads)
     return flat
 

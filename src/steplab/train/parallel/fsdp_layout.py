@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from steplab.train import torch_private
 from steplab.train.batches import tensors_in
 from steplab.train.blocks import find_blocks, find_chains
-from steplab.train.fsdp_units import Places
 from steplab.train.gradient_hooks import has_hooks
+from steplab.train.parallel.fsdp_units import Places
+from steplab.train.parallel.replicas import ModelWithLoss, sparse_parameters
 from steplab.train.parameters import parameter_like
 from steplab.train.pipeline.rollback import variables_restored
 from steplab.train.rank_tensors import RankTensors
-from steplab.train.replicas import ModelWithLoss, sparse_parameters
 
 _WORTH_A_WARNING = 0.1
 _SMALL = 2**14

@@ -18,18 +18,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from steplab.core.errors import Unsupported
 from steplab.core.setup import Setup
 from steplab.core.workload import Workload
-from steplab.train import compiler, fsdp_layout, shards, torch_private
+from steplab.train import compiler, torch_private
 from steplab.train.batches import Placement, tensors_in
-from steplab.train.data_parallel import SingleAllReduce
-from steplab.train.fsdp_units import FsdpUnit, Places
+from steplab.train.parallel import fsdp_layout, shards
+from steplab.train.parallel.data_parallel import SingleAllReduce
+from steplab.train.parallel.fsdp_units import FsdpUnit, Places
+from steplab.train.parallel.layout import LayoutInputs
+from steplab.train.parallel.mesh import DATA
+from steplab.train.parallel.replicas import ModelWithLoss
 from steplab.train.rank_tensors import RankTensors
-from steplab.train.replicas import ModelWithLoss
 
 _FAILED = -1
 _USED_OUTSIDE_BLOCK = (
@@ -42,19 +44,13 @@ _USED_OUTSIDE_BLOCK = (
 class ShardedReplicas(SingleAllReduce):
     """Parameters that FSDP2 cannot shard are replicated, and reduced as in `SingleAllReduce`."""
 
-    def __init__(
-        self,
-        objective: ModelWithLoss,
-        workload: Workload,
-        setup: Setup,
-        rank_tensors: RankTensors,
-        place: Placement,
-    ) -> None:
-        if setup.freezing:
-            raise Unsupported(
-                "freezing turns the weights into constants, so FSDP cannot shard them; try shard "
-                "none"
-            )
+    def __init__(self, objective: ModelWithLoss, inputs: LayoutInputs) -> None:
+        workload, setup, rank_tensors, place = (
+            inputs.workload,
+            inputs.setup,
+            inputs.rank_tensors,
+            inputs.place,
+        )
         self._device, self._host_group = place.device, rank_tensors.mesh.across("gloo")
         self._tokens: list[Tensor] = []
         self._in_block = self._peer_failed = False
@@ -78,7 +74,7 @@ class ShardedReplicas(SingleAllReduce):
     def _shard(self, rank_tensors: RankTensors, compiled: bool) -> None:
         """Shards one unit at a time, so that the whole model is never on the device."""
         assert rank_tensors.mesh.peers is not None
-        mesh = DeviceMesh.from_group(rank_tensors.mesh.peers, self._device.type)
+        mesh = rank_tensors.mesh.device_mesh(DATA)
         for unit in (*self._units, self._root):
             unit.watches_data = not compiled  # torch.compile needs plain parameters
             originals = unit.weights().values()
@@ -86,9 +82,7 @@ class ShardedReplicas(SingleAllReduce):
             # So that a stale reference fails instead of reading old values.
             for original in originals:
                 original.data = original.new_empty(0)
-        for _, tensor in (*rank_tensors.named_parameters(), *rank_tensors.named_buffers()):
-            if not shards.is_sharded(tensor):
-                tensor.data = tensor.data.to(self._device)
+        rank_tensors.move_unsharded(self._device)
 
     def _wrap_blocks(self, blocks: list[nn.Module], setup: Setup) -> None:
         """Wraps each block's forward in the gathering of its weights.

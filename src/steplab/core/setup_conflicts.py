@@ -1,0 +1,33 @@
+"""Keys of a setup that cannot be combined, whatever the model. No process starts for these."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from steplab.core.errors import Unsupported
+
+if TYPE_CHECKING:
+    from steplab.core.setup import Setup
+
+
+def refuse_conflicts(setup: "Setup") -> None:
+    """Raises Unsupported for the first conflict in a resolved setup."""
+    for conflict in _conflicts(setup):
+        raise Unsupported(conflict)
+
+
+def _conflicts(setup: "Setup") -> Iterator[str]:
+    dp, ep, sharing = setup.dp, setup.ep, setup.shard_size
+    if dp % ep:
+        yield (
+            f"ep {ep} spreads the experts over {ep} of the dp replicas, so dp must be a multiple "
+            f"of {ep}, not {dp}; try dp {ep}"
+        )
+    if sharing and dp % sharing:
+        yield f"shard_size {sharing} must divide dp {dp}"
+    if sharing and sharing % ep:
+        yield f"under hsdp, ep {ep} must divide shard_size {sharing}"
+    if setup.freezing and (setup.tp * setup.cp * ep > 1 or setup.shards_weights):
+        yield (
+            "freezing turns the weights into constants, so they cannot be sharded; turn freezing "
+            "off, or try shard none without tp, cp and ep"
+        )
