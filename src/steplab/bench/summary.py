@@ -67,6 +67,7 @@ def summarise(
         data_wait_samples_ms=[_ms(wait) for wait in samples.waits] if has_loader else [],
     )
     result.adopt(timed_case.prepared[0].plan)
+    result.add_layout(timed_case.prepared[0].layout)
     return result
 
 

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from steplab.core.layout_report import LayoutReport
 from steplab.core.pipeline_plan import PipelinePlan
 
 COMPOSED_FROM = 6
@@ -21,6 +22,7 @@ class PreparedRank(msgspec.Struct, frozen=True, kw_only=True):
 
     parameters: int
     plan: PipelinePlan | None
+    layout: LayoutReport
     idle_bytes: int
     queued_batches: int | None
     """How many batches the loader reads ahead. None without a loader."""

@@ -34,6 +34,7 @@ class BenchWorker:
         return PreparedRank(
             parameters=self._trainer.parameter_count,
             plan=self._trainer.plan,
+            layout=self._trainer.report,
             idle_bytes=idle,
             queued_batches=self._feed.queued,
             ignores_size=self._feed.ignores_size,

@@ -1,4 +1,4 @@
-"""Adds the checked setup's peak memory, compile statistics and pipeline plan to its result."""
+"""Adds the checked setup's peak memory, compile statistics and plans to its result."""
 
 from contextlib import suppress
 
@@ -10,10 +10,12 @@ from steplab.core.errors import CaseFailed
 
 
 def add_costs(runner: TrialRunner, result: CheckResult) -> None:
-    compilation, _, plan = runner.costs[0]
+    first = runner.costs[0]
+    compilation = first.compilation
     result.compilation = compilation
-    result.peak_memory_mb = round(max(peak for _, peak, _ in runner.costs) / 1e6, 1)
-    result.adopt(plan)
+    result.peak_memory_mb = round(max(rank.peak_bytes for rank in runner.costs) / 1e6, 1)
+    result.adopt(first.plan)
+    result.add_layout(first.layout)
     if compilation and not compilation.graphs:
         result.notes.append("torch.compile captured no graph, so only eager code was checked")
     if compilation and compilation.captured is None:

@@ -3,6 +3,9 @@
 import msgspec
 
 from steplab.check.findings import CheckFinding
+from steplab.check.result import Compilation
+from steplab.core.layout_report import LayoutReport
+from steplab.core.pipeline_plan import PipelinePlan
 from steplab.core.precisions import PRECISIONS
 
 ROUNDING = {name: traits.rounding for name, traits in PRECISIONS.items()}
@@ -91,3 +94,12 @@ class ModelFacts(msgspec.Struct, frozen=True, kw_only=True):
     reference: str
     micro_batches: int
     has_batch_norm: bool
+
+
+class RankCosts(msgspec.Struct):
+    """What running the setup took on one rank, and how it was split."""
+
+    compilation: Compilation | None
+    peak_bytes: int
+    plan: PipelinePlan | None
+    layout: LayoutReport

@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from steplab.check.findings import PRECISION_BIAS
-from steplab.check.measurements import CheckTrial, ModelFacts, Variant, WorkloadTestResult
-from steplab.check.result import Compilation
+from steplab.check.measurements import (
+    CheckTrial,
+    ModelFacts,
+    RankCosts,
+    Variant,
+    WorkloadTestResult,
+)
 from steplab.check.tolerances import TensorVerdict, judge
-from steplab.core.pipeline_plan import PipelinePlan
 from steplab.core.setup import Setup
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 from steplab.run.processes.launcher import WorkerGroup
@@ -69,8 +73,8 @@ class TrialRunner:
         self.workload_results: list[WorkloadTestResult] | None = None
         """None until the workload has been tested, which is done once, after the first trial."""
         self._worker_group, self.model_facts = start()
-        self.costs: list[tuple[Compilation | None, int, PipelinePlan | None]] = []
-        """Each rank's compile statistics, peak memory and pipeline plan, from the first trial."""
+        self.costs: list[RankCosts] = []
+        """From the first trial."""
 
     @property
     def worker_group(self) -> WorkerGroup:

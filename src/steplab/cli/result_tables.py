@@ -19,7 +19,7 @@ from steplab.trace.profile import tables as profile
 from steplab.trace.profile.result import ProfileResult
 from steplab.track.nightly import case_tables
 from steplab.track.nightly.result import NightlyResult
-from steplab.ui import pipeline
+from steplab.ui import pipeline, tensor_plan
 from steplab.ui.cases import flat_keys, key_column, shared_keys, varying_keys
 from steplab.ui.layout import Column, end_of, fits, paragraph, printable, table
 
@@ -67,6 +67,10 @@ def lines(results: Sequence[Result], width: int) -> Iterator[Text]:
     for number, plan in plans.items() if len(plans) <= _MOST_PLANS else ():
         yield Text()
         yield from pipeline.lines(plan, width, f"#{number} " if len(results) > 1 else "")
+    split = {number: result.layout for number, result in enumerate(results, 1) if result.layout}
+    for number, layout in split.items() if len(split) <= _MOST_PLANS else ():
+        yield Text()
+        yield from tensor_plan.lines(layout, width, f"#{number} " if len(results) > 1 else "")
     yield from profile.analyses([r for r in results if isinstance(r, ProfileResult)], width)
 
 

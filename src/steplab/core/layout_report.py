@@ -2,6 +2,12 @@
 
 import msgspec
 
+_SOURCES = {
+    "workload": "the workload's plan",
+    "model": "the model's own plan",
+    "graph": "a plan worked out from the model's graph",
+}
+
 
 class LayoutReport(msgspec.Struct, kw_only=True):
     tp_plan: dict[str, str] = {}
@@ -12,3 +18,9 @@ class LayoutReport(msgspec.Struct, kw_only=True):
     loss_parallel: bool = False
     notes: list[str] = []
     """What stayed replicated, was emulated or runs more slowly than the setup suggests, and why."""
+
+    def tp_heading(self) -> str:
+        extras = ["sequence parallelism"] * self.sequence_parallel
+        extras += ["the loss on split logits"] * self.loss_parallel
+        ending = f", with {' and '.join(extras)}" if extras else ""
+        return f"Tensor parallelism follows {_SOURCES[self.tp_plan_source or 'graph']}{ending}."

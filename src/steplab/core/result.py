@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from steplab.core.case import Case
 from steplab.core.environment import Host
+from steplab.core.layout_report import LayoutReport
 from steplab.core.pipeline_plan import PipelinePlan
 from steplab.core.setup import Setup
 
@@ -40,6 +42,8 @@ class Result(msgspec.Struct, kw_only=True):
     """The path of the workload's own output, relative to the store."""
     plan: PipelinePlan | None = None
     """The pipeline's stages and schedule, when `pp` is above 1."""
+    layout: LayoutReport | None = None
+    """How the model was split, when `tp` is above 1."""
     ran_on: list[Host] = []
     """Empty for a case that never started, and for a prediction."""
     disrupted: bool = False
@@ -76,6 +80,13 @@ class Result(msgspec.Struct, kw_only=True):
         self.plan = plan
         if plan is not None:
             self.setup = self.setup.following(plan)
+
+    def add_layout(self, report: LayoutReport) -> None:
+        """Records what the Trainer decided, and copies `sequence_parallel` into `setup`."""
+        self.notes += [note for note in report.notes if note not in self.notes]
+        if report.tp_plan:
+            self.layout = replace(report, notes=[])
+            self.setup = replace(self.setup, sequence_parallel=report.sequence_parallel)
 
     def to_dict(self) -> dict[str, Any]:
         """The result as `--json` prints it."""

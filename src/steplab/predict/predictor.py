@@ -11,6 +11,7 @@ from steplab.core.controls import Controls
 from steplab.core.errors import CaseFailed, Unsupported
 from steplab.core.keys import at
 from steplab.core.setup import Setup
+from steplab.predict.limits import refuse_unmodelled
 from steplab.predict.recorded_step import Recording
 from steplab.predict.result import PredictResult
 from steplab.run.cases.matrix import Matrix
@@ -48,6 +49,7 @@ class Predictor:
 
         self._given_overheads(controls)
         setup = case.setup
+        refuse_unmodelled(setup)
         if setup.machines > setup.ranks:
             raise Unsupported(
                 f"{setup.nodes} nodes are more than the {setup.ranks} ranks (dp × pp); lower "

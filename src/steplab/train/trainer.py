@@ -1,5 +1,6 @@
 """The training step that every command checks, times or traces."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -122,6 +123,8 @@ class Trainer:
         if self._pipeline:
             self._stage_guard.enable()
         seed_replica(setup.seed, self.replica)
+        if self.rank == 0 and not group.in_worker():  # a command prints these with its results
+            _log(self.report)
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
         """Returns the parameters that the workload's `parallelize` has made local to this rank."""
@@ -315,6 +318,12 @@ class Trainer:
             yield
         if self.setup.freezing:  # the old weights are constants of the compiled code
             self._replicas.objective.loss = self._compiled_loss()
+
+
+def _log(report: LayoutReport) -> None:
+    plan = [f"{report.tp_heading()} tp_plan={report.tp_plan}"] * (report.tp_plan_source == "graph")
+    for text in (*plan, *report.notes):
+        logging.getLogger("steplab").warning("steplab: %s", text)
 
 
 def _override(setup: Setup | None, keys: dict[str, Any]) -> Setup:

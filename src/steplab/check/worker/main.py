@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from steplab.check.measurements import (
     CheckTrial,
     ModelFacts,
+    RankCosts,
     TensorError,
     Variant,
     WorkloadTestResult,
@@ -34,6 +35,7 @@ from steplab.check.worker.workload_tests.context import WorkloadTestContext
 from steplab.core.case import Case
 from steplab.core.controls import Controls
 from steplab.core.errors import Unsupported
+from steplab.core.layout_report import LayoutReport
 from steplab.core.pipeline_plan import PipelinePlan
 from steplab.core.setup import Setup
 from steplab.core.workload import Workload
@@ -65,6 +67,7 @@ class CheckWorker:
         self._compilation: Compilation | None = None
         self._peak_bytes: int | None = None
         self._plan: PipelinePlan | None = None
+        self._layout = LayoutReport()
         if deterministic:
             use_deterministic_kernels(self._inputs, model)
         return ModelFacts(
@@ -87,6 +90,7 @@ class CheckWorker:
                 if self._peak_bytes is None:
                     copies = checked.held_bytes if inputs.device.type == "cpu" else 0
                     self._peak_bytes = meter.peak_bytes() - copies
+                    self._layout = checked.trainer.report
                 compiled.append(compilation.compilation_so_far())
                 self._steps.append(checked.collect_step(loss))
                 if self._setup.mode == "forward-backward":
@@ -121,9 +125,9 @@ class CheckWorker:
         context = WorkloadTestContext(self._inputs, steps, self._in_fp64, self._peak_bytes or 0)
         return run_workload_tests(context, allowed)
 
-    def costs(self) -> tuple[Compilation | None, int | None, PipelinePlan | None]:
-        """The compile statistics, this rank's peak memory and the plan of the first `train`."""
-        return self._compilation, self._peak_bytes, self._plan
+    def costs(self) -> RankCosts:
+        """Those of the first `train`."""
+        return RankCosts(self._compilation, self._peak_bytes or 0, self._plan, self._layout)
 
     def captured(self) -> float | None:
         """The share of the forward pass's operators that `torch.compile` puts in a graph."""

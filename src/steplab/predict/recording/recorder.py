@@ -13,6 +13,7 @@ from steplab.core import values
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.setup import Setup
 from steplab.core.workload import IGNORES_SIZE, Workload
+from steplab.predict.limits import refuse_unmodelled
 from steplab.predict.recorded_step import RecordedCall, Recording
 from steplab.predict.recording import cuda, torch_private
 from steplab.predict.recording.autocast import Autocast
@@ -74,6 +75,7 @@ def without_weights(name: str, arg: Mapping[str, Any]) -> dict[str, Any]:
 
 def recorded_setup(workload: Workload, setup: Setup) -> Setup:
     """The setup reduced to the keys that change a recording, apart from `batch`."""
+    refuse_unmodelled(setup)
     ranks = ranks_that_differ(workload, setup)
     if ranks > 1 and (setup.pp > 1 or setup.shard == "fsdp"):
         raise Unsupported(

@@ -156,17 +156,24 @@ class _IncompatibleKeys(CaseFailed):
     """Keys that cannot be combined. The case is `unsupported`; if all are, the input is bad."""
 
 
+_NEEDS = {"recompute_policy": "recompute", "shard_size": "shard hsdp", "sequence_parallel": "tp"}
+
+
 def _unused_key_notes(request: Case, matrix: Matrix) -> list[str]:
-    """Notes on compiler or pipeline keys that were given although no case uses one."""
+    """Notes on keys that were given although no case uses one."""
     setups = [case.setup for case in (request, request.baseline()) if case]
-    unused = [
-        {key for key, value in asdict(setup).items() if value != getattr(setup.tidy(), key)}
+    unused = {
+        key
         for setup in setups
-    ]
-    if any(key in matrix.axes or key in request.against for key in ("compile", "pp")):
-        return []
-    keys = set().union(*unused) - {"sharder"}
-    return [f"{key} has no effect without compile or pp" for key in sorted(keys)]
+        for key, value in asdict(setup).items()
+        if value != getattr(setup.tidy(), key)
+    }
+    notes = []
+    for key in sorted(unused - {"sharder"}):
+        needs = _NEEDS.get(key, "compile or pp")
+        if not any(word in matrix.axes or word in request.against for word in needs.split()):
+            notes.append(f"{key} has no effect without {needs}")
+    return notes
 
 
 def _unused_sharder_notes(

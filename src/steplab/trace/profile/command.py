@@ -74,6 +74,7 @@ def profile(task: Task, workers: TaskWorkers) -> ProfileResult:
     )
     _add_analysis(analysis, result)
     result.adopt(timed.prepared[0].plan)
+    result.add_layout(timed.prepared[0].layout)
     return result
 
 

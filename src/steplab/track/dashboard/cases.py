@@ -18,7 +18,7 @@ _ALWAYS_SHOWN = ("compile", "precision", "hardware")
 _MOST_KEYS = 3
 """A label with more keys drops minor ones, if it still identifies its case."""
 _MINOR_KEYS = ("loops", "loop_batch", "prefetch", "cuts")
-_USUAL = {"accum": 1, "dp": 1, "pp": 1, "shard": "none"}
+_USUAL = {"accum": 1, "dp": 1, "tp": 1, "cp": 1, "ep": 1, "pp": 1, "shard": "none"}
 
 
 @dataclass(frozen=True)
