@@ -140,7 +140,7 @@ def test_a_lost_job_runs_again(cli, blow):
     workers_of(cli, "held", 2)
     release(cli)
     results = finish(run, 0)
-    assert "ran again after 1 disrupted try" in results[1]["notes"]
+    assert "the case ran again after 1 disrupted attempt" in results[1]["notes"]
     assert len({pid for label, pid in calls(cli) if label == "first"}) == 1
 
 

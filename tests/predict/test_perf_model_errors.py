@@ -8,7 +8,7 @@ from steplab.core.environment import Gpu
 from steplab.predict import validation_tables
 from steplab.predict.result import PredictResult
 from steplab.predict.validate import describes_gpu
-from steplab.predict.validation import Validation
+from steplab.predict.validation_result import Validation
 from steplab.run.cases.matrix import expand
 from steplab.run.cases.sweep_file import read_sweep
 from steplab.sim.hardware.files import builtin_names, load_profile

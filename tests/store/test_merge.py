@@ -57,7 +57,7 @@ def test_a_bad_source_is_refused_before_anything_is_written(cli):
     with Store(cli.folder / "a", create=True):
         pass
     cli.write("junk/steplab.sqlite", "not a database, whatever its name says")
-    assert "nowhere is no store" in cli.refusal("merge", "a", "nowhere")
+    assert "nowhere is not a store" in cli.refusal("merge", "a", "nowhere")
     assert "not a database" in cli.refusal("merge", "a", "junk")
     assert "the store to merge into" in cli.refusal("merge", "a", "--store", "./a")
     assert not (cli.folder / "steplab-results").exists()

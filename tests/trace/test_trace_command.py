@@ -73,8 +73,8 @@ def test_many_ranks_and_hostile_names_fit_the_terminal(cli):
         (["--rank", "9"], "rank 9"),
         (["--diff", "gone.json"], "gone.json"),
         (["--html", "no/page.html"], "no folder"),
-        (["--html", "a.json"], "is kept"),
-        (["--overheads", "a.json"], "is kept"),
+        (["--html", "a.json"], "will not overwrite"),
+        (["--overheads", "a.json"], "will not overwrite"),
     ],
 )
 def test_bad_flags_get_one_message_and_lose_nothing(cli, flags, cause):

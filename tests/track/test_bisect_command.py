@@ -109,7 +109,7 @@ def test_a_wrong_gradient_in_a_submodule_behind_a_broken_build(cli, scratch, tmp
     text = " ".join(done.stdout.split())
     assert "one of these 2 commits made it wrong" in text
     assert f"{culprit[:10]} Update {broken[:10]} Break the build" in text
-    assert "status 3: no compiler" in text and "model.py is not in both commits" in text
+    assert "status 3: no compiler" in text and "model.py is missing from the good" in text
     assert repo.snapshot() == before and not clones(scratch)
 
 
@@ -152,11 +152,11 @@ def test_a_good_commit_that_does_not_build_is_not_good(cli, plain):
         ({"good": "--output=owned"}, "has no commit"),
         ({"good": "HEAD"}, "are the same"),
         ({"good": "HEAD", "bad": "v1"}, "swapped"),
-        ({"batch": [1, 2]}, "one case, and these are 2"),
+        ({"batch": [1, 2]}, "one case, but was given 2"),
         ({"symptom": "sloww"}, "did you mean 'slow'"),
         ({"carry": ".."}, "within the work tree"),
-        ({"carry": "nothing"}, "there is no nothing"),
-        ({"repo": "nowhere"}, "in no git work tree"),
+        ({"carry": "nothing"}, "no file or folder nothing"),
+        ({"repo": "nowhere"}, "not in a git work tree"),
         ({"workload": "0123abcd"}, "no store"),
         ({"workload": "other.py:workload"}, "at the good commit .*there is no file 'other.py'"),
     ],

@@ -94,7 +94,7 @@ def test_a_row_without_a_value_keeps_its_index(changes):
         ("a,b\n1,2\n", {}, "lacks the header series,time,value"),
         ("series,time,value\n", {}, "no rows"),
         ("series,time,value\na,1,1,5\n", {}, "line 2 has 4 cells"),
-        ("series,time,value\na,1,5 ms\na,2,5 s\n", {}, "another unit"),
+        ("series,time,value\na,1,5 ms\na,2,5 s\n", {}, "a different unit"),
         ("series,time,value\na,abc123,5\n", {}, "--keep-order"),
         (text(), {"higher_is_better": "rise"}, "no series matches"),
         (text(), {"dates": "dym"}, "unknown order of dates"),

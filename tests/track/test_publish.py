@@ -153,7 +153,7 @@ def test_the_token_follows_no_link_or_redirect_to_another_server(github, publish
         away = f"{other.api}/repos/o/r/issues/7/comments"
         for answer in [(200, {"Link": f'<{away}>; rel="next"'}, ""), (307, {"Location": away}, "")]:
             github.scripted = {"GET": [answer]}
-            with pytest.raises(InputError, match="not sent elsewhere"):
+            with pytest.raises(InputError, match="goes to no other host"):
                 publish()
         assert other.requests == []
 

@@ -12,7 +12,7 @@ from steplab.check.result import CheckResult
 from steplab.core.environment import Gpu
 from steplab.predict.plan.result import PlanResult
 from steplab.predict.result import PredictResult
-from steplab.predict.validation import Validation
+from steplab.predict.validation_result import Validation
 from steplab.store.nights import Build, NightInfo
 from steplab.store.store import Store
 from steplab.track.dashboard import build_report, write_report

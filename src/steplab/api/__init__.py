@@ -204,7 +204,7 @@ def changes(
     keep_order: bool = False,
     columns: Mapping[str, str] | None = None,
 ) -> "list[SeriesChange]":
-    """Finds the shifts and drifts in a CSV of `series,time,value`. Keywords match the flags."""
+    """Finds the steps and drifts in a CSV of `series,time,value`. Keywords match the flags."""
     from steplab.track.changes.in_file import changes_in
     from steplab.track.changes.series_file import CsvConventions, read_series
 

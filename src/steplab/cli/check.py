@@ -34,7 +34,7 @@ def command(expect: Path | None, update_expect: bool, **flags: Any) -> int:
       steplab check --suite timm --policy timm_models.yaml --expect expected.csv
     """
     if expect is None and update_expect:
-        raise InputError("--update-expect needs the file, as --expect FILE.csv")
+        raise InputError("--update-expect needs a file to update; add --expect FILE.csv")
     expected = None if expect is None else read_expected(expect, update=update_expect)
     if expected is None or flags["dry_run"]:
         return run_cases(CHECK, flags)

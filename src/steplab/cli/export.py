@@ -80,7 +80,7 @@ def _dynamo_files(runs: list[tuple[StoredRun, list[Result]]], everything: bool) 
 def _write_folder(files: dict[str, str], folder: Path) -> None:
     """Refuses a folder with CSVs: they would be overwritten, or read as part of this run."""
     if stale := min(folder.glob("*.csv"), default=None):
-        raise InputError(f"{folder} holds {stale.name} already; name an empty folder")
+        raise InputError(f"{folder} already contains {stale.name}; name an empty folder")
     for name, text in files.items():
         try:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -42,5 +42,5 @@ def _open(source: Path, target: Path) -> Store:
     if source.expanduser().resolve() == target.expanduser().resolve():
         raise InputError(f"{source} is the store to merge into; name another with --store")
     if not Store.exists(source):
-        raise InputError(f"{source} is no store: it has no steplab.sqlite")
+        raise InputError(f"{source} is not a store: it has no steplab.sqlite")
     return Store(source, notice=output.notice)

@@ -47,7 +47,7 @@ def print_json(document: object) -> None:
 
 
 def notice(text: str) -> None:
-    """Prints to standard error. Wraps only on a terminal, so that a log has one line for each."""
+    """Prints to standard error. Wraps only on a terminal, so a log has one line per notice."""
     from steplab.ui.layout import paragraph, printable
 
     wrapped = sys.stderr.isatty()

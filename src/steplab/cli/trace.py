@@ -96,7 +96,7 @@ def command(
     """
     _reduce_cpu_use()
     if diff_steps is not None and not others:
-        raise InputError("--diff-steps needs the other trace, as --diff OTHER")
+        raise InputError("--diff-steps needs a trace to compare with; add --diff OTHER")
     outputs = OutputFiles(html, overheads)
     peaks = _peaks(peak_tflops, peak_gbps)
     analysis = analyse_files(paths, output.notice, steps, peaks, bool(html), rank, comm_pattern)
@@ -137,7 +137,7 @@ def _require_rank(analysis: Analysis, rank: int | None) -> None:
     ranks = sorted({each.rank for each in analysis.ranks})
     if rank is not None and rank not in ranks:
         have = ", ".join(map(str, ranks)) if len(ranks) <= 8 else f"{ranks[0]} to {ranks[-1]}"
-        raise InputError(f"--rank: no trace is of rank {rank}; they are of {have}")
+        raise InputError(f"--rank: there is no trace for rank {rank}, only for {have}")
 
 
 def _diff(analysis: Analysis, others: tuple[Path, ...], steps: range | None) -> Diff | None:

@@ -1,5 +1,9 @@
 """Predicts a step on other hardware: records its operators, and simulates them on a profile.
 
+`recording/` records the step, `kernels/` gives each operator's time on a device, `collectives.py`
+gives each transfer's, and `step/` simulates the ranks. `predictor.py` joins them. `calibrate/` and
+`plan/` are the commands of those names.
+
 Other packages import only the names below.
 """
 

@@ -126,8 +126,7 @@ class LocalMachine:
             "this machine has no profile yet, so steplab measures it now for about 20 s; run "
             "`steplab calibrate` for a more accurate one"
         )
-        # The profile serves all cases, so it ignores a case's variables, which may change the
-        # kernels.
+        # The profile serves all cases, so it ignores `env`, which may change the kernels.
         chosen = {
             key: value for key, value in calibrators.env.items() if key.endswith("_VISIBLE_DEVICES")
         }

@@ -170,7 +170,7 @@ def _recorded(case: Case, dp: int) -> Case:
 
 
 def _record_in_worker(case: Case, pickled: bytes | None, workers: TaskWorkers) -> list[Recording]:
-    """One worker records all ranks. --memory-limit is for the predicted machine, not for it."""
+    """One worker records all ranks. It ignores --memory-limit, which is for the predicted ones."""
     setup, timeout = case.setup, workers.controls.timeout
     with workers.launcher.start(
         JOB, env=setup.env, log=workers.log, timeout=timeout

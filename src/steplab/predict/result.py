@@ -5,7 +5,7 @@ from typing import Any, Self
 from steplab.core.case import Case
 from steplab.core.result import Range, Result
 from steplab.predict.prediction import OperatorCost, PredictedBreakdown
-from steplab.predict.validation import Validation
+from steplab.predict.validation_result import Validation
 
 
 class PredictResult(Result, kw_only=True):

@@ -11,7 +11,7 @@ from steplab.core.errors import CaseFailed
 from steplab.predict.calibrate.workers import CalibrationWorkers
 from steplab.predict.predictor import Predictor
 from steplab.predict.result import PredictResult
-from steplab.predict.validation import Validation
+from steplab.predict.validation_result import Validation
 from steplab.run.command import TaskWorkers, what_is_lacking
 from steplab.run.tasks import Task
 from steplab.sim.hardware.profile import describes_gpu

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from steplab.predict.result import PredictResult
-from steplab.predict.validation import FIGURES, ErrorSummary, Validation
+from steplab.predict.validation_result import FIGURES, ErrorSummary, Validation
 from steplab.ui.layout import Column, paragraph, table
 from steplab.ui.numbers import duration, memory, milliseconds
 

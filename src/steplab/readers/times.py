@@ -59,8 +59,8 @@ def _timestamps(cells: list[Cell], order: str | None) -> list[float]:
     for cell, reading in zip(cells, readings, strict=True):
         if not (left := [each for each in possible if each in reading]):
             raise InputError(
-                f"line {cell.line}: {cell.text!r} has day and month in another order than the "
-                "dates above it; write them all as YYYY-MM-DD"
+                f"line {cell.line}: {cell.text!r} has day and month in a different order from "
+                "the dates above it; write them all as YYYY-MM-DD"
             )
         possible = left
     columns = {each: [reading[each] for reading in readings] for each in possible}

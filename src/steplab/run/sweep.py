@@ -195,7 +195,7 @@ def _missing(
     def is_missing(task: Task) -> bool:
         if (status := gaps.tried.get(task.key)) is None or status in again:
             return True
-        # A case that still fails to load is free to redo, and its reason may have changed.
+        # Retrying a case that still fails to load costs nothing, and its reason may have changed.
         return (
             bool(task.failure) and status != "ok" and not sources.recorded(context.folder, task.key)
         )

@@ -9,8 +9,8 @@ from steplab.core.errors import Unsupported
 from steplab.core.pipeline_plan import PipelinePlan, PlannedStage, ScheduledAction
 from steplab.core.schedules import plain_schedule
 from steplab.sim.costs import MachineCosts, OperatorGroup
-from steplab.sim.orders import candidates
 from steplab.sim.pipeline import PipelineEstimate, SimulatedSchedule
+from steplab.sim.schedule_options import candidates
 from steplab.sim.schedules import Action, ScheduleOrder
 from steplab.sim.search import OrderCandidate, search
 from steplab.sim.stages import GroupSums, StageCosts

@@ -1,4 +1,8 @@
-"""Runs and results in SQLite, with their logs beside them. Never imports torch."""
+"""Runs and results in SQLite, with their logs beside them. Never imports torch.
+
+`store.py` is the entry point, and `schema.py` has the tables. `series.py` and `points.py` keep the
+figures that histories read. `loaded_files.py` and `sources.py` record the code that a case ran.
+"""
 
 DEFAULT_FOLDER = "steplab-results"
 

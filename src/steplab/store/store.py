@@ -196,7 +196,7 @@ class Store:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"run {run} is still going in another process") from None
+                raise InputError(f"run {run} is still running in another process") from None
             except OSError:
                 # No locks on this file system; the primary key still prevents duplicate results.
                 pass
@@ -289,7 +289,9 @@ class Store:
 
     def _record(self, run: str, command: str, row: tuple[Any, ...]) -> StoredResult:
         if command not in RESULT_TYPES:
-            raise InputError(f"run {run} is from `steplab {command}`; upgrade steplab")
+            raise InputError(
+                f"run {run} is from `steplab {command}`, which this version lacks; upgrade steplab"
+            )
         kind, (position, key, asked, text) = result_type(command), row
         request, result = readable(asked, Case), readable(text, kind)
         if request is None or result is None:

@@ -1,6 +1,7 @@
 """Where does the time go? Records steps, and reads and analyses profiler traces.
 
-The other feature packages, such as `track` and `predict`, may import only the names below.
+`profile/` records a trace, `reading/` parses it, `analysis/` computes the figures, and `views/`
+prints them. Other packages, such as `track` and `predict`, import only the names below.
 """
 
 from typing import TYPE_CHECKING

@@ -134,7 +134,10 @@ def check_output_path(path: Path | None, replaceable: Callable[[Path], bool], wh
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}")
         if path.is_file() and path.stat().st_size and not replaceable(path):
-            raise InputError(f"{path} exists and is not {what}, so it is kept; name another file")
+            raise InputError(
+                f"{path} exists and is not {what}, so steplab will not overwrite it; "
+                "name another file"
+            )
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 

@@ -1,6 +1,8 @@
 """Did it change? Nightly runs, their history, comparisons, bisection and the report.
 
-The other packages for questions (`bench`, `check`, `compat` and so on) import only the names below.
+Each command has a folder of its name, except `report`, which is in `dashboard/`. `history/` reads
+the store as series over time, and `changes/detection/` finds the change points in one series.
+Other packages, such as `compat`, import only the names below.
 """
 
 from typing import TYPE_CHECKING

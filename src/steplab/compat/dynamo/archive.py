@@ -18,7 +18,7 @@ def listed_folders(lookup: Path, notice: Callable[[str], None]) -> list[Path]:
     """The folders of the performance runs, in the file's order. Raises InputError."""
     listed = dict(_entries(lookup))
     if not listed:
-        raise InputError(f"{lookup} has no row of day,mode,dtype,directory")
+        raise InputError(f"{lookup} has no row in the form day,mode,dtype,directory")
     if len(listed) > MAX_RUNS:
         raise InputError(f"{lookup} is over the limit of {MAX_RUNS:,} runs")
     timed = [lookup.parent / name for name, mode in listed.items() if mode == "performance"]
@@ -48,7 +48,9 @@ def day_of(folder: Path) -> datetime | None:
     day = datetime(2000 + year, 1, 1, tzinfo=UTC) + timedelta(ordinal - 1)
     # Month and day may be in either order, so the day of the year gives the date.
     if sorted((day.month, day.day)) != sorted((first, second)) or day.year != 2000 + year:
-        raise InputError(f"{folder}: day {ordinal} is {day:%Y-%m-%d}, which its name contradicts")
+        raise InputError(
+            f"{folder}: day {ordinal} of the year is {day:%Y-%m-%d}, not the date in its name"
+        )
     return day
 
 

@@ -117,7 +117,7 @@ def _figures(table: CsvTable, decimal: str | None) -> list[dict[str, float]]:
 def _problem(title: str, value: float, unit: str) -> str | None:
     if unit and unit.lower() not in _UNITS.get(title, ()):
         return f"must have the unit {_UNITS[title][0]}" if title in _UNITS else "must have no unit"
-    if value < 0 and title != "compilation_latency":  # which is a difference of two times
+    if value < 0 and title != "compilation_latency":  # a difference of two times may be negative
         return "is negative"
     if abs(value) > 1e12 or 0 < abs(value) < 1e-12:
         return "is out of range"

@@ -100,7 +100,7 @@ def _files(paths: list[Path], options: ImportOptions, notice: Notice) -> ImportS
         raise InputError(f"{tables[0]} has no throughput line, unlike the others; import it alone")
     elif any(options.labels):
         raise InputError(
-            "the BERT scan's logs state their setup; only --accum can be given for them"
+            "a BERT scan's logs already name their setup; of the setup's flags, give only --accum"
         )
     else:
         results = scan.results_of((line for own in scans.values() for line in own), options.accum)

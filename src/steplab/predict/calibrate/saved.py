@@ -34,7 +34,7 @@ def save(profile: HardwareProfile, path: Path) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Raises InputError now, so that the user does not wait minutes for a profile that is lost."""
+    """Raises InputError now, and not after minutes of measuring, if saving would fail."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.resolve().parent).close()

@@ -108,7 +108,8 @@ def _search(
 def _command(candidate: PlanCandidate, workers: TaskWorkers) -> str:
     case = secrets.public(candidate.case)
     if case.setup.device == "cuda" and not candidate.layout.task.request.setup.threads:
-        case = replace(case, setup=replace(case.setup, threads=None))  # for that host to decide
+        # Let the machine that runs the command choose the threads.
+        case = replace(case, setup=replace(case.setup, threads=None))
     return command_line("bench", case, case.workload in workers.objects)
 
 

@@ -109,8 +109,7 @@ class Recorder:
     ) -> Recording:
         """`batch` is the micro-batch size; the default is the workload's. `without_tables` is the
         recording of a rank that holds no embedding table. It is reused if this rank holds none."""
-        # A sharded model refers to its process group, which ends with each recording, so it is
-        # rebuilt.
+        # A sharded model is rebuilt, because its process group ends with each recording.
         trainer, self._trainer = self._trainer if self._setup.dp == 1 else None, None
         with self._recording_context():
             trainer = trainer or self._build()

@@ -144,7 +144,7 @@ def replaced(key: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[No
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that a kernel is overridden
+            warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
             for name, kernel in kernels.items():
                 library.impl(name, kernel, key, allow_override=True)
         yield

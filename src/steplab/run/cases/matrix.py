@@ -162,7 +162,7 @@ def _read_against(value: Any) -> dict[str, Any]:
     pairs = [pair for typed, item in value.items() for pair in _entries(typed, item)]
     if any(key in ("against", "hardware", *SELECTION_KEYS, *RUN_KEYS) for key, _ in pairs):
         raise InputError(
-            "a baseline differs in setup keys, workload, size or arg.NAME, and in nothing else"
+            "a baseline can differ from its case only in setup keys, workload, size or arg.NAME"
         )
     return {key: _read_value(key, item) for key, item in pairs}
 

@@ -56,7 +56,8 @@ def narrow(cases: list[tuple[Case, Matrix]], part: ModelShard, notice: Notice) -
     models = {case.workload for case, _ in admitted}
     if not (mine := part.take(models)):
         raise InputError(
-            f"part {part.number}/{part.of} is empty: only {len(models)} selected in all"
+            f"part {part.number}/{part.of} is empty: "
+            f"there are more parts than selected models ({len(models)})"
         )
     others = {spelt for name in models - mine for spelt in (name, names.bare(name))}
     kept = [(case, matrix) for case, matrix in admitted if case.workload in mine]

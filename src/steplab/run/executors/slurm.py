@@ -305,7 +305,7 @@ class _JobDispatcher:
     def _finish(self, done: FinishedTask) -> None:
         if (tries := self._failed_tries.pop(done.key, 0)) and not done.result.disrupted:
             done.result.notes.append(
-                f"ran again after {tries} disrupted tr{'y' if tries == 1 else 'ies'}"
+                f"the case ran again after {tries} disrupted attempt{'s' * (tries != 1)}"
             )
         self._keep(done)
         self._unfinished.pop(done.key, None)

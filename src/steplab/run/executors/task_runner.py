@@ -137,7 +137,7 @@ def _mismatches(machines: Sequence[Environment]) -> list[str]:
     first, *others = machines
     notes = []
     if any(kind(other) != kind(first) for other in others):
-        notes.append("its machines differ in hardware, and the slowest sets the pace")
+        notes.append("the case's machines differ in hardware, so the slowest limits its speed")
     if any(other.versions != first.versions for other in others):
-        notes.append("its machines have different versions of the packages")
+        notes.append("the case's machines have different versions of the packages")
     return notes

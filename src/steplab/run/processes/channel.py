@@ -80,7 +80,7 @@ class Channel:
             self._expect(_HEADER.unpack(data)[0], header=False)
 
     def give_socket(self) -> socket.socket:
-        """Make a socket pair, pass one end to the peer's `take_socket`, and return the other."""
+        """Makes a socket pair, passes one end to the peer's `take_socket`, returns the other."""
         ours, theirs = socket.socketpair()
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))
         with theirs, contextlib.suppress(ConnectionError):
@@ -96,7 +96,7 @@ class Channel:
         return sock
 
     def hang_up(self) -> None:
-        """Make the peer read the end of the stream, even if a fork holds a copy of our end."""
+        """Makes the peer read the end of the stream, even if a fork holds a copy of our end."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 

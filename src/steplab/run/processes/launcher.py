@@ -65,7 +65,7 @@ class Launcher:
         self.close()
 
     def warm(self, modules: Sequence[str], env: Mapping[str, str] = {}) -> None:
-        """Have the server for `env` import these modules. Returns at once; failures are ignored."""
+        """Has the server for `env` import these modules. Returns at once; failures are ignored."""
         key = frozenset(env.items())
         self._modules.setdefault(key, {}).update(dict.fromkeys(modules))
         self._server(key)

@@ -208,8 +208,7 @@ class _MultiNodeWorkerGroup(WorkerGroup):
                 raise failure
         except CaseFailed as error:
             self.close()
-            # Ranks may fail on a broken link before we notice it. `close` has now tested every
-            # link.
+            # Ranks may fail on a broken link before we notice it. `close` has tested all links.
             lost = next((node.lost for node in self._nodes if node.lost), None)
             known = isinstance(error, Disrupted) or not lost
             self._failure = error if known else Disrupted("error", lost or "", error.detail)

@@ -90,8 +90,7 @@ def _exists(process: Process) -> bool:
 def send_signal(process: Process, number: int) -> None:
     """Signals the process if it still exists, and never another that has reused its pid."""
     try:
-        # Opened before the check, so that the pid cannot be reused between the check and the
-        # signal.
+        # Opened before the check, so that the pid cannot be reused before the signal.
         handle = os.pidfd_open(process.pid)
     except (AttributeError, OSError):
         handle = None

@@ -56,7 +56,7 @@ def _detach(supervisor: int) -> None:
 
 
 def _set_up_process(config: LaunchConfig, index: int) -> None:
-    """Make the fork look like a process that the coordinator has just started."""
+    """Makes the fork look like a process that the coordinator has just started."""
     log = os.open(config.log, _APPEND, 0o666)
     os.dup2(log, 1)
     os.dup2(log, 2)

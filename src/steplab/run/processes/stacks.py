@@ -64,7 +64,7 @@ def of_crash(config: LaunchConfig, rank: int) -> str:
 
 
 def of_living(config: LaunchConfig, ranks: Mapping[int, process_tree.Process]) -> dict[int, str]:
-    """Ask the ranks where they are. One that is stopped or blocks signals gives nothing."""
+    """Asks the ranks where they are. One that is stopped or blocks signals gives nothing."""
     known = {rank: len(_read(config, rank)) for rank in ranks}
     for process in ranks.values():
         process_tree.send_signal(process, STACKS_SIGNAL)

@@ -48,11 +48,11 @@ class WorkerGroup(ABC):
 
     @abstractmethod
     def pause(self) -> None:
-        """Stop the ranks and what they started, such as loader workers, until the next call."""
+        """Stops the ranks and what they started, such as loader workers, until the next call."""
 
     @abstractmethod
     def close(self) -> None:
-        """Kill every process, and wait until they are gone."""
+        """Kills every process, and waits until they are gone."""
 
 
 class LocalWorkerGroup(WorkerGroup):
@@ -199,7 +199,7 @@ class LocalWorkerGroup(WorkerGroup):
             self._listen(deadline)
 
     def _listen(self, until: float) -> None:
-        """Wait for something to happen, and note all that has."""
+        """Waits for an event, such as a reply or an exit, and records all that have occurred."""
         for key in list(self._selector.get_map().values()):
             if key.data is not None:
                 writing = selectors.EVENT_WRITE if self._channels[key.data].sending else 0

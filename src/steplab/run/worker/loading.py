@@ -26,7 +26,8 @@ def _loaded(case: Case, pickled: bytes | None) -> Workload:
     if pickled is not None:
         if case.arg:
             raise InputError(
-                "a Workload object takes no arg; pass it to the function that makes it"
+                "`arg` does not apply to a Workload object; "
+                "pass those arguments to the function that makes the Workload"
             )
         return pickle.loads(pickled)
     seed_everything(case.setup.seed)  # a workload's function may draw its data set at random

@@ -178,7 +178,7 @@ def _keys(table: dict[str, Any]) -> dict[str, Any]:
         if key not in valid:
             raise unknown("datasheet key", written, valid)
         if key in given:
-            raise InputError(f"{key} is given twice")
+            raise InputError(f"{key} is given twice, the second time spelt {written!r}")
         given[key] = value
     return {key: value for key, value in given.items() if value is not None}
 

@@ -13,7 +13,7 @@ from steplab.trace.analysis.lanes import DraftLane, draft_lanes
 from steplab.trace.analysis.overheads import measure_overheads
 from steplab.trace.analysis.spans import Floats, Ints, Spans, Window, distinct, lookup, sums
 from steplab.trace.analysis.steps import StepSelection, recorded_part, select
-from steplab.trace.analysis.tables import TimeTables
+from steplab.trace.analysis.totals import TimeTables
 from steplab.trace.events import Trace
 from steplab.trace.result import (
     WHOLE_FILE,

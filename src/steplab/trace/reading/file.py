@@ -14,8 +14,8 @@ from steplab.trace.reading.accelerators import check_accelerators
 from steplab.trace.reading.columns import Columns
 from steplab.trace.reading.damage import Damage, NotATrace
 from steplab.trace.reading.document import TraceDocument
+from steplab.trace.reading.event_order import valid_rows
 from steplab.trace.reading.numbers import integer
-from steplab.trace.reading.timeline import valid_rows
 
 _Record = TypeVar("_Record")
 

@@ -71,7 +71,10 @@ def _carried(target: BisectTarget, note: Callable[[str], None]) -> Iterator[Path
             if any(map(path.is_relative_to, given)):
                 continue
             if not all(repository.has(end, path) for end in (target.good, target.bad)):
-                note(f"{path} is not in both commits, so all used the work tree's copy")
+                note(
+                    f"{path} is missing from the good or the bad commit, "
+                    "so every commit used the work tree's copy"
+                )
                 yield path
 
 
@@ -233,8 +236,7 @@ class _Bisector:
         return found
 
     def _verified(self, span: CommitRange) -> CommitVerdict:
-        """Tests the last good and the first bad commit again, as noise also leads to some
-        commit."""
+        """Tests the last good and the first bad commit again, in case noise misled the search."""
         if self._result.symptom == "wrong":  # `check` has already repeated its finding
             found = self._known(span.bad, span.good)
             assert found is not None

@@ -165,7 +165,7 @@ def carried_path(root: Path, given: Path) -> Path:
     path = given.expanduser()
     path = path.parent.resolve() / path.name if path.name != ".." else path.resolve()
     if not path.exists():
-        raise InputError(f"--carry: there is no {given}")
+        raise InputError(f"--carry: there is no file or folder {given}")
     if path == root or not path.is_relative_to(root) or ".git" in path.relative_to(root).parts:
         raise InputError(f"--carry: {given} is not a file or folder within the work tree {root}")
     return path.relative_to(root)

@@ -58,7 +58,7 @@ def read_target(request: Request, options: BisectOptions, notice: Notice) -> Bis
     else:
         selection, controls = request.read("bisect", notice)
         if len(selection.cases) > 1:
-            raise InputError(f"bisect takes one case, and these are {len(selection.cases):,}")
+            raise InputError(f"bisect takes one case, but was given {len(selection.cases):,}")
         ((case, matrix),) = selection.cases
     if not options.good:
         raise InputError("bisect needs --good COMMIT, or the id of a regression in the store")
@@ -92,7 +92,7 @@ def _repository(case: Case, named: Path | None, good: str) -> Repository:
         except GitFailed as failure:
             failures.append(failure)
     if not found:
-        raise InputError(f"{folders[0]} is in no git work tree; give --repo ({failures[0]})")
+        raise InputError(f"{folders[0]} is not in a git work tree; give --repo ({failures[0]})")
     return next((each for each in found if each.resolve(good)), found[0])
 
 
@@ -152,7 +152,7 @@ def _repository_of_stored(case: Case, good: str | None, of_the_night: Path | Non
 
 def _overridden(case: Case, given: Matrix) -> Case:
     if given.count() > 1:
-        raise InputError(f"bisect takes one case, and these are {given.count():,}")
+        raise InputError(f"bisect takes one case, but was given {given.count():,}")
     return case.changed(
         {key: axis.values[0] for key, axis in given.without("workload").axes.items()}
     )

@@ -161,7 +161,7 @@ def _check_units(path: Path, series: list[tuple[Cell, Number]]) -> None:
     if len(units) > 1:
         one, two = sorted(units.values())[:2]
         raise InputError(
-            f"{path}, line {one.line}: {one.text!r} has another unit than {two.text!r} "
+            f"{path}, line {one.line}: {one.text!r} has a different unit from {two.text!r} "
             f"on line {two.line}; write a series in one unit"
         )
 

@@ -247,7 +247,7 @@ def _axes(chart: Chart, colours: Colours, small: bool) -> list[Spec]:
 
 
 def _log_ticks(series: Sequence[Numbers]) -> Spec:
-    """Vega's own put nine ticks in each power of ten, and may put none in a narrow range."""
+    """Ticks for a log axis. Vega's default has nine per decade, and none in some narrow ranges."""
     values = np.concatenate(series, dtype=float)
     low, high = np.nanmin(values), np.nanmax(values)
     if high < 6 * low:

@@ -133,7 +133,7 @@ def _excess(old: Mapping[_Part, float], new: Mapping[_Part, float]) -> dict[_Par
 
 
 def _parts(results: Sequence[Result]) -> dict[_Part, float]:
-    """Each operator's median time over the profiles, so that one noisy night blames nothing."""
+    """Each operator's median time over the profiles, so that one noisy night has no effect."""
     profiles = [each.profile for each in results if isinstance(each, NightlyResult)]
     times = [_times(profile.digest) for profile in profiles if profile and profile.digest]
     parts = dict.fromkeys(part for each in times for part in each if part[1] != REST)

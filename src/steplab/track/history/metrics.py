@@ -1,4 +1,4 @@
-"""The figures that are tracked from night to night, and all that differs between them.
+"""The figures that are tracked from night to night, and how each one is named and judged.
 
 A row here gets change detection, retests, acknowledgements and a chart in the report.
 """

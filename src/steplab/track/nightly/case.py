@@ -107,7 +107,7 @@ def _fail(result: NightlyResult, task: Task, failure: CaseFailed, stage: str) ->
     known = secrets.known_secrets(task.case)
     result.status, result.reason = failure.status, secrets.scrub(failure.reason, known)
     result.detail = failure.detail and secrets.scrub(failure.detail, known)
-    result.notes.append(f"the status {failure.status} arose {stage}")
+    result.notes.append(f"the case ended with status {failure.status} {stage}")
 
 
 def _time(task: Task, workers: TaskWorkers, result: NightlyResult) -> None:

@@ -152,7 +152,7 @@ class GitHub:
             if _origin(url) == _origin(self._api):
                 return url
         raise InputError(
-            f"{what} leads away from {self._api.host}, and the token is not sent elsewhere; "
+            f"{what} leads away from {self._api.host}, and the token goes to no other host; "
             "check --api-url"
         )
 

@@ -1,4 +1,6 @@
-"""Finds steps (sudden shifts of level) and drifts (gradual ones) in a series of measurements.
+"""Finds the change points in a series: steps (sudden shifts of level) and drifts (gradual ones).
+
+The entry points are `shifts.py` for steps alone, and `drifts.py` for both.
 
 Stock change-point detection assumes independent noise around flat levels, and so reports the
 autocorrelation, spikes and slow drift of benchmark timings as steps. This detector models all

@@ -29,7 +29,7 @@ def candidates(
         for name in [schedule] if schedule else _schedules(count, prefetch, model.trains):
             sizes = [loop_batch] if loop_batch else _loop_batches(model, count)
             leads = [prefetch] if prefetch is not None else _prefetches(model)
-            if SCHEDULES[name].forwards_first:  # its warm-up has every forward already
+            if SCHEDULES[name].forwards_first:  # no forward pass is left to prefetch
                 leads = [0]
             orders += [ScheduleOrder(name, count, size, lead) for lead in leads for size in sizes]
     return orders
