@@ -1,7 +1,8 @@
 """Is it right? Compares a setup's training steps with a plain eager loop in fp64, the reference.
 
 The workers (`worker/`) run both and measure how far each tensor is from the reference. The
-coordinator, starting at `command`, judges those numbers. Other packages use only the names below.
+coordinator, starting at `command`, judges those numbers: `tolerances.py` decides whether one tensor
+is wrong, and `conclusion.py` sets the case's status. Other packages use only the names below.
 """
 
 from typing import TYPE_CHECKING
