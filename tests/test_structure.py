@@ -18,6 +18,9 @@ QUESTIONS = ["compat", "track", "predict", "trace", "check", "bench"]
 ORDER = ["cli", "api", *QUESTIONS, "run", "train", "zoo", "sim", "ui", "store", "readers", "core"]
 ALLOWED = {
     ("zoo/bert_pretraining.py", "steplab.train.lamb"),
+    ("zoo/huggingface/chunked_loss.py", "steplab.train.parallel.layout"),
+    ("zoo/huggingface/chunked_loss.py", "steplab.train.torch_private"),
+    ("zoo/huggingface/nf4.py", "steplab.train.parallel.layout"),
     ("train/recording.py", "steplab.predict.recording"),  # a released import path
 }
 

@@ -49,6 +49,9 @@ class Workload:
     """`parallelize(model, group)` shards the model in place over the replicas, and returns the
     parameters that only this rank holds. If it has a parameter `sharder`, it gets that setup key,
     and runs before `init`, while the model has no storage."""
+    defer_weights: bool = False
+    """Lets a layout that shards weights build the model without any rank holding all of it, as it
+    does when there is an `init`. `hf:` workloads set it."""
     name: str = "workload"
     """Labels the results of a workload that is passed as an object."""
     notes: tuple[str, ...] = ()

@@ -116,6 +116,11 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def submodule_table(module: nn.Module) -> dict[str, Any]:
+    """The dict of a module's own submodules."""
+    return module._modules
+
+
 def stored_values(tensor: Tensor) -> Tensor:
     """The tensor itself, or a view of a sparse one's values."""
     return tensor._values() if tensor.is_sparse else tensor
