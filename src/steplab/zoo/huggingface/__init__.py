@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import transformers
@@ -16,11 +17,26 @@ from steplab.core import values
 from steplab.core.errors import InputError
 from steplab.core.workload import Workload
 from steplab.zoo.arguments import Attention, Flag, OptionalCount, Rank
-from steplab.zoo.huggingface import configs, files, repairs, tasks, text_models
+from steplab.zoo.huggingface import configs, files, objectives, repairs, tasks, text_models
+from steplab.zoo.huggingface.head import describe_head
 from steplab.zoo.huggingface.inputs import InputMaker
 from steplab.zoo.huggingface.lora import add_lora
 
 TaskName = Annotated[str | None, values.choice(*tasks.TASKS)]
+LossName = Annotated[str, values.choice("plain", "chunked")]
+Quantization = Annotated[str | None, values.choice("nf4")]
+
+
+class _ModelArguments(NamedTuple):
+    """The arguments that `hf:` and the zoo's models have in common."""
+
+    seq_len: int | None
+    image_size: int | None
+    attention: str | None
+    layers: int | None
+    lora: int
+    quantize: str | None
+    loss: str
 
 
 def named(
@@ -32,6 +48,8 @@ def named(
     attention: Attention = None,
     layers: OptionalCount = None,
     lora: Rank = 0,
+    quantize: Quantization = None,
+    loss: LossName = "plain",
     pretrained: Flag = False,
     trust_remote_code: Flag = False,
 ) -> Workload:
@@ -40,7 +58,8 @@ def named(
     config = configs.parse(settings, place, trust_remote_code)
     if pretrained:
         files.require_weights(place, settings)
-    given = (seq_len, image_size, attention, layers, lora, place if pretrained else None)
+    arguments = _ModelArguments(seq_len, image_size, attention, layers, lora, quantize, loss)
+    given = (arguments, place if pretrained else None)
     if text := text_models.find(config, task, pretrained):
         workload = _workload(text.config, text.task, *given, text.model_class, text.is_whole)
         return dataclasses.replace(workload, notes=text.notes)
@@ -61,6 +80,8 @@ def built_in(
     attention: Attention = None,
     layers: OptionalCount = None,
     lora: Rank = 0,
+    quantize: Quantization = None,
+    loss: LossName = "plain",
 ) -> Workload:
     """A zoo model: the defaults of a model type, changed by `settings`.
 
@@ -69,7 +90,8 @@ def built_in(
     """
     config = configs.parse({"model_type": model_type} | (settings or {}) | dict.fromkeys(unset))
     chosen = getattr(transformers, class_name) if class_name else None
-    workload = _workload(config, task, seq_len, image_size, attention, layers, lora, None, chosen)
+    arguments = _ModelArguments(seq_len, image_size, attention, layers, lora, quantize, loss)
+    workload = _workload(config, task, arguments, None, chosen)
     optimizer = partial(torch.optim.SGD, lr=sgd_rate) if sgd_rate else None
     return dataclasses.replace(workload, default_batch=default_batch, optimizer=optimizer)
 
@@ -77,16 +99,23 @@ def built_in(
 def _workload(
     config: Any,
     task_name: str,
-    seq_len: int | None,
-    image_size: int | None,
-    attention: str | None,
-    layers: int | None,
-    lora: int,
+    arguments: _ModelArguments,
     checkpoint: str | None = None,
     model_class: Any = None,
     text_only: bool = False,
 ) -> Workload:
+    seq_len, image_size, attention, layers, lora, quantize, loss = arguments
     task = tasks.TASKS[task_name]
+    if loss == "chunked" and task_name != "causal-lm":
+        raise InputError(
+            f"loss=chunked is for causal language models, and this model's task is {task_name}; "
+            "use loss=plain"
+        )
+    if quantize and not lora:
+        raise InputError(
+            "quantize=nf4 freezes the linear layers, so it needs adapters to train; "
+            "add --arg lora=8, or another rank"
+        )
     if layers:
         config = configs.with_layers(config, layers, text_only)
     configs.prepare_for_training(config, task_name)
@@ -96,13 +125,36 @@ def _workload(
     inputs = InputMaker(config, model_class, seq_len, image_size, resizable=checkpoint is None)
     objective = task.objective(inputs)
     inputs.refuse_unused(task_name)
+    if loss == "chunked":
+        from steplab.zoo.huggingface.chunked_loss import ChunkedLoss
+
+        random = partial(_build, model_class, config, attention, None, text_only)
+        objective = objectives.causal_lm(inputs, ChunkedLoss(describe_head(random, inputs.options)))
     build = partial(_build, model_class, config, attention, checkpoint, text_only)
     return Workload(
-        model=(lambda: add_lora(build(), lora, task.new_head)) if lora else build,
+        model=_with_adapters(build, lora, task.new_head, bool(quantize)) if lora else build,
         batch=objective.batch,
         loss=objective.loss,
         tokens=_count_tokens if inputs.has_text else None,
+        defer_weights=True,
     )
+
+
+def _with_adapters(
+    build: Callable[[], Any], rank: int, train_head: bool, quantize: bool
+) -> Callable[[], nn.Module]:
+    if not quantize:
+        return lambda: add_lora(build(), rank, train_head)
+    from steplab.zoo.huggingface import nf4
+
+    nf4.load_quantizer()  # so that a missing torchao is reported before the model is built
+
+    def build_quantized() -> nn.Module:
+        model = add_lora(build(), rank, train_head)
+        nf4.quantize_frozen(model)
+        return model
+
+    return build_quantized
 
 
 def _build(
@@ -131,6 +183,8 @@ def _from_config(model_class: Any, config: Any, **options: Any) -> nn.Module:
 
 
 def _from_checkpoint(model_class: Any, checkpoint: str, **options: Any) -> nn.Module:
+    # The Trainer can free and reload only the weights that are read in its own thread.
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     try:
         # Given no generation config, transformers reads config.json again, as plain UTF-8.
         return model_class.from_pretrained(

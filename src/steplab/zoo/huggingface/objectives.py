@@ -29,7 +29,8 @@ class TaskObjective(NamedTuple):
     loss: Callable[[Any, Batch], Loss]
 
 
-def causal_lm(inputs: InputMaker) -> TaskObjective:
+def causal_lm(inputs: InputMaker, chunked: Callable[..., Any] | None = None) -> TaskObjective:
+    """`chunked` is a `ChunkedLoss`, to use in place of the model's own logits."""
     text = inputs.text(shortest=2)
     config = inputs.config.get_text_config()
     balance = getattr(config, "router_aux_loss_coef", 0.0)
@@ -39,13 +40,24 @@ def causal_lm(inputs: InputMaker) -> TaskObjective:
         # Shift the labels, because shifting the logits would copy them.
         return {"input_ids": tokens, "labels": F.pad(tokens[:, 1:], (0, 1), value=IGNORE)}
 
-    def score(output: Any, labels: Tensor) -> Loss:
-        total, count = token_loss(output.logits, labels)
+    def with_routing(output: Any, total: Tensor, count: Tensor) -> Loss:
         if isinstance(routing := getattr(output, "aux_loss", None), Tensor):
             total = total + balance * widened(routing) * count
         return total, count
 
-    return _objective(inputs, batch, score)
+    def score(output: Any, labels: Tensor) -> Loss:
+        return with_routing(output, *token_loss(output.logits, labels))
+
+    if chunked is None:
+        return _objective(inputs, batch, score)
+    options = inputs.options
+
+    def loss(model: Any, batch: Batch) -> Loss:
+        arguments = {key: value for key, value in batch.items() if key != "labels"}
+        output, total = chunked(model, arguments | options, batch["labels"])
+        return with_routing(output, total, (batch["labels"] != IGNORE).sum())
+
+    return TaskObjective(batch, loss)
 
 
 def masked_lm(inputs: InputMaker) -> TaskObjective:
