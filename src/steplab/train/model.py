@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from steplab.core.errors import InputError
 from steplab.core.setup import Setup
 from steplab.core.workload import Workload
+from steplab.train.deferred.weights import DeferredWeights
 from steplab.train.gradient_hooks import copy_hooks
-from steplab.train.parameters import parameter_like
+from steplab.train.parameters import is_placeholder, parameter_like
 
 
 def seed_everything(seed: int) -> None:
@@ -33,13 +35,25 @@ def build_model(workload: Workload, seed: int) -> nn.Module:
     return _initialize(_construct(workload, seed), workload)
 
 
+def deferred_weights(workload: Workload, setup: Setup) -> DeferredWeights | None:
+    """None where every rank builds the whole model."""
+    split = setup.shards_weights or setup.tp * setup.ep * setup.pp > 1
+    if not (split and (workload.init or workload.defer_weights)) or workload.parallelize:
+        return None
+    # FSDP makes every weight contiguous. A pipeline records their strides, and tp keeps them.
+    return DeferredWeights(setup.channels_last and not (setup.shards_weights and setup.pp == 1))
+
+
 def build_replica(
-    workload: Workload, setup: Setup, peers: dist.ProcessGroup | None
+    workload: Workload,
+    setup: Setup,
+    peers: dist.ProcessGroup | None,
+    deferred: DeferredWeights | None,
 ) -> tuple[nn.Module, int, list[nn.Parameter]]:
     """Builds this replica's model, and applies the workload's `parallelize` if it has one.
 
     Returns the model, the unsharded model's parameter count, and the parameters that only this rank
-    holds.
+    holds. With `deferred`, the large parameters are placeholders until its `fill` is called.
     """
     if peers is not None and workload.has_sharders and workload.init is not None:
         # Sharded first, so that what goes to other ranks is never allocated here.
@@ -47,7 +61,8 @@ def build_replica(
         count, local = _count(model), set(_parallelize(model, workload, setup, peers))
         names = [name for name, parameter in model.named_parameters() if parameter in local]
         return _initialize(model, workload), count, [model.get_parameter(name) for name in names]
-    model = build_model(workload, setup.seed)
+    build = partial(build_model, workload, setup.seed)
+    model = deferred.build(build) if deferred else build()
     return model, _count(model), _parallelize(model, workload, setup, peers)
 
 
@@ -61,7 +76,8 @@ def _parallelize(
 
 
 def _count(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
+    """A quantized parameter says how many weights are packed into it."""
+    return sum(getattr(each, "steplab_count", each.numel()) for each in model.parameters())
 
 
 def _construct(workload: Workload, seed: int) -> nn.Module:
@@ -124,6 +140,9 @@ def place_model(
     model: nn.Module, device: torch.device, dtype: torch.dtype | None, channels_last: bool
 ) -> None:
     """Casts and moves the model in place. Its parameters stay the same objects."""
+    shapes = {each: each.shape for each in model.parameters() if is_placeholder(each)}
+    for placeholder in shapes:  # a cast would give each of its elements memory
+        placeholder.data = placeholder.new_zeros(())
     # `to(dtype)` would make complex weights real, and `to(memory_format)` refuses 5-D ones.
     if dtype == torch.float16:
         model.half()
@@ -134,3 +153,5 @@ def place_model(
         for tensor in chain(model.parameters(), model.buffers()):
             if tensor.ndim == 4:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
+    for placeholder, shape in shapes.items():
+        placeholder.data = placeholder.data.expand(shape)

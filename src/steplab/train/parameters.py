@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -15,6 +16,17 @@ def parameter_like(parameter: Tensor, values: Tensor) -> nn.Parameter:
         new.__class__ = kind  # set directly, since its constructor may take other arguments
     share_attributes(parameter, new)
     return new
+
+
+def placeholder_like(tensor: Tensor) -> Tensor:
+    """A CPU tensor of this shape and dtype that takes no memory. Its values mean nothing."""
+    return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    """Whether it is a parameter without values of its own."""
+    plain = isinstance(tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and tensor.numel() > 1 and not any(tensor.stride())
 
 
 def substitute(model: nn.Module, replacements: Mapping[Tensor, nn.Parameter]) -> None:
