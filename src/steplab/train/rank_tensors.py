@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from steplab.train.parallel import shards
 from steplab.train.parallel.mesh import Mesh
+from steplab.train.parameters import is_placeholder
 
 
 class RankTensors:
@@ -59,7 +60,8 @@ class RankTensors:
         """Moves what this rank holds to its device. Shards are made there."""
         for _, tensor in chain(self.named_parameters(), self.named_buffers()):
             if not shards.is_sharded(tensor):
-                tensor.data = tensor.data.to(device)
+                moved = tensor.data.to(device)
+                tensor.data = moved.contiguous() if is_placeholder(tensor) else moved
 
     def copies(self, name: str, weight: Tensor) -> int:
         """The number of ranks that hold the same values of this weight as this rank."""

@@ -19,7 +19,7 @@ from steplab.core.workload import Workload
 from steplab.train import batches, compiler, group
 from steplab.train.checkpoints import Checkpoints
 from steplab.train.losses import LossAverage, read_loss
-from steplab.train.model import build_replica, place_model, seed_replica
+from steplab.train.model import build_replica, deferred_weights, place_model, seed_replica
 from steplab.train.parallel import shards
 from steplab.train.parallel.data_parallel import replicate
 from steplab.train.parallel.gradient_sums import allow_sparse_fp16_accumulation
@@ -100,6 +100,9 @@ class Trainer:
         loss = self._compiled_loss()
 
         self._replicas = replicas = self._replicate(ModelWithLoss(self.model, loss), local)
+        if self._deferred:
+            self._deferred.fill(rank_tensors)
+            self.report.notes += self._deferred.notes
         self._average = LossAverage(replicas, self._batch)
         self._passes: Passes = (
             PipelinePasses(self._pipeline, rank_tensors, replicas, self._average, self.device)
@@ -125,7 +128,9 @@ class Trainer:
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
         """Returns the parameters that the workload's `parallelize` has made local to this rank."""
-        self.model, self.parameter_count, local = build_replica(workload, setup, self._mesh.peers)
+        self._deferred = deferred_weights(workload, setup)
+        built = build_replica(workload, setup, self._mesh.peers, self._deferred)
+        self.model, self.parameter_count, local = built
         home = torch.device("cpu") if _is_split(setup) else self.device
         place_model(self.model, home, self._precision.dtype, setup.channels_last)
         if self.device.type == "cpu":
