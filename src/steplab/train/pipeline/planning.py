@@ -141,7 +141,7 @@ class PipelinePlanner:
             total = torch.cuda.get_device_properties(device).total_memory
             return int(_USABLE_MEMORY * total / ranks_per_gpu())
         # Each rank is about to free its copy of the whole model.
-        model = sum(layout.nbytes for layout in self._weights.layouts.values())
+        model = sum(layout.nbytes for layout in self._weights.layouts.values() if layout.dense)
         return machine.available_memory() // self._setup.ranks_per_node + model
 
     def _choose(

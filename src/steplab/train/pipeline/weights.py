@@ -11,7 +11,7 @@ from steplab.train.gradient_hooks import has_hooks
 from steplab.train.parallel import shards
 from steplab.train.parallel.gradient_sums import allow_sparse_fp16_accumulation
 from steplab.train.parallel.replicas import sparse_parameters
-from steplab.train.parameters import parameter_like
+from steplab.train.parameters import is_placeholder, parameter_like
 from steplab.train.pipeline.graph import TensorLayout
 
 
@@ -58,7 +58,8 @@ class Weights:
         """A differentiable copy on the device. It has dummy values if another rank holds the
         tensor."""
         copy = self.empty_like(name).copy_(self[name])
-        if name in self.on_other_ranks and name in self.parameters and copy.is_floating_point():
+        lacks_values = name in self.on_other_ranks or is_placeholder(self[name])
+        if lacks_values and name in self.parameters and copy.is_floating_point():
             # Zeros would turn a normalisation into NaN, which a model may check for.
             columns = torch.arange(1, 1 + (copy.shape[-1] if copy.ndim else 1), device=self.device)
             copy += 0.02 * columns.sin().reshape(copy.shape[-1:])
