@@ -78,6 +78,8 @@ class ShardedReplicas(SingleAllReduce):
         for unit in (*self._units, self._root):
             unit.watches_data = not compiled  # torch.compile needs plain parameters
             originals = unit.weights().values()
+            for original in originals:
+                original.data = original.data.contiguous()  # FSDP2 shards no other layout
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not self._root)
             # So that a stale reference fails instead of reading old values.
             for original in originals:

@@ -49,9 +49,7 @@ class FsdpUnit(nn.Module):
         self._sharded: dict[str, Tensor] = {}
         self._places = {f"weight{index}": found for index, found in enumerate(places.values())}
         for key, found in self._places.items():
-            parameter = getattr(*found[0])
-            parameter.data = parameter.data.contiguous()  # FSDP2 shards no other layout
-            self.register_parameter(key, parameter)
+            self.register_parameter(key, getattr(*found[0]))
 
     def __setattr__(self, key: str, value: Any) -> None:
         places = vars(self).get("_places", {}).get(key, ())
