@@ -42,7 +42,7 @@ def describe_head(build: Callable[[], Any], options: dict[str, Any]) -> HeadDesc
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         model = build().double()  # so that a cast to fp32 shows
         head = model.get_output_embeddings()
-        if type(head) is not nn.Linear:
+        if not isinstance(head, nn.Linear):
             raise _refusal(model, "its head is not one linear layer")
         recorder = _LogitRecorder(head)
         width = _skip_layers(model, head)
