@@ -15,7 +15,7 @@ from steplab.core.setup import Setup
 from steplab.core.workload import Workload
 from steplab.train.deferred.weights import DeferredWeights
 from steplab.train.gradient_hooks import copy_hooks
-from steplab.train.parameters import is_placeholder, parameter_like
+from steplab.train.parameters import is_placeholder, parameter_like, weight_count
 
 
 def seed_everything(seed: int) -> None:
@@ -76,8 +76,7 @@ def _parallelize(
 
 
 def _count(model: nn.Module) -> int:
-    """A quantized parameter says how many weights are packed into it."""
-    return sum(getattr(each, "steplab_count", each.numel()) for each in model.parameters())
+    return sum(map(weight_count, model.parameters()))
 
 
 def _construct(workload: Workload, seed: int) -> nn.Module:

@@ -18,6 +18,11 @@ def parameter_like(parameter: Tensor, values: Tensor) -> nn.Parameter:
     return new
 
 
+def weight_count(parameter: Tensor) -> int:
+    """The number of its elements or, if it is quantized, of the weights that are packed into it."""
+    return getattr(parameter, "steplab_count", parameter.numel())
+
+
 def placeholder_like(tensor: Tensor) -> Tensor:
     """A CPU tensor of this shape and dtype that takes no memory. Its values mean nothing."""
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)

@@ -25,6 +25,7 @@ from steplab.zoo.huggingface.lora import add_lora
 TaskName = Annotated[str | None, values.choice(*tasks.TASKS)]
 LossName = Annotated[str, values.choice("plain", "chunked")]
 Quantization = Annotated[str | None, values.choice("nf4")]
+_EXPERTS_NOTE = "quantize=nf4 stores linear layers in 4 bits, but not the stacked weights of experts"
 
 
 class _ModelArguments(NamedTuple):
@@ -62,7 +63,7 @@ def named(
     given = (arguments, place if pretrained else None)
     if text := text_models.find(config, task, pretrained):
         workload = _workload(text.config, text.task, *given, text.model_class, text.is_whole)
-        return dataclasses.replace(workload, notes=text.notes)
+        return dataclasses.replace(workload, notes=text.notes + workload.notes)
     return _workload(config, task or tasks.infer(config), *given)
 
 
@@ -137,7 +138,13 @@ def _workload(
         loss=objective.loss,
         tokens=_count_tokens if inputs.has_text else None,
         defer_weights=True,
+        notes=(_EXPERTS_NOTE,) if quantize and _has_experts(config) else (),
     )
+
+
+def _has_experts(config: Any) -> bool:
+    keys = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return any(getattr(config.get_text_config(), key, None) for key in keys)
 
 
 def _with_adapters(
