@@ -8,6 +8,7 @@ The simulator derives those from `parameters`, `units` and `segments`, so one re
 `dp`, `shard`, `pp` and `accum`.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -69,6 +70,12 @@ class RecordedParameter(msgspec.Struct, frozen=True):
     sparse: bool = False
     local: bool = False
     """Only this rank holds it (`Workload.parallelize`), so DDP leaves it alone."""
+    packed: int = 0
+    """The number of weights in it, if it is quantized."""
+
+    @property
+    def count(self) -> int:
+        return self.packed or math.prod(self.shape)
 
 
 class RecordedUnit(msgspec.Struct, frozen=True):

@@ -1,6 +1,5 @@
 """Turns a prediction into a result, with notes on what may make it inaccurate."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from steplab.core import secrets
@@ -66,7 +65,7 @@ def summarise(
 
 def _parameters(recordings: Sequence[Recording]) -> int:
     held = ((rank, p) for rank, each in enumerate(recordings) for p in each.parameters)
-    return sum(math.prod(p.shape) for rank, p in held if p.local or not rank)
+    return sum(p.count for rank, p in held if p.local or not rank)
 
 
 def _peak(profile: HardwareProfile, setup: Setup, controls: Controls) -> float | None:

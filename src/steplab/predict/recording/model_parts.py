@@ -12,6 +12,7 @@ from steplab.predict.recording.trainer import RecordingTrainer
 from steplab.train.blocks import find_blocks, find_chains
 from steplab.train.parallel import fsdp_layout
 from steplab.train.parallel.mesh import Mesh
+from steplab.train.parameters import weight_count
 from steplab.train.rank_tensors import RankTensors
 
 
@@ -59,6 +60,7 @@ class ModelParts:
                 tied=names[p] > 1,
                 sparse=p.grad is not None and p.grad.is_sparse,
                 local=p in trainer.replica_of.local,
+                packed=weight_count(p) if weight_count(p) != p.numel() else 0,
             )
             for index, (name, p) in enumerate(trainer.model.named_parameters())
         ]

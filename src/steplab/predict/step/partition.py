@@ -80,7 +80,7 @@ class SegmentPartition:
             choice,
             [recording.segments[cut].name for cut in choice.cuts],
             _modules(recording, spans),
-            [sum(int(np.prod(p.shape)) for p in self.parameters([span])) for span in spans],
+            [sum(p.count for p in self.parameters([span])) for span in spans],
             self.notes,
         )
 

@@ -7,6 +7,7 @@ no module is small enough, the last stage runs the user's own code from that poi
 
 from torch import nn
 
+from steplab.train.parameters import weight_count
 from steplab.train.pipeline.graph import SourceLocation
 
 
@@ -15,7 +16,7 @@ class GraphBreaks:
         self, model: nn.Module, eager_modules: set[str], never_eager: frozenset[str]
     ) -> None:
         self._sizes = {
-            name: sum(weight.numel() for weight in module.parameters())
+            name: sum(map(weight_count, module.parameters()))
             for name, module in model.named_modules()
         }
         self.total = self._sizes[""]

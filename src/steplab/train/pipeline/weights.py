@@ -11,7 +11,7 @@ from steplab.train.gradient_hooks import has_hooks
 from steplab.train.parallel import shards
 from steplab.train.parallel.gradient_sums import allow_sparse_fp16_accumulation
 from steplab.train.parallel.replicas import sparse_parameters
-from steplab.train.parameters import is_placeholder, parameter_like
+from steplab.train.parameters import is_placeholder, parameter_like, weight_count
 from steplab.train.pipeline.graph import TensorLayout
 
 
@@ -52,7 +52,7 @@ class Weights:
 
     def size(self, names: Iterable[str]) -> int:
         """The number of parameter elements under these names. Buffers do not count."""
-        return sum(self[name].numel() for name in names if name in self.parameters)
+        return sum(weight_count(self[name]) for name in names if name in self.parameters)
 
     def copy(self, name: str) -> Tensor:
         """A differentiable copy on the device. It has dummy values if another rank holds the
