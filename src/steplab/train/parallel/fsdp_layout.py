@@ -21,6 +21,8 @@ from steplab.train.pipeline.rollback import variables_restored
 from steplab.train.rank_tensors import RankTensors
 
 _WORTH_A_WARNING = 0.1
+_SHARDS_BYTES = torch.__version__ >= "2.14"
+"""Whether FSDP2 is known to shard `uint8` parameters, which hold quantized weights."""
 _SMALL = 2**14
 
 
@@ -43,7 +45,8 @@ def shardable(rank_tensors: RankTensors) -> dict[str, Places]:
     return {
         name: places[p]
         for name, p in rank_tensors.named_parameters()
-        if p.ndim and p.numel() and p.dtype == main and not p.is_sparse and p not in whole
+        if p.ndim and p.numel() and not p.is_sparse and p not in whole
+        if p.dtype == main or (p.dtype == torch.uint8 and _SHARDS_BYTES)
     }
 
 
