@@ -13,6 +13,7 @@ from torch import nn
 
 import steplab
 from steplab.core.errors import InputError, Unsupported
+from steplab.predict.recording import record
 from steplab.train.model import build_model
 from steplab.train.torch_private import OperatorMode
 from steplab.zoo.huggingface import nf4
@@ -152,6 +153,23 @@ def test_adapters_train_as_on_the_dequantized_weights(tmp_path, model_type):
     assert not [s for s in saved_shapes(workload, batch) if sorted(s[1:]) == sorted(widest)]
     count = sum(weight.numel() for weight in plain.parameters())
     assert steplab.Trainer(workload, device="cpu").parameter_count == count
+
+
+def test_a_recording_sees_the_memory_that_both_save():
+    pytest.importorskip("torchao")
+    plain, saving = (
+        record("Qwen/Qwen3-0.6B", "cuda", batch=2, arg={"layers": 1, "lora": 2} | arg)
+        for arg in ({}, CHUNKED | QLORA)
+    )
+    assert sum(p.count for p in saving.parameters) == sum(p.count for p in plain.parameters)
+    layer = sum(p.bytes for p in plain.parameters if "layers" in p.name)
+    assert plain.resident_bytes - saving.resident_bytes > 0.85 * layer
+    assert peak_of(saving) < peak_of(plain) / 4
+    assert saving.model_flops == plain.model_flops
+
+
+def peak_of(recording):
+    return max(call.peak for call in recording.first.calls)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from steplab.zoo.huggingface.lora import add_lora
 TaskName = Annotated[str | None, values.choice(*tasks.TASKS)]
 LossName = Annotated[str, values.choice("plain", "chunked")]
 Quantization = Annotated[str | None, values.choice("nf4")]
-_EXPERTS_NOTE = "quantize=nf4 stores linear layers in 4 bits, but not the stacked weights of experts"
+_EXPERTS_NOTE = "quantize=nf4 stores linear layers in 4 bits, but not the stacked expert weights"
 
 
 class _ModelArguments(NamedTuple):
