@@ -87,6 +87,11 @@ class WriteRecorder(OperatorMode):
                 self._restore(storage)
                 del self.histories[storage], self._in_memory[storage]
 
+    def abandon(self) -> None:
+        """After an error, makes every tensor safe to read, without computing the whole model."""
+        for storage in list(self.histories):
+            self._restore(storage, contents=False)
+
     def free(self, storage: UntypedStorage) -> None:
         if (history := self._in_memory.get(storage)) is None:
             return

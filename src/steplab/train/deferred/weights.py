@@ -36,8 +36,10 @@ class DeferredWeights:
             with writes.recording():
                 model = build()
             self._take_weights(model, writes)
-        finally:
-            writes.keep(list(writes.histories))  # buffers, and whatever else is still in use
+        except BaseException:
+            writes.abandon()
+            raise
+        writes.keep(list(writes.histories))  # buffers, and whatever else is still in use
         self._note_what_is_whole(model)
         return model
 
