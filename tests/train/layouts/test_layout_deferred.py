@@ -220,14 +220,17 @@ def peak_share_while_building(name, arg, keys):
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
 @pytest.mark.parametrize(
-    "keys",
-    [{"dp": 4, "shard": "fsdp"}, pytest.param({"pp": 4, "accum": 4}, marks=pytest.mark.slow)],
+    ("keys", "most"),
+    [
+        ({"dp": 4, "shard": "fsdp"}, 0.45),
+        pytest.param({"pp": 4, "accum": 4}, 0.7, marks=pytest.mark.slow),
+    ],
 )
-def test_no_rank_holds_the_whole_model(tmp_path, keys):
+def test_no_rank_holds_the_whole_model(tmp_path, keys, most):
     sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 1024, "vocab_size": 512}
     name = config_in(tmp_path, "llama", num_hidden_layers=16, **sizes)
     shares = on_ranks(4, peak_share_while_building, name, {"seq_len": 4}, keys)
-    assert max(shares) < 0.7
+    assert max(shares) < most
 
 
 def unseeded(model):

@@ -15,6 +15,7 @@ import steplab
 from steplab.core.errors import InputError, Unsupported
 from steplab.predict.recording import record
 from steplab.train.model import build_model
+from steplab.train.parameters import placeholder_like
 from steplab.train.torch_private import OperatorMode
 from steplab.zoo.huggingface import nf4
 from steplab.zoo.load import load
@@ -153,6 +154,13 @@ def test_adapters_train_as_on_the_dequantized_weights(tmp_path, model_type):
     assert not [s for s in saved_shapes(workload, batch) if sorted(s[1:]) == sorted(widest)]
     count = sum(weight.numel() for weight in plain.parameters())
     assert steplab.Trainer(workload, device="cpu").parameter_count == count
+
+
+def test_a_trial_pass_can_run_on_a_quantized_placeholder():
+    pytest.importorskip("torchao")
+    layer = nf4.NF4Linear(nn.Linear(64, 8))
+    layer.weight_nf4.data = placeholder_like(layer.weight_nf4)
+    assert layer(torch.ones(2, 64)).shape == (2, 8)
 
 
 def test_a_recording_sees_the_memory_that_both_save():

@@ -106,7 +106,8 @@ def _unpack(packed: Tensor, shape: NF4Shape) -> Tensor:
     groups = shape.blocks // shape.scaler_block
     sizes = [4 * (_LEVELS + 1 + groups), shape.blocks, shape.blocks * _BLOCK // 2]
     floats, scalers, pairs = packed.split(sizes)
-    levels, mean, factors = floats.view(torch.float32).split([_LEVELS, 1, groups])
+    floats = floats.contiguous().view(torch.float32)  # a placeholder has stride 0
+    levels, mean, factors = floats.split([_LEVELS, 1, groups])
     scales = (scalers.view(torch.int8).view(groups, -1) / factors[:, None]).view(-1, 1) + mean
     codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).flatten().int()
     values = levels.index_select(0, codes).view(-1, _BLOCK) * scales
