@@ -107,7 +107,10 @@ class Snapshot:
         if isinstance(value, Tensor):
             # Its autograd graph would keep the previous snapshot alive.
             if value.grad_fn is not None:
-                return value.detach().requires_grad_()
+                leaf = value.detach().requires_grad_()
+                if isinstance(value, nn.Parameter):  # a weight's bf16 cast
+                    vars(leaf).update(vars(value))
+                return leaf
             if self._is_new(value):
                 self._add_tensor(value, path, many)
         elif isinstance(value, tuple):

@@ -3,15 +3,17 @@
 import sys
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as OperatorMode  # noqa: F401
+from torch.utils._pytree import tree_leaves
 from torch.utils._pytree import tree_map as map_leaves  # noqa: F401
 
 _BROADCAST_BYTES = 250 * 2**20
@@ -114,6 +116,96 @@ def forward_hooks(module: nn.Module) -> list[Any]:
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts of a module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a tensor subclass that keeps its values in other tensors."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` true, even if it is not a leaf."""
+    tensor._is_param = True
+
+
+def copy_attributes(source: Tensor, target: Tensor) -> None:
+    """Copies the Python attributes, except the mark above."""
+    vars(target).update((k, v) for k, v in vars(source).items() if k != "_is_param")
+
+
+def run_first_in_backward(tensor: Any) -> None:
+    """Makes autograd run the tensor's node as soon as its gradient is complete."""
+    tensor.grad_fn._set_sequence_nr(2**62)
+
+
+def untracked_view(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A view that autograd treats as a new tensor. Nothing else may use the original."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def storages_of(tensors: Iterable[Any]) -> set[int]:
+    """Ids of the storages that hold the tensors' values, even empty ones or inside wrappers."""
+    found = set()
+    for tensor in tensors:
+        if is_wrapper(tensor):
+            inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            found |= storages_of(each for each in inner if isinstance(each, Tensor))
+        elif torch._C._has_storage(tensor):
+            found.add(tensor.untyped_storage()._cdata)
+    return found
+
+
+def storages_written(operator: Any, args: Any, kwargs: dict[str, Any]) -> set[int]:
+    """Those that a call may change in place. The schemas of c10d's collectives do not say."""
+    schema = getattr(operator, "_schema", None)
+    if operator.namespace == "c10d":
+        written = list(args)
+    elif schema is None or not schema.is_mutable:
+        return set()
+    else:
+        written = [
+            args[place] if place < len(args) else kwargs.get(argument.name)
+            for place, argument in enumerate(schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+    return storages_of(each for each in tree_leaves(written) if isinstance(each, Tensor))
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether another tensor uses its storage. The storage's Python object counts as a user."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def wait_for_collective(output: Tensor) -> None:
+    """Waits for the functional collective that writes this tensor, if it has not ended."""
+    torch.ops._c10d_functional.wait_tensor(output)
+
+
+def is_tracing() -> bool:
+    """Whether a compiler is running this code on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@contextmanager
+def around_attention(device: torch.device, wrapper: Callable[..., Tensor]) -> Iterator[None]:
+    """Turns each call of `scaled_dot_product_attention` into `wrapper(attention, *args)`.
+
+    A mode would miss the calls inside `nn.MultiheadAttention`, and would change what Dynamo does.
+    """
+    operator = torch.ops.aten.scaled_dot_product_attention.default
+    stock = torch.library.get_kernel(operator, key := f"Autograd{device.type.upper()}")
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return wrapper(partial(stock.call_boxed, keys), *args, **kwargs)
+
+    try:
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl(operator, kernel, key, with_keyset=True)
+            operator._dispatch_cache.clear()
+            yield
+    finally:
+        operator._dispatch_cache.clear()
 
 
 def stored_values(tensor: Tensor) -> Tensor:
