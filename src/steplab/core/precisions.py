@@ -6,7 +6,11 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class PrecisionTraits:
     rounding: float
-    """The largest relative error of one rounding."""
+    """The largest relative error of one rounding. `check` perturbs every weight by so much, and
+    allows at least four times as much.
+
+    One rounding to float8 errs by up to 2**-4, but only the operands of sums are rounded. A quarter
+    of that already changes enough of those roundings to make two runs independent."""
     cast: str | None = None
     """The name of the torch dtype that the model and its inputs are cast to."""
     autocast: str | None = None
@@ -32,6 +36,6 @@ PRECISIONS = {
     "fp16": PrecisionTraits(2.0**-11, cast="float16", first_loss_scale=2.0**15),
     "bf16": PrecisionTraits(2.0**-8, cast="bfloat16"),
     "mixed-bf16": PrecisionTraits(2.0**-8, mixed="bfloat16"),
-    "fp8": PrecisionTraits(2.0**-4, mixed="bfloat16", float8="tensorwise"),
-    "fp8-rowwise": PrecisionTraits(2.0**-4, mixed="bfloat16", float8="rowwise"),
+    "fp8": PrecisionTraits(2.0**-6, mixed="bfloat16", float8="tensorwise"),
+    "fp8-rowwise": PrecisionTraits(2.0**-6, mixed="bfloat16", float8="rowwise"),
 }

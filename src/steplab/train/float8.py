@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steplab.core.errors import Unsupported
+from steplab.train import torch_private
 from steplab.train.parallel.layout import per_token
 
 ALIGNMENT = 16
@@ -62,9 +63,9 @@ def _float8_linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: s
     output = product.apply(_padded(tokens), _padded(weight).t(), mm_config, config)
     if output.shape != (tokens.shape[0], weight.shape[0]):
         output = output[: tokens.shape[0], : weight.shape[0]].contiguous()
-    output = output.view(*input.shape[:-1], weight.shape[0])
     # Autograd forbids changing a view from an autograd function in place, as a ReLU may.
-    return output.clone() if bias is None else output + bias
+    output = torch_private.untracked_view(output, (*input.shape[:-1], weight.shape[0]))
+    return output if bias is None else output + bias
 
 
 def _padded(matrix: Tensor) -> Tensor:
@@ -85,8 +86,8 @@ def _import_torchao() -> tuple[Any, Callable[..., Any], Any]:
             from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
     except ImportError as error:
         raise Unsupported(
-            f"float8 training needs torchao, which could not be imported ({error}); install it "
-            "with: pip install 'steplab[torchao]'"
+            f"float8 training needs torchao, which could not be imported ({error}); in a "
+            'clone of steplab, run: pip install ".[torchao]"'
         ) from None
     finally:
         logging.disable(before)

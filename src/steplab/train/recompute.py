@@ -19,13 +19,14 @@ from steplab.core.errors import Unsupported
 from steplab.train import torch_private
 from steplab.train.batches import items_of, map_tensors, tensors_in
 from steplab.train.blocks import cut_chain, find_blocks, find_chains, starts_in_place
+from steplab.train.selective import selective_contexts
 from steplab.train.snapshots import BlockState, Snapshot
 
 
 class Recompute:
     """Checkpoints a model's blocks, except inside `paused`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, policy: str = "full") -> None:
         blocks = find_blocks(model)
         chains = find_chains(model)
         if not blocks:
@@ -37,10 +38,10 @@ class Recompute:
         for block in blocks:
             if block in chains:
                 runs = [nn.Sequential(*run) for run in cut_chain(block)]
-                parts = [_Checkpointed(run) for run in runs]
+                parts = [_Checkpointed(run, policy) for run in runs]
                 block.forward = partial(_in_turn, [part.run for part in parts])
             else:
-                parts = [_Checkpointed(block)]
+                parts = [_Checkpointed(block, policy)]
                 block.forward = parts[0].run
             self._parts += parts
 
@@ -56,6 +57,11 @@ class Recompute:
                 part.active = True
 
 
+def _class_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Looks `forward` up at each call, since mixed precision changes the classes of layers."""
+    return type(block).forward(block, *args, **kwargs)
+
+
 def _in_turn(functions: list[Callable[[Any], Any]], value: Any) -> Any:
     for function in functions:
         value = function(value)
@@ -65,9 +71,12 @@ def _in_turn(functions: list[Callable[[Any], Any]], value: Any) -> Any:
 class _Checkpointed:
     """One checkpointed block. Its first call runs on copies, to see if it overwrites inputs."""
 
-    def __init__(self, block: nn.Module) -> None:
+    def __init__(self, block: nn.Module, policy: str) -> None:
         self.active = True
-        self._forward = block.forward
+        self._forward = vars(block).get("forward") or partial(_class_forward, block)
+        self._options: dict[str, Any] = {"use_reentrant": False}
+        if policy == "selective":
+            self._options["context_fn"] = selective_contexts
         self._state = BlockState(block)
         self._starts_in_place = starts_in_place(block)
         self._needs_cache = getattr(block, "_can_checkpoint_with_cache", False)
@@ -92,7 +101,7 @@ class _Checkpointed:
 
     def _run_directly(self, call: Any, saved: Snapshot) -> Any:
         # Passing the tensors to `checkpoint` lets autograd notice if one is changed later.
-        return checkpoint(self._replayable(call, saved), *tensors_in(call), use_reentrant=False)
+        return checkpoint(self._replayable(call, saved), *tensors_in(call), **self._options)
 
     def _run_on_copies(self, call: Any, saved: Snapshot) -> Any:
         """The block gets copies of its inputs, and what it does to them is copied back."""
@@ -106,7 +115,7 @@ class _Checkpointed:
             return output, {old: new for old, new in copies.items() if torch_private.version(new)}
 
         kept = [tensor.clone() for tensor in inputs]
-        output, changed = checkpoint(on_copies, *kept, use_reentrant=False)
+        output, changed = checkpoint(on_copies, *kept, **self._options)
         for tensor, value in changed.items():
             tensor.copy_(value)
         self._overwrites = self._overwrites or bool(changed)
@@ -131,10 +140,8 @@ class _Checkpointed:
         args = tuple(list(value) if type(value) is list else value for value in args)
         traced = partial(self._traced, [])
         if not self._starts_in_place:
-            return checkpoint(traced, *args, use_reentrant=False, **kwargs)
-        output, changed = checkpoint(
-            partial(_on_copy, traced), args[0].clone(), use_reentrant=False
-        )
+            return checkpoint(traced, *args, **self._options, **kwargs)
+        output, changed = checkpoint(partial(_on_copy, traced), args[0].clone(), **self._options)
         args[0].copy_(changed)
         return output
 

@@ -22,7 +22,10 @@ def peak_bandwidth(gpu: str) -> float | None:
 
 
 def peak_flops(gpu: str, precision: str) -> float | None:
-    """FLOP/s of one whole GPU in that precision, or None when it is not known."""
+    """FLOP/s of one whole GPU in that precision, or None when it is not known.
+
+    For fp8 it is the bf16 peak, because attention and the output head still compute in bf16.
+    """
     sheet = _datasheet(gpu)
     if sheet is None and re.search(r"\bA100\b", gpu) and "MIG" not in gpu:
         sheet = datasheets()["a100-sxm-80"]  # its boards differ only in their memory

@@ -7,19 +7,24 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from steplab.train import torch_private
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.parallel import shards
 from steplab.train.parallel.gradient_sums import allow_sparse_fp16_accumulation
 from steplab.train.parallel.replicas import sparse_parameters
 from steplab.train.parameters import parameter_like
 from steplab.train.pipeline.graph import TensorLayout
+from steplab.train.weight_casts import cast_compactly, needs_cast, stored_weight
 
 
 class Weights:
     """Looks each tensor up in its module every time, because a module may replace a buffer."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model, self.device = model, device
+    def __init__(
+        self, model: nn.Module, device: torch.device, param_dtype: torch.dtype | None = None
+    ) -> None:
+        """`param_dtype` is what the parameters are cast to for the passes, if anything."""
+        self.model, self.device, self._param_dtype = model, device, param_dtype
         self.layouts = {name: TensorLayout.of(tensor) for name, tensor in self.named()}
         self.parameters = {name for name, _ in model.named_parameters()}
         sparse = sparse_parameters(model)
@@ -48,7 +53,14 @@ class Weights:
         return chain(self.model.named_parameters(), self.model.named_buffers())
 
     def __getitem__(self, name: str) -> Tensor:
-        return getattr(*self._aliases[name][0])
+        """What the passes compute with: under mixed precision, a parameter's cast."""
+        module, own_name = self._aliases[name][0]
+        table = torch_private.tensor_tables(module)[0]
+        return table[own_name] if own_name in table else getattr(module, own_name)
+
+    def stored(self, name: str) -> Tensor:
+        """The tensor that receives the gradient."""
+        return stored_weight(self[name])
 
     def size(self, names: Iterable[str]) -> int:
         """The number of parameter elements under these names. Buffers do not count."""
@@ -76,32 +88,49 @@ class Weights:
     @contextmanager
     def temporary_copies(self, names: Iterable[str]) -> Iterator[None]:
         """Temporarily replaces these tensors in the model with copies on the device."""
-        own = {name: self[name] for name in names}
-        for name, tensor in own.items():
-            copy = self.copy(name).detach()
-            self._assign(name, parameter_like(tensor, copy) if name in self.parameters else copy)
-        if self.device.type == "cpu":
-            allow_sparse_fp16_accumulation(self[name] for name in own if name in self._tables)
-        self.copied_to_device = set(own)
-        try:
-            yield
-        finally:
-            self.copied_to_device = set()
-            for name, tensor in own.items():
-                self._assign(name, tensor)
+        copies = {name: self.copy(name).detach() for name in names}
+        # The model may ask any weight for its dtype.
+        others = {n: self.layouts[n].placeholder("cpu") for n in self._uncast() - copies.keys()}
+        with self._replaced(copies | others):
+            if self.device.type == "cpu":
+                allow_sparse_fp16_accumulation(self[name] for name in self._tables & copies.keys())
+            self.copied_to_device = set(copies)
+            try:
+                yield
+            finally:
+                self.copied_to_device = set()
 
     @contextmanager
     def unsplit(self) -> Iterator[None]:
         """Temporarily replaces sharded weights with placeholders of their whole shape, which are
-        then treated like another rank's."""
-        own = {name: tensor for name, tensor in self.named() if shards.is_sharded(tensor)}
-        for name, tensor in own.items():
-            self._assign(name, parameter_like(tensor, self.layouts[name].placeholder("cpu")))
-        before, self.on_other_ranks = self.on_other_ranks, self.on_other_ranks | own.keys()
+        then treated like another rank's. Under mixed precision, all become leaves in its dtype."""
+        sharded = {name for name, tensor in self.named() if shards.is_sharded(tensor)}
+        casts = {name for name in self.parameters if not self[name].is_leaf}
+        values = {name: self[name].detach() for name in casts | self._uncast()}
+        values |= {name: self.layouts[name].placeholder("cpu") for name in sharded}
+        before, self.on_other_ranks = self.on_other_ranks, self.on_other_ranks | sharded
+        try:
+            with self._replaced(values):
+                yield
+        finally:
+            self.on_other_ranks = before
+
+    def _uncast(self) -> set[str]:
+        dtype = self._param_dtype
+        return {name for name in self.parameters if dtype and needs_cast(self[name], dtype)}
+
+    @contextmanager
+    def _replaced(self, values: dict[str, Tensor]) -> Iterator[None]:
+        """Temporarily gives the model new tensors with these values, cast if they are weights."""
+        own, dtype = {name: self[name] for name in values}, self._param_dtype
+        for name, new in values.items():
+            if name in self.parameters:
+                new = cast_compactly(new, dtype) if dtype and needs_cast(new, dtype) else new
+                new = parameter_like(self.stored(name), new)
+            self._assign(name, new)
         try:
             yield
         finally:
-            self.on_other_ranks = before
             for name, tensor in own.items():
                 self._assign(name, tensor)
 
@@ -114,4 +143,7 @@ class Weights:
 
     def _assign(self, name: str, tensor: Tensor) -> None:
         for module, own_name in self._aliases[name]:
-            setattr(module, own_name, tensor)
+            if tensor.is_leaf or name not in self.parameters:
+                setattr(module, own_name, tensor)
+            else:  # a module refuses to register a cast
+                torch_private.tensor_tables(module)[0][own_name] = tensor
