@@ -26,6 +26,16 @@ def _conflicts(setup: "Setup") -> Iterator[str]:
         yield f"shard_size {sharing} must divide dp {dp}"
     if sharing and sharing % ep:
         yield f"under hsdp, ep {ep} must divide shard_size {sharing}"
+    if setup.device == "cpu" and setup.attention_kernel in ("cudnn", "efficient"):
+        yield (
+            f"the {setup.attention_kernel} attention kernel exists only on CUDA devices; try "
+            "attention_kernel flash or math"
+        )
+    if setup.freezing and setup.precision in ("mixed-bf16", "fp8", "fp8-rowwise"):
+        yield (
+            f"freezing turns the weights into constants, but {setup.precision} casts them in every "
+            "step; turn freezing off, or try precision bf16"
+        )
     if setup.freezing and (setup.tp * setup.cp * ep > 1 or setup.shards_weights):
         yield (
             "freezing turns the weights into constants, so they cannot be sharded; turn freezing "

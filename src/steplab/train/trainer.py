@@ -20,6 +20,7 @@ from steplab.train import batches, compiler, group
 from steplab.train.checkpoints import Checkpoints
 from steplab.train.losses import LossAverage, read_loss
 from steplab.train.model import build_replica, place_model, seed_replica
+from steplab.train.numerics import Numerics
 from steplab.train.parallel import shards
 from steplab.train.parallel.data_parallel import replicate
 from steplab.train.parallel.gradient_sums import allow_sparse_fp16_accumulation
@@ -92,14 +93,17 @@ class Trainer:
         self._inputs = LayoutInputs(
             workload, setup, rank_tensors, self._precision, self._placement, self.report
         )
+        self._numerics = Numerics(self._inputs)
         self._layouts = Layouts(self._inputs)
-        self._recompute = Recompute(self.model) if setup.recompute and self._trains else None
+        recomputes = setup.recompute and self._trains
+        self._recompute = Recompute(self.model, setup.recompute_policy) if recomputes else None
         self._pipeline = self._split(memory_limit) if setup.pp > 1 else None
         self.plan = self._pipeline.plan if self._pipeline else None
         self._apply_layouts()
         loss = self._compiled_loss()
 
         self._replicas = replicas = self._replicate(ModelWithLoss(self.model, loss), local)
+        self._numerics.cast_weights(getattr(replicas, "cast_by_fsdp", ()), self._cuda_graphs)
         self._average = LossAverage(replicas, self._batch)
         self._passes: Passes = (
             PipelinePasses(self._pipeline, rank_tensors, replicas, self._average, self.device)
@@ -153,7 +157,11 @@ class Trainer:
         from steplab.train.pipeline.runner import Pipeline
 
         assert self._mesh.pipeline is not None
-        with self._precision.flags(), torch.set_grad_enabled(self._trains):
+        with (
+            self._precision.flags(),
+            self._numerics.planning(),
+            torch.set_grad_enabled(self._trains),
+        ):
             pipeline = Pipeline(
                 self.model,
                 self.workload,
@@ -161,6 +169,7 @@ class Trainer:
                 device=self.device,
                 group=self._mesh.pipeline,
                 autocast=self._precision.autocast,
+                param_dtype=self._precision.param_dtype,
                 place=self._placement,
                 recompute=self._recompute,
                 layouts=self._layouts,
@@ -196,7 +205,8 @@ class Trainer:
             self._stage_guard.disabled(),
         ):
             self._begin(count)
-            self._passes.run(micro_batches, self._prepare_loss, self.steps)
+            with self._numerics.passes():
+                self._passes.run(micro_batches, self._prepare_loss, self.steps)
             loss, correction = self._average.finish()
             self._passes.finish()
             self._layouts.finish_gradients()

@@ -30,7 +30,8 @@ def of_kernels(setup: Setup) -> str:
     flags = (
         [each.fp32_precision for each in (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul)],
         [cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()],
+        cuda.math_sdp_enabled(),
         [cudnn.enabled, cudnn.benchmark, cudnn.deterministic, mkldnn.enabled],
         torch.are_deterministic_algorithms_enabled(),
     )
-    return repr((setup.precision, setup.mode, setup.recompute, flags))
+    return repr((setup.precision, setup.mode, setup.recompute, setup.recompute_policy, flags))

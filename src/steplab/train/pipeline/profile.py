@@ -15,6 +15,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from steplab.train import selective
 from steplab.train.batches import tensors_in
 from steplab.train.meters import meter_for
 from steplab.train.pipeline import calls, torch_private
@@ -148,18 +149,21 @@ class GroupProfiler:
         weights = self.target.weights
         theirs = {torch_private.storage_id_of(weights[name]) for name in node_range.state}
         saved: dict[int | None, int] = {}
+        before = selective.kept_bytes()
         outgoing = self._run(node_range, carried)[1]
+        kept = max(0, selective.kept_bytes() - before)
         for tensor in torch_private.saved_for_backward(outgoing):
             if (memory := torch_private.storage_id_of(tensor)) is not None and memory not in theirs:
                 saved[memory] = tensor.untyped_storage().nbytes()
         _backward(outgoing)
-        return sum(saved.values())
+        return kept + sum(saved.values())
 
     def _time_optimizer(self, node_range: NodeRange) -> tuple[float, int]:
         """Seconds for an optimizer step on the group's weights, and the bytes of its state."""
         weights = self.target.weights
-        used = [weights[name] for name in sorted(node_range.state & weights.parameters)]
-        stepped = [_as_stepped(weight) for weight in used if weight.grad is not None]
+        names = sorted(node_range.state & weights.parameters)
+        used = {weights[name]: weights.layouts[name].dtype for name in names}
+        stepped = [_as_stepped(w, stored) for w, stored in used.items() if w.grad is not None]
         if self.optimizer is None or not stepped:
             return 0.0, 0
         optimizer, meter = self.optimizer(stepped), meter_for(weights.device.type)
@@ -172,7 +176,8 @@ class GroupProfiler:
             tensor.nbytes for each in optimizer.state.values() for tensor in tensors_in(each)
         )
         masters = sum(4 * weight.nbytes for weight in used if weight.dtype == torch.float16)
-        return statistics.fmean(times[1:]), state + masters
+        casts = sum(weight.nbytes for weight, stored in used.items() if weight.dtype != stored)
+        return statistics.fmean(times[1:]), state + masters + casts
 
 
 def _is_stock_operator(node: Node) -> bool:
@@ -208,9 +213,9 @@ def _backward(outgoing: list[Tensor]) -> None:
     torch.autograd.backward(made, [torch.full_like(tensor, 1e-3) for tensor in made])
 
 
-def _as_stepped(weight: Any) -> nn.Parameter:
+def _as_stepped(weight: Any, stored: torch.dtype) -> nn.Parameter:
     """A copy for the optimizer to update, so that the next group's inputs do not change."""
-    dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
+    dtype = torch.float32 if stored == torch.float16 else stored
     copy = nn.Parameter(weight.detach().to(dtype, copy=True))
     copy.grad, weight.grad = weight.grad.to_dense().to(dtype), None
     return copy

@@ -73,6 +73,7 @@ class Pipeline:
         device: torch.device,
         group: dist.ProcessGroup,
         autocast: Callable[[], AbstractContextManager[Any]],
+        param_dtype: torch.dtype | None,
         place: Callable[[Any], Any],
         recompute: Recompute | None,
         layouts: Layouts,
@@ -82,7 +83,7 @@ class Pipeline:
         self._comm_device = message_device(device, group)
         self._setup, self._device, self._group, self._place = setup, device, group, place
         self._recompute, self._trains = recompute, setup.mode != "infer"
-        self._weights = Weights(model, device)
+        self._weights = Weights(model, device, param_dtype)
         names = {module: name for name, module in model.named_modules()}
         eager_modules = {names[block] for block in find_blocks(model)} if recompute else set()
         self._layouts = layouts
@@ -167,7 +168,7 @@ class Pipeline:
                 staged, SharedPassState(batches[part], states[part], prepare_loss, self._place)
             )
         for name in set.intersection(*(staged.unreached for staged in graphs)):
-            self._weights[name].grad = None
+            self._weights.stored(name).grad = None
 
     def note_hooks(self, hooked: set[str]) -> None:
         """Takes the parameters that have a gradient hook on any rank. A change drops all graphs."""
@@ -178,7 +179,7 @@ class Pipeline:
         schedule, stages = self._schedule(staged, len(passes.batches))
         for number, stage in stages.items():
             node_range = staged.node_ranges[number]
-            held = (self._weights[name] for name in sorted(node_range.state))
+            held = (self._weights.stored(name) for name in sorted(node_range.state))
             stage.begin(node_range, passes, [weight for weight in held if weight.requires_grad])
         # Stages read their data from `passes`, so the runtime only gets the micro-batch numbers.
         numbers = torch.arange(len(passes.batches), device=self._comm_device)
