@@ -28,6 +28,8 @@ class Resolution:
     only_in_fp64: list[str]
     """Tensors that are too noisy in the setup's precision, and could be checked only in fp64."""
     nonzero_count: int
+    in_fp64: float | None = None
+    """The resolution of the fp64 run alone, if there was one."""
 
     @property
     def is_inconclusive(self) -> bool:
@@ -79,8 +81,9 @@ def resolution_of(
     resolution = None if weakest is None else figures[weakest]
     zero = sorted(names - in_precision.keys())
     hidden_by_rounding += [name for name in zero if in_fp64.get(name, math.inf) < TOO_COARSE]
+    of_fp64 = None if only_factors_in_fp64 else max(in_fp64.values(), default=None)
     return Resolution(
-        resolution, weakest, factors_only, zero, hidden_by_rounding, len(in_precision)
+        resolution, weakest, factors_only, zero, hidden_by_rounding, len(in_precision), of_fp64
     )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from steplab.check.worker import plain_mixed
 from steplab.check.worker.attributes import SavedAttributes
 from steplab.check.worker.dispatch_modes import RewindableMode
 from steplab.check.worker.outputs import ModuleOutputs
@@ -26,11 +27,14 @@ from steplab.check.worker.steps import (
 )
 from steplab.core.precisions import PRECISIONS
 from steplab.core.workload import Workload
+from steplab.train.attention_kernel import only_kernel, without_fused_layers
 from steplab.train.batches import map_tensors
 from steplab.train.precision import tf32_allowed, torch_dtype
 
 _STORED = {name: torch_dtype(each.cast) for name, each in PRECISIONS.items() if each.cast}
 _STORED["fp64"] = torch.float64
+_MIXED = {name: torch_dtype(each.mixed) for name, each in PRECISIONS.items() if each.mixed}
+_FLOAT8 = {name: each.float8 for name, each in PRECISIONS.items() if each.float8}
 _AUTOCAST = {name: torch_dtype(each.autocast) for name, each in PRECISIONS.items()}
 _LOSS_SCALED = {name for name, each in PRECISIONS.items() if each.first_loss_scale}
 
@@ -46,9 +50,11 @@ class StepDefinition:
     channels_last: bool
     """The memory format decides which element gets which random number."""
     precision: str
-    """The setup's precision. If it is `fp16` or `bf16`, the reference's inputs are rounded to
-    it."""
+    """The setup's precision. If it casts the inputs, the reference's are rounded likewise."""
     retry: int
+    attention_kernel: str = "auto"
+    """The kernel decides which dropout masks are drawn. Only a loop in the setup's precision uses
+    it, since most kernels take neither fp64 nor fp32."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,10 @@ class PlainLoop:
         self.model = workload.model().to(definition.device)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             tensor.data = self._cast_and_format(tensor.data)
+        if mixed := _MIXED.get(precision):
+            plain_mixed.compute_in(self.model, mixed, _FLOAT8.get(precision))
+        own = precision == definition.precision != "fp64"
+        self._attention_kernel = definition.attention_kernel if own else "auto"
         if definition.mode == "infer":
             self.model.eval()
         elif definition.eval_mode:
@@ -137,6 +147,8 @@ class PlainLoop:
         with (
             torch.set_grad_enabled(self._definition.mode != "infer"),
             tf32_allowed(self._precision == "tf32"),
+            only_kernel(self._attention_kernel),
+            without_fused_layers() if self._precision in _FLOAT8 else nullcontext(),
         ):
             for replica in reversed(range(len(data))):  # replica 0 runs last, to keep its buffers
                 self._start_replica(start, replica)
@@ -148,6 +160,8 @@ class PlainLoop:
                         if loss.requires_grad:
                             (loss * (scale / divisor)).backward()
                     total, count = total + loss.item(), count + weight
+                    if self._precision in _MIXED:  # these accumulate in fp32
+                        self._add_gradients(sums)
                 self._add_gradients(sums)
                 if save_attributes:
                     self._ends[replica] = SavedAttributes(self.model)
@@ -166,11 +180,14 @@ class PlainLoop:
     def place_batch(
         self, batch: Any, perturb: Callable[[Tensor], Tensor] = lambda tensor: tensor
     ) -> Any:
-        rounded = _STORED.get(self._definition.precision)
+        rounded = (_STORED | _MIXED).get(self._definition.precision)
 
         def place(tensor: Tensor) -> Tensor:
             if tensor.is_floating_point():
-                tensor = perturb(tensor.to(rounded or tensor.dtype))
+                dtype = tensor.dtype
+                tensor = perturb(tensor.to(rounded or dtype))
+                if self._definition.precision in _MIXED:
+                    tensor = tensor.to(_MIXED.get(self._precision, dtype))
             return self._cast_and_format(tensor.to(self._definition.device))
 
         batch = map_tensors(place, batch)

@@ -19,6 +19,7 @@ from steplab.check.worker.steps import NamedTensors, StepData, StepOutcome, gene
 from steplab.check.worker.updates import measure_updates
 from steplab.check.worker.variants import default_dtype
 from steplab.core.errors import CaseFailed, Unsupported
+from steplab.core.precisions import PRECISIONS
 from steplab.core.workload import Workload
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 
@@ -136,7 +137,7 @@ class ReferenceRuns:
         precision = self._definition.precision
         # A model may cast to 16 bits, or turn autocast on, by itself.
         formats = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-        if precision.removeprefix("amp-") not in formats.values():
+        if precision == "fp64" or PRECISIONS[precision].computes_in == "float32":
             formats[torch.float32] = precision
         for moves in zip(*map(perturbations, formats.values()), strict=True):
             perturbers = dict(zip(formats, map(perturber, moves), strict=True))
