@@ -9,6 +9,7 @@ from steplab.bench.timed_case import TimedCase
 from steplab.bench.timings import COMPOSED_FROM, TimedSteps
 from steplab.core import secrets, stats
 from steplab.core.environment import Environment
+from steplab.core.precisions import PRECISIONS
 from steplab.core.workload import IGNORES_SIZE
 from steplab.run.resources import shortage
 from steplab.sim.hardware.peaks import peak_flops
@@ -99,6 +100,11 @@ def _peak_notes(timed_case: TimedCase, environment: Environment) -> Iterator[str
         yield (
             f"{gpu} runs {precision} no faster than fp32, so utilisation is relative to its fp32 "
             "peak"
+        )
+    elif peak and PRECISIONS[precision].float8:
+        yield (
+            f"utilisation is relative to the bf16 peak of {gpu}, since only linear layers compute "
+            "in float8; it can exceed 100%"
         )
 
 

@@ -8,6 +8,7 @@ from steplab.check.result import Difference
 from steplab.check.tolerances import TensorVerdict
 from steplab.core.case import Case
 from steplab.core.controls import CHECKING, Controls
+from steplab.core.precisions import PRECISIONS
 from steplab.run.cases.command_line import command_line
 from steplab.ui.numbers import plural
 
@@ -96,6 +97,11 @@ def resolution_notes(resolution: Resolution, kind: str, precision: str) -> Itera
         yield (
             f"the resolution holds only for a {kind} that is off by a constant factor; rounding "
             f"noise in {precision} would hide other errors"
+        )
+    if PRECISIONS[precision].float8 and resolution.in_fp64 is not None:
+        yield (
+            f"the same setup in fp64, which has no float8 products and no bf16 casts, was checked "
+            f"to {percent(resolution.in_fp64)}; an error in those can be as large as the resolution"
         )
     if resolution.only_in_fp64:
         count = plural(len(resolution.only_in_fp64), kind)

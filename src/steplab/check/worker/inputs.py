@@ -49,6 +49,7 @@ class CheckInputs:
             channels_last=setup.channels_last,
             precision="fp64" if variant.fp64 else setup.precision,
             retry=variant.retry,
+            attention_kernel=setup.attention_kernel,
         )
 
     def data_for(self, variant: Variant) -> list[StepData]:

@@ -156,7 +156,9 @@ class CheckWorker:
         return [measured for measured in errors if measured.kind == "output"]
 
     def _checked_setup(self, workload: Workload, variant: Variant) -> CheckedSetup:
-        setup = replace(self._setup, precision="fp32") if variant.fp64 else self._setup
+        setup = self._setup
+        if variant.fp64:  # which few attention kernels take
+            setup = replace(setup, precision="fp32", attention_kernel="auto")
         trainer = self._trainer(workload, setup)
         trainer.share_random_numbers()
         if variant.eval_mode and setup.mode != "infer":

@@ -37,7 +37,7 @@ def _first_match(rules: ModelRules, setup: Setup, suite: str) -> tuple[float, Po
 
 
 def _torchbench(setup: Setup) -> Tolerances:
-    if setup.precision in ("fp16", "amp-fp16", "amp-bf16"):
+    if setup.precision in ("fp16", "amp-fp16", "amp-bf16", "mixed-bf16", "fp8", "fp8-rowwise"):
         by_key = {"higher_fp16": 0.01, "even_higher": 0.08}
         frozen = {f"freezing.{key}": value for key, value in by_key.items() if setup.freezing}
         return frozen | by_key, 0.001

@@ -28,6 +28,7 @@ from steplab.check.worker.workload_tests.backward.derivatives import (
 from steplab.check.worker.workload_tests.backward.repeated_call import RepeatedCall
 from steplab.check.worker.workload_tests.backward.second_derivatives import backward_as_call
 from steplab.check.worker.workload_tests.context import WorkloadTestContext
+from steplab.core.precisions import PRECISIONS
 
 _APPROXIMATION = 0.005
 """A smaller error is only a warning: it may be intended, as with a solver that stops early."""
@@ -42,6 +43,8 @@ def find_wrong_backward(context: WorkloadTestContext) -> WorkloadTestResult:
     if inputs.setup.mode == "infer":
         return WorkloadTestResult()
     workload, definition = inputs.workload_for(Variant()), inputs.definition_for(Variant())
+    if PRECISIONS[definition.precision].float8:  # its products round, and are not the user's code
+        definition = dataclasses.replace(definition, precision="mixed-bf16")
     calls = CustomCalls(definition.device)
 
     def loss(model: nn.Module, batch: Any) -> Any:
