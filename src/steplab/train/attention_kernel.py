@@ -8,10 +8,11 @@ that was compiled for another kernel.
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -102,15 +103,14 @@ class AttentionKernel:
                 f"overrides attention_kernel {self._name}; remove that choice, or leave the key out"
             )
             raise self._refusal
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                return attention(*args, **kwargs)
-            except RuntimeError as error:
-                if _NO_KERNEL.search(str(error)):
-                    reasons = [str(each.message).partition(" (Triggered")[0] for each in caught]
-                    self._refusal = self._cannot_take(_described(*args, **kwargs), reasons)
-                raise
+        try:
+            return attention(*args, **kwargs)
+        except RuntimeError as error:
+            if _NO_KERNEL.search(str(error)) and not self._refusal:
+                inputs = _described(*args, **kwargs)
+                self._refusal = self._cannot_take(inputs, [])  # the next call comes here too
+                self._refusal = self._cannot_take(inputs, _reasons(*args, **kwargs))
+            raise
 
     def _cannot_take(self, inputs: str, reasons: list[str]) -> Unsupported:
         own = " ".join(dict.fromkeys(r for r in reasons if not _NOT_A_REASON.search(r)))
@@ -119,6 +119,14 @@ class AttentionKernel:
             f"the {self._name} attention kernel on {self._device.type} cannot take {inputs}"
             f"{because}; try attention_kernel auto or math"
         )
+
+
+def _reasons(*args: Any, **kwargs: Any) -> list[str]:
+    """Repeats a call that failed. torch gives its reasons as warnings, when the call has ended."""
+    with warnings.catch_warnings(record=True) as caught, suppress(RuntimeError):
+        warnings.simplefilter("always")
+        F.scaled_dot_product_attention(*args, **kwargs)
+    return [str(each.message).partition(" (Triggered")[0] for each in caught]
 
 
 def _allowed_kernels() -> list[str]:

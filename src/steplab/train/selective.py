@@ -30,7 +30,7 @@ _ATTENTION = {
 _COLLECTIVES = {"_c10d_functional::reduce_scatter_tensor", "_c10d_functional::all_to_all_single"}
 _CANDIDATES = _PRODUCTS | _ATTENTION | _COLLECTIVES
 
-_LIVE: WeakSet["_KeepingOutputs"] = WeakSet()
+_LIVE: WeakSet["_ReusingOutputs"] = WeakSet()
 
 
 def selective_contexts() -> tuple[Any, Any]:
@@ -92,7 +92,6 @@ class _KeepingOutputs(torch_private.OperatorMode):
         super().__init__()
         self.kept: dict[_Key, _KeptOutput] = {}
         self._rule, self._calls = _KeepRule(), Counter[str]()
-        _LIVE.add(self)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -128,7 +127,8 @@ class _ReusingOutputs(torch_private.OperatorMode):
 
     def __init__(self, kept: dict[_Key, _KeptOutput]) -> None:
         super().__init__()
-        self._kept = kept
+        self.kept = kept
+        _LIVE.add(self)
 
     def __enter__(self) -> Any:
         self._calls = Counter[str]()
@@ -137,7 +137,7 @@ class _ReusingOutputs(torch_private.OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := func.name()) in _CANDIDATES:
             self._calls[name] += 1
-            if entry := self._kept.pop((name, self._calls[name]), None):
+            if entry := self.kept.pop((name, self._calls[name]), None):
                 if entry.rng_after:
                     entry.rng_after[0].set_state(entry.rng_after[1])
                 return entry.output
