@@ -6,7 +6,8 @@ and it knows only `nn.Linear`. So this calls the product that its modules call.
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ _FIRST_CAPABILITY = (8, 9)
 
 _PRODUCTS: dict[str, tuple[Any, Any, Any]] = {}
 """torchao's autograd function and its two configurations, by the key that `load_recipe` returns."""
+_counting_flops = False
 
 
 def linear(module: nn.Module, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,6 +38,18 @@ def linear(module: nn.Module, input: Tensor, weight: Tensor, bias: Tensor | None
     if recipe := getattr(type(module), "float8_recipe", None):
         return _float8_linear(input, weight, bias, recipe)
     return F.linear(input, weight, bias)
+
+
+@contextmanager
+def counting_flops() -> Iterator[None]:
+    """Makes the products plain ones. Neither padding nor the gradient that torchao computes for a
+    frozen weight is useful work."""
+    global _counting_flops
+    before, _counting_flops = _counting_flops, True
+    try:
+        yield
+    finally:
+        _counting_flops = before
 
 
 def is_emulated(device: torch.device) -> bool:
@@ -56,7 +70,7 @@ def load_recipe(name: str, emulate: bool) -> str:
 
 @per_token
 def _float8_linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: str) -> Tensor:
-    if not input.numel():  # as for an expert without tokens; there is no maximum to scale by
+    if _counting_flops or not input.numel():  # an expert without tokens has no maximum to scale by
         return F.linear(input, weight, bias)
     product, mm_config, config = _PRODUCTS[recipe]
     tokens = input.reshape(-1, input.shape[-1])

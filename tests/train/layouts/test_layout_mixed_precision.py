@@ -15,6 +15,7 @@ import steplab
 from steplab.core.errors import Unsupported
 from steplab.train import compiler, float8
 from steplab.train.float8_layers import choose_float8_layers
+from steplab.train.flops.live import count_flops
 
 slow = pytest.mark.slow
 
@@ -160,6 +161,13 @@ def test_float8_equals_torchaos_own_layers(recipe, tokens):
     torch.testing.assert_close(dict(trainer.named_gradients()), expected)
     assert "2 of 3 linear layers" in trainer.report.notes[0]
     assert "emulated" in trainer.report.notes[1]
+
+
+def test_padding_does_not_count_as_work():
+    workload = regression(mlp)
+    trainers = [after_steps(workload, steps=0, precision=each)[0] for each in ("fp8", "fp32")]
+    padded, plain = (count_flops(partial(each.step, workload.batch(4))) for each in trainers)
+    assert padded == plain
 
 
 class Routed(nn.Module):
