@@ -10,7 +10,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from steplab.train import phases
+from steplab.train import float8, phases
 from steplab.train.flops.tally import FlopTally
 from steplab.train.torch_private import OperatorMode, in_backward
 
@@ -25,6 +25,7 @@ def tally_of(work: Callable[[], object]) -> FlopTally:
     with ExitStack() as stack:
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)  # the fast path hides a layer in one operator
+        stack.enter_context(float8.counting_flops())
         counter = _Counter(stack.enter_context(phases.watching()))
         # An optimizer may also step outside its phase, as from a hook in the backward pass.
         stack.enter_context(register_optimizer_step_pre_hook(lambda *_: counter.optimizing(1)))
