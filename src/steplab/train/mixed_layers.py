@@ -39,11 +39,13 @@ class MixedLayers:
     def find_layers(self) -> None:
         """Call it again once layouts have changed the modules or their classes."""
         self._classes: list[tuple[nn.Module, type, type]] = []
+        self._twins: dict[nn.Module, nn.Module] = {}
         for name, module in self._model.named_modules():
             kind: Any = type(module)
             recipe = self._recipe if name in self._in_float8 else None
-            if has_running_statistics(module):
-                self._classes.append((module, kind, _with_fp32_weights(kind)))
+            if _has_running_statistics(module):
+                self._classes.append((module, kind, _run_by_twin(kind)))
+                self._twins[module] = _twin(module)
             elif recipe or is_conv1d(module) or isinstance(module, _CAST_INPUTS):
                 mixed = _mixed(kind, self._dtype, recipe, is_conv1d(module))
                 self._classes.append((module, kind, mixed))
@@ -54,14 +56,18 @@ class MixedLayers:
             self.find_layers()
         for module, _, mixed in self._classes:
             object.__setattr__(module, "__class__", mixed)
+        for module, twin in self._twins.items():
+            vars(module)["fp32_twin"] = twin
         try:
             yield
         finally:
+            for module in self._twins:
+                vars(module).pop("fp32_twin", None)
             for module, own, _ in self._classes:
                 object.__setattr__(module, "__class__", own)
 
 
-def has_running_statistics(module: nn.Module) -> bool:
+def _has_running_statistics(module: nn.Module) -> bool:
     weights, buffers = torch_private.tensor_tables(module)
     return buffers.get("running_var") is not None and weights.get("weight") is not None
 
@@ -77,8 +83,24 @@ def _mixed(kind: Any, dtype: torch.dtype, recipe: str | None, transposed: bool) 
     return _subclass(kind, members)
 
 
+def _twin(norm: nn.Module) -> nn.Module:
+    """The same norm, with the same state, whose weights read as fp32. Only its `forward` is given
+    the twin, because FSDP reads the weights from the norm and must find its own."""
+    twin: nn.Module = object.__new__(_with_fp32_weights(type(norm)))
+    object.__setattr__(twin, "__dict__", vars(norm))
+    return twin
+
+
 @cache
-def _with_fp32_weights(kind: Any) -> type:
+def _run_by_twin(kind: Any) -> type:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return kind.forward(self.fp32_twin, *args, **kwargs)
+
+    return _subclass(kind, {"forward": forward})
+
+
+@cache
+def _with_fp32_weights(kind: Any) -> Any:
     return _subclass(kind, {name: _widened(name) for name in ("weight", "bias")})
 
 
