@@ -318,3 +318,51 @@ def test_a_backward_hook_hangs_on_one_autograd_function():
 def test_norms_of_fp16_tensors_do_not_overflow():
     large = torch.full((4,), 60_000.0, dtype=torch.float16)
     assert [each.item() for each in train.norms([large, large[:0]])] == [120_000, 0]
+
+
+def test_a_cast_can_pass_for_a_parameter_and_run_first():
+    weight, order = nn.Parameter(torch.ones(2)), []
+    weight.gain, cast = 3, weight.bfloat16()
+    other = torch.ones(2, requires_grad=True) * 2
+    train.copy_attributes(weight, cast)
+    train.mark_as_parameter(cast)
+    train.copy_attributes(cast, other)
+    assert isinstance(cast, nn.Parameter) and not isinstance(other, nn.Parameter)
+    assert other.gain == 3 and not train.is_wrapper(cast)
+    train.run_first_in_backward(cast)
+    cast.register_hook(lambda _: order.append("cast"))
+    other.register_hook(lambda _: order.append("other"))
+    (cast * other).sum().backward()
+    assert order == ["cast", "other"]
+
+
+def test_storages(alone):
+    tensor = torch.ones(2, 2)
+    assert not train.shares_storage(tensor)
+    view = train.untracked_view(tensor, (4,))
+    assert train.shares_storage(tensor) and view._base is None
+    own = train.storages_of([view])
+    assert train.storages_written(aten.relu_.default, (tensor,), {}) == own
+    assert train.storages_written(aten.neg.out, (view + 1,), {"out": view}) == own
+    assert train.storages_written(torch.ops.c10d.allreduce_.default, ([tensor],), {}) == own
+    assert not train.storages_written(aten.relu.default, (tensor,), {})
+    moved = torch.ops._c10d_functional.all_to_all_single(view, [4], [4], alone.group_name)
+    train.wait_for_collective(moved)
+    train.wait_for_collective(moved)  # a second wait does nothing
+    assert torch.equal(moved, view)
+
+
+def test_attention_is_seen_also_while_it_is_traced():
+    seen, x = [], torch.ones(1, 1, 2, 2)
+
+    def wrapper(attention, *args, **kwargs):
+        seen.append(train.is_tracing())
+        return attention(*args, **kwargs)
+
+    def attend():
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    with train.around_attention(x.device, wrapper):
+        torch.compile(attend, backend="eager")()
+    attend()
+    assert seen[0] and seen.count(False) == 1
