@@ -19,7 +19,7 @@ from steplab.core.errors import Unsupported
 from steplab.train import torch_private
 from steplab.train.batches import items_of, map_tensors, tensors_in
 from steplab.train.blocks import cut_chain, find_blocks, find_chains, starts_in_place
-from steplab.train.selective import selective_contexts
+from steplab.train.selective import SelectiveBlock, traced_contexts
 from steplab.train.snapshots import BlockState, Snapshot
 
 
@@ -75,8 +75,10 @@ class _Checkpointed:
         self.active = True
         self._forward = vars(block).get("forward") or partial(_class_forward, block)
         self._options: dict[str, Any] = {"use_reentrant": False}
+        self._traced_options = dict(self._options)
         if policy == "selective":
-            self._options["context_fn"] = selective_contexts
+            self._options["context_fn"] = SelectiveBlock().contexts
+            self._traced_options["context_fn"] = traced_contexts
         self._state = BlockState(block)
         self._starts_in_place = starts_in_place(block)
         self._needs_cache = getattr(block, "_can_checkpoint_with_cache", False)
@@ -140,8 +142,10 @@ class _Checkpointed:
         args = tuple(list(value) if type(value) is list else value for value in args)
         traced = partial(self._traced, [])
         if not self._starts_in_place:
-            return checkpoint(traced, *args, **self._options, **kwargs)
-        output, changed = checkpoint(partial(_on_copy, traced), args[0].clone(), **self._options)
+            return checkpoint(traced, *args, **self._traced_options, **kwargs)
+        output, changed = checkpoint(
+            partial(_on_copy, traced), args[0].clone(), **self._traced_options
+        )
         args[0].copy_(changed)
         return output
 

@@ -33,12 +33,25 @@ _CANDIDATES = _PRODUCTS | _ATTENTION | _COLLECTIVES
 _LIVE: WeakSet["_ReusingOutputs"] = WeakSet()
 
 
-def selective_contexts() -> tuple[Any, Any]:
-    """The `context_fn` of `torch.utils.checkpoint`."""
+@dataclass
+class SelectiveBlock:
+    """What the calls of one block share."""
+
+    writes_unseen: bool | None = None
+    """Whether a kernel changes kept outputs without the dispatcher, as Triton's and Inductor's can.
+    The first call finds that out by comparing them with copies. If so, copies are always kept."""
+
+    def contexts(self) -> tuple[Any, Any]:
+        """The `context_fn` of `torch.utils.checkpoint` in eager mode."""
+        keeping = _KeepingOutputs(self)
+        return keeping, _ReusingOutputs(keeping.kept)
+
+
+def traced_contexts() -> tuple[Any, Any]:
+    """The `context_fn` under torch.compile, which a graph break may leave to eager mode."""
     if torch_private.is_tracing():
         return _contexts_for_compiler()
-    keeping = _KeepingOutputs()
-    return keeping, _ReusingOutputs(keeping.kept)
+    return SelectiveBlock(writes_unseen=True).contexts()  # with no block to learn about, it copies
 
 
 def kept_bytes() -> int:
@@ -85,33 +98,61 @@ _Key = tuple[str, int]
 """An operator, and how often the block has called it."""
 
 
-class _KeepingOutputs(torch_private.OperatorMode):
+class _BlockMode(torch_private.OperatorMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A block may compile a part of itself, as `flex_attention` always does."""
+        return True
+
+
+class _KeepingOutputs(_BlockMode):
+    def __init__(self, block: SelectiveBlock) -> None:
         super().__init__()
+        self._block = block
+        self._originals: dict[_Key, Any] = {}
         self.kept: dict[_Key, _KeptOutput] = {}
         self._rule, self._calls = _KeepRule(), Counter[str]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.kept and (written := torch_private.storages_written(func, args, kwargs)):
-            for entry in self.kept.values():
-                if not written.isdisjoint(torch_private.storages_of(tensors_in(entry.output))):
-                    entry.copy_output()
+            self._before_write(written)
         output = func(*args, **kwargs)
         if (name := func.name()) in _CANDIDATES:
             self._calls[name] += 1
-            tensors = tensors_in(output)
-            if self._rule.keeps(name) and all(_is_plain(tensor) for tensor in tensors):
-                rng = _rng_state(tensors[0].device) if name in _ATTENTION else None
-                kept = map_tensors(Tensor.detach, output)
-                self.kept[name, self._calls[name]] = _KeptOutput(kept, name in _COLLECTIVES, rng)
+            if self._rule.keeps(name) and all(map(_is_plain, tensors_in(output))):
+                self._keep((name, self._calls[name]), map_tensors(Tensor.detach, output))
         return output
+
+    def _keep(self, key: _Key, output: Any) -> None:
+        rng = _rng_state(tensors_in(output)[0].device) if key[0] in _ATTENTION else None
+        self.kept[key] = entry = _KeptOutput(output, key[0] in _COLLECTIVES, rng)
+        if self._block.writes_unseen is not False:
+            entry.copy_output()
+        if self._block.writes_unseen is None:
+            self._originals[key] = output
+
+    def _before_write(self, written: set[int]) -> None:
+        def is_written(output: Any) -> bool:
+            return not written.isdisjoint(torch_private.storages_of(tensors_in(output)))
+
+        self._originals = {k: each for k, each in self._originals.items() if not is_written(each)}
+        for entry in self.kept.values():
+            if is_written(entry.output):
+                entry.copy_output()
 
     def __exit__(self, *error: Any) -> None:
         """An output that is still in use after the block could be changed unseen."""
         super().__exit__(*error)
+        if self._block.writes_unseen is None and self.kept:
+            # The first tensor is the result. Attention's others may hold unwritten memory.
+            self._block.writes_unseen = not all(
+                torch.equal(tensors_in(original)[0], tensors_in(self.kept[key].output)[0])
+                for key, original in self._originals.items()
+            )
+        self._originals = {}
         for key, entry in list(self.kept.items()):
             if any(map(torch_private.shares_storage, tensors_in(entry.output))):
                 if entry.is_collective:  # all ranks must skip the same collectives
@@ -120,10 +161,8 @@ class _KeepingOutputs(torch_private.OperatorMode):
                     del self.kept[key]
 
 
-class _ReusingOutputs(torch_private.OperatorMode):
+class _ReusingOutputs(_BlockMode):
     """Hands each output out once. A second backward pass computes it again."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, kept: dict[_Key, _KeptOutput]) -> None:
         super().__init__()

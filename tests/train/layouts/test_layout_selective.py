@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from precision_models import Calls, after_steps, regression
 from rank_processes import on_ranks
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -77,6 +78,18 @@ def changes_a_product(layer, x):
     return (F.linear(x, layer.weight).mul_(2).relu_() + layer.bias).sin()
 
 
+def changes_a_product_unseen(layer, x):
+    output = layer(x)
+    with torch._C._DisableTorchDispatch():
+        output.data.add_(1)
+    return output.sin()
+
+
+def calls_flex_attention(layer, x):
+    heads = x[:, None].detach()  # a CPU has no backward pass for it
+    return layer(x + flex_attention(heads, heads, heads)[:, 0]).sin()
+
+
 def stores_a_product(layer, x):
     layer.stored = layer(x)
     return (layer.stored + 1).sin()
@@ -102,6 +115,8 @@ def two_blocks(function):
     [
         (changes_a_product, None, {}),
         pytest.param(changes_a_product, None, {"compile": "aot_eager"}, marks=pytest.mark.slow),
+        (changes_a_product_unseen, None, {}),
+        pytest.param(calls_flex_attention, None, {}, marks=pytest.mark.slow),
         (stores_a_product, changes_what_was_stored, {}),
         (lambda layer, x: layer(x).sin(), differentiates_twice, {}),
         (lambda layer, x: F.dropout(layer(x.mul_(2))).sin(), None, {"precision": "amp-bf16"}),
