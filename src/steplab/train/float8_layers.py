@@ -40,7 +40,7 @@ def choose_float8_layers(model: nn.Module) -> Float8Layers:
     """Raises Unsupported if there is none."""
     layers = {name: m for name, m in model.named_modules() if _is_linear(m)}
     heads, routers = set(_heads(model, layers)), set(_routers(model, layers))
-    names, left_out = [], dict[str, list[str]]()
+    names, left_out = list[str](), dict[str, list[str]]()
     for name, layer in layers.items():
         why = "a router" if name in routers else "the output head" if name in heads else None
         if why := why or _obstacle(layer):

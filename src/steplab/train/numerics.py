@@ -34,7 +34,8 @@ class Numerics:
         self._kernel = AttentionKernel(self._setup.attention_kernel, device, compiles)
         self._first_step = True
         self._casts: WeightCasts | None = None
-        self._recipe, in_float8 = None, []
+        self._recipe: str | None = None
+        in_float8: list[str] = []
         if recipe := PRECISIONS[self._setup.precision].float8:
             layers, emulated = choose_float8_layers(model), float8.is_emulated(device)
             self._recipe, in_float8 = float8.load_recipe(recipe, emulated), layers.names
@@ -44,7 +45,9 @@ class Numerics:
                     "float8 is emulated, since it needs a GPU of compute capability 8.9 or more: "
                     "the rounding is float8's, but the timings say nothing about its speed"
                 )
-        self._layers = self._dtype and MixedLayers(model, self._dtype, in_float8, self._recipe)
+        self._layers: MixedLayers | None = None
+        if self._dtype:
+            self._layers = MixedLayers(model, self._dtype, in_float8, self._recipe)
 
     def cast_weights(self, cast_by_fsdp: Collection[Tensor], cuda_graphs: bool) -> None:
         """Call it once the model is split, before the first step."""
