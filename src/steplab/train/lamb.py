@@ -1,8 +1,9 @@
 """LAMB, from "Large Batch Optimization for Deep Learning" (You et al., 2019), algorithm 2.
 
-`torch.optim` has no LAMB. This one also takes FSDP's shards, and sums their norms over the ranks.
+`torch.optim` has no LAMB. This one also takes DTensors, and sums their norms over the ranks.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -82,10 +83,20 @@ def _parts(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _trust_ratios(weights: list[Any], directions: list[Tensor]) -> list[Tensor]:
     norms = torch.stack(foreach("norm", [*_parts(weights), *directions])).view(2, -1)
-    if sharded := [index for index, weight in enumerate(weights) if is_sharded(weight)]:
+    for group, sharded in _sharded_over(weights).items():
         squares = norms[:, sharded].double().square().contiguous()
-        dist.all_reduce(squares, group=weights[sharded[0]].device_mesh.get_group())
+        dist.all_reduce(squares, group=group)
         norms[:, sharded] = squares.sqrt().to(norms.dtype)
     weight_norms, direction_norms = norms
     defined = (weight_norms > 0) & (direction_norms > 0)
     return list(torch.where(defined, weight_norms / direction_norms, 1.0).unbind())
+
+
+def _sharded_over(weights: list[Any]) -> dict[dist.ProcessGroup, list[int]]:
+    """For each process group, the indices of the weights that are sharded over it."""
+    found = defaultdict(list)
+    for index, weight in enumerate(weights):
+        for axis, placement in enumerate(weight.placements if is_sharded(weight) else ()):
+            if not placement.is_replicate():
+                found[weight.device_mesh.get_group(axis)].append(index)
+    return found

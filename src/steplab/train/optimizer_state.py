@@ -1,30 +1,49 @@
-"""Saves and loads optimizer state by parameter name, so that it fits any dp, pp and shard."""
+"""Saves and loads optimizer state by parameter name, so that it fits any layout."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from steplab.train.batches import map_tensors
+from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.parallel import shards
 from steplab.train.plain_data import plain
-from steplab.train.state import ModelState
+from steplab.train.state import Fetch, ModelState
 from steplab.train.stepper import OptimizerStepper
 
 _MEMBERS = {"params", "param_names"}
 _KERNEL_CHOICES = {"foreach", "fused", "capturable", "differentiable"}
 
+KeepTensor = Callable[[str, str, Tensor, Tensor], Any]
+"""Takes a parameter's name, a key that is unique in the checkpoint, a tensor, and the tensor that
+it is laid out like. Returns what the checkpoint holds for it."""
 
-def save_optimizer(stepper: OptimizerStepper, model: ModelState) -> dict[str, Any]:
+
+def save_optimizer(
+    stepper: OptimizerStepper, model: ModelState, keep: KeepTensor, prefix: str
+) -> dict[str, Any]:
     """Rank 0 gets the complete state, and other ranks their own part."""
     members = _members(stepper, model)
     packed = stepper.optimizer.state_dict()
     state, groups = packed["state"], packed["param_groups"]
     names = _names(stepper, groups)
-    own = {name: plain(state[index]) for index, name in names.items() if state.get(index)}
+
+    def keep_state(name: str, key: str, value: Tensor) -> Any:
+        parameter = stepper.tensors[name]
+        if _is_sharded_like(value, parameter):
+            return keep(name, key, value, parameter)
+        whole = _reordered(shards.full_tensor(value), parameter, to_model=True)
+        return keep(name, key, whole, whole)
+
+    own = {
+        name: plain(state[index], partial(keep_state, name), f"{prefix}/{name}")
+        for index, name in names.items()
+        if state.get(index)
+    }
     # A rank's copy of a group or of the LR schedule is current only if it has parameters there.
     settings = [_settings(group) if group["params"] else None for group in groups]
     common = plain(
@@ -48,6 +67,25 @@ def save_optimizer(stepper: OptimizerStepper, model: ModelState) -> dict[str, An
     }
 
 
+def unsavable_state(stepper: OptimizerStepper) -> str | None:
+    """Why the optimizer's state cannot be saved in the model's own order, if it cannot."""
+    states = {name: stepper.optimizer.state.get(t) for name, t in stepper.tensors.items()}
+    return _unknown_order(stepper, states)
+
+
+def _unknown_order(stepper: OptimizerStepper, states: Mapping[str, Any]) -> str | None:
+    for name, parameter in stepper.tensors.items():
+        order = shards.fused_order(parameter)
+        for value in tensors_in(states.get(name)) if order else ():
+            along_rows = order and value.numel() >= parameter.shape[order.dim]
+            if along_rows and not _broadcasts(value, parameter):
+                return (
+                    f"tp reorders the rows of the fused weight {name}, and the optimizer's state "
+                    f"of shape {tuple(value.shape)} does not show where they are; try tp 1"
+                )
+    return None
+
+
 def optimizer_mismatch(stepper: OptimizerStepper, model: ModelState, saved: Any) -> str | None:
     """Why the saved state does not fit, if it does not."""
     groups = _members(stepper, model)
@@ -67,17 +105,27 @@ def optimizer_mismatch(stepper: OptimizerStepper, model: ModelState, saved: Any)
             )
     if (saved["schedule"] is None) != (stepper.schedule is None):
         return "either it or this workload has an lr_schedule, but not both"
-    return None
+    return _unknown_order(stepper, saved["state"])
+
+
+def own_state(stepper: OptimizerStepper, saved: Mapping[str, Any], fetch: Fetch) -> dict[str, Any]:
+    """A copy of a state that `optimizer_mismatch` has accepted, with only this rank's shards."""
+    state = {
+        name: map_tensors(partial(_laid_out_like, tensor, fetch), saved["state"][name], fresh=True)
+        for name, tensor in stepper.tensors.items()
+        if name in saved["state"]
+    }
+    return {**saved, "state": state}
 
 
 def load_optimizer(stepper: OptimizerStepper, model: ModelState, saved: Mapping[str, Any]) -> None:
-    """Loads this rank's part of a state that `optimizer_mismatch` has accepted."""
+    """Loads what `own_state` returned."""
     places = list(_saved_part(stepper, _members(stepper, model), saved))
     groups = stepper.optimizer.state_dict()["param_groups"]
     state = copy.deepcopy(saved["other_state"])
     for index, name in _names(stepper, groups).items():
         if name in saved["state"]:
-            state[index] = _laid_out_like(stepper.tensors[name], saved["state"][name])
+            state[index] = saved["state"][name]
     by_place = dict(zip(places, saved["groups"], strict=True))
     for place, group in enumerate(groups):
         given = by_place.get(place, {})
@@ -148,13 +196,29 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return plain({key: value for key, value in group.items() if key not in _MEMBERS})
 
 
-def _laid_out_like(parameter: Tensor, state: Any) -> Any:
+def _laid_out_like(parameter: Tensor, fetch: Fetch, value: Tensor) -> Tensor:
     """Copies state with the parameter's sharding and strides, which fused kernels assume."""
+    if value.is_sparse or not value.ndim or value.shape != parameter.shape:
+        return _reordered(fetch(value, value), parameter, to_model=False).clone()
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(fetch(value, parameter))
 
-    def laid_out(value: Tensor) -> Tensor:
-        if value.is_sparse or not value.ndim or value.shape != parameter.shape:
-            return value.clone()
-        copied = torch.empty_like(parameter, dtype=value.dtype)
-        return copied.copy_(shards.shard_like(value, parameter))
 
-    return map_tensors(laid_out, state, fresh=True)
+def _is_sharded_like(value: Any, parameter: Any) -> bool:
+    if not (shards.is_sharded(value) and shards.is_sharded(parameter)):
+        return False
+    traits = ("shape", "device_mesh", "placements")
+    return all(getattr(value, trait) == getattr(parameter, trait) for trait in traits)
+
+
+def _broadcasts(value: Tensor, parameter: Tensor) -> bool:
+    sizes = zip(value.shape, parameter.shape, strict=False)
+    return value.ndim == parameter.ndim and all(size in (1, whole) for size, whole in sizes)
+
+
+def _reordered(whole: Tensor, parameter: Tensor, to_model: bool) -> Tensor:
+    """Converts unsharded state of a fused weight to the model's order of rows, or from it."""
+    order = shards.fused_order(parameter)
+    if not order or not _broadcasts(whole, parameter) or whole.shape[order.dim] == 1:
+        return whole
+    index = order.index(whole.device)
+    return whole.index_select(order.dim, index.argsort() if to_model else index)

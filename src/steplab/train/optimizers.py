@@ -1,7 +1,8 @@
-"""The optimizer of a step: the setup's, else the workload's, else AdamW."""
+"""The optimizers of a step: the setup's, else the workload's, else AdamW."""
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -10,7 +11,9 @@ from torch import Tensor, nn, optim
 
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.workload import Workload
+from steplab.train import torch_private
 from steplab.train.lamb import Lamb
+from steplab.train.muon import muon_with_adamw
 
 # Rates at which real models stay finite without warm-up.
 _NAMED: dict[str, Callable[[list[nn.Parameter]], optim.Optimizer]] = {
@@ -22,10 +25,64 @@ _NAMED: dict[str, Callable[[list[nn.Parameter]], optim.Optimizer]] = {
 }
 
 
+def build_optimizers(
+    workload: Workload,
+    name: str | None,
+    model: nn.Module,
+    given: Mapping[str, nn.Parameter] | None = None,
+) -> list[optim.Optimizer]:
+    """`name` is the setup's `optimizer` key. `given` has, by name, what to step in place of the
+    model's parameters, such as their masters."""
+    stepped = {p: (given or {}).get(key, p) for key, p in model.named_parameters()}
+    build = _from_model(workload, name)
+    if build is None:
+        return [build_optimizer(workload, name, list(stepped.values()))]
+    with _showing(model, stepped):
+        built = build(model)
+    optimizers = list(built) if isinstance(built, Sequence | Iterator) else [built]
+    if not optimizers:
+        raise InputError("Workload.optimizers returned no optimizer")
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise InputError("Workload.optimizers returned the same optimizer twice")
+    return [_checked(each, "optimizers must return an optimizer or a list") for each in optimizers]
+
+
+def needs_model(workload: Workload, name: str | None) -> bool:
+    """Whether the optimizers are built from the model, so that `build_optimizer` cannot."""
+    return _from_model(workload, name) is not None
+
+
+def _from_model(workload: Workload, name: str | None) -> Callable[[nn.Module], Any] | None:
+    if name == "muon":
+        return partial(muon_with_adamw, lr=1e-4)
+    return None if name else workload.optimizers
+
+
+@contextmanager
+def _showing(model: nn.Module, stepped: Mapping[Any, nn.Parameter]) -> Iterator[None]:
+    """Temporarily puts the tensors to step into the model. Replacing them in the groups afterwards
+    would miss whatever else an optimizer has made of them."""
+    tables = [torch_private.tensor_tables(module)[0] for module in model.modules()]
+    changed = [
+        (table, key, p)
+        for table in tables
+        for key, p in table.items()
+        if stepped.get(p, p) is not p
+    ]
+    try:
+        for table, key, parameter in changed:
+            table[key] = stepped[parameter]
+        yield
+    finally:
+        for table, key, parameter in changed:
+            table[key] = parameter
+
+
 def build_optimizer(
     workload: Workload, name: str | None, parameters: list[nn.Parameter]
 ) -> optim.Optimizer:
-    """`name` is the setup's `optimizer` key. Frozen parameters are among those given."""
+    """The one optimizer of a setup that does not need the model. Frozen parameters are among those
+    given."""
     build = _NAMED[name] if name else workload.optimizer or _NAMED["adamw"]
     try:
         optimizer = build(list(parameters))
@@ -33,10 +90,12 @@ def build_optimizer(
         if all(parameter.requires_grad for parameter in parameters):
             raise
         optimizer = build([parameter for parameter in parameters if parameter.requires_grad])
+    return _checked(optimizer, "optimizer must return an optimizer")
+
+
+def _checked(optimizer: Any, rule: str) -> optim.Optimizer:
     if not isinstance(optimizer, optim.Optimizer):
-        raise InputError(
-            f"Workload.optimizer must return an optimizer, not {type(optimizer).__name__}"
-        )
+        raise InputError(f"Workload.{rule}, not {type(optimizer).__name__}")
     if isinstance(optimizer, optim.LBFGS):
         raise Unsupported("LBFGS runs the model many times in one step; try another optimizer")
     return optimizer
@@ -47,10 +106,11 @@ def members(optimizer: optim.Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def allow_regrouping(optimizer: optim.Optimizer, frozen: set[Tensor]) -> None:
+def allow_regrouping(optimizer: optim.Optimizer, frozen: Mapping[Tensor, Tensor]) -> None:
     """Lets `add_param_group` move these frozen parameters out of their current groups.
 
-    A script can then give a weight its own group when it unfreezes it.
+    A script can then give a weight its own group when it unfreezes it. `frozen` maps what a
+    script may pass to what the optimizer holds for it.
     """
     reference = weakref.ref(optimizer)  # a cycle would keep its state in memory
 
@@ -59,7 +119,8 @@ def allow_regrouping(optimizer: optim.Optimizer, frozen: set[Tensor]) -> None:
         given = param_group["params"]
         if not isinstance(given, set):  # torch itself rejects a set
             given = param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
-        taken = frozen & {each[1] if isinstance(each, tuple) else each for each in given}
+        named = {each[1] if isinstance(each, tuple) else each for each in given}
+        taken = {frozen[tensor] for tensor in named if tensor in frozen}
         state = {tensor: own.state[tensor] for tensor in taken if tensor in own.state}
         keep_only(own, {*members(own), *own.state} - taken)
         type(own).add_param_group(own, param_group)
@@ -79,6 +140,9 @@ def keep_only(optimizer: optim.Optimizer, kept: Collection[Tensor]) -> None:
         del optimizer.state[parameter]
 
 
-def refuses_sparse(optimizer: optim.Optimizer) -> bool:
-    """Whether this is one of the usual optimizers that take dense gradients only."""
-    return isinstance(optimizer, (optim.Adam, optim.AdamW))
+def needs_dense_gradient(optimizers: Sequence[optim.Optimizer], tensor: Tensor) -> bool:
+    """Whether the tensor is in one of the usual optimizers that take dense gradients only."""
+    return any(
+        isinstance(optimizer, optim.Adam | optim.AdamW) and tensor in set(members(optimizer))
+        for optimizer in optimizers
+    )

@@ -1,6 +1,8 @@
 """A model's state under its original names, however it is spread over the ranks."""
 
-from collections.abc import Iterable, Mapping
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,8 +10,14 @@ from torch import Tensor
 
 from steplab.core.errors import InputError, Unsupported
 from steplab.train.parallel import shards
+from steplab.train.parallel.mesh import Mesh
 from steplab.train.parallel.replicas import Replicas
 from steplab.train.rank_tensors import RankTensors
+
+Keep = Callable[[str, Tensor], Any]
+"""Takes a tensor's name and the tensor, and returns what a checkpoint holds for it."""
+Fetch = Callable[[Tensor, Tensor], Tensor]
+"""Takes what a checkpoint holds for a tensor, and returns it sharded like the second argument."""
 
 
 class ModelState:
@@ -22,12 +30,11 @@ class ModelState:
         self._self_sharded = replicas.sharded
         self._local = {name for name, p in rank_tensors.named_parameters() if p in replicas.local}
 
-    def state_dict(self) -> dict[str, Any]:
-        """CPU copies of the model's state. Tied weights share one copy."""
+    def state_dict(self, keep: Keep = lambda _, tensor: host_copy(tensor)) -> dict[str, Any]:
+        """The model's state, by default as CPU copies. Tied weights share one copy."""
         state = self._model.state_dict(keep_vars=True)
-        found = self.collect(
-            host_copies((n, v) for n, v in state.items() if self.rank_tensors.holds(n))
-        )
+        held = ((name, value) for name, value in state.items() if self.rank_tensors.holds(name))
+        found = self.collect(kept(held, keep))
         for name in state.keys() - found.keys():
             del state[name]
         state.update(found)  # keeps the order and version metadata of torch's own dict
@@ -66,12 +73,25 @@ class ModelState:
             self._load_whole(state)
             return
         self.refuse("cannot load this state", self.mismatch(state))
+        self.load_own(self.own_part(state, shards.shard_like))
+
+    def own_part(self, state: Mapping[str, Any], fetch: Fetch) -> dict[str, Any]:
+        """This rank's shards of a state that `mismatch` has accepted."""
         own = self._model.state_dict(keep_vars=True)
-        for name in list(own):
-            if self.rank_tensors.holds(name):
-                own[name] = shards.shard_like(state[name], own[name])
-            else:
+        fetched: dict[tuple[int, int], Tensor] = {}  # a tied weight is read once
+        for name, tensor in tuple(own.items()):
+            if not self.rank_tensors.holds(name):
                 del own[name]
+            elif isinstance(tensor, Tensor):
+                if (pair := (id(state[name]), id(tensor))) not in fetched:
+                    fetched[pair] = fetch(state[name], tensor)
+                own[name] = fetched[pair]
+            else:
+                own[name] = state[name]
+        return own
+
+    def load_own(self, own: Mapping[str, Any]) -> None:
+        """Loads what `own_part` returned."""
         self._model.load_state_dict(own, strict=False)
 
     def _load_whole(self, state: Mapping[str, Any]) -> None:
@@ -107,6 +127,19 @@ class ModelState:
             raise InputError(f"{what}: {problem}")
 
 
+@contextmanager
+def mesh_wide_errors(mesh: Mesh, refusal: str) -> Iterator[None]:
+    """If the block fails on any rank, all raise the same InputError."""
+    problem = cause = None
+    try:
+        yield
+    except Exception as error:  # a damaged file can cause an error of any kind
+        plain = isinstance(error, OSError | ValueError | pickle.UnpicklingError)
+        problem, cause = str(error) if plain else f"{type(error).__name__}: {error}", error
+    if problem := next(filter(None, mesh.exchange(problem)), None):
+        raise InputError(f"{refusal}: {problem}") from cause
+
+
 def wrong_shape(name: str, given: Any, wanted: Tensor) -> str | None:
     """What is wrong with `given` as the values of `wanted`, if anything."""
     if not isinstance(given, Tensor):
@@ -116,18 +149,19 @@ def wrong_shape(name: str, given: Any, wanted: Tensor) -> str | None:
     return None
 
 
-def host_copies(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Unsharded CPU copies. Tied tensors share one copy, and non-tensors are passed through."""
-    copies: dict[Tensor, Tensor] = {}
+def kept(named: Iterable[tuple[str, Any]], keep: Keep) -> dict[str, Any]:
+    """Tied tensors are kept once, and non-tensors are passed through."""
+    copies: dict[Tensor, Any] = {}
     found = {}
     for name, value in named:
         if isinstance(value, Tensor) and value not in copies:
-            copies[value] = host_copy(value)
+            copies[value] = keep(name, value)
         found[name] = copies[value] if isinstance(value, Tensor) else value
     return found
 
 
-def host_copy(tensor: Tensor) -> Tensor:
-    """All of the tensor's values, in new host memory."""
+def host_copy(tensor: Tensor, parameter: Tensor | None = None) -> Tensor:
+    """All of the tensor's values, in new host memory. `parameter` is as for `full_tensor`."""
     layout = torch.preserve_format if tensor.is_sparse else torch.contiguous_format
-    return shards.full_tensor(tensor).detach().to("cpu", copy=True, memory_format=layout)
+    whole = shards.full_tensor(tensor, parameter)
+    return whole.detach().to("cpu", copy=True, memory_format=layout)

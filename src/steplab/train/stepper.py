@@ -1,27 +1,28 @@
-"""The optimizer and its learning-rate schedule."""
+"""An optimizer and its learning-rate schedule."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.workload import Workload
 from steplab.train import torch_private
 from steplab.train.batches import map_tensors
-from steplab.train.optimizers import allow_regrouping, build_optimizer, keep_only, members
+from steplab.train.optimizers import allow_regrouping, keep_only, members
 from steplab.train.parallel import shards
 from steplab.train.rank_tensors import RankTensors
+from steplab.train.sharded_step import ShardedStep
 
-_USE_GIVEN = "build it from the parameters that Workload.optimizer is given"
+_USE_GIVEN = "build it from the parameters that Workload.optimizer or optimizers is given"
 
 
 class OptimizerStepper:
-    """Builds and steps the optimizer and the LR schedule.
+    """Steps one optimizer and its LR schedule.
 
-    Every rank builds an optimizer for the whole model, frozen weights included, and then removes
+    Every rank builds the optimizer for the whole model, frozen weights included, and then removes
     the parameters that it does not hold. So a workload that groups parameters by position gets the
     same groups under any split.
 
@@ -33,13 +34,13 @@ class OptimizerStepper:
     def __init__(
         self,
         workload: Workload,
-        name: str | None,
+        optimizer: optim.Optimizer,
         given: Mapping[str, nn.Parameter],
         rank_tensors: RankTensors,
     ) -> None:
-        self.optimizer = build_optimizer(workload, name, list(given.values()))
+        self.optimizer = optimizer
         self.tensors = {name: tensor for name, tensor in given.items() if rank_tensors.holds(name)}
-        """What this rank steps: parameters or their masters, by the parameter's name."""
+        """What this rank steps, by the parameter's name: itself, its master or its part."""
         self.frozen = {name for name, tensor in given.items() if not tensor.requires_grad}
         """The parameters that were built frozen."""
         self.built_groups = len(self.optimizer.param_groups)
@@ -51,7 +52,7 @@ class OptimizerStepper:
             *given.items(),
         )
         self._names: dict[Tensor, str] = {tensor: name for name, tensor in named}
-        self._sharded = any(map(shards.is_sharded, self.tensors.values()))
+        self._sharded_step: ShardedStep | None = None
         self._pipelined = rank_tensors.mesh.pp > 1
         self._must_verify_step = self._names.keys().isdisjoint(members(self.optimizer))
         """True while the optimizer holds no model parameter and has not yet shown that its step
@@ -61,11 +62,12 @@ class OptimizerStepper:
         ):
             raise Unsupported(
                 "the optimizer holds none of the parameters that it was given, and under fp16 or "
-                f"FSDP it must step those and not the model's original ones; {_USE_GIVEN}"
+                f"sharding it must step those and not the model's original ones; {_USE_GIVEN}"
             )
         self._seen: list[int] | None = None
         self.sync_groups()
-        allow_regrouping(self.optimizer, {given[name] for name in self.frozen})
+        frozen = {tensor: given[name] for name, tensor in named if name in self.frozen}
+        allow_regrouping(self.optimizer, frozen)
         self.schedule = workload.lr_schedule(self.optimizer) if workload.lr_schedule else None
 
     @property
@@ -104,6 +106,10 @@ class OptimizerStepper:
                 )
             keep_only(self.optimizer, set(self.tensors.values()))
         self._seen = list(map(id, members(self.optimizer)))
+        # An optimizer that steps copies of its own also touches tensors that are in no group.
+        touched = [*self.tensors.values(), *self.extra_tensors]
+        if any(map(shards.is_sharded, touched)):
+            self._sharded_step = ShardedStep(self.optimizer, touched)
 
     def _refuse_duplicates(self) -> None:
         first: dict[str, Tensor] = {}
@@ -122,10 +128,12 @@ class OptimizerStepper:
         if tensor.shape != stepped.shape:
             raise Unsupported(f"the optimizer has state for unsharded weights; {_USE_GIVEN}")
 
-        def widened(value: Tensor) -> Tensor:
+        def moved(value: Tensor) -> Tensor:
+            if value.shape == tensor.shape and not shards.is_sharded(value):
+                value = shards.shard_like(value, stepped).clone()
             return value.to(stepped.dtype) if value.dtype == tensor.dtype else value
 
-        self.optimizer.state[stepped] = map_tensors(widened, self.optimizer.state.pop(tensor))
+        self.optimizer.state[stepped] = map_tensors(moved, self.optimizer.state.pop(tensor))
         return stepped
 
     def step(self, overflow: Tensor | None) -> None:
@@ -134,7 +142,7 @@ class OptimizerStepper:
         if not self.active:
             self._step_schedule_only(overflow)
             return
-        with self._on_shards():
+        with self._sharded_step.running() if self._sharded_step else nullcontext():
             if overflow is None:
                 self._step_optimizer()
             elif overflow.is_cuda and torch_private.skips_on_device(optimizer):
@@ -171,17 +179,3 @@ class OptimizerStepper:
     def _fingerprint(self) -> list[Any]:
         tensors = (*self.extra_tensors, *self.tensors.values())
         return [len(self.optimizer.state), *map(torch_private.version, tensors)]
-
-    @contextmanager
-    def _on_shards(self) -> Iterator[None]:
-        try:
-            with shards.allow_mixed_tensors(self._sharded):
-                yield
-        except RuntimeError as error:
-            words = ("DTensor", "harding", "placement")
-            if self._sharded and any(word in str(error) for word in words):
-                raise Unsupported(
-                    f"{type(self.optimizer).__name__} cannot step sharded weights; "
-                    "try another optimizer, or shard none"
-                ) from error
-            raise

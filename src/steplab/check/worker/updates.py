@@ -21,7 +21,7 @@ from steplab.check.worker.plain_loop import Perturbation, perturber
 from steplab.check.worker.steps import NamedTensors
 from steplab.core.workload import Workload
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
-from steplab.train.optimizers import build_optimizer
+from steplab.train.optimizers import build_optimizers, needs_dense_gradient
 from steplab.train.torch_private import OperatorMode
 
 _LONGEST_WARMUP = 20_000
@@ -29,8 +29,8 @@ _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm, torch.
 
 
 class PlainOptimizer:
-    """The workload's optimizer, on its own copy of the model so that parameters keep their
-    attributes.
+    """The workload's optimizers, on their own copy of the model so that parameters keep their
+    names and attributes.
 
     It steps the weights in `dtype` or wider. If that is None, it steps them as a plain loop would:
     in the setup's dtype, except that fp16 weights are stepped in fp32.
@@ -43,44 +43,48 @@ class PlainOptimizer:
         steps: Sequence[CheckedStep],
         dtype: torch.dtype | None,
     ) -> None:
-        weights, parameters = steps[0].start.weights, dict(workload.model().named_parameters())
+        model = workload.model()
+        weights, parameters = steps[0].start.weights, dict(model.named_parameters())
         trained = {key for step in steps for key in step.outcome.gradients}
         for key, parameter in parameters.items():
             stepped = parameter.requires_grad or key in trained
             parameter.data = _stepped_as(weights[key], dtype) if stepped else weights[key]
         self._weights = {k: p for k, p in parameters.items() if p.requires_grad or k in trained}
         unfused = name and name.removesuffix("-fused")
-        self._optimizer = build_optimizer(workload, unfused, list(parameters.values()))
-        self._schedule = workload.lr_schedule(self._optimizer) if workload.lr_schedule else None
+        self._optimizers = build_optimizers(workload, unfused, model)
+        self._schedules = {
+            each: workload.lr_schedule(each) for each in self._optimizers if workload.lr_schedule
+        }
 
     @torch.no_grad()
     def step(self, weights: NamedTensors, gradients: NamedTensors) -> NamedTensors:
-        dense_only = isinstance(self._optimizer, torch.optim.Adam | torch.optim.AdamW)
         for name, weight in self._weights.items():
             weight.copy_(weights[name])
             weight.grad = None
             if (grad := gradients.get(name)) is not None:
                 weight.requires_grad_()
-                weight.grad = (grad.to_dense() if dense_only else grad).to(weight.dtype, copy=True)
-        self._optimizer.step()
+                if grad.is_sparse and needs_dense_gradient(self._optimizers, weight):
+                    grad = grad.to_dense()
+                weight.grad = grad.to(weight.dtype, copy=True)
+        for optimizer in self._optimizers:
+            optimizer.step()
         for weight in self._weights.values():
             weight.grad = None
-        if self._schedule:
-            self._schedule.step()
+        for schedule in self._schedules.values():
+            schedule.step()
         return weights | {name: weight.detach() for name, weight in self._weights.items()}
 
     def finish_warmup(self) -> None:
-        """Advances the schedule for as long as the learning rate rises, and then holds that rate.
+        """Advances each schedule for as long as its learning rate rises, and then holds that rate.
         Call it after a step."""
-        schedule, self._schedule = self._schedule, None
-        if not schedule:
-            return
-        groups = self._optimizer.param_groups
-        for _ in range(_LONGEST_WARMUP):
-            before = max(float(group.get("lr", 0)) for group in groups)
-            schedule.step()
-            if max(float(group.get("lr", 0)) for group in groups) <= before:
-                break
+        schedules, self._schedules = self._schedules, {}
+        for optimizer, schedule in schedules.items():
+            groups = optimizer.param_groups
+            for _ in range(_LONGEST_WARMUP):
+                before = max(float(group.get("lr", 0)) for group in groups)
+                schedule.step()
+                if max(float(group.get("lr", 0)) for group in groups) <= before:
+                    break
 
 
 def _stepped_as(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
