@@ -3,9 +3,10 @@
 import sys
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -180,6 +181,23 @@ def update_scale(scale: Tensor, good_steps: Tensor, overflow: Tensor, interval: 
 def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the optimizer reads a `found_inf` tensor itself, as the fused ones do."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+@contextmanager
+def around_newton_schulz(wrapper: Callable[..., Tensor]) -> Iterator[None]:
+    """Makes Muon call `wrapper(orthogonalize, update, *settings)` for each matrix."""
+    muon: Any = sys.modules["torch.optim._muon"]
+    original = muon._zeropower_via_newtonschulz
+    muon._zeropower_via_newtonschulz = partial(wrapper, original)
+    try:
+        yield
+    finally:
+        muon._zeropower_via_newtonschulz = original
+
+
+def all_gather_flat(whole: Tensor, part: Tensor, group: dist.ProcessGroup) -> None:
+    """`all_gather_into_tensor`, under the name that this version of torch prefers."""
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group)
 
 
 def compile_totals() -> tuple[float, int]:

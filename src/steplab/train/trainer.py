@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -113,6 +114,7 @@ class Trainer:
                 workload, setup, rank_tensors, replicas, self._scaler, self.device
             )
         self.optimizer = self._update.optimizer if self._update else None
+        self.optimizers = self._update.optimizers if self._update else []
         self._state = ModelState(rank_tensors, replicas)
         self._checkpoints = Checkpoints(
             self._state, self._update, self._average, self.device, setup.seed
@@ -297,12 +299,24 @@ class Trainer:
     def checkpoint(self) -> dict[str, Any]:
         """All that later steps depend on. Call it on every rank; rank 0 gets the whole of it."""
         with self._stage_guard.disabled():
-            return self._checkpoints.save(self.steps)
+            return self._checkpoints.gather(self.steps)
 
     def load_checkpoint(self, state: Mapping[str, Any]) -> None:
-        """Resumes from a checkpoint of any dp, pp and shard, which every rank passes."""
+        """Resumes from a checkpoint of any layout, which every rank passes."""
         with self._replacing_weights():
-            self.steps = self._checkpoints.load(state)
+            self.steps = self._checkpoints.resume(state)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, each rank its own shards. Call it on every rank. The folder's last
+        checkpoint stays whole until the new one is."""
+        with self._stage_guard.disabled():
+            self._checkpoints.save(Path(folder), self.steps)
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Resumes from what `save` wrote under any layout, or from a file that holds a
+        `checkpoint()`. Call it on every rank."""
+        with self._replacing_weights():
+            self.steps = self._checkpoints.load(Path(folder))
 
     @contextmanager
     def _replacing_weights(self) -> Iterator[None]:

@@ -141,8 +141,8 @@ class Recorder:
         for storage in self._log.memory.records_of(trainer.model.parameters()):
             storage.values = KnownValues.UNKNOWN
         self._log.memory.records_of(trainer.model.buffers())
-        if self._target == "cuda" and trainer.optimizer:
-            cuda.use_list_kernels(trainer.optimizer)
+        for optimizer in trainer.optimizers if self._target == "cuda" else ():
+            cuda.use_list_kernels(optimizer)
         return trainer
 
     def _record(self, trainer: RecordingTrainer, size: int) -> Recording:

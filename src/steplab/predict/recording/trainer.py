@@ -68,15 +68,15 @@ class RecordingTrainer(Trainer):
         `lr_schedule`."""
         if not (self._log.on_gpu and self.optimizer) or self.workload.lr_schedule:
             return entries
-        fused = torch_private.skips_on_device(self.optimizer)
+        fused = all(map(torch_private.skips_on_device, self.optimizers))
         return [e for e in entries if not (fused and self._log.operators[e.operator].waits)]
 
     def state_of(self, parameter: nn.Parameter) -> list[Tensor]:
-        """The optimizer's state for a parameter, and its master weight."""
+        """The optimizers' state for a parameter, and its master weight."""
         if not (self._update and self.optimizer):
             return []
         stepped = self._update.stepped(parameter)
-        state = self.optimizer.state.get(stepped, {}).values()
+        state = [t for each in self.optimizers for t in each.state.get(stepped, {}).values()]
         return [t for t in (stepped, *state) if isinstance(t, Tensor) and t is not parameter]
 
 
