@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -36,7 +36,7 @@ def build_optimizers(
     stepped = {p: (given or {}).get(key, p) for key, p in model.named_parameters()}
     build = _from_model(workload, name)
     if build is None:
-        return [build_optimizer(workload, name, list(stepped.values()))]
+        return [_from_parameters(workload, name, list(stepped.values()))]
     with _showing(model, stepped):
         built = build(model)
     optimizers = list(built) if isinstance(built, Sequence | Iterator) else [built]
@@ -47,9 +47,22 @@ def build_optimizers(
     return [_checked(each, "optimizers must return an optimizer or a list") for each in optimizers]
 
 
-def needs_model(workload: Workload, name: str | None) -> bool:
-    """Whether the optimizers are built from the model, so that `build_optimizer` cannot."""
-    return _from_model(workload, name) is not None
+def timed_optimizers(
+    workload: Workload, name: str | None, model: nn.Module, copies: Mapping[str, nn.Parameter]
+) -> list[optim.Optimizer]:
+    """Optimizers for copies of some of the model's weights, which a pipeline times. It is AdamW if
+    the workload's cannot do without the others."""
+    own = set[Tensor](copies.values())
+    with suppress(Exception):  # a real error recurs when the whole model's optimizers are built
+        if _from_model(workload, name):
+            optimizers = build_optimizers(workload, name, model, copies)
+            for optimizer in optimizers:
+                keep_only(optimizer, own)
+            return optimizers
+        optimizer = _from_parameters(workload, name, list(copies.values()))
+        if own.issuperset(members(optimizer)):
+            return [optimizer]
+    return [_from_parameters(workload, "adamw", list(copies.values()))]
 
 
 def _from_model(workload: Workload, name: str | None) -> Callable[[nn.Module], Any] | None:
@@ -78,11 +91,10 @@ def _showing(model: nn.Module, stepped: Mapping[Any, nn.Parameter]) -> Iterator[
             table[key] = parameter
 
 
-def build_optimizer(
+def _from_parameters(
     workload: Workload, name: str | None, parameters: list[nn.Parameter]
 ) -> optim.Optimizer:
-    """The one optimizer of a setup that does not need the model. Frozen parameters are among those
-    given."""
+    """Frozen parameters are among those given."""
     build = _NAMED[name] if name else workload.optimizer or _NAMED["adamw"]
     try:
         optimizer = build(list(parameters))

@@ -7,7 +7,7 @@ places where that is not enough. It never touches the optimizer's parameter grou
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, optim
 from torch.overrides import TorchFunctionMode
@@ -20,6 +20,7 @@ from steplab.train.parallel import shards
 _LIST_OPERATIONS = ("_foreach_", "_fused_")
 _SLICING = {"chunk", "split", "split_with_sizes", "tensor_split", "narrow", "unbind", "__getitem__"}
 _RESHAPING = {"view", "reshape", "unflatten"}
+_SET_DATA = cast(Any, Tensor.data).__set__
 _SHARDING_ERRORS = ("DTensor", "harding", "placement", "mesh", "Mesh")
 
 
@@ -113,6 +114,9 @@ class _WholeTensorMode(_ListsByMesh):
         self._name, self._fused_shapes = name, fused_shapes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA and shards.is_sharded(args[0]):  # which would not reach its shard
+            args[0].detach().copy_(args[1].detach())
+            return None
         result = super().__torch_function__(func, types, args, kwargs)
         if self._fused_shapes and args and shards.is_sharded(args[0]):
             self._refuse_sections(getattr(func, "__name__", ""), args[0], result)

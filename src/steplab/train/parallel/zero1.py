@@ -63,7 +63,7 @@ class WeightPart:
 
     def follow_weight(self) -> None:
         """Catches up with a script that has changed the weight, or given it new storage."""
-        shards.local_part(self.stepped).data = self._own(self.weight)
+        torch_private.set_shard(self.stepped, self._own(self.weight))
         if self._version != torch_private.version(self.weight):
             torch.autograd.graph.increment_version(self.stepped)
         if self.stepped.requires_grad != self.weight.requires_grad:
@@ -73,7 +73,7 @@ class WeightPart:
         """Fused kernels assume tensors without gaps, so a view that has some becomes a copy."""
         self.follow_weight()
         if not (local := shards.local_part(self.stepped)).is_contiguous():
-            local.data = local.clone()
+            torch_private.set_shard(self.stepped, local.detach().clone())
         grad = self.weight.grad
         self.stepped.grad = None if grad is None else self.part_of(grad.to_dense())
 
@@ -97,7 +97,7 @@ class WeightPart:
         if rest:
             rows[-rest:].copy_(parts[full, :rest])
         self._version = torch_private.version(self.weight)
-        shards.local_part(self.stepped).data = self._own(self.weight)
+        torch_private.set_shard(self.stepped, self._own(self.weight))
 
 
 class Zero1:
