@@ -195,6 +195,11 @@ def around_newton_schulz(wrapper: Callable[..., Tensor]) -> Iterator[None]:
         muon._zeropower_via_newtonschulz = original
 
 
+def set_shard(tensor: Any, shard: Tensor) -> None:
+    """Gives a DTensor other storage for this rank's shard."""
+    tensor._local_tensor = shard
+
+
 def all_gather_flat(whole: Tensor, part: Tensor, group: dist.ProcessGroup) -> None:
     """`all_gather_into_tensor`, under the name that this version of torch prefers."""
     getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group)

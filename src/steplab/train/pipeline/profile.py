@@ -46,7 +46,7 @@ class GroupProfiler:
     cuts: Cuts
     batch: Any
     place: Callable[[Any], Any]
-    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None
+    optimizer: Callable[[dict[str, nn.Parameter]], list[torch.optim.Optimizer]] | None
 
     def signature(self, start: int, end: int) -> str | None:
         """A text that is equal for groups that do the same work, such as a transformer's layers.
@@ -86,10 +86,11 @@ class GroupProfiler:
         shapes = ((2, 2), (2,))
         device = self.target.weights.device
         built = self.optimizer(
-            [nn.Parameter(torch.zeros(shape, device=device)) for shape in shapes]
+            {str(shape): nn.Parameter(torch.zeros(shape, device=device)) for shape in shapes}
         )
-        stock = type(built).__module__.startswith("torch.optim.")
-        return f"{type(built).__name__} {built.defaults}" if stock else None
+        stock = all(type(each).__module__.startswith("torch.optim.") for each in built)
+        names = (f"{type(each).__name__} {each.defaults}" for each in built)
+        return ", ".join(names) if stock else None
 
     def _run(
         self, node_range: NodeRange, carried: list[Tensor]
@@ -158,20 +159,19 @@ class GroupProfiler:
     def _time_optimizer(self, node_range: NodeRange) -> tuple[float, int]:
         """Seconds for an optimizer step on the group's weights, and the bytes of its state."""
         weights = self.target.weights
-        used = [weights[name] for name in sorted(node_range.state & weights.parameters)]
-        stepped = [_as_stepped(weight) for weight in used if weight.grad is not None]
+        used = {name: weights[name] for name in sorted(node_range.state & weights.parameters)}
+        stepped = {name: _as_stepped(w) for name, w in used.items() if w.grad is not None}
         if self.optimizer is None or not stepped:
             return 0.0, 0
-        optimizer, meter = self.optimizer(stepped), meter_for(weights.device.type)
+        optimizers, meter = self.optimizer(stepped), meter_for(weights.device.type)
         times = []
         for _ in range(3):
             start = meter.now()
-            optimizer.step()
+            for optimizer in optimizers:
+                optimizer.step()
             times.append(meter.now() - start)
-        state = sum(
-            tensor.nbytes for each in optimizer.state.values() for tensor in tensors_in(each)
-        )
-        masters = sum(4 * weight.nbytes for weight in used if weight.dtype == torch.float16)
+        state = sum(t.nbytes for each in optimizers for t in tensors_in(list(each.state.values())))
+        masters = sum(4 * w.nbytes for w in used.values() if w.dtype == torch.float16)
         return statistics.fmean(times[1:]), state + masters
 
 

@@ -6,7 +6,7 @@ replica see the same micro-batches, so they arrive at the same graphs without co
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, pairwise
@@ -25,7 +25,7 @@ from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.blocks import find_blocks
 from steplab.train.group import message_device
 from steplab.train.model import seed_everything
-from steplab.train.optimizers import build_optimizer, members
+from steplab.train.optimizers import timed_optimizers
 from steplab.train.parallel.layout import Layouts
 from steplab.train.pipeline import placement, torch_private
 from steplab.train.pipeline.batch_signature import BatchScalars, signature_of
@@ -111,9 +111,8 @@ class Pipeline:
             eager_modules=self._target.eager_modules | eager_modules,
             never_eager=cuts.graph.never_eager,
         )
-        optimizer = (
-            partial(_timed_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
-        )
+        timed = partial(timed_optimizers, workload, setup.optimizer, self._target.weights.model)
+        optimizer = timed if setup.mode == "train" else None
         profiler = GroupProfiler(self._target, cuts, samples[0], self._place, optimizer)
         self._may_split = setup.compile == "none" and self._trains and not self._layouts.each
         decision = PipelinePlanner(profiler, setup, self._group).decide(
@@ -300,17 +299,6 @@ class Pipeline:
         dist.broadcast_object_list(made)
         # After the broadcast, so that all ranks raise if a batch is unsupported.
         return made if signature_of(made[0]) == signature_of(made[1]) else made[:1]
-
-
-def _timed_optimizer(
-    workload: Workload, name: str | None, copies: list[nn.Parameter]
-) -> torch.optim.Optimizer:
-    """An optimizer to time on some weights. It is AdamW if the workload's needs the whole model."""
-    with suppress(Exception):  # a real error recurs when the whole model's optimizer is built
-        optimizer = build_optimizer(workload, name, copies)
-        if set(members(optimizer)) <= set(copies):
-            return optimizer
-    return build_optimizer(workload, "adamw", copies)
 
 
 def _refuse_shared_inputs(batch: Any, overwritten: set[int]) -> None:
