@@ -253,6 +253,7 @@ def kill_at_every_moment(folder):
             return found
 
 
+@pytest.mark.slow
 def test_a_save_that_is_killed_leaves_a_whole_checkpoint(tmp_path):
     (found,) = on_ranks(1, kill_at_every_moment, tmp_path)
     assert found == sorted(found) and found.count(1) > 5 and found.count(2) > 3
@@ -266,3 +267,18 @@ def test_a_save_removes_only_its_own_files(tmp_path):
         path.write_text("mine")
     trainer.save(tmp_path)
     assert all(map(Path.exists, notes)) and len(list(tmp_path.glob("*/*.distcp"))) == 1
+
+
+def test_a_checkpoint_of_the_first_release_resumes():
+    trainer = build(
+        odd_shapes(
+            None,
+            model=lambda: nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 1)),
+            loss=lambda model, x: model(x).square().mean(),
+            lr_schedule=halving,
+        )
+    )
+    trainer.load(Path(__file__).parent / "kept" / "checkpoint-1.pt")
+    losses = [trainer.step(micro_batches=[torch.ones(4, 3)]).item() for _ in range(2)]
+    assert losses == pytest.approx([0.26849353, 0.05914074])
+    assert trainer.optimizer.param_groups[0]["lr"] == 1e-4 / 2**4
