@@ -195,6 +195,13 @@ def around_newton_schulz(wrapper: Callable[..., Tensor]) -> Iterator[None]:
         muon._zeropower_via_newtonschulz = original
 
 
+def strided_shard(dim: int, earlier_shards: int) -> Any:
+    """The placement that shards what later axes of the mesh have already cut into so many parts."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=earlier_shards)
+
+
 def set_shard(tensor: Any, shard: Tensor) -> None:
     """Gives a DTensor other storage for this rank's shard."""
     tensor._local_tensor = shard
