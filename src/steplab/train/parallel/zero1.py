@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from steplab.train import torch_private
 from steplab.train.parallel import shards
@@ -22,38 +22,45 @@ from steplab.train.parameters import share_attributes
 _BUCKET_BYTES = 2**28
 """The most that one all-gather returns, unless a single weight is larger."""
 _TOLERATED_IMBALANCE = 1.02
+_ORDER = (*DATA, "tp")
+
+_Axis = tuple[tuple[str, ...], int, Placement]
+"""An axis of a DTensor's mesh: its dimensions of the step's mesh, its width and its placement."""
 
 
 class WeightPart:
     """One weight, and the part of it that this rank steps."""
 
     @torch.no_grad()
-    def __init__(self, weight: nn.Parameter, mesh: Mesh, peers: dist.ProcessGroup) -> None:
-        self.weight, self.peers = weight, peers
+    def __init__(self, weight: nn.Parameter, mesh: Mesh, over: tuple[str, ...], dim: int) -> None:
+        """Divides the weight's dimension `dim` over these dimensions of the mesh."""
+        peers = mesh.group(*over)
+        assert peers is not None
+        self.weight, self.peers, self._dim = weight, peers, dim
         self.built_frozen = not weight.requires_grad
         shape = shards.local_part(weight).shape
-        self._dim = _evenest_dim(weight, peers.size())
         self._rows = math.ceil(shape[self._dim] / peers.size())
         self._start = min(self._rows * peers.rank(), shape[self._dim])
         self._length = min(self._rows, shape[self._dim] - self._start)
         self._row_shape = shape[: self._dim] + shape[self._dim + 1 :]
         self.padded_size = self._rows * self._row_shape.numel()
-        self.stepped = nn.Parameter(self._as_dtensor(mesh), weight.requires_grad)
+        self.stepped = nn.Parameter(self._as_dtensor(mesh, over), weight.requires_grad)
         share_attributes(weight, self.stepped)
         self._version = torch_private.version(weight)
 
-    def _as_dtensor(self, mesh: Mesh) -> Tensor:
-        """The peers are the last axis of its mesh, so they divide what tp or ep left this rank."""
-        weight, axes, placements = self.weight, [], []
-        if isinstance(weight, DTensor):
-            names = weight.device_mesh.mesh_dim_names or ()
-            axes = [tuple(name.split(shards.JOINT)) for name in names]
-            placements = list(weight.placements)
-        peers = tuple(dim for dim in DATA if dim not in shards.mesh_dims(weight))
+    def _as_dtensor(self, mesh: Mesh, over: tuple[str, ...]) -> Tensor:
+        """DTensor needs its axes in the mesh's order. The peers divide what tp or ep has left this
+        rank, so where their axis comes first, their placement is strided, as FSDP's is."""
+        weight, axes = self.weight, _axes(self.weight)
+        outer = next(dim for dim in over if mesh.width(dim) > 1)
+        place = sum(_ORDER.index(dims[0]) < _ORDER.index(outer) for dims, *_ in axes)
+        later = _cuts(axes[place:], self._dim)
+        own = torch_private.strided_shard(self._dim, later) if later > 1 else Shard(self._dim)
+        axes.insert(place, (over, self.peers.size(), own))
         return DTensor.from_local(
             self._own(weight),
-            mesh.device_mesh(*axes, peers),
-            [*placements, Shard(self._dim)],
+            mesh.device_mesh(*(dims for dims, *_ in axes)),
+            [placement for *_, placement in axes],
             shape=weight.shape,
             stride=weight.stride(),
         )
@@ -104,11 +111,13 @@ class Zero1:
     """The parts that this rank steps. Its peers must make the same calls."""
 
     def __init__(self, weights: Iterable[nn.Parameter], mesh: Mesh) -> None:
-        self.parts: dict[Tensor, WeightPart] = {
-            weight: WeightPart(weight, mesh, peers)
-            for weight in weights
-            if _can_divide(weight) and (peers := mesh.peers_of(weight)) is not None
-        }
+        self.parts: dict[Tensor, WeightPart] = {}
+        for weight in filter(_can_divide, weights):
+            over = _peer_dims(weight, mesh)
+            if (ranks := mesh.width(*over)) > 1 and (
+                dim := _evenest_dim(weight, ranks)
+            ) is not None:
+                self.parts[weight] = WeightPart(weight, mesh, over, dim)
 
     @torch.no_grad()
     def follow_weights(self) -> None:
@@ -145,16 +154,35 @@ def _can_divide(weight: Tensor) -> bool:
     return ordinary and has_rows and weight.is_floating_point() and not weight.is_sparse
 
 
-def _evenest_dim(weight: Tensor, ranks: int) -> int:
-    """The first dimension that divides nearly evenly, or else the one that comes closest. It is
-    found from the largest shard, so that all ranks of tp or ep choose the same."""
-    sizes = list(weight.shape)
-    if isinstance(weight, DTensor):
-        for width, placement in zip(weight.device_mesh.shape, weight.placements, strict=True):
-            if isinstance(placement, Shard):
-                sizes[placement.dim] = math.ceil(sizes[placement.dim] / width)
-    excess = [max(math.ceil(size / ranks) * ranks / size, _TOLERATED_IMBALANCE) for size in sizes]
-    return excess.index(min(excess))
+def _peer_dims(weight: Tensor, mesh: Mesh) -> tuple[str, ...]:
+    """Those of `mesh.peers_of`. One axis cannot lie on both sides of an expert's `ep`, though."""
+    spanned = shards.mesh_dims(weight)
+    if "ep" in spanned and mesh.dp > mesh.ep:
+        spanned.add("cp")
+    return tuple(dim for dim in DATA if dim not in spanned)
+
+
+def _axes(weight: Tensor) -> list[_Axis]:
+    if not isinstance(weight, DTensor):
+        return []
+    dims = [tuple(name.split(shards.JOINT)) for name in weight.device_mesh.mesh_dim_names or ()]
+    return list(zip(dims, weight.device_mesh.shape, weight.placements, strict=True))
+
+
+def _cuts(axes: list[_Axis], dim: int) -> int:
+    """The number of shards that these axes cut a tensor's dimension into."""
+    return math.prod(width for _, width, cut in axes if getattr(cut, "dim", None) == dim)
+
+
+def _evenest_dim(weight: Tensor, ranks: int) -> int | None:
+    """The first dimension that divides nearly evenly, or else the one that comes closest. One that
+    tp or ep has already cut must divide exactly."""
+    excess = {
+        dim: max(math.ceil(size / ranks) * ranks / size, _TOLERATED_IMBALANCE)
+        for dim, size in enumerate(weight.shape)
+        if (cuts := _cuts(_axes(weight), dim)) == 1 or size % (cuts * ranks) == 0
+    }
+    return min(excess, key=excess.__getitem__, default=None)
 
 
 def _buckets(parts: list[WeightPart]) -> Iterator[list[WeightPart]]:
