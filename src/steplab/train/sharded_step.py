@@ -24,7 +24,7 @@ _SET_DATA = cast(Any, Tensor.data).__set__
 _SHARDING_ERRORS = ("DTensor", "harding", "placement", "mesh", "Mesh")
 
 
-class ShardedStep:
+class StepOnShards:
     """How one optimizer steps the given tensors, of which some are DTensors."""
 
     def __init__(self, optimizer: optim.Optimizer, tensors: Collection[Tensor]) -> None:

@@ -14,7 +14,7 @@ from steplab.train.batches import map_tensors
 from steplab.train.optimizers import allow_regrouping, keep_only, members
 from steplab.train.parallel import shards
 from steplab.train.rank_tensors import RankTensors
-from steplab.train.sharded_step import ShardedStep
+from steplab.train.sharded_step import StepOnShards
 
 _USE_GIVEN = "build it from the parameters that Workload.optimizer or optimizers is given"
 
@@ -52,7 +52,7 @@ class OptimizerStepper:
             *given.items(),
         )
         self._names: dict[Tensor, str] = {tensor: name for name, tensor in named}
-        self._sharded_step: ShardedStep | None = None
+        self._sharded_step: StepOnShards | None = None
         self._pipelined = rank_tensors.mesh.pp > 1
         self._must_verify_step = self._names.keys().isdisjoint(members(self.optimizer))
         """True while the optimizer holds no model parameter and has not yet shown that its step
@@ -109,7 +109,7 @@ class OptimizerStepper:
         # An optimizer that steps copies of its own also touches tensors that are in no group.
         touched = [*self.tensors.values(), *self.extra_tensors]
         if any(map(shards.is_sharded, touched)):
-            self._sharded_step = ShardedStep(self.optimizer, touched)
+            self._sharded_step = StepOnShards(self.optimizer, touched)
 
     def _refuse_duplicates(self) -> None:
         first: dict[str, Tensor] = {}
