@@ -279,6 +279,35 @@ def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
+@contextmanager
+def around_newton_schulz(wrapper: Callable[..., Tensor]) -> Iterator[None]:
+    """Makes Muon call `wrapper(orthogonalize, update, *settings)` for each matrix."""
+    muon: Any = sys.modules["torch.optim._muon"]
+    original = muon._zeropower_via_newtonschulz
+    muon._zeropower_via_newtonschulz = partial(wrapper, original)
+    try:
+        yield
+    finally:
+        muon._zeropower_via_newtonschulz = original
+
+
+def strided_shard(dim: int, earlier_shards: int) -> Any:
+    """The placement that shards what later axes of the mesh have already cut into so many parts."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=earlier_shards)
+
+
+def set_shard(tensor: Any, shard: Tensor) -> None:
+    """Gives a DTensor other storage for this rank's shard."""
+    tensor._local_tensor = shard
+
+
+def all_gather_flat(whole: Tensor, part: Tensor, group: dist.ProcessGroup) -> None:
+    """`all_gather_into_tensor`, under the name that this version of torch prefers."""
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group)
+
+
 def compile_totals() -> tuple[float, int]:
     """Seconds that Dynamo and its backends have spent in this process, and graphs made."""
     utils = sys.modules.get("torch._dynamo.utils")
