@@ -490,7 +490,8 @@ def resumes_after_unfreezing(layout):
 def refusals(layout):
     def late(model, batch):
         x = model[0](batch["x"])
-        return (model[1][0](x) if torch.is_grad_enabled() else x).sum()
+        model.calls = getattr(model, "calls", 0) + 1  # a trial pass sees only the first call
+        return (model[1][0](x) if model.calls > 1 else x).sum()
 
     def renormed():
         return nn.Sequential(nn.Embedding(11, 8, max_norm=0.1), nn.Linear(8, 1))

@@ -1,12 +1,14 @@
-"""torch.compile, applied to the whole of `loss(model, batch)`."""
+"""torch.compile, applied to the whole of `loss(model, batch)`, or to each kind of block."""
 
 import inspect
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from steplab.core.errors import InputError, Unsupported, unknown
 from steplab.core.setup import Setup
@@ -53,6 +55,31 @@ def compile_loss(loss: Loss, setup: Setup) -> Loss:
     if setup.recompute:
         compiled = torch_private.with_side_effects_once(compiled)
     return torch_private.with_freezing(compiled) if setup.freezing else compiled
+
+
+def compile_blocks(blocks: Iterable[nn.Module], setup: Setup) -> None:
+    """Compiles each block's `forward` by itself, once for all blocks of one kind.
+
+    It is for layouts that break the graph between blocks. A compiled loss then calls the blocks
+    without tracing them. Their own hooks stay outside, and `recompute` stays inside.
+    """
+    if setup.compile == "none":
+        return
+    compiled: dict[Any, Loss] = {}
+    call = torch.compiler.disable(_call_compiled)
+    for block in blocks:
+        kind = (type(block), *(parameter.shape for parameter in block.parameters()))
+        if kind not in compiled:
+            compiled[kind] = compile_loss(_call_block, setup)
+        block.forward = partial(call, compiled[kind], block.forward)
+
+
+def _call_compiled(compiled: Loss, forward: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
+    return compiled(forward, (args, keys))
+
+
+def _call_block(forward: Callable[..., Any], arguments: Any) -> Any:
+    return forward(*arguments[0], **arguments[1])
 
 
 def uses_cuda_graphs(setup: Setup) -> bool:

@@ -46,6 +46,9 @@ def replicate(
 class SingleAllReduce(Replicas):
     """One all-reduce of all gradients (one per dtype) after the last backward pass."""
 
+    _max_folded_bytes = 0
+    """Buffers of up to this size in all travel with the loss, instead of in a broadcast."""
+
     def __init__(
         self,
         objective: ModelWithLoss,
@@ -93,7 +96,7 @@ class SingleAllReduce(Replicas):
         # Always fp64, so that ranks whose losses differ in dtype still send the same number of
         # bytes.
         flags = torch.tensor(used, dtype=torch.float64).to(totals[0].device, non_blocking=True)
-        sums = self.sum(torch.cat([torch.stack(totals).double(), flags]))
+        sums = self._sum_with_buffers(torch.cat([torch.stack(totals).double(), flags]))
         if not all(used):  # only in this case does the host wait for the device
             for parameter, users in zip(self._flagged, sums[len(totals) :].tolist(), strict=True):
                 if not users:
@@ -106,8 +109,25 @@ class SingleAllReduce(Replicas):
             if parameter.grad is not None:
                 parameter.grad /= self.size
         sum_gradients(tables, self.group, sums.device)
-        torch_private.broadcast_from_first(self._current_buffers(), self.group)
         return list(sums[: len(totals)].to(totals[0].dtype).unbind())
+
+    def _sum_with_buffers(self, values: Tensor) -> Tensor:
+        """Sums fp64 values over the replicas, and gives them all the first one's buffers."""
+        buffers = self._current_buffers()
+        plain = all(type(b) is Tensor and b.layout == torch.strided for b in buffers)
+        if not (plain and 0 < sum(b.nbytes for b in buffers) <= self._max_folded_bytes):
+            total = self.sum(values)
+            torch_private.broadcast_from_first(buffers, self.group)
+            return total
+        # As bytes, to which the others add zeros, so that every dtype arrives unchanged.
+        buffers = sorted((b for b in buffers if b.numel()), key=lambda b: -b.element_size())
+        packed = torch.cat([_bytes_of(buffer).to(values.device) for buffer in buffers])
+        total = self.sum(torch.cat([values, packed.double() * (self.index == 0)]))
+        if self.index:
+            parts = total[len(values) :].to(torch.uint8).split([b.nbytes for b in buffers])
+            for buffer, part in zip(buffers, parts, strict=True):
+                buffer.copy_(part.view(buffer.dtype).view(buffer.shape))
+        return total[: len(values)]
 
     def _unfrozen(self) -> list[Tensor]:
         """The parameters that were built frozen, but now have a gradient on some rank."""
@@ -143,6 +163,10 @@ class SingleAllReduce(Replicas):
         for parameter in parameters:
             found[self._mesh.peers_of(parameter)].append(parameter)
         return found
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def _under_fsdp(parameter: Tensor) -> bool:

@@ -28,6 +28,8 @@ class Replicas:
     """The parameters that only this rank holds."""
     sharded = False
     """Whether any rank has such parameters."""
+    cast_by_fsdp: frozenset[Tensor] = frozenset()
+    """The sharded parameters that FSDP itself gathers in the precision's `param_dtype`."""
 
     def __init__(self, objective: ModelWithLoss) -> None:
         self.objective = objective
