@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,6 +38,7 @@ from steplab.train.state import ModelState
 from steplab.train.update import WeightUpdate
 
 if TYPE_CHECKING:
+    from steplab.train.parallel.fsdp import Sharding
     from steplab.train.pipeline.runner import Pipeline
 
 _SCHEDULE_KEYS = ("schedule", "loops", "loop_batch", "prefetch")
@@ -96,6 +97,7 @@ class Trainer:
         self._recompute = Recompute(self.model) if setup.recompute and self._trains else None
         self._pipeline = self._split(memory_limit) if setup.pp > 1 else None
         self.plan = self._pipeline.plan if self._pipeline else None
+        self._sharding = self._plan_sharding() if setup.shards_weights else None
         self._apply_layouts()
         loss = self._compiled_loss()
 
@@ -172,11 +174,15 @@ class Trainer:
         return pipeline
 
     def _replicate(self, objective: ModelWithLoss, local: list[nn.Parameter]) -> Replicas:
-        if not self.setup.shards_weights:
-            return replicate(objective, self.setup, self._rank_tensors, local)
-        from steplab.train.parallel.fsdp import ShardedReplicas
+        if self._sharding:
+            return self._sharding.apply(objective)
+        return replicate(objective, self.setup, self._rank_tensors, local)
 
-        return ShardedReplicas(objective, self._inputs)
+    def _plan_sharding(self) -> "Sharding":
+        from steplab.train.parallel.fsdp import Sharding
+
+        with self._recompute.paused() if self._recompute else nullcontext():
+            return Sharding(self._inputs)
 
     def step(self, batch: Any = None, *, micro_batches: Sequence[Any] | None = None) -> Tensor:
         """One step on this replica's `batch × accum` samples, or on any number of micro-batches.
