@@ -28,7 +28,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.head, self.unused = nn.Linear(301, 50), nn.Linear(40, 40)
-        self.register_buffer("table", torch.zeros(500))
+        self.register_buffer("table", torch.zeros(5000))
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Linear(301, 400), nn.LayerNorm(400), nn.Linear(400, 301))
             for _ in range(3)

@@ -20,14 +20,14 @@ from steplab.predict.step.cost_table import CostedRecording
 from steplab.predict.step.replicas import ReplicaTransfers, running_total
 from steplab.predict.step.timeline import DeviceMark, HostWork, Program, WaitForTransfer
 
-# Assumed times: one of FSDP2's hooks in Python, and sending a few bytes over Gloo.
+# The assumed time of one of FSDP2's hooks in Python.
 _HOOK_SECONDS = 200e-6
 _HOOK_SECONDS_PER_PARAMETER = 25e-6
-_GLOO_HOP_SECONDS = 50e-6
+_FOLDED_BUFFER_BYTES = 2**14  # up to this size, the Trainer sends the buffers with the loss
 
 
 class SimulatedUnit:
-    """Parameters that are gathered together. Each is padded to whole rows on every rank."""
+    """Parameters that are gathered together. One is padded if no dimension of it divides."""
 
     def __init__(
         self, parameters: Sequence[RecordedParameter], transfers: ReplicaTransfers
@@ -69,6 +69,8 @@ class SimulatedUnit:
 
 
 def _padded(parameter: RecordedParameter, dp: int) -> float:
+    if any(size % dp == 0 for size in parameter.shape):
+        return parameter.bytes
     rows = parameter.shape[0] if parameter.shape else 1
     return parameter.bytes * (math.ceil(rows / dp) * dp / rows) if rows else 0.0
 
@@ -94,7 +96,8 @@ class ShardedStep:
         self._end = transfers.blocking("all_reduce", 8)
         if self._trains:
             rest = _unsharded(recording)
-            self._end = transfers.flat(rest) + transfers.finish(rest, recording.buffer_bytes)
+            buffers = recording.buffer_bytes * (recording.buffer_bytes > _FOLDED_BUFFER_BYTES)
+            self._end = transfers.flat(rest) + transfers.finish(rest, buffers)
         self._end.append(costed.update(accum).times.part(1 / setup.dp))
         if self._trains and (setup.clip_norm or PRECISIONS[setup.precision].first_loss_scale):
             self._end += transfers.blocking("all_reduce", 8)
@@ -108,11 +111,7 @@ class ShardedStep:
         before[0] += [DeviceMark(1), root.hook, *root.gather(), *root.arrival(), DeviceMark(0)]
         for number, span in enumerate(self._forward, 1):
             unit = self._units[span.unit]
-            before[span.start] += [
-                *self._agree_on_block(),
-                unit.hook,
-                *unit.gather(after=number % 2),
-            ]
+            before[span.start] += [unit.hook, *unit.gather(after=number % 2)]
             before[span.start] += [*unit.arrival(), DeviceMark(number % 2)]
         if self._trains:
             self._add_backward(before, adds)
@@ -134,13 +133,6 @@ class ShardedStep:
             before[span.stop] += [unit.hook, *pending, *unit.scatter(adds)]
             pending = unit.scattered()
         before[len(calls)] += [root.hook, *pending, *root.scatter(adds), *root.scattered()]
-
-    def _agree_on_block(self) -> Program:
-        """The small all-reduce in which the Trainer's ranks agree on the next block to gather."""
-        cluster = self._transfers.cluster
-        if cluster.gpu:
-            return [HostWork(2 * math.ceil(math.log2(cluster.dp)) * _GLOO_HOP_SECONDS)]
-        return self._transfers.blocking("all_reduce", 8)
 
     def peak_bytes(self) -> float:
         recording, dp = self._costed.recording, self._transfers.cluster.dp
