@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from steplab.core.setup import Setup
 from steplab.train import torch_private
 from steplab.train.parallel import shards
+from steplab.train.parallel.gradient_buckets import GradientBuckets
 from steplab.train.parallel.gradient_sums import sum_gradients
 from steplab.train.parallel.replicas import ModelWithLoss, Replicas, sparse_parameters
 from steplab.train.parameters import trainable
@@ -37,8 +38,8 @@ def replicate(
     if rank_tensors.mesh.peers is None:
         return Replicas(objective)
     bucketed = setup.allreduce == "buckets" and setup.mode != "infer" and setup.pp == 1
-    bucketed = bucketed and setup.tp * setup.ep == 1
-    return (DdpReplicas if bucketed else SingleAllReduce)(
+    overlapping = DdpReplicas if setup.tp * setup.ep == 1 else BucketedAllReduce
+    return (overlapping if bucketed else SingleAllReduce)(
         objective, setup, rank_tensors, frozenset(local)
     )
 
@@ -192,6 +193,39 @@ def _flatten_gradients(parameters: list[Tensor]) -> Tensor:
         parameter.grad = shards.from_local_part(view, parameter)
     torch_private.copy_all(views, grads)
     return flat
+
+
+class BucketedAllReduce(SingleAllReduce):
+    """What DDP does, for a model that tp or ep has split."""
+
+    def __init__(
+        self,
+        objective: ModelWithLoss,
+        setup: Setup,
+        rank_tensors: RankTensors,
+        local: frozenset[Tensor],
+    ) -> None:
+        super().__init__(objective, setup, rank_tensors, local)
+        self._peers = {weight: self._mesh.peers_of(weight) for weight in self._dense}
+        self._buckets = GradientBuckets(
+            self._dense,
+            lambda weight: (self._peers[weight], weight.dtype),
+            (setup.bucket_mb or _DDP_BUCKET_MB) * 2**20,
+            self._start_reducing,
+        )
+
+    def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
+        self._buckets.begin(closing)
+        return nullcontext()
+
+    @torch.no_grad()
+    def _start_reducing(self, bucket: list[Tensor]) -> Any:
+        flat, peers = _flatten_gradients(bucket).div_(self.size), self._peers[bucket[0]]
+        return None if peers is None else dist.all_reduce(flat, group=peers, async_op=True)
+
+    def _reduce_dense(self) -> list[bool]:
+        used = self._buckets.finish()
+        return [parameter in used for parameter in self._dense]
 
 
 class DdpReplicas(SingleAllReduce):

@@ -15,6 +15,7 @@ from msgspec.structs import astuple, replace
 from steplab.core import cache, machine
 from steplab.core.errors import Unsupported
 from steplab.core.pipeline_plan import PipelinePlan
+from steplab.core.precisions import PRECISIONS
 from steplab.core.setup import Setup
 from steplab.sim import planner
 from steplab.sim.costs import ACTION_SECONDS, MachineCosts, OperatorGroup
@@ -200,16 +201,23 @@ class _Costs:
         self, weights: Any, states: list[set[str]], timings: list[GroupTiming], setup: Setup
     ) -> None:
         self._states, self._timings = states, timings
-        self._bytes = {name: layout.nbytes for name, layout in weights.layouts.items()}
+        self._whole = {name: layout.nbytes for name, layout in weights.layouts.items()}
+        self._bytes = self._whole | {
+            name: self._whole[name] // _parts(weights.layouts[name].shape, setup)
+            for name in weights.parameters
+        }
         trains = setup.mode != "infer"
         self._trained = {
             name for name in weights.parameters if trains and weights[name].requires_grad
         }
         users = Counter(name for state in states for name in state & self._trained)
         self._shared = {name for name, count in users.items() if count > 1}
-        stepped = max(1, sum(self._size(state & self._trained) for state in states))
-        self._kept = 1 / setup.dp if setup.shard == "fsdp" else 1.0
-        self.resident_factor = 2 + self._kept * sum(t.optimizer_bytes for t in timings) / stepped
+        stepped = max(1, sum(self._whole[n] for state in states for n in state & self._trained))
+        self._kept = 1 if setup.shard == "none" else 1 / ((setup.shard_size or setup.dp) * setup.cp)
+        # About two thirds of a transformer's activations lie between its split layers.
+        self._activation_share = (1 + 2 / setup.tp) / 3 / setup.cp
+        optimizer_state = self._kept * sum(t.optimizer_bytes for t in timings) / stepped
+        self.resident_factor = _weights_and_gradients(setup, self._kept) + optimizer_state
         self.optimizer_per_byte = self._kept * sum(t.optimizer for t in timings) / stepped
 
     def group(self, index: int, sent: Sequence[Any]) -> OperatorGroup:
@@ -221,9 +229,12 @@ class _Costs:
             forward=timing.forward,
             backward=timing.backward,
             backward_weights=max(0.0, timing.backward - timing.backward_inputs),
-            optimizer=self._kept * timing.optimizer * own / max(1, self._size(trained)),
+            optimizer=self._kept
+            * timing.optimizer
+            * own
+            / max(1, sum(self._whole[n] for n in trained)),
             resident_bytes=int(own * self.resident_factor) + self._size(state - trained),
-            activation_bytes=int(timing.saved_bytes),
+            activation_bytes=int(timing.saved_bytes * self._activation_share),
             # The largest weight's new gradient and optimizer temporary, plus one activation.
             working_bytes=2 * max((self._bytes[name] for name in trained), default=0) + sent_bytes,
             sent_bytes=sent_bytes,
@@ -233,6 +244,21 @@ class _Costs:
 
     def _size(self, names: set[str]) -> int:
         return sum(self._bytes[name] for name in names)
+
+
+def _parts(shape: Sequence[int], setup: Setup) -> int:
+    """Roughly into how many parts tp or ep splits a weight: by matrices, or by stacked experts."""
+    if len(shape) == 3 and shape[0] % setup.ep == 0:
+        return setup.ep
+    return setup.tp if len(shape) == 2 else 1
+
+
+def _weights_and_gradients(setup: Setup, kept: float) -> float:
+    """Their bytes for each byte of weights. FSDP gathers a stage's weights for the whole step."""
+    mixed = bool(PRECISIONS[setup.precision].mixed)
+    if setup.shards_weights:
+        return kept + (0.5 if mixed else 1) + 1
+    return 1 + 0.5 * mixed + 1
 
 
 def _caveats(setup: Setup) -> list[str]:

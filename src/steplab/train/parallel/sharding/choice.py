@@ -5,6 +5,7 @@ reads from a tensor could change that, but most do not, such as whether a mask i
 pass is repeated with another value at each line that reads one.
 """
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from steplab.train.batches import Placement, items_of
 from steplab.train.parallel import fsdp_layout
 from steplab.train.parallel.layout import LayoutInputs
 from steplab.train.parallel.replicas import ModelWithLoss
+from steplab.train.parallel.sharding.order import FORCE_PROXIES
 from steplab.train.parallel.sharding.trial import TrialPass, ValueRead
 from steplab.train.rng import rng_state_restored
 
@@ -76,6 +78,8 @@ def _obstacles(
     batch: Any,
     trial: TrialPass,
 ) -> Iterator[str]:
+    if os.environ.get(FORCE_PROXIES) == "1":
+        yield f"{FORCE_PROXIES} is set"
     yield from trial.obstacles
     for name in sorted(trial.used_outside):
         yield f"{name} is used outside its block"
@@ -87,7 +91,7 @@ def _obstacles(
     counts = Counter(call.name for call in trial.calls)
     for name, module in model.named_modules():
         if module in blocks and (count := counts[name or "the model"]) != 1:
-            yield f"the trial pass ran {name or 'the model'} {count} times"
+            yield f"the block {name!r} ran {count} times in the trial pass"
     if _has_python_values(batch):
         yield "the batch holds values that are not tensors, which may choose the blocks to run"
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from steplab.core.errors import Unsupported
 from steplab.train.group import timeout
 
+FORCE_PROXIES = "STEPLAB_FSDP_PROXIES"
 PATIENCE = timedelta(seconds=60)
 """How long a rank that departs from the record waits for the others to do so too."""
 
@@ -105,7 +106,7 @@ def _difference(one: _Event, other: _Event) -> Exception:
     if one[0] == other[0]:
         return frozen_on_some(min({*one[1]} ^ {*other[1]}))
     return Unsupported(
-        f"one replica {one[0]} while another {other[0]}. FSDP can follow replicas that run "
-        "different blocks only if its trial pass sees the choice being made, from the batch or "
-        "from random numbers; make the choice in that way, or try shard none"
+        f"one replica {one[0]} while another {other[0]}. The trial pass did not show that "
+        f"replicas may run different blocks; set the environment variable {FORCE_PROXIES}=1, with "
+        "which they agree on each block, or try shard none"
     )

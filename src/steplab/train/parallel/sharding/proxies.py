@@ -103,9 +103,16 @@ class ProxyFsdp(ShardedReplicas):
 
     def _agree(self, index: int) -> int:
         """The lowest block index that any replica wants to call next."""
-        least = torch.tensor(index, device="cpu")
-        dist.all_reduce(least, dist.ReduceOp.MIN, group=self._host_group)
-        return int(least)
+        bounds = torch.tensor([index, -index], device="cpu")
+        dist.all_reduce(bounds, dist.ReduceOp.MIN, group=self._host_group)
+        least, most = int(bounds[0]), -int(bounds[1])
+        if _FAILED < least < most and any(unit.holds_experts for unit in self._blocks[least]):
+            self._peer_failed = True
+            raise Unsupported(
+                "some replicas skip a block whose experts the others need, which ep cannot follow "
+                "under FSDP; try ep 1, or shard none"
+            )
+        return least
 
     def _while_gathered(self, units: Sequence[FsdpUnit], work: Callable[[], Any]) -> Any:
         """Calls `work` while the weights of these units are gathered."""

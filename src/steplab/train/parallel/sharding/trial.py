@@ -172,10 +172,10 @@ class TrialPass:
         for call in self.calls:
             first = next((number for number in reversed(call.nodes) if number in numbers), None)
             call.reached = first is not None
-            if call.reached and first not in call.output_nodes:
-                self.obstacles.append(f"the loss uses a result that {call.name} does not return")
             if any(version(view) != before for view, before in call.views):
                 self.obstacles.append(f"the output of {call.name} is changed in place")
+            if call.reached and first not in call.output_nodes:
+                self.obstacles.append(f"the loss uses a result that {call.name} does not return")
             call.views.clear()
 
 
