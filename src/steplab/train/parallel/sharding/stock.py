@@ -65,6 +65,7 @@ class StockFsdp(ShardedReplicas):
         self, unit: FsdpUnit, forward: Callable[..., Any], /, *args: Any, **keys: Any
     ) -> Any:
         if torch_private.in_backward():  # a checkpoint is recomputing it
+            unit.register_gathered()
             return forward(*args, **keys)
         unit.note_call()
         output = self._run_block([unit], lambda: forward(*args, **keys))

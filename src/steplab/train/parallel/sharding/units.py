@@ -88,6 +88,14 @@ class FsdpUnit:
         """Call it inside the module's forward."""
         self._called = self._called or torch.is_grad_enabled()
 
+    def register_gathered(self) -> None:
+        """Call it inside a recomputed forward. `recompute` has put back the parameters that the
+        model had before the block around this module ran, which were the shards."""
+        if not self._is_gathered():
+            for name, weight in self.gathered.items():
+                for module, attribute in self._places[name]:
+                    setattr(module, attribute, weight)
+
     def follow_changes(self) -> None:
         """Passes on to the shards what the forward pass did to the copies, or refuses it."""
         if not self._is_gathered():
