@@ -73,6 +73,11 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def running_node() -> Any:
+    """The autograd node that this thread is running, or None."""
+    return torch._C._current_autograd_node()
+
+
 def current_pack_hook() -> Any:
     """The innermost hook of `saved_tensors_hooks`, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -21,7 +21,7 @@ from steplab.train.parameters import parameter_like
 from steplab.train.pipeline import variables
 from steplab.train.pipeline.rollback import variables_restored
 from steplab.train.rng import rng_state_restored
-from steplab.train.torch_private import OperatorMode, in_backward, version
+from steplab.train.torch_private import OperatorMode, version
 
 _READS = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.__contains__),
@@ -134,8 +134,8 @@ class TrialPass:
         return output
 
     def note_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if in_backward() and not self._owned <= self.used_outside:
-            self.obstacles.append("the loss runs a backward pass of its own")
+        if self._in_backward_of_a_block() and not self._owned <= self.used_outside:
+            self.obstacles.append("the loss runs a backward pass of its own through the blocks")
             self.used_outside |= self._owned
         for tensor in tensors_in((args, kwargs)):
             name = self._weights.get(_identity(tensor))
@@ -143,6 +143,13 @@ class TrialPass:
                 self.used_outside.add(name)
         if _shape_depends_on_values(operator, args):
             self._note_read("shape")
+
+    def _in_backward_of_a_block(self) -> bool:
+        """A loss that differentiates only its own last layers, as a chunked one may, is fine."""
+        if (node := torch_private.running_node()) is None:
+            return False
+        number = torch_private.node_number(node)
+        return bool(self._open) or any(number in call.nodes for call in self.calls)
 
     def read(self, value: Any) -> Any:
         """Notes a value that was read from a tensor, and returns what the code is to get."""
