@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn.functional as collectives
 import torch.nn.functional as F
 from layout_models import sgd
 from torch import nn
@@ -83,6 +82,18 @@ class Columns(nn.Linear):
         return F.linear(whole, self.weight).full_tensor()
 
 
+class Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, group):
+        ctx.group, total = group, x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Sum.apply(grad, ctx.group), None
+
+
 class Experts(nn.Module):
     """Every expert sees every token. Once split, each rank runs its own on the group's tokens."""
 
@@ -95,8 +106,8 @@ class Experts(nn.Module):
             return (x @ self.weight).tanh().sum(0)
         group = self.weight.device_mesh.get_group()
         padded = F.pad(x, (0, 0, len(x) * group.rank(), len(x) * (1 - group.rank())))
-        own = (collectives.all_reduce(padded, group=group) @ self.weight.to_local()).tanh().sum(0)
-        return collectives.all_reduce(own, group=group).chunk(2)[dist.get_rank(group)]
+        own = (Sum.apply(padded, group) @ self.weight.to_local()).tanh().sum(0)
+        return Sum.apply(own, group).chunk(2)[dist.get_rank(group)]
 
 
 def splittable():

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from steplab.train.parallel.sharding.torch_private import (
+    CAST,
     current_pack_hook,
     dtensor_values,
     storage_id,
@@ -57,7 +58,7 @@ class _CastWatcher(OperatorMode):
         if DTensor in types:
             return NotImplemented  # it comes back with the local tensors
         result = func(*args, **(kwargs or {}))
-        is_cast = func is torch.ops.aten._to_copy.default and result.device == args[0].device
+        is_cast = func is CAST and result.device == args[0].device
         if is_cast and storage_id(args[0]) in self._weights:
             self.casts[storage_id(result)] = result, args[0]
         return result

@@ -4,14 +4,15 @@ Unlike fake tensors, the results are real CPU tensors: zeros with all strides 0.
 values, or that asks whether it is being traced, therefore runs as it does in a step.
 """
 
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from steplab.train.batches import tensors_in
+from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.parallel.sharding.torch_private import written_by
-from steplab.train.torch_private import map_leaves
 
 LARGE = 2**16
 
@@ -23,15 +24,21 @@ def zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return torch.zeros(shape, dtype=dtype, device="cpu")
 
 
-def run_cheaply(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if _is_costly(operator, args, kwargs):
-        # The meta kernels of some operators, such as the grouped product, take only bf16.
-        for float_dtype in (None, torch.bfloat16):
-            try:
-                return _on_meta(operator, args, kwargs, float_dtype)
-            except Exception:  # as when the result's shape depends on values
-                continue
-    return operator(*args, **kwargs)
+class ShapesOnly:
+    def __init__(self) -> None:
+        self._known: dict[Any, tuple[list[Tensor], Any] | None] = {}
+        """Meta kernels are slow, and repeated blocks make the same calls."""
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not _is_costly(operator, args, kwargs):
+            return operator(*args, **kwargs)
+        key = operator, repr(map_tensors(lambda t: (t.shape, t.dtype), (args, kwargs)))
+        if key not in self._known:
+            self._known[key] = _on_meta(operator, args, kwargs)
+        if (known := self._known[key]) is None:
+            return operator(*args, **kwargs)
+        given = dict(zip(known[0], tensors_in((args, kwargs)), strict=True))
+        return map_tensors(lambda t: given[t] if t in given else zeros(t.shape, t.dtype), known[1])
 
 
 def _is_costly(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -47,24 +54,20 @@ def _is_costly(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _on_meta(operator: Any, args: Any, kwargs: Any, float_dtype: torch.dtype | None) -> Any:
-    given: dict[Tensor, Tensor] = {}
-    floats = [t.dtype for t in tensors_in((args, kwargs)) if t.is_floating_point()]
+def _on_meta(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], Any] | None:
+    """The call's tensors and its result on the meta device. None if its shape depends on values."""
+    kwargs = kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {})
+    with suppress(Exception):
+        call = map_tensors(partial(_meta, None), (args, kwargs))
+        return tensors_in(call), operator(*call[0], **call[1])
+    # The meta kernels of some operators, such as the grouped product, take only bf16.
+    with suppress(Exception):
+        call = map_tensors(partial(_meta, torch.bfloat16), (args, kwargs))
+        dtype = next(t.dtype for t in tensors_in(args) if t.is_floating_point())
+        return tensors_in(call), map_tensors(partial(_meta, dtype), operator(*call[0], **call[1]))
+    return None
 
-    def to_meta(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return torch.device("meta") if isinstance(value, torch.device) else value
-        dtype = float_dtype if float_dtype and value.is_floating_point() else value.dtype
-        given[meta := torch.empty(value.shape, dtype=dtype, device="meta")] = value
-        return meta
 
-    def from_meta(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if value in given:
-            return given[value]
-        return zeros(value.shape, floats[0] if value.dtype == float_dtype else value.dtype)
-
-    return map_leaves(
-        from_meta, operator(*map_leaves(to_meta, args), **map_leaves(to_meta, kwargs))
-    )
+def _meta(float_dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
+    dtype = float_dtype if float_dtype and tensor.is_floating_point() else tensor.dtype
+    return torch.empty(tensor.shape, dtype=dtype, device="meta")

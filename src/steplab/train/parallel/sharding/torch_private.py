@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+CAST = torch.ops.aten._to_copy.default
+"""The operator with which autocast copies a tensor."""
+
 
 def intercept_fsdp(
     module: Any,

@@ -189,11 +189,11 @@ class TrialPass:
 class _Operators(OperatorMode):
     def __init__(self, trial: TrialPass) -> None:
         super().__init__()
-        self._trial = trial
+        self._trial, self._cheaply = trial, shapes_only.ShapesOnly()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._trial.note_operator(func, args, kwargs or {})
-        return shapes_only.run_cheaply(func, args, kwargs or {})
+        return self._cheaply.run(func, args, kwargs or {})
 
 
 class _Functions(TorchFunctionMode):
