@@ -35,6 +35,8 @@ class Net(nn.Module):
         )
 
     def forward(self, x):
+        # As after an embedding. FSDP would otherwise reduce the first block after the root.
+        x = x.detach().requires_grad_()
         for block in self.blocks:
             x = x + block(x)
         return self.head(x)
