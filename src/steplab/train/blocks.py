@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -18,6 +20,16 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
         found = [child for child in children if _composite(child)]
         found = found or [child for child in children if _size(child)]
     return list(dict.fromkeys(found))
+
+
+def forward_of(module: nn.Module) -> Callable[..., Any]:
+    """The module's present `forward`, for a wrapper that is about to replace it."""
+    return vars(module).get("forward") or partial(_class_forward, module)
+
+
+def _class_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Looks `forward` up at each call, since mixed precision changes the classes of layers."""
+    return type(module).forward(module, *args, **kwargs)
 
 
 def find_chains(model: nn.Module) -> set[nn.Module]:

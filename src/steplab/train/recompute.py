@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from steplab.core.errors import Unsupported
 from steplab.train import torch_private
 from steplab.train.batches import items_of, map_tensors, tensors_in
-from steplab.train.blocks import cut_chain, find_blocks, find_chains, starts_in_place
+from steplab.train.blocks import cut_chain, find_blocks, find_chains, forward_of, starts_in_place
 from steplab.train.selective import SelectiveBlock, traced_contexts
 from steplab.train.snapshots import BlockState, Snapshot
 
@@ -57,11 +57,6 @@ class Recompute:
                 part.active = True
 
 
-def _class_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Looks `forward` up at each call, since mixed precision changes the classes of layers."""
-    return type(block).forward(block, *args, **kwargs)
-
-
 def _in_turn(functions: list[Callable[[Any], Any]], value: Any) -> Any:
     for function in functions:
         value = function(value)
@@ -73,7 +68,7 @@ class _Checkpointed:
 
     def __init__(self, block: nn.Module, policy: str) -> None:
         self.active = True
-        self._forward = vars(block).get("forward") or partial(_class_forward, block)
+        self._forward = forward_of(block)
         self._options: dict[str, Any] = {"use_reentrant": False}
         self._traced_options = dict(self._options)
         if policy == "selective":
