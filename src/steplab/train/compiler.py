@@ -14,6 +14,7 @@ from steplab.core.errors import InputError, Unsupported, unknown
 from steplab.core.setup import Setup
 from steplab.core.user_code import load_object
 from steplab.train import torch_private
+from steplab.train.blocks import forward_of
 
 Loss = Callable[[Any, Any], Any]
 
@@ -71,7 +72,7 @@ def compile_blocks(blocks: Iterable[nn.Module], setup: Setup) -> None:
         kind = (type(block), *(parameter.shape for parameter in block.parameters()))
         if kind not in compiled:
             compiled[kind] = compile_loss(_call_block, setup)
-        block.forward = partial(call, compiled[kind], block.forward)
+        block.forward = partial(call, compiled[kind], forward_of(block))
 
 
 def _call_compiled(compiled: Loss, forward: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:

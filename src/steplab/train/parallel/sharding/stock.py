@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from steplab.train import compiler, torch_private
+from steplab.train.blocks import forward_of
 from steplab.train.parallel.fsdp_layout import Places
 from steplab.train.parallel.layout import LayoutInputs
 from steplab.train.parallel.replicas import ModelWithLoss
@@ -53,7 +54,7 @@ class StockFsdp(ShardedReplicas):
         # One unit at a time, so that the whole model is never on the device.
         units = [unit(names[m], m, own) for m, own in _divide(places, blocks).items()]
         for each in units:
-            call = partial(self._call_block, each, each.module.forward)
+            call = partial(self._call_block, each, forward_of(each.module))
             compiled = inputs.setup.compile != "none"
             each.module.forward = torch.compiler.disable(call) if compiled else call
         self._outer = unit("the root", self._root, places, is_root=True)
