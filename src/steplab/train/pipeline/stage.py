@@ -14,6 +14,7 @@ from steplab.train.pipeline import codegen, torch_private
 from steplab.train.pipeline.capture import CaptureTarget
 from steplab.train.pipeline.cuts import Cuts
 from steplab.train.pipeline.graph import Value
+from steplab.train.pipeline.messages import StageMessages
 from steplab.train.pipeline.tail import tail_of
 from steplab.train.rng import RNG_STATE_BYTES, get_rng_state, set_rng_state
 
@@ -28,7 +29,9 @@ class NodeRange:
         start: int,
         end: int,
         wrap: Callable[[Any], Any] = lambda f: f,
+        messages: StageMessages | None = None,
     ) -> None:
+        self.messages = messages or StageMessages()
         self._target, self._graph = target, cuts.graph
         self.is_last = end == cuts.end
         self.incoming, self.outgoing = cuts.crossing(start), cuts.crossing(end)
@@ -60,7 +63,8 @@ class NodeRange:
                 return arrived[value].clone() if value in self._cloned else arrived[value]
             if value.batch_index is not None:
                 placed = place(given := leaves[value.batch_index])
-                return placed.clone() if placed is given and value in self._own_inputs else placed
+                own = placed.clone() if placed is given and value in self._own_inputs else placed
+                return self.messages.from_batch(value, own)
             return weights[value.state] if value.state else value.constant
 
         tail = tail_of(self._graph, weights, self._target.loss, batch) if self.is_last else None
@@ -112,15 +116,16 @@ class StageModule(nn.Module):
 
     def examples(self, with_rng_state: bool, trains: bool) -> tuple[Any, Any]:
         """Meta tensors for the inputs and outputs, so that torch need not infer their shapes."""
+        messages = self.node_range.messages
         number = torch.empty(1, dtype=torch.long, device="meta")
         loss = torch.empty((), device="meta", requires_grad=trains)
         return (
             (number,)
             if self._is_first
-            else _example_messages(self.node_range.incoming, with_rng_state),
+            else _example_messages(self.node_range.incoming, messages, with_rng_state),
             (loss,)
             if self.node_range.is_last
-            else _example_messages(self.node_range.outgoing, with_rng_state),
+            else _example_messages(self.node_range.outgoing, messages, with_rng_state),
         )
 
     def forward(self, *message: Tensor) -> tuple[Tensor, ...]:
@@ -153,6 +158,7 @@ class StageModule(nn.Module):
                 f"{tuple(tensor.shape)}, but the recorded pass sent {layout.dtype} of shape "
                 f"{layout.shape}; try other cuts, or dp"
             )
+        tensor = self.node_range.messages.to_send(value, tensor)
         message = tensor.permute(layout.order).contiguous().to(self._comm_device)
         # A split backward pass detaches its outputs in place, which torch forbids for a view.
         return message.clone() if self._splits else message
@@ -162,7 +168,8 @@ class StageModule(nn.Module):
         if self._splits and message.requires_grad:
             message = _ContiguousGradient.apply(message)
         message = message.to("cpu" if value.layout.device == "cpu" else self._device)
-        return message.permute(sorted(range(len(order)), key=order.__getitem__))
+        tensor = message.permute(sorted(range(len(order)), key=order.__getitem__))
+        return self.node_range.messages.received(value, tensor)
 
 
 class NamedStageRunner(torch_private.StageRunner):
@@ -181,10 +188,12 @@ class NamedStageRunner(torch_private.StageRunner):
             return super().backward_weight_one_chunk(*args, **kwargs)
 
 
-def _example_messages(values: list[Value], with_rng_state: bool) -> tuple[Tensor, ...]:
+def _example_messages(
+    values: list[Value], sent: StageMessages, with_rng_state: bool
+) -> tuple[Tensor, ...]:
     messages = [
         torch.empty(
-            [v.layout.shape[dim] for dim in v.layout.order], dtype=v.layout.dtype, device="meta"
+            [sent.shape(v)[dim] for dim in v.layout.order], dtype=v.layout.dtype, device="meta"
         )
         for v in values
     ]

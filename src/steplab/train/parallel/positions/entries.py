@@ -2,19 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial, wraps
-from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from steplab.train.batches import map_tensors
+from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.parallel.layout import per_token
 from steplab.train.parallel.positions.ranks import ContextRanks
 from steplab.train.parallel.positions.split import PositionSplit
 from steplab.train.parallel.positions.split_tensor import SplitTensor, split_whole, whole_of
+from steplab.train.patching import patched
 
 
 @dataclass(frozen=True)
@@ -27,38 +28,64 @@ class SplitEntry:
     dim: int
 
     def split_of(self, shape: tuple[int, ...], ranks: ContextRanks) -> PositionSplit | None:
-        """None for a tensor that stays whole, such as a sequence with fewer positions than ranks."""
-        if len(shape) != self.ndim or shape[self.dim] < ranks.size:
+        """None for a tensor that stays whole, such as one with fewer positions than ranks."""
+        if not self._applies_to(shape, ranks):
             return None
         return PositionSplit.even(ranks, self.dim, shape[self.dim])
 
     def __call__(self, value: Any, ranks: ContextRanks) -> Any:
         if not isinstance(value, Tensor) or isinstance(value, SplitTensor):
             return value
-        split = self.split_of(value.shape, ranks)
-        return split_whole(value, split) if split else value
+        if not self._applies_to(value.shape, ranks):
+            return value
+        if torch.compiler.is_dynamo_compiling():
+            return mark_entry(value, self.dim, ranks.key)
+        return split_whole(value, PositionSplit.even(ranks, self.dim, value.shape[self.dim]))
+
+    def _applies_to(self, shape: tuple[int, ...], ranks: ContextRanks) -> bool:
+        return len(shape) == self.ndim and shape[self.dim] >= ranks.size
+
+
+@torch.compiler.allow_in_graph
+def mark_entry(tensor: Tensor, dim: int, ranks_key: int) -> Tensor:
+    """Shows `compiling.py` where in Dynamo's graph the split begins."""
+    return tensor.clone()
 
 
 def split_batch(batch: Any, entries: Iterable[SplitEntry], ranks: ContextRanks) -> Any:
     own = {entry.source: entry for entry in entries if isinstance(entry.source, int)}
     if not own:
         return batch
-    places = count()
-    return map_tensors(lambda t: own[at](t, ranks) if (at := next(places)) in own else t, batch)
+    tensors = enumerate(tensors_in(batch))
+    split = iter([own[at](tensor, ranks) if at in own else tensor for at, tensor in tensors])
+    return map_tensors(lambda _: next(split), batch)
 
 
-def hook_entries(entries: Iterable[SplitEntry], ranks: ContextRanks) -> ExitStack:
-    """Closing the result removes the hooks."""
-    hooks = ExitStack()
-    for entry in entries:
-        if isinstance(entry.source, str):
-            module = ranks.model.get_submodule(entry.source)
-            hooks.enter_context(module.register_forward_pre_hook(partial(_enter, entry, ranks)))
-    return hooks
+class EntryHooks:
+    """Splits the entries' arguments while it is `active`. At other times the model runs whole and
+    without communication, as when a script evaluates it on one rank."""
 
+    def __init__(self, entries: Iterable[SplitEntry], ranks: ContextRanks) -> None:
+        self._entries = {entry.source: entry for entry in entries if isinstance(entry.source, str)}
+        self._ranks, self._active = ranks, False
 
-def _enter(entry: SplitEntry, ranks: ContextRanks, module: nn.Module, args: Any) -> Any:
-    return (entry(args[0], ranks), *args[1:]) if args else None
+    @property
+    def modules(self) -> set[str]:
+        return set(map(str, self._entries))
+
+    def register(self) -> ExitStack:
+        """Closing the result removes the hooks."""
+        hooks = ExitStack()
+        for name, entry in self._entries.items():
+            module = self._ranks.model.get_submodule(str(name))
+            hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, entry)))
+        return hooks
+
+    def active(self, active: bool = True) -> AbstractContextManager[None]:
+        return patched(self, "_active", active)
+
+    def _enter(self, entry: SplitEntry, module: nn.Module, args: Any) -> Any:
+        return (entry(args[0], self._ranks), *args[1:]) if self._active and args else None
 
 
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:

@@ -1,13 +1,18 @@
 """The ranks that share a sample, and their differentiable collectives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from steplab.train.parallel.positions import torch_private
+
+_keys = count()
+_in_use: "WeakValueDictionary[int, ContextRanks]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +22,26 @@ class ContextRanks:
     """For the names of modules in a refusal."""
     group: dist.ProcessGroup | None = None
     """None in a trial pass, which acts as the first rank and receives zeros."""
+    notes: list[str] = field(default_factory=list)
+    """The Trainer's notes for the user."""
+    key: int = field(default_factory=_keys.__next__)
+    """Stands for this object in a compiler's graph, which can hold only numbers."""
+
+    def __post_init__(self) -> None:
+        if self.group is not None:
+            _in_use[self.key] = self
+
+    def __deepcopy__(self, memo: Any) -> "ContextRanks":
+        return self  # a model's hooks refer to it, and a process group cannot be copied
+
+    @staticmethod
+    def with_key(key: int) -> "ContextRanks":
+        return _in_use[key]
+
+    @staticmethod
+    def latest() -> "ContextRanks":
+        """Those of the Trainer that is being built."""
+        return _in_use[max(_in_use)]
 
     @property
     def rank(self) -> int:

@@ -1,6 +1,9 @@
 """The tensor subclass that shows the whole sequence, and holds this rank's positions."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +20,29 @@ _OF_THE_WHOLE = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "__hash__"),
     *("dtype", "device", "is_floating_point", "is_complex", "nbytes", "is_same_size"),
 }
+OPERATORS = (
+    *("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"),
+    *("and", "or", "xor", "lshift", "rshift"),
+)
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in OPERATORS)}
+_ALIAS = (
+    "it is inside an autograd function that was called through an alias of `apply`, which steplab "
+    "cannot follow; write `MyFunction.apply(...)` where it is called"
+)
+_routed = ContextVar("routed", default=False)
+
+Splits = list[PositionSplit | None]
+
+
+@contextmanager
+def routed_function() -> Iterator[None]:
+    """The context of an autograd function that `functions.py` has connected to the local tensors.
+    Any other would lose their gradients."""
+    token = _routed.set(True)
+    try:
+        yield
+    finally:
+        _routed.reset(token)
 
 
 class SplitTensor(Tensor):
@@ -39,6 +65,9 @@ class SplitTensor(Tensor):
         """The whole tensor. This is a collective."""
         return self.split_at.gather(self.local)
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return SplitTensor.of(copy.deepcopy(self.local, memo), self.split_at)
+
     def __repr__(self, **_: Any) -> str:
         return f"SplitTensor({self.local}, dim={self.split_at.dim}, runs={self.split_at.runs})"
 
@@ -52,6 +81,8 @@ class SplitTensor(Tensor):
 
         call = TorchCall(name, func, args, kwargs or {})
         try:
+            if torch_private.in_autograd_function() and not _routed.get():
+                raise NoSplitRule(_ALIAS)
             return run(call)
         except NoSplitRule as error:
             raise refusal(call.split.ranks.model, name, str(error)) from None
@@ -130,18 +161,22 @@ class TorchCall:
         return SplitTensor.of(result, split)
 
 
-_WRITING_OPERATORS = {
-    f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
-} | {"__setitem__"}
-
-
 def local_of(value: Any) -> Any:
     return value.local if isinstance(value, SplitTensor) else value
 
 
 def whole_of(value: Any) -> Any:
     return value.gather_positions() if isinstance(value, SplitTensor) else value
+
+
+def splits_of(values: Sequence[Any]) -> Splits:
+    return [each.split_at if isinstance(each, SplitTensor) else None for each in values]
+
+
+def marked(parts: Sequence[Any], splits: Splits) -> list[Any]:
+    """The inverse of `local_of` and `splits_of`."""
+    pairs = zip(parts, splits, strict=True)
+    return [SplitTensor.of(v, split) if split and v is not None else v for v, split in pairs]
 
 
 def split_whole(whole: Tensor, split: PositionSplit) -> SplitTensor:

@@ -14,9 +14,9 @@ from steplab.train.batches import Placement
 from steplab.train.model import seed_everything
 from steplab.train.parallel.layout import LayoutInputs
 from steplab.train.parallel.positions.entries import (
+    EntryHooks,
     SplitEntry,
     find_experts,
-    hook_entries,
     split_batch,
 )
 from steplab.train.parallel.positions.origins import ATTENTION, EntryCandidate, QueryOrigins
@@ -81,8 +81,8 @@ class _ContextTrial:
         raise refusals[0] if refusals else self._nothing_to_split(origins)
 
     def _try(self, entries: tuple[SplitEntry, ...]) -> ContextPlan:
-        calls = _AttentionCalls()
-        with self._pass() as batch, hook_entries(entries, self._ranks), calls:
+        calls, hooks = _AttentionCalls(), EntryHooks(entries, self._ranks)
+        with self._pass() as batch, hooks.register(), hooks.active(), calls:
             self._inputs.workload.loss(self._model, split_batch(batch, entries, self._ranks))
         return ContextPlan(entries, frozenset(calls.heads), calls.whole)
 

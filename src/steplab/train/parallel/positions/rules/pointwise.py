@@ -12,14 +12,13 @@ from steplab.train.parallel.positions.ranks import ContextRanks
 from steplab.train.parallel.positions.rules.table import rule
 from steplab.train.parallel.positions.split import PositionSplit
 from steplab.train.parallel.positions.split_tensor import (
+    OPERATORS,
     SplitTensor,
     TorchCall,
     broadcast_part,
     local_of,
     whole_of,
 )
-
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
 
 
 @cache
@@ -31,7 +30,7 @@ def is_tagged(name: str) -> bool:
     return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
 
 
-@rule(" ".join(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")))
+@rule(" ".join(f"__{side}{name}__" for name in OPERATORS for side in ("", "r", "i")))
 @rule(
     "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __neg__ __pos__ __abs__ __invert__ "
     "contiguous clone detach detach_ data requires_grad_ real imag conj copy_ fill_ zero_ "
