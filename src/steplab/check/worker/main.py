@@ -144,12 +144,13 @@ class CheckWorker:
             checked = self._checked_setup(workload, variant)
             outputs = ModuleOutputs(checked.trainer.model, wanted=True, of_all=True)
             step = checked.collect_step(checked.take_step(data))
+            seen = outputs.named()
             if not is_rank_zero():
                 return []
             definition = inputs.definition_for(variant)
             loop = PlainLoop(workload, definition, definition.precision, watch_all=True)
             plain = loop.run(step.start, data)
-            outcome = dataclasses.replace(step.outcome, outputs=outputs.named())
+            outcome = dataclasses.replace(step.outcome, outputs=seen)
             errors = StepErrors(1, plain, outcome, plain)
             for perturbation in perturbations(self._setup.precision):
                 errors.add_noise_run(loop.run(step.start, data, perturbation))

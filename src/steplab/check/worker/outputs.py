@@ -21,9 +21,9 @@ class ModuleOutputs:
         self._latest.clear()
 
     def named(self) -> NamedTensors:
-        """In the order in which the modules first returned."""
+        """In the order in which the modules first returned. Call it on every rank."""
         return {
-            f"{module}.{index}".lstrip("."): tensor.cpu()
+            f"{module}.{index}".lstrip("."): _whole(tensor).cpu()
             for module, tensors in self._latest.items()
             for index, tensor in enumerate(tensors)
         }
@@ -35,3 +35,8 @@ class ModuleOutputs:
             latest[name] = [tensor.detach().clone() for tensor in tensors_in(output)]
 
         return keep
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """Under cp, a rank holds only some positions of an output."""
+    return tensor.gather_positions() if hasattr(tensor, "gather_positions") else tensor
