@@ -49,7 +49,13 @@ def compile_loss(loss: Loss, setup: Setup) -> Loss:
             "freezing turns the weights into constants of Inductor's code, so it needs mode "
             f"infer and compile inductor, not mode {setup.mode} and compile {setup.compile}"
         )
-    compiled = torch.compile(_own_frame(loss), dynamic=setup.dynamic, **_arguments(setup))
+    compiled: Loss
+    if setup.cp > 1:
+        from steplab.train.parallel.positions.compiling import CompiledOnParts
+
+        compiled = CompiledOnParts(_own_frame(loss), _arguments(setup))
+    else:
+        compiled = torch.compile(_own_frame(loss), dynamic=setup.dynamic, **_arguments(setup))
     if setup.recompute:
         compiled = torch_private.with_side_effects_once(compiled)
     return torch_private.with_freezing(compiled) if setup.freezing else compiled

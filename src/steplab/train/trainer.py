@@ -194,6 +194,7 @@ class Trainer:
             self._precision.flags(),
             torch.set_grad_enabled(self._trains),
             self._stage_guard.disabled(),
+            self._layouts.stepping(),
         ):
             self._begin(count)
             self._passes.run(micro_batches, self._prepare_loss, self.steps)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
@@ -20,6 +20,10 @@ from steplab.train.batches import Placement
 from steplab.train.compiler import Loss
 from steplab.train.precision import Precision
 from steplab.train.rank_tensors import RankTensors
+
+if TYPE_CHECKING:
+    from steplab.train.pipeline.graph import CapturedGraph
+    from steplab.train.pipeline.messages import StageMessages
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,18 @@ class Layout:
         """What to run, and to compile, in place of the workload's loss, without a pipeline."""
         return loss
 
+    def stepping(self) -> AbstractContextManager[None]:
+        """The context of a step. Outside it, a script may call the model itself."""
+        return nullcontext()
+
     def paused(self) -> AbstractContextManager[None]:
         """The context in which a pipeline records the model again. The model's weights are then
         unsplit placeholders, and it must run as it did before `apply`."""
         return nullcontext()
+
+    def stage_messages(self, graph: "CapturedGraph") -> "StageMessages | None":
+        """What a pipeline's stages send each other, if not whole tensors."""
+        return None
 
     def finish_gradients(self) -> None:
         """Runs once a step, after the gradients are averaged and before they are clipped."""
@@ -77,11 +89,21 @@ class Layouts(Layout):
         return loss
 
     @contextmanager
+    def stepping(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layout in self.each:
+                stack.enter_context(layout.stepping())
+            yield
+
+    @contextmanager
     def paused(self) -> Iterator[None]:
         with ExitStack() as stack:
             for layout in self.each:
                 stack.enter_context(layout.paused())
             yield
+
+    def stage_messages(self, graph: "CapturedGraph") -> "StageMessages | None":
+        return next(filter(None, (layout.stage_messages(graph) for layout in self.each)), None)
 
     def finish_gradients(self) -> None:
         for layout in self.each:

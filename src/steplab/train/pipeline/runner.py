@@ -256,13 +256,14 @@ class Pipeline:
             placement.refuse_split_hooks(cuts, self._weights, boundaries)
         spans, wrap = list(pairwise(boundaries)), partial(compiler.compile_loss, setup=self._setup)
         splitting = self._may_split and self._order.traits.splits_backward
+        messages = self._layouts.stage_messages(cuts.graph)
         return _StagedGraph(
             digest=digest(cuts.graph),
             scalars=BatchScalars(signature_of(batch)),
             guards=Guards(cuts.graph, self._target),
             constants=constants,
             node_ranges={
-                number: NodeRange(self._target, cuts, *span, wrap)
+                number: NodeRange(self._target, cuts, *span, wrap, messages)
                 for number, span in enumerate(spans)
                 if number % self._setup.pp == self._group.rank()
             },
