@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from rank_processes import on_ranks
 from torch import nn
+from torch.nn.attention.bias import causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 from steplab.core.errors import Unsupported
@@ -154,12 +155,15 @@ SPLIT = {
     "gathered": lambda x, w: attend(x, 4, 2, is_causal=True),
     "gathered, padding": lambda x, w: attend(x, 2, attn_mask=KEPT[:, None, None]),
     "gathered, window": lambda x, w: attend(x, 2, attn_mask=WINDOW),
+    "gathered, empty part": lambda x, w: attend(x[:, :4], 2, is_causal=True),
+    "gathered, bias object": lambda x, w: attend(x, 2, attn_mask=causal_upper_left(T, T)),
     "whole keys": lambda x, w: F.scaled_dot_product_attention(x, w[None], w[None].cos()),
     "multi-head": lambda x, w: multi_head(x, w, need_weights=False, key_padding_mask=~KEPT),
 }
 WHOLE = {
     "sum": lambda x, w: x.sum() + x.sum((0, 1), keepdim=True) + x.flatten(0, 1).mean(0),
     "pooled": lambda x, w: x.mean(1) + x[:, -1] + x[:, 0] + x.amax(1) + x.max() + x.std(),
+    "squeezed": lambda x, w: x[:1, -1:].squeeze() @ w,
     "logsumexp": lambda x, w: x.logsumexp((1, 2)),
     "contraction": lambda x, w: x.mT @ x.sin(),
     "into a whole tensor": lambda x, w: torch.zeros_like(w[:T]).add_(x[0]),

@@ -111,6 +111,8 @@ class PositionSplit:
         for dim, size in enumerate(new):
             if size == self.length and math.prod(new[:dim]) == outer:
                 return self.at(dim)
+        if self.length == 1:
+            return None
         if not math.prod(old):
             return self.with_runs(()).at(list(new).index(0))
         if len(self.runs) == 1:

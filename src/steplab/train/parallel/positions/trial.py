@@ -47,12 +47,13 @@ def plan_context(inputs: LayoutInputs) -> ContextPlan:
             return _ContextTrial(inputs, real=False).plan()
         except Unsupported:
             raise
-        except Exception:  # some operators have no meta kernel
-            if (
-                sum(p.numel() for p in inputs.rank_tensors.model.parameters())
-                > _MOST_REAL_PARAMETERS
-            ):
-                raise
+        except Exception as error:  # some operators have no meta kernel
+            size = sum(weight.numel() for weight in inputs.rank_tensors.model.parameters())
+            if size > _MOST_REAL_PARAMETERS:
+                raise Unsupported(
+                    "cp finds the positions by a pass on meta tensors, which this model fails with "
+                    f"{error!r}; try tp or fsdp instead"
+                ) from error
         return _ContextTrial(inputs, real=True).plan()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 
 from steplab.train.parallel.positions.refusal import NoSplitRule
 from steplab.train.parallel.positions.rules.pointwise import own_random_numbers
@@ -21,6 +22,7 @@ from steplab.train.parallel.positions.split_tensor import (
     TorchCall,
     broadcast_part,
     local_of,
+    split_whole,
     whole_of,
 )
 
@@ -33,10 +35,14 @@ def _attention(call: TorchCall) -> Any:
     given = dict(zip(_ARGUMENTS, call.args, strict=False)) | call.kwargs
     query, key, value = operands = [given.pop(name) for name in _ARGUMENTS[:3]]
     mask = given.pop("attn_mask", None)
+    if isinstance(mask, CausalBias):
+        if query.shape[-2] != key.shape[-2]:
+            raise NoSplitRule("its CausalBias is not square; pass the mask as a tensor")
+        mask, given["is_causal"] = None, True
     if any(isinstance(t, SplitTensor) and t.split_at.dim != t.ndim - 2 for t in operands):
         raise NoSplitRule("the dimension that is split is not the one that it attends over")
     if not isinstance(query, SplitTensor):
-        return call.on(whole_of)
+        return call.func(*map(whole_of, (*operands, mask)), **given)
     split = query.split_at
 
     def attend(*tensors: Tensor | None) -> Tensor:
@@ -44,9 +50,11 @@ def _attention(call: TorchCall) -> Any:
         with own_random_numbers(split.ranks, local_of(query).device) if drops else nullcontext():
             return call.func(*tensors, **given)
 
-    if splits_heads(operands, split.ranks.size):
+    if _splits_heads(operands, split.ranks.size):
         heads = [_to_heads(each) for each in operands]
         return _to_positions(attend(*heads, _own_heads(whole_of(mask), split)), split)
+    if not all(split.sizes):  # the kernel would leave that rank out of the backward pass
+        return split_whole(call.func(*map(whole_of, (*operands, mask)), **given), split)
     if given.pop("is_causal", False):
         if mask is not None:
             raise NoSplitRule("it is given both is_causal and a mask; put both into the mask")
@@ -58,7 +66,7 @@ def _attention(call: TorchCall) -> Any:
     return SplitTensor.of(attend(query.local, whole_of(key), whole_of(value), mask), split)
 
 
-def splits_heads(operands: list[Tensor], ranks: int) -> bool:
+def _splits_heads(operands: list[Tensor], ranks: int) -> bool:
     """Whether attention on this query, key and value runs by all-to-all."""
     query = operands[0]
     alike = all(isinstance(t, SplitTensor) and t.ndim == query.ndim for t in operands)
