@@ -251,3 +251,9 @@ def test_stock_wrappers_take_split_tensors(wrapper, tolerance):
     if wrapper == "float8":
         pytest.importorskip("torchao")
     assert max(on_ranks(2, _inside_stock_wrappers, wrapper)) < tolerance
+
+
+@pytest.mark.slow
+def test_check_turns_dropout_off():
+    result = steplab.check("hf_GPT2", size="tiny", cp=2, batch=2, device="cpu")
+    assert (result.status, result.dropout) == ("ok", "off")

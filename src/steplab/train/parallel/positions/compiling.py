@@ -82,7 +82,10 @@ def _reason(error: BaseException) -> str:
     _, found, refusal = str(error).partition("cp cannot split the positions through ")
     if found:
         return f"cp cannot compile {refusal.partition(' in ')[0]}"
-    return str(error).strip().partition("\n")[0][:120]
+    title = str(error).strip().partition("\n")[0][:120]
+    if "disable" in title:
+        return "the code around sharded blocks, or around other parts that Dynamo does not trace"
+    return title
 
 
 def _real(tensor: Any) -> Any:
