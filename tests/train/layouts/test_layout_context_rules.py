@@ -140,6 +140,11 @@ SPLIT = {
     "assign slice": lambda x, w: assign(x, (slice(None), slice(2, 6)), w[:4]),
     "assign first": lambda x, w: assign(x, (slice(None), 0), w[:B]),
     "assign mask": lambda x, w: assign(x, KEPT, w[: int(KEPT.sum())]),
+    "image features": lambda x, w: x.masked_scatter(KEPT[..., None], w),
+    "distribution": lambda x, w: torch.distributions.Categorical(logits=x).entropy(),
+    "broadcast": lambda x, w: torch.broadcast_tensors(w[:T], x[..., :1])[1],
+    "group norm": lambda x, w: F.group_norm(x.flatten(0, 1), 3, w[0], w[1]),
+    "one of each": lambda x, w: F.gumbel_softmax(x.detach()).sum(-1, keepdim=True) * x,
     "experts": routed,
     "unreduced": lambda x, w: F.cross_entropy(x.mT, LABELS, reduction="none"),
     "cosine": lambda x, w: F.cosine_similarity(x, w[:T], dim=-1),
@@ -208,6 +213,7 @@ def outcome(function, split):
     x, w = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in [(B, T, W), (W, W)])
     result = function(split_whole(x, split) if split else x, w)
     whole = whole_of(result)
+    torch.manual_seed(1)
     ((whole * torch.randn(whole.shape)).sum() + 0 * w.sum()).backward()
     for grad in (x.grad, w.grad) if split else ():
         dist.all_reduce(grad.div_(RANKS))

@@ -38,6 +38,7 @@ def _of_the_part(call: TorchCall) -> Any:
 
 
 @rule("item tolist numpy __array__ __bool__ __float__ __int__ __format__ equal allclose histc")
+@rule("nonzero argwhere")
 def _of_the_whole(call: TorchCall) -> Any:
     return call.on(whole_of)
 

@@ -16,6 +16,7 @@ from steplab.train.parallel.positions.split_tensor import SplitTensor, TorchCall
 _DIM_ARGUMENTS = {
     "sum mean amax amin max min argmax argmin logsumexp prod any all count_nonzero": (1, None),
     "var std var_mean std_mean median nansum softmax log_softmax": (1, None),
+    "nanmean softmin index_fill index_fill_": (1, None),
     "cumsum cumprod cummax cummin logcumsumexp select narrow flip": (1, None),
     "sort argsort glu": (1, -1),
     "unbind": (1, 0),

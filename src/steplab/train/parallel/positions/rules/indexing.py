@@ -127,6 +127,15 @@ def _masked_select(call: TorchCall) -> Any:
     return tensor[call.argument(1, "mask").expand(tensor.shape)]
 
 
+@rule("masked_scatter masked_scatter_")
+def _masked_scatter(call: TorchCall) -> Any:
+    """As a multimodal model puts an image's features among its tokens."""
+    tensor = call.input if call.writes else call.input.clone()
+    mask = whole_of(call.argument(1, "mask")).expand(tensor.shape)
+    tensor[mask] = whole_of(call.argument(2, "source")).flatten()[: int(mask.sum())]
+    return tensor
+
+
 @rule("index_add index_add_ index_copy index_copy_")
 def _index_add(call: TorchCall) -> Any:
     tensor, split = call.input, call.split
@@ -140,6 +149,7 @@ def _index_add(call: TorchCall) -> Any:
 
 
 @rule("gather take_along_dim scatter scatter_ scatter_add scatter_add_")
+@rule("scatter_reduce scatter_reduce_")
 def _gather(call: TorchCall) -> Any:
     """Along another dimension, each position has indices of its own."""
     split, tensors = call.split, call.tensors

@@ -7,6 +7,7 @@ from torch import Tensor
 from steplab.train.batches import map_tensors
 from steplab.train.parallel.positions import torch_private
 from steplab.train.parallel.positions.refusal import MIXES, NoSplitRule
+from steplab.train.parallel.positions.rules.pointwise import own_random_numbers
 from steplab.train.parallel.positions.rules.table import rule
 from steplab.train.parallel.positions.split_tensor import SplitTensor, TorchCall, part_of
 
@@ -54,7 +55,19 @@ def _prelu(call: TorchCall) -> Any:
     return _on_leading(call, 0)
 
 
-@rule("conv1d conv2d conv3d batch_norm group_norm instance_norm")
+@rule("group_norm")
+def _group_norm(call: TorchCall) -> Any:
+    return _on_leading(call, call.input.ndim - 1)
+
+
+@rule("gumbel_softmax")
+def _gumbel_softmax(call: TorchCall) -> Any:
+    tensor = call.input
+    with own_random_numbers(call.split.ranks, tensor.device):
+        return _on_leading(call, tensor.ndim - call.argument(4, "dim", -1) % tensor.ndim)
+
+
+@rule("conv1d conv2d conv3d batch_norm instance_norm")
 def _convolution(call: TorchCall) -> Any:
     """A convolution of width 1 is a linear layer."""
     if call.name == "conv1d" and call.split.dim == call.input.ndim - 1:

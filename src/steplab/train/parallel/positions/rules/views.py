@@ -69,6 +69,12 @@ def _expand(call: TorchCall) -> Any:
     return SplitTensor.of(tensor.local.expand(split.local_shape(shape)), split)
 
 
+@rule("broadcast_tensors")
+def _broadcast(call: TorchCall) -> Any:
+    shape = torch.broadcast_shapes(*(each.shape for each in call.tensors))
+    return tuple(each.expand(shape) for each in call.tensors)
+
+
 @rule("repeat tile")
 def _repeat(call: TorchCall) -> Any:
     counts, result = _sizes(call), call.on_input()
