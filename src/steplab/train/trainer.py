@@ -219,6 +219,7 @@ class Trainer:
             self._precision.flags(),
             torch.set_grad_enabled(self._trains),
             self._stage_guard.disabled(),
+            self._layouts.stepping(),
         ):
             self._begin(count)
             with self._numerics.passes():
