@@ -150,7 +150,8 @@ class Trainer:
             self._rank_tensors.move_unsharded(self.device)
 
     def _compiled_loss(self) -> compiler.Loss:
-        return compiler.compile_loss(self._layouts.wrap_loss(self.workload.loss), self.setup)
+        loss = compiler.compile_loss(self._layouts.wrap_loss(self.workload.loss), self.setup)
+        return self._layouts.around_loss(loss)
 
     def _split(self, memory_limit: int | None) -> "Pipeline":
         from steplab.train.pipeline.runner import Pipeline
@@ -219,6 +220,7 @@ class Trainer:
         if self.setup.barrier and self._mesh.size > 1:
             dist.barrier()
         self._average.begin(micro_batches)
+        self._layouts.begin_step(micro_batches)
 
     def _prepare_loss(self, result: Any) -> Tensor | None:
         loss, count = read_loss(result)

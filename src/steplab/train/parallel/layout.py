@@ -49,6 +49,22 @@ class Layout:
         """What to run, and to compile, in place of the workload's loss, without a pipeline."""
         return loss
 
+    def around_loss(self, loss: Loss) -> Loss:
+        """What to run in place of that, once it is compiled."""
+        return loss
+
+    def around_stage(self, stage: Loss) -> Loss:
+        """What to run in place of a pipeline stage's forward pass, once it is compiled."""
+        return stage
+
+    def begin_step(self, micro_batches: int) -> None:
+        """Runs before a step's first pass."""
+
+    def on_any_replica(self, flags: list[bool]) -> list[bool]:
+        """The logical OR of a flag for each micro-batch, over the replicas that must run their
+        passes in one order."""
+        return flags
+
     def paused(self) -> AbstractContextManager[None]:
         """The context in which a pipeline records the model again. The model's weights are then
         unsplit placeholders, and it must run as it did before `apply`."""
@@ -75,6 +91,25 @@ class Layouts(Layout):
         for layout in self.each:
             loss = layout.wrap_loss(loss)
         return loss
+
+    def around_loss(self, loss: Loss) -> Loss:
+        for layout in self.each:
+            loss = layout.around_loss(loss)
+        return loss
+
+    def around_stage(self, stage: Loss) -> Loss:
+        for layout in self.each:
+            stage = layout.around_stage(stage)
+        return stage
+
+    def begin_step(self, micro_batches: int) -> None:
+        for layout in self.each:
+            layout.begin_step(micro_batches)
+
+    def on_any_replica(self, flags: list[bool]) -> list[bool]:
+        for layout in self.each:
+            flags = layout.on_any_replica(flags)
+        return flags
 
     @contextmanager
     def paused(self) -> Iterator[None]:

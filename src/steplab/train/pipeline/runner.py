@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
@@ -161,11 +161,13 @@ class Pipeline:
         self.ran_python = any(staged.runs_python for staged in graphs)
         for staged, batch in zip(graphs, batches, strict=True):
             _refuse_shared_inputs(batch, staged.overwritten)
-        for staged, run in groupby(range(len(batches)), graphs.__getitem__):
-            part = slice((own := list(run))[0], own[-1] + 1)
-            self._run_schedule(
-                staged, SharedPassState(batches[part], states[part], prepare_loss, self._place)
+        # Each new graph starts a run of the schedule, also on the replicas that keep in step.
+        changes = self._layouts.on_any_replica([a is not b for a, b in pairwise([None, *graphs])])
+        for start, end in pairwise([*compress(range(len(graphs)), changes), len(graphs)]):
+            passes = SharedPassState(
+                batches[start:end], states[start:end], prepare_loss, self._place
             )
+            self._run_schedule(graphs[start], passes)
         for name in set.intersection(*(staged.unreached for staged in graphs)):
             self._weights[name].grad = None
 
@@ -254,7 +256,7 @@ class Pipeline:
     ) -> _StagedGraph:
         if self._trains:
             placement.refuse_split_hooks(cuts, self._weights, boundaries)
-        spans, wrap = list(pairwise(boundaries)), partial(compiler.compile_loss, setup=self._setup)
+        spans, wrap = list(pairwise(boundaries)), self._stage_function
         splitting = self._may_split and self._order.traits.splits_backward
         return _StagedGraph(
             digest=digest(cuts.graph),
@@ -280,6 +282,9 @@ class Pipeline:
                 if value.batch_index is not None and value.storage_id in cuts.graph.changed
             },
         )
+
+    def _stage_function(self, function: compiler.Loss) -> compiler.Loss:
+        return self._layouts.around_stage(compiler.compile_loss(function, self._setup))
 
     def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, CapturedConstants]:
         self.recordings += 1
