@@ -76,7 +76,7 @@ def _tokens(timed_case: TimedCase) -> float:
     total = sum(
         (block.tokens or 0) * len(block.ends) for ranks in timed_case.timed for block in ranks
     )
-    return total / len(timed_case.samples.steps) / timed_case.case.setup.pp
+    return total / len(timed_case.samples.steps) / timed_case.case.setup.ranks_per_replica
 
 
 def _peak(timed_case: TimedCase, environment: Environment) -> float | None:

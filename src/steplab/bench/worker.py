@@ -15,6 +15,7 @@ from steplab.run.worker.loading import claim_device, tensor_memory_limit, worklo
 from steplab.train.compiler import cache_state, compile_stats
 from steplab.train.flops import tally_of
 from steplab.train.meters import meter_for, page_faults, queued_seconds
+from steplab.train.parallel.mesh import Mesh
 from steplab.train.trainer import Trainer
 
 _COUNTED_WHEN_SHAPES_VARY = 8
@@ -78,8 +79,9 @@ class BenchWorker:
         timing."""
         count = _COUNTED_WHEN_SHAPES_VARY if len(self._feed.shapes) > 1 else 1
         batches = [self._feed.next() for _ in range(count)]
+        group = Mesh(self._trainer.setup, self._trainer.device.type).group("cp", "tp")
         with torch.compiler.set_stance("force_eager"):  # compiled kernels cannot be counted
-            tally = tally_of(lambda: self._trainer.step(micro_batches=batches))
+            tally = tally_of(lambda: self._trainer.step(micro_batches=batches), group)
         return FlopCount(tally.total / count, list(tally.notes()))
 
     def _time(

@@ -14,7 +14,7 @@ from steplab.train.flops.torch_private import name_of
 
 Known = Callable[[Tensor], bool]
 """Tells whether a tensor holds real values. In a recording, most tensors are fake."""
-WHOLE = Fraction(1)
+WHOLE, NONE = Fraction(1), Fraction(0)
 BATCHED = ("aten::bmm", "aten::baddbmm")
 
 _Mark = TypeVar("_Mark")
@@ -34,10 +34,13 @@ class CountedCall:
     """The useful fraction of `flops`. Later operators may lower it."""
     forward: "CountedCall | None" = None
     """For a call in the backward pass, the forward call whose useful fraction it takes."""
+    copies: int = 1
+    """The number of ranks that compute this same call."""
 
     @property
     def useful(self) -> Fraction:
-        return self.flops * (self.forward or self).share
+        origin = self.forward or self
+        return self.flops * origin.share / origin.copies
 
 
 class StorageMarks(Generic[_Mark]):

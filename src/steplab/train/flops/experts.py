@@ -86,6 +86,18 @@ class ExpertFlops:
             self._follow_single(name, args, result)
             self._follow(name, args, result)
 
+    def see_all_experts(
+        self, rows: Tensor, experts: int, result: Tensor, calls: list[CountedCall]
+    ) -> None:
+        """Takes calls that stand for a batched product over all the experts, as under ep."""
+        choice = self._choices.get(rows)
+        if choice and choice.spread and choice.experts == experts:
+            for call in calls:
+                call.share = Fraction(choice.chosen, experts)
+            self._choices.put(result, choice)
+        else:
+            self._outputs.put(result, _ExpertOutputs(tuple(calls), experts))
+
     def _grouped(self, left: Tensor, right: Tensor, ends: Tensor | None, call: CountedCall) -> None:
         shared = right.shape[-1] if left.ndim == 3 else left.shape[right.ndim == 2]
         if ends is not None and len(ends) and shared and self._known(ends):

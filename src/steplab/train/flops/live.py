@@ -5,12 +5,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
 from steplab.train import phases
+from steplab.train.flops.copies import deterministic_kernels
+from steplab.train.flops.running import counting_into
 from steplab.train.flops.tally import FlopTally
 from steplab.train.torch_private import OperatorMode, in_backward
 
@@ -20,26 +23,31 @@ def count_flops(work: Callable[[], object]) -> int:
     return tally_of(work).total
 
 
-def tally_of(work: Callable[[], object]) -> FlopTally:
-    mha = torch.backends.mha
+def tally_of(work: Callable[[], object], group: dist.ProcessGroup | None = None) -> FlopTally:
+    """With the `group` of a stage's tp and cp ranks, what several of them compute counts once."""
+    mha, tally = torch.backends.mha, FlopTally(group=group)
     with ExitStack() as stack:
+        stack.enter_context(counting_into(tally))
+        if group and torch.cuda.is_initialized():
+            stack.enter_context(deterministic_kernels())
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)  # the fast path hides a layer in one operator
-        counter = _Counter(stack.enter_context(phases.watching()))
+        counter = _Counter(tally, stack.enter_context(phases.watching()))
         # An optimizer may also step outside its phase, as from a hook in the backward pass.
         stack.enter_context(register_optimizer_step_pre_hook(lambda *_: counter.optimizing(1)))
         stack.enter_context(register_optimizer_step_post_hook(lambda *_: counter.optimizing(-1)))
         with counter:
             work()
-    return counter.tally
+    tally.share_out_copies()
+    return tally
 
 
 class _Counter(OperatorMode):
     supports_higher_order_operators = True
 
-    def __init__(self, open_phases: list[str]) -> None:
+    def __init__(self, tally: FlopTally, open_phases: list[str]) -> None:
         super().__init__()
-        self.tally, self._phases, self._optimizers = FlopTally(), open_phases, 0
+        self.tally, self._phases, self._optimizers = tally, open_phases, 0
 
     def optimizing(self, change: int) -> None:
         self._optimizers += change

@@ -1,6 +1,7 @@
 """Sends each token to the ranks that hold its experts, and brings the outputs back."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from operator import and_
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.setup import Setup
+from steplab.train.flops.running import every_expert_on
 from steplab.train.parallel import shards
 from steplab.train.parallel.expert_parts import torch_private
 from steplab.train.parallel.expert_parts.all_to_all import (
@@ -24,6 +26,7 @@ from steplab.train.parallel.expert_parts.headers import (
     GroupHeaders,
     HeaderExchange,
 )
+from steplab.train.parallel.expert_parts.interfaces import DenseInterface
 from steplab.train.parallel.expert_parts.local_experts import LocalExperts
 from steplab.train.torch_private import in_backward
 
@@ -53,7 +56,10 @@ class TokenDispatcher:
             weights_dtype=DTYPES.index(routed.tensors[-1].dtype),
         )
         headers = self._wait_for_turn(header, routed.counts)
-        return routed.restore(self._run(number, routed.tensors, headers))
+        run = partial(self._run, number, routed.tensors, headers)
+        if isinstance(interface := experts.interface, DenseInterface):
+            return routed.restore(every_expert_on(args[0], interface.experts, run))
+        return routed.restore(run())
 
     def run_loss(self, compute: Callable[[], Any]) -> Any:
         """Runs a forward pass, and returns its loss or `(sum, count)`. Its backward pass takes part

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from steplab.train.compiler import Loss
+from steplab.train.flops.running import not_useful
 from steplab.train.parallel.expert_parts import torch_private
 from steplab.train.parallel.expert_parts.discovery import FoundExperts
 from steplab.train.parallel.expert_parts.interfaces import Forward, TopKInterface
@@ -40,7 +41,7 @@ class LocalExperts:
         counts[0, 0] = 1
         # Not zeros, which a normalisation might turn into NaN.
         tensors = [torch.cat([each, each.new_full((1, each.shape[1]), 0.1)]) for each in empty]
-        return self.run(tensors, counts)[:0]
+        return not_useful(lambda: self.run(tensors, counts))[:0]
 
     def _call(self, *args: Any) -> Tensor:
         if self._compiled is None:
