@@ -21,11 +21,6 @@ def counting_into(tally: FlopTally) -> Iterator[None]:
         _tally = before
 
 
-def is_counting() -> bool:
-    """Whether this step runs only to have its FLOPs counted."""
-    return _tally is not None
-
-
 def not_useful(work: Callable[[], Tensor]) -> Tensor:
     """Runs work that the unsplit model does not do. Neither it nor its backward pass counts."""
     if _tally is None:
