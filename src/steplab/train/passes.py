@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from steplab.train.parallel.layout import Layout
 from steplab.train.parallel.mesh import Mesh
-from steplab.train.parallel.replicas import Replicas
+from steplab.train.parallel.replicas import ForwardPass, Replicas
 from steplab.train.parallel.same_data import SameData
 from steplab.train.phases import phase
 from steplab.train.precision import Precision
@@ -29,9 +30,17 @@ class SequentialPasses:
     """Plain gradient accumulation."""
 
     def __init__(
-        self, replicas: Replicas, precision: Precision, place: Callable[[Any], Any], mesh: Mesh
+        self,
+        replicas: Replicas,
+        layouts: Layout,
+        precision: Precision,
+        place: Callable[[Any], Any],
+        mesh: Mesh,
     ) -> None:
         self._same_data = SameData(mesh)
+        self._forward: ForwardPass = replicas.forward
+        if not replicas.refuses_other_paths:
+            self._forward = layouts.around_forward(self._forward)
         self._replicas, self._precision, self._place = replicas, precision, place
 
     def run(self, micro_batches: Sequence[Any], prepare_loss: PrepareLoss, step: int) -> None:
@@ -47,7 +56,7 @@ class SequentialPasses:
     def _pass(self, micro_batch: Any, prepare_loss: PrepareLoss, closing: bool) -> None:
         with self._replicas.micro_batch(closing):
             with phase("forward"), self._precision.autocast():
-                result = self._replicas.forward(micro_batch)
+                result = self._forward(micro_batch)
             if (loss := prepare_loss(result)) is not None:
                 with phase("backward"):
                     self._replicas.backward(loss, closing)

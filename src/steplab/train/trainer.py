@@ -105,7 +105,9 @@ class Trainer:
         self._passes: Passes = (
             PipelinePasses(self._pipeline, rank_tensors, replicas, self._average, self.device)
             if self._pipeline
-            else SequentialPasses(replicas, self._precision, self._placement, self._mesh)
+            else SequentialPasses(
+                replicas, self._layouts, self._precision, self._placement, self._mesh
+            )
         )
         self._scaler = self._update = None
         if self._trains:
@@ -150,8 +152,7 @@ class Trainer:
             self._rank_tensors.move_unsharded(self.device)
 
     def _compiled_loss(self) -> compiler.Loss:
-        loss = compiler.compile_loss(self._layouts.wrap_loss(self.workload.loss), self.setup)
-        return self._layouts.around_loss(loss)
+        return compiler.compile_loss(self._layouts.wrap_loss(self.workload.loss), self.setup)
 
     def _split(self, memory_limit: int | None) -> "Pipeline":
         from steplab.train.pipeline.runner import Pipeline

@@ -18,6 +18,7 @@ from steplab.core.setup import Setup
 from steplab.core.workload import Workload
 from steplab.train.batches import Placement
 from steplab.train.compiler import Loss
+from steplab.train.parallel.replicas import ForwardPass
 from steplab.train.precision import Precision
 from steplab.train.rank_tensors import RankTensors
 
@@ -49,9 +50,9 @@ class Layout:
         """What to run, and to compile, in place of the workload's loss, without a pipeline."""
         return loss
 
-    def around_loss(self, loss: Loss) -> Loss:
-        """What to run in place of that, once it is compiled."""
-        return loss
+    def around_forward(self, forward: ForwardPass) -> ForwardPass:
+        """What to run in place of the replicas' forward pass, without a pipeline."""
+        return forward
 
     def around_stage(self, stage: Loss) -> Loss:
         """What to run in place of a pipeline stage's forward pass, once it is compiled."""
@@ -92,10 +93,10 @@ class Layouts(Layout):
             loss = layout.wrap_loss(loss)
         return loss
 
-    def around_loss(self, loss: Loss) -> Loss:
+    def around_forward(self, forward: ForwardPass) -> ForwardPass:
         for layout in self.each:
-            loss = layout.around_loss(loss)
-        return loss
+            forward = layout.around_forward(forward)
+        return forward
 
     def around_stage(self, stage: Loss) -> Loss:
         for layout in self.each:

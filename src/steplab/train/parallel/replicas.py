@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+ForwardPass = Callable[[Any], Any]
+"""Takes a micro-batch, and returns what the workload's loss does."""
+
 
 class ModelWithLoss(nn.Module):
     """A model with its loss. Wrappers such as DDP go around this, so that a loss may use its model
@@ -28,6 +31,8 @@ class Replicas:
     """The parameters that only this rank holds."""
     sharded = False
     """Whether any rank has such parameters."""
+    refuses_other_paths = False
+    """Whether it raises when the ranks' passes differ, which a layout then need not check."""
 
     def __init__(self, objective: ModelWithLoss) -> None:
         self.objective = objective
