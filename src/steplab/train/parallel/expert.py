@@ -26,6 +26,7 @@ from steplab.train.parallel.expert_parts.headers import HeaderExchange
 from steplab.train.parallel.expert_parts.interfaces import DenseInterface, TopKInterface
 from steplab.train.parallel.expert_parts.local_experts import LocalExperts, call_forward
 from steplab.train.parallel.layout import Layout, LayoutInputs, per_token
+from steplab.train.parallel.replicas import ForwardPass
 from steplab.train.parameters import substitute
 from steplab.train.pipeline.graph_breaks import GraphBreaks
 
@@ -49,6 +50,8 @@ class ExpertParallel(Layout):
     def apply(self) -> None:
         mesh = self._inputs.rank_tensors.mesh.device_mesh("ep")
         self._shard(mesh)
+        for found in self._found:  # for FSDP, which must gather the weights of its children too
+            vars(found.module)["steplab_experts"] = True
         compiled = compiler.compile_loss(call_forward, self._setup) if self._compiles() else None
         modules = [
             LocalExperts(found, forward.unsplit, mesh.get_local_rank(), mesh.size(), compiled)
@@ -63,8 +66,8 @@ class ExpertParallel(Layout):
     def begin_step(self, micro_batches: int) -> None:
         self._dispatcher.micro_batches = micro_batches
 
-    def around_loss(self, loss: Loss) -> Loss:
-        return lambda model, batch: self._dispatcher.run_loss(partial(loss, model, batch))
+    def around_forward(self, forward: ForwardPass) -> ForwardPass:
+        return lambda batch: self._dispatcher.run_loss(partial(forward, batch))
 
     def around_stage(self, stage: Loss) -> Loss:
         def stage_then_meet(tensors: Any, tail: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from steplab.core.errors import Unsupported
 from steplab.train.parallel import shards
 
 
@@ -36,7 +37,13 @@ class ExpertStack:
 
 
 def _part_of(tensor: Tensor, part: int, parts: int) -> Tensor:
-    return shards.local_part(tensor) if shards.is_sharded(tensor) else tensor.chunk(parts)[part]
+    if not shards.is_sharded(tensor):
+        return tensor.chunk(parts)[part]
+    if shards.shard_count(tensor) != parts:
+        raise Unsupported(
+            "the experts were called while FSDP had not gathered their weights; try shard none"
+        )
+    return shards.local_part(tensor)
 
 
 def attribute(module: nn.Module, name: str) -> Any:
