@@ -222,6 +222,11 @@ def test_what_does_not_fit_is_refused(model, cause):
         find_experts(model(), 2)
 
 
+def test_a_shared_weight_as_long_as_the_stack_stays_whole():
+    found, _ = find_experts(RoutedModel(partial(Bank, 16)), 2)
+    assert found[0].stack.weights == ("a", "b")
+
+
 def test_the_trial_needs_no_values_and_changes_nothing():
     with torch.device("meta"):
         model = mixtral(hidden_size=512, intermediate_size=1024, num_local_experts=64).model()

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from torch import nn
@@ -76,7 +77,9 @@ def _judge(name: str, module: nn.Module, ep: int) -> _Verdict:
     if named and any(map(parametrize.is_parametrized, module.modules())):
         return "its weights are parametrized"
     interfaces = list(_interfaces(module, count, named))
-    fault = "its forward takes none of the arguments that steplab knows" if named else None
+    fault = (
+        "its forward runs on a CPU with none of the arguments that steplab knows" if named else None
+    )
     if not interfaces:
         return fault
     numbers, trial = _whole_numbers(module), SplitTrial(module)
@@ -157,18 +160,17 @@ def _stacks(
 ) -> Iterator[ExpertStack]:
     """The likeliest first. A width or the top k may equal the number of experts by chance."""
     shapes = {name: weight.shape for name, weight in module.named_parameters()}
-    concatenated = max(map(len, shapes.values())) == 2
-    weights = tuple(
-        name
-        for name, shape in shapes.items()
-        if shape
-        and (shape[0] % count == 0 and len(shape) == 2 if concatenated else shape[0] == count)
-    )
+    if max(map(len, shapes.values())) == 2:  # concatenated matrices
+        weights = tuple(n for n, shape in shapes.items() if shape[1:] and shape[0] % count == 0)
+    else:
+        weights = tuple(name for name, shape in shapes.items() if shape[:1] == (count,))
+    matrices = tuple(name for name in weights if len(shapes[name]) > 1)
     buffers = tuple(name for name, each in module.named_buffers() if each.shape[:1] == (count,))
     top_k = tuple(name for name, n in numbers.items() if n == choices and _CHOICES.search(name))
     equal = tuple(name for name, n in numbers.items() if n == count and name not in top_k)
-    for sizes in dict.fromkeys([tuple(name for name in equal if not _WIDTHS.search(name)), equal]):
-        yield ExpertStack(count, weights, buffers, sizes, top_k)
+    likely = tuple(name for name in equal if not _WIDTHS.search(name))
+    for stacked, sizes in dict.fromkeys(product((weights, matrices), (likely, equal))):
+        yield ExpertStack(count, stacked, buffers, sizes, top_k)
 
 
 def _nothing_to_split(model: nn.Module, faults: dict[str, str]) -> str:
