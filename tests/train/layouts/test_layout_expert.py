@@ -67,6 +67,8 @@ CASES = {
     "frozen experts": partial(plain, partial(frozen_but, "router")),
     "frozen inputs": partial(plain, partial(frozen_but, "bank")),
     "mixtral": mixtral,
+}
+SLOW_CASES = {
     "balancing loss": partial(mixtral, loss=loss_with_balancing),
     "eager kernel": partial(mixtral, _experts_implementation="eager"),
     "batched kernel": partial(mixtral, _experts_implementation="batched_mm"),
@@ -82,8 +84,9 @@ def compare_each(cases, keys):
             raise
 
 
-def test_three_steps_equal_a_plain_loop():
-    on_ranks(2, compare_each, CASES, EP)
+@pytest.mark.parametrize("cases", [CASES, slow(SLOW_CASES)], ids=["routing", "mixtral"])
+def test_three_steps_equal_a_plain_loop(cases):
+    on_ranks(2, compare_each, cases, EP)
 
 
 @pytest.mark.slow
@@ -94,14 +97,14 @@ def test_architectures(model_type):
 
 
 def test_recomputation():
-    names = ("empty rank", "unused outputs", "frozen inputs", "mixtral")
+    names = ("empty rank", "unused outputs", "frozen inputs")
     on_ranks(2, compare_each, {name: CASES[name] for name in names}, EP | {"recompute": True})
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        {"dp": 4},
+        slow({"dp": 4}),
         slow({"dp": 4, "ep": 4}),
         slow({"pp": 2}),
         slow({"pp": 2, "recompute": True}),

@@ -3,6 +3,7 @@
 from functools import partial
 
 import expert_models
+import layout_models
 import pytest
 import torch
 import torch.distributed as dist
@@ -54,6 +55,22 @@ def test_under_ep_with_an_idle_rank():
 def test_under_ep_for_each_interface():
     kinds = ("mixtral", "llama4_text", "jetmoe")
     assert_same_flops([partial(expert_models.of_transformers, kind) for kind in kinds], dp=2, ep=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"tp": 2},
+        {"cp": 2},
+        {"dp": 2, "shard": "fsdp", "precision": "fp8"}
+        | {"recompute": True, "recompute_policy": "selective"},
+    ],
+    ids=str,
+)
+def test_under_other_layouts(keys):
+    models = ("llama", "plain", "mixtral")
+    assert_same_flops([partial(layout_models.workload, model) for model in models], **keys)
 
 
 def products_of_rank(scale):
