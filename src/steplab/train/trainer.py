@@ -115,7 +115,9 @@ class Trainer:
         self._passes: Passes = (
             PipelinePasses(self._pipeline, rank_tensors, replicas, self._average, self.device)
             if self._pipeline
-            else SequentialPasses(replicas, self._precision, self._placement, self._mesh)
+            else SequentialPasses(
+                replicas, self._layouts, self._precision, self._placement, self._mesh
+            )
         )
         self._scaler = self._update = None
         if self._trains:
@@ -243,6 +245,7 @@ class Trainer:
         if self.setup.barrier and self._mesh.size > 1:
             dist.barrier()
         self._average.begin(micro_batches)
+        self._layouts.begin_step(micro_batches)
 
     def _prepare_loss(self, result: Any) -> Tensor | None:
         loss, count = read_loss(result)

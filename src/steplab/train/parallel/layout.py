@@ -18,6 +18,7 @@ from steplab.core.setup import Setup
 from steplab.core.workload import Workload
 from steplab.train.batches import Placement
 from steplab.train.compiler import Loss
+from steplab.train.parallel.replicas import ForwardPass
 from steplab.train.precision import Precision
 from steplab.train.rank_tensors import RankTensors
 
@@ -57,6 +58,22 @@ class Layout:
         """The context of a step. Outside it, a script may call the model itself."""
         return nullcontext()
 
+    def around_forward(self, forward: ForwardPass) -> ForwardPass:
+        """What to run in place of the replicas' forward pass, without a pipeline."""
+        return forward
+
+    def around_stage(self, stage: Loss) -> Loss:
+        """What to run in place of a pipeline stage's forward pass, once it is compiled."""
+        return stage
+
+    def begin_step(self, micro_batches: int) -> None:
+        """Runs before a step's first pass."""
+
+    def on_any_replica(self, flags: list[bool]) -> list[bool]:
+        """The logical OR of a flag for each micro-batch, over the replicas that must run their
+        passes in one order."""
+        return flags
+
     def paused(self) -> AbstractContextManager[None]:
         """The context in which a pipeline records the model again. The model's weights are then
         unsplit placeholders, and it must run as it did before `apply`."""
@@ -87,6 +104,25 @@ class Layouts(Layout):
         for layout in self.each:
             loss = layout.wrap_loss(loss)
         return loss
+
+    def around_forward(self, forward: ForwardPass) -> ForwardPass:
+        for layout in self.each:
+            forward = layout.around_forward(forward)
+        return forward
+
+    def around_stage(self, stage: Loss) -> Loss:
+        for layout in self.each:
+            stage = layout.around_stage(stage)
+        return stage
+
+    def begin_step(self, micro_batches: int) -> None:
+        for layout in self.each:
+            layout.begin_step(micro_batches)
+
+    def on_any_replica(self, flags: list[bool]) -> list[bool]:
+        for layout in self.each:
+            flags = layout.on_any_replica(flags)
+        return flags
 
     @contextmanager
     def stepping(self) -> Iterator[None]:

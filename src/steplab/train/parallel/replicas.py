@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+ForwardPass = Callable[[Any], Any]
+"""Takes a micro-batch, and returns what the workload's loss does."""
+
 
 class ModelWithLoss(nn.Module):
     """A model with its loss. Wrappers such as DDP go around this, so that a loss may use its model
@@ -30,6 +33,8 @@ class Replicas:
     """Whether any rank has such parameters."""
     cast_by_fsdp: frozenset[Tensor] = frozenset()
     """The sharded parameters that FSDP itself gathers in the precision's `param_dtype`."""
+    refuses_other_paths = False
+    """Whether it raises when the ranks' passes differ, which a layout then need not check."""
 
     def __init__(self, objective: ModelWithLoss) -> None:
         self.objective = objective
