@@ -35,6 +35,8 @@ class _FsdpRoot(nn.Module):
 
 
 class StockFsdp(ShardedReplicas):
+    refuses_other_paths = True
+
     def __init__(
         self,
         objective: ModelWithLoss,
@@ -52,7 +54,7 @@ class StockFsdp(ShardedReplicas):
         unit = partial(FsdpUnit, policy=ShardingPolicy(inputs), order=self._order)
         names = {module: name or "the model" for name, module in model.named_modules()}
         # One unit at a time, so that the whole model is never on the device.
-        units = [unit(names[m], m, own) for m, own in _divide(places, blocks).items()]
+        units = [unit(names[m], m, own) for m, own in _divide(model, places, blocks).items()]
         for each in units:
             call = partial(self._call_block, each, forward_of(each.module))
             compiled = inputs.setup.compile != "none"
@@ -97,13 +99,16 @@ class StockFsdp(ShardedReplicas):
 
 
 def _divide(
-    places: dict[str, Places], blocks: dict[nn.Module, list[str]]
+    model: nn.Module, places: dict[str, Places], blocks: dict[nn.Module, list[str]]
 ) -> dict[nn.Module, dict[str, Places]]:
     """Moves parameters from `places` to their modules: the experts first, and then the blocks."""
     found: dict[nn.Module, dict[str, Places]] = {}
+    # A child may hold the weights, as in DBRX, but only the experts module is always called once.
+    marked = (module for module in model.modules() if getattr(module, "steplab_experts", False))
+    experts_of = {inner: module for module in marked for inner in module.modules()}
     for name, (place, *_) in list(places.items()):
         if is_expert(getattr(*place)):
-            found.setdefault(place[0], {})[name] = places.pop(name)
+            found.setdefault(experts_of[place[0]], {})[name] = places.pop(name)
     # FSDP does not look inside a module that it has sharded, so its other weights stay whole.
     inside = {module for experts in found for module in experts.modules()}
     for name in [name for name, at in places.items() if any(m in inside for m, _ in at)]:
