@@ -1,0 +1,135 @@
+"""Logits that stay split by class until `cross_entropy`, inside the workload's own loss.
+
+torch's `loss_parallel` needs the loss to be written for `DTensor`s. These show the whole shape, and
+are gathered for any call that needs all classes.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steplab.train.tp import collectives, torch_private
+from steplab.train.tp.collectives import TensorRanks
+from steplab.train.tp.graph import flatten, name_of, refill
+
+_CASTS = {"to", "type_as", "float", "double", "contiguous", "clone", "detach"}
+_SCALINGS = {"div", "mul", "rmul", "tanh", "sigmoid"}
+KEEPS_SPLIT = {*_CASTS, *_SCALINGS, "getitem", "view", "reshape", "flatten", "transpose", "permute"}
+_SAME_FOR_A_PART = {"dtype", "device", "ndim", "dim", "layout", "is_floating_point", "is_complex"}
+_SAME_FOR_A_PART |= {"requires_grad", "grad_fn", "is_leaf", "register_hook", "is_cuda", "hash"}
+
+
+class SplitLogits(Tensor):
+    class_dim: int
+    classes: int
+    ranks: TensorRanks
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        with torch_private.without_subclasses():
+            if args and isinstance(args[0], SplitLogits):
+                result = _on_part(name, func, args[0], args[1:], kwargs)
+                if result is not NotImplemented:
+                    return result
+            leaves = [
+                _whole(x) if isinstance(x, SplitLogits) else x for x in flatten((args, kwargs))
+            ]
+            args, kwargs = refill((args, kwargs), iter(leaves))
+            return func(*args, **kwargs)
+
+
+def split_logits(part: Tensor, dim: int, classes: int, ranks: TensorRanks) -> Tensor:
+    logits = part.as_subclass(SplitLogits)
+    logits.class_dim, logits.classes, logits.ranks = dim, classes, ranks
+    return logits
+
+
+def _whole(logits: SplitLogits) -> Tensor:
+    part = logits.as_subclass(Tensor)
+    return collectives.gather(part, logits.class_dim, logits.classes, logits.ranks)
+
+
+def _on_part(name: str, func: Any, logits: SplitLogits, args: Any, kwargs: Any) -> Any:
+    """The call's result, or NotImplemented if it needs all classes."""
+    if name in _SAME_FOR_A_PART:
+        return func(logits, *args, **kwargs)
+    if name in ("shape", "size"):
+        sizes = [logits.classes if d == logits.class_dim else n for d, n in enumerate(logits.shape)]
+        dims = flatten((args, kwargs))
+        return sizes[dims[0]] if dims else torch.Size(sizes)
+    if name == "cross_entropy":
+        return _cross_entropy(logits, *args, **kwargs)
+    dim = _class_dim_after(name, logits, args, kwargs)
+    if dim is None:
+        return NotImplemented
+    if name in ("view", "reshape"):
+        args, kwargs = (*flatten((args, kwargs))[:-1], logits.shape[-1]), {}
+    part = func(logits.as_subclass(Tensor), *args, **kwargs)
+    return split_logits(part, dim % part.dim(), logits.classes, logits.ranks)
+
+
+def _class_dim_after(name: str, logits: SplitLogits, args: Any, kwargs: Any) -> int | None:
+    ndim, dim, leaves = logits.dim(), logits.class_dim, flatten((args, kwargs))
+    if name in _CASTS or (name in _SCALINGS and not any(isinstance(x, Tensor) for x in leaves)):
+        return dim
+    if name == "transpose":
+        first, second = (each % ndim for each in leaves)
+        return {first: second, second: first}.get(dim, dim)
+    if name == "permute":
+        return [each % ndim for each in leaves].index(dim)
+    if dim != ndim - 1:
+        return None
+    if name in ("view", "reshape"):
+        return -1 if leaves[-1] == logits.classes else None
+    if name == "flatten":
+        last = args[1] if len(args) > 1 else kwargs.get("end_dim", -1)
+        return -1 if last % ndim < dim else None
+    return -1 if name == "getitem" and _keeps_last(args[0], ndim) else None
+
+
+def _keeps_last(index: Any, ndim: int) -> bool:
+    items = list(index) if isinstance(index, tuple) else [index]
+    masks = [x for x in items if isinstance(x, Tensor) and x.dtype in (torch.bool, torch.uint8)]
+    named = sum(item is not None for item in items) + sum(mask.dim() - 1 for mask in masks)
+    if named < ndim and not any(item is Ellipsis for item in items):
+        return True
+    return isinstance(items[-1], slice) and flatten(items[-1]) == [None] * 3
+
+
+def own_ids(ids: Tensor, whole: int, ranks: TensorRanks) -> tuple[Tensor, Tensor]:
+    """The indices into this rank's rows, and which ids are another rank's. An id that no rank has
+    stays out of range on the first or the last, so that it fails as it does in one process."""
+    start, length = ranks.share(whole)
+    shifted = ids - start
+    elsewhere = (shifted < 0) & (ranks.rank > 0) | (shifted >= length) & (start + length < whole)
+    return shifted.masked_fill(elsewhere, 0), elsewhere
+
+
+def _cross_entropy(
+    logits: SplitLogits,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: Any = None,
+    ignore_index: int = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    is_usual = weight is None and size_average is None and reduce is None
+    if not is_usual or logits.class_dim != 1 or target.is_floating_point():
+        return NotImplemented
+    part, ranks, ignored = logits.as_subclass(Tensor), logits.ranks, target == ignore_index
+    wide = part.to(torch.promote_types(part.dtype, torch.float32))
+    ids, elsewhere = own_ids(target.masked_fill(ignored, 0), logits.classes, ranks)
+    picked = wide.gather(1, ids.unsqueeze(1)).squeeze(1).masked_fill(elsewhere, 0)
+    if label_smoothing:
+        picked = (1 - label_smoothing) * picked + label_smoothing / logits.classes * wide.sum(1)
+    # Two numbers for each token are all that the ranks exchange.
+    own = torch.stack([wide.logsumexp(1), picked]).unsqueeze(0)
+    every = collectives.gather(own, 0, ranks.size, ranks)
+    losses = (every[:, 0].logsumexp(0) - every[:, 1].sum(0)).masked_fill(ignored, 0)
+    if reduction != "none":
+        losses = losses.sum() if reduction == "sum" else losses.sum() / (~ignored).sum()
+    return losses if torch.is_autocast_enabled(part.device.type) else losses.to(part.dtype)

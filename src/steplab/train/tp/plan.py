@@ -1,0 +1,65 @@
+"""What tensor parallelism does to a model, by the names of its modules. Rank 0 sends it to all."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from steplab.train.tp.graph import Key
+from steplab.train.tp.layers import WeightCut
+
+
+class PositionAxis(NamedTuple):
+    """Where a tensor's positions are split under sequence parallelism."""
+
+    first_block: str
+    """The block that split them, and so knows how many there are."""
+    dim: int
+
+
+@dataclass
+class ModuleSplit:
+    style: str
+    cuts: dict[str, WeightCut]
+    scatter: PositionAxis | None = None
+    """Set if the sum of the ranks' outputs is split by position."""
+    keeps_logits_split: bool = False
+
+
+class ArgumentChange(NamedTuple):
+    kind: str
+    """`sum` its gradient, `gather` its positions and sum its gradient, or `scatter` them."""
+    keys: tuple[Key, ...]
+    axis: PositionAxis | None = None
+
+
+class CallEdit(NamedTuple):
+    """A change to one leaf of a torch call's arguments, or to how the call runs."""
+
+    kind: str
+    """`divide` or `multiply` a size, `take` this rank's part of a tensor, or use an `own_rng`."""
+    leaf: int = 0
+    dim: int = 0
+    section: int = 0
+    """The size of the sections along `dim`, or 0 if there is only one."""
+    partner: tuple[int, int] | None = None
+    """The leaf and dimension of a split operand. If given, `take` applies only where that has one
+    rank's share of the size."""
+
+
+CallEdits = tuple[CallEdit, ...]
+EditTable = dict[tuple[Any, ...], tuple[CallEdits, ...]]
+"""By `edits.call_key`: the edits of all such calls, or else those of each such call in turn."""
+
+
+@dataclass
+class TensorPlan:
+    source: str
+    modules: dict[str, ModuleSplit] = field(default_factory=dict)
+    arguments: dict[str, list[ArgumentChange]] = field(default_factory=dict)
+    outputs: dict[str, dict[int | None, PositionAxis]] = field(default_factory=dict)
+    """The results of blocks whose positions are gathered."""
+    edits: dict[str, EditTable] = field(default_factory=dict)
+    partial: list[str] = field(default_factory=list)
+    """The replicated parameters whose gradients are summed over the ranks."""
+    uncut: set[str] = field(default_factory=set)
+    patterns: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
