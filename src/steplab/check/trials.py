@@ -151,10 +151,11 @@ class TrialRunner:
         )
 
     def _drew_other_numbers(self, comparison: VariantComparison) -> bool:
-        """Whether the setup drew different random numbers from eager, which only a compiler may do.
-        If the loss agrees, the numbers were the same, and a gradient that differs is a fault, such
-        as a different mask in the backward pass."""
-        if not comparison.trial.random or self._setup.compile == "none" or _agrees(comparison):
+        """Whether the setup drew different random numbers from eager, which only a compiler or tp
+        may do. If the loss agrees, the numbers were the same, and a gradient that differs is a
+        fault, such as a different mask in the backward pass."""
+        may_differ = self._setup.compile != "none" or self._setup.tp > 1
+        if not comparison.trial.random or not may_differ or _agrees(comparison):
             return False
         loss_differs = any(v.measured.kind == "loss" and v.excess > 1 for v in comparison.verdicts)
         return not comparison.trial.draws_match or loss_differs
