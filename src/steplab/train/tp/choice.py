@@ -33,12 +33,18 @@ class ModuleChoice:
     ) -> None:
         self._model, self._modules, self._graph, self._setup = model, modules, graph, setup
         self._source, self._styles, self._ranks = source, styles, setup.tp
-        finder = RegionFinder(graph, setup.tp, self._allows)
+        self._reasons: dict[str, str] = {}
+        self._ruled_out: set[str] = set()
+        """The modules that began a region that was dropped."""
+        self._choose()
+
+    def _choose(self) -> None:
+        finder = RegionFinder(self._graph, self._ranks, self._allows)
         self.regions = finder.regions()
-        self._reasons = finder.reasons
+        self._reasons = finder.reasons | self._reasons
         self._closed: dict[str, dict[str, WeightCut]] = {}
         self._add_closed()
-        for region in self.regions.copy() if setup.pp > 1 else ():
+        for region in self.regions.copy() if self._setup.pp > 1 else ():
             if any(run is None or not run.name for run in region.owners):
                 self._drop(region, "a pipeline needs each pair of split layers in one submodule")
         self._choose_singles()
@@ -51,6 +57,8 @@ class ModuleChoice:
 
     def _allows(self, name: str, role: str) -> bool:
         style = self._style(name)
+        if role == "column" and name in self._ruled_out:
+            return False
         if self._source != "workload":
             return style != given.REPLICATED
         return style == {"column": given.COLUMN, "row": given.ROW}[role]
@@ -61,7 +69,7 @@ class ModuleChoice:
             if calls[0].name == LAYER or self._style(name) in (given.REPLICATED, *left_out):
                 continue
             module, is_experts = self._model.get_submodule(name), name in self._modules.experts
-            if is_experts and self._setup.ep > 1:
+            if name in self._ruled_out or (is_experts and self._setup.ep > 1):
                 continue
             cuts = (expert_cuts if is_experts else attention_cuts)(module, self._ranks)
             if cuts is None:
@@ -90,10 +98,11 @@ class ModuleChoice:
         for region in self.regions.copy():
             if set(map(given.wildcard, region.layers)) == kind:
                 self._drop(region, str(error))
-        self._choose_singles()
+        self._choose()  # its row-wise layers may begin other regions
 
     def _drop(self, region: SplitRegion, reason: str) -> None:
         self.regions.remove(region)
+        self._ruled_out.update(region.columns or region.layers)
         self._reasons |= dict.fromkeys(region.layers, reason)
 
     def _choose_singles(self) -> None:
@@ -106,6 +115,7 @@ class ModuleChoice:
                 self._add_table(weight)
             except CannotSplit as error:
                 self._reasons[str(weight.parameter).rpartition(".")[0]] = str(error)
+        self._table_modules = set(self._singles)
         for name, dim in self._modules.linear.items():
             style = self._styles.get(name)
             taken = name in self._in_regions or name in self._singles
@@ -180,13 +190,19 @@ class ModuleChoice:
             "shard fsdp, or name layers in Workload.tp_plan"
         )
 
-    def single_calls(self) -> list[TracedCall]:
+    def single_calls(self, tables_only: bool = False) -> list[TracedCall]:
+        names = self._table_modules if tables_only else self._singles.keys()
         return [
             node
             for node in self._graph.nodes
-            if node.target in self._singles
-            or (node.name == "embedding" and node.module in self._singles)
+            if node.target in names or (node.name == "embedding" and node.module in names)
         ]
+
+    def keep_replicated(self, partial: list[str]) -> None:
+        """A layer that gets a partial gradient cannot stand alone. Such are the keys and values
+        of a model that has fewer heads for them than there are ranks."""
+        for name in {weight.rpartition(".")[0] for weight in partial} - self._table_modules:
+            self._singles.pop(name, None)
 
     def module_splits(self) -> dict[str, ModuleSplit]:
         found = dict(self._singles)

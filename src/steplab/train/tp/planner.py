@@ -55,12 +55,14 @@ class TensorPlanner:
             own = (x for x in node.inputs if not (x.parameter and node.target in split))
             uses[node] = [value for value in own if value not in joint.splits]
         owners = [run for region in self._choice.regions for run in region.owners]
-        return place_sums(self._graph, uses, owners, self._needs_whole_gradient())
+        sums = place_sums(self._graph, uses, owners, self._needs_whole_gradient(tables_only=True))
+        self._choice.keep_replicated(sums.parameters)
+        return sums
 
-    def _needs_whole_gradient(self) -> set[TracedTensor]:
+    def _needs_whole_gradient(self, tables_only: bool = False) -> set[TracedTensor]:
         sparse, named = sparse_parameters(self._model), self._model.named_parameters()
         found = {self._graph.parameters[n] for n, p in named if p in sparse or has_hooks(p)}
-        return found | {value for node in self._choice.single_calls() for value in node.outputs}
+        return found | {value for node in self._choice.single_calls(tables_only) for value in node.outputs}
 
     def _rehearse(self, spans: list[BlockSpan]) -> dict[str, EditTable]:
         return SplitRehearsal(

@@ -41,24 +41,26 @@ def _is_plain_lookup(node: TracedCall) -> bool:
 
 
 def vocabulary_weights(graph: PassGraph) -> list[TracedTensor]:
-    """The table that is looked up with the most rows, and the layers' weights that score as many
-    classes as it has rows."""
+    """The weights of the last layers that score as many classes as some table has rows, and those
+    tables. Without such a layer, the largest table."""
     tables = [
         value
         for value in graph.parameters.values()
         if any(node.name == "embedding" for node in value.consumers)
     ]
-    if not tables:
-        return []
-    size = max(table.shape[0] for table in tables)
+    sizes = {table.shape[0] for table in tables}
     heads = [
         weight
         for calls in graph.calls.values()
         for weight in calls[0].inputs
-        if weight.parameter and weight.ndim == 2 and weight.shape[0] == size
+        if weight.parameter and weight.ndim == 2 and weight.shape[0] in sizes
         if calls[0].name == LAYER and not _reaches_a_layer(calls[-1], graph)
     ]
-    return list(dict.fromkeys([table for table in tables if table.shape[0] == size] + heads))
+    largest = max(sizes, default=0)
+    # A classifier may have as few classes as a table of token types has rows.
+    heads = [head for head in heads if head in tables or head.shape[0] >= min(largest, head.shape[1])]
+    wanted = {head.shape[0] for head in heads} or {largest}
+    return list(dict.fromkeys([table for table in tables if table.shape[0] in wanted] + heads))
 
 
 def _reaches_a_layer(node: TracedCall, graph: PassGraph) -> bool:
