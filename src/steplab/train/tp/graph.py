@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 Key = int | str
 """An argument's position or keyword."""
 
@@ -120,6 +122,7 @@ def refill(nest: Any, leaves: Iterator[Any]) -> Any:
 _OPERATORS = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__truediv__": "div"}
 
 
+@torch.compiler.assume_constant_result
 def name_of(function: Any) -> str:
     """One name for a function, its method, its operator and their in-place forms."""
     name = getattr(function, "__name__", "")

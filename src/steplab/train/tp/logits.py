@@ -13,67 +13,85 @@ from steplab.train.tp import collectives, torch_private
 from steplab.train.tp.collectives import TensorRanks
 from steplab.train.tp.graph import flatten, name_of, refill
 
-_CASTS = {"to", "type_as", "float", "double", "contiguous", "clone", "detach"}
+_CASTS = {"to", "float", "double", "contiguous", "clone", "detach"}
 _SCALINGS = {"div", "mul", "rmul", "tanh", "sigmoid"}
 KEEPS_SPLIT = {*_CASTS, *_SCALINGS, "getitem", "view", "reshape", "flatten", "transpose", "permute"}
-_SAME_FOR_A_PART = {"dtype", "device", "ndim", "dim", "layout", "is_floating_point", "is_complex"}
-_SAME_FOR_A_PART |= {"requires_grad", "grad_fn", "is_leaf", "register_hook", "is_cuda", "hash"}
+_METADATA = {"shape", "size", "dtype", "device", "ndim", "dim", "layout", "numel", "len", "hash"}
+_METADATA |= {"is_floating_point", "is_complex", "is_cuda", "requires_grad", "grad_fn", "is_leaf"}
 
 
 class SplitLogits(Tensor):
+    """It has the whole shape but no storage. The values are in `part`."""
+
+    part: Tensor
     class_dim: int
     classes: int
     ranks: TensorRanks
+    gathered: Tensor | None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        with torch_private.without_subclasses():
-            if args and isinstance(args[0], SplitLogits):
-                result = _on_part(name, func, args[0], args[1:], kwargs)
-                if result is not NotImplemented:
-                    return result
-            leaves = [
-                _whole(x) if isinstance(x, SplitLogits) else x for x in flatten((args, kwargs))
-            ]
-            args, kwargs = refill((args, kwargs), iter(leaves))
-            return func(*args, **kwargs)
+        if name in _METADATA:
+            with torch_private.without_subclasses():
+                return func(*args, **kwargs)
+        if args and isinstance(args[0], SplitLogits) and args[0].gathered is None:
+            result = _on_part(name, func, args[0], args[1:], kwargs)
+            if result is not None:
+                return result
+        leaves = [_whole(x) if isinstance(x, SplitLogits) else x for x in flatten((args, kwargs))]
+        args, kwargs = refill((args, kwargs), iter(leaves))
+        return func(*args, **kwargs)
+
+
+class _WholeShape(torch.autograd.Function):
+    """Only code that bypasses `__torch_function__` reads its NaNs, or sends it a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, dim: int, classes: int, ranks: TensorRanks) -> Tensor:
+        ctx.dim, (ctx.start, ctx.length) = dim, ranks.share(classes)
+        shape = [classes if d == dim else size for d, size in enumerate(part.shape)]
+        return part.new_full((), torch.nan).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.narrow(ctx.dim, ctx.start, ctx.length), None, None, None
 
 
 def split_logits(part: Tensor, dim: int, classes: int, ranks: TensorRanks) -> Tensor:
-    logits = part.as_subclass(SplitLogits)
+    logits = _WholeShape.apply(part, dim, classes, ranks).as_subclass(SplitLogits)
+    logits.part, logits.gathered = part, None
     logits.class_dim, logits.classes, logits.ranks = dim, classes, ranks
     return logits
 
 
 def _whole(logits: SplitLogits) -> Tensor:
-    part = logits.as_subclass(Tensor)
-    return collectives.gather(part, logits.class_dim, logits.classes, logits.ranks)
+    """It is kept, since the call may change it in place."""
+    if logits.gathered is None:
+        part, dim = logits.part, logits.class_dim
+        logits.gathered = collectives.gather(part, dim, logits.classes, logits.ranks)
+    return logits.gathered
 
 
 def _on_part(name: str, func: Any, logits: SplitLogits, args: Any, kwargs: Any) -> Any:
-    """The call's result, or NotImplemented if it needs all classes."""
-    if name in _SAME_FOR_A_PART:
-        return func(logits, *args, **kwargs)
-    if name in ("shape", "size"):
-        sizes = [logits.classes if d == logits.class_dim else n for d, n in enumerate(logits.shape)]
-        dims = flatten((args, kwargs))
-        return sizes[dims[0]] if dims else torch.Size(sizes)
+    """The call's result, or None if it needs all classes."""
+    if name == "register_hook":  # as FSDP does, to learn when the backward pass gets here
+        return logits.part.register_hook(*args, **kwargs)
     if name == "cross_entropy":
         return _cross_entropy(logits, *args, **kwargs)
     dim = _class_dim_after(name, logits, args, kwargs)
     if dim is None:
-        return NotImplemented
+        return None
     if name in ("view", "reshape"):
-        args, kwargs = (*flatten((args, kwargs))[:-1], logits.shape[-1]), {}
-    part = func(logits.as_subclass(Tensor), *args, **kwargs)
+        args, kwargs = (*flatten((args, kwargs))[:-1], logits.part.shape[-1]), {}
+    part = func(logits.part, *args, **kwargs)
     return split_logits(part, dim % part.dim(), logits.classes, logits.ranks)
 
 
 def _class_dim_after(name: str, logits: SplitLogits, args: Any, kwargs: Any) -> int | None:
-    ndim, dim, leaves = logits.dim(), logits.class_dim, flatten((args, kwargs))
-    if name in _CASTS or (name in _SCALINGS and not any(isinstance(x, Tensor) for x in leaves)):
-        return dim
+    ndim, dim, leaves = logits.part.dim(), logits.class_dim, flatten((args, kwargs))
+    if name in _CASTS or name in _SCALINGS:
+        return None if any(isinstance(leaf, Tensor) for leaf in leaves) else dim
     if name == "transpose":
         first, second = (each % ndim for each in leaves)
         return {first: second, second: first}.get(dim, dim)
@@ -119,8 +137,8 @@ def _cross_entropy(
 ) -> Any:
     is_usual = weight is None and size_average is None and reduce is None
     if not is_usual or logits.class_dim != 1 or target.is_floating_point():
-        return NotImplemented
-    part, ranks, ignored = logits.as_subclass(Tensor), logits.ranks, target == ignore_index
+        return None
+    part, ranks, ignored = logits.part, logits.ranks, target == ignore_index
     wide = part.to(torch.promote_types(part.dtype, torch.float32))
     ids, elsewhere = own_ids(target.masked_fill(ignored, 0), logits.classes, ranks)
     picked = wide.gather(1, ids.unsqueeze(1)).squeeze(1).masked_fill(elsewhere, 0)
