@@ -65,8 +65,15 @@ class TensorParallel(Layout):
         for name, changes in plan.arguments.items():
             self._split.change_arguments(name, changes)
         for name, axes in plan.outputs.items():
-            self._split.gather_results(name, axes)
-        self._split.is_split = True
+            self._split.change_results(name, axes, gather=True)
+        for name, axes in plan.scattered.items():
+            self._split.change_results(name, axes, gather=False)
+        self._switch(True)
+
+    def _switch(self, is_split: bool) -> None:
+        self._split.is_split, ranks = is_split, self._group.size() if is_split else 1
+        for (module, name), count in self._plan.head_counts.items():
+            setattr(self._model.get_submodule(module), name, count // ranks)
 
     def _shard(self, name: str, dim: int, sections: tuple[int, ...]) -> None:
         whole = self._model.get_parameter(name)
@@ -76,11 +83,12 @@ class TensorParallel(Layout):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._split.is_split = self._split.is_split, False
+        before = self._split.is_split
+        self._switch(False)
         try:
             yield
         finally:
-            self._split.is_split = before
+            self._switch(before)
 
     @torch.no_grad()
     def finish_gradients(self) -> None:

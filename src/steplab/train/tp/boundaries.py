@@ -72,25 +72,29 @@ class SplitModel:
     def _changed(self, kind: str, axis: PositionAxis | None, tensor: Tensor) -> Tensor:
         if axis is None:
             return collectives.sum_gradient(tensor, self.ranks)
-        if kind == "gather":
-            return self._gathered(axis, True, tensor)
+        if kind != "scatter":
+            return self._gathered(axis, kind == "gather", tensor)
         # It is an attribute of the block, so that a recomputation of the block restores it.
         self._modules[axis.first_block].steplab_positions = tensor.shape[axis.dim]
         return collectives.scatter(tensor, axis.dim, self.ranks)
 
-    def gather_results(self, name: str, axes: dict[int | None, PositionAxis]) -> None:
-        gathers = {
-            key: self.as_one_call(partial(self._gathered, axis, False))
-            for key, axis in axes.items()
-        }
+    def change_results(self, name: str, axes: dict[int | None, PositionAxis], gather: bool) -> None:
+        """Gathers their positions, or else scatters them."""
+
+        def change(axis: PositionAxis, tensor: Tensor) -> Tensor:
+            if gather:
+                return self._gathered(axis, False, tensor)
+            return collectives.scatter(tensor, axis.dim, self.ranks)
+
+        changes = {key: self.as_one_call(partial(change, axis)) for key, axis in axes.items()}
 
         def hook(module: nn.Module, args: Any, result: Any) -> Any:
-            if not self.is_split or not gathers:
+            if not self.is_split or not changes:
                 return None
-            if None in gathers:
-                return gathers[None](result)
+            if None in changes:
+                return changes[None](result)
             return type(result)(
-                [gathers[i](x) if i in gathers else x for i, x in enumerate(result)]
+                [changes[i](x) if i in changes else x for i, x in enumerate(result)]
             )
 
         self._modules[name].register_forward_hook(hook)

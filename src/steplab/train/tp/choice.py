@@ -12,7 +12,13 @@ from steplab.train.tp import given, vocabulary
 from steplab.train.tp.graph import LAYER, CannotSplit, PassGraph, TracedCall, TracedTensor
 from steplab.train.tp.layers import SplittableModules, WeightCut, attention_cuts, expert_cuts
 from steplab.train.tp.plan import ModuleSplit
-from steplab.train.tp.regions import RegionFinder, SplitRegion, closed_region, owns_weights
+from steplab.train.tp.regions import (
+    RegionFinder,
+    SplitRegion,
+    closed_region,
+    head_counts,
+    owns_weights,
+)
 
 _COLUMNS, _ROWS = (given.COLUMN, given.GATHERED), (given.ROW, given.SPLIT_INPUT)
 _MAX_NAMED = 4
@@ -36,6 +42,7 @@ class ModuleChoice:
         self._reasons: dict[str, str] = {}
         self._ruled_out: set[str] = set()
         """The modules that began a region that was dropped."""
+        self.head_counts: dict[tuple[str, str], int] = {}
         self._choose()
 
     def _choose(self) -> None:
@@ -81,7 +88,8 @@ class ModuleChoice:
                 self.regions.append(closed_region(self._graph, name))
 
     def drop_region_at(self, error: CannotSplit) -> None:
-        """Drops the region in or after which the error showed, and its like in other blocks."""
+        """Drops the region in or after which the error showed, and its like in other blocks. If
+        the model's own code raised it, they get one more try with smaller counts of heads."""
         node = error.node
         assert node is not None
 
@@ -95,9 +103,14 @@ class ModuleChoice:
                 "try dp"
             )
         kind = set(map(given.wildcard, blamed.layers))
-        for region in self.regions.copy():
-            if set(map(given.wildcard, region.layers)) == kind:
-                self._drop(region, str(error))
+        alike = [each for each in self.regions if set(map(given.wildcard, each.layers)) == kind]
+        counts = {key: n for region in alike for key, n in head_counts(self._model, region).items()}
+        if error.__cause__ and not counts.keys() <= self.head_counts.keys():
+            self.head_counts |= counts  # the model may check its shapes against them
+            return
+        self.head_counts = {key: n for key, n in self.head_counts.items() if key not in counts}
+        for region in alike:
+            self._drop(region, str(error))
         self._choose()  # its row-wise layers may begin other regions
 
     def _drop(self, region: SplitRegion, reason: str) -> None:

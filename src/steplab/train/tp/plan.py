@@ -26,7 +26,7 @@ class ModuleSplit:
 
 class ArgumentChange(NamedTuple):
     kind: str
-    """`sum` its gradient, `gather` its positions and sum its gradient, or `scatter` them."""
+    """`sum` its gradient, `join` its positions, do both (`gather`), or `scatter` them."""
     keys: tuple[Key, ...]
     axis: PositionAxis | None = None
 
@@ -57,7 +57,11 @@ class TensorPlan:
     arguments: dict[str, list[ArgumentChange]] = field(default_factory=dict)
     outputs: dict[str, dict[int | None, PositionAxis]] = field(default_factory=dict)
     """The results of blocks whose positions are gathered."""
+    scattered: dict[str, dict[int | None, PositionAxis]] = field(default_factory=dict)
+    """The results of modules that ran on all positions inside such blocks."""
     edits: dict[str, EditTable] = field(default_factory=dict)
+    head_counts: dict[tuple[str, str], int] = field(default_factory=dict)
+    """The whole values of the attributes that become one rank's share, by module and name."""
     partial: list[str] = field(default_factory=list)
     """The replicated parameters whose gradients are summed over the ranks."""
     uncut: set[str] = field(default_factory=set)

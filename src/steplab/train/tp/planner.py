@@ -1,10 +1,13 @@
 """Chooses what to split, and keeps only what the graph and a second pass show to be right."""
 
+from contextlib import ExitStack
+
 from steplab.core.errors import Unsupported
 from steplab.core.setup import Setup
 from steplab.train.blocks import find_blocks
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.parallel.replicas import sparse_parameters
+from steplab.train.patching import patched
 from steplab.train.tp import given
 from steplab.train.tp.choice import ModuleChoice
 from steplab.train.tp.gradients import GradientSums, place_sums
@@ -62,12 +65,19 @@ class TensorPlanner:
     def _needs_whole_gradient(self, tables_only: bool = False) -> set[TracedTensor]:
         sparse, named = sparse_parameters(self._model), self._model.named_parameters()
         found = {self._graph.parameters[n] for n, p in named if p in sparse or has_hooks(p)}
-        return found | {value for node in self._choice.single_calls(tables_only) for value in node.outputs}
+        return found | {
+            value for node in self._choice.single_calls(tables_only) for value in node.outputs
+        }
 
     def _rehearse(self, spans: list[BlockSpan]) -> dict[str, EditTable]:
-        return SplitRehearsal(
-            self._trial, self._modules, self._graph, self._regions(), spans, self._setup.tp
-        ).edit_tables()
+        ranks, regions = self._setup.tp, self._regions()
+        rehearsal = SplitRehearsal(self._trial, self._modules, self._graph, regions, spans, ranks)
+        with ExitStack() as stack:
+            for (module, name), count in self._choice.head_counts.items():
+                stack.enter_context(
+                    patched(self._model.get_submodule(module), name, count // ranks)
+                )
+            return rehearsal.edit_tables()
 
     def _with_positions(
         self, sums: GradientSums
@@ -116,13 +126,14 @@ class TensorPlanner:
 
     def _spans_of(self, finder: SpanFinder, blocks: list[ModuleRun]) -> list[BlockSpan]:
         """A pipeline's stages exchange whole tensors, so there each block splits its own input."""
+        asked = bool(self._setup.sequence_parallel)
         try:
             if self._setup.pp == 1:
-                return [finder.span(blocks)]
+                return [finder.span(blocks, asked)]
         except CannotSplit:
-            if not self._setup.sequence_parallel:
+            if not asked:
                 raise
-        return [finder.span([block]) for block in blocks]
+        return [finder.span([block], asked) for block in blocks]
 
     def _position_sums(self, spans: list[BlockSpan], sums: GradientSums) -> GradientSums:
         uses = {
@@ -133,6 +144,7 @@ class TensorPlanner:
         }
         taken = (*self._regions().calls, *sums.arguments)
         excluded = {value for node in taken for value in node.outputs}
+        excluded |= {node.outputs[0] for span in spans for node in span.joins}
         blocks = [run for span in spans for run in span.blocks]
         more = place_sums(self._graph, uses, blocks, excluded | self._needs_whole_gradient())
         # A bias is added after the sum is scattered, so it too sees only some positions.
@@ -148,6 +160,7 @@ class TensorPlanner:
         more: GradientSums,
     ) -> TensorPlan:
         plan = TensorPlan(self._source, self._choice.module_splits(), edits=edits)
+        plan.head_counts = self._choice.head_counts
         changes = {
             node: ArgumentChange("sum", node.keys) for node in (*sums.arguments, *more.arguments)
         }
@@ -176,6 +189,10 @@ def _add_span(plan: TensorPlan, span: BlockSpan, changes: dict[TracedCall, Argum
     changes[span.entry] = ArgumentChange("scatter", span.entry.keys, axis(span.entry.outputs[0]))
     for node in span.gathers:
         changes[node] = ArgumentChange("gather", node.keys, axis(node.inputs[0]))
+    for node in span.joins:
+        changes[node] = ArgumentChange("join", node.keys, axis(node.inputs[0]))
+    for run in span.whole_runs:
+        plan.scattered[run.name] = {key: axis(x) for key, x in run.outputs.items() if x in splits}
     for node in span.scatters:
         plan.modules[node.target].scatter = axis(node.outputs[0])
     plan.outputs[last.name] = {key: axis(x) for key, x in last.outputs.items() if x in splits}

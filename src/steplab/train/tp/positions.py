@@ -7,8 +7,9 @@ around the blocks sees whole shapes. A region gathers its input, and scatters it
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import takewhile
 
-from steplab.train.tp.graph import CannotSplit, ModuleRun, PassGraph, TracedCall
+from steplab.train.tp.graph import CLOSED, CannotSplit, ModuleRun, PassGraph, TracedCall
 from steplab.train.tp.rules import call_on_parts
 from steplab.train.tp.splits import CallOnParts, SplitDim, Splits, Spread, propagate
 
@@ -21,6 +22,10 @@ class BlockSpan:
     spread: Spread = field(default_factory=Spread)
     gathers: list[TracedCall] = field(default_factory=list)
     scatters: list[TracedCall] = field(default_factory=list)
+    whole_runs: list[ModuleRun] = field(default_factory=list)
+    """Submodules that run on all positions: their arguments are gathered, and results scattered."""
+    joins: list[TracedCall] = field(default_factory=list)
+    """Those arguments."""
 
     def contains(self, node: TracedCall) -> bool:
         return self.blocks[0].start <= node.index < self.blocks[-1].end
@@ -54,8 +59,9 @@ class SpanFinder:
         self._sums, self._ends, self._whole = set(sums), ends, whole
         self._calls = Counter(run.name for run in graph.runs)
 
-    def span(self, blocks: list[ModuleRun]) -> BlockSpan:
-        """Raises CannotSplit at the first call that needs all positions."""
+    def span(self, blocks: list[ModuleRun], gathers_for_experts: bool) -> BlockSpan:
+        """Raises CannotSplit at the first call that needs all positions. A mixture of experts may
+        get all of them instead, which takes two more collectives."""
         entry = next((node for node in blocks[0].entries if node.outputs[0].ndim == 3), None)
         if entry is None or entry in self._sums or entry.outputs[0].overwritten:
             raise CannotSplit(f"{blocks[0].name} has no input that can be split by position")
@@ -63,12 +69,16 @@ class SpanFinder:
         dim = 0 if hidden.shape[1] == self._samples != hidden.shape[0] else 1
         if (length := hidden.shape[dim]) < 3:
             raise CannotSplit(f"{blocks[0].name} gets fewer than 3 positions")
+        if gathers_for_experts:
+            span.whole_runs = self._mixtures(span)
         span.scatters = [
             node
             for node in self._ends
             if span.contains(node) and node.outputs[0].shape[:-1] == hidden.shape[:-1]
+            if not any(run in node.stack for run in span.whole_runs)
         ]
         sources = [hidden, *(node.outputs[0] for node in span.scatters)]
+        sources += [x for run in span.whole_runs for x in run.outputs.values() if x.ndim == 3]
         # With one part for each position, no call may treat positions in groups.
         split = SplitDim(dim, (length,), length)
         span.spread = propagate(
@@ -77,18 +87,31 @@ class SpanFinder:
         self._require_one_path(span)
         return span
 
+    def _mixtures(self, span: BlockSpan) -> list[ModuleRun]:
+        """The modules around stacked experts that take and return the block's hidden states."""
+        found, hidden = [], span.entry.outputs[0].shape
+        for node in self._graph.nodes[span.blocks[0].start : span.blocks[-1].end]:
+            if node.name == CLOSED and node.outputs[0].ndim == 2:
+                inner = takewhile(lambda run: run not in span.blocks, reversed(node.stack))
+                found += [
+                    run
+                    for run in inner
+                    if {x.shape for x in run.outputs.values() if x.ndim == 3} == {hidden}
+                ][:1]
+        return list(dict.fromkeys(found))
+
     def _call(self, span: BlockSpan, node: TracedCall, splits: Splits) -> CallOnParts:
         operands = [value for value in node.inputs if value in splits]
         if not span.contains(node):
             if not set(operands) <= set(span.blocks[-1].outputs.values()):
                 raise CannotSplit("uses a tensor from between the blocks", node)
             return CallOnParts([])
-        if node in self._sums:
+        if node in self._sums or any(node in run.entries for run in span.whole_runs):
             if len(splits[operands[0]].sections) > 1:
                 raise CannotSplit("has the positions of all samples in one dimension", node)
-            span.gathers.append(node)
+            (span.gathers if node in self._sums else span.joins).append(node)
             return CallOnParts([])
-        if node in self._whole:
+        if node in self._whole or any(run in node.stack for run in span.whole_runs):
             raise CannotSplit("needs all positions", node)
         call = call_on_parts(node, splits)
         if call.sliced:
@@ -98,7 +121,7 @@ class SpanFinder:
     def _require_one_path(self, span: BlockSpan) -> None:
         """Each module that gathers or scatters must run exactly once in every pass."""
         changed = [node.target or node.module for node in (*span.gathers, *span.scatters)]
-        for name in (*(run.name for run in span.blocks), *changed):
+        for name in (*(run.name for run in (*span.blocks, *span.whole_runs)), *changed):
             if self._calls[name] > 1:
                 raise CannotSplit(f"{name} runs more than once in a pass")
         splits = span.spread.splits

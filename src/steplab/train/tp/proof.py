@@ -60,8 +60,11 @@ class SplitRehearsal(PassFollower):
         for span in spans:
             self._positions.splits |= span.spread.splits
             self._positions.calls |= {k: v for k, v in span.spread.calls.items() if v.outputs}
-        self._resized = {node for span in spans for node in (span.entry, *span.gathers)}
+        self._resized = {
+            node for span in spans for node in (span.entry, *span.gathers, *span.joins)
+        }
         self._last_blocks = {span.blocks[-1] for span in spans}
+        self._whole_runs = {run for span in spans for run in span.whole_runs}
         self._nodes = [node for node in graph.nodes if node.name != WRITTEN]
         self._done, self._runs = 0, iter(graph.runs)
         self._stack: list[ModuleRun] = []
@@ -110,12 +113,13 @@ class SplitRehearsal(PassFollower):
         return tensor.view_as(tensor)
 
     def on_exit(self, result: Any) -> Any:
-        if (run := self._stack.pop()) not in self._last_blocks:
+        if (run := self._stack.pop()) not in self._last_blocks and run not in self._whole_runs:
             return result
         items = dict(enumerate(result)) if None not in run.outputs else {None: result}
         for key, value in run.outputs.items():
             if value in self._positions.splits:
-                items[key] = stand_in(value.shape, items[key].dtype)
+                shape = value.shape if run in self._last_blocks else self._shape(value)
+                items[key] = stand_in(shape, items[key].dtype)
         return items[None] if None in items else type(result)(items.values())
 
     def on_leaf(self, name: str, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -149,7 +153,11 @@ class SplitRehearsal(PassFollower):
     def _require_shapes(
         self, node: TracedCall, tensors: list[Tensor], values: list[TracedTensor]
     ) -> None:
-        if tensors and [tuple(each.shape) for each in tensors] != list(map(self._shape, values)):
+        scattered_later = [run.outputs.values() for run in node.stack if run in self._whole_runs]
+        shapes = [
+            x.shape if any(x in v for v in scattered_later) else self._shape(x) for x in values
+        ]
+        if tensors and [tuple(each.shape) for each in tensors] != shapes:
             raise CannotSplit("gives another shape on one rank's part", node)
 
     def _edits(self, node: TracedCall, leaves: list[Any], recorded: list[Any]) -> CallEdits:

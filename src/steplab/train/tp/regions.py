@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from torch import nn
+
 from steplab.train.tp.graph import (
     ENTER,
     LAYER,
@@ -12,6 +14,7 @@ from steplab.train.tp.graph import (
     ModuleRun,
     PassGraph,
     TracedCall,
+    TracedTensor,
     common_run,
 )
 from steplab.train.tp.rules import call_on_parts
@@ -49,6 +52,19 @@ def owns_weights(graph: PassGraph, name: str) -> bool:
     """Whether nothing but this layer uses its weights."""
     weights = (value for value in graph.calls[name][0].inputs if value.parameter)
     return all(node.target == name for value in weights for node in value.consumers)
+
+
+def head_counts(model: nn.Module, region: SplitRegion) -> dict[tuple[str, str], int]:
+    """The attributes of the region's modules that count its heads. A wrong guess fails the proof."""
+    sizes = {size for split in region.spread.splits.values() for size in split.sections}
+    modules = {node.module for node in region.spread.calls if node.name not in (ENTER, LAYER)}
+    return {
+        (module, name): value
+        for module in modules
+        for name, value in vars(model.get_submodule(module)).items()
+        if type(value) is int and value in sizes and not name.startswith("_")
+        if "head" in name and not name.endswith(("dim", "size"))
+    }
 
 
 class RegionFinder:
@@ -132,6 +148,9 @@ class RegionFinder:
                 raise CannotSplit("takes tensors that are split in different ways", node)
             return CallOnParts([None])
         call = call_on_parts(node, splits)
+        streams = [x for x in call.sliced if call.sliced[x].dim == x.ndim - 1]
+        if node.name == "add" and any(_is_residual(node, value) for value in streams):
+            raise CannotSplit("adds it to the residual stream", node)
         widths = [sum(sections) for sections in region.columns.values()]
         for part in call.sliced.values():
             # With several sections, their size must be one of the model's, and not the batch's.
@@ -139,6 +158,22 @@ class RegionFinder:
             if others and (set(others) != {size} or all(width % size for width in widths)):
                 raise CannotSplit("takes a whole tensor whose parts cannot be told apart", node)
         return call
+
+
+def _is_residual(node: TracedCall, operand: TracedTensor) -> bool:
+    """Whether the call's other operands were computed from this one."""
+    waiting = [value for value in node.inputs if value is not operand]
+    while operand.producer and operand.producer.name == ENTER:
+        operand = operand.producer.inputs[0]
+    seen: set[TracedTensor] = set()
+    while waiting and operand.producer:
+        value = waiting.pop()
+        if value is operand:
+            return True
+        if value not in seen and value.producer and value.producer.index > operand.producer.index:
+            seen.add(value)
+            waiting += value.producer.inputs
+    return False
 
 
 def _overlap(one: SplitRegion, other: SplitRegion) -> bool:

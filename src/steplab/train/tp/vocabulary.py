@@ -58,7 +58,9 @@ def vocabulary_weights(graph: PassGraph) -> list[TracedTensor]:
     ]
     largest = max(sizes, default=0)
     # A classifier may have as few classes as a table of token types has rows.
-    heads = [head for head in heads if head in tables or head.shape[0] >= min(largest, head.shape[1])]
+    heads = [
+        head for head in heads if head in tables or head.shape[0] >= min(largest, head.shape[1])
+    ]
     wanted = {head.shape[0] for head in heads} or {largest}
     return list(dict.fromkeys([table for table in tables if table.shape[0] in wanted] + heads))
 
