@@ -3,10 +3,14 @@
 import statistics
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from steplab.check import messages
 from steplab.check.findings import DIFFERS, PRECISION_BIAS, CheckFinding, percent
+from steplab.check.measurements import TensorError
 from steplab.check.resolution import TOO_COARSE, Resolution, resolution_of
 from steplab.check.result import CheckResult
+from steplab.check.tolerances import TensorVerdict
 from steplab.check.trials import TrialRunner, VariantComparison
 from steplab.core.errors import CaseFailed
 from steplab.core.setup import Setup
@@ -85,8 +89,15 @@ class CheckConclusion:
     def _origin(self, comparison: VariantComparison) -> str | None:
         """The first module whose output differs. If the forward pass is right, the first module
         whose gradient differs, in the order of the backward pass."""
-        step = min(verdict.measured.step for verdict in comparison.faults)
-        earliest = [each.measured for each in comparison.faults if each.measured.step == step]
+        faults = comparison.faults
+        if self._setup.clip_norm and _earliest(faults)[0].kind == "gradient":
+            # Through the norm, one wrong gradient changes all the others.
+            with suppress(CaseFailed):
+                unclipped = replace(comparison.variant, no_clipping=True)
+                if not (faults := self._runner.differences(unclipped)):
+                    return "the gradient norm, since the gradients are right without clipping"
+        earliest = _earliest(faults)
+        step = earliest[0].step
         in_forward = any(measured.kind in ("loss", "output") for measured in earliest)
         if step == 1 and self._setup.pp == 1 and in_forward:
             with suppress(CaseFailed):  # the case is wrong even if hooks make the compiler fail
@@ -139,3 +150,9 @@ class CheckConclusion:
         if top.kind == self._kind:
             result.resolution = max(result.resolution or 0, top.error or 0)
         return None
+
+
+def _earliest(faults: list[TensorVerdict]) -> list[TensorError]:
+    """The tensors that differ in the first step in which any does."""
+    step = min(verdict.measured.step for verdict in faults)
+    return [each.measured for each in faults if each.measured.step == step]

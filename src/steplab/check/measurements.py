@@ -19,6 +19,7 @@ class Variant(msgspec.Struct, frozen=True, kw_only=True):
     frozen_norms: bool = False
     fp64: bool = False
     eval_mode: bool = False
+    no_clipping: bool = False
     retry: int = 0
     """Above 0, the weights are perturbed with this seed, so that all rounding errors change."""
 

@@ -124,6 +124,10 @@ class TrialRunner:
         ]
         return best
 
+    def differences(self, variant: Variant) -> list[TensorVerdict]:
+        """Those of a single trial, to locate a fault that is already certain."""
+        return self._compare_once(variant).differences
+
     def first_wrong_module(self, variant: Variant) -> str | None:
         """The first module whose output differs, if any does."""
         measurements = self.worker_group.call("activations", variant)[0]

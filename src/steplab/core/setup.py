@@ -197,6 +197,11 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return self.shard in ("zero2", "fsdp", "hsdp") and self.dp * self.cp > 1
 
     @property
+    def splits_model(self) -> bool:
+        """Whether a rank computes with, or keeps, only a part of the model."""
+        return self.ranks_per_replica * self.ep > 1 or self.shards_weights
+
+    @property
     def machines(self) -> int:
         return self.nodes or 1
 

@@ -110,6 +110,7 @@ class Trainer:
         if self._deferred:
             self._deferred.fill(rank_tensors)
             self.report.notes += self._deferred.notes
+        self._layouts.equalize()
         self._numerics.cast_weights(replicas.cast_by_fsdp, self._cuda_graphs)
         self._average = LossAverage(replicas, self._batch)
         self._passes: Passes = (
@@ -144,7 +145,7 @@ class Trainer:
         self._deferred = deferred_weights(workload, setup)
         built = build_replica(workload, setup, self._mesh.peers, self._deferred)
         self.model, self.parameter_count, local = built
-        home = torch.device("cpu") if _is_split(setup) else self.device
+        home = torch.device("cpu") if setup.splits_model else self.device
         place_model(self.model, home, self._precision.dtype, setup.channels_last)
         if self.device.type == "cpu":
             allow_sparse_fp16_accumulation(sparse_parameters(self.model))
@@ -156,7 +157,7 @@ class Trainer:
         return local
 
     def _apply_layouts(self) -> None:
-        if not _is_split(self.setup):
+        if not self.setup.splits_model:
             return
         self._layouts.apply()
         if self.setup.tp > 1:
@@ -386,12 +387,8 @@ def _read_memory_limit(limit: Any) -> int | None:
     return values.byte_size(limit)
 
 
-def _is_split(setup: Setup) -> bool:
-    return setup.ranks_per_replica * setup.ep > 1 or setup.shards_weights
-
-
 def _refuse_two_splits(workload: Workload, setup: Setup) -> None:
-    if workload.parallelize and _is_split(setup) and setup.dp > 1:
+    if workload.parallelize and setup.splits_model and setup.dp > 1:
         raise Unsupported(
             "this workload shards itself over the replicas (`parallelize`), which cannot be "
             "combined with a pipeline, FSDP, tp, cp or ep; try dp alone, with shard none"

@@ -45,7 +45,7 @@ class CheckInputs:
             device=self.device,
             mode=setup.mode,
             eval_mode=variant.eval_mode or setup.mode == "infer",
-            clip_norm=setup.clip_norm,
+            clip_norm=None if variant.no_clipping else setup.clip_norm,
             channels_last=setup.channels_last,
             precision="fp64" if variant.fp64 else setup.precision,
             retry=variant.retry,

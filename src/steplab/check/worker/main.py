@@ -8,7 +8,9 @@ import gc
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
+import torch.distributed as dist
 from msgspec.structs import replace
 
 from steplab.check.measurements import (
@@ -23,9 +25,10 @@ from steplab.check.result import Compilation
 from steplab.check.worker import compilation, variants
 from steplab.check.worker.checked_setup import CheckedSetup, CheckedStep
 from steplab.check.worker.distances import StepErrors
+from steplab.check.worker.initial_weights import InitialWeights
 from steplab.check.worker.inputs import CheckInputs, is_rank_zero
 from steplab.check.worker.memory import reference_precision
-from steplab.check.worker.outputs import ModuleOutputs
+from steplab.check.worker.outputs import ModuleOutputs, joined_outputs
 from steplab.check.worker.plain_loop import PlainLoop
 from steplab.check.worker.pytorch_rule import use_deterministic_kernels
 from steplab.check.worker.reference import ReferenceRuns, perturbations, until_first_nan
@@ -64,6 +67,8 @@ class CheckWorker:
         parameters = sum(weight.numel() for weight in model.parameters())
         reference = controls.reference or reference_precision(self._inputs, parameters)
         self._in_fp64 = reference == "fp64"
+        is_split = case.setup.splits_model and workload.parallelize is None
+        self._initial = InitialWeights(model) if is_split else None
         self._compilation: Compilation | None = None
         self._peak_bytes: int | None = None
         self._plan: PipelinePlan | None = None
@@ -115,7 +120,12 @@ class CheckWorker:
             reference = ReferenceRuns(
                 workload, definition, variant, self._in_fp64, tolerance, perturb_results
             )
-            return reference.measure(self._steps, inputs.data_for(variant), self._setup.optimizer)
+            trial = reference.measure(self._steps, inputs.data_for(variant), self._setup.optimizer)
+            if self._initial and not (variant.retry or variant.fp64):
+                trial.measurements[:0] = self._initial.errors(
+                    workload, self._steps[0].start.weights
+                )
+        return trial
 
     def test_workload(self, allowed: Sequence[str]) -> list[WorkloadTestResult]:
         """Tests the workload itself, on the steps of the last `train`."""
@@ -148,22 +158,36 @@ class CheckWorker:
             checked = self._checked_setup(workload, variant)
             outputs = ModuleOutputs(checked.trainer.model, wanted=True, of_all=True)
             step = checked.collect_step(checked.take_step(data))
-            seen = outputs.named()
+            seen = self._of_tp_ranks(outputs.named())
             if not is_rank_zero():
                 return []
             definition = inputs.definition_for(variant)
             loop = PlainLoop(workload, definition, definition.precision, watch_all=True)
             plain = loop.run(step.start, data)
-            outcome = dataclasses.replace(step.outcome, outputs=seen)
+            is_split = self._setup.tp * self._setup.ep > 1
+            found = (
+                joined_outputs(seen, plain.outputs, checked.trainer.model) if is_split else seen[0]
+            )
+            outcome = dataclasses.replace(step.outcome, outputs=found)
             errors = StepErrors(1, plain, outcome, plain)
             for perturbation in perturbations(self._setup.precision):
                 errors.add_noise_run(loop.run(step.start, data, perturbation))
         return [measured for measured in errors if measured.kind == "output"]
 
+    def _of_tp_ranks(self, value: Any) -> list[Any]:
+        """On rank 0, its own value and those of its tensor-parallel neighbours."""
+        if self._setup.tp == 1:
+            return [value]
+        values: Any = [None] * self._setup.ranks if is_rank_zero() else None
+        dist.gather_object(value if dist.get_rank() < self._setup.tp else None, values)
+        return (values or [])[: self._setup.tp]
+
     def _checked_setup(self, workload: Workload, variant: Variant) -> CheckedSetup:
         setup = self._setup
         if variant.fp64:  # which few attention kernels take
             setup = replace(setup, precision="fp32", attention_kernel="auto")
+        if variant.no_clipping:
+            setup = replace(setup, clip_norm=None)
         trainer = self._trainer(workload, setup)
         trainer.share_random_numbers()
         if variant.eval_mode and setup.mode != "infer":

@@ -1,11 +1,15 @@
 """The private torch APIs that a check needs, each behind one name."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from steplab.train.patching import patched
+
+_GROUPED_MM = torch._grouped_mm
 
 OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 """The classes of `torch.ops.namespace.name` and of its overloads."""
@@ -17,6 +21,21 @@ SAMPLERS = (torch.ops.aten._sample_dirichlet, torch.ops.aten._standard_gamma)
 def operator_name(operator: Any) -> str:
     """The operator's name in the form `namespace::name`."""
     return getattr(operator, "overloadpacket", operator)._qualified_op_name
+
+
+def grouped_products_in_fp64() -> AbstractContextManager[None]:
+    """Gives `grouped_mm`, which stacked experts use, the fp64 form that it lacks."""
+    return patched(torch, "_grouped_mm", _grouped_mm)
+
+
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor:
+    if a.dtype != torch.float64 or offs is None or bias is not None or (a.ndim, b.ndim) != (2, 3):
+        return _GROUPED_MM(a, b, offs=offs, bias=bias, out_dtype=out_dtype)
+    *groups, rest = a.tensor_split(offs.tolist())
+    products = [rows @ weight for rows, weight in zip(groups, b, strict=True)]
+    return torch.cat([*products, a.new_zeros(len(rest), b.shape[-1])])
 
 
 @contextmanager

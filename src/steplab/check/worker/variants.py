@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steplab.check.measurements import ROUNDING, Variant
+from steplab.check.worker.torch_private import grouped_products_in_fp64
 from steplab.core.setup import Setup
 from steplab.core.workload import Workload
 from steplab.train.batches import map_tensors
@@ -70,7 +71,8 @@ def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        yield
+        with grouped_products_in_fp64() if dtype == torch.float64 else nullcontext():
+            yield
     finally:
         torch.set_default_dtype(before)
 

@@ -50,6 +50,9 @@ class Layout:
     def apply(self) -> None:
         """Splits the part of the model that this rank holds. The model is still on the CPU."""
 
+    def equalize(self) -> None:
+        """Runs once the weights have their values, which may have come from an unseeded RNG."""
+
     def wrap_loss(self, loss: Loss) -> Loss:
         """What to run, and to compile, in place of the workload's loss, without a pipeline."""
         return loss
@@ -99,6 +102,10 @@ class Layouts(Layout):
     def apply(self) -> None:
         for layout in self.each:
             layout.apply()
+
+    def equalize(self) -> None:
+        for layout in self.each:
+            layout.equalize()
 
     def wrap_loss(self, loss: Loss) -> Loss:
         for layout in self.each:

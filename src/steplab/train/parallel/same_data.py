@@ -24,7 +24,7 @@ class SameData:
         if not self._due:
             return
         mesh = self._mesh
-        sums = mesh.exchange(list(map(_checksum, tensors_in(micro_batches))))
+        sums = mesh.exchange(list(map(checksum, tensors_in(micro_batches))))
         whole = "stages of one pipeline" if mesh.replica_size == mesh.pp else "parts of one replica"
         for rank, own in enumerate(sums):
             if own != sums[first := rank - rank % mesh.replica_size]:
@@ -35,7 +35,7 @@ class SameData:
         self._due = False
 
 
-def _checksum(tensor: Tensor) -> tuple[torch.Size, int]:
+def checksum(tensor: Tensor) -> tuple[torch.Size, int]:
     values = torch_private.stored_values(tensor.detach()).cpu()
     packed = values.new_empty(values.shape).copy_(values).flatten()
     return tensor.shape, zlib.crc32(packed.view(torch.uint8).numpy().data)

@@ -70,6 +70,13 @@ class TensorParallel(Layout):
             self._split.change_results(name, axes, gather=False)
         self._switch(True)
 
+    @torch.no_grad()
+    def equalize(self) -> None:
+        held = (*self._tensors.named_parameters(), *self._tensors.named_buffers())
+        parts = [shards.local_part(t) for _, t in held if "tp" not in shards.mesh_dims(t)]
+        dense = [part for part in parts if not part.is_sparse and 0 not in part.stride()]
+        torch_private.broadcast_from_first([part for part in dense if part.numel()], self._group)
+
     def _switch(self, is_split: bool) -> None:
         self._split.is_split, ranks = is_split, self._group.size() if is_split else 1
         for (module, name), count in self._plan.head_counts.items():

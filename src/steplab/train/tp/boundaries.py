@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from steplab.core.errors import Unsupported
+from steplab.train.blocks import forward_of
 from steplab.train.parallel.layout import per_token
 from steplab.train.tp import collectives
 from steplab.train.tp.collectives import TensorRanks
@@ -34,9 +35,9 @@ class SplitModel:
 
     def edit_calls(self, name: str, table: EditTable) -> None:
         module, names = self._modules[name], {key[0] for key in table}
-        forward, ranks = module.forward, self.ranks
+        forward, ranks = forward_of(module), self.ranks
 
-        @wraps(forward)
+        @wraps(module.forward)
         def edited_forward(*args: Any, **kwargs: Any) -> Any:
             if not self.is_split:
                 return forward(*args, **kwargs)
