@@ -1,4 +1,4 @@
-"""Faults that other training frameworks have had, planted in the process that loads the workload."""
+"""Faults that other frameworks have had, planted in the process that loads the workload."""
 
 import dataclasses
 
