@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from layout_models import sgd
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
+from torch.utils.checkpoint import checkpoint
 
 import steplab
 from steplab.train.parallel import layout, shards
@@ -40,7 +41,7 @@ class Layer(nn.Module):
 class Stack(nn.Module):
     def __init__(self, habit):
         super().__init__()
-        self.habit, self.skipped = habit, None
+        self.habit, self.skipped, self.passes = habit, None, 0
         self.stem = nn.Linear(WIDTH, WIDTH)
         self.layers = nn.ModuleList(Layer(habit, 1 / number) for number in (1, 2, 3))
         self.register_buffer("table", torch.arange(3.0))
@@ -49,9 +50,10 @@ class Stack(nn.Module):
         if self.habit == "asserts":
             assert x.isfinite().all()
         seen, h = [], self.stem(x)
-        for index, layer in enumerate(self.layers):
-            if not self.skips(index, x):
-                h = layer(h, seen)
+        if self.habit == "counts its passes":
+            self.passes += 1
+        for layer in [each for index, each in enumerate(self.layers) if not self.skips(index, x)]:
+            h = layer(h, seen)
             if self.habit == "overwrites an output":
                 h += 1
         kept = [vars(layer).pop("penalty") for layer in self.layers if "penalty" in vars(layer)]
@@ -66,7 +68,49 @@ class Stack(nn.Module):
                 return torch.rand(()) < 1e-9
             case "skips by python":
                 return random.random() < 1e-9
+            case "skips after a warm-up":
+                return self.table[0] > 100 and random.random() < 1e-9
         return index == self.skipped
+
+
+class BranchingStack(Stack):
+    def __init__(self, loop):
+        super().__init__(None)
+        self.loop = loop
+
+    def forward(self, x):
+        return getattr(self, self.loop)(self.stem(x)).square().mean()
+
+    def with_if(self, h):
+        for index, layer in enumerate(self.layers):
+            if index != self.skipped:
+                h = layer(h, [])
+        return h
+
+    def with_continue(self, h):
+        for index in range(3):
+            if index == self.skipped:
+                continue
+            h = self.layers[index](h, [])
+        return h
+
+    def with_a_method(self, h):
+        for index, layer in enumerate(self.layers):
+            h = self.unless(index == self.skipped, layer, h)
+        return h
+
+    def unless(self, skips, layer, h):
+        return h if skips else layer(h, [])
+
+    def in_either_branch(self, h):
+        for layer in self.layers:
+            if self.skipped:
+                h = checkpoint(layer, h, [], use_reentrant=False)
+            else:
+                h = layer(h, [])
+            if self.habit:
+                h = h.tanh()
+        return h
 
 
 def stack(habit=None, **changes):

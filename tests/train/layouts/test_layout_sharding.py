@@ -58,6 +58,8 @@ PROXIES = {
     "skips by data": "reads from a tensor may choose the blocks",
     "skips by torch": "reads from a tensor may choose the blocks",
     "skips by python": "random numbers from Python or numpy",
+    "skips after a warm-up": "reads from a tensor may choose the blocks",
+    "counts its passes": "the counter passes may choose the blocks",
     "fills a list": "layers.0 changes its arguments",
     "keeps a result": "a result that layers.0 does not return",
     "overwrites an output": "the output of layers.0 is changed in place",
@@ -93,6 +95,24 @@ def _skipping_later():
     agreeing.model.skipped = whole.model.skipped = rank
     assert_close(agreeing.step(x), whole.step(x))
     assert_close(dict(agreeing.whole_gradients()), dict(whole.whole_gradients()))
+
+
+def _skipping_in_a_branch():
+    x = torch.ones(2, WIDTH)
+    for loop in ("with_if", "with_continue", "with_a_method"):
+        workload = stack(model=partial(sharding_models.BranchingStack, loop))
+        sharded, whole = (Trainer(workload, **FSDP | {"shard": each}) for each in ("fsdp", "none"))
+        assert "a branch may skip the call on line" in sharded.report.notes[0]
+        for skipped in (None, sharded.rank):
+            sharded.model.skipped = whole.model.skipped = skipped
+            assert_close(sharded.step(x), whole.step(x))
+        assert_close(dict(sharded.whole_parameters()), dict(whole.whole_parameters()))
+    workload = stack(model=partial(sharding_models.BranchingStack, "in_either_branch"))
+    assert not Trainer(workload, **FSDP).report.notes
+
+
+def test_replicas_may_differ_where_the_source_can_skip_a_block():
+    on_ranks(2, _skipping_in_a_branch)
 
 
 def _departing_alone():

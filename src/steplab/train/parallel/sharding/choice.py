@@ -2,7 +2,8 @@
 
 The stock path needs every replica to call every block once, in one order. A value that the step
 reads from a tensor could change that, but most do not, such as whether a mask is all ones. So the
-pass is repeated with another value at each line that reads one.
+pass is repeated with another value at each line that reads one. The source around the blocks'
+calls shows branches that only later passes take.
 """
 
 import os
@@ -67,7 +68,7 @@ def _own_choice(inputs: LayoutInputs) -> ShardingChoice:
         )
         return ShardingChoice("the trial pass that finds the blocks failed", frozenset(places))
     found = _obstacles(model, places, blocks, batch, trial)
-    obstacle = next(found, None) or _choice_of_blocks(trial, run)
+    obstacle = next(found, None) or _choice_of_blocks(trial, run) or next(iter(trial.doubts), None)
     return ShardingChoice(obstacle, frozenset(trial.used_outside), trial.course)
 
 
@@ -132,4 +133,6 @@ def _changes_course(trial: TrialPass, run: Callable[[], TrialPass]) -> bool:
         other = run()
     except Exception:  # the line is an assertion
         return False
-    return other.course != trial.course or bool(other.obstacles or other.used_outside)
+    # After a warm-up that a buffer counts, the other branch may draw numbers that are rarely low.
+    draws = any(read.kind == "random" and _may_matter(read, other) for read in other.reads)
+    return other.course != trial.course or draws or bool(other.obstacles or other.used_outside)

@@ -1,10 +1,11 @@
 """One forward pass of a copy of the model on the CPU, which watches how its blocks are used."""
 
 import copy
+import inspect
 import pickle
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from steplab.train.batches import items_of, map_tensors, tensors_in
 from steplab.train.parallel.replicas import ModelWithLoss
-from steplab.train.parallel.sharding import shapes_only, torch_private
+from steplab.train.parallel.sharding import call_sites, shapes_only, torch_private
 from steplab.train.parameters import parameter_like
 from steplab.train.pipeline import variables
 from steplab.train.pipeline.rollback import variables_restored
@@ -73,6 +74,8 @@ class TrialPass:
         """The parameters that are used outside their own block's `forward`."""
         self.obstacles: list[str] = []
         """What the pass did that stock `fully_shard` cannot follow."""
+        self.doubts: list[str] = []
+        """Signs that a later pass may run other blocks."""
         self._altered, self._trains = altered, trains
         self._open: list[list[str]] = []
         self._through_hooks = False
@@ -84,6 +87,7 @@ class TrialPass:
             with torch.set_grad_enabled(trains), _Operators(self), _Functions(self):
                 result = objective.loss(model, batch)
             self._note_random_numbers()
+            self.doubts += _counters(objective.model, model, blocks)
         self._inspect_graph(result)
 
     @property
@@ -115,6 +119,8 @@ class TrialPass:
             self.obstacles.append(f"the step calls the forward method of {name} directly")
         if self._trains and not torch.is_grad_enabled():
             self.obstacles.append(f"{name} runs without gradients")
+        if at := call_sites.skipping_line(_callers()):
+            self.doubts.append(f"a branch may skip the call on {_line(at.lineno, at.filename)}")
         self._through_hooks = False
         call = BlockCall(name, any(t.requires_grad for t in tensors_in((args, keys))))
         self.calls.append(call)
@@ -266,4 +272,29 @@ def _users_line() -> str:
     frame: Any = sys._getframe()
     while (name := frame.f_globals.get("__name__", "")) == __name__ or name.startswith("torch."):
         frame = frame.f_back
-    return f"line {frame.f_lineno} of {frame.f_code.co_filename.rpartition('/')[2]}"
+    return _line(frame.f_lineno, frame.f_code.co_filename)
+
+
+def _line(number: int, path: str) -> str:
+    return f"line {number} of {path.rpartition('/')[2]}"
+
+
+def _callers() -> Iterator[inspect.Traceback]:
+    """The calls between the trial pass and here, apart from torch's, from the innermost on."""
+    frame: Any = sys._getframe()
+    while frame.f_code is not TrialPass.__init__.__code__:
+        name = frame.f_globals.get("__name__", "")
+        if name != __name__ and not name.startswith("torch."):
+            yield inspect.getframeinfo(frame, context=0)
+        frame = frame.f_back
+
+
+def _counters(before: nn.Module, after: nn.Module, blocks: Iterable[nn.Module]) -> Iterator[str]:
+    """A model that counts its passes may do so to skip blocks after a warm-up."""
+    inside = {module for block in blocks for module in block.modules()}
+    later = dict(after.named_modules())
+    for prefix, module in before.named_modules():
+        for name, count in vars(module).items() if module not in inside else ():
+            now = getattr(later.get(prefix), name, None)
+            if type(count) is type(now) is int and now == count + 1:
+                yield f"the counter {prefix}{'.' * bool(prefix)}{name} may choose the blocks to run"
