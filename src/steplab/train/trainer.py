@@ -42,6 +42,7 @@ from steplab.train.update import WeightUpdate
 
 if TYPE_CHECKING:
     from steplab.train.parallel.fsdp import Sharding
+    from steplab.train.parallel.sharding.evaluation import Evaluation
     from steplab.train.pipeline.runner import Pipeline
 
 _SCHEDULE_KEYS = ("schedule", "loops", "loop_batch", "prefetch")
@@ -133,12 +134,20 @@ class Trainer:
             self._state, self._update, self._average, self.device, setup.seed
         )
         self.steps = 0
-        self._stage_guard = StageGuard(self.model)
-        if self._pipeline:
-            self._stage_guard.enable()
+        self._guard = self._guard_model()
         seed_replica(setup.seed, self.replica)
         if self.rank == 0 and not group.in_worker():  # a command prints these with its results
             _log(self.report)
+
+    def _guard_model(self) -> "StageGuard | Evaluation":
+        """Decides what happens when a script calls the model between steps."""
+        if self._sharding and (evaluation := self._sharding.evaluation(self._numerics.passes)):
+            evaluation.enable()
+            return evaluation
+        guard = StageGuard(self.model)
+        if self._pipeline:
+            guard.enable()
+        return guard
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
         """Returns the parameters that the workload's `parallelize` has made local to this rank."""
@@ -221,7 +230,7 @@ class Trainer:
         with (
             self._precision.flags(),
             torch.set_grad_enabled(self._trains),
-            self._stage_guard.disabled(),
+            self._guard.disabled(),
             self._layouts.stepping(),
         ):
             self._begin(count)
@@ -315,7 +324,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """CPU copies of the model's state. Call it on every rank; rank 0 gets the whole model."""
-        with self._stage_guard.disabled():
+        with self._guard.disabled():
             return self._state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -327,7 +336,7 @@ class Trainer:
 
     def checkpoint(self) -> dict[str, Any]:
         """All that later steps depend on. Call it on every rank; rank 0 gets the whole of it."""
-        with self._stage_guard.disabled():
+        with self._guard.disabled():
             return self._checkpoints.gather(self.steps)
 
     def load_checkpoint(self, state: Mapping[str, Any]) -> None:
@@ -338,7 +347,7 @@ class Trainer:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, each rank its own shards. Call it on every rank. The folder's last
         checkpoint stays whole until the new one is."""
-        with self._stage_guard.disabled():
+        with self._guard.disabled():
             self._checkpoints.save(Path(folder), self.steps)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
@@ -354,7 +363,7 @@ class Trainer:
                 "with freezing, a pipeline's weights are constants of its compiled code, so they "
                 "cannot be replaced; turn freezing off"
             )
-        with self._stage_guard.disabled():
+        with self._guard.disabled():
             yield
         if self.setup.freezing:  # the old weights are constants of the compiled code
             self._replicas.objective.loss = self._compiled_loss()

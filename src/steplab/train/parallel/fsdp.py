@@ -6,11 +6,16 @@ own blocks, as in a hand-written loop. Those that it would hang on or train wron
 modules, which costs a small all-reduce before each block. The parts are in `sharding/`.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
 from steplab.train.parallel import fsdp_layout
 from steplab.train.parallel.data_parallel import replicate
 from steplab.train.parallel.layout import LayoutInputs
 from steplab.train.parallel.replicas import ModelWithLoss, Replicas
+from steplab.train.parallel.sharding.base import ShardedReplicas
 from steplab.train.parallel.sharding.choice import ShardingChoice, choose
+from steplab.train.parallel.sharding.evaluation import Evaluation
 from steplab.train.parallel.sharding.policy import SHARDED_OVER
 from steplab.train.parallel.sharding.proxies import ProxyFsdp
 from steplab.train.parallel.sharding.stock import StockFsdp
@@ -21,12 +26,23 @@ class Sharding:
 
     def __init__(self, inputs: LayoutInputs) -> None:
         self._inputs = inputs
+        self._replicas: Replicas | None = None
         self._alone = inputs.rank_tensors.mesh.width(*SHARDED_OVER) == 1
         by_block = inputs.setup.pp == 1 and not self._alone
         self._choice = choose(inputs) if by_block else ShardingChoice()
 
     def apply(self, objective: ModelWithLoss) -> Replicas:
         """Shards the model, once the other layouts have split it."""
+        self._replicas = self._shard(objective)
+        return self._replicas
+
+    def evaluation(self, numerics: Callable[[], AbstractContextManager[None]]) -> Evaluation | None:
+        """None if nothing is sharded, or if no rank could run the whole model."""
+        if not isinstance(self._replicas, ShardedReplicas) or self._inputs.setup.pp > 1:
+            return None
+        return Evaluation(self._replicas, self._inputs.rank_tensors.mesh, numerics)
+
+    def _shard(self, objective: ModelWithLoss) -> Replicas:
         inputs, choice = self._inputs, self._choice
         setup, rank_tensors, notes = inputs.setup, inputs.rank_tensors, inputs.report.notes
         if self._alone:

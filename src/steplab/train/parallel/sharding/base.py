@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from steplab.core.errors import Unsupported
 from steplab.train import torch_private
@@ -30,12 +31,16 @@ class ShardedReplicas(SingleAllReduce):
     _max_folded_bytes = 2**14
 
     def __init__(
-        self, objective: ModelWithLoss, inputs: LayoutInputs, units: Sequence[FsdpUnit]
+        self,
+        objective: ModelWithLoss,
+        inputs: LayoutInputs,
+        units: Sequence[FsdpUnit],
+        blocks: Sequence[nn.Module],
     ) -> None:
         setup, self._device = inputs.setup, inputs.place.device
         inputs.rank_tensors.move_unsharded(self._device)
         super().__init__(objective, setup, inputs.rank_tensors, frozenset())
-        self._units = units
+        self._units, self._own_blocks = units, blocks
         self._shards = [(unit, *named) for unit in units for named in unit.shards.items()]
         weights: list[Tensor] = [weight for *_, weight in self._shards]
         self._flagged = [*self._dense, *weights]
@@ -57,6 +62,34 @@ class ShardedReplicas(SingleAllReduce):
                 return work()
         finally:
             torch.clear_autocast_cache()  # which would keep every cast until the pass ends
+
+    def _in_root(self, work: Callable[[], Any]) -> Any:
+        """Calls `work` while the weights outside the blocks are gathered."""
+        raise NotImplementedError
+
+    def forward(self, batch: Any) -> Any:
+        return self._in_root(partial(self._loss, batch))
+
+    def evaluate(self, work: Callable[[], Any]) -> Any:
+        """Runs a forward pass without gradients, between steps. Every rank must call it."""
+        trains, self._trains = self._trains, False
+        try:
+            return self._in_root(work)
+        finally:
+            self._trains = trains
+            self._reshard()
+
+    def gathered_parts(self) -> list[nn.Module]:
+        """The model's blocks, and its submodules outside them that have sharded weights."""
+        model, weights = self.objective.model, {weight for *_, weight in self._shards}
+        inside = {module for block in self._own_blocks for module in block.modules()}
+        outside = (m for m in model.modules() if m is not model and m not in inside)
+        holders = (m for m in outside if not weights.isdisjoint(m.parameters(recurse=False)))
+        return [*self._own_blocks, *holders]
+
+    def _reshard(self) -> None:
+        for unit in self._units:
+            unit.module.reshard()  # FSDP2 itself reshards some only after a backward pass
 
     def _loss(self, batch: Any) -> Any:
         result = self.objective.forward(batch)
@@ -81,8 +114,7 @@ class ShardedReplicas(SingleAllReduce):
             unit.require_reduced()
 
     def finish(self, totals: list[Tensor]) -> list[Tensor]:
-        for unit in self._units:
-            unit.module.reshard()  # FSDP2 itself reshards some only after a backward pass
+        self._reshard()
         return super().finish(totals)
 
     def _reduce_dense(self) -> list[bool]:

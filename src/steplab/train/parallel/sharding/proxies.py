@@ -77,7 +77,7 @@ class ProxyFsdp(ShardedReplicas):
         gate = torch.compiler.disable(self._call_block) if policy.compiled else self._call_block
         for index, block in enumerate(blocks):
             block.forward = partial(gate, index, forward_of(block))
-        super().__init__(objective, inputs, [*self._root, *inner])
+        super().__init__(objective, inputs, [*self._root, *inner], list(blocks))
 
     def _call_block(
         self, index: int, forward: Callable[..., Any], /, *args: Any, **keys: Any
@@ -132,13 +132,13 @@ class ProxyFsdp(ShardedReplicas):
             self._tokens.append(unit.module(token, as_called))
         return results.pop()
 
-    def forward(self, batch: Any) -> Any:
+    def _in_root(self, work: Callable[[], Any]) -> Any:
         self._tokens = []
-        return self._while_gathered(self._root, partial(self._forward, batch))
+        return self._while_gathered(self._root, partial(self._forward, work))
 
-    def _forward(self, batch: Any) -> Any:
+    def _forward(self, work: Callable[[], Any]) -> Any:
         try:
-            result = self._loss(batch)
+            result = work()
         except Exception:
             if self._blocks and not self._peer_failed:
                 self._agree(_FAILED)

@@ -60,7 +60,7 @@ class StockFsdp(ShardedReplicas):
             compiled = inputs.setup.compile != "none"
             each.module.forward = torch.compiler.disable(call) if compiled else call
         self._outer = unit("the root", self._root, places, is_root=True)
-        super().__init__(objective, inputs, [self._outer, *units])
+        super().__init__(objective, inputs, [self._outer, *units], list(blocks))
         # The trial pass has made sure that nothing overwrites such a view.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
 
@@ -83,15 +83,19 @@ class StockFsdp(ShardedReplicas):
         with self._order.one_pass(still_gathered), super().micro_batch(closing):
             yield
 
-    def forward(self, batch: Any) -> Any:
+    def _in_root(self, work: Callable[[], Any]) -> Any:
         results = []
 
-        def work() -> None:
+        def noted() -> None:
             self._outer.note_call()
-            results.append(self._loss(batch))
+            results.append(work())
 
-        self._zero = self._root(work)
+        self._zero = self._root(noted)
         return results.pop()
+
+    def evaluate(self, work: Callable[[], Any]) -> Any:
+        with self._order.one_pass("evaluation"):
+            return super().evaluate(work)
 
     def backward(self, loss: Tensor, closing: bool) -> None:
         zero, self._zero = self._zero, None
