@@ -106,6 +106,7 @@ class BranchingStack(Stack):
         for layer in self.layers:
             if self.skipped:
                 h = checkpoint(layer, h, [], use_reentrant=False)
+                h = h / 2
             else:
                 h = layer(h, [])
             if self.habit:

@@ -182,6 +182,10 @@ def test_every_rank_refuses_and_none_hangs(make_workload, keys, more_on_second, 
     assert all(cause in text for text in on_ranks(2, refusal, make_workload, keys, more_on_second))
 
 
+def test_replicas_that_skip_layers_may_start_their_buckets_at_different_times():
+    assert_equals_plain_loop(CASES["skipped layers"], bucket_mb=1e-4, **EP)
+
+
 class NormalisingBank(Bank):
     def forward(self, x, chosen, gates):
         return super().forward(x, chosen, gates / gates.sum(-1, keepdim=True))

@@ -206,7 +206,11 @@ class BucketedAllReduce(SingleAllReduce):
         local: frozenset[Tensor],
     ) -> None:
         super().__init__(objective, setup, rank_tensors, local)
-        self._peers = {weight: self._mesh.peers_of(weight) for weight in self._dense}
+        # A rank that has not used a weight starts its bucket later than the others do, so the
+        # buckets cannot share a group with the all-to-alls of ep.
+        apart = self._mesh.across(dist.get_backend()) if setup.ep > 1 else self.group
+        found = {weight: self._mesh.peers_of(weight) for weight in self._dense}
+        self._peers = {w: apart if peers is self.group else peers for w, peers in found.items()}
         self._buckets = GradientBuckets(
             self._dense,
             lambda weight: (self._peers[weight], weight.dtype),
