@@ -9,6 +9,7 @@ from steplab.bench.timed_case import TimedCase
 from steplab.bench.timings import COMPOSED_FROM, TimedSteps
 from steplab.core import secrets, stats
 from steplab.core.environment import Environment
+from steplab.core.precisions import PRECISIONS
 from steplab.core.workload import IGNORES_SIZE
 from steplab.run.resources import shortage
 from steplab.sim.hardware.peaks import peak_flops
@@ -67,6 +68,7 @@ def summarise(
         data_wait_samples_ms=[_ms(wait) for wait in samples.waits] if has_loader else [],
     )
     result.adopt(timed_case.prepared[0].plan)
+    result.add_layout(timed_case.prepared[0].layout)
     return result
 
 
@@ -75,7 +77,7 @@ def _tokens(timed_case: TimedCase) -> float:
     total = sum(
         (block.tokens or 0) * len(block.ends) for ranks in timed_case.timed for block in ranks
     )
-    return total / len(timed_case.samples.steps) / timed_case.case.setup.pp
+    return total / len(timed_case.samples.steps) / timed_case.case.setup.ranks_per_replica
 
 
 def _peak(timed_case: TimedCase, environment: Environment) -> float | None:
@@ -99,6 +101,11 @@ def _peak_notes(timed_case: TimedCase, environment: Environment) -> Iterator[str
         yield (
             f"{gpu} runs {precision} no faster than fp32, so utilisation is relative to its fp32 "
             "peak"
+        )
+    elif peak and PRECISIONS[precision].float8:
+        yield (
+            f"utilisation is relative to the bf16 peak of {gpu}, since only linear layers compute "
+            "in float8; it can exceed 100%"
         )
 
 

@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from steplab.check.findings import PRECISION_BIAS
-from steplab.check.measurements import CheckTrial, ModelFacts, Variant, WorkloadTestResult
-from steplab.check.result import Compilation
+from steplab.check.measurements import (
+    CheckTrial,
+    ModelFacts,
+    RankCosts,
+    Variant,
+    WorkloadTestResult,
+)
 from steplab.check.tolerances import TensorVerdict, judge
-from steplab.core.pipeline_plan import PipelinePlan
 from steplab.core.setup import Setup
 from steplab.run.policy.pytorch_tolerance import PytorchTolerance
 from steplab.run.processes.launcher import WorkerGroup
@@ -69,8 +73,8 @@ class TrialRunner:
         self.workload_results: list[WorkloadTestResult] | None = None
         """None until the workload has been tested, which is done once, after the first trial."""
         self._worker_group, self.model_facts = start()
-        self.costs: list[tuple[Compilation | None, int, PipelinePlan | None]] = []
-        """Each rank's compile statistics, peak memory and pipeline plan, from the first trial."""
+        self.costs: list[RankCosts] = []
+        """From the first trial."""
 
     @property
     def worker_group(self) -> WorkerGroup:
@@ -151,10 +155,10 @@ class TrialRunner:
         )
 
     def _drew_other_numbers(self, comparison: VariantComparison) -> bool:
-        """Whether the setup drew different random numbers from eager, which only a compiler or tp
-        may do. If the loss agrees, the numbers were the same, and a gradient that differs is a
-        fault, such as a different mask in the backward pass."""
-        may_differ = self._setup.compile != "none" or self._setup.tp > 1
+        """Whether the setup drew different random numbers from eager, which only a compiler, tp
+        or cp may do. If the loss agrees, the numbers were the same, and a gradient that differs is
+        a fault, such as a different mask in the backward pass."""
+        may_differ = self._setup.compile != "none" or self._setup.tp * self._setup.cp > 1
         if not comparison.trial.random or not may_differ or _agrees(comparison):
             return False
         loss_differs = any(v.measured.kind == "loss" and v.excess > 1 for v in comparison.verdicts)

@@ -11,6 +11,7 @@ from steplab.core.controls import Controls
 from steplab.core.errors import CaseFailed, Unsupported
 from steplab.core.keys import at
 from steplab.core.setup import Setup
+from steplab.predict.limits import refuse_unmodelled
 from steplab.predict.recorded_step import Recording
 from steplab.predict.result import PredictResult
 from steplab.run.cases.matrix import Matrix
@@ -48,6 +49,7 @@ class Predictor:
 
         self._given_overheads(controls)
         setup = case.setup
+        refuse_unmodelled(setup)
         if setup.machines > setup.ranks:
             raise Unsupported(
                 f"{setup.nodes} nodes are more than the {setup.ranks} ranks (dp × pp); lower "
@@ -168,7 +170,7 @@ def _recorded(case: Case, dp: int) -> Case:
 
 
 def _record_in_worker(case: Case, pickled: bytes | None, workers: TaskWorkers) -> list[Recording]:
-    """One worker records all ranks. --memory-limit is for the predicted machine, not for it."""
+    """One worker records all ranks. It ignores --memory-limit, which is for the predicted ones."""
     setup, timeout = case.setup, workers.controls.timeout
     with workers.launcher.start(
         JOB, env=setup.env, log=workers.log, timeout=timeout

@@ -1,17 +1,20 @@
-"""torch.compile, applied to the whole of `loss(model, batch)`."""
+"""torch.compile, applied to the whole of `loss(model, batch)`, or to each kind of block."""
 
 import inspect
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from steplab.core.errors import InputError, Unsupported, unknown
 from steplab.core.setup import Setup
 from steplab.core.user_code import load_object
 from steplab.train import torch_private
+from steplab.train.blocks import forward_of
 
 Loss = Callable[[Any, Any], Any]
 
@@ -49,10 +52,41 @@ def compile_loss(loss: Loss, setup: Setup) -> Loss:
             "freezing turns the weights into constants of Inductor's code, so it needs mode "
             f"infer and compile inductor, not mode {setup.mode} and compile {setup.compile}"
         )
-    compiled = torch.compile(_own_frame(loss), dynamic=setup.dynamic, **_arguments(setup))
+    compiled: Loss
+    if setup.cp > 1:
+        from steplab.train.parallel.positions.compiling import CompiledOnParts
+
+        compiled = CompiledOnParts(_own_frame(loss), _arguments(setup))
+    else:
+        compiled = torch.compile(_own_frame(loss), dynamic=setup.dynamic, **_arguments(setup))
     if setup.recompute:
         compiled = torch_private.with_side_effects_once(compiled)
     return torch_private.with_freezing(compiled) if setup.freezing else compiled
+
+
+def compile_blocks(blocks: Iterable[nn.Module], setup: Setup) -> None:
+    """Compiles each block's `forward` by itself, once for all blocks of one kind.
+
+    It is for layouts that break the graph between blocks. A compiled loss then calls the blocks
+    without tracing them. Their own hooks stay outside, and `recompute` stays inside.
+    """
+    if setup.compile == "none":
+        return
+    compiled: dict[Any, Loss] = {}
+    call = torch.compiler.disable(_call_compiled)
+    for block in blocks:
+        kind = (type(block), *(parameter.shape for parameter in block.parameters()))
+        if kind not in compiled:
+            compiled[kind] = compile_loss(_call_block, setup)
+        block.forward = partial(call, compiled[kind], forward_of(block))
+
+
+def _call_compiled(compiled: Loss, forward: Callable[..., Any], /, *args: Any, **keys: Any) -> Any:
+    return compiled(forward, (args, keys))
+
+
+def _call_block(forward: Callable[..., Any], arguments: Any) -> Any:
+    return forward(*arguments[0], **arguments[1])
 
 
 def uses_cuda_graphs(setup: Setup) -> bool:

@@ -6,7 +6,8 @@ and it knows only `nn.Linear`. So this calls the product that its modules call.
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steplab.core.errors import Unsupported
+from steplab.train import torch_private
 from steplab.train.parallel.layout import per_token
 
 ALIGNMENT = 16
@@ -23,6 +25,7 @@ _FIRST_CAPABILITY = (8, 9)
 
 _PRODUCTS: dict[str, tuple[Any, Any, Any]] = {}
 """torchao's autograd function and its two configurations, by the key that `load_recipe` returns."""
+_counting_flops = False
 
 
 def linear(module: nn.Module, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,6 +38,18 @@ def linear(module: nn.Module, input: Tensor, weight: Tensor, bias: Tensor | None
     if recipe := getattr(type(module), "float8_recipe", None):
         return _float8_linear(input, weight, bias, recipe)
     return F.linear(input, weight, bias)
+
+
+@contextmanager
+def counting_flops() -> Iterator[None]:
+    """Makes the products plain ones. Neither padding nor the gradient that torchao computes for a
+    frozen weight is useful work."""
+    global _counting_flops
+    before, _counting_flops = _counting_flops, True
+    try:
+        yield
+    finally:
+        _counting_flops = before
 
 
 def is_emulated(device: torch.device) -> bool:
@@ -55,16 +70,16 @@ def load_recipe(name: str, emulate: bool) -> str:
 
 @per_token
 def _float8_linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: str) -> Tensor:
-    if not input.numel():  # as for an expert without tokens; there is no maximum to scale by
+    if _counting_flops or not input.numel():  # an expert without tokens has no maximum to scale by
         return F.linear(input, weight, bias)
     product, mm_config, config = _PRODUCTS[recipe]
     tokens = input.reshape(-1, input.shape[-1])
     output = product.apply(_padded(tokens), _padded(weight).t(), mm_config, config)
     if output.shape != (tokens.shape[0], weight.shape[0]):
         output = output[: tokens.shape[0], : weight.shape[0]].contiguous()
-    output = output.view(*input.shape[:-1], weight.shape[0])
     # Autograd forbids changing a view from an autograd function in place, as a ReLU may.
-    return output.clone() if bias is None else output + bias
+    output = torch_private.untracked_view(output, (*input.shape[:-1], weight.shape[0]))
+    return output if bias is None else output + bias
 
 
 def _padded(matrix: Tensor) -> Tensor:
@@ -85,8 +100,8 @@ def _import_torchao() -> tuple[Any, Callable[..., Any], Any]:
             from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
     except ImportError as error:
         raise Unsupported(
-            f"float8 training needs torchao, which could not be imported ({error}); install it "
-            "with: pip install 'steplab[torchao]'"
+            f"float8 training needs torchao, which could not be imported ({error}); in a "
+            'clone of steplab, run: pip install ".[torchao]"'
         ) from None
     finally:
         logging.disable(before)

@@ -1,8 +1,10 @@
 """The training step that every command checks, times or traces."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +21,8 @@ from steplab.core.workload import Workload
 from steplab.train import batches, compiler, group
 from steplab.train.checkpoints import Checkpoints
 from steplab.train.losses import LossAverage, read_loss
-from steplab.train.model import build_replica, place_model, seed_replica
+from steplab.train.model import build_replica, deferred_weights, place_model, seed_replica
+from steplab.train.numerics import Numerics
 from steplab.train.parallel import shards
 from steplab.train.parallel.data_parallel import replicate
 from steplab.train.parallel.gradient_sums import allow_sparse_fp16_accumulation
@@ -38,6 +41,7 @@ from steplab.train.state import ModelState
 from steplab.train.update import WeightUpdate
 
 if TYPE_CHECKING:
+    from steplab.train.parallel.fsdp import Sharding
     from steplab.train.pipeline.runner import Pipeline
 
 _SCHEDULE_KEYS = ("schedule", "loops", "loop_batch", "prefetch")
@@ -92,19 +96,28 @@ class Trainer:
         self._inputs = LayoutInputs(
             workload, setup, rank_tensors, self._precision, self._placement, self.report
         )
+        self._numerics = Numerics(self._inputs)
         self._layouts = Layouts(self._inputs)
-        self._recompute = Recompute(self.model) if setup.recompute and self._trains else None
+        recomputes = setup.recompute and self._trains
+        self._recompute = Recompute(self.model, setup.recompute_policy) if recomputes else None
         self._pipeline = self._split(memory_limit) if setup.pp > 1 else None
         self.plan = self._pipeline.plan if self._pipeline else None
+        self._sharding = self._plan_sharding() if setup.shards_weights else None
         self._apply_layouts()
         loss = self._compiled_loss()
 
         self._replicas = replicas = self._replicate(ModelWithLoss(self.model, loss), local)
+        if self._deferred:
+            self._deferred.fill(rank_tensors)
+            self.report.notes += self._deferred.notes
+        self._numerics.cast_weights(replicas.cast_by_fsdp, self._cuda_graphs)
         self._average = LossAverage(replicas, self._batch)
         self._passes: Passes = (
             PipelinePasses(self._pipeline, rank_tensors, replicas, self._average, self.device)
             if self._pipeline
-            else SequentialPasses(replicas, self._precision, self._placement, self._mesh)
+            else SequentialPasses(
+                replicas, self._layouts, self._precision, self._placement, self._mesh
+            )
         )
         self._scaler = self._update = None
         if self._trains:
@@ -113,6 +126,7 @@ class Trainer:
                 workload, setup, rank_tensors, replicas, self._scaler, self.device
             )
         self.optimizer = self._update.optimizer if self._update else None
+        self.optimizers = self._update.optimizers if self._update else []
         self._state = ModelState(rank_tensors, replicas)
         self._checkpoints = Checkpoints(
             self._state, self._update, self._average, self.device, setup.seed
@@ -122,10 +136,14 @@ class Trainer:
         if self._pipeline:
             self._stage_guard.enable()
         seed_replica(setup.seed, self.replica)
+        if self.rank == 0 and not group.in_worker():  # a command prints these with its results
+            _log(self.report)
 
     def _build_model(self, workload: Workload, setup: Setup) -> list[nn.Parameter]:
         """Returns the parameters that the workload's `parallelize` has made local to this rank."""
-        self.model, self.parameter_count, local = build_replica(workload, setup, self._mesh.peers)
+        self._deferred = deferred_weights(workload, setup)
+        built = build_replica(workload, setup, self._mesh.peers, self._deferred)
+        self.model, self.parameter_count, local = built
         home = torch.device("cpu") if _is_split(setup) else self.device
         place_model(self.model, home, self._precision.dtype, setup.channels_last)
         if self.device.type == "cpu":
@@ -153,7 +171,11 @@ class Trainer:
         from steplab.train.pipeline.runner import Pipeline
 
         assert self._mesh.pipeline is not None
-        with self._precision.flags(), torch.set_grad_enabled(self._trains):
+        with (
+            self._precision.flags(),
+            self._numerics.planning(),
+            torch.set_grad_enabled(self._trains),
+        ):
             pipeline = Pipeline(
                 self.model,
                 self.workload,
@@ -161,6 +183,7 @@ class Trainer:
                 device=self.device,
                 group=self._mesh.pipeline,
                 autocast=self._precision.autocast,
+                param_dtype=self._precision.param_dtype,
                 place=self._placement,
                 recompute=self._recompute,
                 layouts=self._layouts,
@@ -172,11 +195,15 @@ class Trainer:
         return pipeline
 
     def _replicate(self, objective: ModelWithLoss, local: list[nn.Parameter]) -> Replicas:
-        if not self.setup.shards_weights:
-            return replicate(objective, self.setup, self._rank_tensors, local)
-        from steplab.train.parallel.fsdp import ShardedReplicas
+        if self._sharding:
+            return self._sharding.apply(objective)
+        return replicate(objective, self.setup, self._rank_tensors, local)
 
-        return ShardedReplicas(objective, self._inputs)
+    def _plan_sharding(self) -> "Sharding":
+        from steplab.train.parallel.fsdp import Sharding
+
+        with self._recompute.paused() if self._recompute else nullcontext():
+            return Sharding(self._inputs)
 
     def step(self, batch: Any = None, *, micro_batches: Sequence[Any] | None = None) -> Tensor:
         """One step on this replica's `batch × accum` samples, or on any number of micro-batches.
@@ -194,9 +221,11 @@ class Trainer:
             self._precision.flags(),
             torch.set_grad_enabled(self._trains),
             self._stage_guard.disabled(),
+            self._layouts.stepping(),
         ):
             self._begin(count)
-            self._passes.run(micro_batches, self._prepare_loss, self.steps)
+            with self._numerics.passes():
+                self._passes.run(micro_batches, self._prepare_loss, self.steps)
             loss, correction = self._average.finish()
             self._passes.finish()
             self._layouts.finish_gradients()
@@ -216,6 +245,7 @@ class Trainer:
         if self.setup.barrier and self._mesh.size > 1:
             dist.barrier()
         self._average.begin(micro_batches)
+        self._layouts.begin_step(micro_batches)
 
     def _prepare_loss(self, result: Any) -> Tensor | None:
         loss, count = read_loss(result)
@@ -297,12 +327,24 @@ class Trainer:
     def checkpoint(self) -> dict[str, Any]:
         """All that later steps depend on. Call it on every rank; rank 0 gets the whole of it."""
         with self._stage_guard.disabled():
-            return self._checkpoints.save(self.steps)
+            return self._checkpoints.gather(self.steps)
 
     def load_checkpoint(self, state: Mapping[str, Any]) -> None:
-        """Resumes from a checkpoint of any dp, pp and shard, which every rank passes."""
+        """Resumes from a checkpoint of any layout, which every rank passes."""
         with self._replacing_weights():
-            self.steps = self._checkpoints.load(state)
+            self.steps = self._checkpoints.resume(state)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, each rank its own shards. Call it on every rank. The folder's last
+        checkpoint stays whole until the new one is."""
+        with self._stage_guard.disabled():
+            self._checkpoints.save(Path(folder), self.steps)
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Resumes from what `save` wrote under any layout, or from a file that holds a
+        `checkpoint()`. Call it on every rank."""
+        with self._replacing_weights():
+            self.steps = self._checkpoints.load(Path(folder))
 
     @contextmanager
     def _replacing_weights(self) -> Iterator[None]:
@@ -315,6 +357,12 @@ class Trainer:
             yield
         if self.setup.freezing:  # the old weights are constants of the compiled code
             self._replicas.objective.loss = self._compiled_loss()
+
+
+def _log(report: LayoutReport) -> None:
+    plan = [f"{report.tp_heading()} tp_plan={report.tp_plan}"] * (report.tp_plan_source == "graph")
+    for text in (*plan, *report.notes):
+        logging.getLogger("steplab").warning("steplab: %s", text)
 
 
 def _override(setup: Setup | None, keys: dict[str, Any]) -> Setup:

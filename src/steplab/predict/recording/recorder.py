@@ -13,6 +13,7 @@ from steplab.core import values
 from steplab.core.errors import InputError, Unsupported
 from steplab.core.setup import Setup
 from steplab.core.workload import IGNORES_SIZE, Workload
+from steplab.predict.limits import refuse_unmodelled
 from steplab.predict.recorded_step import RecordedCall, Recording
 from steplab.predict.recording import cuda, torch_private
 from steplab.predict.recording.autocast import Autocast
@@ -74,6 +75,7 @@ def without_weights(name: str, arg: Mapping[str, Any]) -> dict[str, Any]:
 
 def recorded_setup(workload: Workload, setup: Setup) -> Setup:
     """The setup reduced to the keys that change a recording, apart from `batch`."""
+    refuse_unmodelled(setup)
     ranks = ranks_that_differ(workload, setup)
     if ranks > 1 and (setup.pp > 1 or setup.shard == "fsdp"):
         raise Unsupported(
@@ -107,8 +109,7 @@ class Recorder:
     ) -> Recording:
         """`batch` is the micro-batch size; the default is the workload's. `without_tables` is the
         recording of a rank that holds no embedding table. It is reused if this rank holds none."""
-        # A sharded model refers to its process group, which ends with each recording, so it is
-        # rebuilt.
+        # A sharded model is rebuilt, because its process group ends with each recording.
         trainer, self._trainer = self._trainer if self._setup.dp == 1 else None, None
         with self._recording_context():
             trainer = trainer or self._build()
@@ -141,8 +142,8 @@ class Recorder:
         for storage in self._log.memory.records_of(trainer.model.parameters()):
             storage.values = KnownValues.UNKNOWN
         self._log.memory.records_of(trainer.model.buffers())
-        if self._target == "cuda" and trainer.optimizer:
-            cuda.use_list_kernels(trainer.optimizer)
+        for optimizer in trainer.optimizers if self._target == "cuda" else ():
+            cuda.use_list_kernels(optimizer)
         return trainer
 
     def _record(self, trainer: RecordingTrainer, size: int) -> Recording:

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from steplab.core.setup import Setup
 from steplab.train import torch_private
 from steplab.train.parallel import shards
+from steplab.train.parallel.gradient_buckets import GradientBuckets
 from steplab.train.parallel.gradient_sums import sum_gradients
 from steplab.train.parallel.replicas import ModelWithLoss, Replicas, sparse_parameters
 from steplab.train.parameters import trainable
@@ -37,14 +38,17 @@ def replicate(
     if rank_tensors.mesh.peers is None:
         return Replicas(objective)
     bucketed = setup.allreduce == "buckets" and setup.mode != "infer" and setup.pp == 1
-    bucketed = bucketed and setup.tp * setup.ep == 1
-    return (DdpReplicas if bucketed else SingleAllReduce)(
+    overlapping = DdpReplicas if setup.tp * setup.ep == 1 else BucketedAllReduce
+    return (overlapping if bucketed else SingleAllReduce)(
         objective, setup, rank_tensors, frozenset(local)
     )
 
 
 class SingleAllReduce(Replicas):
     """One all-reduce of all gradients (one per dtype) after the last backward pass."""
+
+    _max_folded_bytes = 0
+    """Buffers of up to this size in all travel with the loss, instead of in a broadcast."""
 
     def __init__(
         self,
@@ -93,7 +97,7 @@ class SingleAllReduce(Replicas):
         # Always fp64, so that ranks whose losses differ in dtype still send the same number of
         # bytes.
         flags = torch.tensor(used, dtype=torch.float64).to(totals[0].device, non_blocking=True)
-        sums = self.sum(torch.cat([torch.stack(totals).double(), flags]))
+        sums = self._sum_with_buffers(torch.cat([torch.stack(totals).double(), flags]))
         if not all(used):  # only in this case does the host wait for the device
             for parameter, users in zip(self._flagged, sums[len(totals) :].tolist(), strict=True):
                 if not users:
@@ -106,8 +110,25 @@ class SingleAllReduce(Replicas):
             if parameter.grad is not None:
                 parameter.grad /= self.size
         sum_gradients(tables, self.group, sums.device)
-        torch_private.broadcast_from_first(self._current_buffers(), self.group)
         return list(sums[: len(totals)].to(totals[0].dtype).unbind())
+
+    def _sum_with_buffers(self, values: Tensor) -> Tensor:
+        """Sums fp64 values over the replicas, and gives them all the first one's buffers."""
+        buffers = self._current_buffers()
+        plain = all(type(b) is Tensor and b.layout == torch.strided for b in buffers)
+        if not (plain and 0 < sum(b.nbytes for b in buffers) <= self._max_folded_bytes):
+            total = self.sum(values)
+            torch_private.broadcast_from_first(buffers, self.group)
+            return total
+        # As bytes, to which the others add zeros, so that every dtype arrives unchanged.
+        buffers = sorted((b for b in buffers if b.numel()), key=lambda b: -b.element_size())
+        packed = torch.cat([_bytes_of(buffer).to(values.device) for buffer in buffers])
+        total = self.sum(torch.cat([values, packed.double() * (self.index == 0)]))
+        if self.index:
+            parts = total[len(values) :].to(torch.uint8).split([b.nbytes for b in buffers])
+            for buffer, part in zip(buffers, parts, strict=True):
+                buffer.copy_(part.view(buffer.dtype).view(buffer.shape))
+        return total[: len(values)]
 
     def _unfrozen(self) -> list[Tensor]:
         """The parameters that were built frozen, but now have a gradient on some rank."""
@@ -145,6 +166,10 @@ class SingleAllReduce(Replicas):
         return found
 
 
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
 def _under_fsdp(parameter: Tensor) -> bool:
     return not shards.mesh_dims(parameter) <= {"tp", "ep"}
 
@@ -168,6 +193,39 @@ def _flatten_gradients(parameters: list[Tensor]) -> Tensor:
         parameter.grad = shards.from_local_part(view, parameter)
     torch_private.copy_all(views, grads)
     return flat
+
+
+class BucketedAllReduce(SingleAllReduce):
+    """What DDP does, for a model that tp or ep has split."""
+
+    def __init__(
+        self,
+        objective: ModelWithLoss,
+        setup: Setup,
+        rank_tensors: RankTensors,
+        local: frozenset[Tensor],
+    ) -> None:
+        super().__init__(objective, setup, rank_tensors, local)
+        self._peers = {weight: self._mesh.peers_of(weight) for weight in self._dense}
+        self._buckets = GradientBuckets(
+            self._dense,
+            lambda weight: (self._peers[weight], weight.dtype),
+            (setup.bucket_mb or _DDP_BUCKET_MB) * 2**20,
+            self._start_reducing,
+        )
+
+    def micro_batch(self, closing: bool) -> AbstractContextManager[Any]:
+        self._buckets.begin(closing)
+        return nullcontext()
+
+    @torch.no_grad()
+    def _start_reducing(self, bucket: list[Tensor]) -> Any:
+        flat, peers = _flatten_gradients(bucket).div_(self.size), self._peers[bucket[0]]
+        return None if peers is None else dist.all_reduce(flat, group=peers, async_op=True)
+
+    def _reduce_dense(self) -> list[bool]:
+        used = self._buckets.finish()
+        return [parameter in used for parameter in self._dense]
 
 
 class DdpReplicas(SingleAllReduce):

@@ -6,10 +6,10 @@ replica see the same micro-batches, so they arrive at the same graphs without co
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from steplab.train.batches import map_tensors, tensors_in
 from steplab.train.blocks import find_blocks
 from steplab.train.group import message_device
 from steplab.train.model import seed_everything
-from steplab.train.optimizers import build_optimizer, members
+from steplab.train.optimizers import timed_optimizers
 from steplab.train.parallel.layout import Layouts
 from steplab.train.pipeline import placement, torch_private
 from steplab.train.pipeline.batch_signature import BatchScalars, signature_of
@@ -73,6 +73,7 @@ class Pipeline:
         device: torch.device,
         group: dist.ProcessGroup,
         autocast: Callable[[], AbstractContextManager[Any]],
+        param_dtype: torch.dtype | None,
         place: Callable[[Any], Any],
         recompute: Recompute | None,
         layouts: Layouts,
@@ -82,7 +83,7 @@ class Pipeline:
         self._comm_device = message_device(device, group)
         self._setup, self._device, self._group, self._place = setup, device, group, place
         self._recompute, self._trains = recompute, setup.mode != "infer"
-        self._weights = Weights(model, device)
+        self._weights = Weights(model, device, param_dtype)
         names = {module: name for name, module in model.named_modules()}
         eager_modules = {names[block] for block in find_blocks(model)} if recompute else set()
         self._layouts = layouts
@@ -111,9 +112,8 @@ class Pipeline:
             eager_modules=self._target.eager_modules | eager_modules,
             never_eager=cuts.graph.never_eager,
         )
-        optimizer = (
-            partial(_timed_optimizer, workload, setup.optimizer) if setup.mode == "train" else None
-        )
+        timed = partial(timed_optimizers, workload, setup.optimizer, self._target.weights.model)
+        optimizer = timed if setup.mode == "train" else None
         profiler = GroupProfiler(self._target, cuts, samples[0], self._place, optimizer)
         self._may_split = setup.compile == "none" and self._trains and not self._layouts.each
         decision = PipelinePlanner(profiler, setup, self._group).decide(
@@ -161,13 +161,15 @@ class Pipeline:
         self.ran_python = any(staged.runs_python for staged in graphs)
         for staged, batch in zip(graphs, batches, strict=True):
             _refuse_shared_inputs(batch, staged.overwritten)
-        for staged, run in groupby(range(len(batches)), graphs.__getitem__):
-            part = slice((own := list(run))[0], own[-1] + 1)
-            self._run_schedule(
-                staged, SharedPassState(batches[part], states[part], prepare_loss, self._place)
+        # Each new graph starts a run of the schedule, also on the replicas that keep in step.
+        changes = self._layouts.on_any_replica([a is not b for a, b in pairwise([None, *graphs])])
+        for start, end in pairwise([*compress(range(len(graphs)), changes), len(graphs)]):
+            passes = SharedPassState(
+                batches[start:end], states[start:end], prepare_loss, self._place
             )
+            self._run_schedule(graphs[start], passes)
         for name in set.intersection(*(staged.unreached for staged in graphs)):
-            self._weights[name].grad = None
+            self._weights.stored(name).grad = None
 
     def note_hooks(self, hooked: set[str]) -> None:
         """Takes the parameters that have a gradient hook on any rank. A change drops all graphs."""
@@ -178,7 +180,7 @@ class Pipeline:
         schedule, stages = self._schedule(staged, len(passes.batches))
         for number, stage in stages.items():
             node_range = staged.node_ranges[number]
-            held = (self._weights[name] for name in sorted(node_range.state))
+            held = (self._weights.stored(name) for name in sorted(node_range.state))
             stage.begin(node_range, passes, [weight for weight in held if weight.requires_grad])
         # Stages read their data from `passes`, so the runtime only gets the micro-batch numbers.
         numbers = torch.arange(len(passes.batches), device=self._comm_device)
@@ -254,15 +256,16 @@ class Pipeline:
     ) -> _StagedGraph:
         if self._trains:
             placement.refuse_split_hooks(cuts, self._weights, boundaries)
-        spans, wrap = list(pairwise(boundaries)), partial(compiler.compile_loss, setup=self._setup)
+        spans, wrap = list(pairwise(boundaries)), self._stage_function
         splitting = self._may_split and self._order.traits.splits_backward
+        messages = self._layouts.stage_messages(cuts.graph)
         return _StagedGraph(
             digest=digest(cuts.graph),
             scalars=BatchScalars(signature_of(batch)),
             guards=Guards(cuts.graph, self._target),
             constants=constants,
             node_ranges={
-                number: NodeRange(self._target, cuts, *span, wrap)
+                number: NodeRange(self._target, cuts, *span, wrap, messages)
                 for number, span in enumerate(spans)
                 if number % self._setup.pp == self._group.rank()
             },
@@ -280,6 +283,9 @@ class Pipeline:
                 if value.batch_index is not None and value.storage_id in cuts.graph.changed
             },
         )
+
+    def _stage_function(self, function: compiler.Loss) -> compiler.Loss:
+        return self._layouts.around_stage(compiler.compile_loss(function, self._setup))
 
     def _capture(self, batches: Sequence[Any]) -> tuple[Cuts, CapturedConstants]:
         self.recordings += 1
@@ -300,17 +306,6 @@ class Pipeline:
         dist.broadcast_object_list(made)
         # After the broadcast, so that all ranks raise if a batch is unsupported.
         return made if signature_of(made[0]) == signature_of(made[1]) else made[:1]
-
-
-def _timed_optimizer(
-    workload: Workload, name: str | None, copies: list[nn.Parameter]
-) -> torch.optim.Optimizer:
-    """An optimizer to time on some weights. It is AdamW if the workload's needs the whole model."""
-    with suppress(Exception):  # a real error recurs when the whole model's optimizer is built
-        optimizer = build_optimizer(workload, name, copies)
-        if set(members(optimizer)) <= set(copies):
-            return optimizer
-    return build_optimizer(workload, "adamw", copies)
 
 
 def _refuse_shared_inputs(batch: Any, overwritten: set[int]) -> None:
