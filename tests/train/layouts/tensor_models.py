@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from layout_models import sgd
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import steplab
 
@@ -67,7 +68,7 @@ class UnequalFused(nn.Module):
 
 
 class Unsplittable(nn.Module):
-    """On a part of the features, each variant would run but give other numbers."""
+    """On a part of the features, each variant would give other numbers or fail late."""
 
     def __init__(self, variant):
         super().__init__()
@@ -76,6 +77,10 @@ class Unsplittable(nn.Module):
 
     def forward(self, x):
         h = self.up(x)
+        if self.variant == "checkpoint":  # recomputed where no call is edited
+            return self.down(
+                checkpoint(lambda t: t.view(-1, 32).tanh(), h, use_reentrant=False).view_as(h)
+            )
         if self.variant == "scale":
             return self.down(h.tanh() * h.shape[-1] ** -0.5)
         return self.down(h.softmax(-1) if self.variant == "softmax" else h.cumsum(-1).tanh())
@@ -144,6 +149,7 @@ BLOCKS = {
     "lora": lambda: Mixer(nn.Sequential(Adapted(WIDTH, 32), nn.ReLU(), Adapted(32, WIDTH))),
     "encoder": lambda: nn.TransformerEncoderLayer(WIDTH, HEADS, 32, 0.0, batch_first=True),
     "decoder": Decoder,
+    "checkpoint": lambda: Mixer(Unsplittable("checkpoint")),
     "scale": lambda: Mixer(Unsplittable("scale")),
     "softmax": lambda: Mixer(Unsplittable("softmax")),
     "cumsum": lambda: Mixer(Unsplittable("cumsum")),

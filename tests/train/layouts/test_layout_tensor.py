@@ -71,7 +71,7 @@ def test_a_plan_from_the_graph_with_sizes_that_do_not_divide(block, styles):
     assert report.sequence_parallel == (block != "decoder") and report.loss_parallel
 
 
-@pytest.mark.parametrize("block", ["scale", slow("softmax"), slow("cumsum")])
+@pytest.mark.parametrize("block", ["scale", slow("softmax"), slow("cumsum"), slow("checkpoint")])
 def test_what_would_differ_on_a_part_stays_replicated(block):
     report = assert_equals_plain_loop(partial(stack, block), tp=2)
     assert "blocks.*.mix.up" not in report.tp_plan and "blocks.*.mlp.0" in report.tp_plan
@@ -173,6 +173,14 @@ def test_dropout_differs_on_parts_and_is_repeated_by_a_recomputation():
     assert not any(map(torch.equal, first[0], second[0]))
     assert first[2] == second[2]
     torch.testing.assert_close(on_ranks(2, masks_and_gradients, recompute=True)[0][1], first[1])
+
+
+@pytest.mark.slow
+def test_dropout_is_the_same_when_compiled():
+    expected = on_ranks(2, masks_and_gradients)[0][1]
+    torch.testing.assert_close(
+        on_ranks(2, masks_and_gradients, compile="aot_eager")[0][1], expected
+    )
 
 
 def whole_logits():

@@ -116,7 +116,11 @@ def _can_be_partial(
         if user in partial_uses:
             if value not in partial_uses[user]:
                 return False
-        elif user.index < 0 or user.name == RESULT or not all_partial(user.outputs):
+        elif (
+            user.index < 0
+            or user.name in (RESULT, "register_hook")
+            or not all_partial(user.outputs)
+        ):
             return False
     if (producer := value.producer) is None:
         return value.parameter is not None

@@ -16,8 +16,16 @@ from steplab.train.tp.graph import flatten, name_of, refill
 _CASTS = {"to", "float", "double", "contiguous", "clone", "detach"}
 _SCALINGS = {"div", "mul", "rmul", "tanh", "sigmoid"}
 KEEPS_SPLIT = {*_CASTS, *_SCALINGS, "getitem", "view", "reshape", "flatten", "transpose", "permute"}
-_METADATA = {"shape", "size", "dtype", "device", "ndim", "dim", "layout", "numel", "len", "hash"}
-_METADATA |= {"is_floating_point", "is_complex", "is_cuda", "requires_grad", "grad_fn", "is_leaf"}
+_METADATA = set(
+    """
+    base backward_hooks device dim dtype element_size get_device grad grad_dtype grad_fn hash layout
+    len names ndim ndimension nelement numel output_nr requires_grad retains_grad shape size
+    storage_offset stride untyped_storage version is_coalesced is_complex is_conj is_contiguous
+    is_cpu is_cuda is_floating_point is_inference is_leaf is_meta is_mkldnn is_mps is_neg is_nested
+    is_pinned is_quantized is_sparse is_sparse_csr is_view is_xpu is_zerotensor
+    """.split()  # noqa: SIM905
+)
+"""What reads no values. torch.compile asks for most of these after a graph break."""
 
 
 class SplitLogits(Tensor):

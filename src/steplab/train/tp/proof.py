@@ -5,12 +5,13 @@ shape that is now smaller. A size that is off by the number of ranks gets an edi
 difference means that the code does not do the same on parts.
 """
 
+import traceback
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from steplab.train.tp.edits import applies, attention_arguments, call_key, edited
 from steplab.train.tp.graph import (
@@ -42,6 +43,8 @@ class _SeenCall:
     key: tuple[Any, ...]
     edits: CallEdits
     shapes: list[Any]
+    checkpointed_by: tuple[ModuleRun, ...]
+    """The modules whose own code checkpoints it. A recomputation runs outside their tables."""
 
 
 class SplitRehearsal(PassFollower):
@@ -143,7 +146,8 @@ class SplitRehearsal(PassFollower):
         leaves = flatten((args, kwargs))
         edits = self._edits(node, leaves, flatten(recorded))
         shapes = [leaf.shape if isinstance(leaf, Tensor) else None for leaf in leaves]
-        self._seen.append(_SeenCall(node, call_key(name, leaves), edits, shapes))
+        around = _modules_around_checkpoint(node) if edits else ()
+        self._seen.append(_SeenCall(node, call_key(name, leaves), edits, shapes, around))
         if edits:
             args, kwargs = refill((args, kwargs), iter(edited(name, leaves, edits, 0, self._ranks)))
         result = func(*args, **kwargs)
@@ -196,6 +200,16 @@ class SplitRehearsal(PassFollower):
         return takes
 
 
+def _modules_around_checkpoint(node: TracedCall) -> tuple[ModuleRun, ...]:
+    """If the call runs in `torch.utils.checkpoint`, the modules that were entered before that."""
+    depth = len(node.stack)
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return node.stack[: max(0, depth)]
+        depth -= frame.f_code is nn.Module.__call__.__code__
+    return ()
+
+
 def _tables(seen: list[_SeenCall], ranks: int) -> dict[str, EditTable]:
     """A module's table covers the modules that it calls, so those get none of their own."""
     for call in seen:
@@ -210,6 +224,8 @@ def _tables(seen: list[_SeenCall], ranks: int) -> dict[str, EditTable]:
     calls: dict[str, dict[Any, dict[ModuleRun, list[_SeenCall]]]] = defaultdict(dict)
     for call in seen:
         scope = next((run for run in call.node.stack if run.name in scopes - inner), None)
+        if scope in call.checkpointed_by:
+            raise CannotSplit("needs a change inside the model's own checkpoint", call.node)
         if scope:
             calls[scope.name].setdefault(call.key, {}).setdefault(scope, []).append(call)
         elif call.edits:

@@ -55,7 +55,7 @@ def owns_weights(graph: PassGraph, name: str) -> bool:
 
 
 def head_counts(model: nn.Module, region: SplitRegion) -> dict[tuple[str, str], int]:
-    """The attributes of the region's modules that count its heads. A wrong guess fails the proof."""
+    """The attributes of the region's modules that count its heads. The proof checks them."""
     sizes = {size for split in region.spread.splits.values() for size in split.sections}
     modules = {node.module for node in region.spread.calls if node.name not in (ENTER, LAYER)}
     return {

@@ -15,7 +15,7 @@ from steplab.train.pipeline.rollback import variables_restored
 from steplab.train.rng import rng_state_restored
 from steplab.train.torch_private import OperatorMode, map_leaves
 from steplab.train.tp import torch_private
-from steplab.train.tp.graph import flatten
+from steplab.train.tp.graph import CannotSplit, flatten
 
 _MAX_COMPUTED_ELEMENTS = 2**18
 
@@ -75,6 +75,8 @@ class ShapesOnly(OperatorMode):
         self._notice = notice
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:  # only one rank makes this pass
+            raise CannotSplit("the model or its loss calls torch.distributed itself")
         result = self._run(func, args, kwargs or {})
         self._notice(func, (args, kwargs), result)
         return result
