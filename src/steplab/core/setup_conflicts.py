@@ -41,3 +41,8 @@ def _conflicts(setup: "Setup") -> Iterator[str]:
             "freezing turns the weights into constants, so they cannot be sharded; turn freezing "
             "off, or try shard none without tp, cp and ep"
         )
+    if setup.sequence_parallel and setup.tp > 1 and setup.cp > 1:
+        yield (
+            "sequence_parallel and cp both split a sample's positions, which cannot be combined; "
+            "leave sequence_parallel out"
+        )
