@@ -27,7 +27,7 @@ from steplab.train.tp.given import read_plan
 from steplab.train.tp.plan import TensorPlan
 from steplab.train.tp.planner import TensorPlanner
 from steplab.train.tp.styles import STYLES
-from steplab.train.tp.trial import TrialPass
+from steplab.train.tp.trial import ShapePass
 
 _TRIAL_SAMPLES = 2
 """With one sample, a dimension of samples times heads would look like one of heads."""
@@ -135,10 +135,10 @@ def _shared_plan(inputs: LayoutInputs) -> TensorPlan:
     return answer[0]
 
 
-def _trial(inputs: LayoutInputs) -> TrialPass:
+def _trial(inputs: LayoutInputs) -> ShapePass:
     workload, precision = inputs.workload, inputs.precision
     place = Placement(torch.device("cpu"), precision.dtype, inputs.setup.channels_last)
     with rng_state_restored(precision.device), variables_restored(None, workload.batch):
         seed_everything(inputs.setup.seed)
         batch: Tensor = place(workload.batch(_TRIAL_SAMPLES))
-    return TrialPass(inputs.rank_tensors.model, workload.loss, batch, precision.device)
+    return ShapePass(inputs.rank_tensors.model, workload.loss, batch, precision.device)

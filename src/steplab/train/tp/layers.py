@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from steplab.train.gradient_hooks import has_hooks
 from steplab.train.tp.graph import flatten, name_of
-from steplab.train.tp.trial import ShapesOnly
+from steplab.train.tp.trial import SkippedArithmetic
 
 WeightCut = tuple[int, tuple[int, ...]]
 """The dimension that a weight is sharded along, and its sections there."""
@@ -29,7 +29,7 @@ class SplittableModules:
 
 
 def find_splittable(model: nn.Module) -> SplittableModules:
-    """Call it inside `TrialPass.rolled_back`, since it runs the layers that it does not know."""
+    """Call it inside `ShapePass.rolled_back`, since it runs the layers that it does not know."""
     found = SplittableModules()
     for name, module in model.named_modules():
         if _is_experts(module):
@@ -76,7 +76,7 @@ def _is_product(module: Any, dim: int) -> bool:
     shape, dtype = module.weight.shape, module.weight.dtype
     given = torch.zeros(2, 3, shape[1 - dim], dtype=dtype, device="cpu")
     try:
-        with torch.no_grad(), ShapesOnly(module, lambda *_: None), _CallNames() as calls:
+        with torch.no_grad(), SkippedArithmetic(module, lambda *_: None), _CallNames() as calls:
             output = module.forward(given)
     except Exception:
         return False

@@ -16,17 +16,17 @@ from steplab.train.tp.layers import find_splittable
 from steplab.train.tp.plan import ArgumentChange, EditTable, PositionAxis, TensorPlan
 from steplab.train.tp.positions import BlockSpan, SpanFinder, block_runs
 from steplab.train.tp.proof import SplitRehearsal
-from steplab.train.tp.recording import GraphRecorder
+from steplab.train.tp.recording import PassRecorder
 from steplab.train.tp.splits import Spread
-from steplab.train.tp.trial import TrialPass
+from steplab.train.tp.trial import ShapePass
 
 
 class TensorPlanner:
-    def __init__(self, trial: TrialPass, setup: Setup, source: str, styles: dict[str, str]) -> None:
+    def __init__(self, trial: ShapePass, setup: Setup, source: str, styles: dict[str, str]) -> None:
         self._trial, self._model, self._setup, self._source = trial, trial.model, setup, source
         with trial.rolled_back():
             self._modules = find_splittable(self._model)
-        recorder = GraphRecorder(trial, self._modules)
+        recorder = PassRecorder(trial, self._modules)
         try:
             recorder.follow()
         except CannotSplit as error:

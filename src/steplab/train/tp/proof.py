@@ -32,7 +32,7 @@ from steplab.train.tp.positions import BlockSpan
 from steplab.train.tp.recording import PassFollower, is_node, leaf_result, tensors_of
 from steplab.train.tp.rules import ATTENTION, is_random
 from steplab.train.tp.splits import Spread
-from steplab.train.tp.trial import TrialPass, stand_in
+from steplab.train.tp.trial import ShapePass, stand_in
 
 _PLAIN = (bool, int, float, complex, str, type(None))
 
@@ -50,7 +50,7 @@ class _SeenCall:
 class SplitRehearsal(PassFollower):
     def __init__(
         self,
-        trial: TrialPass,
+        trial: ShapePass,
         modules: SplittableModules,
         graph: PassGraph,
         regions: Spread,

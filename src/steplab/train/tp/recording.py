@@ -28,7 +28,7 @@ from steplab.train.tp.graph import (
     refill,
 )
 from steplab.train.tp.layers import SplittableModules
-from steplab.train.tp.trial import ShapesOnly, TrialPass, stand_in, storage_of
+from steplab.train.tp.trial import ShapePass, SkippedArithmetic, stand_in, storage_of
 
 _READS_VALUES = {"item", "tolist", "numpy", "bool", "int", "float", "index", "array", "contains"}
 _READS_VALUES |= {"equal", "allclose", "is_nonzero", "setitem", "register_hook", "assert_async"}
@@ -40,7 +40,7 @@ _FACTORIES = {"new", "new_empty", "new_zeros", "new_ones", "new_full"}
 class PassFollower(TorchFunctionMode):
     """Runs a trial pass, and hands its calls to the methods that a subclass defines."""
 
-    def __init__(self, trial: TrialPass, modules: SplittableModules) -> None:
+    def __init__(self, trial: ShapePass, modules: SplittableModules) -> None:
         super().__init__()
         self.trial, self.modules, self.model = trial, modules, trial.model
         self._names = {module: name for name, module in self.model.named_modules()}
@@ -53,7 +53,7 @@ class PassFollower(TorchFunctionMode):
                 module = self.model.get_submodule(name)
                 module.forward = partial(self._leaf, name, module.forward)
             batch = self.trial.new_batch()
-            with intercept_calls(self._module), ShapesOnly(self.model, self._operator), self:
+            with intercept_calls(self._module), SkippedArithmetic(self.model, self._operator), self:
                 result = self.trial.run(batch)
             self.on_result(result)
 
@@ -131,7 +131,7 @@ def is_node(name: str, result: Any) -> bool:
     return name in _READS_VALUES or bool(tensors_of(result))
 
 
-class GraphRecorder(PassFollower):
+class PassRecorder(PassFollower):
     def on_start(self) -> None:
         self.graph = PassGraph()
         self._stack: tuple[ModuleRun, ...] = ()

@@ -20,7 +20,7 @@ from steplab.train.tp.graph import CannotSplit, flatten
 _MAX_COMPUTED_ELEMENTS = 2**18
 
 
-class TrialPass:
+class ShapePass:
     def __init__(
         self, model: nn.Module, loss: Callable[..., Any], batch: Any, device: torch.device
     ) -> None:
@@ -65,7 +65,7 @@ def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return values
 
 
-class ShapesOnly(OperatorMode):
+class SkippedArithmetic(OperatorMode):
     """Skips the arithmetic on large tensors, and all writes to the model's own tensors."""
 
     def __init__(self, model: nn.Module, notice: Callable[[Any, Any, Any], None]) -> None:
