@@ -83,7 +83,7 @@ def _mixed(kind: Any, dtype: torch.dtype, recipe: str | None, transposed: bool) 
     return _subclass(kind, members)
 
 
-def _twin(norm: nn.Module) -> nn.Module:
+def _twin(norm: Any) -> nn.Module:
     """The same norm, with the same state, whose weights read as fp32. Only its `forward` is given
     the twin, because FSDP reads the weights from the norm and must find its own."""
     twin: nn.Module = object.__new__(_with_fp32_weights(type(norm)))

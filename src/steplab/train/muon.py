@@ -27,7 +27,7 @@ def hidden_matrices(model: nn.Module) -> set[Tensor]:
     takes no other shape, so convolutions and stacked experts are not among them."""
     left_out = [*_heads(model), *_routers(model)]
     left_out += [module for module in model.modules() if isinstance(module, _NOT_HIDDEN)]
-    matrices = {
+    matrices: set[Tensor] = {
         p
         for name, p in model.named_parameters()
         if _is_matrix(p) and not _TABLE.search(name.rpartition(".")[2])

@@ -118,7 +118,7 @@ def members(optimizer: optim.Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def allow_regrouping(optimizer: optim.Optimizer, frozen: Mapping[Tensor, Tensor]) -> None:
+def allow_regrouping(optimizer: optim.Optimizer, frozen: Mapping[Any, Tensor]) -> None:
     """Lets `add_param_group` move these frozen parameters out of their current groups.
 
     A script can then give a weight its own group when it unfreezes it. `frozen` maps what a

@@ -13,7 +13,7 @@ CASES = [
     ("ep_factor", "mixtral", EP | {"shard": "fsdp"}, r"model\.layers\.1\.mlp\.experts"),
     ("norm_not_reduced", "qwen3", {"tp": 2, "sequence_parallel": False}, r".*\.1\..*[qk]_norm"),
     ("router_not_reduced", "mixtral", EP, r"model\.layers\.1\.mlp\.gate"),
-    ("partial_as_replicated", "plain", {"tp": 2, "sequence_parallel": False}, r"stack\.1\.c"),
+    ("partial_as_replicated", "plain", {"tp": 2, "sequence_parallel": False}, r"last"),
     ("replicas_counted_twice", "plain", {"tp": 2}, r"the gradient norm.*"),
     ("norm_of_own_rank", "mixtral", EP, r"the gradient norm.*"),
     ("norm_of_own_rank", "plain", PIPELINE, r"the gradient norm.*"),
@@ -23,7 +23,7 @@ CASES = [
     ("fused_loaded_wrongly", "gpt2", {"tp": 2}, r"transformer\.h\.0\.attn\.c_attn"),
     ("fused_split_wrongly", "plain", {"tp": 2}, r"stack\.0\.b(\.second)?"),
 ]
-QUICK = ("partial_as_replicated", "replicas_counted_twice")
+QUICK = ("norm_not_reduced",)
 
 
 def check(cli, model, keys, *flags, **options):

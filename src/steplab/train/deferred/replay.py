@@ -132,7 +132,7 @@ def checksum(storage: UntypedStorage) -> int:
     return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
-def clear_if_uninitialized(operator: Any, storage: UntypedStorage) -> None:
+def clear_if_uninitialized(operator: Any, storage: Any) -> None:
     """Uninitialized memory would differ from one time to the next."""
     if "empty" in operator.__name__:
         storage.fill_(0)

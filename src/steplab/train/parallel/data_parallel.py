@@ -159,7 +159,9 @@ class SingleAllReduce(Replicas):
                 if peers is not None:
                     dist.all_reduce(flat, group=peers)
 
-    def _by_peers(self, parameters: list[Tensor]) -> dict[dist.ProcessGroup | None, list[Tensor]]:
+    def _by_peers(
+        self, parameters: Iterable[Tensor]
+    ) -> dict[dist.ProcessGroup | None, list[Tensor]]:
         found = defaultdict(list)
         for parameter in parameters:
             found[self._mesh.peers_of(parameter)].append(parameter)

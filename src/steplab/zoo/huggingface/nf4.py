@@ -77,7 +77,9 @@ class NF4Linear(nn.Module):
         weight = layer.weight.detach().T if self._transposed else layer.weight.detach()
         self.out_features, self.in_features = weight.shape
         blocks = -(-weight.numel() // _BLOCK)
-        self._shape = NF4Shape(*weight.shape, blocks, math.gcd(blocks, _SCALER_BLOCK))
+        self._shape = NF4Shape(
+            self.out_features, self.in_features, blocks, math.gcd(blocks, _SCALER_BLOCK)
+        )
         self.weight_nf4 = nn.Parameter(_pack(weight, self._shape), requires_grad=False)
         vars(self.weight_nf4)["steplab_count"] = weight.numel()
         self.bias = layer.bias

@@ -62,7 +62,7 @@ def depends_on(loss: Tensor, handles: Sequence[Tensor]) -> list[bool]:
         node = pending.pop()
         missing.discard(node)
         for earlier, _ in node.next_functions:
-            if earlier not in seen:
+            if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 pending.append(earlier)
     return [handle.grad_fn not in missing for handle in handles]

@@ -38,7 +38,7 @@ def route_autograd_functions() -> None:
     def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
         return _apply(function, stock.__get__(None, function), args, kwargs)
 
-    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment]
+    torch.autograd.Function.apply = classmethod(apply)
 
 
 def _apply(function: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -48,7 +48,7 @@ class _MetaOperators(OperatorMode):
             return func(*args, **call[1])
         reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
         if func is torch.ops.aten.index.Tensor:
-            reads = {each.dtype for each in tensors[1:]} & {torch.bool, torch.uint8}  # type: ignore[assignment]
+            reads = {each.dtype for each in tensors[1:]} & {torch.bool, torch.uint8}
         args, kwargs = map_arguments(_zeros if reads else _on_meta, call)
         result = func(*args, **kwargs)
         if args and result is args[0]:

@@ -68,7 +68,7 @@ class SplitTensor(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return SplitTensor.of(copy.deepcopy(self.local, memo), self.split_at)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"SplitTensor({self.local}, dim={self.split_at.dim}, runs={self.split_at.runs})"
 
     @classmethod
@@ -88,7 +88,9 @@ class SplitTensor(Tensor):
             raise refusal(call.split.ranks.model, name, str(error)) from None
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         model = leaves((args, kwargs), SplitTensor)[0].split_at.ranks.model
         raise refusal(model, f"{func}, called from outside Python,", UNKNOWN)
 
