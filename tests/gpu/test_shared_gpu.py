@@ -10,6 +10,9 @@ pytestmark = needs_gpu
 SPLITS = [
     "--dp 2",
     "--dp 2 --shard fsdp",
+    "--dp 2 --shard zero1",
+    "--tp 2",
+    "--cp 2",
     "--pp 2 --accum 2 --schedule 1f1b",
     "--pp 2 --accum 4 --schedule zero-bubble",
 ]

@@ -8,7 +8,10 @@ from devices import ON, REHEARSAL, cuda_only, needs_gpu, needs_two
 pytestmark = [*needs_gpu, needs_two]
 
 
-@pytest.mark.parametrize("split", ["--dp 2", "--dp 2 --shard fsdp", "--pp 2 --accum 2"])
+SHARDS = [f"--dp 2 --shard {shard}" for shard in ("none", "zero1", "zero2", "fsdp")]
+
+
+@pytest.mark.parametrize("split", [*SHARDS, "--tp 2", "--cp 2", "--pp 2 --accum 2"])
 def test_a_split_step_is_right(cli, split):
     (result,) = cli.results("check", "hf_GPT2", "--size", "tiny", *ON, *split.split())
     assert result["resolution"] < 0.01

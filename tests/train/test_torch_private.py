@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from steplab.predict.recording import torch_private as recording
@@ -366,3 +368,37 @@ def test_attention_is_seen_also_while_it_is_traced():
         torch.compile(attend, backend="eager")()
     attend()
     assert seen[0] and seen.count(False) == 1
+
+
+def test_meshes_and_shards(alone):
+    root = DeviceMesh("cpu", [[[0]]], mesh_dim_names=("a", "b", "c"))
+    flat = train.flatten_mesh(root["a", "c"], "a+c")
+    assert train.flatten_mesh(root["a", "c"], "a+c") is flat
+    assert train.concatenate_meshes([flat, root["b"]]).mesh_dim_names == ("a+c", "b")
+    placement = train.strided_shard(1, 2)
+    assert (placement.dim, placement.split_factor) == (1, 2) and not placement.is_replicate()
+    tensor, other = DTensor.from_local(torch.zeros(2), flat), torch.ones(2)
+    train.set_shard(tensor, other)
+    whole = torch.empty(2)
+    train.all_gather_flat(whole, tensor.to_local(), alone)
+    assert torch.equal(whole, other)
+
+
+def test_muon_orthogonalizes_through_one_function():
+    weight, shapes = nn.Parameter(torch.ones(2, 3)), []
+    weight.grad = torch.ones(2, 3)
+
+    def wrapper(orthogonalize, update, *settings):
+        shapes.append(update.shape)
+        return orthogonalize(update, *settings)
+
+    with train.around_newton_schulz(wrapper):
+        torch.optim.Muon([weight]).step()
+    torch.optim.Muon([weight]).step()
+    assert shapes == [(2, 3)]
+
+
+def test_a_module_s_table_of_submodules():
+    model = nn.Sequential(nn.ReLU())
+    train.submodule_table(model)["0"] = nn.Tanh()
+    assert isinstance(model[0], nn.Tanh)
