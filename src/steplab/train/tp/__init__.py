@@ -6,7 +6,7 @@ plain tensors that hold its own heads or features. Only the weights are `DTensor
 | Step | Files |
 |---|---|
 | Record one pass of the unsplit model | `trial.py`, `recording.py`, `graph.py`, `layers.py` |
-| Follow a split dimension through the calls | `splits.py`, `rules.py` |
+| Follow a split dimension through the calls | `splits.py`, `rules/` |
 | Choose what to split | `given.py`, `regions.py`, `vocabulary.py`, `positions.py` |
 | Find where partial gradients are summed | `gradients.py` |
 | Run the model again on split shapes, and compare | `proof.py` |

@@ -59,7 +59,7 @@ class SplitModel:
         def hook(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
             if not self.is_split:
                 return None
-            given = {**dict(enumerate(args)), **kwargs}
+            given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
             done: list[tuple[Tensor, Tensor]] = []
             for key, change in by_key.items():
                 if isinstance(old := given.get(key), Tensor):

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -134,7 +135,8 @@ class ModuleChoice:
             taken = name in self._in_regions or name in self._singles
             if taken or name not in self._graph.calls or not owns_weights(self._graph, name):
                 continue
-            shape = self._model.get_submodule(name).weight.shape  # type: ignore[union-attr]
+            layer: Any = self._model.get_submodule(name)
+            shape = layer.weight.shape
             if style in _COLUMNS and self._divides(shape[dim]):
                 self._add_head(name)
             elif style in _ROWS and self._divides(shape[1 - dim]):
@@ -263,7 +265,7 @@ class ModuleChoice:
         return [*filter(None, notes), *self._loss_notes]
 
     def _listed(self, heading: str, names: list[str], why: bool = True) -> str:
-        kinds = defaultdict(list)
+        kinds: dict[str, list[str]] = defaultdict(list)
         for name in names:
             kinds[given.wildcard(name)] += [self._reasons[name]] if name in self._reasons else []
         if not kinds:

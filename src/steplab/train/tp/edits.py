@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from steplab.core.errors import Unsupported
 from steplab.train.tp.graph import flatten, name_of, refill
 from steplab.train.tp.plan import CallEdit, CallEdits, EditTable
-from steplab.train.tp.rules import ATTENTION
+from steplab.train.tp.rules.arithmetic import ATTENTION
 
 
 def call_key(name: str, leaves: list[Any]) -> tuple[Any, ...]:

@@ -30,7 +30,8 @@ from steplab.train.tp.layers import SplittableModules
 from steplab.train.tp.plan import CallEdit, CallEdits, EditTable
 from steplab.train.tp.positions import BlockSpan
 from steplab.train.tp.recording import PassFollower, is_node, leaf_result, tensors_of
-from steplab.train.tp.rules import ATTENTION, is_random
+from steplab.train.tp.rules import is_random
+from steplab.train.tp.rules.arithmetic import ATTENTION
 from steplab.train.tp.splits import Spread
 from steplab.train.tp.trial import ShapePass, stand_in
 
@@ -118,7 +119,8 @@ class SplitRehearsal(PassFollower):
     def on_exit(self, result: Any) -> Any:
         if (run := self._stack.pop()) not in self._last_blocks and run not in self._whole_runs:
             return result
-        items = dict(enumerate(result)) if None not in run.outputs else {None: result}
+        pairs: Any = [(None, result)] if None in run.outputs else enumerate(result)
+        items: dict[int | None, Any] = dict(pairs)
         for key, value in run.outputs.items():
             if value in self._positions.splits:
                 shape = value.shape if run in self._last_blocks else self._shape(value)
