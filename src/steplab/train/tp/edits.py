@@ -40,7 +40,7 @@ def edited(name: str, leaves: list[Any], edits: CallEdits, rank: int, ranks: int
         if edit.kind == "divide":
             leaves[edit.leaf] = old // ranks
         elif edit.kind == "multiply":
-            leaves[edit.leaf] = old * ranks
+            leaves[edit.leaf] = -1 if _can_infer_size(name, leaves) else old * ranks
         elif edit.kind == "take" and name == ATTENTION:
             leaves[edit.leaf] = _own_heads(leaves, edit, rank, ranks)
         elif edit.kind == "take":
@@ -48,6 +48,11 @@ def edited(name: str, leaves: list[Any], edits: CallEdits, rank: int, ranks: int
             if applies(edit, shapes, ranks):
                 leaves[edit.leaf] = own_part(old, edit.dim, edit.section, rank, ranks)
     return leaves
+
+
+def _can_infer_size(name: str, leaves: list[Any]) -> bool:
+    """A size such as `len(x) // heads` has lost its remainder, so it is better left to torch."""
+    return name in ("view", "reshape") and leaves[0].numel() > 0 and -1 not in leaves[1:]
 
 
 def own_part(tensor: Tensor, dim: int, section: int, rank: int, ranks: int) -> Tensor:

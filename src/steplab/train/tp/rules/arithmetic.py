@@ -156,7 +156,9 @@ def _attention(node: TracedCall, splits: Splits) -> CallOnParts:
         return along(node, splits, (-2, -1))
     if any(len(splits[x].sections) > 1 for x in node.inputs if x in splits):
         raise mixes(node)
-    whole = [x for x in node.inputs if x not in splits and x.ndim > 2 and x.shape[-3] > 1]
+    whole = [x for x in node.inputs if x not in splits and x.ndim > 2]
+    # A single head of keys and values may be repeated for another batch, such as a padded one.
+    whole = [x for x in whole if x.shape[-3] > 1 or x is key or x is value]
     if query.shape[-3] % parts or min(key.ndim, value.ndim) < 3:
         raise uneven(node)
     return CallOnParts([heads], sliced={x: heads.at(x.ndim - 3) for x in whole})
