@@ -256,9 +256,12 @@ class ModuleChoice:
             for name, split in self._singles.items()
             if self._styles.get(name) in (given.COLUMN, given.ROW) and not split.keeps_logits_split
         ]
+        unused = [name for name in self._modules.linear if name not in self._graph.calls]
+        unused = [name for name in unused if name.rpartition(".")[0] not in self._modules.attention]
         added = [n for n in splits if self._source != "graph" and self._style(n) is None]
         notes = [
             self._listed("these stay replicated", whole),
+            self._listed("these stay replicated, since the trial pass did not run them", unused),
             self._listed("these form no pair, so they take and return whole tensors", unpaired),
             self._listed(f"these were added to the {self._source}'s plan", added, why=False),
         ]

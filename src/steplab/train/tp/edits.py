@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from steplab.core.errors import Unsupported
-from steplab.train.tp.graph import flatten, name_of, refill
+from steplab.train.tp.graph import flatten, name_of, refill, with_sizes
 from steplab.train.tp.plan import CallEdit, CallEdits, EditTable
 from steplab.train.tp.rules.arithmetic import ATTENTION
 
@@ -95,8 +95,7 @@ class EditedCalls(TorchFunctionMode):
         self.counts: dict[tuple[Any, ...], int] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = name_of(func)
+        name, func, args, kwargs = with_sizes(name_of(func), func, args, kwargs or {})
         if name not in self.names:
             return func(*args, **kwargs)
         if name == ATTENTION:

@@ -119,6 +119,17 @@ def refill(nest: Any, leaves: Iterator[Any]) -> Any:
     return next(leaves)
 
 
+def with_sizes(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The same call, with `view_as` as a `view`, since only one of its tensors may be split."""
+    if name not in ("view_as", "reshape_as"):
+        return name, func, args, kwargs
+    tensor, other = *args, *kwargs.values()
+    sized = (tensor, tuple(other.shape))
+    if name == "view_as":
+        return "view", torch.Tensor.view, sized, {}
+    return "reshape", torch.Tensor.reshape, sized, {}
+
+
 _OPERATORS = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__truediv__": "div"}
 
 

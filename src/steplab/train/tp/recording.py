@@ -26,6 +26,7 @@ from steplab.train.tp.graph import (
     flatten,
     name_of,
     refill,
+    with_sizes,
 )
 from steplab.train.tp.layers import SplittableModules
 from steplab.train.tp.trial import ShapePass, SkippedArithmetic, stand_in, storage_of
@@ -33,7 +34,7 @@ from steplab.train.tp.trial import ShapePass, SkippedArithmetic, stand_in, stora
 _READS_VALUES = {"item", "tolist", "numpy", "bool", "int", "float", "index", "array", "contains"}
 _READS_VALUES |= {"equal", "allclose", "is_nonzero", "setitem", "register_hook", "assert_async"}
 _DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_READS_FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as"}
+_READS_FIRST_ONLY = {"to", "type_as"}
 _FACTORIES = {"new", "new_empty", "new_zeros", "new_ones", "new_full"}
 
 
@@ -63,7 +64,7 @@ class PassFollower(TorchFunctionMode):
         if func in _DIFFERENTIATES:
             raise CannotSplit("the loss computes gradients itself")
         with self._mute():
-            result = self.on_call(name_of(func), func, args, kwargs or {})
+            result = self.on_call(*with_sizes(name_of(func), func, args, kwargs or {}))
             if func is torch.rand and result.numel() == 1:
                 result.fill_(0.99)  # so that LayerDrop skips no layer
             return result

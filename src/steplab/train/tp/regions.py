@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from torch import nn
 
@@ -24,6 +24,7 @@ Sections = dict[str, tuple[int, ...]]
 """For each layer, the sections of its split dimension."""
 
 _MAX_EQUAL_SECTIONS = 4
+_CUTS = {ENTER, "split", "split_with_sizes", "chunk", "tensor_split"}
 
 
 @dataclass(eq=False)
@@ -195,8 +196,20 @@ def _sections_in_use(node: TracedCall) -> Iterator[tuple[int, ...]]:
                 bounds.update(last.indices(width)[:2])
         elif user.name in (ENTER, "view", "transpose", "reshape"):
             users += user.outputs[0].consumers
-    ordered = sorted({*bounds, width})
-    yield tuple(stop - start for start, stop in pairwise(ordered))
+    for cuts in (bounds, _nested_cuts(node.outputs[0])):
+        yield tuple(stop - start for start, stop in pairwise(sorted({0, *cuts, width})))
+
+
+def _nested_cuts(value: TracedTensor) -> set[int]:
+    """Where its features are cut, and its pieces in turn, as when one layer gives q, k, v and both
+    halves of a gated MLP."""
+    cuts: set[int] = set()
+    for user in value.consumers:
+        widths = [out.shape[-1] for out in user.outputs if out.shape[:-1] == value.shape[:-1]]
+        if user.name in _CUTS and sum(widths) == value.shape[-1]:
+            for out, start in zip(user.outputs, accumulate(widths, initial=0), strict=False):
+                cuts |= {start + cut for cut in (0, *_nested_cuts(out))}
+    return cuts
 
 
 def _last(index: object) -> object:

@@ -1,5 +1,6 @@
 """Runs the loss once for its shapes only: cheaply for a large model, and without changing it."""
 
+import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from steplab.train.tp import torch_private
 from steplab.train.tp.graph import CannotSplit, flatten
 
 _MAX_COMPUTED_ELEMENTS = 2**18
+_GOLDEN_ANGLE = 2.39996
 
 
 class ShapePass:
@@ -58,10 +60,12 @@ def _restore(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
 
 def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A layer's output that does not depend on its weights, and that no normalisation turns into
-    NaN. A large one is never written, so it takes no memory."""
+    NaN. Its rows differ, so that a router sends tokens to many experts. A large one is never
+    written, so it takes no memory."""
     values = torch.empty(shape, dtype=dtype, device="cpu")
     if values.numel() <= _MAX_COMPUTED_ELEMENTS:
-        values.copy_(torch.arange(1, 1 + shape[-1], device="cpu").sin())
+        rows = torch.arange(math.prod(shape[:-1]), device="cpu").view(*shape[:-1], 1)
+        values.copy_((_GOLDEN_ANGLE * rows + torch.arange(1, 1 + shape[-1], device="cpu")).sin())
     return values
 
 

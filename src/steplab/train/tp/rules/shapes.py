@@ -64,7 +64,7 @@ def _cat(node: TracedCall, splits: Splits) -> CallOnParts:
     return along(node, splits, dim, operands)
 
 
-@rule("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
+@rule("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 def _view(node: TracedCall, splits: Splits) -> CallOnParts:
     old, new = node.inputs[0].shape, node.outputs[0].shape
     split = splits[node.inputs[0]]
