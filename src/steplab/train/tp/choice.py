@@ -19,10 +19,12 @@ from steplab.train.tp.regions import (
     closed_region,
     head_counts,
     owns_weights,
+    projections,
 )
 
 _COLUMNS, _ROWS = (given.COLUMN, given.GATHERED), (given.ROW, given.SPLIT_INPUT)
 _MAX_NAMED = 4
+_LEAST_SHARE = 0.02
 
 
 class ModuleChoice:
@@ -130,17 +132,31 @@ class ModuleChoice:
             except CannotSplit as error:
                 self._reasons[str(weight.parameter).rpartition(".")[0]] = str(error)
         self._table_modules = set(self._singles)
-        for name, dim in self._modules.linear.items():
-            style = self._styles.get(name)
-            taken = name in self._in_regions or name in self._singles
-            if taken or name not in self._graph.calls or not owns_weights(self._graph, name):
-                continue
-            layer: Any = self._model.get_submodule(name)
-            shape = layer.weight.shape
-            if style in _COLUMNS and self._divides(shape[dim]):
+        inferred = {} if self._source == "workload" else projections(self._graph)
+        for name in filter(self._can_stand_alone, self._modules.linear):
+            style = self._styles.get(name) or (inferred.get(name) if self._is_large(name) else None)
+            outputs, inputs = self._features(name)
+            if style in _COLUMNS and self._divides(outputs):
                 self._add_head(name)
-            elif style in _ROWS and self._divides(shape[1 - dim]):
-                self._singles[name] = ModuleSplit(given.SPLIT_INPUT, {"weight": (1 - dim, ())})
+            elif style in _ROWS and self._divides(inputs):
+                cut = 1 - self._modules.linear[name], ()
+                self._singles[name] = ModuleSplit(given.SPLIT_INPUT, {"weight": cut})
+
+    def _can_stand_alone(self, name: str) -> bool:
+        if name in self._in_regions or name in self._table_modules or name not in self._graph.calls:
+            return False
+        return self._style(name) != given.REPLICATED and owns_weights(self._graph, name)
+
+    def _features(self, name: str) -> tuple[int, int]:
+        """A linear layer's numbers of output and input features."""
+        layer: Any = self._model.get_submodule(name)
+        dim = self._modules.linear[name]
+        return layer.weight.shape[dim], layer.weight.shape[1 - dim]
+
+    def _is_large(self, name: str) -> bool:
+        """Whether splitting it is worth collectives of its own, which LoRA's factors are not."""
+        paired = [math.prod(self._features(row)) for each in self.regions for row in each.rows]
+        return math.prod(self._features(name)) >= _LEAST_SHARE * max(paired, default=0)
 
     def _tables(self) -> list[TracedTensor]:
         """The weights of embeddings and heads that are to be split."""
@@ -213,11 +229,25 @@ class ModuleChoice:
             if node.target in names or (node.name == "embedding" and node.module in names)
         ]
 
-    def keep_replicated(self, partial: list[str]) -> None:
-        """A layer that gets a partial gradient cannot stand alone. Such are the keys and values
-        of a model that has fewer heads for them than there are ranks."""
-        for name in {weight.rpartition(".")[0] for weight in partial} - self._table_modules:
-            self._singles.pop(name, None)
+    def settle_partial(self, partial: list[str]) -> list[str]:
+        """Splits some of the layers whose weights get partial gradients, such as that of queries
+        which are normalised over all heads. Returns the weights that stay replicated."""
+        for name in dict.fromkeys(weight.rpartition(".")[0] for weight in partial):
+            if name in self._modules.linear and self._can_stand_alone(name):
+                self._singles.pop(name, None)
+                if self._is_worth_gathering(name):
+                    cuts = self._column_cuts(name, ())
+                    split = ModuleSplit(given.GATHERED, cuts, passes_partial_gradient=True)
+                    self._singles[name] = split
+        gathered = {name for name, split in self._singles.items() if split.passes_partial_gradient}
+        return [weight for weight in partial if weight.rpartition(".")[0] not in gathered]
+
+    def _is_worth_gathering(self, name: str) -> bool:
+        """A narrow layer is not, such as that of keys with fewer heads than there are ranks."""
+        style, (outputs, inputs) = self._styles.get(name), self._features(name)
+        may_split = self._source != "workload" or style == given.COLUMN
+        is_wide = may_split and outputs >= inputs and self._is_large(name)
+        return (is_wide or style == given.GATHERED) and self._divides(outputs)
 
     def module_splits(self) -> dict[str, ModuleSplit]:
         found = dict(self._singles)
@@ -254,7 +284,8 @@ class ModuleChoice:
         unpaired = [
             name
             for name, split in self._singles.items()
-            if self._styles.get(name) in (given.COLUMN, given.ROW) and not split.keeps_logits_split
+            if self._styles.get(name) in (given.COLUMN, given.ROW, None)
+            if name not in self._table_modules and not split.keeps_logits_split
         ]
         unused = [name for name in self._modules.linear if name not in self._graph.calls]
         unused = [name for name in unused if name.rpartition(".")[0] not in self._modules.attention]

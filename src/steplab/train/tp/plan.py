@@ -22,6 +22,8 @@ class ModuleSplit:
     scatter: PositionAxis | None = None
     """Set if the sum of the ranks' outputs is split by position."""
     keeps_logits_split: bool = False
+    passes_partial_gradient: bool = False
+    """Whether its gathered output gets a partial gradient, and its input is to get one too."""
 
 
 class ArgumentChange(NamedTuple):

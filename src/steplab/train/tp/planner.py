@@ -59,7 +59,7 @@ class TensorPlanner:
             uses[node] = [value for value in own if value not in joint.splits]
         owners = [run for region in self._choice.regions for run in region.owners]
         sums = place_sums(self._graph, uses, owners, self._needs_whole_gradient(tables_only=True))
-        self._choice.keep_replicated(sums.parameters)
+        sums.parameters = self._choice.settle_partial(sums.parameters)
         return sums
 
     def _needs_whole_gradient(self, tables_only: bool = False) -> set[TracedTensor]:

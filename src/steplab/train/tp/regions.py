@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 from torch import nn
 
+from steplab.train.tp import given
 from steplab.train.tp.graph import (
     ENTER,
     LAYER,
@@ -18,6 +19,7 @@ from steplab.train.tp.graph import (
     common_run,
 )
 from steplab.train.tp.rules import call_on_parts
+from steplab.train.tp.rules.arithmetic import ATTENTION
 from steplab.train.tp.splits import CallOnParts, SplitDim, Splits, Spread, propagate
 
 Sections = dict[str, tuple[int, ...]]
@@ -65,6 +67,22 @@ def head_counts(model: nn.Module, region: SplitRegion) -> dict[tuple[str, str], 
         for name, value in vars(model.get_submodule(module)).items()
         if type(value) is int and value in sizes and not name.startswith("_")
         if "head" in name and not name.endswith(("dim", "size"))
+    }
+
+
+def projections(graph: PassGraph) -> dict[str, str]:
+    """The layers that a module calls around its attention, each with the style in which it can be
+    split by itself. That is what remains where the heads do not divide over the ranks."""
+    attends = {
+        node.stack[-1]: node.index
+        for node in graph.nodes
+        if node.stack and node.outputs
+        if node.name == ATTENTION or (node.name == "softmax" and node.outputs[0].ndim > 3)
+    }
+    return {
+        name: given.GATHERED if node.index < attends[node.stack[-2]] else given.SPLIT_INPUT
+        for name, (node, *_) in graph.calls.items()
+        if len(node.stack) > 1 and node.stack[-2] in attends
     }
 
 

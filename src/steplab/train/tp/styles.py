@@ -78,9 +78,12 @@ class ColumnStyle(_LinearStyle):
 
 class GatheredStyle(_LinearStyle):
     def run(self, module: Any, x: Tensor) -> Tensor:
-        x = collectives.sum_gradient(x, self.ranks)
+        if not self.split.passes_partial_gradient:
+            x = collectives.sum_gradient(x, self.ranks)
         part = self.product(module, x, local(getattr(module, "bias", None)))
         features = module.weight.shape[self.split.cuts["weight"][0]]
+        if self.split.passes_partial_gradient:
+            return collectives.gather(part, part.dim() - 1, features, self.ranks, True)
         join = split_logits if self.split.keeps_logits_split else collectives.gather
         return join(part, part.dim() - 1, features, self.ranks)
 
