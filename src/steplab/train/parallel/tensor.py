@@ -5,6 +5,7 @@ The package `train/tp` finds the plan from one traced pass, and has the styles t
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from steplab.core.errors import InputError, Unsupported
 from steplab.train import torch_private
 from steplab.train.batches import Placement
+from steplab.train.compiler import Loss
 from steplab.train.model import seed_everything
 from steplab.train.parallel import shards
 from steplab.train.parallel.layout import Layout, LayoutInputs
@@ -28,6 +30,7 @@ from steplab.train.tp.plan import TensorPlan
 from steplab.train.tp.planner import TensorPlanner
 from steplab.train.tp.styles import STYLES
 from steplab.train.tp.trial import ShapePass
+from steplab.train.tp.watch import PassWatch
 
 _TRIAL_SAMPLES = 2
 """With one sample, a dimension of samples times heads would look like one of heads."""
@@ -46,6 +49,9 @@ class TensorParallel(Layout):
         # These do nothing until `apply`. They come first so that `recompute` goes around them.
         for name, table in plan.edits.items():
             self._split.edit_calls(name, table)
+        # Under compile, a watched pass would be compiled a second time.
+        is_eager = inputs.setup.compile == "none"
+        self._watch = PassWatch(self._model, plan.proved) if is_eager else None
         report = inputs.report
         report.tp_plan, report.tp_plan_source = plan.patterns, plan.source
         report.sequence_parallel = bool(plan.outputs)
@@ -69,6 +75,9 @@ class TensorParallel(Layout):
         for name, axes in plan.scattered.items():
             self._split.change_results(name, axes, gather=False)
         self._switch(True)
+
+    def wrap_loss(self, loss: Loss) -> Loss:
+        return partial(self._watch.run, loss) if self._watch else loss
 
     @torch.no_grad()
     def equalize(self) -> None:

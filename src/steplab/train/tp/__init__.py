@@ -12,4 +12,5 @@ plain tensors that hold its own heads or features. Only the weights are `DTensor
 | Run the model again on split shapes, and compare | `proof.py` |
 | Do all that, and state the result | `planner.py`, `plan.py` |
 | Train by the plan | `styles.py`, `boundaries.py`, `edits.py`, `logits.py`, `collectives.py` |
+| Refuse a pass that the plan is not right for | `watch.py` |
 """

@@ -23,9 +23,12 @@ class SplitModel:
         self.ranks, self.is_split, self._has_cp = ranks, False, has_cp
         self._modules: dict[str, Any] = dict(model.named_modules())
 
-    def as_one_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def as_one_call(
+        self, function: Callable[..., Any], returns_part: bool = False
+    ) -> Callable[..., Any]:
         """Hides the function's own calls from `EditedCalls` and from context parallelism."""
         marked, has_cp = per_token(function), self._has_cp
+        vars(marked)["returns_part"] = returns_part  # for `PassWatch`
 
         def call(*args: Any) -> Any:
             is_plain = torch.compiler.is_compiling() and not has_cp
@@ -51,7 +54,9 @@ class SplitModel:
 
     def change_arguments(self, name: str, changes: list[ArgumentChange]) -> None:
         by_key = {
-            key: self.as_one_call(partial(self._changed, change.kind, change.axis))
+            key: self.as_one_call(
+                partial(self._changed, change.kind, change.axis), change.kind == "scatter"
+            )
             for change in changes
             for key in change.keys
         }
@@ -87,7 +92,9 @@ class SplitModel:
                 return self._gathered(axis, False, tensor)
             return collectives.scatter(tensor, axis.dim, self.ranks)
 
-        changes = {key: self.as_one_call(partial(change, axis)) for key, axis in axes.items()}
+        changes = {
+            key: self.as_one_call(partial(change, axis), not gather) for key, axis in axes.items()
+        }
 
         def hook(module: nn.Module, args: Any, result: Any) -> Any:
             if not self.is_split or not changes:

@@ -1,5 +1,7 @@
 """The graph of one forward pass: torch calls, and the modules that they ran in."""
 
+import inspect
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +10,8 @@ import torch
 
 Key = int | str
 """An argument's position or keyword."""
+Site = tuple[str, int]
+"""The qualified name of a function, and a line in it."""
 
 ENTER, LAYER, CLOSED, WRITTEN, RESULT = (
     "a module's argument",
@@ -60,6 +64,7 @@ class TracedCall:
     """The module of a LAYER or CLOSED node."""
     keys: tuple[Key, ...] = ()
     """The arguments that the tensor of an ENTER node was passed as."""
+    site: Site = ("", 0)
 
     @property
     def module(self) -> str:
@@ -96,6 +101,15 @@ def common_run(nodes: Sequence[TracedCall]) -> ModuleRun | None:
     levels = zip(*(node.stack for node in nodes), strict=False)
     shared = [level[0] for level in levels if all(run is level[0] for run in level)]
     return shared[-1] if shared else None
+
+
+def calling_site() -> Site:
+    """Where the model's own code makes the current call."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        package = f"{frame.f_globals.get('__name__')}."
+        if not package.startswith(("torch.", "torchao.", "steplab.train.", "contextlib.")):
+            return frame.f_code.co_qualname, line
+    return "", 0
 
 
 def flatten(nest: Any) -> list[Any]:

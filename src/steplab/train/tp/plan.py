@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from steplab.train.tp.graph import Key
+from steplab.train.tp.graph import Key, Site
 from steplab.train.tp.layers import WeightCut
 
 
@@ -53,6 +53,17 @@ EditTable = dict[tuple[Any, ...], tuple[CallEdits, ...]]
 
 
 @dataclass
+class ProvedCalls:
+    """Where the trial pass made calls on split tensors."""
+
+    sites: set[Site] = field(default_factory=set)
+    layers: set[str] = field(default_factory=set)
+    """The forward methods of linear layers, into which that pass did not look."""
+    learned_mask: bool = False
+    """Whether it gave attention a replicated mask that has a gradient."""
+
+
+@dataclass
 class TensorPlan:
     source: str
     modules: dict[str, ModuleSplit] = field(default_factory=dict)
@@ -68,4 +79,5 @@ class TensorPlan:
     """The replicated parameters whose gradients are summed over the ranks."""
     uncut: set[str] = field(default_factory=set)
     patterns: dict[str, str] = field(default_factory=dict)
+    proved: ProvedCalls = field(default_factory=ProvedCalls)
     notes: list[str] = field(default_factory=list)

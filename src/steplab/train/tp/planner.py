@@ -11,12 +11,13 @@ from steplab.train.patching import patched
 from steplab.train.tp import given
 from steplab.train.tp.choice import ModuleChoice
 from steplab.train.tp.gradients import GradientSums, place_sums
-from steplab.train.tp.graph import CannotSplit, ModuleRun, TracedCall, TracedTensor
+from steplab.train.tp.graph import ENTER, CannotSplit, ModuleRun, TracedCall, TracedTensor
 from steplab.train.tp.layers import find_splittable
-from steplab.train.tp.plan import ArgumentChange, EditTable, PositionAxis, TensorPlan
+from steplab.train.tp.plan import ArgumentChange, EditTable, PositionAxis, ProvedCalls, TensorPlan
 from steplab.train.tp.positions import BlockSpan, SpanFinder, block_runs
 from steplab.train.tp.proof import SplitRehearsal
 from steplab.train.tp.recording import PassRecorder
+from steplab.train.tp.rules.arithmetic import ATTENTION
 from steplab.train.tp.splits import Spread
 from steplab.train.tp.trial import ShapePass
 
@@ -177,7 +178,18 @@ class TensorPlanner:
         styles |= {name: split.style for name, split in plan.modules.items()}
         plan.patterns = given.as_patterns(self._model, styles)
         plan.notes = [*self._choice.notes(), *self._position_notes]
+        plan.proved = self._proved_calls([self._regions(), *(span.spread for span in spans)])
         return plan
+
+    def _proved_calls(self, spreads: list[Spread]) -> ProvedCalls:
+        calls = [node for spread in spreads for node in spread.calls if node.name != ENTER]
+        layers = (self._model.get_submodule(node.target) for node in calls if node.target)
+        masks = (node.argument(3, "attn_mask") for node in calls if node.name == ATTENTION)
+        return ProvedCalls(
+            {node.site for node in calls},
+            {getattr(type(layer).forward, "__qualname__", "") for layer in layers},
+            any(isinstance(mask, TracedTensor) and mask.differentiable for mask in masks),
+        )
 
 
 def _add_span(plan: TensorPlan, span: BlockSpan, changes: dict[TracedCall, ArgumentChange]) -> None:

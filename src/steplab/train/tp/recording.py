@@ -23,6 +23,7 @@ from steplab.train.tp.graph import (
     PassGraph,
     TracedCall,
     TracedTensor,
+    calling_site,
     flatten,
     name_of,
     refill,
@@ -63,6 +64,9 @@ class PassFollower(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func in _DIFFERENTIATES:
             raise CannotSplit("the loss computes gradients itself")
+        if getattr(func, "per_token", False) and any(isinstance(x, nn.Module) for x in args):
+            with self:  # it may call a layer that can be split, as a chunked loss calls the head
+                return func.__wrapped__(*args, **(kwargs or {}))
         with self._mute():
             result = self.on_call(*with_sizes(name_of(func), func, args, kwargs or {}))
             if func is torch.rand and result.numel() == 1:
@@ -218,6 +222,7 @@ class PassRecorder(PassFollower):
         traced_args, traced_kwargs = refill((args, kwargs), leaves)
         index = len(self.graph.nodes)
         node = TracedCall(index, name, self._stack, traced_args, traced_kwargs, inputs)
+        node.site = calling_site()
         for value in inputs:
             value.consumers.append(node)
         self.graph.nodes.append(node)

@@ -35,6 +35,10 @@ class LocalStyle(ParallelStyle):
 
     def __init__(self, split: ModuleSplit, model: SplitModel) -> None:
         self.split, self.model, self.ranks = split, model, model.ranks
+        self.returns_part = bool(split.scatter) or split.style in (
+            given.COLUMN,
+            given.PACKED_COLUMN,
+        )
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         run, model = self.forward_of(module), self.model
@@ -55,7 +59,7 @@ class _LinearStyle(LocalStyle):
     def forward_of(self, module: Any) -> Callable[..., Any]:
         self._transposed = is_conv1d(module)
         self._is_stock = self._transposed or type(module).forward is nn.Linear.forward
-        run = self.model.as_one_call(partial(self.run, module))
+        run = self.model.as_one_call(partial(self.run, module), self.returns_part)
         return lambda *args, **kwargs: run(*args, *kwargs.values())
 
     def run(self, module: Any, x: Tensor) -> Tensor:
@@ -148,9 +152,11 @@ class ExpertsStyle(LocalStyle):
             part = torch_private.call_with_weights(module, weights, call)
             return self.model.add_up(part, self.split.scatter)
 
-        return lambda *args, **kwargs: self.model.as_one_call(partial(run, tuple(kwargs)))(
-            *args, *kwargs.values()
-        )
+        def forward(*args: Any, **kwargs: Any) -> Tensor:
+            call = self.model.as_one_call(partial(run, tuple(kwargs)), self.returns_part)
+            return call(*args, *kwargs.values())
+
+        return forward
 
 
 class HeadsStyle(LocalStyle):
@@ -160,7 +166,7 @@ class HeadsStyle(LocalStyle):
             total, bias = self.model.add_up(part, self.split.scatter), module.out_proj.bias
             return total if bias is None else total + bias.to(total.dtype)
 
-        project_once = self.model.as_one_call(project)
+        project_once = self.model.as_one_call(project, self.returns_part)
 
         def forward(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
             names = [name for name in self.split.cuts if "." not in name]
