@@ -25,6 +25,7 @@ from steplab.train.tp.regions import (
 _COLUMNS, _ROWS = (given.COLUMN, given.GATHERED), (given.ROW, given.SPLIT_INPUT)
 _MAX_NAMED = 4
 _LEAST_SHARE = 0.02
+_NOTED_SHARE = 0.25
 
 
 class ModuleChoice:
@@ -45,6 +46,8 @@ class ModuleChoice:
         self._reasons: dict[str, str] = {}
         self._ruled_out: set[str] = set()
         """The modules that began a region that was dropped."""
+        self._parted: dict[str, str] = {}
+        """The styles of the layers whose pairs a pipeline might cut."""
         self.head_counts: dict[tuple[str, str], int] = {}
         self._choose()
 
@@ -57,6 +60,8 @@ class ModuleChoice:
         for region in self.regions.copy() if self._setup.pp > 1 else ():
             if any(run is None or not run.name for run in region.owners):
                 self._drop(region, "a pipeline needs each pair of split layers in one submodule")
+                self._parted |= dict.fromkeys(region.columns, given.GATHERED)
+                self._parted |= dict.fromkeys(region.rows, given.SPLIT_INPUT)
         self._choose_singles()
 
     def _style(self, name: str) -> str | None:
@@ -134,7 +139,8 @@ class ModuleChoice:
         self._table_modules = set(self._singles)
         inferred = {} if self._source == "workload" else projections(self._graph)
         for name in filter(self._can_stand_alone, self._modules.linear):
-            style = self._styles.get(name) or (inferred.get(name) if self._is_large(name) else None)
+            style = self._styles.get(name) or self._parted.get(name)
+            style = style or (inferred.get(name) if self._is_large(name) else None)
             outputs, inputs = self._features(name)
             if style in _COLUMNS and self._divides(outputs):
                 self._add_head(name)
@@ -206,7 +212,7 @@ class ModuleChoice:
         return {weight: cut for weight, cut in cuts.items() if weight in own}
 
     def require_something(self) -> None:
-        is_given = any(self._style(name) for name in self._singles)
+        is_given = any(self._style(name) or name in self._parted for name in self._singles)
         if self.regions or is_given:
             return
         if not self._graph.calls:
@@ -296,7 +302,20 @@ class ModuleChoice:
             self._listed("these form no pair, so they take and return whole tensors", unpaired),
             self._listed(f"these were added to the {self._source}'s plan", added, why=False),
         ]
-        return [*filter(None, notes), *self._loss_notes]
+        return [*filter(None, notes), *self._loss_notes, *self._share_notes(splits)]
+
+    def _share_notes(self, splits: dict[str, ModuleSplit]) -> Iterator[str]:
+        """It also counts the weights that are in no linear layer, which no other note names."""
+        names = [f"{name}.{cut}".lstrip(".") for name in splits for cut in splits[name].cuts]
+        split, weights = (
+            set(map(self._model.get_parameter, names)),
+            dict(self._model.named_parameters()),
+        )
+        whole = {name: each.nbytes for name, each in weights.items() if each not in split}
+        share = sum(whole.values()) / sum(each.nbytes for each in weights.values())
+        if share > _NOTED_SHARE and self._setup.ep == 1:
+            largest = given.wildcard(max(whole, key=whole.__getitem__))
+            yield f"tp leaves {share:.0%} of the weights' bytes unsplit; the largest is {largest}"
 
     def _listed(self, heading: str, names: list[str], why: bool = True) -> str:
         kinds: dict[str, list[str]] = defaultdict(list)
