@@ -60,7 +60,7 @@ def _rough(value: Any) -> Hashable:
         return value.bit_length()
     if type(value) is float:
         return value == 0
-    return value if type(value) is bool else type(value)
+    return value if type(value) in (bool, str) else type(value)
 
 
 def _kind_of(batch: Any) -> Hashable:
@@ -68,7 +68,7 @@ def _kind_of(batch: Any) -> Hashable:
         return () if batch.is_nested else tuple(map(_rough, batch.shape))
     items = items_of(batch)
     if items is None:
-        return _rough(batch)
+        return str if isinstance(batch, str) else _rough(batch)  # it may be a sample's text
     # The items of a list have no keys of their own, so that its length makes no other kind.
     return frozenset((type(key) is str and key, _kind_of(item)) for key, item in items.items())
 
