@@ -1,5 +1,7 @@
 """The graph of one forward pass: torch calls, and the modules that they ran in."""
 
+import inspect
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +10,8 @@ import torch
 
 Key = int | str
 """An argument's position or keyword."""
+Site = tuple[str, int]
+"""The qualified name of a function, and a line in it."""
 
 ENTER, LAYER, CLOSED, WRITTEN, RESULT = (
     "a module's argument",
@@ -60,6 +64,7 @@ class TracedCall:
     """The module of a LAYER or CLOSED node."""
     keys: tuple[Key, ...] = ()
     """The arguments that the tensor of an ENTER node was passed as."""
+    site: Site = ("", 0)
 
     @property
     def module(self) -> str:
@@ -98,6 +103,15 @@ def common_run(nodes: Sequence[TracedCall]) -> ModuleRun | None:
     return shared[-1] if shared else None
 
 
+def calling_site() -> Site:
+    """Where the model's own code makes the current call."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        package = f"{frame.f_globals.get('__name__')}."
+        if not package.startswith(("torch.", "torchao.", "steplab.train.", "contextlib.")):
+            return frame.f_code.co_qualname, line
+    return "", 0
+
+
 def flatten(nest: Any) -> list[Any]:
     """The leaves of a call's arguments, including the bounds of slices."""
     if isinstance(nest, (tuple, list)):
@@ -117,6 +131,17 @@ def refill(nest: Any, leaves: Iterator[Any]) -> Any:
     if isinstance(nest, slice):
         return slice(next(leaves), next(leaves), next(leaves))
     return next(leaves)
+
+
+def with_sizes(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The same call, with `view_as` as a `view`, since only one of its tensors may be split."""
+    if name not in ("view_as", "reshape_as"):
+        return name, func, args, kwargs
+    tensor, other = *args, *kwargs.values()
+    sized = (tensor, tuple(other.shape))
+    if name == "view_as":
+        return "view", torch.Tensor.view, sized, {}
+    return "reshape", torch.Tensor.reshape, sized, {}
 
 
 _OPERATORS = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__truediv__": "div"}

@@ -23,9 +23,11 @@ from steplab.train.tp.graph import (
     PassGraph,
     TracedCall,
     TracedTensor,
+    calling_site,
     flatten,
     name_of,
     refill,
+    with_sizes,
 )
 from steplab.train.tp.layers import SplittableModules
 from steplab.train.tp.trial import ShapePass, SkippedArithmetic, stand_in, storage_of
@@ -33,7 +35,7 @@ from steplab.train.tp.trial import ShapePass, SkippedArithmetic, stand_in, stora
 _READS_VALUES = {"item", "tolist", "numpy", "bool", "int", "float", "index", "array", "contains"}
 _READS_VALUES |= {"equal", "allclose", "is_nonzero", "setitem", "register_hook", "assert_async"}
 _DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_READS_FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as"}
+_READS_FIRST_ONLY = {"to", "type_as"}
 _FACTORIES = {"new", "new_empty", "new_zeros", "new_ones", "new_full"}
 
 
@@ -62,8 +64,11 @@ class PassFollower(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func in _DIFFERENTIATES:
             raise CannotSplit("the loss computes gradients itself")
+        if getattr(func, "per_token", False) and any(isinstance(x, nn.Module) for x in args):
+            with self:  # it may call a layer that can be split, as a chunked loss calls the head
+                return func.__wrapped__(*args, **(kwargs or {}))
         with self._mute():
-            result = self.on_call(name_of(func), func, args, kwargs or {})
+            result = self.on_call(*with_sizes(name_of(func), func, args, kwargs or {}))
             if func is torch.rand and result.numel() == 1:
                 result.fill_(0.99)  # so that LayerDrop skips no layer
             return result
@@ -217,6 +222,7 @@ class PassRecorder(PassFollower):
         traced_args, traced_kwargs = refill((args, kwargs), leaves)
         index = len(self.graph.nodes)
         node = TracedCall(index, name, self._stack, traced_args, traced_kwargs, inputs)
+        node.site = calling_site()
         for value in inputs:
             value.consumers.append(node)
         self.graph.nodes.append(node)

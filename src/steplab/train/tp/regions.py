@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from torch import nn
 
+from steplab.train.tp import given
 from steplab.train.tp.graph import (
     ENTER,
     LAYER,
@@ -18,12 +19,14 @@ from steplab.train.tp.graph import (
     common_run,
 )
 from steplab.train.tp.rules import call_on_parts
+from steplab.train.tp.rules.arithmetic import ATTENTION
 from steplab.train.tp.splits import CallOnParts, SplitDim, Splits, Spread, propagate
 
 Sections = dict[str, tuple[int, ...]]
 """For each layer, the sections of its split dimension."""
 
 _MAX_EQUAL_SECTIONS = 4
+_CUTS = {ENTER, "split", "split_with_sizes", "chunk", "tensor_split"}
 
 
 @dataclass(eq=False)
@@ -64,6 +67,22 @@ def head_counts(model: nn.Module, region: SplitRegion) -> dict[tuple[str, str], 
         for name, value in vars(model.get_submodule(module)).items()
         if type(value) is int and value in sizes and not name.startswith("_")
         if "head" in name and not name.endswith(("dim", "size"))
+    }
+
+
+def projections(graph: PassGraph) -> dict[str, str]:
+    """The layers that a module calls around its attention, each with the style in which it can be
+    split by itself. That is what remains where the heads do not divide over the ranks."""
+    attends = {
+        node.stack[-1]: node.index
+        for node in graph.nodes
+        if node.stack and node.outputs
+        if node.name == ATTENTION or (node.name == "softmax" and node.outputs[0].ndim > 3)
+    }
+    return {
+        name: given.GATHERED if node.index < attends[node.stack[-2]] else given.SPLIT_INPUT
+        for name, (node, *_) in graph.calls.items()
+        if len(node.stack) > 1 and node.stack[-2] in attends
     }
 
 
@@ -195,8 +214,20 @@ def _sections_in_use(node: TracedCall) -> Iterator[tuple[int, ...]]:
                 bounds.update(last.indices(width)[:2])
         elif user.name in (ENTER, "view", "transpose", "reshape"):
             users += user.outputs[0].consumers
-    ordered = sorted({*bounds, width})
-    yield tuple(stop - start for start, stop in pairwise(ordered))
+    for cuts in (bounds, _nested_cuts(node.outputs[0])):
+        yield tuple(stop - start for start, stop in pairwise(sorted({0, *cuts, width})))
+
+
+def _nested_cuts(value: TracedTensor) -> set[int]:
+    """Where its features are cut, and its pieces in turn, as when one layer gives q, k, v and both
+    halves of a gated MLP."""
+    cuts: set[int] = set()
+    for user in value.consumers:
+        widths = [out.shape[-1] for out in user.outputs if out.shape[:-1] == value.shape[:-1]]
+        if user.name in _CUTS and sum(widths) == value.shape[-1]:
+            for out, start in zip(user.outputs, accumulate(widths, initial=0), strict=False):
+                cuts |= {start + cut for cut in (0, *_nested_cuts(out))}
+    return cuts
 
 
 def _last(index: object) -> object:
