@@ -174,3 +174,17 @@ class OwnWeights(nn.Module):
 def test_a_note_says_when_much_stays_unsplit():
     notes = assert_equals_plain_loop(partial(mixing, OwnWeights), tp=2).notes
     assert any(note.endswith("unsplit; the largest is blocks.*.mix.up") for note in notes)
+
+
+def reformer():
+    return replace(load("hf_Reformer", size="tiny"), optimizer=layout_models.sgd)
+
+
+def finite_step(make_workload):
+    workload = make_workload()
+    return steplab.Trainer(workload, **KEYS).step(workload.batch(3)).isfinite().item()
+
+
+@pytest.mark.slow
+def test_a_reversible_backward_pass_may_take_another_path():
+    assert all(on_ranks(2, finite_step, reformer))

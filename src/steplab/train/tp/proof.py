@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from steplab.train.tp.edits import applies, attention_arguments, call_key, edited
@@ -73,6 +74,9 @@ class SplitRehearsal(PassFollower):
         self._done, self._runs = 0, iter(graph.runs)
         self._stack: list[ModuleRun] = []
         self._seen: list[_SeenCall] = []
+        self._trains = torch.is_grad_enabled()
+        self._run_again: list[TracedCall] = []
+        """The calls on whole tensors that need an edit inside an autograd function."""
 
     def edit_tables(self) -> dict[str, EditTable]:
         """The edits of each module that needs any. Raises CannotSplit where the passes differ."""
@@ -83,6 +87,9 @@ class SplitRehearsal(PassFollower):
         except Exception as error:
             reason = f"raises {type(error).__name__} on one rank's part"
             raise CannotSplit(reason, self._nodes[self._done - 1]) from error
+        if self._run_again:
+            reason = "needs a whole size, and the backward pass may run its module in another way"
+            raise CannotSplit(reason, self._run_again[-1])
         return _tables(self._seen, self._ranks)
 
     def _next(self, name: str) -> TracedCall:
@@ -182,6 +189,8 @@ class SplitRehearsal(PassFollower):
                 edits.append(CallEdit("divide", leaf))
             elif given * self._ranks == wanted:
                 edits.append(CallEdit("multiply", leaf))
+                if call is None and self._trains and not torch.is_grad_enabled():
+                    self._run_again.append(node)
             else:
                 raise CannotSplit("gets a number that depends on the split", node)
         if node in self._regions.calls:
