@@ -1,5 +1,7 @@
 import itertools
 
+import pytest
+
 
 def turns(cli):
     lines = (cli.folder / "calls.txt").read_text().splitlines()
@@ -43,6 +45,7 @@ def test_a_case_and_its_baseline(cli):
     assert exclusive["alternation"] == "blocks"
 
 
+@pytest.mark.slow
 def test_sides_that_do_not_fit_together_alternate_in_blocks(cli):
     flags = ["@toys.py:counted", "--arg", "label=same", "--against", "precision=fp32", "--steps", 8]
     (together,) = cli.results("bench", *flags)

@@ -104,6 +104,7 @@ def test_the_bert_scan(cli):
     assert len(found) == 32 and sorted(found) == sorted(expected)
 
 
+@pytest.mark.slow
 def test_the_quick_scan_runs_in_its_fixed_form(cli):
     flags = ("--accum", 1, "--steps", 2, "--oversubscribe")
     results = cli.results("bench", "--sweep", "bert-scan-quick", *flags)

@@ -102,6 +102,7 @@ def test_inconclusive():
 """
 
 
+@pytest.mark.slow
 def test_inside_a_user_s_pytest_suite(tmp_path):
     (tmp_path / "test_mine.py").write_text(USERS_TESTS)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]

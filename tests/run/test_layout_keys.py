@@ -5,10 +5,12 @@ import pytest
 from steplab import Setup
 from steplab.core.case import Case
 
+PLAIN = "@toys.py:plain"
+
 
 def test_a_step_s_samples_do_not_depend_on_tp_and_cp(cli):
     flags = ["--dp", 4, "--tp", 2, "--cp", 2, "--ep", 2, "--batch", 3, "--shard", "hsdp"]
-    (result,) = cli.results("bench", "llama", "--size", "tiny", *flags, "--dry-run")
+    (result,) = cli.results("bench", PLAIN, *flags, "--dry-run")
     setup = result["setup"]
     assert (setup["global_batch"], setup["shard_size"], setup["recompute_policy"]) == (
         12,
@@ -27,11 +29,11 @@ def test_hsdp_shards_within_one_machine_by_default(keys, size):
 
 
 def test_keys_that_conflict_are_refused(cli):
-    assert "multiple of 2" in cli.refusal("bench", "llama", "--ep", 2, "--dp", 3, "--dry-run")
+    assert "multiple of 2" in cli.refusal("bench", PLAIN, "--ep", 2, "--dp", 3, "--dry-run")
 
 
 def test_predict_refuses_what_it_has_no_model_of(cli):
-    refusal = cli.refusal("predict", "llama", "--hardware", "h100-sxm", "--tp", 2, "--dry-run")
+    refusal = cli.refusal("predict", PLAIN, "--hardware", "h100-sxm", "--tp", 2, "--dry-run")
     assert "tp 2 cannot be predicted" in refusal
 
 

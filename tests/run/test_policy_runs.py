@@ -64,7 +64,7 @@ def test_a_gated_run_keeps_its_policy_when_it_is_resumed(cli):
     cli.write("e.csv", written + "resnet18,pass,0\n")
     shown = " ".join(cli("check", "--resume", "--expect", "e.csv", status=1).stdout.split())
     assert f"1 ok, 1 skipped. Stored in steplab-results as run {first['run']}" in shown
-    assert "resnet18 missing Against e.csv: 2 as expected, 1 missing." in shown
+    assert "resnet18 missing Compared with e.csv: 2 as expected, 1 missing." in shown
 
     other = cli.json("check", "--resume", "--rule", "pytorch")
     assert other["run"] != first["run"]

@@ -134,6 +134,7 @@ def test_compiled_kernels_are_no_edit(project):
     assert project.json(*case)["run"] == project.json(*case, "--resume")["run"]
 
 
+@pytest.mark.slow
 def test_a_night_does_not_go_on_after_an_edit_that_git_does_not_see(project):
     git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com"]
     for words in (["init", "-q"], ["add", "model.py"], ["commit", "-qm", "First"]):

@@ -88,6 +88,7 @@ def test_all_but_scalars_are_part_of_the_structure():
         assert signature_of([one]).structure != signature_of([other]).structure
 
 
+@pytest.mark.slow
 def test_only_scalars_that_are_read_cost_recordings(cli):
     name = f"{cli.write('labelled.py', WORKLOAD)}:workload"
     flags = "--arg", "reads=nothing,task,id", "--pp", 2, "--accum", 6, "--oversubscribe"

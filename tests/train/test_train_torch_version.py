@@ -51,6 +51,7 @@ def test_a_command_with_many_workers_warns_once(cli, script):
     assert [result["status"] for result in json.loads(done.stdout)["results"]] == ["ok", "ok"]
 
 
+@pytest.mark.slow
 def test_a_script_on_two_ranks_warns_once(script, tmp_path):
     status, errors, _ = run_on_ranks(script, 2, tmp_path)
     assert status == 0 and errors.count(WARNING) == 1, errors

@@ -86,7 +86,8 @@ def _mixed(kind: Any, dtype: torch.dtype, recipe: str | None, transposed: bool) 
 def _twin(norm: Any) -> nn.Module:
     """The same norm, with the same state, whose weights read as fp32. Only its `forward` is given
     the twin, because FSDP reads the weights from the norm and must find its own."""
-    twin: nn.Module = object.__new__(_with_fp32_weights(type(norm)))
+    kind: Any = type(norm)
+    twin: nn.Module = object.__new__(_with_fp32_weights(kind))
     object.__setattr__(twin, "__dict__", vars(norm))
     return twin
 

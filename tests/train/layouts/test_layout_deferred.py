@@ -227,8 +227,9 @@ def peak_share_while_building(name, arg, keys):
     ],
 )
 def test_no_rank_holds_the_whole_model(tmp_path, keys, most):
-    sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 1024, "vocab_size": 512}
-    name = config_in(tmp_path, "llama", num_hidden_layers=16, **sizes)
+    # Every matrix is too large for a trial pass to copy, as in a real model.
+    sizes = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 512, "vocab_size": 512}
+    name = config_in(tmp_path, "llama", num_hidden_layers=12, **sizes)
     shares = on_ranks(4, peak_share_while_building, name, {"seq_len": 4}, keys)
     assert max(shares) < most
 

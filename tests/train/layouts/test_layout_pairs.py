@@ -1,5 +1,5 @@
-"""Each layout, and each pair of them, against a plain loop. `make test` takes one model for each
-pair, and `make test-all` all of them, and eight ranks too."""
+"""Each layout, and each pair of them, against a plain loop. `make test` takes every second pair,
+on one model each. `make test-all` takes all pairs and models, and eight ranks too."""
 
 from functools import partial
 
@@ -33,7 +33,7 @@ def cases(layouts, quick):
         models = ["mixtral"] if "ep" in keys else MODELS
         name = ",".join(f"{key}={value}" for key, value in keys.items())
         for model in models:
-            in_turn = quick and model == models[index % len(models)]
+            in_turn = quick and index % 2 == 0 and model == models[index % len(models)]
             marks = [] if in_turn else [pytest.mark.slow]
             yield pytest.param(model, keys, id=f"{name}-{model}", marks=marks)
 

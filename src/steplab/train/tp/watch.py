@@ -54,7 +54,7 @@ class PassWatch:
         return result
 
 
-def _rough(value: Any) -> Hashable:
+def _rough(value: Any) -> Any:
     """Counters and lengths count by their order of magnitude, so that there are few kinds."""
     if type(value) is int:
         return value.bit_length()

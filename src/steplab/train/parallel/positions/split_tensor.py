@@ -68,7 +68,7 @@ class SplitTensor(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return SplitTensor.of(copy.deepcopy(self.local, memo), self.split_at)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"SplitTensor({self.local}, dim={self.split_at.dim}, runs={self.split_at.runs})"
 
     @classmethod

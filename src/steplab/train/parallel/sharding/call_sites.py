@@ -22,7 +22,9 @@ def skipping_line(callers: Iterable[Traceback]) -> Traceback | None:
     """
     found = None
     for caller in callers:
-        *around, call = _nodes_around(caller) or [None]
+        if not (nodes := _nodes_around(caller)):
+            continue
+        *around, call = nodes
         scope = next((n for n in reversed(around) if isinstance(n, _LOOPS + _FUNCTIONS)), None)
         if not isinstance(call, ast.Call) or not isinstance(scope, (*_LOOPS, ast.FunctionDef)):
             continue
