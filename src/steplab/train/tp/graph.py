@@ -137,7 +137,7 @@ def with_sizes(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple
     """The same call, with `view_as` as a `view`, since only one of its tensors may be split."""
     if name not in ("view_as", "reshape_as"):
         return name, func, args, kwargs
-    tensor, other = [*args, *kwargs.values()]
+    tensor, other = tuple(args) + tuple(kwargs.values())
     sized = (tensor, tuple(other.shape))
     if name == "view_as":
         return "view", torch.Tensor.view, sized, {}
