@@ -63,7 +63,7 @@ class Campaign:
         if process.pid == self.coordinator.pid:
             return "coordinator"
         command = process.cmdline()
-        if "-c" in command and "steplab.launch" in " ".join(command):
+        if "-c" in command and "steplab.run.processes" in " ".join(command):
             depth = sum(parent.cmdline() == command for parent in process.parents())
             return next((kind for kind in DEPTHS if DEPTHS[kind] == depth), None)
         return "job" if "submitit.core._submit" in command else None
