@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from steplab.train.patching import patched
-
-_GROUPED_MM = torch._grouped_mm
 
 OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 """The classes of `torch.ops.namespace.name` and of its overloads."""
@@ -25,14 +24,20 @@ def operator_name(operator: Any) -> str:
 
 def grouped_products_in_fp64() -> AbstractContextManager[None]:
     """Gives `grouped_mm`, which stacked experts use, the fp64 form that it lacks."""
-    return patched(torch, "_grouped_mm", _grouped_mm)
+    stock = getattr(torch, "_grouped_mm", None)
+    return patched(torch, "_grouped_mm", partial(_grouped_mm, stock))
 
 
 def _grouped_mm(
-    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+    stock: Any,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Any = None,
+    out_dtype: Any = None,
 ) -> Tensor:
     if a.dtype != torch.float64 or offs is None or bias is not None or (a.ndim, b.ndim) != (2, 3):
-        return _GROUPED_MM(a, b, offs=offs, bias=bias, out_dtype=out_dtype)
+        return stock(a, b, offs=offs, bias=bias, out_dtype=out_dtype)
     *groups, rest = a.tensor_split(offs.tolist())
     products = [rows @ weight for rows, weight in zip(groups, b, strict=True)]
     return torch.cat([*products, a.new_zeros(len(rest), b.shape[-1])])
