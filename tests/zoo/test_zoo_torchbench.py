@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from torchbench_checkout import MODELS, write_checkout
 
 import steplab
@@ -105,6 +106,11 @@ def test_batches_that_cannot_be_made_are_refused(root):
     with pytest.raises(Unsupported, match="always gives the same inputs"):
         load("torchbench:all_ones", setup=Setup(dp=2)).batch(2)
     assert load("torchbench:all_ones").batch(2)[0].shape == (2, 4)
+
+
+def test_a_mode_that_only_watches_is_not_taken_for_a_prediction(root):
+    with FlopCounterMode(display=False), pytest.raises(Unsupported, match="it needs CUDA"):
+        load("torchbench:needs_gpu").model()
 
 
 def test_the_trainer_steps_the_models_own_optimizer(root):

@@ -53,6 +53,8 @@ _COMPOSED = {"fsdp", "_c10d_functional", "_dtensor"}
 
 class OperatorLog(torch_private.UncompiledMode):
     calls_type = TopLevelCalls
+    fakes_values = True
+    """Tells this mode from those that only watch. `torchbench:` workloads look for it."""
 
     def __init__(self, target: str, rank: int, ranks: int) -> None:
         super().__init__()
