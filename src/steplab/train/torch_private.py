@@ -1,4 +1,4 @@
-"""Every use of a private torch API, each behind one function."""
+"""The private torch APIs that several parts of training use, each behind one function."""
 
 import sys
 import warnings
@@ -138,6 +138,12 @@ def submodule_table(module: nn.Module) -> dict[str, Any]:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is a tensor subclass that keeps its values in other tensors."""
     return hasattr(tensor, "__tensor_flatten__")
+
+
+def has_own_storage(tensor: Tensor) -> bool:
+    """False for sparse tensors, and for subclasses that wrap other tensors."""
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not wraps and torch._C._has_storage(tensor)
 
 
 def mark_as_parameter(tensor: Any) -> None:

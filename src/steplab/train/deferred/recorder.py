@@ -19,9 +19,9 @@ from torch.overrides import TorchFunctionMode
 from steplab.train.deferred import replay
 from steplab.train.deferred.mapped_files import is_mapped
 from steplab.train.deferred.replay import KeptArgument, RecordedWrite, StorageHistory, StorageView
-from steplab.train.deferred.torch_private import has_own_storage, leaves, short_name, storage_of
+from steplab.train.deferred.torch_private import leaves, short_name, storage_of
 from steplab.train.patching import patched
-from steplab.train.torch_private import OperatorMode, map_leaves, written_arguments
+from steplab.train.torch_private import OperatorMode, has_own_storage, map_leaves, written_arguments
 
 SMALLEST_BYTES = 2**15
 _WEIGHTS_IN_MEMORY, _OTHERS_IN_MEMORY = 2, 10

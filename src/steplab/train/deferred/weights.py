@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from steplab.train.deferred import recorder, replay
 from steplab.train.deferred.mapped_files import is_mapped
 from steplab.train.deferred.replay import KeptArgument, StorageView
-from steplab.train.deferred.torch_private import has_own_storage, leaves, storage_of
+from steplab.train.deferred.torch_private import leaves, storage_of
 from steplab.train.parallel import shards
 from steplab.train.parameters import is_placeholder, placeholder_like
 from steplab.train.rank_tensors import RankTensors
+from steplab.train.torch_private import has_own_storage
 
 _WORTH_A_NOTE = 0.1
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from steplab.check.worker.against.records import ValueSource
-from steplab.train.torch_private import OperatorMode
+from steplab.train.torch_private import OperatorMode, has_own_storage
 
 
 class InitialValues(OperatorMode):
@@ -23,7 +23,7 @@ class InitialValues(OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if _has_storage(result):
+        if isinstance(result, Tensor) and has_own_storage(result):
             if func is torch.ops.aten.copy_.default:
                 self._sources[result.untyped_storage()] = "copied"
             elif torch.Tag.nondeterministic_seeded in func.tags:
@@ -35,9 +35,5 @@ class InitialValues(OperatorMode):
         return {
             name: source
             for name, weight in model.named_parameters()
-            if _has_storage(weight) and (source := self._sources.get(weight.untyped_storage()))
+            if has_own_storage(weight) and (source := self._sources.get(weight.untyped_storage()))
         }
-
-
-def _has_storage(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
