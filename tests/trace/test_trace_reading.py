@@ -107,6 +107,12 @@ def test_rows_are_in_order_and_keep_their_records(tmp_path):
     assert trace.device[3] == 3 and trace.has_shapes
 
 
+def test_sizes_may_be_floats_or_text(tmp_path):
+    shapes = {"Input Dims": [[2.0, "3"], [2.5], [True], [2**63]]}
+    trace = read(tmp_path, document([event("aten::mm", 100, 50, **shapes)]))
+    assert trace.inputs_of(0).dims == ((2, 3), (), (), ())
+
+
 def test_integers_beyond_int64_still_join(tmp_path):
     huge = 2**64 + 5
     events = [

@@ -15,11 +15,11 @@ import numpy as np
 
 from steplab.trace.events import OperatorInputs
 
-_BYTES = {
-    name: size
+_TYPES = {
+    name.lower(): (name, size)
     for size, names in {
-        1: "bool,byte,char,signed char,unsigned char,float8_e4m3fn,float8_e5m2",
-        2: "half,bfloat16,short,short int",
+        1: "bool,byte,char,signed char,unsigned char,Float8_e4m3fn,Float8_e5m2",
+        2: "Half,BFloat16,short,short int",
         4: "float,int",
         8: "double,long,long int",
     }.items()
@@ -77,12 +77,17 @@ class OperatorWork(NamedTuple):
 
 
 def element_bytes(dtype: str) -> int | None:
-    return _BYTES.get(dtype.removeprefix("c10::").lower())
+    return _type(dtype)[1]
 
 
 def tensor_type(inputs: OperatorInputs) -> str | None:
     """The type of the first input that is a tensor."""
-    return next((t.removeprefix("c10::") for t in inputs.types if element_bytes(t)), None)
+    return next((name for name, _ in map(_type, inputs.types) if name), None)
+
+
+def _type(dtype: str) -> tuple[str | None, int | None]:
+    """Its name as the profiler spells it, and its bytes."""
+    return _TYPES.get(dtype.strip().lower().removeprefix("c10::"), (None, None))
 
 
 def cost_of(name: str, inputs: OperatorInputs, outputs: Outputs | None = None) -> OperatorWork:

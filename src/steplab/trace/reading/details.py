@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,6 +18,7 @@ from steplab.trace.reading.records import DECODING_ERRORS, EventArgs
 
 _MAX_GROUP_SIZE = 2**20
 _MAX_NESTING = 4
+_Sizes = tuple[Annotated[int, msgspec.Meta(gt=-(2**63), le=2**63 - 1)], ...]
 
 
 def packed_inputs(args: EventArgs) -> bytes:
@@ -58,11 +59,12 @@ def _shape(value: Any, depth: int) -> tuple[Any, ...]:
     """A tuple of sizes, or a tuple of such tuples. Anything else is unknown, like a scalar's."""
     if not isinstance(value, list) or not depth:
         return ()
-    if all(type(size) is int and abs(size) < 2**63 for size in value):
-        return tuple(value)
     if all(isinstance(item, list) for item in value):
         return tuple(_shape(item, depth - 1) for item in value)
-    return ()
+    try:
+        return msgspec.convert(value, _Sizes, strict=False)  # also from 8.0 or "8"
+    except msgspec.ValidationError:
+        return ()
 
 
 class CollectiveReader:
