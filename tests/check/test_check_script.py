@@ -93,3 +93,28 @@ def test_frameworks_pass_with_a_fine_resolution(cli, preloaded, name):
     (result,) = cli.results("check", "--", "python", str(SCRIPTS / f"{name}.py"), env=preloaded)
     assert (result["status"], result["reference"]) == ("ok", "fp64")
     assert result["error"] > 0 and result["resolution"] < 0.05
+
+
+FAILS_IN_FP64 = """
+import errno, os, sys, torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(20):
+    optimizer.zero_grad()
+    loss = model(torch.ones(2, 2) * step).square().mean()
+    if loss.dtype == torch.float64:
+        code = getattr(errno, sys.argv[1])
+        raise OSError(code, os.strerror(code))
+    loss.backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_a_failure_of_the_machine_is_no_reason_for_an_fp32_reference(cli, preloaded):
+    command = "check", "--", "python", cli.write("train.py", FAILS_IN_FP64)
+    (own,) = cli.results(*command, "EINVAL", env=preloaded)
+    assert any("the reference is fp32" in note for note in own["notes"])
+    (full_disk,) = cli.results(*command, "ENOSPC", status=1, env=preloaded)
+    assert full_disk["status"] == "error"
+    assert "No space left" in full_disk["reason"]
