@@ -20,6 +20,7 @@ def sized(size="full"): return make(size)
 def numeric(size=32): return make(size)
 def needs(depth): return make(depth)
 def anything(**options): return make(options)
+def typed(rate: float, bias=True, tag="x", width=4): return make((rate, bias, tag, width))
 def wrong(): return 3
 def broken(): raise TypeError("mine")
 ready = steplab.Workload(model=list, batch=list, loss=max, name="ready")
@@ -47,10 +48,21 @@ def own_file(tmp_path, monkeypatch):
         ("zoo_own.py:numeric", {}, "tiny", "32"),
         ("zoo_own.py:anything", {"a": 1}, "tiny", "{'a': 1}"),
         ("zoo_own.py:ready", {}, "tiny", "ready"),
+        (
+            "zoo_own.py:typed",
+            {"rate": "0.5", "bias": "false", "tag": "7", "width": "auto"},
+            "full",
+            "(0.5, False, '7', 'auto')",
+        ),
     ],
 )
 def test_own_workload_gets_its_arguments(name, arg, size, label):
     assert load(name, arg, size).name == label
+
+
+def test_a_suffix_may_be_in_capitals(tmp_path):
+    (tmp_path / "zoo_own.py").rename("OWN.PY")
+    assert load("OWN.PY:plain").name == "4"
 
 
 def test_own_exception_passes_unchanged():

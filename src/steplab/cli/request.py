@@ -12,6 +12,7 @@ from steplab.core.controls import Controls
 from steplab.core.errors import InputError
 from steplab.core.keys import at, keys_of, read_key
 from steplab.core.setup import Setup
+from steplab.core.user_code import is_python_file
 from steplab.run.cases.matrix import Matrix, against_pair
 from steplab.run.cases.request import Request
 from steplab.run.cases.selection_keys import SELECTION_KEYS, ModelShard, paths
@@ -59,7 +60,7 @@ def sweep_and_workloads(flags: dict[str, Any]) -> dict[str, Any]:
 
 def _is_workload(name: str) -> bool:
     if name.lower().endswith(".toml") or Path(name).is_file():
-        return name.endswith(".py")
+        return is_python_file(name)
     return ":" in name or name in catalogue.entries()
 
 

@@ -4,11 +4,16 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from steplab.core.errors import InputError, unknown
+
+
+def is_python_file(name: str) -> bool:
+    return name.lower().endswith(".py")
 
 
 def load_object(text: str) -> Any:
@@ -18,7 +23,7 @@ def load_object(text: str) -> Any:
     if not where or not name:
         raise InputError(f"expected file.py:name or package.module:name, not {text!r}")
     try:
-        module = _load_file(Path(where)) if where.endswith(".py") else _load_module(where)
+        module = _load_file(Path(where)) if is_python_file(where) else _load_module(where)
     except SyntaxError as error:
         raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}") from None
     if not hasattr(module, name):
@@ -53,8 +58,8 @@ def _load_file(path: Path) -> ModuleType:
     name = _module_name(path)
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         # Cached bytecode is matched by whole seconds and size, so it can hide a quick edit.

@@ -79,7 +79,8 @@ class _Recorder:
     def opening(self, real: Callable[..., Any], /, file: Any, *args: Any, **keys: Any) -> Any:
         opened = real(file, *args, **keys)
         name = "" if isinstance(file, int) else str(Path(os.fsdecode(file)).absolute())
-        if name.endswith(SUFFIXES) and not _is_installed(name) and not name.startswith(_OWN):
+        is_source = name.lower().endswith(SUFFIXES)
+        if is_source and not _is_installed(name) and not name.startswith(_OWN):
             with suppress(ValueError):
                 name = source_from_cache(name) if name.endswith(".pyc") else name
             (self.written if opened.writable() else self.read).add(name)

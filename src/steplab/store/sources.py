@@ -12,6 +12,7 @@ import msgspec
 
 from steplab.core.case import Case
 from steplab.core.script import named_files
+from steplab.core.user_code import is_python_file
 from steplab.store import file_stem
 from steplab.store.documents import readable
 from steplab.store.loaded_files import LIST_SUFFIX, SUFFIXES
@@ -75,9 +76,9 @@ def _named_files(case: Case) -> list[Path]:
     """The paths as the case names them. One may be a link that later points to another file."""
     if case.script:
         named = named_files(case.workload, case.arg, case.folder)
-        return [path for path in named if path.suffix in (*SUFFIXES, ".sh", ".bash")]
+        return [path for path in named if path.suffix.lower() in (*SUFFIXES, ".sh", ".bash")]
     files = (name.rpartition(":")[0] for name in (case.loads, case.setup.compile))
-    names = [name for name in files if name.endswith(".py")]
+    names = [name for name in files if is_python_file(name)]
     if case.loads.startswith("hf:"):
         place = case.loads.removeprefix("hf:").strip()
         names += [place, f"{place}/config.json"]

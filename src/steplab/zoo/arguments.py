@@ -54,7 +54,18 @@ def for_function(function: Callable[..., Any], arg: Mapping[str, Any], size: str
             given.setdefault("size", size)
         elif required and p.name not in given:
             raise InputError(f"argument {p.name!r} is missing; pass --arg {p.name}=VALUE")
+        elif isinstance(given.get(p.name), str):
+            given[p.name] = _unquoted(given[p.name], p)
     return given
+
+
+def _unquoted(text: str, parameter: inspect.Parameter) -> Any:
+    """Text such as "64" or "false" as that value, if the parameter takes a number or a boolean."""
+    declared = parameter.annotation
+    kind = type(parameter.default) if declared is parameter.empty else declared
+    value = values.guess(text)
+    takes_value = kind in (bool, int, float, "bool", "int", "float")
+    return value if takes_value and not isinstance(value, str) else text
 
 
 def _takes_size(parameter: inspect.Parameter) -> bool:

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from steplab.core.errors import InputError
+from steplab.core.user_code import is_python_file
 from steplab.run.cases.pytorch_names import SUITE_OF
 from steplab.zoo import catalogue
 from steplab.zoo.catalogue import checkout
@@ -39,7 +40,7 @@ def source_of(name: str) -> str | None:
     """For a listed name that is not in the zoo: the `timm:` or `hf:` workload to try, if any."""
     if name in catalogue.entries() or ":" in name:
         return None
-    if _HUB_ID.fullmatch(name) and not name.endswith(".py"):
+    if _HUB_ID.fullmatch(name) and not is_python_file(name):
         return f"hf:{name}"
     return f"timm:{name}" if name not in SUITE_OF and _in_timm(name) else None
 

@@ -13,6 +13,7 @@ from steplab.core.controls import Controls
 from steplab.core.errors import InputError, unknown
 from steplab.core.keys import at, key_name, keys_of, read_key
 from steplab.core.script import script_file
+from steplab.core.user_code import is_python_file
 from steplab.readers.text import parse_toml, read_text
 from steplab.run.cases.matrix import BASELINE_KEYS, CASE_KEYS, RUN_KEYS, Axis, Matrix
 from steplab.run.cases.night_options import NightOptions
@@ -151,7 +152,7 @@ def _file_beside(name: str, folder: Path) -> str:
 
 def _beside(name: str, folder: Path) -> str:
     path = name.removeprefix("hf:") if name.startswith("hf:") else name.rpartition(":")[0]
-    is_path = name.startswith("hf:") or path.endswith(".py")
+    is_path = name.startswith("hf:") or is_python_file(path)
     if is_path and folder.resolve() != Path.cwd() and (folder / path).exists():
         return name.replace(path, str(folder / path), 1)
     return name

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from steplab.core.errors import InputError, nearest
+from steplab.core.user_code import is_python_file
 
 SOURCES = {
     "torchvision": "steplab.zoo.vision:named",
@@ -92,7 +93,7 @@ def check_name(name: str) -> None:
     if prefix in SOURCES:
         if not rest.strip():
             raise InputError(f"{name!r} names no model; write {prefix}:NAME")
-    elif name.endswith(".py"):
+    elif is_python_file(name):
         raise InputError(f"{name} needs the name of a function, as in {name}:workload")
     elif not colon:
         raise _unknown_name(name)
@@ -118,7 +119,7 @@ def has_sizes(name: str) -> bool:
     if name.partition(":")[0] in SOURCES:
         return False
     place, _, function = name.rpartition(":")
-    path = Path(place if place.endswith(".py") else place.replace(".", "/") + ".py")
+    path = Path(place if is_python_file(place) else place.replace(".", "/") + ".py")
     try:
         statements = ast.parse(path.expanduser().read_bytes()).body
     except (OSError, SyntaxError, ValueError):
@@ -157,7 +158,7 @@ def _unknown_name(name: str) -> InputError:
 
 def _check_user_workload(name: str) -> None:
     place, _, function = name.rpartition(":")
-    if place.endswith(".py"):
+    if is_python_file(place):
         _check_file(Path(place).expanduser())
     elif not _importable(place):
         prefix, _, rest = name.partition(":")
