@@ -35,7 +35,8 @@ test-gpu: bytecode
 	status=$$?; $(BIN)/pytest tests/gpu -rfEs -m timed && exit $$status
 
 test-all: slurm test-gpu
-	$(NO_GPU) scripts/slurm.sh run $(BIN)/pytest -m "not gpu"
+	$(PYTEST) -m "not cluster and not gpu"; \
+	status=$$?; $(NO_GPU) scripts/slurm.sh run $(BIN)/pytest tests/cluster -m cluster && exit $$status
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,11 +1,12 @@
 """Checks that `nightly`, `compare` and `bisect` find two bad commits in a scratch repository.
 
-    python benchmarks/tracking.py [FOLDER]
+    python benchmarks/tracking.py [FOLDER] [--repeats N]
 
 Ten nights run on one commit. Then twelve commits land, of which one slows an operator and another
 breaks a compiler backend's gradient. Give FOLDER to keep the repository and its store.
 """
 
+import argparse
 import itertools
 import json
 import subprocess
@@ -110,9 +111,9 @@ class ScratchProject:
         done = subprocess.run(command, cwd=self.root, stdout=subprocess.PIPE, check=False)
         return done.returncode, json.loads(done.stdout)
 
-    def commit_faults(self) -> tuple[str, str]:
+    def commit_faults(self, repeats: int) -> tuple[str, str]:
         planted = {
-            2: ("Sum again", {"lab/mixing.py": MIXING.format(repeats=30)}),
+            2: ("Sum again", {"lab/mixing.py": MIXING.format(repeats=repeats)}),
             5: ("Rename a module", {"lab/__init__.py": "from lab import renamed"}),
             6: ("Mend the import", {"lab/__init__.py": ""}),
             8: ("Halve a gradient", {"lab/backend.py": BACKEND.format(layout="mul(0.5)")}),
@@ -121,7 +122,7 @@ class ScratchProject:
         return ids[2], ids[8]
 
 
-def track(root: Path) -> bool:
+def track(root: Path, repeats: int) -> bool:
     lab, verdicts = ScratchProject(root), []
 
     def verdict(name: str, figure: object, met: object) -> None:
@@ -135,7 +136,7 @@ def track(root: Path) -> bool:
     called = sum(lab.steplab("compare", *pair)[0] for pair in pairs)
     verdict("compare fails on unchanged nights", f"{called} of {len(pairs)}", not called)
 
-    slow, wrong = lab.commit_faults()
+    slow, wrong = lab.commit_faults(repeats)
     status, night = lab.steplab("nightly", "sweep.toml")
     failing = {(c["workload"], c["metric"]): c for c in night["changes"] if c["failing"]}
     slower = failing.get(("models.py:mixer", "time"))
@@ -157,6 +158,10 @@ def track(root: Path) -> bool:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?")
+    parser.add_argument("--repeats", type=int, default=30, help="of the slowed operator")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        met = track(Path(sys.argv[1] if len(sys.argv) > 1 else folder).resolve())
+        met = track(Path(options.folder or folder).resolve(), options.repeats)
     sys.exit(0 if met else 1)

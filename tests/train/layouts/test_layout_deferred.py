@@ -206,7 +206,8 @@ def resident(key):
 def peak_share_while_building(name, arg, keys):
     """The growth of this rank's peak memory, as a share of the whole model in fp32."""
     ctypes.CDLL(None).mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors go back to the system
-    steplab.Trainer(name, arg=arg | {"layers": 4}, device="cpu", batch=1, **keys)  # loads the code
+    # A smaller model first, so that the code is loaded.
+    steplab.Trainer(name, arg=arg | {"layers": 4}, device="cpu", batch=1, **keys | {"cuts": None})
     workload = load(name, arg)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
@@ -224,7 +225,8 @@ def peak_share_while_building(name, arg, keys):
     ("keys", "most"),
     [
         ({"dp": 4, "shard": "fsdp"}, 0.45),
-        pytest.param({"pp": 4, "accum": 4}, 0.7, marks=pytest.mark.slow),
+        # The planner times each stage with its gradients, and may choose uneven cuts by chance.
+        ({"pp": 4, "accum": 4, "cuts": "/".join(f"model.layers.{n}" for n in (3, 6, 9))}, 0.7),
     ],
 )
 def test_no_rank_holds_the_whole_model(tmp_path, keys, most):
