@@ -182,3 +182,4 @@ class SplitByHand(layout.Layout):
             if dim and mesh.width(dim) > 1 and self.tensors.holds(f"{name}.weight"):
                 split = shards.sharded_parameter(module.weight, mesh.device_mesh(dim), 0)
                 substitute(model, {module.weight: split})
+                module.steplab_experts = dim == "ep"
