@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -127,6 +128,11 @@ def browser():
         chromium = playwright.chromium.launch(executable_path=path)
         yield chromium
         chromium.close()
+
+
+def pytest_collection_finish():
+    """steplab often collects garbage, which would scan every imported library each time."""
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

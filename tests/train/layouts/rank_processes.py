@@ -1,5 +1,6 @@
 """Runs a function on real gloo ranks, forked from a server that has already imported torch."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -54,6 +55,7 @@ def _rank(env, rank, pipe, function, args, keys):
     os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank))
     import torch
 
+    gc.freeze()  # or each collection would scan the preloaded libraries
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     try:
