@@ -134,8 +134,18 @@ def test_inference_has_its_own_batch_and_weights_are_not_downloaded(root, monkey
 
 def test_a_models_own_loss_comes_first():
     x = torch.arange(6.0).view(2, 3)
-    assert loss_of(lambda x: {"logits": x, "loss": x.sum()}, (x,), "squared") == 15
-    assert loss_of(lambda x: (x, [2 * x, x.long()], None), {"x": x}, "mean") == 3.75
+    assert loss_of(lambda x: {"logits": x, "loss": x.sum()}, (x,), "squared", True) == 15
+    assert loss_of(lambda x: (x, [2 * x, x.long()], None), {"x": x}, "mean", True) == 3.75
+
+
+def test_generated_tokens_can_only_be_inferred(root):
+    def generate(x):
+        return x.argmax(-1)
+
+    trained, inferred = (load("torchbench:mine", setup=Setup(mode=m)) for m in ("train", "infer"))
+    assert inferred.loss(generate, inferred.batch(2)).isfinite()
+    with pytest.raises(Unsupported, match="--mode infer"):
+        trained.loss(generate, trained.batch(2))
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def named(
     return Workload(
         model=builder.model,
         batch=ExampleInputs(builder, must_differ=several).batch,
-        loss=partial(loss_of, kind=loss),
+        loss=partial(loss_of, kind=loss, trains=setup.mode != "infer"),
         optimizers=builder.optimizer,
         default_batch=builder.default_batch,
         fixed_batch=builder.fixed_batch,

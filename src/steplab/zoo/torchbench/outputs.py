@@ -14,7 +14,7 @@ from steplab.zoo.losses import widened
 LOSSES = ("squared", "mean")
 
 
-def loss_of(model: nn.Module, inputs: Any, kind: str) -> Tensor:
+def loss_of(model: nn.Module, inputs: Any, kind: str, trains: bool) -> Tensor:
     """The mean of one term for each floating-point output. A scalar is taken to be a loss."""
     if isinstance(inputs, Mapping):
         output = model(**inputs)
@@ -23,8 +23,13 @@ def loss_of(model: nn.Module, inputs: Any, kind: str) -> Tensor:
     tensors = [each for each in _tensors(output) if each.numel()]
     if not tensors:
         raise Unsupported(f"the model returns no tensor to make a loss of: {type(output).__name__}")
-    chosen = [each for each in tensors if each.is_floating_point()] or tensors
-    terms = [_term(widened(each), kind) for each in chosen]
+    floats = [each for each in tensors if each.is_floating_point()]
+    if trains and not floats:
+        raise Unsupported(
+            "the model returns no floating-point tensor, as when it generates tokens, so it has no "
+            "loss to train on; try --mode infer"
+        )
+    terms = [_term(widened(each), kind) for each in floats or tensors]
     return sum(terms[1:], terms[0]) / len(terms)
 
 
