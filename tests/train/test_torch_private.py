@@ -395,6 +395,15 @@ def test_a_cast_can_pass_for_a_parameter_and_run_first():
     assert order == ["cast", "other"]
 
 
+def test_own_storage(alone):
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    plain = torch.ones(2)
+    wrapped = distribute_tensor(plain, init_device_mesh("cpu", (1,)))
+    tensors = plain, nn.Parameter(plain), plain.to_sparse(), wrapped
+    assert list(map(train.has_own_storage, tensors)) == [True, True, False, False]
+
+
 def test_storages(alone):
     tensor = torch.ones(2, 2)
     assert not train.shares_storage(tensor)
