@@ -80,6 +80,13 @@ def test_bench_confirms_max_and_explains_an_oom(cli):
     assert nearest["confirmed"] and nearest["setup"]["batch"] * nearest["setup"]["accum"] == 512
 
 
+@pytest.mark.slow
+def test_check_advises_only_what_was_not_tried(cli):
+    (result,) = cli.results("check", WIDE, "--batch", 512, "--steps", 1, *LIMIT, status=1)
+    assert result["status"] == "oom"
+    assert "try --reference fp32, a smaller --batch, or fewer layers" in result["reason"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -29,8 +29,6 @@ from steplab.core.setup import Setup
 from steplab.run.command import CaseCommandSpec, TaskWorkers
 from steplab.run.tasks import Task
 
-_OOM_ADVICE = "try --reference fp32, --steps 1, a smaller --batch, or fewer layers (--arg layers=2)"
-
 
 def check_task(task: Task, workers: TaskWorkers) -> CheckResult:
     if task.baseline:
@@ -51,13 +49,20 @@ def _check_workload(task: Task, workers: TaskWorkers) -> CheckResult:
     except CaseFailed as failure:
         if failure.status != "oom":
             raise
-        raise CaseFailed("oom", f"{failure.reason}; {_OOM_ADVICE}", failure.detail) from None
+        reason = f"{failure.reason}; {_oom_advice(controls)}"
+        raise CaseFailed("oom", reason, failure.detail) from None
     if not result.ok:
         is_object = case.workload in workers.objects
         result.reproduce = messages.reproduce(
             replace(secrets.public(case), setup=result.setup), controls, is_object
         )
     return result
+
+
+def _oom_advice(controls: Controls) -> str:
+    untried = ["--reference fp32"] * (controls.reference != "fp32")
+    untried += ["--steps 1"] * (controls.steps != 1)
+    return f"try {', '.join([*untried, 'a smaller --batch'])}, or fewer layers (--arg layers=2)"
 
 
 def _compare_with_reference(
